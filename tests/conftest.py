@@ -1,0 +1,31 @@
+"""Fixtures and settings that all tests share."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from topodiag.cli.main import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run an offline command in this process; return its status, output and error output."""
+
+    def run(*argv):
+        status = main([str(arg) for arg in argv])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Public captures from real clusters, which are not ours to ship."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "samples"
+    if not folder.is_dir():
+        pytest.skip("the folder of public sample files is not beside this checkout")
+    return folder

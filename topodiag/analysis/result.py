@@ -1,0 +1,161 @@
+"""What the analysis concludes, and all that reports are made from. NaN in a column is unknown."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Literal
+
+from topodiag.arrays import Bools, Floats, Ints
+from topodiag.journal.records import CollectiveRow, Launch
+from topodiag.topology.model import Topology
+
+Verdict = Literal["pass", "fail", "incomplete"]
+Severity = Literal["fail", "warn"]
+Direction = Literal["tx", "rx", "both"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause, with its evidence and the next thing to do."""
+
+    kind: str
+    target: str
+    severity: Severity
+    summary: str
+    action: str = ""
+    direction: Direction | None = None
+    ratio: float | None = None
+    """Measured over expected."""
+    measured: float | None = None
+    expected: float | None = None
+    evidence: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = ()
+    """The parts it could be, where the evidence cannot tell them apart."""
+    confirmed: bool = False
+    """It was seen with several partners or again on a retest, and no other part explains it."""
+    endpoints: tuple[int, ...] = ()
+    """Where it lies, as indices into the topology."""
+    cables: tuple[int, ...] = ()
+    intermittent: bool = False
+    times: tuple[float, ...] = ()
+    """When it was seen in a burn-in, in seconds since the epoch."""
+
+    @property
+    def id(self) -> str:
+        """Return a name that is the same in every run that finds it."""
+        return f"{self.kind}:{self.target}"
+
+
+@dataclass(frozen=True)
+class Flows:
+    """A row for each measured direction. A long burn-in keeps its weak rows and its last cycle."""
+
+    round: Ints
+    """The round's number, counted through the run."""
+    src: Ints
+    dst: Ints
+    gbytes_per_s: Floats
+    expected: Floats
+    crosses: Ints
+    """`topology.fabric.Crosses` values."""
+    status: Ints
+    """`journal.records.Status` values."""
+    weak: Bools
+    retest: Bools
+
+
+class LinkStatus(IntEnum):
+    """What is known of a cable, from least to most alarming."""
+
+    UNTESTED = 0
+    OK = 1
+    SUSPECT = 2
+    WEAK = 3
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A row for each cable, or for each endpoint, of the topology; GB/s in one direction."""
+
+    measured: Floats
+    expected: Floats
+    status: Ints
+    """`LinkStatus` values."""
+
+
+@dataclass(frozen=True)
+class Bisection:
+    """The sum over the pairs while all of them ran, in the slower direction."""
+
+    measured: float
+    expected: float | None
+    crosses: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What the run could and could not have seen."""
+
+    launched: Bools
+    measured: Bools
+    """By endpoint: it took part in a transfer, even one that never finished."""
+    smallest_loss: Mapping[str, float] = field(default_factory=dict)
+    """By kind of part, the smallest lost share of its bandwidth that would have been reported."""
+    uplink_load: Mapping[str, float] = field(default_factory=dict)
+    """By leaf, the highest share of its uplinks' line rate that they carried."""
+    remarks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """The spread of one class of pairs at one message size, in GB/s."""
+
+    crosses: str
+    size_bytes: int
+    low: float
+    median: float
+    high: float
+
+
+@dataclass(frozen=True)
+class TimePoint:
+    """One stretch of a burn-in; shares are measured over expected."""
+
+    time: float
+    cycle: int
+    low_share: float
+    median_share: float
+    findings: tuple[str, ...] = ()
+    """The ids of those seen in it."""
+    max_gpu_celsius: float | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A verdict and everything behind it."""
+
+    topology: Topology
+    launch: Launch
+    """The latest launch, with its transport, settings and versions."""
+    flows: Flows
+    links: Parts
+    endpoints: Parts
+    coverage: Coverage
+    findings: tuple[Finding, ...] = ()
+    """Failures first."""
+    incomplete: tuple[str, ...] = ()
+    """What was not measured, or not over the path intended, each with its remedy."""
+    notes: tuple[str, ...] = ()
+    bisection: Bisection | None = None
+    curves: tuple[CurvePoint, ...] = ()
+    timeline: tuple[TimePoint, ...] = ()
+    collectives: tuple[CollectiveRow, ...] = ()
+    folder: Path | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        """Return `fail` if a finding fails, or else `incomplete` if something was missed."""
+        if any(finding.severity == "fail" for finding in self.findings):
+            return "fail"
+        return "incomplete" if self.incomplete else "pass"

@@ -1,0 +1,90 @@
+"""The entry point: choose the command, and turn errors into exit statuses."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from topodiag.control.launcher import launcher_rank
+from topodiag.errors import Exit, InputError
+from topodiag.terminal import printable
+from topodiag.version import __version__
+
+# Each is a module of this package with `configure(parser)` and `run(args)`, imported only when chosen.
+OFFLINE = {
+    "plan": "print the rounds that a command would run",
+    "simulate": "diagnose a modelled fabric with chosen faults",
+    "analyze": "give the verdict for a run folder, a measurement CSV or nccl-tests logs",
+    "report": "write a run as HTML, Markdown, JSON and more",
+    "compare": "show what was fixed between two runs",
+    "topology": "show, import or audit a topology",
+}
+# These run under a launcher. Their `run(args, crew)` is called on rank 0 alone.
+MEASURING = {
+    "bisection": "measure all pairs of one pairing at once",
+    "diagnose": "name the faulty part in a fixed number of rounds",
+    "preflight": "check that this launch is fit to measure",
+    "burnin": "repeat a suite of steps for hours",
+    "collectives": "run and check collectives by node, rail and more",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose mistakes are one line, like every other."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message, f"see `{self.prog} --help`")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line; `args.run` is then the command's function."""
+    parser = Parser(prog="topodiag", description="Find the faulty part of a GPU cluster's network.")
+    parser.add_argument("--version", action="version", version=f"topodiag {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in (MEASURING | OFFLINE).items():
+        where = " (under mpirun, srun or torchrun)" if name in MEASURING else ""
+        command = commands.add_parser(name, help=summary + where, description=summary + where)
+        if name in argv[:1]:
+            module = importlib.import_module(f"topodiag.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv and argv[0] in MEASURING and not {"-h", "--help"} & set(argv):
+            from topodiag.runner.job import run_job
+
+            return run_job(argv, parse, explain)
+        if launcher_rank() and not (argv and argv[0] in OFFLINE):
+            return Exit.PASS  # help and misspelt commands are rank 0's to answer
+        args = parse(argv)
+        status: int = args.run(args)
+        sys.stdout.flush()
+        return status
+    except (Exception, KeyboardInterrupt) as error:
+        return explain(error)
+
+
+def explain(error: BaseException) -> int:
+    """Tell the user of an error, and return the exit status for it."""
+    if isinstance(error, BrokenPipeError):  # `| head`: what was read stands, but it is no verdict
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Exit.INCOMPLETE
+    if isinstance(error, KeyboardInterrupt):
+        print("topodiag: interrupted", file=sys.stderr)
+        return Exit.INCOMPLETE
+    if isinstance(error, OSError) and error.filename:
+        error = InputError(error.strerror or "cannot be used", "check the path", error.filename)
+    if isinstance(error, InputError):
+        print(f"topodiag: error: {printable(str(error))}", file=sys.stderr, flush=True)
+        return Exit.USAGE
+    traceback.print_exception(error)
+    print("topodiag: this is an error of our own, not a verdict on the cluster", file=sys.stderr, flush=True)
+    return Exit.INTERNAL

@@ -1,0 +1,1 @@
+"""How ranks talk, behind one Protocol."""

@@ -1,0 +1,33 @@
+"""What the launcher says of this process, before any MPI library is loaded."""
+
+import os
+
+# Innermost first: mpirun inside a Slurm allocation inherits the allocation's variables.
+_RANK_AND_SIZE = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def under_torchrun() -> bool:
+    """Tell whether torchrun started this process."""
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _place() -> tuple[int, int]:
+    for names in (("RANK", "WORLD_SIZE"),) if under_torchrun() else _RANK_AND_SIZE:
+        rank, size = (os.environ.get(name, "") for name in names)
+        if rank.isdecimal() and size.isdecimal():
+            return int(rank), int(size)
+    return 0, 1
+
+
+def launcher_rank() -> int:
+    """Return the rank that the launcher gave this process; 0 without a launcher."""
+    return _place()[0]
+
+
+def launcher_size() -> int:
+    """Return how many ranks the launcher started; 1 without a launcher."""
+    return _place()[1]

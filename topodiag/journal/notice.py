@@ -1,0 +1,19 @@
+"""Something seen directly, and not inferred from bandwidth."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Level = Literal["note", "warn", "incomplete", "fail"]
+
+
+@dataclass(frozen=True)
+class Notice:
+    """`warn` and `fail` become findings, `incomplete` a reason for that verdict, and `note` a remark."""
+
+    level: Level
+    kind: str
+    """A finding's kind, such as `stall`, `corruption` or `degraded`; for the other levels, a short tag."""
+    target: str
+    """An endpoint's label or a node's name; empty where it concerns the whole run."""
+    message: str
+    action: str = ""

@@ -1,0 +1,162 @@
+"""What a run leaves behind. A job, the simulator and other tools' logs all yield these records."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from topodiag.arrays import Floats, Ints
+from topodiag.journal.notice import Notice
+from topodiag.schedule.rounds import PINNED, Role
+from topodiag.topology.model import Topology
+
+
+class Key(NamedTuple):
+    """A round's place in a run. Retests have attempts from 1, one for each batch."""
+
+    cycle: int = 0
+    step: int = 0
+    turn: int = 0
+    """GPUs that share an endpoint take turns: the whole step runs once for each."""
+    attempt: int = 0
+    round: int = 0
+
+
+class Status(IntEnum):
+    """How a flow ended."""
+
+    OK = 0
+    NO_CONNECTION = 1
+    TIMED_OUT = 2
+    FAILED = 3
+    """The transport raised an error, or its process died."""
+    CORRUPT = 4
+    """It finished, so it has a bandwidth, but the receiver held wrong bytes."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The start of a job. A resumed run has several."""
+
+    time: float
+    """Seconds since the epoch, as in every record."""
+    command: str
+    transport: str
+    """nccl, mpi or tcp; or where the samples came from: csv, nccl-tests, simulated."""
+    endpoints: tuple[int, ...]
+    """Those that were launched."""
+    rails_chosen: bool = True
+    """False where the transport picks its own NIC: no rail or single endpoint of several can be blamed."""
+    held_to_line_rate: bool = True
+    """False where the transport cannot be expected to fill a link: compare pairs only with their like."""
+    require_all: bool = False
+    simulated: bool = False
+    ranks: tuple[int, ...] = ()
+    """The rank of each of `endpoints`."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    nccl_settings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PairRound:
+    """One round of pairs, in columns, with a row for each direction."""
+
+    key: Key
+    time: float
+    op: str
+    """`exchange` or `one-way`. Both rows of an exchange may show its slower direction."""
+    role: Role
+    src: Ints
+    dst: Ints
+    gbytes_per_s: Floats
+    """0 where the transfer never finished."""
+    status: Ints
+    profile: str = PINNED
+    size_bytes: int | None = None
+    saturating: bool = True
+    """False where messages were too small to fill a link."""
+    curve: tuple[tuple[int, Floats], ...] = ()
+    """A sweep's smaller sizes, each with every row's GB/s. They are shown, never judged."""
+    paths: Mapping[str, Ints] = field(default_factory=dict)
+    """The rows that took each observed path, such as `NET/IB/GDRDMA, 8 channels`."""
+    details: Mapping[int, str] = field(default_factory=dict)
+    """What went wrong, by row."""
+    notices: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True)
+class CollectiveRow:
+    """One group's figures for one case of a collective."""
+
+    op: str
+    group: str
+    """Such as `node:gpu007`, `rail:mlx5_3` or `rows:2[1]`."""
+    members: tuple[int, ...]
+    """Rank numbers."""
+    endpoints: tuple[int, ...]
+    size_bytes: int
+    time_us: float
+    algbw: float
+    busbw: float
+    wrong: int | None
+    """Wrong elements; None if they were not checked."""
+    status: int = Status.OK
+    dtype: str = "float32"
+    redop: str | None = None
+    in_place: bool = False
+    variant: str | None = None
+    """The name of the set of NCCL variables that it ran under."""
+    graphs: Mapping[str, Any] | None = None
+    """CUDA graphs against plain launches: capture_us, plain_us and graph_us (lists), speedup."""
+
+
+@dataclass(frozen=True)
+class CollectiveRound:
+    """One round of groups, each running a collective."""
+
+    key: Key
+    time: float
+    rows: tuple[CollectiveRow, ...]
+    notices: tuple[Notice, ...] = ()
+
+
+@dataclass(frozen=True)
+class Notices:
+    """What was seen outside any round."""
+
+    time: float
+    notices: tuple[Notice, ...]
+
+
+@dataclass(frozen=True)
+class StepEnd:
+    """A step has run all its rounds and retests. It carries what the hosts counted meanwhile."""
+
+    cycle: int
+    step: int
+    time: float
+    counters: Mapping[int, Mapping[str, int]] = field(default_factory=dict)
+    """By endpoint, the error counters that rose, and by how much."""
+    gpu_celsius: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class End:
+    """The job did all it set out to do. A run whose last launch has none was cut off."""
+
+    time: float
+
+
+Record: TypeAlias = Launch | PairRound | CollectiveRound | Notices | StepEnd | End
+
+
+@dataclass(frozen=True)
+class Run:
+    """A topology and its records, which may be far more than memory holds."""
+
+    topology: Topology
+    records: Callable[[], Iterable[Record]]
+    """Each call starts again from the first record, which is a `Launch`."""
+    folder: Path | None = None

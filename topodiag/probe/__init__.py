@@ -1,0 +1,1 @@
+"""What a host says of itself: sysfs, NVML and NCCL's log."""

@@ -1,0 +1,29 @@
+"""Where an active rank sits. Every rank imports this, so it stays light."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+NicKind = Literal["rdma", "efa", "ethernet", "none"]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's endpoint, and the devices that it drives."""
+
+    rank: int
+    host: str
+    endpoint: int
+    label: str
+    turn: int = 0
+    """Its place among the ranks whose GPUs share this endpoint."""
+    gpu_bus_id: str | None = None
+    gpu_uuid: str | None = None
+    shares_gpu: bool = False
+    nics: tuple[str, ...] = ()
+    nic_kind: NicKind = "none"
+    interface: str | None = None
+    """The network interface that sockets bind to."""
+    address: str | None = None
+    cpus: tuple[int, ...] = ()
+    gbytes_per_s: float | None = None
+    """The line rate, from the topology or else from the NIC."""

@@ -1,0 +1,1 @@
+"""A module for each format that a result can be written in."""

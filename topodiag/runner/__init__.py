@@ -1,0 +1,1 @@
+"""Rounds, retests and deadlines: the step from a plan to samples."""

@@ -1,0 +1,32 @@
+"""A round: an operation, the groups that run it at the same time, and a profile."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Role = Literal["bisection", "extra", "leaf", "spine", "local", "retest", "collective", "imported"]
+"""Why a round is run.
+
+bisection: counts towards the bisection figure. extra: tests those who sat out, or all pairs.
+leaf, spine: a diagnosis's rounds inside leaves and across them. local: inside a node or an NVLink domain.
+retest: chosen from earlier samples. imported: measured by another tool.
+"""
+
+EXCHANGE = "exchange"
+ONE_WAY = "one-way"
+
+PINNED = "pinned"
+"""The profile that holds traffic to the endpoint's own NIC."""
+LOCAL = "local"
+"""The profile for pairs that NVLink, PCIe or shared memory joins."""
+SITE = "site"
+"""The profile that leaves the path to the site's own NCCL settings."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """Groups of endpoint indices; no endpoint is in two. In a one-way pair the first sends."""
+
+    op: str
+    groups: tuple[tuple[int, ...], ...]
+    role: Role
+    profile: str = PINNED

@@ -1,0 +1,1 @@
+"""A flow model that makes samples."""

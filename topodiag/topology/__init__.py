@@ -1,0 +1,1 @@
+"""The cluster's model, its YAML, its tiers and its cuts."""

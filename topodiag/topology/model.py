@@ -1,0 +1,104 @@
+"""The cluster as plain, frozen data. `None` always means unknown."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+Routing = Literal["adaptive", "ecmp", "static", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A host. Nodes with the same `nvlink_domain` reach each other over NVLink."""
+
+    name: str
+    rack: str | None = None
+    nvlink_domain: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    """A GPU's way into the fabric: its NIC or NICs, and their cables."""
+
+    node: str
+    rail: str
+    nics: tuple[str, ...] = ()
+    """Device names on the host, where they are not just the rail's name."""
+    gpus: tuple[str, ...] = ()
+    """Indices or PCI bus ids of the GPUs that use it. Empty: whichever is nearest."""
+    guid: str | None = None
+    description: str | None = None
+
+    @property
+    def label(self) -> str:
+        """Return `node/rail`, the name that users and cables know it by."""
+        return f"{self.node}/{self.rail}"
+
+
+@dataclass(frozen=True, slots=True)
+class Switch:
+    """A switch, whose name never holds `/`."""
+
+    name: str
+    rack: str | None = None
+    guid: str | None = None
+    description: str | None = None
+    assumed: bool = False
+    """It stands for wiring that nobody described, which may be oversubscribed. It is never blamed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cable:
+    """One physical cable. Each end is an endpoint's label or a switch's name."""
+
+    a: str
+    b: str
+    gbytes_per_s: float | None = None
+    """Line rate in one direction."""
+    a_port: str | None = None
+    b_port: str | None = None
+    lanes: int | None = None
+    label: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Marks:
+    """The shares under which a measurement warns or fails."""
+
+    peer_warn: float = 0.90
+    peer_fail: float = 0.80
+    line_warn: float = 0.75
+    line_fail: float = 0.70
+
+
+@dataclass(frozen=True)
+class Topology:
+    """A cluster. Endpoints are ordered by node, then rail; plans and samples name them by that index."""
+
+    name: str
+    nodes: tuple[Node, ...]
+    endpoints: tuple[Endpoint, ...]
+    switches: tuple[Switch, ...] = ()
+    cables: tuple[Cable, ...] = ()
+    routing: Routing = "unknown"
+    marks: Marks = field(default_factory=Marks)
+    nvlink_gbytes_per_s: float | None = None
+    """What NVLink allows one GPU, in one direction."""
+    notes: tuple[str, ...] = field(default=(), compare=False)
+    """What an import inferred or left out."""
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """Return each endpoint's label."""
+        return tuple(endpoint.label for endpoint in self.endpoints)
+
+    @cached_property
+    def index(self) -> Mapping[str, int]:
+        """Return each endpoint's index, by label."""
+        return {label: i for i, label in enumerate(self.labels)}
+
+    @cached_property
+    def rails(self) -> tuple[str, ...]:
+        """Return the rails' names, in order of first use."""
+        return tuple(dict.fromkeys(endpoint.rail for endpoint in self.endpoints))

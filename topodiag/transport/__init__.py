@@ -1,0 +1,1 @@
+"""Ways to move and check bytes, behind one Protocol."""
