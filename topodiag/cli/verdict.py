@@ -1,0 +1,20 @@
+"""Print a result, and give its exit status."""
+
+import json
+import os
+import sys
+
+from topodiag.analysis.result import Result
+from topodiag.errors import Exit
+from topodiag.report.json_format import to_document
+from topodiag.report.terminal import render_text
+
+
+def conclude(result: Result, as_json: bool) -> int:
+    """Print the result to standard output; return the exit status of its verdict."""
+    if as_json:
+        print(json.dumps(to_document(result), allow_nan=False), flush=True)
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        print(render_text(result, colour).rstrip("\n"), flush=True)
+    return Exit[result.verdict.upper()]

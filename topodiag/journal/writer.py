@@ -1,0 +1,128 @@
+"""Write a run folder: one writer at a time, and every record on disk before the next round."""
+
+import errno
+import fcntl
+import itertools
+import mmap
+import os
+import time
+from pathlib import Path
+from typing import Self
+
+from topodiag.errors import InputError
+from topodiag.journal.codec import HEADER, JOURNAL_FILE, TOPOLOGY_FILE, encode
+from topodiag.journal.reader import is_run_folder, open_run
+from topodiag.journal.records import Record, Run
+from topodiag.topology.model import Topology
+from topodiag.topology.write import dump_topology
+
+RUNS_FOLDER = Path("topodiag-runs")
+
+
+class JournalError(Exception):
+    """A record could not be written. Those before it are whole."""
+
+
+def new_folder(out: Path | None) -> Path:
+    """Return `out`, or else make a folder that no other run has."""
+    if out is not None:
+        return out
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    RUNS_FOLDER.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        folder = RUNS_FOLDER / (stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def save_run(run: Run, folder: Path) -> Run:
+    """Store a run that came from elsewhere, and return it as stored."""
+    with Journal.create(folder, run.topology) as journal:
+        for record in run.records():
+            journal.append(record, sync=False)
+    return open_run(folder)
+
+
+class Journal:
+    """A locked, open journal."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file = (folder / JOURNAL_FILE).open("a+b", buffering=0)
+        self._length = 0
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Some cluster file systems have no locks. `append` still notices a second writer.
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self._file.close()
+                raise self._in_use() from None
+
+    @classmethod
+    def create(cls, folder: Path, topology: Topology) -> Self:
+        """Start a run in a folder that holds none."""
+        text, stored = dump_topology(topology), folder / TOPOLOGY_FILE
+        folder.mkdir(parents=True, exist_ok=True)
+        if not is_run_folder(folder) and stored.exists() and stored.read_bytes() != text.encode():
+            raise InputError("would be overwritten by the run's own copy", "choose another --out", stored)
+        journal = cls(folder)
+        try:
+            if journal._holds_a_record():
+                remedy = "choose another --out, or continue a burn-in with --resume"
+                raise InputError("already holds a run", remedy, folder)
+            with stored.open("w", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            journal._file.truncate(0)
+            journal._write(HEADER)
+        except BaseException:
+            journal._file.close()
+            raise
+        return journal
+
+    @classmethod
+    def reopen(cls, folder: Path) -> Self:
+        """Continue a run after its last whole record."""
+        open_run(folder)
+        journal = cls(folder)
+        with mmap.mmap(journal._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            journal._length = content.rfind(b"\n") + 1
+        journal._file.truncate(journal._length)
+        return journal
+
+    def append(self, record: Record, sync: bool = True) -> None:
+        """Add a record."""
+        try:
+            self._write(encode(record))
+            if sync:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            raise JournalError(f"cannot write {self.folder / JOURNAL_FILE}: {error.strerror}") from error
+
+    def _write(self, line: bytes) -> None:
+        if os.fstat(self._file.fileno()).st_size != self._length:
+            raise self._in_use()
+        left = memoryview(line)
+        while left:
+            written = self._file.write(left)
+            self._length += written
+            left = left[written:]
+
+    def _holds_a_record(self) -> bool:
+        """Tell a run from what a job leaves when it is killed before its first record is whole."""
+        with (self.folder / JOURNAL_FILE).open("rb") as file:
+            return not HEADER.startswith(file.readline(len(HEADER))) or file.readline().endswith(b"\n")
+
+    def _in_use(self) -> InputError:
+        return InputError("another job is writing this run", "wait for it, or use another --out", self.folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
