@@ -1,0 +1,215 @@
+"""Read what NCCL says of its own path under `NCCL_DEBUG=INFO`, in the formats of 2.4 to 2.30."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+# NCCL cuts its own lines at 1,024 bytes, so nothing longer needs to reach a pattern.
+_LONGEST_LINE = 2048
+
+SPEAKER = re.compile(r"(?<![\w.-])(?P<host>[\w.-]+):(?P<pid>\d{1,10}):\d{1,10} \[-?\d{1,9}\] ")
+"""How each of NCCL's lines begins, after any time stamp or launcher's tag."""
+
+_LEVEL = re.compile(r"NCCL (INFO|WARN) ")
+_VERSION = re.compile(r"NCCL version (\d{1,4}\.\d{1,4}\.\d{1,4})")
+_CONNECTION = re.compile(
+    r"(?:Channel|Ring) (?P<channel>\d{1,9})(?:/\d+)? : "
+    r"(?P<src>\d{1,9})(?:\[\w*\])? -> (?P<dst>\d{1,9})(?:\[\w*\])?"
+    r" (?:\[(?P<direction>send|receive)\] )?via (?P<via>.+)"
+)
+_NET = re.compile(r"NET/(?P<network>.+?)/(?P<device>\d{1,9})(?:\((?P<relay>\d{1,9})\))?(?P<flags>[/ ].*)?$")
+_DEVICE_LIST = re.compile(r"NET/(IB|Socket) ?: Using (\[.*)")
+_DEVICE = re.compile(r"\[(\d{1,9})\](?:=\{([^{}]*)\}|([^\s:\[]+):)")
+_MEMBER = re.compile(r"\] ([^\s:\]]+):")
+_VIRTUAL_DEVICE = re.compile(r"NET/IB ?: Made virtual device \[(\d{1,9})\] name=(\S+)")
+_OFI_DEVICE = re.compile(r"NET/OFI NIC group (\d{1,9}) device #\d+ (\S+)")
+_OFI_PROVIDER = re.compile(r"NET/OFI Selected provider is ([\w;-]+)", re.IGNORECASE)
+_CHANNELS = re.compile(r" (\d{1,9}) p2p channels, (\d{1,9}) p2p channels per peer")
+_VARIABLE = re.compile(r"(\w+) set by environment to (.*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    """One channel from one rank to another, as one of the two logged it."""
+
+    host: str
+    pid: int
+    channel: int
+    src: int
+    dst: int
+    direction: Literal["send", "receive"]
+    transport: str
+    """`NET`, `P2P` or `SHM`."""
+    via: str
+    """NCCL's own words, such as `NET/IB/1(2)/GDRDMA/Shared` or `P2P/MNNVL`."""
+    network: str | None = None
+    """Such as `IB`, `Socket`, `IBext_v8` or `AWS Libfabric`."""
+    device: int | None = None
+    nics: tuple[str, ...] = ()
+    """What `device` stands for, where the log says: names, or PCI addresses for EFA. Several if fused."""
+    relay: int | None = None
+    """The rank through whose GPU and NIC it leaves (PXN)."""
+    gdrdma: bool = False
+
+    @property
+    def peer(self) -> int:
+        """Return the rank at the other end."""
+        return self.dst if self.direction == "send" else self.src
+
+
+@dataclass
+class NcclLog:
+    """What one process logged, or several together. `None` and empty mean that the log does not say."""
+
+    host: str = ""
+    pid: int = 0
+    version: str | None = None
+    network: str | None = None
+    provider: str | None = None
+    """The libfabric provider under the OFI plugin, such as `efa` or `tcp`."""
+    devices: Mapping[str, Mapping[int, tuple[str, ...]]] = field(default_factory=dict)
+    """For each of `IB`, `Socket` and `OFI`, the NICs behind each device index."""
+    connections: tuple[Connection, ...] = ()
+    p2p_channels: int | None = None
+    p2p_channels_per_peer: int | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Those that NCCL says it took from the environment."""
+    warnings: tuple[str, ...] = ()
+
+
+def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
+    """Read a log, or a piece of one that follows `earlier`.
+
+    A process states its version, devices and variables only once, so these carry over from `earlier`;
+    connections and warnings do not. Where processes disagree, the last to start stands.
+    """
+    whole = _Process(earlier or NcclLog())
+    for log in _read(text, earlier or NcclLog()):
+        whole.absorb(log)
+    whole.log.version = _version(text) or whole.log.version
+    return whole.finish()
+
+
+def split_nccl_log(text: str) -> tuple[NcclLog, ...]:
+    """Read a log that mixes several processes, and return what each said."""
+    version = _version(text)
+    return tuple(replace(log, version=log.version or version) for log in _read(text, NcclLog()))
+
+
+def _version(text: str) -> str | None:
+    """Find the version, which old releases print bare and from rank 0 alone."""
+    found = _VERSION.search(text)
+    return found[1] if found else None
+
+
+def _read(text: str, earlier: NcclLog) -> list[NcclLog]:
+    processes: dict[tuple[str, int], _Process] = {}
+    for host, pid, level, message in _messages(text):
+        if (host, pid) not in processes:
+            processes[host, pid] = _Process(replace(earlier, host=host, pid=pid))
+        processes[host, pid].hear(level, message)
+    return [process.finish() for process in processes.values()]
+
+
+def _messages(text: str) -> Iterator[tuple[str, int, str, str]]:
+    for line in text.splitlines():
+        if "NCCL " in line and (level := _LEVEL.search(line, 0, _LONGEST_LINE)):
+            speaker = SPEAKER.search(line, 0, level.start())
+            host, pid = (speaker["host"], int(speaker["pid"])) if speaker else ("", 0)
+            yield host, pid, level[1], line[level.end() : _LONGEST_LINE].strip()
+
+
+def _family(network: str) -> str:
+    """Name the device list that a network's indices refer to. The RDMA plugins print theirs as `IB`."""
+    if network == "Socket":
+        return "Socket"
+    return "OFI" if "libfabric" in network.lower() or network == "OFI" else "IB"
+
+
+class _Process:
+    """Gathers one process's lines into a log."""
+
+    def __init__(self, earlier: NcclLog) -> None:
+        self.devices = {family: dict(devices) for family, devices in earlier.devices.items()}
+        self.variables = dict(earlier.variables)
+        self.connections: list[Connection] = []
+        self.warnings: list[str] = []
+        self.log = replace(earlier, devices=self.devices, variables=self.variables)
+
+    def finish(self) -> NcclLog:
+        return replace(self.log, connections=tuple(self.connections), warnings=tuple(self.warnings))
+
+    def absorb(self, other: NcclLog) -> None:
+        for name in (
+            "host",
+            "pid",
+            "version",
+            "network",
+            "provider",
+            "p2p_channels",
+            "p2p_channels_per_peer",
+        ):
+            setattr(self.log, name, getattr(other, name) or getattr(self.log, name))
+        for family, devices in other.devices.items():
+            self.devices.setdefault(family, {}).update(devices)
+        self.variables.update(other.variables)
+        self.connections += other.connections
+        self.warnings += other.warnings
+
+    def hear(self, level: str, message: str) -> None:
+        if level == "WARN":
+            self.warnings.append(message)
+        elif found := _CONNECTION.match(message):
+            self._connect(found)
+        elif message.startswith("NET/"):
+            self._list_devices(message)
+        elif message.startswith("Using network "):
+            self.log.network = message.removeprefix("Using network ")
+        elif found := _VARIABLE.match(message):
+            # Numbers are followed by a full stop, and text is not.
+            self.variables[found[1]] = re.sub(r"^(-?\d+)\.$", r"\1", found[2])
+        elif found := _CHANNELS.search(message):
+            self.log.p2p_channels, self.log.p2p_channels_per_peer = int(found[1]), int(found[2])
+        elif found := _VERSION.match(message):
+            self.log.version = found[1]
+
+    def _list_devices(self, message: str) -> None:
+        if found := _DEVICE_LIST.match(message):
+            devices = self.devices.setdefault(found[1], {})
+            for index, fused, name in _DEVICE.findall(found[2].partition("; OOB")[0]):
+                # Where virtual devices were announced first, the indices are theirs.
+                devices.setdefault(int(index), tuple(_MEMBER.findall(fused)) or (name,))
+        elif found := _VIRTUAL_DEVICE.match(message):
+            self.devices.setdefault("IB", {})[int(found[1])] = tuple(found[2].split("+"))
+        elif found := _OFI_DEVICE.match(message):
+            devices = self.devices.setdefault("OFI", {})
+            devices[int(found[1])] = tuple(dict.fromkeys((*devices.get(int(found[1]), ())[:63], found[2])))
+        elif found := _OFI_PROVIDER.match(message):
+            self.log.provider = found[1]
+
+    def _connect(self, found: re.Match[str]) -> None:
+        via = found["via"]
+        connection = Connection(
+            host=self.log.host,
+            pid=self.log.pid,
+            channel=int(found["channel"]),
+            src=int(found["src"]),
+            dst=int(found["dst"]),
+            direction="receive" if found["direction"] == "receive" else "send",
+            transport="SHM" if via.startswith("direct shared memory") else via.partition("/")[0],
+            via=via,
+        )
+        if net := _NET.match(via):
+            device = int(net["device"])
+            connection = replace(
+                connection,
+                network=net["network"],
+                device=device,
+                nics=self.devices.get(_family(net["network"]), {}).get(device, ()),
+                relay=int(net["relay"]) if net["relay"] else None,
+                gdrdma="/GDRDMA" in (net["flags"] or ""),
+            )
+        elif connection.transport not in ("P2P", "SHM"):
+            return  # cut short: half a line would read as a path without GPUDirect
+        self.connections.append(connection)
