@@ -7,6 +7,8 @@ from hypothesis import settings
 
 from topodiag.cli.main import main
 
+pytest_plugins = ["tests.lab.plugin"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

@@ -1,0 +1,61 @@
+"""Fixtures for tests that start real ranks."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.lab.fabric import Lab, why_no_lab
+from tests.launching import find_launcher, start_ranks
+
+
+def _unavailable(reason, required):
+    """Skip, except where a skip would let CI pass without these tests."""
+    (pytest.fail if required and os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in getattr(item, "fixturenames", ()):
+            item.add_marker(pytest.mark.lab)
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """The launcher of the MPI library that mpi4py loads."""
+    if find_launcher() is None:
+        _unavailable("no MPI library with its mpiexec; install the mpich extra", required=True)
+    return find_launcher()
+
+
+@pytest.fixture
+def lab(launcher):
+    """Build fabrics with `lab(nodes=4, rails=2, ...)`; they go when the test ends."""
+    if reason := why_no_lab():
+        _unavailable(reason, required=os.geteuid() == 0)
+    with ExitStack() as stack:
+        yield lambda **shape: stack.enter_context(Lab(**shape))
+
+
+@pytest.fixture
+def mpistart(launcher, tmp_path):
+    """Start `n` ranks of a command on this host, in `tmp_path`, and return the `Job`."""
+    with ExitStack() as stack:
+
+        def start(n, *args, env=None, mpi=None):
+            if find_launcher(mpi) is None:
+                pytest.skip(f"{mpi} is not installed")
+            return stack.enter_context(start_ranks(n, args, env, tmp_path, mpi))
+
+        yield start
+
+
+@pytest.fixture
+def mpirun(mpistart):
+    """Run `n` ranks of a command on this host, in `tmp_path`, and return the `CompletedProcess`."""
+
+    def run(n, *args, timeout=120, **options):
+        return mpistart(n, *args, **options).finish(timeout)
+
+    return run
