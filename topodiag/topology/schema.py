@@ -1,0 +1,141 @@
+"""What a topology file may hold."""
+
+from functools import lru_cache
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from topodiag.errors import InputError
+from topodiag.topology.layout import Arrangement
+from topodiag.topology.model import Routing
+from topodiag.units import parse_speed
+from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, FileModel, parsed_by
+
+VERSION = 1
+
+
+def _version(text: str) -> int:
+    if text != str(VERSION):
+        raise InputError(f"this topodiag reads version {VERSION}, not {text[:20]!r}", "upgrade, or write 1")
+    return VERSION
+
+
+@lru_cache(maxsize=64)
+def _speed(text: str) -> float | None:
+    return None if text.lower() == "unknown" else parse_speed(text)
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise InputError(f"{text[:20]!r} is not a share", "write one such as 90% or 0.9")
+    return share
+
+
+def _arrangement(text: str) -> str:
+    return text.lower().replace("_", "-").replace(" ", "-").replace("optimised", "optimized")
+
+
+def _rail_list(value: Any) -> Any:
+    """Turn a count into the range of rails that it stands for."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 10:
+        return [f"[0-{int(value) - 1}]"] if int(value) else []
+    return value if isinstance(value, list) else [value]
+
+
+Speed = Annotated[float | None, parsed_by(_speed)]
+Share = Annotated[float | None, parsed_by(_share)]
+Names = Annotated[list[str], ONE_OR_MANY]
+_OR_NAME = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
+
+
+class RailEntry(FileModel):
+    """A rail, on every node that has it."""
+
+    name: str
+    nics: Names = Field(default_factory=list)
+    gpus: Names = Field(default_factory=list)
+
+
+Rails = Annotated[list[Annotated[RailEntry, _OR_NAME]] | None, BeforeValidator(_rail_list)]
+
+
+class NodeEntry(FileModel):
+    """A node, or a range of like nodes."""
+
+    name: str
+    rack: str | None = None
+    nvlink_domain: str | None = None
+    rails: Rails = None
+
+
+class EndpointEntry(FileModel):
+    """What sets an endpoint, or a range of them, apart from its rail."""
+
+    name: str
+    nics: Names = Field(default_factory=list)
+    gpus: Names = Field(default_factory=list)
+    guid: str | None = None
+    description: str | None = None
+
+
+class SwitchEntry(FileModel):
+    """A switch, or a range of like switches."""
+
+    name: str
+    rack: str | None = None
+    guid: str | None = None
+    description: str | None = None
+    assumed: bool = False
+
+
+class LinkEntry(FileModel):
+    """`count` cables from every name in `a` to every name in `b`."""
+
+    a: str
+    b: str
+    count: int = Field(default=1, ge=1)
+    speed: Speed = None
+    a_port: str | None = None
+    b_port: str | None = None
+    lanes: int | None = Field(default=None, ge=1, le=1024)
+    label: str | None = None
+
+
+class FabricEntry(FileModel):
+    """The wiring: a layout, or a list of links."""
+
+    routing: Annotated[Routing, ANY_CASE] = "unknown"
+    layout: Annotated[Arrangement, parsed_by(_arrangement)] = "rail-optimized"
+    nodes_per_leaf: int | None = Field(default=None, ge=1)
+    spines: int | None = Field(default=None, ge=0, le=100_000)
+    links_per_spine: int = Field(default=1, ge=1)
+    uplink_speed: Speed = None
+    switches: Annotated[list[Annotated[SwitchEntry, _OR_NAME]], ONE_OR_MANY] = Field(default_factory=list)
+    links: list[LinkEntry] | None = None
+
+
+class MarksEntry(FileModel):
+    """The marks that differ from the defaults."""
+
+    peer_warn: Share = None
+    peer_fail: Share = None
+    line_warn: Share = None
+    line_fail: Share = None
+
+
+class TopologyFile(FileModel):
+    """The whole file."""
+
+    version: Annotated[Literal[1], parsed_by(_version)] = 1
+    name: str | None = None
+    nodes: Annotated[list[Annotated[NodeEntry, _OR_NAME]] | None, ONE_OR_MANY] = None
+    rails: Rails = None
+    speed: Speed = None
+    nvlink_speed: Speed = None
+    endpoints: list[EndpointEntry] = Field(default_factory=list)
+    marks: MarksEntry = MarksEntry()
+    fabric: FabricEntry = FabricEntry()

@@ -1,0 +1,181 @@
+"""Write a topology as short YAML that loads back equal."""
+
+import itertools
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+
+from topodiag.hostrange import escape, fold
+from topodiag.terminal import printable
+from topodiag.topology.flowstyle import flow
+from topodiag.topology.layout import Arrangement, Layout, wire_layout, wire_undescribed
+from topodiag.topology.model import Endpoint, Marks, Switch, Topology
+from topodiag.topology.schema import VERSION
+from topodiag.topology.write_links import link_entries, ranges
+from topodiag.units import format_line_rate
+
+_Devices = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+def dump_topology(topology: Topology) -> str:
+    """Return the YAML for a topology, with its notes as comments."""
+    layout = _find_layout(topology)
+    speed = layout.gbytes_per_s if layout else _usual_speed(topology)
+    nvlink = topology.nvlink_gbytes_per_s
+    marks = {key: mark for key, mark in asdict(topology.marks).items() if mark != getattr(Marks(), key)}
+    devices = _usual_devices(topology.endpoints)
+    fabric = [
+        *_key("routing", None if topology.routing == "unknown" else topology.routing),
+        *(_layout_lines(layout) if layout else _wiring_lines(topology, speed)),
+    ]
+    lines = [
+        *(f"# {line}" for note in topology.notes for line in textwrap.wrap(printable(note), 108)),
+        *_key("version", VERSION),
+        *_key("name", topology.name),
+        *_host_lines(topology, devices),
+        *_key("speed", speed and format_line_rate(speed)),
+        *_key("nvlink_speed", nvlink and f"{nvlink!r} GB/s"),
+        *_key("marks", marks or None),
+        *(["fabric:", *(f"  {line}" for line in fabric)] if fabric else []),
+        *_items("endpoints", _endpoint_entries(topology.endpoints, devices)),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _key(key: str, value: object) -> list[str]:
+    return [] if value is None else [f"{key}: {flow(value)}"]
+
+
+def _items(key: str, items: Iterable[object]) -> list[str]:
+    lines = [f"  - {flow(item)}" for item in items]
+    return [f"{key}:", *lines] if lines else []
+
+
+def _entry(name: str, **details: object) -> object:
+    """Return just the name, unless there is more to say."""
+    return {"name": name, **details} if any(value is not None for value in details.values()) else name
+
+
+def _usual_speed(topology: Topology) -> float | None:
+    speeds = Counter(cable.gbytes_per_s for cable in topology.cables)
+    return speeds.most_common(1)[0][0] if speeds else None
+
+
+def _usual_devices(endpoints: Sequence[Endpoint]) -> dict[str, _Devices]:
+    """Return the NICs and GPUs that each rail has on most nodes."""
+    counts = Counter((endpoint.rail, (endpoint.nics, endpoint.gpus)) for endpoint in endpoints)
+    return dict(key for key, _ in reversed(counts.most_common()))
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    """Return names as the items of a list that `expand` reads."""
+    return [
+        escape(name).replace(" ", "\\ ") if " " in name.strip() == name else escape(name) for name in names
+    ]
+
+
+def _host_lines(topology: Topology, devices: Mapping[str, _Devices]) -> list[str]:
+    rails_of: dict[str, list[str]] = {node.name: [] for node in topology.nodes}
+    for endpoint in topology.endpoints:
+        rails_of[endpoint.node].append(endpoint.rail)
+    usual = list(Counter(map(tuple, rails_of.values())).most_common(1)[0][0])
+
+    def rail_entries(rails: Sequence[str]) -> list[object]:
+        return [
+            _entry(name, nics=_listed(devices[rail][0]) or None, gpus=_listed(devices[rail][1]) or None)
+            for rail, name in zip(rails, _listed(rails), strict=True)
+        ]
+
+    nodes = []
+    for (rack, domain, rails), group in itertools.groupby(
+        topology.nodes, lambda node: (node.rack, node.nvlink_domain, rails_of[node.name])
+    ):
+        own = None if rails == usual else rail_entries(rails)
+        for text, _ in fold([node.name for node in group], inner=True):
+            nodes.append(_entry(text, rack=rack, nvlink_domain=domain, rails=own))
+    shared = rail_entries(usual)
+    return [
+        *(
+            _key("nodes", nodes[0])
+            if len(nodes) == 1 and isinstance(nodes[0], str)
+            else _items("nodes", nodes)
+        ),
+        *(
+            _key("rails", shared)
+            if all(isinstance(rail, str) for rail in shared)
+            else _items("rails", shared)
+        ),
+    ]
+
+
+def _endpoint_entries(endpoints: Sequence[Endpoint], devices: Mapping[str, _Devices]) -> Iterator[object]:
+    groups: dict[tuple[str, _Devices, str | None, str | None], list[str]] = {}
+    for e in endpoints:
+        if (e.nics, e.gpus) != devices[e.rail] or e.guid is not None or e.description is not None:
+            groups.setdefault((e.rail, (e.nics, e.gpus), e.guid, e.description), []).append(e.label)
+    for (rail, own, guid, description), labels in groups.items():
+        nics, gpus = (None if a == b else _listed(a) for a, b in zip(own, devices[rail], strict=True))
+        for text, _, _ in ranges(labels):
+            yield _entry(text, nics=nics, gpus=gpus, guid=guid, description=description)
+
+
+def _wiring_lines(topology: Topology, speed: float | None) -> list[str]:
+    if len(topology.switches) == 1 and topology.switches[0].assumed:
+        undescribed = wire_undescribed(topology.name, topology.nodes, topology.endpoints, speed)
+        if _same_wiring(undescribed, topology):
+            return []
+    links = _items("links", link_entries(topology.cables, speed)) or ["links: []"]
+    return [*_items("switches", _switch_entries(topology)), *links]
+
+
+def _switch_entries(topology: Topology) -> Iterator[object]:
+    """Yield the switches, unless the links alone give them, in this order."""
+    ends = dict.fromkeys(end for cable in topology.cables for end in (cable.a, cable.b) if "/" not in end)
+    hosts = {node.name for node in topology.nodes}
+    if tuple(map(Switch, ends)) == topology.switches and hosts.isdisjoint(ends):
+        return
+    for (rack, guid, description, assumed), group in itertools.groupby(
+        topology.switches, lambda switch: (switch.rack, switch.guid, switch.description, switch.assumed)
+    ):
+        for text, _, _ in ranges([switch.name for switch in group]):
+            yield _entry(text, rack=rack, guid=guid, description=description, assumed=assumed or None)
+
+
+def _same_wiring(one: Topology, other: Topology) -> bool:
+    return one.switches == other.switches and one.cables == other.cables
+
+
+def _find_layout(topology: Topology) -> Layout | None:
+    """Return the layout that gives exactly this wiring, if the first leaf and spine point to one."""
+    if not topology.cables or topology.switches[:1] != (Switch("leaf0"),):
+        return None
+    on_first = {cable.a.partition("/")[0] for cable in topology.cables if cable.b == "leaf0"}
+    uplinks = [cable for cable in topology.cables if (cable.a, cable.b) == ("leaf0", "spine0")]
+    spines = sum(switch.name.startswith("spine") for switch in topology.switches)
+    arrangements: tuple[Arrangement, ...] = "rail-optimized", "top-of-rack"
+    for arrangement in arrangements if on_first and bool(spines) == bool(uplinks) else ():
+        layout = Layout(
+            topology.cables[0].gbytes_per_s,
+            arrangement,
+            len(on_first),
+            None if topology.switches[-1].assumed else spines,
+            len(uplinks) or 1,
+            uplinks[0].gbytes_per_s if uplinks else None,
+        )
+        if _same_wiring(wire_layout(topology.name, topology.nodes, topology.endpoints, layout), topology):
+            return layout
+    return None
+
+
+def _layout_lines(layout: Layout) -> list[str]:
+    lines = [
+        *_key("layout", layout.arrangement),
+        *_key("nodes_per_leaf", layout.nodes_per_leaf),
+        *_key("spines", layout.spines),
+    ]
+    if layout.spines:
+        lines += _key("links_per_spine", layout.links_per_spine)
+        if (uplink := layout.uplink_gbytes_per_s) != layout.gbytes_per_s:
+            lines += _key("uplink_speed", format_line_rate(uplink) if uplink else "unknown")
+    return lines
