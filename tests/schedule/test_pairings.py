@@ -79,6 +79,13 @@ def test_all_pairs_meet_once_in_the_fewest_rounds(n):
     assert len(rounds) == n - 1 + n % 2
 
 
+@pytest.mark.parametrize(("pairing", "joined"), [("halves", False), ("auto", False), ("cross-rail", True)])
+def test_each_seed_moves_the_partners_on_by_a_node(pairing, joined):
+    fabric = cluster([2] * 8, joined)
+    partners = [dict(plan(fabric, pairing, seed)[0].groups)[0] for seed in range(5)]
+    assert [partner - partners[0] for partner in partners] == [0, 2, 4, 6, 0]
+
+
 def test_random_partners_follow_the_seed():
     fabric = cluster([4] * 16)
     assert plan(fabric, "random", seed=1) == plan(fabric, "random", seed=1)
@@ -92,11 +99,16 @@ def test_random_bisections_of_like_nodes_never_stay_inside_a_node(nodes, rails, 
 
 
 @settings(max_examples=300)
-@given(st.lists(st.integers(1, 6), min_size=1, max_size=7), st.booleans(), st.sampled_from(PAIRINGS))
-def test_no_round_repeats_an_endpoint_or_needs_a_missing_path(rails_by_node, joined, pairing):
+@given(
+    st.lists(st.integers(1, 6), min_size=1, max_size=7),
+    st.booleans(),
+    st.sampled_from(PAIRINGS),
+    st.integers(0, 3),
+)
+def test_no_round_repeats_an_endpoint_or_needs_a_missing_path(rails_by_node, joined, pairing, seed):
     fabric = cluster(rails_by_node, joined)
     try:
-        rounds = plan(fabric, pairing)
+        rounds = plan(fabric, pairing, seed)
     except InputError:
         assert pairing in ("halves", "cross-rail")
         return

@@ -20,7 +20,10 @@ MAX_PAIRS = 2048 * 2047 // 2
 def bisection_rounds(
     fabric: Fabric, endpoints: Sequence[int], pairing: str = "auto", seed: int = 0, rounds: int | None = None
 ) -> list[Round]:
-    """Pair the endpoints, in order of node and then rail. Only `random` uses `seed` and `rounds`."""
+    """Pair the endpoints, in order of node and then rail.
+
+    `seed` draws the `random` pairing's `rounds`, and moves other bisections' partners on by as many nodes.
+    """
     if pairing not in PAIRINGS:
         raise InputError(f"unknown pairing {pairing!r}", f"choose from {', '.join(PAIRINGS)}")
     members = np.unique(np.asarray(endpoints, np.int64))
@@ -32,7 +35,7 @@ def bisection_rounds(
     if len(members) < 2:
         return []
     if pairing in ("halves", "cross-rail"):
-        return _as_asked(fabric, members, pairing)
+        return _as_asked(fabric, members, pairing, seed)
     groups = _joined_groups(fabric, members)
     if not groups:
         return []
@@ -42,9 +45,8 @@ def bisection_rounds(
         bisections = _random(fabric, groups, seed, RANDOM_ROUNDS if rounds is None else rounds)
     else:
         pairs = _halves(members) if len(members) % 4 else _cross_rail(members)
-        bisections = [
-            np.concatenate([_halves(g) for g in groups]) if _cut_off(fabric, pairs).any() else pairs
-        ]
+        parts = [_halves(group) for group in groups] if _cut_off(fabric, pairs).any() else [pairs]
+        bisections = [np.concatenate([_moved_on(fabric, part, seed) for part in parts])]
     planned = [_round(fabric, pairs, "bisection") for pairs in bisections]
     return planned + _extra_rounds(fabric, groups, _untested(fabric, groups, np.concatenate(bisections)))
 
@@ -63,12 +65,20 @@ def _cut_off(fabric: Fabric, pairs: Ints) -> Bools:
     return np.asarray(fabric.crosses(pairs[:, 0], pairs[:, 1]) == Crosses.NO_PATH)
 
 
+def _moved_on(fabric: Fabric, pairs: Ints, nodes: int) -> Ints:
+    """Shift the second half by whole nodes, unless that would take some pair off the network."""
+    per_node = int(np.count_nonzero(fabric.node_of[pairs[:, 0]] == fabric.node_of[pairs[0, 0]]))
+    moved = np.column_stack([pairs[:, 0], np.roll(pairs[:, 1], -(nodes * per_node % len(pairs)))])
+    crosses = fabric.crosses(moved[:, 0], moved[:, 1])
+    return pairs if np.isin(crosses, [Crosses.NODE, Crosses.NO_PATH]).any() else moved
+
+
 def _round(fabric: Fabric, pairs: Ints, role: Role) -> Round:
     local = (fabric.node_of[pairs[:, 0]] == fabric.node_of[pairs[:, 1]]).all()
     return Round(EXCHANGE, tuple(map(tuple, pairs.tolist())), role, LOCAL if local else PINNED)
 
 
-def _as_asked(fabric: Fabric, members: Ints, pairing: str) -> list[Round]:
+def _as_asked(fabric: Fabric, members: Ints, pairing: str, seed: int) -> list[Round]:
     """Plan a named pairing exactly, or refuse it."""
     pairs = _halves(members) if pairing == "halves" else _cross_rail(members)
     if len(missing := pairs[_cut_off(fabric, pairs)]):
@@ -79,7 +89,8 @@ def _as_asked(fabric: Fabric, members: Ints, pairing: str) -> list[Round]:
         )
     odd = np.zeros(fabric.n_endpoints, bool)
     odd[members[2 * len(pairs) :]] = True
-    return [_round(fabric, pairs, "bisection"), *_extra_rounds(fabric, _joined_groups(fabric, members), odd)]
+    extra = _extra_rounds(fabric, _joined_groups(fabric, members), odd)
+    return [_round(fabric, _moved_on(fabric, pairs, seed), "bisection"), *extra]
 
 
 def _spans_nodes(fabric: Fabric, group: Ints) -> bool:
