@@ -1,0 +1,159 @@
+"""Faults to put into a modelled fabric, and what they leave of each cable."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from topodiag.arrays import Bools, Floats, Ints
+from topodiag.errors import InputError
+from topodiag.topology.fabric import Fabric
+
+KINDS = ("endpoint", "node", "switch", "rail", "cluster", "uplinks", "uplink", "nvlink")
+_FORM = re.compile(r"(?P<kind>\w+)(?::(?P<target>.+?))?(?:=(?P<share>[^=,]*))?(?:,(?P<way>tx|rx|both))?")
+_EXAMPLE = "write KIND[:TARGET][=SHARE][,tx|rx], such as endpoint:gpu007/mlx5_3=50%,tx"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A part that has `share` of its bandwidth left.
+
+    `uplinks` is all of a leaf's, and `uplink` one of them: the next one each time it is repeated.
+    `nvlink` is that of a node, or of one endpoint's GPU.
+    """
+
+    kind: str
+    target: str | None = None
+    """None leaves the choice to `choose_targets`."""
+    share: float = 0.5
+    """0 drops all traffic silently."""
+    direction: str = "both"
+    """`tx` is traffic that leaves the part."""
+    down: bool = False
+    """Its cables have no link, so that switches route around them."""
+
+    def __str__(self) -> str:
+        share = "down" if self.down else f"{100 * self.share:.4g}%" if self.share else "dead"
+        target = "" if self.target is None else f":{self.target}"
+        return f"{self.kind}{target}={share}{'' if self.direction == 'both' else ',' + self.direction}"
+
+
+class Health(NamedTuple):
+    """The share of its line rate that each link has left."""
+
+    a_to_b: Floats
+    b_to_a: Floats
+    linked: Bools
+    """These three are by cable, and the others by endpoint."""
+    nvlink_tx: Floats
+    nvlink_rx: Floats
+
+
+def parse_fault(text: str) -> Fault:
+    """Read `KIND[:TARGET][=SHARE][,tx|rx]`."""
+    found = _FORM.fullmatch(text) if len(text) < 1000 else None
+    if not found:
+        raise InputError(f"{text[:80]!r} is not a fault", _EXAMPLE)
+    if found["kind"] not in KINDS:
+        raise InputError(f"unknown kind of fault {found['kind']!r}", f"choose from {', '.join(KINDS)}")
+    word = "0.5" if found["share"] is None else found["share"]
+    if word == "down" and found["way"] in ("tx", "rx"):
+        raise InputError("a link is down in both directions or in none", f"use =dead,{found['way']}")
+    return Fault(found["kind"], found["target"], _share(word), found["way"] or "both", word == "down")
+
+
+def _share(word: str) -> float:
+    if word in ("dead", "down"):
+        return 0
+    if re.fullmatch(r"(\d+\.?\d*|\.\d+)%?", word):
+        share = float(word[:-1]) / 100 if word.endswith("%") else float(word)
+        if share <= 1:
+            return share
+    raise InputError(f"{word!r} is not a share of bandwidth left", "write 0.5, 50%, dead or down")
+
+
+def targets_of(fabric: Fabric, kind: str) -> Sequence[str]:
+    """Return the names of all the parts that can have this kind of fault."""
+    topology = fabric.topology
+    if kind in ("node", "nvlink"):
+        return list(dict.fromkeys(endpoint.node for endpoint in topology.endpoints))
+    if kind in ("endpoint", "rail", "cluster"):
+        return {"endpoint": topology.labels, "rail": topology.rails, "cluster": [topology.name]}[kind]
+    if kind == "switch":
+        return [switch.name for switch in topology.switches]
+    ends = np.r_[fabric.cable_a, fabric.cable_b][np.tile(_between_switches(fabric), 2)]
+    return [fabric.names[vertex] for vertex in np.unique(ends[fabric.tier[ends] == 1])]
+
+
+def choose_targets(fabric: Fabric, faults: Sequence[Fault], seed: int) -> list[Fault]:
+    """Give each fault that names no part one at random, and no part twice while others are left."""
+    rng = np.random.default_rng(seed)
+    chosen = list(faults)
+    for i, fault in enumerate(faults):
+        if fault.target is None:
+            names = targets_of(fabric, fault.kind)
+            if fault.kind == "switch":  # a spine is chosen only by name: at most loads it has no effect
+                names = [fabric.names[vertex] for vertex in np.flatnonzero(fabric.tier == 1)]
+            if not names:
+                raise InputError(f"this fabric has no {fault.kind}", "choose another fault or fabric")
+            taken = {other.target for other in chosen}
+            free = [name for name in names if name not in taken] or names
+            chosen[i] = replace(fault, target=free[int(rng.integers(len(free)))])
+    return chosen
+
+
+def health_with(fabric: Fabric, faults: Sequence[Fault]) -> Health:
+    """Apply faults that all have a target. Where two meet on one link, their shares multiply."""
+    cables, endpoints = len(fabric.cable_a), fabric.n_endpoints
+    health = Health(
+        np.ones(cables), np.ones(cables), np.ones(cables, bool), np.ones(endpoints), np.ones(endpoints)
+    )
+    uplinks_taken: Counter[str | None] = Counter()
+    for fault in faults:
+        inside = np.zeros(len(fabric.names), bool)
+        inside[_vertices(fabric, fault)] = True
+        tx = fault.share if fault.direction != "rx" else 1
+        rx = fault.share if fault.direction != "tx" else 1
+        if fault.kind == "nvlink":
+            health.nvlink_tx[inside[:endpoints]] *= tx
+            health.nvlink_rx[inside[:endpoints]] *= rx
+            continue
+        hit: Ints = np.flatnonzero(inside[fabric.cable_a] | inside[fabric.cable_b])
+        if fault.kind in ("uplinks", "uplink"):
+            hit = hit[_between_switches(fabric)[hit]]
+        if fault.kind == "uplink":
+            hit = hit[[uplinks_taken[fault.target] % len(hit)]]
+            uplinks_taken[fault.target] += 1
+        at_a, at_b = inside[fabric.cable_a[hit]], inside[fabric.cable_b[hit]]
+        health.a_to_b[hit] *= np.minimum(np.where(at_a, tx, 1), np.where(at_b, rx, 1))
+        health.b_to_a[hit] *= np.minimum(np.where(at_b, tx, 1), np.where(at_a, rx, 1))
+        health.linked[hit] &= not fault.down
+    return health
+
+
+def _between_switches(fabric: Fabric) -> Bools:
+    return np.asarray(np.minimum(fabric.cable_a, fabric.cable_b) >= fabric.n_endpoints)
+
+
+def _vertices(fabric: Fabric, fault: Fault) -> Ints:
+    """Return the endpoints or the switch that a fault lies in."""
+    topology, kind, target = fabric.topology, fault.kind, fault.target or ""
+    if kind == "cluster":
+        return np.arange(len(fabric.names))
+    if kind in ("endpoint", "nvlink") and target in topology.index:
+        return np.array([topology.index[target]])
+    names = targets_of(fabric, kind)
+    if not names:
+        raise InputError(f"this fabric has no {kind}", "choose another fault or fabric")
+    if target not in names:
+        near = difflib.get_close_matches(target, names[:5000], 1) or names
+        raise InputError(f"{target!r} cannot have a fault of kind {kind}", f"name a part such as {near[0]}")
+    if kind == "rail":
+        return np.flatnonzero(fabric.rail_of == topology.rails.index(target))
+    if kind in ("node", "nvlink"):
+        return np.flatnonzero(fabric.node_of == [node.name for node in topology.nodes].index(target))
+    return np.array([fabric.names.index(target)])

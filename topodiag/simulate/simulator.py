@@ -1,0 +1,73 @@
+"""Turn planned rounds into the samples that a fabric with chosen faults would give."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from topodiag.arrays import Floats, Ints
+from topodiag.errors import InputError
+from topodiag.journal.records import Key, Launch, PairRound, Status
+from topodiag.schedule.rounds import EXCHANGE, PINNED, Round
+from topodiag.simulate.faults import Fault, choose_targets, health_with
+from topodiag.simulate.hashing import mix
+from topodiag.simulate.network import Network
+from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.worlds import TIGHT, World
+from topodiag.topology.fabric import Fabric
+from topodiag.version import __version__
+
+DEFAULT_NVLINK_GBYTES_PER_S = 400.0
+
+
+class Simulator:
+    """A modelled fabric. `routing` is what its switches do, whatever the topology says of them."""
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        faults: Sequence[Fault] = (),
+        world: World = TIGHT,
+        seed: int = 0,
+        routing: str | None = None,
+    ) -> None:
+        self.fabric, self.world = fabric, world
+        self.routing = routing or fabric.topology.routing.replace("unknown", "ecmp")
+        if self.routing not in ROUTINGS:
+            raise InputError(f"unknown routing {routing!r}", f"choose from {', '.join(ROUTINGS)}")
+        self._seed = seed % 2**62
+        self.faults = choose_targets(fabric, faults, self._seed)
+        self._health = health_with(fabric, self.faults)
+        self._network = Network(fabric, self._health, self.routing)
+
+    def launch(
+        self, endpoints: Sequence[int] | None = None, command: str = "diagnose", time: float = 0
+    ) -> Launch:
+        """Return the record that starts a simulated run. It says nothing of the faults."""
+        launched = tuple(range(self.fabric.n_endpoints) if endpoints is None else map(int, endpoints))
+        ranks, versions = tuple(range(len(launched))), {"topodiag": __version__}
+        return Launch(time, command, "simulated", launched, simulated=True, ranks=ranks, versions=versions)
+
+    def measure(self, round_: Round, key: Key, time: float = 0) -> PairRound:
+        """Run a round on new connections. The same seed and key give the same samples."""
+        rng = np.random.default_rng([self._seed, *key])
+        pairs = np.array(round_.groups, np.int32).reshape(-1, 2)
+        shares = self.world.shares(pairs[:, 0], pairs[:, 1], self._seed, rng)
+        exchange = round_.op == EXCHANGE
+        src, dst = (pairs.ravel(), pairs[:, ::-1].ravel()) if exchange else (pairs[:, 0], pairs[:, 1])
+        rates, status = self._rates(src, dst, round_.profile, rng)
+        rates = np.repeat(rates.reshape(-1, 2).min(axis=1) * shares, 2) if exchange else rates * shares
+        status[(rates == 0) & (status == Status.OK)] = Status.TIMED_OUT
+        return PairRound(key, time, round_.op, round_.role, src, dst, rates, status, round_.profile)
+
+    def _rates(self, src: Ints, dst: Ints, profile: str, rng: np.random.Generator) -> tuple[Floats, Ints]:
+        """Return each flow's fair rate, over NVLink or the network, and its status."""
+        home = self.fabric.node_of if profile == PINNED else self.fabric.domain_of
+        remote = np.flatnonzero(home[src] != home[dst])
+        nvlink = self.fabric.topology.nvlink_gbytes_per_s or DEFAULT_NVLINK_GBYTES_PER_S
+        rates = nvlink * np.minimum(self._health.nvlink_tx[src], self._health.nvlink_rx[dst])
+        salt = self._seed if self.routing == "ecmp-pair" else int(rng.integers(2**62))
+        hashes = mix(mix(src[remote], salt), dst[remote])
+        rates[remote], joined = self._network.rates(src[remote], dst[remote], hashes)
+        status = np.full(len(src), Status.OK, np.uint8)
+        status[remote[~joined]] = Status.NO_CONNECTION
+        return rates, status
