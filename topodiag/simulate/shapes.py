@@ -1,13 +1,13 @@
 """Fat trees to simulate when there is no topology file."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 from topodiag.errors import InputError
+from topodiag.topology.layout import Arrangement, Layout, wire_layout
 from topodiag.topology.model import Cable, Endpoint, Node, Routing, Switch, Topology
 
-LAYOUTS = ("rail-optimized", "top-of-rack")
 LEAF_PORTS = 32
 """The ports of a 64-port switch that face the hosts."""
 
@@ -18,7 +18,7 @@ class Shape:
 
     nodes: int
     rails: int = 8
-    layout: str = "rail-optimized"
+    layout: Arrangement = "rail-optimized"
     nodes_per_leaf: int = 32
     spines: int = 8
     """In each pod. 0: the leaves are not joined."""
@@ -30,37 +30,37 @@ class Shape:
     gbytes_per_s: float = 50.0
 
     def build(self) -> Topology:
-        """Return the topology, with names such as gpu001/mlx5_0, leaf1, spine1 and core1."""
+        """Return the topology, with names such as gpu001/mlx5_0, leaf0, spine0 and core0."""
         width = max(3, len(str(self.nodes)))
-        nodes = tuple(Node(f"gpu{number:0{width}}") for number in range(1, self.nodes + 1))
-        endpoints = tuple(Endpoint(node.name, f"mlx5_{rail}") for node in nodes for rail in range(self.rails))
-        leaves = [self._leaf(*divmod(i, self.rails)) for i in range(len(endpoints))]
-        ends = [(endpoint.label, f"leaf{leaf + 1}") for endpoint, leaf in zip(endpoints, leaves, strict=True)]
-        ends += self._trunks(max(leaves) + 1)
-        switches = tuple(map(Switch, dict.fromkeys(b for _, b in ends)))
-        cables = tuple(Cable(a, b, self.gbytes_per_s) for a, b in ends)
-        return Topology("simulated", nodes, endpoints, switches, cables, self.routing)
-
-    def _leaf(self, node: int, rail: int) -> int:
-        group = node // self.nodes_per_leaf
-        return group if self.layout == "top-of-rack" else group * self.rails + rail
-
-    def _trunks(self, leaves: int) -> Iterator[tuple[str, str]]:
+        nodes = [Node(f"gpu{number:0{width}}") for number in range(1, self.nodes + 1)]
+        endpoints = [Endpoint(node.name, f"mlx5_{rail}") for node in nodes for rail in range(self.rails)]
+        leaves = ceil(self.nodes / self.nodes_per_leaf) * (1 if self.layout == "top-of-rack" else self.rails)
         per_pod = self.leaves_per_pod or leaves
-        for leaf in range(leaves if leaves > 1 else 0):
+        spines = self.spines if 1 < leaves <= per_pod else 0
+        speed = self.gbytes_per_s
+        layout = Layout(speed, self.layout, self.nodes_per_leaf, spines, self.links_per_spine, speed)
+        wired = wire_layout("simulated", nodes, endpoints, layout)
+        pods = [Cable(a, b, speed) for a, b in self._pods(leaves, per_pod)] if leaves > per_pod else []
+        switches = map(Switch, dict.fromkeys(cable.b for cable in pods))
+        return replace(
+            wired, switches=(*wired.switches, *switches), cables=(*wired.cables, *pods), routing=self.routing
+        )
+
+    def _pods(self, leaves: int, per_pod: int) -> Iterator[tuple[str, str]]:
+        for leaf in range(leaves):
             for spine in range(self.spines):
-                link = f"leaf{leaf + 1}", f"spine{leaf // per_pod * self.spines + spine + 1}"
+                link = f"leaf{leaf}", f"spine{leaf // per_pod * self.spines + spine}"
                 yield from [link] * self.links_per_spine
-        for spine in range(ceil(leaves / per_pod) * self.spines if leaves > per_pod else 0):
+        for spine in range(ceil(leaves / per_pod) * self.spines):
             for core in range(self.cores_per_spine):
-                link = f"spine{spine + 1}", f"core{spine % self.spines * self.cores_per_spine + core + 1}"
+                link = f"spine{spine}", f"core{spine % self.spines * self.cores_per_spine + core}"
                 yield from [link] * self.links_per_core
 
 
 def shape_for(
     gpus: int,
     rails: int = 8,
-    layout: str = "rail-optimized",
+    layout: Arrangement = "rail-optimized",
     oversubscription: int = 1,
     routing: Routing = "adaptive",
 ) -> Shape:
