@@ -1,0 +1,122 @@
+"""The verdict and the findings in words, the same in every format."""
+
+from dataclasses import astuple
+
+from topodiag.analysis.result import Finding, Result
+from topodiag.report.figures import count, figure, known, moment, percent, some
+from topodiag.report.view import View
+from topodiag.topology.model import Marks
+
+SIMULATED = "SIMULATED: these figures come from a model. Nothing was measured."
+DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}
+
+
+def is_inspection(result: Result) -> bool:
+    """Tell an audit or a preflight, which look and send nothing, from a measurement."""
+    return not len(result.flows.src) and any(word in result.launch.command for word in ("audit", "preflight"))
+
+
+def endpoints_covered(result: Result) -> int:
+    """Return the N of `N of M endpoints`."""
+    return int((result.coverage.launched if is_inspection(result) else result.coverage.measured).sum())
+
+
+def endpoints_phrase(result: Result) -> str:
+    """Return `N of M endpoints`, with what was done to them."""
+    done = "checked" if is_inspection(result) else "simulated" if result.launch.simulated else "measured"
+    return f"{endpoints_covered(result)} of {len(result.topology.endpoints)} endpoints {done}"
+
+
+def findings_phrase(result: Result) -> str:
+    """Count the failures and the warnings."""
+    failures = sum(finding.severity == "fail" for finding in result.findings)
+    counts = ((failures, "failure"), (len(result.findings) - failures, "warning"))
+    return ", ".join(count(number, noun) for number, noun in counts if number) or "no findings"
+
+
+def verdict_line(result: Result) -> str:
+    """Return the verdict in one line."""
+    return f"{result.verdict.upper()}: {endpoints_phrase(result)}, {findings_phrase(result)}"
+
+
+def run_line(result: Result) -> str:
+    """Say what was run, on what, and when."""
+    launch, topology = result.launch, result.topology
+    facts = [f"{launch.command} of {topology.name}", count(len(topology.nodes), "node")]
+    if not is_inspection(result):
+        facts.append(f"transport {launch.transport}")
+    if launch.time > 0 and not launch.simulated:
+        facts.append(moment(launch.time))
+    return ", ".join(facts)
+
+
+def bisection_line(result: Result) -> str | None:
+    """Give the measured and the expected bisection bandwidth."""
+    if (bisection := result.bisection) is None:
+        return None
+    where = "inside the node" if bisection.crosses == "node" else f"across the {bisection.crosses}"
+    measured = f"Bisection bandwidth {where}: {figure(bisection.measured)} GB/s"
+    if not (expected := known(bisection.expected)):
+        return f"{measured} (no expected figure is known)"
+    return f"{measured}, expected {figure(expected)} GB/s ({percent(bisection.measured / expected)})"
+
+
+def marks_phrase(marks: Marks) -> str:
+    """Give the four marks."""
+    peer_warn, peer_fail, line_warn, line_fail = (f"{mark * 100:g}%" for mark in astuple(marks))
+    return (
+        f"warn under {peer_warn} and fail under {peer_fail} of like measurements;"
+        f" warn under {line_warn} and fail under {line_fail} of what the line rate allows"
+    )
+
+
+def marks_line(result: Result) -> str | None:
+    """Say what the measurements were held to."""
+    if is_inspection(result):
+        return None
+    unused = "" if result.launch.held_to_line_rate else " (this run is not held to the line rate)"
+    return f"Marks: {marks_phrase(result.topology.marks)}{unused}."
+
+
+def cautions(view: View) -> list[str]:
+    """Return what a reader must know before trusting the rest of the report."""
+    result = view.result
+    lines = [SIMULATED] if result.launch.simulated else []
+    if view.original:
+        lines.append(
+            f"This report's pass marks differ from the run's. Here: {marks_phrase(result.topology.marks)}."
+            f" The run's own verdict was {view.original.verdict.upper()}, and its retests were chosen,"
+            f" by its marks: {marks_phrase(view.original.marks)}."
+        )
+    if view.only_endpoints is not None or view.only_findings is not None:
+        lines.append(
+            f"Filtered: showing {len(view.findings)} of {count(len(result.findings), 'finding')} and"
+            f" {view.shown.sum()} of {len(view.shown)} endpoints. The verdict is that of the whole run."
+        )
+    if view.redacted:
+        lines.append("Redacted: host and switch names, addresses and GUIDs are replaced.")
+    return lines
+
+
+def finding_facts(finding: Finding) -> list[str]:
+    """Return a finding's direction, figures and standing, each in a few words."""
+    facts = [DIRECTIONS[finding.direction]] if finding.direction else []
+    if known(finding.ratio) is not None:
+        facts.append(f"{percent(finding.ratio)} of expected")
+    if known(finding.measured) is not None and known(finding.expected) is not None:
+        facts.append(f"{figure(finding.measured)} of {figure(finding.expected)} GB/s")
+    if finding.intermittent:
+        facts.append("intermittent")
+    if finding.confirmed:
+        facts.append("confirmed")
+    return facts
+
+
+def finding_evidence(finding: Finding) -> list[str]:
+    """Return the evidence, then the candidates and the times."""
+    lines = list(finding.evidence)
+    if finding.candidates:
+        lines.append(f"Could be: {some(finding.candidates)}")
+    if finding.times:
+        lines.append(f"Seen at: {some([moment(time) for time in finding.times], 4)}")
+    return lines

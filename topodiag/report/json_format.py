@@ -1,0 +1,170 @@
+"""The verdict as JSON, as result.schema.json describes it."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.analysis.result import Finding, LinkStatus, Result
+from topodiag.arrays import Bools, Floats, Ints
+from topodiag.journal.records import CollectiveRow, Status
+from topodiag.report.headline import endpoints_covered, verdict_line
+from topodiag.report.view import STATUS_WORDS, View
+from topodiag.topology.fabric import Crosses
+
+FORMAT = 1
+MAX_ROWS = 100_000
+"""Past this many pairs or links, only the weak ones are listed."""
+
+Document = dict[str, Any]
+
+
+def to_document(result: Result) -> Document:
+    """Return the verdict and all behind it as plain data, with None for what is unknown."""
+    launch = result.launch
+    pairs, links = _pairs(result), _links(result)
+    document = {
+        "format": FORMAT,
+        "verdict": result.verdict,
+        "summary": verdict_line(result),
+        "command": launch.command,
+        "transport": launch.transport,
+        "simulated": launch.simulated,
+        "topology": result.topology.name,
+        "time": launch.time,
+        "run": str(result.folder) if result.folder else None,
+        "endpoints": {
+            "covered": endpoints_covered(result),
+            "measured": result.coverage.measured.sum(),
+            "launched": result.coverage.launched.sum(),
+            "total": len(result.topology.endpoints),
+        },
+        "bisection": asdict(result.bisection) if result.bisection else None,
+        "findings": [_finding(finding) for finding in result.findings],
+        "incomplete": result.incomplete,
+        "notes": result.notes,
+        "marks": asdict(result.topology.marks),
+        "coverage": _coverage(result),
+        "repair": {
+            "drain": drain_commands(result),
+            "exclude": exclude_list(result),
+            "retest": retest_command(result),
+        },
+        "curves": [asdict(point) for point in result.curves],
+        "timeline": [asdict(point) for point in result.timeline],
+        "settings": launch.settings,
+        "nccl_settings": launch.nccl_settings,
+        "versions": launch.versions,
+        "omitted": {
+            "pairs": len(result.flows.src) - len(pairs),
+            "links": len(result.topology.cables) - len(links),
+        },
+    }
+    if result.collectives or launch.command == "collectives":
+        document["collectives"] = [_collective(row) for row in result.collectives]
+    return {**plain(document), "pairs": pairs, "links": links}
+
+
+def render_json(view: View) -> str:
+    """Return the document as text, with what the report changed."""
+    document = to_document(view.result)
+    if view.original:
+        document["original"] = asdict(view.original)
+    if view.redacted:
+        document["redacted"] = True
+    return json.dumps(document, allow_nan=False) + "\n"
+
+
+def plain(value: Any) -> Any:
+    """Return a value in the types that strict JSON has."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def _listed(weak: Bools) -> Ints:
+    return np.arange(len(weak)) if len(weak) <= MAX_ROWS else np.flatnonzero(weak)
+
+
+def _numbers(column: Floats) -> list[float | None]:
+    """Keep seven digits: single precision would otherwise print 24.1 as 24.100000381."""
+    return [float(f"{value:.7g}") if math.isfinite(value) else None for value in column.tolist()]
+
+
+def _rows(**columns: list[Any]) -> list[Document]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _pairs(result: Result) -> list[Document]:
+    flows, labels = result.flows, result.topology.labels
+    rows = _listed(flows.weak)
+    tiers = {tier.value: tier.word for tier in Crosses}
+    endings = {status.value: status.name.lower() for status in Status}
+    return _rows(
+        round=flows.round[rows].tolist(),
+        src=[labels[i] for i in flows.src[rows].tolist()],
+        dst=[labels[i] for i in flows.dst[rows].tolist()],
+        gbytes_per_s=_numbers(flows.gbytes_per_s[rows]),
+        weak=flows.weak[rows].tolist(),
+        retest=flows.retest[rows].tolist(),
+        expected=_numbers(flows.expected[rows]),
+        crosses=[tiers[tier] for tier in flows.crosses[rows].tolist()],
+        status=[endings[status] for status in flows.status[rows].tolist()],
+    )
+
+
+def _links(result: Result) -> list[Document]:
+    links = result.links
+    rows = _listed(links.status == LinkStatus.WEAK)
+    cables = [result.topology.cables[i] for i in rows.tolist()]
+    return _rows(
+        a=[cable.a for cable in cables],
+        b=[cable.b for cable in cables],
+        measured=_numbers(links.measured[rows]),
+        expected=_numbers(links.expected[rows]),
+        status=[STATUS_WORDS[status] for status in links.status[rows].tolist()],
+        a_port=[cable.a_port for cable in cables],
+        b_port=[cable.b_port for cable in cables],
+    )
+
+
+def _finding(finding: Finding) -> Document:
+    keys = ("id", "kind", "target", "severity", "direction", "ratio", "measured", "expected")
+    keys_in_words = ("summary", "action", "evidence", "candidates", "confirmed")
+    document = {key: getattr(finding, key) for key in keys + keys_in_words}
+    if finding.intermittent:
+        document["intermittent"] = True
+    if finding.times:
+        document["times"] = finding.times
+    return document
+
+
+def _coverage(result: Result) -> Document:
+    coverage = result.coverage
+    untested = np.flatnonzero(~coverage.measured)[:MAX_ROWS]
+    return {
+        "untested": [result.topology.labels[i] for i in untested.tolist()],
+        "links": {word: (result.links.status == status).sum() for status, word in enumerate(STATUS_WORDS)},
+        "smallest_loss": coverage.smallest_loss,
+        "uplink_load": coverage.uplink_load,
+        "remarks": coverage.remarks,
+    }
+
+
+def _collective(row: CollectiveRow) -> Document:
+    keys = ("op", "members", "time_us", "algbw", "busbw", "wrong")
+    case = ("group", "dtype", "redop", "in_place", "variant", "graphs")
+    return {key: getattr(row, key) for key in keys + case} | {
+        "bytes": row.size_bytes,
+        "status": Status(row.status).name.lower(),
+    }

@@ -1,0 +1,72 @@
+"""Each pair's bandwidth when there are few, and the worst when there are many."""
+
+import numpy as np
+
+from topodiag.arrays import Ints
+from topodiag.journal.records import Status
+from topodiag.report.figures import figure, percent
+from topodiag.report.layout import Section, Table
+from topodiag.report.routes import Routes
+from topodiag.report.view import View
+
+FEW_PAIRS = 32
+WORST_HEALTHY = 5
+MAX_WEAK = 50
+ENDINGS = {
+    Status.NO_CONNECTION: "no connection",
+    Status.TIMED_OUT: "timed out",
+    Status.FAILED: "failed",
+    Status.CORRUPT: "wrong bytes",
+}
+
+
+def pairs_section(view: View) -> Section:
+    """List pairs, each with both its directions where one round measured both."""
+    flows = view.result.flows
+    rows = np.flatnonzero(view.shown_flows)
+    if not len(rows):
+        return Section("Pairs")
+    low, high = np.minimum(flows.src, flows.dst), np.maximum(flows.src, flows.dst)
+    pair = low.astype(np.int64) * len(view.shown) + high
+    if len(rows) <= 2 * FEW_PAIRS and len(chosen := _first_of_each_round(view, rows, pair)) <= FEW_PAIRS:
+        caption = "Each pair, in GB/s"
+    else:
+        # A retest is the better witness: it ran alone, over a new connection.
+        rows = rows[
+            np.lexsort((view.flow_share[rows], ~flows.retest[rows] & flows.weak[rows], ~flows.weak[rows]))
+        ]
+        rows = rows[np.sort(np.unique(pair[rows], return_index=True)[1])]
+        weak = int(flows.weak[rows].sum())
+        chosen = rows[: min(weak, view.max_rows, MAX_WEAK) or WORST_HEALTHY].tolist()
+        caption = f"The {len(chosen)} worst of {len(rows):,} pairs ({weak:,} weak), in GB/s"
+    routes = Routes(view.fabric)
+    headers = ("round", "A", "B", "A to B", "B to A", "expected", "share", "status", "crosses")
+    cells = [_cells(view, routes, row, pair) for row in chosen]
+    return Section("Pairs", tables=[Table(caption, headers, "rllrrrrll", cells)])
+
+
+def _first_of_each_round(view: View, rows: Ints, pair: Ints) -> list[int]:
+    first: dict[tuple[int, int], int] = {}
+    for row in rows.tolist():
+        first.setdefault((view.result.flows.round[row], pair[row]), row)
+    return list(first.values())
+
+
+def _cells(view: View, routes: Routes, row: int, pair: Ints) -> list[str]:
+    flows, labels = view.result.flows, view.result.topology.labels
+    src, dst = int(flows.src[row]), int(flows.dst[row])
+    both = np.flatnonzero((pair == pair[row]) & (flows.round == flows.round[row]))
+    back = both[flows.src[both] != src]
+    worse = both[np.argmin(view.flow_share[both])]
+    ending = ENDINGS.get(Status(flows.status[both].max()), "weak" if flows.weak[both].any() else "ok")
+    return [
+        str(flows.round[row]),
+        labels[src],
+        labels[dst],
+        figure(flows.gbytes_per_s[row]),
+        figure(flows.gbytes_per_s[back[0]] if len(back) else None),
+        figure(flows.expected[worse]),
+        percent(view.flow_share[worse]),
+        ending + (", retest" if flows.retest[row] else ""),
+        routes.describe(src, dst, int(flows.crosses[row])),
+    ]

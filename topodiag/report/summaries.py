@@ -1,0 +1,143 @@
+"""The sections that sum up a run: by rail, over size, over time, and what it covered."""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+
+from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.analysis.result import LinkStatus
+from topodiag.report.figures import UNKNOWN, count, figure, moment, name_range, percent, some
+from topodiag.report.headline import is_inspection
+from topodiag.report.layout import Section, Table, first_rows
+from topodiag.report.view import View
+from topodiag.units import format_size
+
+
+def groups_section(view: View) -> Section:
+    """Sum up the endpoints of each rail, node, leaf or rack."""
+    grouping, parts = view.group_by or "rail", view.result.endpoints
+    title = f"By {grouping}"
+    if not np.isfinite(parts.measured[view.shown]).any():
+        return Section(title)
+    members = defaultdict(list)
+    for endpoint in np.flatnonzero(view.shown).tolist():
+        members[view.group_of(endpoint, grouping)].append(endpoint)
+    groups = list(members.items())
+    if len(groups) > view.max_rows:
+        groups.sort(key=lambda group: -int(parts.status[group[1]].max()))
+    rows = [[name, *_group_cells(view, endpoints)] for name, endpoints in groups[: view.max_rows]]
+    headers = (grouping, "tested", "lowest", "median", "highest", "expected", "weak", "suspect")
+    caption = f"Endpoints of each {grouping}, in GB/s"
+    if grouping == "rail" and not view.result.launch.rails_chosen:
+        caption += " (this transport chooses its own NIC, so a rail here is only a rank's place)"
+    return Section(title, tables=[Table(caption, headers, "lrrrrrrr", rows, len(groups) - len(rows))])
+
+
+def _group_cells(view: View, endpoints: list[int]) -> list[str]:
+    parts = view.result.endpoints
+    status, measured, expected = (c[endpoints] for c in (parts.status, parts.measured, parts.expected))
+    measured, expected = measured[np.isfinite(measured)], expected[np.isfinite(expected)]
+    return [
+        f"{(status != LinkStatus.UNTESTED).sum()} of {len(endpoints)}",
+        *(map(figure, np.percentile(measured, [0, 50, 100])) if len(measured) else [UNKNOWN] * 3),
+        figure(float(np.median(expected)) if len(expected) else None),
+        str((status == LinkStatus.WEAK).sum()),
+        str((status == LinkStatus.SUSPECT).sum()),
+    ]
+
+
+def curves_section(view: View) -> Section:
+    """List the spread of each class of pairs at each message size."""
+    points = sorted(view.result.curves, key=lambda point: (point.crosses, point.size_bytes))
+    rows = [[p.crosses, format_size(p.size_bytes), *map(figure, (p.low, p.median, p.high))] for p in points]
+    headers = ("crosses", "size", "lowest", "median", "highest")
+    swept = len({point.size_bytes for point in points}) > 1
+    table = Table(
+        "Pairs at each message size, in GB/s; only the large sizes are judged", headers, "lrrrr", rows
+    )
+    return Section("Bandwidth over message size", tables=[table] if swept else [])
+
+
+def timeline_section(view: View) -> Section:
+    """List a burn-in's stretches: all of a short one, or else its ends and those with findings."""
+    points = list(view.result.timeline)
+    if len(points) < 2:
+        return Section("Time line")
+    limit = min(view.max_rows, 24)
+    if len(points) > limit:
+        points = [points[0], *[point for point in points[1:-1] if point.findings][: limit - 2], points[-1]]
+    rows = [
+        [
+            moment(point.time),
+            str(point.cycle),
+            percent(point.low_share),
+            percent(point.median_share),
+            figure(point.max_gpu_celsius),
+            some(point.findings, 2),
+        ]
+        for point in points
+    ]
+    headers = ("time", "cycle", "lowest", "median", "GPU Celsius", "findings")
+    omitted = len(view.result.timeline) - len(rows)
+    return Section(
+        "Time line", tables=[Table("Share of expected over time", headers, "lrrrrl", rows, omitted)]
+    )
+
+
+def coverage_section(view: View) -> Section:
+    """Say what was tested, what was not, and the smallest loss that would have shown."""
+    result, coverage = view.result, view.result.coverage
+    lines = []
+    if not is_inspection(result):
+        cables = len(result.topology.cables)
+        if cables and len(result.flows.src):
+            tested = int((result.links.status != LinkStatus.UNTESTED).sum())
+            lines.append(f"Tested {tested:,} of {count(cables, 'cable')}.")
+        if missed := np.flatnonzero(~coverage.measured).tolist():
+            nodes = list(dict.fromkeys(result.topology.endpoints[i].node for i in missed))
+            lines.append(
+                f"Not measured: {count(len(missed), 'endpoint')}, on {name_range(nodes, 'node', 200)}."
+            )
+    if coverage.smallest_loss:
+        losses = ", ".join(f"{kind} {percent(loss)}" for kind, loss in coverage.smallest_loss.items())
+        lines.append(f"Smallest loss that this run could have seen: {losses}.")
+    if loads := coverage.uplink_load:
+        least = min(loads, key=loads.__getitem__)
+        low, high = percent(loads[least]), percent(max(loads.values()))
+        span = low if low == high else f"{low} ({least}) to {high}"
+        lines.append(f"Uplinks were loaded to {span} of their line rate, and are tested only that far.")
+    return Section("Coverage", [*lines, *coverage.remarks])
+
+
+def repair_section(view: View) -> Section:
+    """Give the commands that drain, exclude and retest. They are never run."""
+    result = view.result
+    commands = []
+    if drain := drain_commands(result):
+        commands.append(("Drain the nodes with confirmed faults", "\n".join(drain)))
+    if exclude := exclude_list(result):
+        commands.append(("Or exclude them from jobs", exclude))
+    if retest := retest_command(result):
+        commands.append(("Retest after the repair", retest))
+    return Section("Repair", commands=commands)
+
+
+def settings_section(view: View) -> Section:
+    """List what a vendor would need to repeat the run."""
+    launch = view.result.launch
+    groups = {"Settings": launch.settings, "NCCL settings": launch.nccl_settings, "Versions": launch.versions}
+    tables = [
+        first_rows(
+            caption, ("name", "value"), "ll", [(k, _setting(v)) for k, v in values.items()], view.max_rows
+        )
+        for caption, values in groups.items()
+        if values
+    ]
+    return Section("Settings and versions", [f"Routing: {view.result.topology.routing}."], tables)
+
+
+def _setting(value: object) -> str:
+    if value is None:
+        return UNKNOWN
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)

@@ -1,0 +1,127 @@
+"""A result as text for a terminal or a job's log."""
+
+import re
+
+from tabulate import tabulate
+
+from topodiag.analysis.result import Finding, Result
+from topodiag.report import headline
+from topodiag.report.collectives import collectives_section
+from topodiag.report.figures import count
+from topodiag.report.layout import Section, Table
+from topodiag.report.node_map import map_section
+from topodiag.report.pairs import ENDINGS, pairs_section
+from topodiag.report.summaries import (
+    coverage_section,
+    curves_section,
+    groups_section,
+    repair_section,
+    timeline_section,
+)
+from topodiag.report.view import View
+from topodiag.terminal import printable
+
+MAX_ROWS = 16
+MAX_IN_FULL = 10
+"""Findings past this many get a line each."""
+MAX_FINDINGS = 60
+MAX_EVIDENCE = 8
+SCREEN_LINES = 24
+
+BOLD, RED, GREEN, YELLOW = "1", "1;31", "1;32", "1;33"
+STYLES = {"pass": GREEN, "fail": RED, "incomplete": YELLOW, "warn": YELLOW}
+CELL_STYLES = {"X": RED, "?": YELLOW} | dict.fromkeys(("weak", *ENDINGS.values()), RED)
+
+
+def render_text(result: Result, colour: bool = False) -> str:
+    """Return the verdict, the findings and the figures behind them, with no final newline."""
+    view = View(result, max_rows=MAX_ROWS)
+    pen = Pen(colour)
+    verdict = pen.styled(headline.verdict_line(result), STYLES[result.verdict])
+    cautions = [pen.styled(line, YELLOW) for line in headline.cautions(view)]
+    opening = [headline.run_line(result), headline.bisection_line(result)]
+    figures = (
+        map_section,
+        pairs_section,
+        groups_section,
+        curves_section,
+        timeline_section,
+        collectives_section,
+    )
+    blocks = [
+        [*cautions, verdict, *(printable(line) for line in opening if line)],
+        *_findings(pen, result.findings),
+        pen.section(Section("Incomplete", result.incomplete)),
+        *(pen.table(table) for section in figures for table in section(view).tables),
+        pen.section(coverage_section(view)),
+        pen.section(Section("Notes", result.notes)),
+        pen.section(repair_section(view)),
+    ]
+    closing = [headline.marks_line(result), f"Run folder: {result.folder}" if result.folder else None]
+    blocks.append([printable(line) for line in closing if line])
+    if sum(map(len, blocks)) > SCREEN_LINES:  # the top has scrolled away
+        blocks[-1] += [*cautions, verdict]
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+class Pen:
+    """Writes lines in which users' text cannot act on the terminal."""
+
+    def __init__(self, colour: bool) -> None:
+        self._colour = colour
+
+    def styled(self, text: str, style: str | None) -> str:
+        """Return text in a style, if there is colour."""
+        text = printable(text)
+        return f"\x1b[{style}m{text}\x1b[0m" if self._colour and style else text
+
+    def section(self, section: Section) -> list[str]:
+        """Return a heading over its sentences and commands, or nothing if it has none."""
+        if not section:
+            return []
+        lines = [self.styled(section.title, BOLD), *(f"  {printable(line)}" for line in section.lines)]
+        for purpose, commands in section.commands:
+            lines += [f"  {purpose}:", *(f"    {printable(line)}" for line in commands.split("\n"))]
+        return lines
+
+    def table(self, table: Table) -> list[str]:
+        """Return a caption over aligned rows."""
+        text = tabulate(
+            [[self._cell(cell) for cell in row] for row in table.rows],
+            [printable(header) for header in table.headers],
+            tablefmt="plain",
+            colalign=["right" if side == "r" else "left" for side in table.align] if table.rows else None,
+            disable_numparse=True,
+        )
+        lines = text.split("\n") + ([f"... and {count(table.omitted, 'more row')}"] if table.omitted else [])
+        return [self.styled(table.caption, BOLD), *(f"  {line}".rstrip() for line in lines)]
+
+    def _cell(self, cell: str) -> str:
+        wrong = RED if re.fullmatch(r"[\d,]+ wrong", cell) else None
+        return self.styled(cell, CELL_STYLES.get(cell.removesuffix(", retest"), wrong))
+
+
+def _findings(pen: Pen, findings: tuple[Finding, ...]) -> list[list[str]]:
+    brief = [_title(pen, finding) for finding in findings[MAX_IN_FULL:MAX_FINDINGS]]
+    if len(findings) > MAX_FINDINGS:
+        brief.append(f"... and {count(len(findings) - MAX_FINDINGS, 'more finding')}")
+    if brief:
+        brief.append("--json and `topodiag report` give every finding in full.")
+    return [*(_in_full(pen, finding) for finding in findings[:MAX_IN_FULL]), brief]
+
+
+def _title(pen: Pen, finding: Finding) -> str:
+    facts = ", ".join(headline.finding_facts(finding)) or finding.summary
+    severity = pen.styled(finding.severity.upper(), STYLES[finding.severity])
+    return f"{severity}  {pen.styled(f'{finding.kind} {finding.target}', BOLD)}: {printable(facts)}"
+
+
+def _in_full(pen: Pen, finding: Finding) -> list[str]:
+    evidence = headline.finding_evidence(finding)
+    if len(finding.evidence) > MAX_EVIDENCE:
+        evidence[MAX_EVIDENCE : len(finding.evidence)] = [f"and {len(finding.evidence) - MAX_EVIDENCE} more"]
+    lines = [finding.summary] if headline.finding_facts(finding) else []
+    lines += [f"- {line}" for line in evidence]
+    if finding.action:
+        lines.append(f"Next: {finding.action}")
+    return [_title(pen, finding), *(f"      {printable(line)}" for line in lines)]

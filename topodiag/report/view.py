@@ -1,0 +1,106 @@
+"""A result, and the choices of what a report shows of it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, get_args
+
+import numpy as np
+
+from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
+from topodiag.arrays import Bools, Floats
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Marks
+
+SectionName = Literal[
+    "findings",
+    "fabric",
+    "heatmap",
+    "matrix",
+    "spread",
+    "summary",
+    "pairs",
+    "curves",
+    "timeline",
+    "collectives",
+    "worklist",
+    "repair",
+    "coverage",
+    "settings",
+    "signoff",
+]
+Grouping = Literal["rail", "node", "leaf", "rack"]
+
+DEFAULT_SECTIONS: tuple[SectionName, ...] = tuple(n for n in get_args(SectionName) if n != "signoff")
+STATUS_WORDS = tuple(status.name.lower() for status in LinkStatus)
+"""Indexed by `LinkStatus`."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """The run's own marks and verdict, where a report judges it by other marks."""
+
+    marks: Marks
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class View:
+    """Filters narrow what is listed and drawn. They never change the verdict."""
+
+    result: Result
+    title: str | None = None
+    sections: tuple[SectionName, ...] = DEFAULT_SECTIONS
+    group_by: Grouping | None = None
+    only_endpoints: Bools | None = None
+    only_findings: tuple[int, ...] | None = None
+    original: Original | None = None
+    redacted: bool = False
+    max_rows: int = 200
+    """Of each table but the work list."""
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        """Return the topology in columns."""
+        return Fabric(self.result.topology)
+
+    @cached_property
+    def shown(self) -> Bools:
+        """Return whether each endpoint passes the filter."""
+        everything = np.ones(len(self.result.topology.endpoints), bool)
+        return everything if self.only_endpoints is None else self.only_endpoints
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """Return the findings that pass the filter."""
+        findings = self.result.findings
+        return findings if self.only_findings is None else tuple(findings[i] for i in self.only_findings)
+
+    @cached_property
+    def shown_flows(self) -> Bools:
+        """Return whether either end of each flow passes the filter."""
+        return self.shown[self.result.flows.src] | self.shown[self.result.flows.dst]
+
+    @cached_property
+    def flow_share(self) -> Floats:
+        """Return each flow's share of what was expected or, with no expectation, of its like's median."""
+        flows = self.result.flows
+        reference = np.array(flows.expected, float)
+        for tier in np.unique(flows.crosses[np.isnan(reference)]):
+            like = flows.crosses == tier
+            reference[like & np.isnan(reference)] = np.median(flows.gbytes_per_s[like])
+        return share(flows.gbytes_per_s, reference)
+
+    def group_of(self, endpoint: int, grouping: Grouping) -> str:
+        """Return the name of the endpoint's rail, node, leaf or rack."""
+        topology = self.result.topology
+        if grouping == "leaf":
+            leaf = self.fabric.leaf_of[endpoint]
+            return self.fabric.names[leaf] if leaf >= 0 else "no leaf"
+        if grouping == "rack":
+            return topology.nodes[self.fabric.node_of[endpoint]].rack or "no rack"
+        return topology.endpoints[endpoint].node if grouping == "node" else topology.endpoints[endpoint].rail
+
+
+def share(measured: Floats, expected: Floats) -> Floats:
+    """Return measured over expected, NaN where either is unknown or nothing was expected."""
+    return np.asarray(measured / np.where(expected > 0, expected, np.nan))
