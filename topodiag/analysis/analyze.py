@@ -1,79 +1,119 @@
 """The one analyser: fold a run's records into a result, holding one step's samples at a time."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from topodiag.analysis.history.attendance import Attendance
-from topodiag.analysis.history.figures import (
-    FlowTable,
-    GroupTable,
-    PartTable,
-    curve_points,
-    typical_bisection,
-)
+from topodiag.analysis.history.causes import with_seen_causes
+from topodiag.analysis.history.figures import Figures
+from topodiag.analysis.history.health import Health
 from topodiag.analysis.history.notices import NoticeBoard
+from topodiag.analysis.history.sightings import Sightings
 from topodiag.analysis.history.steps import Step, in_steps
-from topodiag.analysis.result import Coverage, CurvePoint, Result
-from topodiag.analysis.step import Judgement, judge_step
-from topodiag.journal.records import End, Launch, Notices, Run
+from topodiag.analysis.history.wording import Remarks
+from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.step import judge_step
+from topodiag.hostrange import natural_key
+from topodiag.journal.records import End, Launch, Notices, Run, StepEnd
 from topodiag.topology.fabric import Fabric
 
 
 def analyze(run: Run) -> Result:
     """Return the verdict on a run, however long it is and however it ended."""
-    fabric = Fabric(run.topology)
     items = in_steps(run.topology, run.records())
     first = next(items)
-    assert isinstance(first, Launch)
-    attendance, board = Attendance(fabric, first), NoticeBoard(run.topology)
-    flows, groups = FlowTable(), GroupTable()
-    links, endpoints = PartTable(len(fabric.cable_a)), PartTable(fabric.n_endpoints)
-    measured, crossed = np.zeros(fabric.n_endpoints, bool), False
-    judged: list[Judgement] = []
-    curves: list[CurvePoint] = []
+    assert isinstance(first, Launch), "a run begins with a launch"
+    analysis = _Analysis(Fabric(run.topology), first)
     for item in items:
-        if isinstance(item, Launch):
-            attendance.resume(item)
-        elif isinstance(item, Notices):
-            board.add(item)
-        elif isinstance(item, End):
-            attendance.ended = True
-        elif isinstance(item, Step):
-            for rounds in item.turns.values():
-                one = judge_step(fabric, item.launch, rounds)
-                judged.append(one)
-                flows.add(one.flows, item.cycle, len(rounds))
-                links.add(one.links)
-                endpoints.add(one.endpoints)
-                measured |= one.coverage.measured
-                crossed |= bool(one.flows.crosses.any())
-                curves += curve_points(fabric, rounds)
-    found = {
-        f.id: f
-        for f in (*board.findings(len(first.endpoints), False), *(f for j in judged for f in j.findings))
-    }
-    coverage = (
-        replace(judged[-1].coverage, measured=measured) if judged else Coverage(attendance.launched, measured)
-    )
-    n = len(fabric.cable_a)
-    return Result(
-        run.topology,
-        attendance.launch,
-        flows.flows(),
-        links.parts(np.ones(n, bool), np.zeros(n, bool)),
-        endpoints.parts(measured, attendance.dropped),
-        coverage,
-        tuple(sorted(found.values(), key=lambda f: f.severity)),
-        (
-            *attendance.incomplete(measured, crossed),
-            *board.lines("incomplete"),
-            *(i for j in judged for i in j.incomplete),
-        ),
-        (*attendance.notes(), *board.lines("note"), *(i for j in judged for i in j.notes)),
-        typical_bisection([j.bisection for j in judged if j.bisection]),
-        tuple(curves),
-        (),
-        groups.rows(),
-        run.folder,
-    )
+        analysis.add(item)
+    return replace(analysis.result(), folder=run.folder)
+
+
+class _Analysis:
+    """All that is kept of the records read so far."""
+
+    def __init__(self, fabric: Fabric, first: Launch) -> None:
+        self._fabric = fabric
+        self._attendance = Attendance(fabric, first)
+        self._board = NoticeBoard(fabric.topology)
+        self._sightings = Sightings(fabric)
+        self._figures = Figures(fabric)
+        self._health = Health(fabric.topology)
+        self._notes, self._incomplete = Remarks(), Remarks()
+
+    def add(self, item: Step | Launch | Notices | StepEnd | End) -> None:
+        match item:
+            case Step():
+                self._add_step(item)
+            case Launch():
+                self._attendance.resume(item)
+                self._board.forget_interruptions()
+            case Notices():
+                self._board.add(item)
+            case StepEnd():
+                self._health.add(item)
+                self._sightings.diary.add_heat(item)
+            case End():
+                self._attendance.ended = True
+
+    def _add_step(self, step: Step) -> None:
+        for rounds in step.turns.values():
+            judgement = judge_step(self._fabric, step.launch, rounds)
+            self._figures.add_pairs(step, rounds, judgement)
+            self._sightings.add_pairs(step, rounds, judgement)
+            self._notes.add(judgement.notes)
+            self._incomplete.add(judgement.incomplete if step.finished else ())
+        if step.collectives:
+            tested = self._figures.add_groups(step)
+            self._sightings.add_groups(step, (), tested)
+
+    def result(self) -> Result:
+        attendance, figures, diary = self._attendance, self._figures, self._sightings.diary
+        timed = attendance.launch.command == "burnin" or diary.n_cycles > 1
+        weighed = self._sightings.weigh(timed)
+        reported = self._board.findings(int(attendance.launched.sum()), timed)
+        findings = _ordered(self._health.with_evidence(with_seen_causes(weighed.findings, reported)))
+        coverage = figures.coverage(attendance.launched)
+        links, endpoints = figures.parts(findings, attendance.dropped)
+        incomplete = (
+            *self._board.lines("incomplete"),
+            *attendance.incomplete(coverage.measured, figures.crossed_a_cable),
+            *self._incomplete.lines(),
+        )
+        notes = (
+            *attendance.notes(),
+            *self._board.lines("note"),
+            *self._notes.lines(),
+            *weighed.notes,
+            *self._health.notes(findings),
+            *figures.flows.notes(),
+        )
+        seen_at = {f.id: weighed.seen_at.get(f.id, ()) for f in findings}
+        return Result(
+            self._fabric.topology,
+            attendance.launch,
+            figures.flows.flows(),
+            links,
+            endpoints,
+            coverage,
+            findings,
+            tuple(dict.fromkeys(incomplete)),
+            tuple(dict.fromkeys(notes)),
+            figures.bisection(),
+            figures.curves,
+            diary.timeline(seen_at) if timed else (),
+            figures.groups.rows(),
+        )
+
+
+def _ordered(findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """Put failures first, and among those the widest and then the deepest."""
+
+    def rank(finding: Finding) -> tuple[object, ...]:
+        width = 0 if finding.kind == "path" else len(finding.endpoints)
+        ratio = np.inf if finding.ratio is None else round(finding.ratio, 2)
+        return finding.severity != "fail", -width, ratio, natural_key(finding.id)
+
+    return tuple(sorted(findings, key=rank))

@@ -1,45 +1,147 @@
 """Commands for the repair loop. They are printed for a person to run, and never run by us."""
 
+import re
 import shlex
-from collections.abc import Sequence
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
-from topodiag.analysis.result import Finding, Result
+import numpy as np
+
+from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.hostrange import compress
+from topodiag.journal.codec import TOPOLOGY_FILE
+from topodiag.terminal import printable
+from topodiag.topology.fabric import Fabric
 
 HOST_SIDE = ("endpoint", "node", "degraded")
 """The kinds of fault that leave the cluster with their node."""
+OUR_TRANSPORTS = ("nccl", "mpi", "tcp")
 GOOD_PARTNERS = 3
-"""Sound endpoints wanted under a suspect's leaf: with three, none of them is mistaken for it."""
+"""Sound nodes wanted beside a suspect, so that none of them can be mistaken for it."""
 MOST_REASON_CHARS = 200
+# Quotes hold off the shell, but Slurm and MPI would still read `a,b`, `n[1-9]`, `n:4` or `ALL` as more.
+_ONE_HOST = re.compile(r"(?!all\Z)\w[\w.-]*", re.ASCII | re.IGNORECASE)
 
 
 def drain_commands(result: Result) -> list[str]:
     """Return a `scontrol` line for each node with a confirmed fault of its own."""
     lines = []
     for node, findings in _faulty_nodes(result).items():
-        reason = f"topodiag: {', '.join(finding.id for finding in findings)}"[:MOST_REASON_CHARS]
-        lines.append(
-            shlex.join(["scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}"])
-        )
+        reason = printable(f"topodiag: {', '.join(finding.id for finding in findings)}")
+        settings = (f"NodeName={node}", "State=DRAIN", f"Reason={reason[:MOST_REASON_CHARS]}")
+        lines.append(shlex.join(("scontrol", "update", *settings)))
     return lines
 
 
 def exclude_list(result: Result) -> str:
     """Return those nodes as a host range for `sbatch --exclude`, unquoted; empty if there are none."""
-    nodes = list(_faulty_nodes(result))
-    return compress(nodes) if nodes else ""
+    return compress(_faulty_nodes(result))
 
 
 def retest_command(result: Result, findings: Sequence[Finding] | None = None) -> str | None:
-    """Return the command that tests the findings again, on their nodes and a few sound ones."""
-    return None
+    """Return the command that tests the findings again, on their nodes and a few sound ones.
+
+    There is none for a simulation, for an audit of files, or for findings that lie on no host.
+    """
+    launch = result.launch
+    findings = [f for f in (result.findings if findings is None else findings) if f.endpoints]
+    if launch.simulated or launch.command == "audit" or not findings:
+        return None
+    hosts = _hosts(result).for_retest(findings, with_partners=launch.command != "preflight")
+    if not all(map(_ONE_HOST.fullmatch, hosts)):
+        return None
+    places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
+    words = ("mpirun", "-n", str(sum(hosts.values())), "-host", places, "topodiag")
+    return shlex.join(map(printable, (*words, *_arguments(result, findings))))
+
+
+def _arguments(result: Result, findings: Sequence[Finding]) -> Iterator[str]:
+    launch, settings = result.launch, result.launch.settings
+    if "suite_file" in settings and any(finding.intermittent for finding in findings):
+        yield from ("burnin", str(settings["suite_file"]))  # one short run could not clear it
+    else:
+        yield launch.command if launch.command in ("preflight", "collectives") else "diagnose"
+    ours = launch.transport in OUR_TRANSPORTS
+    if result.folder and (ours or not any(switch.assumed for switch in result.topology.switches)):
+        yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
+    if ours:
+        yield from ("--transport", launch.transport)
+    if settings.get("share_gpu"):
+        yield "--share-gpu"
+    if settings.get("nccl_env") == "site":
+        yield from ("--nccl-env", "site")
 
 
 def _faulty_nodes(result: Result) -> dict[str, list[Finding]]:
+    """Return, in the topology's order, the nodes that are surely at fault themselves."""
     nodes: dict[str, list[Finding]] = {}
-    for finding in () if result.launch.simulated else result.findings:
+    findings = [f for f in result.findings if f.kind in HOST_SIDE and not result.launch.simulated]
+    for finding in sorted(findings, key=lambda finding: finding.endpoints[:1]):
         where = {result.topology.endpoints[i].node for i in finding.endpoints}
         certain = finding.severity == "fail" and finding.confirmed and len(finding.candidates) < 2
-        if certain and finding.kind in HOST_SIDE and len(where) == 1:
-            nodes.setdefault(where.pop(), []).append(finding)
+        if certain and len(where) == 1 and _ONE_HOST.fullmatch(node := where.pop()):
+            nodes.setdefault(node, []).append(finding)
     return nodes
+
+
+class _Hosts:
+    """A result's nodes under each leaf, those that it showed to be sound first."""
+
+    def __init__(self, result: Result) -> None:
+        topology, fabric = result.topology, Fabric(result.topology)
+        self._names = [node.name for node in topology.nodes]
+        self._node_of, self._leaf_of = fabric.node_of.tolist(), fabric.leaf_of.tolist()
+        self._island_of = fabric.island_of.tolist()
+        launched = result.coverage.launched
+        self._ranks = Counter[int]()
+        for node, endpoint in zip(self._node_of, topology.endpoints, strict=True):
+            self._ranks[node] += max(len(endpoint.gpus), 1)
+        doubts = (result.endpoints.status != LinkStatus.OK) & launched
+        doubts[[end for finding in result.findings for end in finding.endpoints]] = True
+        self._doubts = np.bincount(fabric.node_of, doubts, len(self._names))
+        self._by_leaf: dict[int, dict[int, None]] = {}
+        self._leaves: dict[int, dict[int, None]] = {}
+        for end in sorted(np.flatnonzero(launched).tolist(), key=lambda i: self._doubts[self._node_of[i]]):
+            self._by_leaf.setdefault(self._leaf_of[end], {})[self._node_of[end]] = None
+            self._leaves.setdefault(self._island_of[end], {})[self._leaf_of[end]] = None
+
+    def for_retest(self, findings: Iterable[Finding], with_partners: bool) -> dict[str, int]:
+        """Return the hosts to launch on, each with its number of ranks."""
+        suspects = {self._node_of[end] for finding in findings for end in finding.endpoints}
+        nodes = set(suspects)
+        for finding in findings if with_partners else ():
+            for leaf, end in {self._leaf_of[end]: end for end in finding.endpoints}.items():
+                others = (n for other in self._leaves_near(end) for n in self._by_leaf[other])
+                partners = _first((n for n in others if n not in suspects), GOOD_PARTNERS)
+                nodes.update(partners)
+                if finding.kind in ("uplinks", "switch"):  # only its full load, beside a peer's, shows these
+                    peer = [other for other in self._leaves_near(end) if other != leaf][:1]
+                    nodes.update(node for each in (leaf, *peer) for node in self._by_leaf.get(each, ()))
+        return {self._names[node]: self._ranks[node] for node in sorted(nodes)}
+
+    def _leaves_near(self, end: int) -> Iterator[int]:
+        """Yield an endpoint's own leaf, and then the others that it can reach."""
+        own = self._leaf_of[end]
+        if own in self._by_leaf:
+            yield own
+        yield from (leaf for leaf in self._leaves.get(self._island_of[end], ()) if leaf != own)
+
+
+def _first(nodes: Iterable[int], count: int) -> set[int]:
+    chosen: set[int] = set()
+    for node in nodes:
+        chosen.add(node)
+        if len(chosen) == count:
+            break
+    return chosen
+
+
+_latest: list[tuple[weakref.ref[Result], _Hosts]] = []
+
+
+def _hosts(result: Result) -> _Hosts:
+    """Index a result once, however many of its findings a work list asks about."""
+    if not _latest or _latest[0][0]() is not result:
+        _latest[:] = [(weakref.ref(result), _Hosts(result))]
+    return _latest[0][1]

@@ -34,7 +34,7 @@ class Attendance:
     @property
     def dropped(self) -> Bools:
         """Return the endpoints that an earlier launch had and the latest has not."""
-        return np.isfinite(self._left_at) & ~self.launched
+        return np.asarray(np.isfinite(self._left_at) & ~self.launched)
 
     def incomplete(self, measured: Bools, crossed_a_cable: bool) -> list[str]:
         """Return the reasons why the run cannot pass."""
@@ -76,9 +76,7 @@ class Attendance:
             return [f"no cable was measured, though the topology has several nodes; {hint}"]
         missed = self.launched & ~measured
         if missed.any():
-            return [
-                f"launched but never measured: {self._describe(missed)}; give each a partner that it can reach"
-            ]
+            return [f"launched but not measured: {self._describe(missed)}; add a partner that each can reach"]
         return []
 
     def _describe(self, chosen: Bools) -> str:

@@ -1,127 +1,102 @@
-"""Fold the steps' tables into one of each, of bounded size."""
+"""A run's figures and coverage, gathered from its steps."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import fields, replace
 
 import numpy as np
 
-from topodiag.analysis.result import Bisection, CurvePoint, Flows, LinkStatus, Parts
-from topodiag.arrays import Bools, Ints
-from topodiag.journal.records import CollectiveRow, PairRound, Status
+from topodiag.analysis.history.steps import Step
+from topodiag.analysis.history.tables import FlowTable, GroupTable, PartTable
+from topodiag.analysis.history.wording import Remarks
+from topodiag.analysis.result import Bisection, Coverage, CurvePoint, Finding, LinkStatus, Parts
+from topodiag.analysis.step import Judgement
+from topodiag.arrays import Bools, Floats
+from topodiag.journal.records import PairRound
 from topodiag.topology.fabric import Crosses, Fabric
 
-MOST_OLD_ROWS = 100_000
-"""Flows kept from before the last cycle: all of them, then the weak ones, then an even share of those."""
-MOST_OLD_GROUPS = 1_000
-_DTYPES = (np.int32, np.int32, np.int32, float, float, np.uint8, np.uint8, bool, bool)
 
+class Figures:
+    """Everything in a result that is measured, and not concluded."""
 
-class FlowTable:
-    """The last cycle's flows, and as many of the earlier ones as matter."""
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric = fabric
+        self.flows, self.groups = FlowTable(), GroupTable()
+        self.crossed_a_cable = False
+        self._links, self._endpoints = PartTable(len(fabric.cable_a)), PartTable(fabric.n_endpoints)
+        self._measured = np.zeros(fabric.n_endpoints, bool)
+        self._smallest_loss: dict[str, float] = {}
+        self._uplink_load: dict[str, float] = {}
+        self._remarks = Remarks()
+        self._bisections: dict[int, list[Bisection]] = {}
+        self._curves: dict[tuple[str, int], CurvePoint] = {}
 
-    def __init__(self) -> None:
-        self._old: list[Flows] = []
-        self._n_old = 0
-        self._last: list[Flows] = []
-        self._cycle = 0
-        self._n_rounds = 0
-        self._weak_only = False
-        self._stride = 1
-        self._n_weak = 0
+    def add_pairs(self, step: Step, rounds: Sequence[PairRound], judgement: Judgement) -> None:
+        """Take in one turn of a step of pairs."""
+        coverage = judgement.coverage
+        self.flows.add(judgement.flows, step.cycle, len(rounds))
+        self.crossed_a_cable |= bool((judgement.flows.crosses != Crosses.NODE).any())
+        self._measured |= coverage.measured
+        # What a fragment of a step could not test, the whole steps before it did.
+        if step.finished or not step.cycle:
+            self._links.add(judgement.links)
+            self._endpoints.add(judgement.endpoints)
+            self._remarks.add(coverage.remarks)
+        for kind, loss in coverage.smallest_loss.items():
+            self._smallest_loss[kind] = min(loss, self._smallest_loss.get(kind, loss))
+        for leaf, load in coverage.uplink_load.items():
+            self._uplink_load[leaf] = max(load, self._uplink_load.get(leaf, load))
+        if judgement.bisection:
+            self._bisections.setdefault(step.number, []).append(judgement.bisection)
+        self._curves |= {(point.crosses, point.size_bytes): point for point in _curve(self._fabric, rounds)}
 
-    def add(self, flows: Flows, cycle: int, n_rounds: int) -> None:
-        """Take in a step's flows, numbering its rounds on from the last."""
-        if cycle != self._cycle:
-            for earlier in self._last:
-                self._retire(earlier)
-            self._last, self._cycle = [], cycle
-        self._last.append(replace(flows, round=flows.round.astype(np.int32) + self._n_rounds))
-        self._n_rounds += n_rounds
+    def add_groups(self, step: Step) -> Bools:
+        """Take in a step of collectives; return the endpoints that took part."""
+        rows = [row for round_ in step.collectives for row in round_.rows]
+        self.groups.add(step.number, rows)
+        tested = np.zeros(self._fabric.n_endpoints, bool)
+        for members in map(list, {row.endpoints for row in rows}):
+            tested[members] = True
+            self.crossed_a_cable |= len(set(self._fabric.node_of[members].tolist())) > 1
+        self._measured |= tested
+        return tested
 
-    def flows(self) -> Flows:
-        """Return the rows kept."""
-        return _joined([*self._old, *self._last])
+    @property
+    def curves(self) -> tuple[CurvePoint, ...]:
+        """Return the latest sweep's points, by class of pair and then size."""
+        return tuple(point for _, point in sorted(self._curves.items()))
 
-    def notes(self) -> list[str]:
-        """Say which rows were left out."""
-        if not self._weak_only:
-            return []
-        share = "those" if self._stride == 1 else f"one in {self._stride} of those"
-        return [
-            f"the pairs listed are the last cycle's, and {share} that were weak before; the journal has all"
+    def bisection(self) -> Bisection | None:
+        """Return the median figure of the step that crossed the most; of equals, the first."""
+        tiers = [tier.word for tier in Crosses]
+        medians = [
+            sorted(figures, key=lambda figure: figure.measured)[(len(figures) - 1) // 2]
+            for figures in self._bisections.values()
         ]
+        return max(medians, key=lambda figure: tiers.index(figure.crosses), default=None)
 
-    def _retire(self, flows: Flows) -> None:
-        if self._weak_only:
-            weak = np.flatnonzero(flows.weak)
-            flows = _rows(flows, weak[-self._n_weak % self._stride :: self._stride])
-            self._n_weak += len(weak)
-        self._old.append(flows)
-        self._n_old += len(flows.src)
-        if self._n_old > MOST_OLD_ROWS or len(self._old) > 256:
-            self._compact()
+    def coverage(self, launched: Bools) -> Coverage:
+        """Return what the run could have seen. An endpoint that left the job counts as untested."""
+        remarks = tuple(self._remarks.lines())
+        return Coverage(launched, self._measured & launched, self._smallest_loss, self._uplink_load, remarks)
 
-    def _compact(self) -> None:
-        old = _joined(self._old)
-        if len(old.src) > MOST_OLD_ROWS and not self._weak_only:
-            old, self._weak_only = _rows(old, old.weak), True
-        while len(old.src) > MOST_OLD_ROWS:
-            old, self._stride = _rows(old, np.arange(0, len(old.src), 2)), self._stride * 2
-        self._old, self._n_old = [old], len(old.src)
-
-
-def _rows(flows: Flows, rows: Ints | Bools) -> Flows:
-    return Flows(*(getattr(flows, column.name)[rows] for column in fields(Flows)))
-
-
-def _joined(tables: Sequence[Flows]) -> Flows:
-    if len(tables) == 1:
-        return tables[0]
-    columns = zip(fields(Flows), _DTYPES, strict=True)
-    return Flows(
-        *(np.concatenate([np.zeros(0, kind), *(getattr(t, c.name) for t in tables)]) for c, kind in columns)
-    )
+    def parts(self, findings: Iterable[Finding], dropped: Bools) -> tuple[Parts, Parts]:
+        """Return the readings of the cables and of the endpoints."""
+        fabric = self._fabric
+        cables, endpoints = np.zeros(len(fabric.cable_a), np.uint8), np.zeros(fabric.n_endpoints, np.uint8)
+        for finding in findings:
+            if finding.ratio is not None:
+                sure = finding.severity == "fail" and finding.kind != "path"
+                status = LinkStatus.WEAK if sure else LinkStatus.SUSPECT
+                members = finding.endpoints if finding.kind != "uplinks" else ()
+                for column, rows in ((cables, list(finding.cables)), (endpoints, list(members))):
+                    column[rows] = np.maximum(column[rows], status)
+        gone = np.r_[dropped, np.zeros(len(fabric.names) - len(dropped), bool)]
+        links = self._links.parts(cables, gone[fabric.cable_a] | gone[fabric.cable_b])
+        return links, self._endpoints.parts(endpoints, dropped)
 
 
-class PartTable:
-    """For each cable or endpoint, its most alarming reading and its latest sound one."""
-
-    def __init__(self, size: int) -> None:
-        self._worst, self._sound = _untested(size), _untested(size)
-
-    def add(self, parts: Parts) -> None:
-        """Take in a step's readings."""
-        _copy(parts, self._worst, parts.status >= self._worst.status)
-        _copy(parts, self._sound, parts.status == LinkStatus.OK)
-
-    def parts(self, accused: Bools, dropped: Bools) -> Parts:
-        """Return the worst reading of the accused; in time a dip falls on every other part too."""
-        parts = _untested(len(accused))
-        _copy(self._sound, parts, ~dropped)
-        _copy(self._worst, parts, accused | (~dropped & (self._sound.status != LinkStatus.OK)))
-        return parts
-
-
-def _untested(size: int) -> Parts:
-    return Parts(np.full(size, np.nan), np.full(size, np.nan), np.zeros(size, np.uint8))
-
-
-def _copy(source: Parts, target: Parts, rows: Bools) -> None:
-    for column in fields(Parts):
-        np.copyto(getattr(target, column.name), getattr(source, column.name), "unsafe", rows)
-
-
-def typical_bisection(figures: Sequence[Bisection]) -> Bisection | None:
-    """Return the median figure among those that cross the highest tier."""
-    words = [tier.word for tier in Crosses]
-    highest = max((figure.crosses for figure in figures), key=words.index, default=None)
-    alike = sorted((f for f in figures if f.crosses == highest), key=lambda figure: figure.measured)
-    return alike[(len(alike) - 1) // 2] if alike else None
-
-
-def curve_points(fabric: Fabric, rounds: Iterable[PairRound]) -> list[CurvePoint]:
+def _curve(fabric: Fabric, rounds: Iterable[PairRound]) -> list[CurvePoint]:
     """Return the spread at each size of a sweep, for each class of pair."""
-    samples: dict[tuple[int, int], list[np.ndarray]] = {}
+    samples: dict[tuple[int, int], list[Floats]] = {}
     for round_ in rounds:
         if not round_.curve or round_.key.attempt:
             continue
@@ -132,23 +107,5 @@ def curve_points(fabric: Fabric, rounds: Iterable[PairRound]) -> list[CurvePoint
                 samples.setdefault((int(tier), size), []).append(rates[(crosses == tier) & (rates > 0)])
     return [
         CurvePoint(Crosses(tier).word, size, *map(float, np.quantile(np.concatenate(rates), (0, 0.5, 1))))
-        for (tier, size), rates in sorted(samples.items())
+        for (tier, size), rates in samples.items()
     ]
-
-
-class GroupTable:
-    """Each collective step's latest rows, and the earlier ones that went wrong."""
-
-    def __init__(self) -> None:
-        self._latest: dict[int, Sequence[CollectiveRow]] = {}
-        self._bad: list[CollectiveRow] = []
-
-    def add(self, step: int, rows: Sequence[CollectiveRow]) -> None:
-        """Take in a step's rows."""
-        bad = [row for row in self._latest.get(step, ()) if row.wrong or row.status != Status.OK]
-        self._bad += bad[: MOST_OLD_GROUPS - len(self._bad)]
-        self._latest[step] = rows
-
-    def rows(self) -> tuple[CollectiveRow, ...]:
-        """Return the rows kept."""
-        return (*self._bad, *(row for rows in self._latest.values() for row in rows))

@@ -1,0 +1,220 @@
+"""Compare two runs. A fault is fixed only if the later run could have seen it, and did not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from topodiag.analysis.history.attendance import CHECKS_ONLY
+from topodiag.analysis.history.causes import WIDTH, could_cause
+from topodiag.analysis.history.wording import counted, name_endpoints
+from topodiag.analysis.repair import OUR_TRANSPORTS
+from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
+from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.units import format_duration
+
+Outcome = Literal["still bad", "new", "not retested", "fixed"]
+OUTCOMES: tuple[Outcome, ...] = ("still bad", "new", "not retested", "fixed")
+LEAST_GAIN = 1.05
+MISSED_RETURNS = 3
+"""A fault that comes at random stays away for three of its mean gaps once in twenty times."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """What became of a finding, or a finding that the earlier run lacked."""
+
+    outcome: Outcome
+    before: Finding | None
+    after: Finding | None = None
+    reason: str = ""
+
+    @property
+    def finding(self) -> Finding:
+        """Return the finding as it was first known."""
+        finding = self.before or self.after
+        assert finding
+        return finding
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The changes between two runs, in the order of `OUTCOMES`."""
+
+    changes: tuple[Change, ...]
+    incomplete: tuple[str, ...] = ()
+    """The later run's own reasons."""
+
+    @property
+    def verdict(self) -> Verdict:
+        """Return `fail` while a failure remains, and `incomplete` while one has not been retested."""
+        grave = {c.outcome for c in self.changes if (c.after or c.finding).severity == "fail"}
+        if grave & {"still bad", "new"}:
+            return "fail"
+        return "incomplete" if "not retested" in grave or self.incomplete else "pass"
+
+
+def compare(before: Result, after: Result) -> Comparison:
+    """Sort the findings of two runs, whose topologies need only share names."""
+    retest = _Retest(before, after)
+    changes, known = [], set()
+    for finding in before.findings:
+        again = list(retest.successors(finding))
+        known |= {other.id for other in again}
+        if again:
+            now = "" if again[0].id == finding.id else f"now seen as {again[0].id}"
+            changes.append(Change("still bad", finding, again[0], now))
+        elif reason := next(retest.gaps(finding), ""):
+            changes.append(Change("not retested", finding, reason=reason))
+        elif reason := retest.no_faster(finding):
+            changes.append(Change("still bad", finding, reason=reason))
+        else:
+            changes.append(Change("fixed", finding))
+    changes += [Change("new", None, finding) for finding in after.findings if finding.id not in known]
+    return Comparison(tuple(sorted(changes, key=lambda c: OUTCOMES.index(c.outcome))), after.incomplete)
+
+
+class _Retest:
+    """The later run, as a test of the earlier one's findings."""
+
+    def __init__(self, before: Result, after: Result) -> None:
+        self._before, self._after, self._fabric = before, after, Fabric(after.topology)
+        self._index = np.array([after.topology.index.get(label, -1) for label in before.topology.labels])
+        self._by_id = {finding.id: finding for finding in after.findings}
+        self._at: dict[int, list[Finding]] = {}
+        for finding in after.findings:
+            lone_dip = finding.kind == "path" and finding.severity == "warn" and not finding.confirmed
+            for end in () if lone_dip else finding.endpoints:
+                self._at.setdefault(end, []).append(finding)
+        flows = after.flows
+        self._crossed = np.zeros(self._fabric.n_endpoints, bool)
+        for column in (flows.src, flows.dst):
+            self._crossed[column[flows.crosses != Crosses.NODE]] = True
+
+    def successors(self, finding: Finding) -> Iterator[Finding]:
+        """Yield the later findings that are this one, under its own name or another."""
+        if finding.id in self._by_id:
+            yield self._by_id[finding.id]
+        moved = replace(finding, endpoints=tuple(end for end in self._ends(finding) if end >= 0))
+        near = {other.id: other for end in moved.endpoints for other in self._at.get(end, ())}
+        near.pop(finding.id, None)
+        symptoms = [other for other in near.values() if could_cause(self._fabric, moved, other)]
+        # One bad endpoint is what is left of a bad node, but it is news on a rail that was bad.
+        spread = {end for other in symptoms for end in other.endpoints}.intersection(moved.endpoints)
+        if finding.kind in ("endpoint", "node") or 2 * len(spread) >= len(moved.endpoints):
+            yield from symptoms
+        for other in near.values():
+            kinds = {finding.kind, other.kind}
+            one_part = "degraded" in kinds and bool(kinds & {"endpoint", "node", "path"})
+            if one_part or kinds == {"path"} or could_cause(self._fabric, other, moved):
+                yield other
+
+    def gaps(self, finding: Finding) -> Iterator[str]:
+        """Yield the reasons why the later run's silence on a finding proves nothing."""
+        was, now = self._before.launch, self._after.launch
+        if now.simulated and not was.simulated:
+            yield "the later run is simulated"
+        if was.command == "audit":
+            yield from self._audit_gaps(finding)
+            return
+        ends = self._ends(finding)
+        seen = self._after.coverage.launched if finding.kind not in _NEED_TRAFFIC else self._tested(finding)
+        missed = [old for old, new in zip(finding.endpoints, ends, strict=True) if new < 0 or not seen[new]]
+        if missed or now.command == "audit":
+            yield f"the later run did not test {name_endpoints(self._before.topology, missed) or 'it'}"
+        if finding.kind not in _NEED_TRAFFIC and now.transport not in OUR_TRANSPORTS:
+            yield "the later run did not inspect the hosts"
+        if self._after.incomplete:
+            yield f"the later run is incomplete: {self._after.incomplete[0]}"
+        if (
+            was.transport in OUR_TRANSPORTS
+            and now.transport in ("mpi", "tcp")
+            and now.transport != was.transport
+        ):
+            yield f"it was found with {was.transport}, and the later run used {now.transport}"
+        if finding.kind in WIDTH:
+            yield from self._bandwidth_gaps(finding, ends)
+        if finding.intermittent:
+            yield from self._duration_gaps(finding)
+
+    def no_faster(self, finding: Finding) -> str:
+        """Say so if a slow part is as slow as before: among peers as slow as itself it goes unremarked."""
+        if finding.kind not in WIDTH or finding.kind == "uplinks" or (finding.ratio or 1) * LEAST_GAIN**2 > 1:
+            return ""
+        was = self._before.endpoints.measured[list(finding.endpoints)]
+        now = self._after.endpoints.measured[self._ends(finding)]
+        wanted = self._before.endpoints.expected[list(finding.endpoints)]
+        slow = was * LEAST_GAIN**2 < wanted
+        if slow.any() and np.mean(now[slow]) < LEAST_GAIN * np.mean(was[slow]):
+            return f"it reads {np.mean(now[slow]):.3g} GB/s, and read {np.mean(was[slow]):.3g} before"
+        return ""
+
+    def _ends(self, finding: Finding) -> list[int]:
+        """Return an earlier finding's endpoints in the later topology; -1 for those it lacks."""
+        return [int(self._index[end]) for end in finding.endpoints]
+
+    def _tested(self, finding: Finding) -> np.ndarray:
+        after = self._after
+        if after.launch.command in CHECKS_ONLY:
+            return np.zeros_like(self._crossed)
+        if self._before.launch.command == "collectives" or finding.kind == "stall":
+            return after.coverage.measured
+        one_node = (
+            finding.kind == "path"
+            and len({self._before.topology.endpoints[i].node for i in finding.endpoints}) == 1
+        )
+        alone = len(after.topology.nodes) == 1
+        return after.coverage.measured & (self._crossed | one_node | alone)
+
+    def _audit_gaps(self, finding: Finding) -> Iterator[str]:
+        if self._after.launch.command != "audit":
+            yield "only another audit can clear a finding about the cabling"
+        elif not {finding.target, finding.target.rpartition(":")[0]} & {
+            *self._fabric.names,
+            *(node.name for node in self._after.topology.nodes),
+        }:
+            yield "the later topology lacks it"
+
+    def _bandwidth_gaps(self, finding: Finding, ends: list[int]) -> Iterator[str]:
+        before, after = self._before, self._after
+        if before.launch.rails_chosen and not after.launch.rails_chosen and finding.kind != "node":
+            yield "the later run could not choose its rail"
+        if (after.endpoints.status[ends] == LinkStatus.UNTESTED).all() and len(after.flows.src):
+            yield "the later run could not judge its bandwidth"
+        if finding.kind == "uplinks":
+            was, now = (run.coverage.uplink_load.get(finding.target, 0.0) for run in (before, after))
+            if now <= was * LEAST_GAIN:
+                yield f"the later run loaded them to {now:.0%}, and they carried {was:.0%} while faulty"
+        elif finding.kind == "path" and not self._retraced(ends):
+            yield "the later run neither paired its two ends nor diagnosed the fabric between them"
+        least = after.coverage.smallest_loss.get(finding.kind, 0.0)
+        if finding.ratio is not None and 1 - finding.ratio < least:
+            yield f"the later run could not have seen a loss of under {least:.0%}"
+
+    def _retraced(self, ends: list[int]) -> bool:
+        flows = self._after.flows
+        if self._fabric.crosses(np.array(ends[:1]), np.array(ends[-1:]))[0] == Crosses.LEAF:
+            return True
+        met = (np.isin(flows.src, ends) & np.isin(flows.dst, ends)).any()
+        return bool(met) or self._after.launch.command in ("diagnose", "burnin", "simulate")
+
+    def _duration_gaps(self, finding: Finding) -> Iterator[str]:
+        if not self._before.timeline:
+            return
+        share = min(MISSED_RETURNS / max(len(finding.times), 1), 1.0)
+        (cycles, seconds), (cycles_now, seconds_now) = _length(self._before), _length(self._after)
+        if cycles_now < share * cycles and not seconds_now >= 0.9 * share * seconds > 0:
+            needed = f"{counted(int(np.ceil(share * cycles)), 'cycle')} or {format_duration(share * seconds)}"
+            yield f"it came and went, so it takes a burn-in of {needed} to clear it"
+
+
+_NEED_TRAFFIC = (*WIDTH, "stall", "corruption")
+
+
+def _length(result: Result) -> tuple[int, float]:
+    """Return a run's length in cycles and in seconds."""
+    if not result.timeline:
+        return 1, 0.0
+    first, last = result.timeline[0], result.timeline[-1]
+    return last.cycle - first.cycle + 1, last.time - first.time

@@ -1,0 +1,143 @@
+"""One cause gives one finding, however many steps and checks saw it in their own ways."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from topodiag.analysis.history.parts import endpoint_finding
+from topodiag.analysis.history.tracks import Track, gravity
+from topodiag.analysis.history.wording import counted, listed
+from topodiag.analysis.result import Finding
+from topodiag.topology.fabric import Fabric
+
+WIDTH = {"path": 0, "endpoint": 1, "node": 2, "uplinks": 2, "switch": 3, "rail": 4, "cluster": 5}
+"""The kinds that bandwidth shows. A finding can be a symptom of a wider one."""
+
+
+def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
+    """Tell whether a fault in one part would show as the other finding."""
+    if symptom.kind not in WIDTH or WIDTH.get(cause.kind, -1) <= WIDTH[symptom.kind]:
+        return False
+    inside = set(symptom.endpoints).intersection(cause.endpoints)
+    if cause.kind == "uplinks":
+        leaves = {int(fabric.leaf_of[end]) for end in symptom.endpoints}
+        return symptom.kind == "path" and bool(inside) and len(leaves) > 1
+    return bool(inside) if symptom.kind == "path" else 0 < len(inside) == len(symptom.endpoints)
+
+
+def absorb_symptoms(fabric: Fabric, tracks: Iterable[Track]) -> list[Track]:
+    """Fold each track into a wider one that explains it."""
+    kept: list[Track] = []
+    at: dict[int, list[Track]] = {}
+    symptoms: dict[int, list[Track]] = {}
+    for track in sorted(tracks, key=lambda track: -WIDTH.get(track.finding.kind, 0)):
+        near = (other for end in track.finding.endpoints[:2] for other in reversed(at.get(end, ())))
+        cause = next((other for other in near if _explains(fabric, other, track)), None)
+        if cause:
+            symptoms.setdefault(id(cause), []).append(track)
+            continue
+        kept.append(track)
+        for end in track.finding.endpoints if track.finding.kind != "path" else ():
+            at.setdefault(end, []).append(track)
+    for track in kept:
+        if its := symptoms.get(id(track)):
+            track.include(sighting for symptom in its for sighting in symptom.sightings())
+            also = f"other steps saw it as {listed([symptom.finding.id for symptom in its], 3)}"
+            track.finding = replace(track.finding, evidence=(*track.finding.evidence, also))
+    return kept
+
+
+def _explains(fabric: Fabric, cause: Track, symptom: Track) -> bool:
+    if cause.finding.severity == "warn" and symptom.finding.severity == "fail":
+        return False
+    # A step that reported both has told them apart, and a passing trouble cannot explain a lasting one.
+    together = len(set(symptom.places).intersection(cause.places))
+    if symptom.finding.kind == "path" and cause.finding.kind in ("endpoint", "node"):
+        plausible = together < len(symptom.places)
+    else:
+        plausible = not together and len(cause.places) >= len(symptom.places)
+    return plausible and could_cause(fabric, cause.finding, symptom.finding)
+
+
+def cross_paths(fabric: Fabric, tracks: Sequence[Track]) -> Iterator[Track]:
+    """Yield the endpoints that failed with one partner after another, where those failed with no other."""
+    paths_at: dict[int, dict[int, Track]] = {}
+    for track in tracks:
+        if track.finding.kind == "path" and track.finding.severity == "fail" and track.finding.confirmed:
+            for end, other in (track.finding.endpoints[:2], track.finding.endpoints[1::-1]):
+                paths_at.setdefault(end, {})[other] = track
+    busy = Counter(int(fabric.leaf_of[end]) for end, paths in paths_at.items() if len(paths) > 1)
+    for end, paths in paths_at.items():
+        places = {place for track in paths.values() for place in track.places}
+        if len(places) < 2 or len(paths) < 2:
+            continue
+        # Behind a bad uplink, every endpoint fails with many partners.
+        alone = busy[int(fabric.leaf_of[end])] == 1 and all(len(paths_at[other]) == 1 for other in paths)
+        if alone or len(paths) >= 3 * _busiest_other(fabric, end, paths_at):
+            yield _crossing(fabric, end, list(paths.values()))
+
+
+def _busiest_other(fabric: Fabric, end: int, paths_at: dict[int, dict[int, Track]]) -> float:
+    """Return how many failed partners is usual among an endpoint's partners, and under its leaf."""
+    mates = np.flatnonzero(fabric.leaf_of == fabric.leaf_of[end]).tolist()
+    groups = (list(paths_at[end]), [mate for mate in mates if mate != end] or [end])
+    return max(float(np.median([len(paths_at.get(other, ())) for other in group])) for group in groups)
+
+
+def _crossing(fabric: Fabric, end: int, paths: Sequence[Track]) -> Track:
+    label, worst = fabric.topology.labels[end], max((track.finding for track in paths), key=gravity)
+    shared = set.intersection(*(set(track.finding.candidates) for track in paths)) - {label}
+    like = replace(
+        worst,
+        summary=f"{'slow' if worst.ratio else 'failed'} with each of {counted(len(paths), 'partner')}",
+        action="run `topodiag diagnose` for the direction; then reseat or replace its cable, or the NIC",
+        direction=None,
+        evidence=(),
+        confirmed=not shared,
+    )
+    finding = endpoint_finding(fabric, end, like)
+    return Track(replace(finding, candidates=(label, *sorted(shared)) if shared else ()), beyond_chance=True)
+
+
+def with_seen_causes(inferred: Sequence[Finding], seen: Iterable[Finding]) -> list[Finding]:
+    """Join what bandwidth showed with what the hosts reported, such as a NIC that trained at half width."""
+    findings = {finding.id: finding for finding in inferred}
+    at: dict[int, list[str]] = {}
+    for finding in inferred:
+        for end in finding.endpoints if finding.kind in WIDTH else ():
+            at.setdefault(end, []).append(finding.id)
+    for report in seen:
+        near = dict.fromkeys(name for end in report.endpoints for name in at.get(end, ()))
+        slowed = [findings[name] for name in near if name in findings and _slows(report, findings[name])]
+        part = next((finding for finding in slowed if finding.kind != "path"), None)
+        if report.id in findings:
+            findings[report.id] = _joined(findings[report.id], report)
+        elif part:
+            findings[part.id] = replace(_joined(part, report), action=report.action or part.action)
+        else:
+            for path in slowed:  # it names the end that the pair could not
+                report = _joined(replace(report, ratio=path.ratio), findings.pop(path.id))
+            findings[report.id] = report
+    return list(findings.values())
+
+
+def _slows(report: Finding, finding: Finding) -> bool:
+    if report.kind != "degraded":
+        return False
+    if finding.kind == "path":
+        return True
+    theirs, ours = set(finding.endpoints), set(report.endpoints)
+    return theirs <= ours or (finding.kind == "node" and ours <= theirs)
+
+
+def _joined(finding: Finding, other: Finding) -> Finding:
+    said = other.summary if other.id == finding.id else f"{other.kind} {other.target}: {other.summary}"
+    return replace(
+        finding,
+        severity=max(finding, other, key=gravity).severity,
+        evidence=tuple(dict.fromkeys((said, *other.evidence, *finding.evidence))),
+        intermittent=finding.intermittent or other.intermittent,
+        times=finding.times or other.times,
+    )
