@@ -27,3 +27,5 @@ class Seat:
     cpus: tuple[int, ...] = ()
     gbytes_per_s: float | None = None
     """The line rate, from the topology or else from the NIC."""
+    channels: int = 2
+    """NCCL's channels for a network peer: the same on every seat, as both ends of a pair must agree."""

@@ -1,0 +1,32 @@
+"""`topodiag bisection`: all pairs of one pairing at once."""
+
+import argparse
+
+from topodiag.cli.flags import add_pairing
+from topodiag.cli.measuring import run_one_step
+from topodiag.cli.measuring_flags import add_launch, add_load, settings
+from topodiag.runner.crew import Crew
+from topodiag.runner.pair_step import PairStep
+from topodiag.schedule.pairings import bisection_rounds
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    add_launch(parser)
+    add_pairing(parser)
+    add_load(parser)
+
+
+def make_step(args: argparse.Namespace) -> PairStep:
+    """Return the command's work, for itself or for a burn-in."""
+    return PairStep(
+        lambda fabric, ends, cycle: bisection_rounds(
+            fabric, ends, args.pairing, args.seed + cycle, args.rounds
+        ),
+        settings(args),
+    )
+
+
+def run(args: argparse.Namespace, crew: Crew) -> int:
+    """Measure, and print the verdict."""
+    return run_one_step(args, crew, make_step(args))

@@ -1,0 +1,29 @@
+"""`topodiag diagnose`: a fixed set of rounds, then retests, to name the faulty part."""
+
+import argparse
+
+from topodiag.cli.flags import add_seed
+from topodiag.cli.measuring import run_one_step
+from topodiag.cli.measuring_flags import add_launch, add_load, settings
+from topodiag.runner.crew import Crew
+from topodiag.runner.pair_step import PairStep
+from topodiag.schedule.diagnose import diagnosis_rounds
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    add_launch(parser)
+    add_seed(parser)
+    add_load(parser)
+
+
+def make_step(args: argparse.Namespace) -> PairStep:
+    """Return the command's work, for itself or for a burn-in."""
+    return PairStep(
+        lambda fabric, ends, cycle: diagnosis_rounds(fabric, ends, args.seed + cycle), settings(args)
+    )
+
+
+def run(args: argparse.Namespace, crew: Crew) -> int:
+    """Measure, and print the verdict."""
+    return run_one_step(args, crew, make_step(args))

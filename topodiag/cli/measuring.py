@@ -1,0 +1,85 @@
+"""What the measuring commands share: start the job, do the work, report."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.result import Result
+from topodiag.cli.measuring_flags import launch_options
+from topodiag.cli.verdict import conclude
+from topodiag.importers.topology import load_topology
+from topodiag.journal.reader import open_run
+from topodiag.journal.writer import Journal, new_folder
+from topodiag.report.json_format import to_document
+from topodiag.report.terminal import render_text
+from topodiag.runner.crew import Crew
+from topodiag.runner.ending import run_to_end
+from topodiag.runner.session import Place, Session, Step
+from topodiag.runner.startup import LaunchOptions, Started, start
+from topodiag.terminal import printable
+
+
+def run_one_step(
+    args: argparse.Namespace, crew: Crew, step: Step, options: LaunchOptions | None = None
+) -> int:
+    """Run a command that is a single step, and return its exit status."""
+    started = start_job(args, crew, options)
+    crew.while_busy(lambda: step.check(started))
+    with new_journal(args, started) as journal:
+        result = measure(started, journal, lambda session: session.run_step(step, Place()))
+    return crew.while_busy(lambda: conclude(result, args.json))
+
+
+def start_job(args: argparse.Namespace, crew: Crew, options: LaunchOptions | None = None) -> Started:
+    """Load the topology that the flags name, if any, and start the ranks on it."""
+    with crew.signals.interruptible():
+        topology = None if args.topology is None else crew.while_busy(lambda: load_topology(args.topology))
+        return start(crew, topology, options or launch_options(args), given_flags(args))
+
+
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags that say how a run measured, for its launch record."""
+    flags = vars(args).items()
+    plain = (bool, int, float, str, list, tuple)
+    return {
+        name: value for name, value in flags if isinstance(value, plain) and name not in ("command", "json")
+    }
+
+
+def new_journal(args: argparse.Namespace, started: Started) -> Journal:
+    """Create the run folder."""
+    return started.workers.crew.while_busy(lambda: Journal.create(new_folder(args.out), started.topology))
+
+
+def measure(started: Started, journal: Journal, work: Callable[[Session], None]) -> Result:
+    """Do the work, however it ends; analyse the journal, and leave the result beside it."""
+    session, launch = Session(started, journal), started.launch
+    count = f"{len(launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
+    session.say(f"{launch.command} over {launch.transport} on {count}; run folder {journal.folder}")
+    run_to_end(session, work)
+
+    def finish() -> Result:
+        result = analyze(open_run(journal.folder))
+        files = {
+            "result.json": json.dumps(to_document(result), allow_nan=False) + "\n",
+            "result.txt": render_text(result, False),
+            "nccl.log": started.workers.first_log or "",
+        }
+        _leave(journal.folder, files)
+        return result
+
+    return session.crew.while_busy(finish)
+
+
+def _leave(folder: Path, files: Mapping[str, str]) -> None:
+    """Write files that the verdict does not depend on, so a full disk only earns a remark."""
+    try:
+        for name, text in files.items():
+            if text:
+                (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        print(printable(f"topodiag: cannot write the result to {folder}: {error.strerror}"), file=sys.stderr)

@@ -1,0 +1,33 @@
+"""Deadlines that count only the time in which this process was running."""
+
+import time
+from collections.abc import Callable
+
+LONGEST_TICK_S = 1.0
+"""A longer gap between two looks means that we were stopped ourselves, and that is nobody else's fault."""
+
+
+class Deadline:
+    """An allowance of time, to be looked at several times a second."""
+
+    def __init__(self, seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.seconds = seconds
+        self.waited_s = 0.0
+        self._clock = clock
+        self._last_look = clock()
+
+    def passed(self) -> bool:
+        """Tell whether the allowance is spent."""
+        now = self._clock()
+        self.waited_s += min(now - self._last_look, LONGEST_TICK_S)
+        self._last_look = now
+        return self.waited_s >= self.seconds
+
+    def wait_for(self, done: Callable[[], object]) -> bool:
+        """Poll until `done`; return False if time runs out. It sleeps: spinning ranks disturb the others."""
+        started_s = self.waited_s
+        while not done():
+            if self.passed():
+                return False
+            time.sleep(min(0.005, max(0.0002, (self.waited_s - started_s) / 20)))
+        return True

@@ -1,0 +1,152 @@
+"""What every rank does when rank 0 says so."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from topodiag.control.deadline import Deadline
+from topodiag.errors import InputError
+from topodiag.journal.notice import Notice
+from topodiag.probe import counters
+from topodiag.probe.inventory import Inventory, take_inventory
+from topodiag.probe.nccl_log import parse_nccl_log
+from topodiag.probe.path_proof import prove_path
+from topodiag.probe.seat import Seat
+from topodiag.runner.orders import Failure, Order
+from topodiag.transport.choose import make_transport
+from topodiag.transport.protocol import Load, Part, Readiness, TransferError, TransferTimeout, Transport
+from topodiag.transport.tcp import loopback_gbytes_per_s
+from topodiag.transport.worker import WorkerStopped
+
+
+@dataclass(frozen=True)
+class Parting:
+    """What a rank knows of a round's connections once they are gone."""
+
+    broken: bool
+    path: str | None = None
+    notices: tuple[Notice, ...] = ()
+    warning: str | None = None
+    """NCCL's last warning."""
+    log: str | None = None
+
+
+class Agent:
+    """One rank's devices and transport. Each public method is an order, and takes its deadline."""
+
+    _seat: Seat
+    _part: Part
+    _load: Load
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._transport: Transport | None = None
+        self._chooses_rail = False
+        self._pad_timeout_s: float | None = None
+        self._late_error: TransferError | None = None
+        self._traffic: Any = None
+        self._moved_bytes = 0
+        self._errors: dict[str, int] = {}
+
+    @property
+    def transport(self) -> Transport:
+        """Return the transport of a seated rank."""
+        assert self._transport is not None
+        return self._transport
+
+    def obey(self, order: Order) -> Any:
+        """Carry out an order; return its result, or what went wrong."""
+        time.sleep(order.start_in_s)
+        try:
+            late_error, self._late_error = self._late_error, None
+            if late_error and order.method != "disconnect":
+                raise late_error
+            return getattr(self, order.method)(Deadline(order.timeout_s), *order.args)
+        except TransferError as error:
+            stopped = isinstance(error, WorkerStopped)
+            return Failure(str(error), stopped or isinstance(error, TransferTimeout), stopped)
+        except InputError as error:
+            return error
+
+    def linger(self, stop: Callable[[], bool]) -> None:
+        """After a padded transfer, keep the path busy until `stop`."""
+        timeout_s, self._pad_timeout_s = self._pad_timeout_s, None
+        if timeout_s is not None:
+            try:
+                self.transport.pad(stop, timeout_s)
+            except TransferError as error:
+                self._late_error = error
+
+    def close(self) -> None:
+        """Release the transport."""
+        if self._transport is not None:
+            self._transport.close()
+
+    def inventory(self, deadline: Deadline) -> Inventory:
+        """Describe this host."""
+        return take_inventory(self._rank)
+
+    def sit(self, deadline: Deadline, seat: Seat, transport: str) -> None:
+        """Take a seat."""
+        self._seat, self._transport = seat, make_transport(transport, seat)
+        self._chooses_rail = transport != "mpi"
+        self._errors = counters.read_errors(seat)
+
+    def loopback(self, deadline: Deadline) -> float:
+        """Measure what this host's sockets can carry."""
+        return loopback_gbytes_per_s()
+
+    def prepare(self, deadline: Deadline, profile: str) -> Readiness:
+        """Start the transport for a profile."""
+        return self.transport.prepare(profile, deadline)
+
+    def offer(self, deadline: Deadline, part: Part) -> Any:
+        """Begin a round."""
+        self._part, self._moved_bytes = part, 0
+        self._traffic = counters.read_traffic(self._seat)
+        return self.transport.offer(part, deadline)
+
+    def connect(self, deadline: Deadline, offers: Sequence[Any]) -> None:
+        """Connect to the group."""
+        self.transport.connect(offers, deadline)
+
+    def stage(self, deadline: Deadline, load: Load) -> None:
+        """Get a load ready."""
+        self._load = load
+        self.transport.stage(load, deadline)
+
+    def transfer(self, deadline: Deadline) -> float:
+        """Move the staged load."""
+        seconds = self.transport.transfer(deadline)
+        self._moved_bytes += self._load.total_bytes
+        if self._load.padded:
+            self._pad_timeout_s = deadline.seconds
+        return seconds
+
+    def verify(self, deadline: Deadline) -> str | None:
+        """Describe the wrong bytes received. The order also ends the padding."""
+        return self.transport.verify(deadline) if self._load.check else None
+
+    def disconnect(self, deadline: Deadline, broken: bool, send_log: bool) -> Parting:
+        """End a round, and say which path it took."""
+        try:
+            text = self.transport.disconnect(broken, deadline)
+        except TransferError:
+            broken, text = True, self.transport.disconnect(True, deadline)
+        log, part = None if text is None else parse_nccl_log(text), self._part
+        warning = log.warnings[-1] if log and log.warnings else None
+        if not self._chooses_rail or (log is None and part.same_host):
+            return Parting(broken)
+        after = counters.read_traffic(self._seat)
+        moved = self._moved_bytes * part.sends, self._moved_bytes * part.receives
+        path, notices = prove_path(self._seat, part.profile, log, self._traffic, after, *moved)
+        return Parting(broken, path, tuple(notices), warning, text if send_log else None)
+
+    def health(self, deadline: Deadline) -> tuple[dict[str, int], float | None]:
+        """Return the error counters that rose since the last look, and the GPU's temperature."""
+        before, self._errors = self._errors, counters.read_errors(self._seat)
+        risen = {
+            name: now - before[name] for name, now in self._errors.items() if now > before.get(name, now)
+        }
+        return risen, counters.read_gpu_celsius(self._seat)

@@ -1,0 +1,118 @@
+"""Rank 0's hold on the other ranks: scatter orders and gather replies, always against a deadline."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from topodiag.control.deadline import Deadline
+from topodiag.control.protocol import Control
+from topodiag.errors import InputError
+from topodiag.runner.agent import Agent
+from topodiag.runner.orders import LEAVE, SIT_OUT, WAIT, Order, patience_with_rank_s
+from topodiag.runner.signals import Signals
+
+T = TypeVar("T")
+_FLUSH_S = 1.0
+_LAST_WORDS_S = 0.3
+
+
+class Stall(Exception):
+    """Ranks did not reply at all, though a failed transfer would have been replied to."""
+
+    def __init__(self, ranks: Collection[int], phase: str, waited_s: float) -> None:
+        super().__init__(ranks, phase, waited_s)
+        self.ranks, self.phase, self.waited_s = sorted(ranks), phase, waited_s
+
+
+class Crew:
+    """All ranks, rank 0's own agent among them."""
+
+    def __init__(self, control: Control, signals: Signals, startup_s: float) -> None:
+        self.control, self.signals, self.startup_s = control, signals, startup_s
+        self.size = control.size
+        self._agent = Agent(0)
+        self._followers = list(range(1, control.size))
+        self._timeout_s = startup_s
+        self._scatter_s = 0.0
+        self._awaited: set[int] = set()
+
+    def call(
+        self, method: str, args: Mapping[int, tuple[Any, ...]], timeout_s: float, together: bool = False
+    ) -> dict[int, Any]:
+        """Have the ranks in `args` call a method of their agent; return each one's result or `Failure`."""
+        if not args:
+            return {}
+        self._timeout_s = timeout_s
+        self._awaited = set(args) - {0}
+        began = time.monotonic()
+        start = began + 1.5 * self._scatter_s * together
+
+        def order_for(rank: int) -> Order:
+            if rank not in args:
+                return Order(WAIT, timeout_s)
+            return Order(method, timeout_s, args[rank], max(0.0, start - time.monotonic()))
+
+        self._scatter(order_for)
+        self._scatter_s = min(time.monotonic() - began, _FLUSH_S)
+        replies = {0: self._agent.obey(order_for(0))} if 0 in args else {}
+        deadline = Deadline(patience_with_rank_s(timeout_s))
+        self._agent.linger(lambda: self._gather(replies) or deadline.passed())
+        if not deadline.wait_for(lambda: self._gather(replies)):
+            raise Stall(self._awaited, method, deadline.seconds)
+        for reply in replies.values():
+            if isinstance(reply, InputError):
+                raise reply
+        return replies
+
+    def keep(self, active: Collection[int], leader: str) -> None:
+        """Let the other ranks sit out, and tell the active ones what to call rank 0 if it stops."""
+        staying = [rank for rank in self._followers if rank in active]
+        self._scatter(
+            lambda rank: (
+                Order(WAIT, self._timeout_s, (leader, rank == staying[0]))
+                if rank in active
+                else Order(SIT_OUT, self._timeout_s)
+            )
+        )
+        self._followers = staying
+
+    def while_busy(self, work: Callable[[], T]) -> T:
+        """Do work of unknown length, meanwhile telling the other ranks that rank 0 has not stopped."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([outcome], self._timeout_s).done:
+            self._scatter(lambda _: Order(WAIT, self._timeout_s))
+        return outcome.result()
+
+    def dismiss(self, status: int) -> None:
+        """End the job: in good order if every rank is listening, and by force if not."""
+        if self._awaited or self.signals.received:
+            time.sleep(_LAST_WORDS_S)  # a launcher drops output that it has not yet passed on
+            self.control.abort(status)
+        self._followers = list(range(1, self.size))
+        self._scatter(lambda _: Order(LEAVE, self._timeout_s))
+        self._agent.close()
+        self.control.close(status, patience_with_rank_s(self._timeout_s))
+
+    def _scatter(self, order_for: Callable[[int], Order]) -> None:
+        for rank in self._followers:
+            self.control.send(rank, order_for(rank))
+        Deadline(_FLUSH_S).wait_for(self.control.flushed)
+
+    def _gather(self, replies: dict[int, Any]) -> bool:
+        while self._awaited and (arrival := self.control.poll()) is not None:
+            rank, reply = arrival
+            self._awaited.remove(rank)
+            replies[rank] = reply.value
+            if reply.signalled:
+                self.signals.receive()
+        return not self._awaited

@@ -1,0 +1,47 @@
+"""Where every rank of a measuring command starts, and how the job ends whatever happens."""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+
+from topodiag.control.connect import connect
+from topodiag.control.launcher import launcher_rank
+from topodiag.errors import Exit, InputError
+from topodiag.runner.crew import Crew
+from topodiag.runner.follower import Follower
+from topodiag.runner.settings import startup_timeout_s
+from topodiag.runner.signals import Signals
+
+Parse = Callable[[Sequence[str]], argparse.Namespace]
+Explain = Callable[[BaseException], int]
+
+
+def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
+    """Run a command on rank 0 with the other ranks as its crew. Only rank 0 parses, speaks and fails."""
+    startup_s = startup_timeout_s(argv)
+    try:
+        control = connect(startup_s)
+    except InputError:
+        if launcher_rank():
+            return Exit.PASS
+        parse(argv)  # a mistake in the flags is the nearer one
+        raise
+    signals = Signals()
+    if control.rank:
+        try:
+            Follower(control, signals, startup_s).serve()
+        except Exception as error:
+            status = explain(error)
+            time.sleep(0.3)  # a launcher drops output that it has not yet passed on
+            control.abort(status)
+        # Rank 0 has the status. It must be the first to give up on a rank that never leaves.
+        control.close(Exit.PASS, 4 * startup_s)
+        return Exit.PASS
+    crew = Crew(control, signals, startup_s)
+    try:
+        args = parse(argv)
+        status = int(args.run(args, crew))
+    except (Exception, KeyboardInterrupt) as error:
+        status = explain(error)
+    crew.dismiss(status)
+    return status

@@ -1,0 +1,44 @@
+"""The step behind `bisection` and `diagnose`: a plan of pairs, then its retests."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from topodiag.analysis.retests import plan_retests
+from topodiag.journal.records import Key, Launch, PairRound
+from topodiag.runner.session import Place, Session
+from topodiag.runner.settings import Settings
+from topodiag.runner.startup import Started
+from topodiag.runner.steps import run_plan
+from topodiag.schedule.rounds import Round
+from topodiag.topology.fabric import Fabric
+
+
+@dataclass(frozen=True)
+class PairStep:
+    """`plan(fabric, endpoints, cycle)` gives the rounds; partners change with the cycle."""
+
+    plan: Callable[[Fabric, Sequence[int], int], Sequence[Round]]
+    settings: Settings
+
+    def check(self, started: Started) -> None:
+        """Raise InputError if no plan fits this launch."""
+        self.plan(Fabric(started.topology), started.launch.endpoints, 0)
+
+    def run(self, session: Session, place: Place) -> None:
+        """Measure the plan once for each turn of the GPUs that share an endpoint."""
+        busy = session.crew.while_busy
+        endpoints = session.launch.endpoints if place.endpoints is None else place.endpoints
+        rounds = busy(partial(self.plan, session.fabric, endpoints, place.cycle))
+
+        def measure(round_: Round, key: Key) -> PairRound:
+            earlier = place.finished.get(key)
+            return earlier if isinstance(earlier, PairRound) else session.measure(round_, key, self.settings)
+
+        def retests(fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
+            return busy(partial(plan_retests, fabric, launch, records))
+
+        for turn in range(session.turns):
+            run_plan(
+                rounds, session.fabric, session.launch, measure, Key(place.cycle, place.step, turn), retests
+            )

@@ -1,0 +1,148 @@
+"""From launched ranks to seated, checked and started ones."""
+
+import platform
+import statistics
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from topodiag.control.launcher import under_torchrun
+from topodiag.errors import InputError
+from topodiag.hostrange import abridge
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import Launch
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.placement import Placement, place
+from topodiag.probe.preflight import check_launch
+from topodiag.probe.seat import Seat
+from topodiag.runner.crew import Crew
+from topodiag.runner.joins import probe_joins
+from topodiag.runner.meeting import Workers
+from topodiag.runner.settings import DEFAULT_TIMEOUT_S
+from topodiag.schedule.rounds import LOCAL, PINNED
+from topodiag.topology.model import Topology
+from topodiag.version import __version__
+
+_ANY_HOST_FILLS_GBYTES_PER_S = 0.05
+_NO_SOCKET_FILLS_GBYTES_PER_S = 3.0
+_LOOPBACK_MARGIN = 3
+"""A real NIC costs a host several times what its loopback does."""
+
+
+@dataclass(frozen=True)
+class LaunchOptions:
+    """The choices that hold for a whole job."""
+
+    command: str
+    transport: str = "auto"
+    profile: str = PINNED
+    """For pairs that cross the network: PINNED or SITE."""
+    share_gpu: bool = False
+    require_all: bool = False
+    timeout_s: float | None = None
+    probe_rails: bool = True
+    """Whether to find out which rails are joined, if the topology does not say."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """A job that is ready to measure."""
+
+    options: LaunchOptions
+    workers: Workers
+    inventories: Sequence[Inventory]
+    placement: Placement
+    topology: Topology
+    launch: Launch
+    notices: tuple[Notice, ...]
+
+
+def start(
+    crew: Crew, topology: Topology | None, options: LaunchOptions, settings: Mapping[str, Any]
+) -> Started:
+    """Seat the ranks, check the hosts and start the transport. `settings` go into the launch record."""
+    replies = crew.call("inventory", dict.fromkeys(range(crew.size), ()), crew.startup_s)
+    inventories = [replies[rank] for rank in range(crew.size)]
+    placement = crew.while_busy(lambda: place(inventories, topology, options.transport, options.share_gpu))
+    seats, transport, topology = placement.seats, placement.transport, placement.topology
+    if transport == "mpi" and under_torchrun():
+        raise InputError("the `mpi` transport cannot run under torchrun", "give --transport tcp or nccl")
+    notices = [*placement.notices, *crew.while_busy(lambda: check_launch(inventories, placement))]
+    crew.keep({seat.rank for seat in seats}, f"rank 0 on {inventories[0].host}")
+    crew.call("sit", {seat.rank: (seat, transport) for seat in seats}, crew.startup_s)
+    several_hosts = len({seat.host for seat in seats}) > 1
+    workers = _start_workers(crew, seats, options.profile if several_hosts else LOCAL)
+    readiness = next(iter(workers.ready.values()))
+    if readiness.overridden:
+        message = f"overridden, to hold each pair to its own NICs: {', '.join(readiness.overridden)}"
+        notices.append(Notice("note", "nccl-env", "", message, "--nccl-env site keeps them"))
+    notices += _odd_versions(workers, seats)
+    rails_chosen = transport != "mpi" and options.profile == PINNED
+    if rails_chosen and options.probe_rails:
+        topology, found = probe_joins(workers, topology, seats, options.timeout_s or DEFAULT_TIMEOUT_S)
+        notices += found
+    held = not several_hosts or _fills_links(crew, placement, notices)
+    first = sorted((seat for seat in seats if seat.turn == 0), key=lambda seat: seat.endpoint)
+    versions = {
+        "topodiag": __version__,
+        "python": platform.python_version(),
+        "control": crew.control.description,
+    }
+    launch = Launch(
+        time.time(),
+        options.command,
+        transport,
+        endpoints=tuple(seat.endpoint for seat in first),
+        rails_chosen=rails_chosen,
+        held_to_line_rate=held,
+        require_all=options.require_all,
+        ranks=tuple(seat.rank for seat in first),
+        settings=settings,
+        versions={**versions, **inventories[seats[0].rank].versions, **dict(readiness.versions)},
+        nccl_settings=dict(readiness.settings),
+    )
+    return Started(options, workers, inventories, placement, topology, launch, tuple(notices))
+
+
+def _start_workers(crew: Crew, seats: Sequence[Seat], profile: str) -> Workers:
+    workers = Workers(crew)
+    failures = workers.start({seat.rank: profile for seat in seats})
+    if failures:
+        hosts = dict.fromkeys(seat.host for seat in seats if seat.rank in failures)
+        reason = failures[min(failures)].reason
+        remedy = "fix that, leave those hosts out, or measure without GPUs by --transport tcp or mpi"
+        raise InputError(f"a GPU is present but unusable on {abridge(hosts)}: {reason}", remedy)
+    return workers
+
+
+def _odd_versions(workers: Workers, seats: Sequence[Seat]) -> list[Notice]:
+    """Name the hosts whose workers loaded another NCCL than the rest."""
+    loaded = {rank: dict(ready.versions).get("nccl") for (rank, _), ready in workers.ready.items()}
+    usual = Counter(loaded.values()).most_common(1)[0][0]
+    odd = {seat.host: loaded[seat.rank] for seat in seats if loaded[seat.rank] != usual}
+    if not odd:
+        return []
+    message = (
+        f"{abridge(odd)} loaded NCCL {', '.join(sorted(set(map(str, odd.values()))))}, and the rest {usual}"
+    )
+    return [Notice("incomplete", "nccl-version", "", message, "install one version everywhere")]
+
+
+def _fills_links(crew: Crew, placement: Placement, notices: list[Notice]) -> bool:
+    """Tell whether the transport can be expected to reach the line rate, and note it if not."""
+    seats = placement.seats
+    fastest = max(seat.gbytes_per_s or 0.0 for seat in seats)
+    over_sockets = placement.transport == "tcp" or all(seat.nic_kind == "ethernet" for seat in seats)
+    if not over_sockets or fastest <= _ANY_HOST_FILLS_GBYTES_PER_S:
+        return True
+    if fastest < _NO_SOCKET_FILLS_GBYTES_PER_S:
+        carried = crew.call("loopback", {seat.rank: () for seat in seats}, crew.startup_s, together=True)
+        if statistics.median_low(carried.values()) >= _LOOPBACK_MARGIN * fastest:
+            return True
+    message = (
+        "the links are faster than these hosts' sockets can fill, so pairs are compared only with their like"
+    )
+    notices.append(Notice("note", "sockets", "", message, "NCCL over RDMA tests the line rate"))
+    return False

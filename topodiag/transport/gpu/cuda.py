@@ -1,0 +1,84 @@
+"""CuPy's bindings, loaded in one place. Only copies and memset are used, so NVRTC is not needed."""
+
+import ctypes
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from topodiag.arrays import Bytes
+from topodiag.errors import InputError
+from topodiag.transport.protocol import TransferError
+from topodiag.units import format_size
+
+_REMEDY = "install topodiag with its `cuda12` or `cuda13` extra, whichever the driver supports"
+
+try:
+    import cupy
+    from cupy.cuda import nccl, runtime
+except ImportError as error:
+    raise TransferError(f"CuPy cannot be loaded ({' '.join(str(error).split())[:160]}): {_REMEDY}") from None
+if not nccl.available:
+    raise TransferError(f"CuPy cannot load NCCL: {_REMEDY}")
+
+__all__ = ["DeviceBuffer", "cupy", "nccl", "nccl_versions", "pinned_bytes", "runtime"]
+
+
+def nccl_versions() -> tuple[tuple[str, str], ...]:
+    """Return the NCCL really loaded: CuPy prefers a wheel's to the one on LD_LIBRARY_PATH."""
+    major, rest = divmod(nccl.get_version(), 10_000)
+    mapped = (line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines())
+    return (
+        ("nccl", f"{major}.{rest // 100}.{rest % 100}"),
+        ("nccl_library", next((path for path in mapped if "libnccl.so" in path), "unknown")),
+        ("cupy", cupy.__version__),
+    )
+
+
+def pinned_bytes(length: int) -> Bytes:
+    """Return page-locked host memory, which lasts as long as the worker."""
+    pointer = runtime.hostAlloc(length, 0)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(pointer)), np.uint8)
+
+
+class DeviceBuffer:
+    """GPU memory that grows as needed and is kept between rounds. Work on it goes through one stream."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._capacity = 0
+        self.pointer = 0
+
+    def reserve(self, length: int) -> None:
+        """Make room for `length` bytes; what it held may be lost."""
+        if length <= self._capacity:
+            return
+        runtime.free(self.pointer)
+        self.pointer = self._capacity = 0
+        if length > (free := runtime.memGetInfo()[0]):
+            problem = (
+                f"a buffer of {format_size(length)} does not fit in the GPU's free {free / 2**30:.1f} GiB"
+            )
+            raise InputError(problem, "lower --size, or end whatever else is using the GPU")
+        self.pointer, self._capacity = runtime.malloc(length), length
+
+    def set(self, value: int, length: int, offset: int = 0) -> None:
+        """Set bytes to one value."""
+        runtime.memsetAsync(self.pointer + offset, value, length, self._stream.ptr)
+
+    def repeat(self, tile: Bytes, length: int, offset: int = 0) -> None:
+        """Fill `length` bytes with copies of the tile, doubling what is there each time."""
+        start, done = self.pointer + offset, min(len(tile), length)
+        runtime.memcpyAsync(start, tile.ctypes.data, done, runtime.memcpyHostToDevice, self._stream.ptr)
+        while done < length:
+            count = min(done, length - done)
+            runtime.memcpyAsync(start + done, start, count, runtime.memcpyDeviceToDevice, self._stream.ptr)
+            done += count
+        self._stream.synchronize()
+
+    def read(self, into: Bytes, offset: int = 0) -> Bytes:
+        """Copy bytes to the host, once the stream's earlier work is done."""
+        source = self.pointer + offset
+        runtime.memcpyAsync(into.ctypes.data, source, len(into), runtime.memcpyDeviceToHost, self._stream.ptr)
+        self._stream.synchronize()
+        return into

@@ -1,0 +1,58 @@
+"""The calls that a rank makes of its worker."""
+
+from typing import Any
+
+from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
+from topodiag.transport.gpu.cuda import nccl, nccl_versions
+from topodiag.transport.gpu.device import Device
+from topodiag.transport.gpu.sendrecv import SendRecv
+from topodiag.transport.protocol import Load, Part
+
+
+class Engine:
+    """One GPU, and at most one communicator."""
+
+    _part: Part
+    _comm: Any
+    _pair: SendRecv
+
+    def __init__(self) -> None:
+        self._device = Device()
+
+    def describe(self) -> tuple[int, tuple[tuple[str, str], ...]]:
+        """Return the memory that a ring may take, and the libraries' versions."""
+        return self._device.ring_limit_bytes, nccl_versions()
+
+    def offer(self, part: Part) -> bytes | None:
+        """Return a new NCCL id, on the group's first rank."""
+        self._part = part
+        return bytes(nccl.get_unique_id()) if part.position == 0 else None
+
+    def connect(self, nccl_id: bytes) -> None:
+        """Make the group's communicator."""
+        part = self._part
+        self._comm = nccl.NcclCommunicator(len(part.members), nccl_id, part.position)
+        if part.op in (EXCHANGE, ONE_WAY):
+            self._pair = SendRecv(self._device, self._comm, part)
+
+    def stage(self, load: Load) -> None:
+        """Get a pair's load ready."""
+        self._pair.stage(load)
+
+    def transfer(self) -> float:
+        """Time the staged load."""
+        return self._pair.transfer()
+
+    def pad(self, willing: bool) -> bool:
+        """Queue padding if both ends are willing."""
+        return self._pair.pad(willing)
+
+    def verify(self) -> str | None:
+        """Describe the wrong bytes received, if there are any."""
+        return self._pair.verify()
+
+    def disconnect(self) -> None:
+        """Destroy the communicator."""
+        self._device.stream.synchronize()
+        vars(self).pop("_pair", None)  # NCCL waits for the communicator's graphs to go first
+        self._comm.destroy()

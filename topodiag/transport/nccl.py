@@ -1,0 +1,98 @@
+"""The `nccl` transport: the rank's side, which supervises a worker for each profile."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from topodiag.control.deadline import Deadline
+from topodiag.probe.profiles import nccl_settings, worker_profile
+from topodiag.probe.seat import Seat
+from topodiag.transport.protocol import Load, Part, Readiness, TransferError
+from topodiag.transport.worker import Worker
+
+_ENGINE = "topodiag.transport.gpu.engine:Engine"
+_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,ENV,NET", "NCCL_DEBUG_FILE": ""}
+
+
+class NcclTransport:
+    """A new communicator for each group. A worker that fails is killed, and replaced when next needed."""
+
+    _profile: str
+
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+        self._workers: dict[str, Worker] = {}
+        self._preambles: dict[str, str] = {}
+        """What each worker logged once and never will again, such as its list of NICs."""
+
+    def prepare(self, profile: str, deadline: Deadline) -> Readiness:
+        """Start the profile's worker afresh, and have it open the GPU."""
+        self._profile = profile
+        self._retire(profile)
+        chosen = worker_profile(self._seat, profile, os.environ)
+        self._workers[profile] = Worker(_ENGINE, {**chosen.environment, **_LOGGING}, chosen.cpus)
+        try:
+            ring_limit_bytes, versions = self._call("describe", deadline)
+        except TransferError:
+            self._retire(profile)
+            raise
+        overridden = tuple(
+            f"{name} (the site has {theirs})"
+            for name, (theirs, _) in chosen.overridden.items()
+            if theirs is not None and name.startswith("NCCL_")
+        )
+        settings = tuple(nccl_settings(chosen.environment).items())
+        return Readiness(ring_limit_bytes, versions, settings, overridden)
+
+    def offer(self, part: Part, deadline: Deadline) -> Any:
+        """Return the NCCL id, on the group's first rank."""
+        self._profile = part.profile
+        return self._call("offer", deadline, part)
+
+    def connect(self, offers: Sequence[Any], deadline: Deadline) -> None:
+        """Make the communicator."""
+        self._call("connect", deadline, offers[0])
+
+    def stage(self, load: Load, deadline: Deadline) -> None:
+        """Fill the send buffer and poison the receive buffer."""
+        self._call("stage", deadline, load)
+
+    def transfer(self, deadline: Deadline) -> float:
+        """Move the staged load; return the seconds that it took to arrive."""
+        return float(self._call("transfer", deadline))
+
+    def pad(self, stop: Callable[[], bool], timeout_s: float) -> None:
+        """Move further groups while both ends agree to."""
+        while self._call("pad", Deadline(timeout_s), not stop()):
+            pass
+
+    def verify(self, deadline: Deadline) -> str | None:
+        """Describe the wrong bytes received, if there are any."""
+        damage: str | None = self._call("verify", deadline)
+        return damage
+
+    def disconnect(self, broken: bool, deadline: Deadline) -> str | None:
+        """Destroy the communicator, or if `broken` the whole worker; return NCCL's log."""
+        profile = self._profile
+        preamble = self._preambles.get(profile, "")
+        if broken:
+            return preamble + self._retire(profile)
+        self._call("disconnect", deadline)
+        log = self._workers[profile].take_output()
+        if not preamble:
+            kept = (line for line in log.splitlines(True) if " via " not in line and " WARN " not in line)
+            self._preambles[profile] = "".join(kept)
+        return preamble + log
+
+    def close(self) -> None:
+        """End the workers."""
+        for profile in list(self._workers):
+            self._retire(profile)
+
+    def _call(self, method: str, deadline: Deadline, *args: Any) -> Any:
+        return self._workers[self._profile].call(method, deadline, *args)
+
+    def _retire(self, profile: str) -> str:
+        self._preambles.pop(profile, None)
+        worker = self._workers.pop(profile, None)
+        return worker.kill() if worker else ""

@@ -1,0 +1,89 @@
+"""A child process that a rank supervises and can kill, so that NCCL's settings and hangs stay inside it."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from topodiag.control.deadline import Deadline
+from topodiag.transport.protocol import TransferError, TransferTimeout
+
+_LOG_LIMIT_BYTES = 4 * 2**20
+_EXIT_S = 5.0
+
+
+class WorkerStopped(TransferError):
+    """The deadline passed because our own worker was not running."""
+
+
+class Worker:
+    """An object in a child process, whose methods are called with a deadline."""
+
+    def __init__(self, engine: str, environment: Mapping[str, str], cpus: Sequence[int] = ()) -> None:
+        """Start the process; `engine` is its class, as `module:name`."""
+        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        ours, theirs = socket.socketpair()
+        with theirs:
+            arguments = (engine, theirs.fileno(), os.getpid(), *cpus)
+            # -u unbuffers the C library's output too, which is where NCCL logs.
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "topodiag.transport.worker_main", *map(str, arguments)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._channel = Connection(ours.detach())
+
+    def call(self, method: str, deadline: Deadline, *args: Any) -> Any:
+        """Call a method, and return its result or raise its error."""
+        try:
+            self._channel.send((method, args))
+            while not self._channel.poll(0.05):
+                if deadline.passed():
+                    if self._is_stopped():
+                        raise WorkerStopped(f"its worker, process {self._process.pid}, was stopped")
+                    raise TransferTimeout(deadline)
+            result, error = self._channel.recv()
+        except (EOFError, OSError):
+            raise TransferError(f"its worker {self._fate()}") from None
+        if error is not None:
+            raise error
+        return result
+
+    def take_output(self) -> str:
+        """Return what the process has printed since the last call."""
+        self._output.seek(0)
+        text = self._output.read(_LOG_LIMIT_BYTES)
+        self._output.truncate(0)
+        return text.decode(errors="replace")
+
+    def kill(self) -> str:
+        """End the process, whatever it is doing; return its last output."""
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # one stuck in a driver cannot be reaped
+            self._process.wait(_EXIT_S)
+        self._channel.close()
+        with self._output:
+            return self.take_output()
+
+    def _is_stopped(self) -> bool:
+        with suppress(OSError):
+            return Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(") ")[2][0] in "Tt"
+        return False
+
+    def _fate(self) -> str:
+        try:
+            status = self._process.wait(1.0)
+        except subprocess.TimeoutExpired:
+            return "hung up"
+        return f"was killed ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
