@@ -1,0 +1,125 @@
+"""`topodiag plan`: print the rounds that a command would run."""
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from topodiag.cli.flags import add_json, add_pairing, add_topology, whole_number
+from topodiag.errors import Exit, InputError
+from topodiag.importers.topology import load_topology
+from topodiag.schedule.diagnose import diagnosis_rounds
+from topodiag.schedule.pairings import bisection_rounds
+from topodiag.schedule.rounds import EXCHANGE, Round
+from topodiag.terminal import printable
+from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.model import Endpoint
+
+MAX_RANKS = 1_048_576
+SHOWN_ROUNDS = 24
+SHOWN_PAIRS = 96
+"""Shared among the rounds shown."""
+WORDS = {tier.value: tier.word for tier in Crosses}
+PLACES = {
+    "node": "inside a node",
+    "leaf": "under one leaf",
+    "network": "over the network",
+    "spine": "across the spines",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the flags."""
+    parser.add_argument("planned", choices=("bisection", "diagnose"), help="the command to plan")
+    add_topology(parser)
+    parser.add_argument(
+        "--ranks", type=whole_number(1, MAX_RANKS), metavar="N", help="plan for N ranks, each on its own host"
+    )
+    add_pairing(parser)
+    parser.add_argument("--all", action="store_true", help="list every pair, however many there are")
+    add_json(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the plan."""
+    fabric = _fabric(args)
+    rounds = _rounds(fabric, args)
+    names: Sequence[str | int] = range(args.ranks) if args.ranks else fabric.topology.labels
+    if args.json:
+        print(json.dumps({"format": 1, "rounds": [_document(fabric, names, round_) for round_ in rounds]}))
+    else:
+        print(*map(printable, _lines(fabric, names, rounds, args)), sep="\n")
+    return Exit.PASS
+
+
+def _fabric(args: argparse.Namespace) -> Fabric:
+    if (args.topology is None) == (args.ranks is None):
+        raise InputError("a plan needs one description of the cluster", "give --topology FILE or --ranks N")
+    if args.topology:
+        return Fabric(load_topology(args.topology))
+    return Fabric(assume_wiring("ranks", [Endpoint(str(rank), "0") for rank in range(args.ranks)]))
+
+
+def _rounds(fabric: Fabric, args: argparse.Namespace) -> list[Round]:
+    if args.rounds is not None and args.pairing != "random":
+        raise InputError("--rounds counts random bisections", "add --pairing random, or leave it out")
+    if args.planned == "bisection":
+        return bisection_rounds(fabric, range(fabric.n_endpoints), args.pairing, args.seed, args.rounds)
+    if args.pairing != "auto":
+        raise InputError("diagnose chooses its own pairs", "leave out --pairing")
+    return diagnosis_rounds(fabric, range(fabric.n_endpoints), args.seed)
+
+
+def _crossings(fabric: Fabric, round_: Round) -> list[str]:
+    pairs = np.array(round_.groups, int).reshape(-1, 2)
+    return [WORDS[tier] for tier in fabric.crosses(pairs[:, 0], pairs[:, 1]).tolist()]
+
+
+def _document(fabric: Fabric, names: Sequence[str | int], round_: Round) -> dict[str, object]:
+    pairs = [(names[a], names[b]) for a, b in round_.groups]
+    return {"mode": round_.op, "role": round_.role, "pairs": pairs, "crosses": _crossings(fabric, round_)}
+
+
+def _lines(
+    fabric: Fabric, names: Sequence[str | int], rounds: list[Round], args: argparse.Namespace
+) -> Iterator[str]:
+    paired = {end for round_ in rounds for pair in round_.groups for end in pair}
+    then = ", then retests of any suspects" if rounds else ""
+    yield f"{args.planned}: {_count(len(rounds), 'round')}{then}; {len(paired):,} of {len(names):,} endpoints"
+    if alone := [str(name) for end, name in enumerate(names) if end not in paired]:
+        yield f"No partner for: {', '.join(alone[:8])}{' and more' if len(alone) > 8 else ''}"
+    shown = rounds if args.all else rounds[:SHOWN_ROUNDS]
+    most = len(names) if args.all else min(16, SHOWN_PAIRS // max(1, len(shown)))
+    for number, round_ in enumerate(shown):
+        yield ""
+        yield from _round_lines(number, round_, names, _crossings(fabric, round_), most)
+    if len(shown) < len(rounds) or any(len(round_.groups) > most for round_ in shown):
+        yield ""
+        rest = (
+            f"... and {_count(len(rounds) - len(shown), 'more round')}. " if len(shown) < len(rounds) else ""
+        )
+        yield f"{rest}--all or --json lists every pair."
+
+
+def _round_lines(
+    number: int, round_: Round, names: Sequence[str | int], crosses: list[str], most: int
+) -> Iterator[str]:
+    counts = ", ".join(
+        f"{_count(n, 'pair')} {PLACES.get(word, word)}" for word, n in Counter(crosses).items()
+    )
+    aside = " (not in the bisection figure)" if round_.role == "extra" else ""
+    yield f"Round {number}, {round_.op}: {counts}{aside}"
+    rows = [(str(names[a]), str(names[b])) for a, b in round_.groups[:most]]
+    width = max((len(name) for row in rows for name in row), default=0)
+    arrow = "<->" if round_.op == EXCHANGE else "->"
+    for (a, b), word in zip(rows, crosses, strict=False):
+        yield f"  {a:{width}} {arrow} {b:{width}}  {word}"
+    if len(crosses) > most:
+        yield f"  ... {len(crosses) - most:,} more"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

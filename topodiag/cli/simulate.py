@@ -1,0 +1,89 @@
+"""`topodiag simulate`: diagnose a modelled fabric with chosen faults."""
+
+import argparse
+import sys
+import time
+from dataclasses import replace
+from typing import get_args
+
+from topodiag.analysis.analyze import analyze
+from topodiag.cli.flags import add_json, add_out, add_topology, parsed_by, whole_number
+from topodiag.cli.verdict import conclude
+from topodiag.errors import InputError
+from topodiag.importers.topology import load_topology
+from topodiag.journal.writer import save_run
+from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.simulate.faults import KINDS, parse_fault
+from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.shapes import shape_for
+from topodiag.simulate.simulator import Simulator
+from topodiag.simulate.worlds import WORLDS
+from topodiag.terminal import printable
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.layout import Arrangement
+from topodiag.topology.model import Topology
+
+DEFAULT_GPUS = 1024
+MAX_GPUS = 262_144
+SHAPE_FLAGS = ("gpus", "rails", "layout", "oversubscription")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the flags."""
+    parser.epilog = "example: topodiag simulate --fault endpoint:gpu007/mlx5_3=50%,tx --fault uplinks=0.7"
+    parser.add_argument(
+        "--fault",
+        type=parsed_by(parse_fault),
+        action="append",
+        default=[],
+        metavar="KIND[:TARGET][=SHARE][,tx|rx]",
+        help=f"a fault to put in; may be repeated. KIND: {', '.join(KINDS)}. TARGET: the part's name "
+        "(default: one at random). SHARE: the bandwidth it has left, or dead, or down (default: 0.5)",
+    )
+    parser.add_argument(
+        "--routing",
+        choices=ROUTINGS,
+        help="ecmp hashes each connection, ecmp-pair each pair (default: the topology's, or adaptive)",
+    )
+    parser.add_argument(
+        "--world", choices=WORLDS, default="tight", help="how much healthy pairs differ (default: tight)"
+    )
+    parser.add_argument(
+        "--seed", type=whole_number(0, 2**63), default=0, help="chooses all that is random (default: 0)"
+    )
+    add_topology(parser)
+    add_json(parser)
+    add_out(parser, "write a run folder, for `topodiag report`")
+    shape = parser.add_argument_group("without --topology, a fat tree of 400G cables")
+    shape.add_argument("--gpus", type=whole_number(2, MAX_GPUS), metavar="N", help=f"default: {DEFAULT_GPUS}")
+    shape.add_argument("--rails", type=whole_number(1, 32), metavar="N", help="GPUs in a node (default: 8)")
+    shape.add_argument("--layout", choices=get_args(Arrangement), help="default: rail-optimized")
+    shape.add_argument(
+        "--oversubscription", type=whole_number(1, 32), metavar="N", help="hosts to an uplink (default: 1)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Simulate, analyse and print; the exit status is the verdict's."""
+    simulator = Simulator(Fabric(_topology(args)), args.fault, WORLDS[args.world], args.seed, args.routing)
+    simulated = simulate_diagnosis(simulator, seed=args.seed, time=time.time())
+    result = analyze(save_run(simulated, args.out) if args.out else simulated)
+    faults = "  ".join(map(str, simulator.faults)) or "none (add one with --fault)"
+    print(
+        f"Simulated: {simulator.routing} routing, {args.world} world, seed {args.seed}.",
+        f"Faults put in, and kept from the analysis: {printable(faults)}\n",
+        sep="\n",
+        file=sys.stderr if args.json else sys.stdout,
+    )
+    return conclude(result, args.json)
+
+
+def _topology(args: argparse.Namespace) -> Topology:
+    shape = {name: value for name in SHAPE_FLAGS if (value := getattr(args, name)) is not None}
+    if args.topology and shape:
+        raise InputError(f"--{next(iter(shape))} and --topology both describe the fabric", "give only one")
+    if args.topology:
+        topology = load_topology(args.topology)
+    else:
+        topology = shape_for(shape.pop("gpus", DEFAULT_GPUS), **shape).build()
+    return replace(topology, routing=args.routing.removesuffix("-pair")) if args.routing else topology
