@@ -1,0 +1,1 @@
+"""How often `diagnose` names the right part, on modelled fabrics."""

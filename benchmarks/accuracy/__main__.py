@@ -1,0 +1,80 @@
+"""Print recall and precision over seeded, simulated fabrics: python -m benchmarks.accuracy."""
+
+import argparse
+import time
+from itertools import count, islice
+
+from benchmarks.accuracy.cases import DEPTHS, SCENARIOS, Case, draw_case
+from benchmarks.accuracy.fabrics import FAMILIES
+from benchmarks.accuracy.tables import Tables
+from benchmarks.accuracy.trial import METHODS, Trial, run_trial
+from topodiag.simulate.routing import ROUTINGS
+
+SLICES = {"world": DEPTHS, "scenario": SCENARIOS, "family": FAMILIES, "routing": ROUTINGS}
+
+
+def main() -> None:
+    """Run the benchmark, a slice of it, or one seed."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
+    parser.add_argument("--fabrics", type=int, default=2000, help="how many to run (default: 2000)")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    for name, choices in SLICES.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=choices, help="run only these")
+    parser.add_argument("--quick", action="store_true", help="leave out the CSV and the two usual rules")
+    parser.add_argument("--flaws", action="store_true", help="list each miss and false finding")
+    parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="show these cases in full")
+    args = parser.parse_args()
+    if args.replay:
+        for seed in args.replay:
+            replay(run_trial(draw_case(seed)))
+        return
+    drawn = map(draw_case, islice(count(args.first), 10_000 + 1000 * args.fabrics))
+    cases = (
+        c for c in drawn if all(getattr(c, name) in (getattr(args, name) or SLICES[name]) for name in SLICES)
+    )
+    tables = Tables()
+    for case in islice(cases, args.fabrics):
+        trial = run_trial(case, METHODS[:1] if args.quick else METHODS)
+        tables.add(trial)
+        for method in trial.results if args.flaws else ():
+            if flaws := trial.flaws(method):
+                print(f"{method:8} {describe(case)}: {len(flaws)}: {'; '.join(flaws[:3])}", flush=True)
+    print(f"\nSimulated: {len(tables.retests):,} fabrics in {time.process_time():.0f} s of CPU time.\n")
+    print(*filter(None, tables.render()), sep="\n")
+
+
+def describe(case: Case) -> str:
+    """Say in one line what a case is."""
+    site, _ = case.drawn
+    shape = site.shape
+    return (
+        f"seed {case.seed} {case.world} {case.scenario} {case.family} {shape.nodes}x{shape.rails} "
+        f"{shape.layout}/{shape.nodes_per_leaf} {case.routing}{'?' * (site.described.routing == 'unknown')}"
+    )
+
+
+def replay(trial: Trial) -> None:
+    """Print a case, its faults and all that was concluded."""
+    site, _ = trial.case.drawn
+    print(
+        describe(trial.case),
+        site.shape,
+        f"{len(site.launched)} launched; rounds: {dict(trial.rounds)}",
+        sep="\n",
+    )
+    for truth in trial.truths:
+        print(f"  put in: {truth.fault} [{truth.standing}]")
+    for method, result in trial.results.items():
+        print(f"{method}: {result.verdict}", *result.incomplete, *trial.flaws(method), sep="\n  ! ")
+        for f in result.findings:
+            print(
+                f"  {f.severity} {f.id} {f.direction} {f.ratio or 0:.2f}: {f.summary}",
+                *f.evidence,
+                *f.candidates,
+                sep="\n      ",
+            )
+    print()
+
+
+if __name__ == "__main__":
+    main()
