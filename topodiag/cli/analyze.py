@@ -1,0 +1,39 @@
+"""`topodiag analyze`: the verdict for measurements that were made earlier, by us or by another tool."""
+
+import argparse
+from pathlib import Path
+
+from topodiag.analysis.analyze import analyze
+from topodiag.cli.flags import add_json, add_out, add_topology
+from topodiag.cli.verdict import conclude
+from topodiag.importers.measurements import load_run
+from topodiag.importers.topology import load_topology
+from topodiag.journal.writer import save_run
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        type=Path,
+        metavar="INPUT",
+        help="a run folder; or files or folders of round,src,dst,GB/s CSV, or of nccl-tests text or JSON",
+    )
+    add_topology(parser)
+    add_json(parser)
+    add_out(parser, "also save the measurements as a run folder, for `report` and `compare`")
+    parser.add_argument(
+        "--require-all",
+        action="store_true",
+        help="call the run incomplete unless it covers the whole topology",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the verdict and return its exit status."""
+    topology = load_topology(args.topology) if args.topology else None
+    measurements = load_run(args.inputs, topology, args.require_all)
+    if args.out:
+        measurements = save_run(measurements, args.out)
+    return conclude(analyze(measurements), args.json)

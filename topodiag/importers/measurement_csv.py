@@ -1,0 +1,177 @@
+"""Read `round,src,dst,GB/s`, the form in which any tool's measurements can be handed over."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from topodiag.csvfile import Table, find_table, parse_number
+from topodiag.errors import InputError
+from topodiag.hostrange import match_hosts, natural_key
+from topodiag.importers.host_view import UNNAMED, host_view
+from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, Status
+from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
+from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.model import Endpoint, Topology
+
+HEADER = "round,src,dst,GB/s"
+_MOST_GBYTES_PER_S = 100_000
+_COLUMNS = {
+    "round": ("round",),
+    "src": ("src", "source", "sender", "from"),
+    "dst": ("dst", "dest", "destination", "receiver", "to"),
+    "GB/s": ("gbs", "gbytespers", "gbytess", "bandwidthgbs"),
+}
+
+_Round = dict[tuple[str, str], float]
+_Place = tuple[Table, int]
+
+
+@dataclass
+class _Samples:
+    rounds: list[_Round] = field(default_factory=list)
+    first_use: dict[str, _Place] = field(default_factory=dict)
+    """By endpoint's name, for errors."""
+
+
+def find_measurements(text: str, file: Path) -> Table | None:
+    """Return a file's table of measurements, if it has the header of one."""
+    return find_table(text, file, _COLUMNS, _COLUMNS)
+
+
+def explain_header(text: str, file: Path) -> InputError | None:
+    """Return what is wrong with a header that is nearly that of a measurement CSV."""
+    table = find_table(text, file, _COLUMNS, ("src", "dst"))
+    if table is None:
+        return None
+    lacking = " or ".join(repr(name) for name in _COLUMNS if name not in table.places)
+    remedy = f"write {HEADER}, with bandwidth in 10⁹ bytes a second"
+    return InputError(f"the header has no column {lacking}", remedy, file, table.header_line)
+
+
+def csv_run(tables: Sequence[Table], topology: Topology | None) -> Run:
+    """Return the run that some tables make together. Each file's rounds are its own."""
+    samples = _Samples()
+    for table in tables:
+        _read(table, samples)
+    hosts_only = not any("/" in name for name in samples.first_use)
+    if hosts_only:
+        view, index = host_view(samples.first_use, topology)
+    elif topology:
+        view, index = topology, _find_endpoints(samples.first_use, topology)
+    else:
+        view, index = _assume_endpoints(samples.first_use)
+    # A host's name says neither which of its NICs made a figure, nor how many.
+    exact = not hosts_only or view is topology
+    launched = tuple(sorted(set(index.values())))
+    launch = Launch(0.0, "analyze", "csv", launched, rails_chosen=exact, held_to_line_rate=exact)
+    rounds = [_pair_round(number, flows, index) for number, flows in enumerate(samples.rounds)]
+    records: list[Record] = [launch, *rounds, End(0.0)]
+    return Run(view, lambda: records)
+
+
+def _read(table: Table, samples: _Samples) -> None:
+    heading = table.headings[table.places["GB/s"]]
+    if "Gb/s" in heading:
+        remedy = "write GB/s, after dividing the figures by 8 if they are bits"
+        raise InputError(f"the heading {heading!r} says gigabits", remedy, table.file, table.header_line)
+    rounds: dict[str, _Round] = {}
+    line = table.header_line
+    for line, row in table.rows():
+        try:
+            pair, rate = _flow(row)
+            if rounds.setdefault(row["round"].casefold(), {}).setdefault(pair, rate) != rate:
+                problem = f"round {row['round']} already has another figure for {pair[0]} to {pair[1]}"
+                raise InputError(problem, "give a repeat a round of its own")
+        except InputError as error:
+            raise error.at(table.file, line) from None
+        for name in pair:
+            samples.first_use.setdefault(name, (table, line))
+    if not rounds:
+        raise InputError(
+            "there are no rows under the header", "add a row for each direction", table.file, line
+        )
+    _refuse_cut_figure(table, line, row["GB/s"], rounds)
+    samples.rounds += [rounds[name] for name in sorted(rounds, key=natural_key)]
+
+
+def _flow(row: Mapping[str, str]) -> tuple[tuple[str, str], float]:
+    for name, cell in row.items():
+        if not cell:
+            remedy = "write 0 if it never finished" if name == "GB/s" else "fill it in on every row"
+            raise InputError(f"the row has no {name}, or the file is cut short", remedy)
+    rate = parse_number(row["GB/s"])
+    if not 0 <= rate <= _MOST_GBYTES_PER_S:
+        raise InputError(f"{row['GB/s']} is no bandwidth in GB/s", "write 0 if the transfer never finished")
+    if row["src"].casefold() == row["dst"].casefold():
+        raise InputError(f"{row['src']} sends to itself", "leave out such rows: they cross no link")
+    return (row["src"], row["dst"]), rate
+
+
+def _refuse_cut_figure(table: Table, line: int, last: str, rounds: Mapping[str, _Round]) -> None:
+    """Refuse a file that may end inside its last figure: 48.2 cut to 4 would accuse a sound link."""
+    if last.isdecimal() and table.text.endswith(last):
+        rates = [rate for flows in rounds.values() for rate in flows.values()]
+        if 0 < float(last) < median(rates) / 5 and 2 * sum(rate % 1 > 0 for rate in rates) > len(rates):
+            remedy = "if the figure is whole, end the line with a newline"
+            raise InputError(f"the file seems cut short inside the figure {last}", remedy, table.file, line)
+
+
+def _split(name: str, place: _Place) -> tuple[str, str]:
+    node, slash, rail = (part.strip() for part in name.partition("/"))
+    if not (node and rail):
+        problem = f"{name!r} {'is not' if slash else 'names only a host, while other rows name'} node/rail"
+        raise InputError(problem, "write an endpoint such as gpu007/mlx5_3", place[0].file, place[1])
+    return node, rail
+
+
+def _assume_endpoints(names: Mapping[str, _Place]) -> tuple[Topology, dict[str, int]]:
+    """Make endpoints of the names, which may differ in letter case from row to row."""
+    nodes: dict[str, str] = {}
+    rails: dict[str, str] = {}
+    meant = {}
+    for name, place in names.items():
+        node, rail = _split(name, place)
+        meant[name] = Endpoint(
+            nodes.setdefault(node.casefold(), node), rails.setdefault(rail.casefold(), rail)
+        )
+    ordered = sorted(set(meant.values()), key=lambda e: (natural_key(e.node), natural_key(e.rail)))
+    topology = assume_wiring(UNNAMED, ordered)
+    return topology, {name: topology.index[endpoint.label] for name, endpoint in meant.items()}
+
+
+def _find_endpoints(names: Mapping[str, _Place], topology: Topology) -> dict[str, int]:
+    """Find each name by its rail, in any letter case, or by one of its NICs."""
+    known: dict[tuple[str, str], int] = {}
+    for i, endpoint in enumerate(topology.endpoints):
+        for nic in endpoint.nics:
+            known.setdefault((endpoint.node, nic.casefold()), i)
+        known[endpoint.node, endpoint.rail.casefold()] = i
+    parts = {name: _split(name, place) for name, place in names.items()}
+    nodes = match_hosts({node for node, _ in parts.values()}, (node.name for node in topology.nodes))
+    index = {}
+    for name, (host, rail) in parts.items():
+        found = topology.index.get(name, known.get((nodes.get(host, ""), rail.casefold())))
+        if found is None:
+            lacks = f"has no rail {rail!r} on {host}" if host in nodes else f"lacks the node {host!r}"
+            table, line = names[name]
+            remedy = "correct the name, or add it to the topology"
+            raise InputError(f"the topology {topology.name!r} {lacks}", remedy, table.file, line)
+        index[name] = found
+    return index
+
+
+def _pair_round(number: int, flows: _Round, index: Mapping[str, int]) -> PairRound:
+    # Sorted, so that the order of a file's rows changes nothing.
+    rows = sorted((index[src], index[dst], rate) for (src, dst), rate in flows.items())
+    src, dst, rates = zip(*rows, strict=True)
+    pairs = set(zip(src, dst, strict=True))
+    # A row taken for one-way would put the blame on a direction, so any exchange makes the round one.
+    op = EXCHANGE if any((b, a) in pairs for a, b in pairs) else ONE_WAY
+    rate = np.array(rates, float)
+    status = np.where(rate > 0, Status.OK, Status.TIMED_OUT).astype(np.uint8)
+    return PairRound(
+        Key(round=number), 0.0, op, "imported", np.array(src, np.int32), np.array(dst, np.int32), rate, status
+    )

@@ -1,0 +1,130 @@
+"""Load measurements from wherever they came: a run folder, CSV files, or the output of nccl-tests."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from topodiag.csvfile import Table
+from topodiag.errors import InputError
+from topodiag.hostrange import abridge, natural_key
+from topodiag.importers.measurement_csv import HEADER, csv_run, explain_header, find_measurements
+from topodiag.importers.nccl_tests.files import settle
+from topodiag.importers.nccl_tests.json_report import is_json_report, read_json_trials
+from topodiag.importers.nccl_tests.records import trials_run
+from topodiag.importers.nccl_tests.text import read_trials
+from topodiag.importers.nccl_tests.trial import Trial
+from topodiag.journal.codec import JOURNAL_FILE
+from topodiag.journal.notice import Notice
+from topodiag.journal.reader import is_run_folder, open_run
+from topodiag.journal.records import Launch, Notices, Record, Run
+from topodiag.textfile import read_text
+from topodiag.topology.model import Topology
+
+MAX_FILES = 200_000
+_NO_LOG = re.compile(r"\.(png|jpe?g|svg|pdf|html|xlsx?|md|py|sh|sbatch)$", re.IGNORECASE)
+_WHAT_WE_READ = f"give a run folder, a CSV with the header {HEADER}, or the output of nccl-tests"
+
+
+@dataclass
+class _Found:
+    tables: list[Table] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    others: list[Path] = field(default_factory=list)
+    """A folder's files that hold no measurements."""
+    unread: list[Notice] = field(default_factory=list)
+
+
+def load_run(paths: Sequence[Path], topology: Topology | None = None, require_all: bool = False) -> Run:
+    """Return the run in one run folder, or the one that CSV files or nccl-tests logs make together."""
+    paths = [path.parent if path.name == JOURNAL_FILE else path for path in paths]
+    stored = [path for path in paths if is_run_folder(path)]
+    if stored and len(paths) > 1:
+        raise InputError(
+            "a run folder is analysed alone", "to compare two, use `topodiag compare`", stored[0]
+        )
+    run = _rewired(open_run(stored[0]), topology) if stored else _import(paths, topology, require_all)
+    if not require_all:
+        return run
+    return replace(
+        run,
+        records=lambda: (replace(r, require_all=True) if isinstance(r, Launch) else r for r in run.records()),
+    )
+
+
+def _rewired(run: Run, topology: Topology | None) -> Run:
+    """Judge a run by other wiring, speeds or marks. Its samples name endpoints by their place."""
+    if topology and topology.labels != run.topology.labels:
+        problem = f"the topology {topology.name!r} does not have the run's endpoints in the run's order"
+        raise InputError(problem, "leave out --topology, or edit a copy of the run's own", run.folder)
+    return replace(run, topology=topology or run.topology)
+
+
+def _import(paths: Sequence[Path], topology: Topology | None, require_all: bool) -> Run:
+    found = _read_all(paths)
+    if found.tables and any(trial.rows for trial in found.trials):
+        problem = f"a CSV cannot be judged together with nccl-tests output ({found.trials[0].file})"
+        raise InputError(problem, "analyse each by itself", found.tables[0].file)
+    if found.tables:
+        run = csv_run(found.tables, topology)
+        launch, *rest = run.records()
+        records: list[Record] = [launch, Notices(0.0, (*found.unread, *_passed_over(found.others))), *rest]
+        return replace(run, records=lambda: records)
+    if not found.trials:
+        problem = found.unread[0].message if found.unread else "holds no measurements"
+        raise InputError(problem, _WHAT_WE_READ, None if found.unread else paths[0])
+    trials, others, notices = settle(found.trials, found.others)
+    return trials_run(trials, topology, [*found.unread, *notices, *_passed_over(others)], require_all)
+
+
+def _read_all(paths: Sequence[Path]) -> _Found:
+    found = _Found()
+    files = {file.resolve(): (file, file is path) for path in paths for file in _files(path)}
+    for file, named in files.values():
+        try:
+            if not _read(file, found):
+                found.others.append(file)
+        except InputError as error:
+            if named:
+                raise
+            # One bad file should not cost the verdict on the rest, but nor may it pass unseen.
+            found.unread.append(Notice("incomplete", "unread", "", str(error)))
+    if found.others and not (found.tables or found.trials or any(path.is_dir() for path in paths)):
+        raise InputError("holds no measurements", _WHAT_WE_READ, found.others[0])
+    return found
+
+
+def _files(path: Path) -> Iterator[Path]:
+    """Yield a file, or the files under a folder in natural order, without hidden ones and run folders."""
+    if not path.is_dir():
+        yield path
+        return
+    folders, count = [path], 0
+    for folder in folders:
+        for entry in sorted(folder.iterdir(), key=lambda entry: natural_key(entry.name)):
+            if (count := count + 1) > MAX_FILES:
+                raise InputError(f"holds more than {MAX_FILES:,} files", "give a smaller folder", path)
+            if entry.name.startswith("."):
+                continue
+            if entry.is_file() and not _NO_LOG.search(entry.name):
+                yield entry
+            elif entry.is_dir() and not entry.is_symlink() and not is_run_folder(entry):
+                folders.append(entry)
+
+
+def _read(file: Path, found: _Found) -> bool:
+    """Add what a file holds, and tell whether it held anything."""
+    text = read_text(file)
+    if table := find_measurements(text, file):
+        found.tables.append(table)
+        return True
+    trials = read_json_trials(text, file) if is_json_report(text) else read_trials(text, file)
+    if not trials and (error := explain_header(text, file)):
+        raise error
+    found.trials += trials
+    return bool(trials)
+
+
+def _passed_over(files: Sequence[Path]) -> list[Notice]:
+    names = abridge(file.name for file in files)
+    return [Notice("note", "other files", "", f"no measurements were found in {names}")] if files else []

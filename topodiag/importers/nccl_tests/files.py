@@ -1,0 +1,77 @@
+"""Read a set of logs together: what one file leaves out, another or its own name may say."""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import combinations
+from pathlib import Path
+
+from topodiag.errors import InputError
+from topodiag.importers.nccl_tests.trial import Trial
+from topodiag.journal.notice import Notice
+
+_WORD = re.compile(r"[^\W_]+")
+
+
+def settle(trials: Sequence[Trial], others: Sequence[Path]) -> tuple[list[Trial], list[Path], list[Notice]]:
+    """Return the runs, each once and with its hosts; the files that are no logs; and what is missing."""
+    trials = _without_copies(trials)
+    for trial in trials:
+        trial.hosts = trial.hosts or _logged_hosts(trial)
+    hosts = {host for trial in trials for host in trial.hosts}
+    met = {frozenset(trial.hosts) for trial in trials}
+    for trial in trials:
+        if not trial.hosts and len(named := _named_hosts(trial.file, hosts)) == 2:
+            trial.hosts = named if trial.died else []
+    if not any(trial.hosts or trial.nccl_logs for trial in trials):
+        trial = trials[0]
+        problem = "the run names no hosts: " + (
+            trial.error or "the file lacks the lines under `Using devices`"
+        )
+        raise InputError(problem, "give the whole output of a run that started", trial.file, trial.line)
+    rest, notices = [], []
+    for file in others:
+        named = _named_hosts(file, hosts)
+        if len(named) == 2 and frozenset(named) not in met:
+            message = f"{file.name} holds no run, so {named[0]} and {named[1]} were not measured together"
+            notices.append(Notice("incomplete", "no run", "", message, "run that pair again"))
+        else:
+            rest.append(file)
+    if not any(trial.rows or trial.died or trial.finished for trial in trials):
+        message = "there are NCCL's own lines but no results, so only the path was checked"
+        notices.append(Notice("incomplete", "no results", "", message, "give the output of nccl-tests too"))
+    return trials, rest, notices
+
+
+def _without_copies(trials: Sequence[Trial]) -> list[Trial]:
+    """Drop a run's JSON where its text is there too, as a copy would pass for a second opinion."""
+
+    def identity(trial: Trial) -> object:
+        return frozenset(trial.hosts), frozenset(trial.pids), trial.operation()
+
+    printed = {identity(trial) for trial in trials if trial.line}
+    return [trial for trial in trials if trial.line or identity(trial) not in printed]
+
+
+def _logged_hosts(trial: Trial) -> list[str]:
+    """Return each rank's host from NCCL's lines, for a run whose list of devices is lost."""
+    if not (trial.rows or trial.died):
+        return []
+    host_of = {
+        connection.src if connection.direction == "send" else connection.dst: log.host
+        for log in trial.nccl_logs
+        for connection in log.connections
+        if log.host
+    }
+    peers = {connection.peer for log in trial.nccl_logs for connection in log.connections}
+    return [host for _, host in sorted(host_of.items())] if peers <= host_of.keys() else []
+
+
+def _named_hosts(file: Path, hosts: Collection[str]) -> list[str]:
+    """Return the hosts that stand as whole words in a file's name."""
+    words = list(_WORD.finditer(file.name))
+    spans = [(word.start(), word.end()) for word in words]
+    spans += [(first.start(), last.end()) for first, last in combinations(words, 2)]
+    found = [(start, end) for start, end in sorted(spans) if file.name[start:end] in hosts]
+    # `gpu-1` inside `gpu-1-2` is not another host.
+    outer = [s for s in found if not any(o != s and o[0] <= s[0] and s[1] <= o[1] for o in found)]
+    return list(dict.fromkeys(file.name[start:end] for start, end in outer))

@@ -1,0 +1,141 @@
+"""Turn runs on two hosts into rounds of one pair, in a step for each kind of run that can be compared."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from topodiag.importers.nccl_tests.trial import Row, Trial
+from topodiag.journal.records import Key, PairRound, Status
+from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, SITE
+from topodiag.units import format_size
+
+SMALLEST_JUDGED_BYTES = 2**20
+"""Under this a run times latency, and a link at half rate reads much like a sound one."""
+_PLATEAU_BYTES = 2**30
+"""From here on, bandwidth no longer grows with size."""
+_SATURATING_BYTES = 2**27
+_SATURATING_US = 5000.0
+
+_FROM_ROOT = ("broadcast", "scatter")
+_TO_ROOT = ("reduce", "gather")
+# Both are made of sends and receives, and between two ranks they move the same bytes.
+_POINT_TO_POINT = ("sendrecv", "all_to_all")
+
+
+class Kind(NamedTuple):
+    """What two runs must share for their figures to be compared."""
+
+    operation: str
+    gpus: tuple[int, ...]
+    groups: int
+    size_bytes: int
+    sockets: bool
+
+    def __str__(self) -> str:
+        size = format_size(self.size_bytes) + (" or more" if self.size_bytes == _PLATEAU_BYTES else "")
+        gpus = "+".join(map(str, self.gpus))
+        return f"{self.operation} on {gpus} GPUs at {size}{' over sockets' if self.sockets else ''}"
+
+
+def is_pair(trial: Trial) -> bool:
+    """Tell whether a run says anything about the path between just two hosts."""
+    if len(set(trial.hosts)) != 2:
+        return False
+    return trial.died or (trial.finished and _largest(trial) >= SMALLEST_JUDGED_BYTES)
+
+
+def sort_by_kind(trials: Sequence[Trial]) -> dict[Kind | None, list[Trial]]:
+    """Group like runs. Those that died need no comparing, and join the largest group."""
+    kinds: dict[Kind | None, list[Trial]] = {}
+    for trial in trials:
+        if not trial.died:
+            kinds.setdefault(_kind(trial), []).append(trial)
+    if dead := [trial for trial in trials if trial.died]:
+        kinds.setdefault(max(kinds, key=lambda kind: len(kinds[kind]), default=None), []).extend(dead)
+    return kinds
+
+
+def pair_rounds(step: int, trials: Sequence[Trial], endpoint_of: Mapping[str, int]) -> Iterator[PairRound]:
+    """Yield a round for each run: logs do not say which ran together, so each is taken to have run alone."""
+    rows = [row for trial in trials if not trial.died for row in trial.largest_rows()]
+    saturating = not rows or (
+        rows[0].size_bytes >= _SATURATING_BYTES
+        or median(row.timings[0].time_us for row in rows) >= _SATURATING_US
+    )
+    for number, trial in enumerate(trials):
+        op, flows = _flows(trial)
+        src, dst = np.array([[endpoint_of[a], endpoint_of[b]] for a, b in flows], np.int32).T
+        status = Status.OK if not trial.died else Status.FAILED if trial.error else Status.TIMED_OUT
+        *curve, (size_bytes, rate) = [(None, 0.0)] if trial.died else _sweep(trial)
+        yield PairRound(
+            Key(step=step, round=number),
+            0.0,
+            op,
+            "imported",
+            src,
+            dst,
+            np.full(len(src), rate),
+            np.full(len(src), status, np.uint8),
+            SITE,
+            size_bytes,
+            saturating,
+            tuple((size, np.full(len(src), figure)) for size, figure in curve if size),
+            details=dict.fromkeys(range(len(src)), how_it_died(trial)) if trial.died else {},
+        )
+
+
+def how_it_died(trial: Trial) -> str:
+    """Say where a run stopped, and what it said."""
+    when = f"after {format_size(_largest(trial))}" if trial.largest_rows() else "before its first result"
+    why = trial.error or "no error is shown, so it hung or was killed, or the file is cut short"
+    return f"{trial.place}: {trial.program or 'the run'} stopped {when}: {why}"
+
+
+def _largest(trial: Trial) -> int:
+    return max((row.size_bytes for row in trial.largest_rows()), default=0)
+
+
+def _kind(trial: Trial) -> Kind:
+    gpus = tuple(sorted(Counter(trial.hosts).values()))
+    operation = trial.operation()
+    if operation in _POINT_TO_POINT and gpus == (1, 1):
+        operation = " or ".join(_POINT_TO_POINT)
+    size_bytes = min(2 ** round(math.log2(_largest(trial))), _PLATEAU_BYTES)
+    sockets = any("Socket" in (log.network, *(c.network for c in log.connections)) for log in trial.nccl_logs)
+    return Kind(operation, gpus, len(trial.groups), size_bytes, sockets)
+
+
+def _flows(trial: Trial) -> tuple[str, list[tuple[str, str]]]:
+    a, b = dict.fromkeys(trial.hosts)
+    operation = trial.operation()
+    roots = {row.root for row in trial.largest_rows()}
+    root = roots.pop() if len(roots) == 1 else None
+    if operation not in _FROM_ROOT + _TO_ROOT or root is None or not 0 <= root < len(trial.hosts):
+        return EXCHANGE, [(a, b), (b, a)]
+    return ONE_WAY, [(a, b) if (trial.hosts[root] == a) == (operation in _FROM_ROOT) else (b, a)]
+
+
+def _sweep(trial: Trial) -> list[tuple[int, float]]:
+    """Return the bus bandwidth at each size, smallest first."""
+    operation = trial.operation()
+    by_size: dict[int, list[float]] = {}
+    for row in trial.rows:
+        if row.timings:
+            by_size.setdefault(row.size_bytes, []).append(_bus_bandwidth(row, operation))
+    return [(size, median(by_size[size])) for size in sorted(by_size)]
+
+
+def _bus_bandwidth(row: Row, operation: str) -> float:
+    # Out of place, all-to-all also copies each rank's own share, which costs a tenth on a fast link.
+    timing = row.timings[-1 if operation == "all_to_all" else 0]
+    if timing.busbw < 1 and timing.time_us > 0:
+        # Two decimals are too few for a slow link. Between two ranks the bus factor is 1 or a half.
+        halved = operation in ("all_to_all", "all_gather", "reduce_scatter", "scatter", "gather")
+        exact = row.size_bytes / timing.time_us / 1000 * (0.5 if halved else 1)
+        if abs(exact - timing.busbw) <= 0.005:
+            return exact
+    return timing.busbw
