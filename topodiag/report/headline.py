@@ -3,6 +3,7 @@
 from dataclasses import astuple
 
 from topodiag.analysis.result import Finding, Result
+from topodiag.arrays import Bools
 from topodiag.report.figures import count, figure, known, moment, percent, some
 from topodiag.report.view import View
 from topodiag.topology.model import Marks
@@ -16,15 +17,15 @@ def is_inspection(result: Result) -> bool:
     return not len(result.flows.src) and any(word in result.launch.command for word in ("audit", "preflight"))
 
 
-def endpoints_covered(result: Result) -> int:
-    """Return the N of `N of M endpoints`."""
-    return int((result.coverage.launched if is_inspection(result) else result.coverage.measured).sum())
+def covered(result: Result) -> Bools:
+    """Return whether each endpoint counts towards the N of `N of M endpoints`."""
+    return result.coverage.launched if is_inspection(result) else result.coverage.measured
 
 
 def endpoints_phrase(result: Result) -> str:
     """Return `N of M endpoints`, with what was done to them."""
     done = "checked" if is_inspection(result) else "simulated" if result.launch.simulated else "measured"
-    return f"{endpoints_covered(result)} of {len(result.topology.endpoints)} endpoints {done}"
+    return f"{covered(result).sum()} of {len(result.topology.endpoints)} endpoints {done}"
 
 
 def findings_phrase(result: Result) -> str:
@@ -37,6 +38,11 @@ def findings_phrase(result: Result) -> str:
 def verdict_line(result: Result) -> str:
     """Return the verdict in one line."""
     return f"{result.verdict.upper()}: {endpoints_phrase(result)}, {findings_phrase(result)}"
+
+
+def title(view: View) -> str:
+    """Return the report's title, with the cluster's name."""
+    return f"{view.title or 'Network report'}: {view.result.topology.name}"
 
 
 def run_line(result: Result) -> str:
@@ -93,7 +99,7 @@ def cautions(view: View) -> list[str]:
             f"Filtered: showing {len(view.findings)} of {count(len(result.findings), 'finding')} and"
             f" {view.shown.sum()} of {len(view.shown)} endpoints. The verdict is that of the whole run."
         )
-    if view.redacted:
+    if view.redaction_key is not None:
         lines.append("Redacted: host and switch names, addresses and GUIDs are replaced.")
     return lines
 

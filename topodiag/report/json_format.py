@@ -12,7 +12,7 @@ from topodiag.analysis.repair import drain_commands, exclude_list, retest_comman
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Status
-from topodiag.report.headline import endpoints_covered, verdict_line
+from topodiag.report.headline import covered, verdict_line
 from topodiag.report.view import STATUS_WORDS, View
 from topodiag.topology.fabric import Crosses
 
@@ -35,10 +35,10 @@ def to_document(result: Result) -> Document:
         "transport": launch.transport,
         "simulated": launch.simulated,
         "topology": result.topology.name,
-        "time": launch.time,
+        "time": launch.time or None,
         "run": str(result.folder) if result.folder else None,
         "endpoints": {
-            "covered": endpoints_covered(result),
+            "covered": covered(result).sum(),
             "measured": result.coverage.measured.sum(),
             "launched": result.coverage.launched.sum(),
             "total": len(result.topology.endpoints),
@@ -74,7 +74,7 @@ def render_json(view: View) -> str:
     document = to_document(view.result)
     if view.original:
         document["original"] = asdict(view.original)
-    if view.redacted:
+    if view.redaction_key is not None:
         document["redacted"] = True
     return json.dumps(document, allow_nan=False) + "\n"
 

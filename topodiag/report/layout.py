@@ -1,12 +1,12 @@
 """What a report says, before a format decides how it looks. All text here is unescaped."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows of text. `align` has an `l` or an `r` for each column."""
+    """Rows of text. `align` has a letter for each column: `l`eft, `r`ight, or `c` for a command."""
 
     caption: str
     headers: Sequence[str]
@@ -14,6 +14,8 @@ class Table:
     rows: Sequence[Sequence[str]]
     omitted: int = 0
     """Rows left out to keep it readable."""
+    alarming: Collection[int] = ()
+    """The rows to draw the eye to."""
 
 
 @dataclass(frozen=True)

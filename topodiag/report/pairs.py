@@ -42,7 +42,8 @@ def pairs_section(view: View) -> Section:
     routes = Routes(view.fabric)
     headers = ("round", "A", "B", "A to B", "B to A", "expected", "share", "status", "crosses")
     cells = [_cells(view, routes, row, pair) for row in chosen]
-    return Section("Pairs", tables=[Table(caption, headers, "rllrrrrll", cells)])
+    alarming = {i for i, row in enumerate(cells) if not row[headers.index("status")].startswith("ok")}
+    return Section("Pairs", tables=[Table(caption, headers, "rllrrrrll", cells, alarming=alarming)])
 
 
 def _first_of_each_round(view: View, rows: Ints, pair: Ints) -> list[int]:

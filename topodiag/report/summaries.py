@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
 from topodiag.analysis.result import LinkStatus
 from topodiag.report.figures import UNKNOWN, count, figure, moment, name_range, percent, some
-from topodiag.report.headline import is_inspection
+from topodiag.report.headline import cautions, is_inspection, verdict_line
 from topodiag.report.layout import Section, Table, first_rows
 from topodiag.report.view import View
 from topodiag.units import format_size
@@ -31,7 +31,9 @@ def groups_section(view: View) -> Section:
     caption = f"Endpoints of each {grouping}, in GB/s"
     if grouping == "rail" and not view.result.launch.rails_chosen:
         caption += " (this transport chooses its own NIC, so a rail here is only a rank's place)"
-    return Section(title, tables=[Table(caption, headers, "lrrrrrrr", rows, len(groups) - len(rows))])
+    alarming = {i for i, (_, members) in enumerate(groups) if parts.status[members].max() == LinkStatus.WEAK}
+    table = Table(caption, headers, "lrrrrrrr", rows, len(groups) - len(rows), alarming)
+    return Section(title, tables=[table])
 
 
 def _group_cells(view: View, endpoints: list[int]) -> list[str]:
@@ -141,3 +143,10 @@ def _setting(value: object) -> str:
     if value is None:
         return UNKNOWN
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def signoff_section(view: View) -> Section:
+    """Leave room for signatures under the verdict."""
+    rows = [(role, "", "", "") for role in ("Tested by", "Accepted by")]
+    lines = [*cautions(view), f"{verdict_line(view.result)}."]
+    return Section("Sign-off", lines, [Table("", ("role", "name", "date", "signature"), "llll", rows)])

@@ -1,6 +1,7 @@
 """A result, and the choices of what a report shows of it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -54,7 +55,8 @@ class View:
     only_endpoints: Bools | None = None
     only_findings: tuple[int, ...] | None = None
     original: Original | None = None
-    redacted: bool = False
+    redaction_key: Mapping[str, str] | None = None
+    """What each stand-in stands for, if the result is redacted. No report may show it."""
     max_rows: int = 200
     """Of each table but the work list."""
 
@@ -89,6 +91,19 @@ class View:
             like = flows.crosses == tier
             reference[like & np.isnan(reference)] = np.median(flows.gbytes_per_s[like])
         return share(flows.gbytes_per_s, reference)
+
+    @cached_property
+    def endpoint_cables(self) -> Mapping[int, Sequence[int]]:
+        """Return the cables of each endpoint that has any."""
+        cables: dict[int, list[int]] = {}
+        for ends in (self.fabric.cable_a, self.fabric.cable_b):
+            for cable in np.flatnonzero(ends < self.fabric.n_endpoints).tolist():
+                cables.setdefault(int(ends[cable]), []).append(cable)
+        return cables
+
+    def unfiltered(self) -> "View":
+        """Return the same view of the whole result."""
+        return replace(self, only_endpoints=None, only_findings=None)
 
     def group_of(self, endpoint: int, grouping: Grouping) -> str:
         """Return the name of the endpoint's rail, node, leaf or rack."""

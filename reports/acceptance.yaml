@@ -1,0 +1,11 @@
+# For whoever accepts the cluster: the verdict, what was covered, and room to sign.
+#   topodiag report RUN --spec acceptance
+version: 1
+title: Network acceptance
+sections: [findings, fabric, heatmap, summary, spread, curves, timeline, collectives, coverage, settings, signoff]
+group_by: rail
+# A contract's own marks go here. The report then says that they are not the run's.
+# marks: {line_warn: 90%, line_fail: 85%}
+outputs:
+  - {format: html, file: acceptance.html}
+  - {format: junit, file: acceptance.xml}

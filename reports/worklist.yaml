@@ -1,0 +1,11 @@
+# For the technician: a row for each cable, rack by rack, with what to do and how to retest.
+#   topodiag report RUN --spec worklist
+version: 1
+title: Work list
+sections: [worklist, repair]
+group_by: rack
+# To hand out one aisle's failures only:
+# filter: {racks: "r[01-08]", severity: fail}
+outputs:
+  - {format: csv, file: worklist.csv}
+  - {format: markdown, file: worklist.md}

@@ -1,0 +1,62 @@
+"""The Python API. `import topodiag` offers these names, and imports this module at their first use."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import networkx as nx
+
+from topodiag.analysis import analyze as analysis
+from topodiag.analysis.result import Finding as Finding
+from topodiag.analysis.result import Result
+from topodiag.errors import InputError
+from topodiag.importers import measurements
+from topodiag.importers.topology import load_topology as read_topology
+from topodiag.journal.records import Run
+from topodiag.report import formats, json_format, selection
+from topodiag.report.graphml import annotated_graph
+from topodiag.report.spec import load_spec
+from topodiag.topology import graph
+from topodiag.topology.model import Topology
+
+StrPath = str | PathLike[str]
+
+
+def load_topology(path: StrPath) -> Topology:
+    """Read a topology YAML, or any file that `topodiag topology import` reads."""
+    return read_topology(Path(path))
+
+
+def load_run(path: StrPath, *more: StrPath, topology: Topology | StrPath | None = None) -> Run:
+    """Open a run folder, measurement CSVs or nccl-tests logs; the last two may be given a topology."""
+    if topology is not None and not isinstance(topology, Topology):
+        topology = load_topology(topology)
+    return measurements.load_run([Path(each) for each in (path, *more)], topology)
+
+
+def analyze(run: Run | StrPath) -> Result:
+    """Return the verdict on a run, or on whatever `load_run` finds at a path."""
+    return analysis.analyze(run if isinstance(run, Run) else load_run(run))
+
+
+def to_graph(source: Topology | Result) -> nx.MultiGraph:
+    """Return endpoints and switches joined by cables; a result's graph carries its measurements."""
+    return annotated_graph(source) if isinstance(source, Result) else graph.to_graph(source)
+
+
+def to_dict(result: Result) -> dict[str, Any]:
+    """Return the document that `--json` prints."""
+    return json_format.to_document(result)
+
+
+def render_report(
+    source: Run | Result,
+    format: formats.Format = "html",
+    *,
+    spec: StrPath | None = None,
+    redact: bool = False,
+) -> str:
+    """Return the text that `topodiag report --format` writes."""
+    if format not in formats.RENDERERS:
+        raise InputError(f"there is no format {format!r}", f"choose one of {', '.join(formats.RENDERERS)}")
+    return formats.render(selection.make_view(source, load_spec(spec) if spec else None, redact), format)

@@ -1,0 +1,82 @@
+"""`topodiag report`: write a run as HTML, Markdown, JSON and more."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from topodiag.errors import Exit, InputError
+from topodiag.journal.reader import open_run
+from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, render
+from topodiag.report.selection import make_view
+from topodiag.report.spec import SHIPPED, load_spec
+from topodiag.report.write import write_outputs, write_whole
+from topodiag.terminal import printable
+
+DEFAULT_FILE = "report.html"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add this command's arguments."""
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument(
+        "--format",
+        choices=RENDERERS,
+        help=f"write this one format (default: by -o's suffix, or RUN/{DEFAULT_FILE})",
+    )
+    formats.add_argument("--json", dest="format", action="store_const", const="json", help="--format json")
+    parser.add_argument(
+        "--spec", metavar="FILE", help=f"a report definition: a YAML file, or {', '.join(SHIPPED)}"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        "--out",
+        type=Path,
+        metavar="PATH",
+        help="the file to write (default: standard output), or the folder for --spec's (default: RUN)",
+    )
+    parser.add_argument(
+        "--redact", action="store_true", help="replace host and switch names, addresses and GUIDs"
+    )
+    parser.add_argument(
+        "--redaction-key",
+        type=Path,
+        metavar="FILE",
+        help="redact, and write what each stand-in means, as JSON",
+    )
+    parser.add_argument(
+        "--exit-status", action="store_true", help="exit with the verdict's status, not with 0"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    """Write the report."""
+    spec = load_spec(args.spec) if args.spec else None
+    format = _one_format(args)
+    view = make_view(open_run(args.folder), spec, args.redact or args.redaction_key is not None)
+    written = []
+    if spec and not format:
+        written = write_outputs(view, spec, args.output or args.folder)
+    elif format and args.output in (None, Path("-")):
+        sys.stdout.buffer.write(render(view, format).encode(errors="backslashreplace"))
+    else:
+        written = [args.output if format else (args.output or args.folder) / DEFAULT_FILE]
+        write_whole(written[0], render(view, format or "html"))
+    if args.redaction_key:
+        write_whole(args.redaction_key, json.dumps(view.redaction_key, indent=1) + "\n")
+    for path in written:
+        print(printable(f"Wrote {path}"), file=sys.stderr)
+    return Exit[view.result.verdict.upper()] if args.exit_status else Exit.PASS
+
+
+def _one_format(args: argparse.Namespace) -> Format | None:
+    """Return the one format that is asked for, or None if -o names a folder."""
+    if args.format or args.output is None or args.output.is_dir():
+        chosen: Format | None = args.format
+        return chosen
+    chosen = BY_SUFFIX.get(args.output.suffix.lower())
+    if not chosen and (not args.spec or args.output == Path("-")):
+        raise InputError(f"the name {str(args.output)!r} does not tell the format", "add --format")
+    return chosen

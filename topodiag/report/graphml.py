@@ -1,0 +1,63 @@
+"""The topology's graph with a result on its edges and vertices, and its GraphML."""
+
+from collections import defaultdict
+from typing import Any
+
+import networkx as nx
+
+from topodiag.analysis.result import Parts, Result
+from topodiag.report.figures import known
+from topodiag.report.view import STATUS_WORDS, View, share
+from topodiag.terminal import printable
+from topodiag.topology.graph import to_graph
+
+
+def annotated_graph(result: Result) -> nx.MultiGraph:
+    """Return the graph with `status`, `measured`, `expected`, `ratio` and `findings`, where known."""
+    topology = result.topology
+    graph = to_graph(topology)
+    graph.graph.update(
+        verdict=result.verdict, transport=result.launch.transport, simulated=result.launch.simulated
+    )
+    edges = [graph.edges[cable.a, cable.b, key] for key, cable in enumerate(topology.cables)]
+    _annotate(edges, result.links)
+    _annotate([graph.nodes[label] for label in topology.labels], result.endpoints)
+    on_vertex, on_edge = defaultdict(list), defaultdict(list)
+    for finding in result.findings:
+        at_switch = finding.kind in ("switch", "uplinks") and finding.target in graph
+        for vertex in [finding.target] if at_switch else [topology.labels[i] for i in finding.endpoints]:
+            on_vertex[vertex].append(finding.id)
+        for cable in finding.cables:
+            on_edge[cable].append(finding.id)
+    nx.set_node_attributes(graph, {vertex: "; ".join(ids) for vertex, ids in on_vertex.items()}, "findings")
+    for cable, ids in on_edge.items():
+        edges[cable]["findings"] = "; ".join(ids)
+    return graph
+
+
+def _annotate(attributes: list[dict[str, Any]], parts: Parts) -> None:
+    columns = {
+        "measured": parts.measured,
+        "expected": parts.expected,
+        "ratio": share(parts.measured, parts.expected),
+    }
+    for i, part in enumerate(attributes):
+        part["status"] = STATUS_WORDS[parts.status[i]]
+        part.update(
+            {key: value for key, column in columns.items() if (value := known(column[i])) is not None}
+        )
+
+
+def render_graphml(view: View) -> str:
+    """Return GraphML. XML has no way to write most control characters, so they are spelt out."""
+    graph = annotated_graph(view.result)
+    if view.original:
+        graph.graph["original_verdict"] = view.original.verdict
+    if renamed := {vertex: printable(vertex) for vertex in graph if not vertex.isprintable()}:
+        graph = nx.relabel_nodes(graph, renamed)
+    for attributes in (graph.graph, *graph.nodes.values(), *graph.edges.values()):
+        attributes.update(
+            {key: printable(value) for key, value in attributes.items() if isinstance(value, str)}
+        )
+    lines = nx.generate_graphml(graph)
+    return "\n".join(['<?xml version="1.0" encoding="UTF-8"?>', *lines]) + "\n"

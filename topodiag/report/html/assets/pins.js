@@ -1,0 +1,91 @@
+// Rings and flags that stay the same size however large the fabric is, so a fault is always in sight.
+const MAX_FLAGS = 8;
+const MAX_RINGED_FINDINGS = 60;
+const MAX_RINGS = 32;
+const MIN_RING = 16;
+const FLAG_HEIGHT = 20;
+
+function ringAround(box) {
+  const [w, h] = [Math.max(box.w + 5, MIN_RING), Math.max(box.h + 5, MIN_RING)];
+  const [x, y] = centre(box);
+  return { x: x - w / 2, y: y - h / 2, w, h };
+}
+
+function hull(boxes) {
+  const [x, y] = [Math.min(...boxes.map((b) => b.x)), Math.min(...boxes.map((b) => b.y))];
+  const [right, bottom] = [Math.max(...boxes.map((b) => b.x + b.w)), Math.max(...boxes.map((b) => b.y + b.h))];
+  return { x, y, w: right - x, h: bottom - y };
+}
+
+const overlap = (a, b) => a.x < b.x + b.w && b.x < a.x + a.w && a.y < b.y + b.h && b.y < a.y + a.h;
+const attributesOf = (box) => ({ x: box.x, y: box.y, width: box.w, height: box.h, rx: 5 });
+
+// Neighbours share one ring.
+function ringsAround(boxes) {
+  const rings = [];
+  for (const ring of boxes.map(ringAround)) {
+    if (rings.length && overlap(rings.at(-1), ring)) rings.push(hull([rings.pop(), ring]));
+    else rings.push(ring);
+  }
+  return rings;
+}
+
+// Return the nearest place that hides no other pin, if there is one.
+function flagPlace(plot, ring, w, taken) {
+  const [x, y] = centre(ring);
+  const h = FLAG_HEIGHT;
+  const places = range(5).flatMap((step) => {
+    const gap = 10 + step * (h + 4);
+    return [
+      { x: x - w / 2, y: ring.y + ring.h + gap },
+      { x: ring.x + ring.w + gap, y: y - h / 2 },
+      { x: ring.x - gap - w, y: y - h / 2 },
+      { x: x - w / 2, y: ring.y - gap - h },
+    ];
+  });
+  return places
+    .map((place) => ({ x: Math.max(0, Math.min(place.x, plot.width - w)), y: place.y, w, h }))
+    .find((box) => box.y >= 0 && box.y + h <= plot.height && !taken.some((other) => overlap(box, other)));
+}
+
+// Each pin has `boxes`, `classes` and `label`; those that are findings also have `choose()`.
+function drawPins(plot, layer, pins) {
+  const placed = pins.map((pin) => ({ ...pin, rings: ringsAround(pin.boxes) })).filter((pin) => pin.rings.length);
+  const taken = placed.flatMap((pin) => pin.rings.slice(0, MAX_RINGS));
+  const [leaders, rings, flags] = range(3).map(() => svg(layer, "g"));
+  placed.forEach((pin, index) => {
+    const group = (parent) => svg(parent, "g", { class: `pin ${pin.classes}` });
+    const ringed = group(rings);
+    for (const ring of pin.rings.length <= MAX_RINGS ? pin.rings : []) {
+      for (const part of ["halo", "ring"]) svg(ringed, "rect", { class: part, ...attributesOf(ring) });
+    }
+    const label = shorten(pin.label, 280);
+    const flag = index < MAX_FLAGS && flagPlace(plot, pin.rings[0], label.length * 6.6 + 16, taken);
+    if (!flag) return;
+    taken.push(flag);
+    const [ring, [x, y]] = [pin.rings[0], centre(flag)];
+    const edge = [Math.max(ring.x, Math.min(x, ring.x + ring.w)), Math.max(ring.y, Math.min(y, ring.y + ring.h))];
+    svg(group(leaders), "path", { class: "leader", d: `M${edge}L${x},${y}` });
+    const flagged = group(flags);
+    svg(flagged, "rect", { class: "flag", ...attributesOf(flag) });
+    plot.text(x, y + 4, label, "middle", flagged);
+    if (pin.choose) plot.targets.push({ box: flag, describe: () => "Show the evidence", choose: pin.choose });
+  });
+}
+
+// Pin the findings on a picture, and keep it in step with the reader's choice. `boxesOf` takes a place.
+function pinFindings(plot, boxesOf) {
+  const pins = findings.slice(0, MAX_RINGED_FINDINGS).map((finding, i) => ({
+    boxes: boxesOf(placeOfFinding(i)),
+    classes: finding.severity,
+    label: `${i + 1} · ${finding.label}`,
+    choose: () => chooseFinding(i),
+  }));
+  drawPins(plot, svg(plot.root, "g", { class: "pins" }), pins);
+  const layer = svg(plot.root, "g", { class: "choice" });
+  document.addEventListener("choice", ({ detail: place }) => {
+    layer.replaceChildren();
+    plot.root.classList.toggle("focused", Boolean(place));
+    if (place) drawPins(plot, layer, [{ boxes: boxesOf(place), classes: place.severity ?? "chosen", label: place.label }]);
+  });
+}

@@ -1,0 +1,75 @@
+"""Fill the page's template, and inline its style, its scripts and its data."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from topodiag.analysis.result import LinkStatus
+from topodiag.report import figures, headline
+from topodiag.report.html.data import MAX_FINDINGS, page_data
+from topodiag.report.layout import Section
+from topodiag.report.markdown import SECTIONS
+from topodiag.report.view import SectionName, View
+from topodiag.report.worklist import worklist_section
+from topodiag.terminal import printable
+from topodiag.version import __version__
+
+STYLES = ("page", "plots", "print")
+SCRIPTS = ("data", "plot", "pins", "closeup", "fabric", "heatmap", "matrix", "charts", "search", "main")
+"""In the order that they need each other."""
+
+
+def render_html(view: View) -> str:
+    """Return the page."""
+    environment = Environment(
+        loader=PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    script = f'(() => {{\n"use strict";\n{_assets(SCRIPTS, "js")}}})();'
+    sections = {name: section for name in view.sections if (section := _section(view, name)) is not None}
+    return environment.get_template("page.html").render(
+        view=view,
+        result=view.result,
+        headline=headline,
+        figures=figures,
+        version=__version__,
+        findings=view.findings[:MAX_FINDINGS],
+        tested_cables=int((view.result.links.status != LinkStatus.UNTESTED).sum()),
+        sections=sections,
+        data=page_data(view),
+        style=Markup(_assets(STYLES, "css")),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _assets(names: tuple[str, ...], suffix: str) -> str:
+    folder = files(__package__) / "assets"
+    return "\n".join((folder / f"{name}.{suffix}").read_text("utf-8") for name in names)
+
+
+def _section(view: View, name: SectionName) -> Section | None:
+    """Return a section's words, or None if the run gives it nothing to show. Scripts draw the pictures."""
+    result = view.result
+    measured = bool(view.shown_flows.any())
+    pictures = {
+        "findings": ("Findings", True),
+        "fabric": ("Fabric", bool(view.shown.any())),
+        "heatmap": ("Nodes and rails", bool(view.shown.any())),
+        "matrix": ("Pair matrix", measured),
+        "spread": ("Spread of bandwidth", measured),
+    }
+    if name in pictures:
+        title, present = pictures[name]
+        return Section(title) if present else None
+    if name == "worklist":
+        return worklist_section(view, view.max_rows) if result.findings else None
+    return SECTIONS[name](view) or None

@@ -1,0 +1,88 @@
+"""A result as JUnit XML, for a CI system."""
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
+
+import numpy as np
+
+from topodiag.analysis.result import Finding
+from topodiag.report import headline
+from topodiag.report.view import View
+from topodiag.terminal import printable
+
+
+def render_junit(view: View) -> str:
+    """Return a case for the verdict, for each finding and gap, and for each node that no failure touches."""
+    result = view.result
+    name = f"topodiag {result.launch.command} of {result.topology.name}"
+    suite = Element("testsuite", name=printable(name + (" (simulated)" if result.launch.simulated else "")))
+    properties = SubElement(suite, "properties")
+    for key, value in {"verdict": result.verdict, "transport": result.launch.transport}.items():
+        SubElement(properties, "property", name=key, value=printable(value))
+    _verdict(_case(suite, "run", "verdict"), view)
+    for finding in result.findings:
+        _finding(_case(suite, "findings", finding.id), finding)
+    for number, reason in enumerate(result.incomplete, 1):
+        gap = _case(suite, "run", f"incomplete {number}")
+        SubElement(gap, "error", type="incomplete", message=printable(reason))
+    _nodes(suite, view)
+    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    totals = {key: str(len(suite.findall(path))) for key, path in counts.items()}
+    suite.attrib.update(totals, time="0")
+    root = Element("testsuites", totals)
+    root.append(suite)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _case(suite: Element, group: str, name: str) -> Element:
+    return SubElement(suite, "testcase", classname=f"topodiag.{group}", name=printable(name), time="0")
+
+
+def _text(*lines: str | None) -> str:
+    """Join lines. XML has no way to write most control characters, so they are spelt out."""
+    return "\n".join(printable(line) for line in lines if line)
+
+
+def _verdict(case: Element, view: View) -> None:
+    result = view.result
+    line = headline.verdict_line(result)
+    if result.verdict != "pass":
+        SubElement(
+            case, "failure" if result.verdict == "fail" else "error", type=result.verdict, message=line
+        )
+    SubElement(case, "system-out").text = _text(
+        *headline.cautions(view),
+        line,
+        headline.bisection_line(result),
+        headline.marks_line(result),
+        *result.notes,
+    )
+
+
+def _finding(case: Element, finding: Finding) -> None:
+    details = (
+        ", ".join(headline.finding_facts(finding)),
+        *headline.finding_evidence(finding),
+        finding.action,
+    )
+    if finding.severity == "fail":
+        failure = SubElement(
+            case, "failure", type=printable(finding.kind), message=printable(finding.summary)
+        )
+        failure.text = _text(*details)
+    else:
+        SubElement(case, "system-out").text = _text(f"Warning: {finding.summary}", *details)
+
+
+def _nodes(suite: Element, view: View) -> None:
+    result, node_of = view.result, view.fabric.node_of
+    failures = [finding for finding in result.findings if finding.severity == "fail"]
+    failed = {int(node_of[endpoint]) for finding in failures for endpoint in finding.endpoints}
+    named = {finding.target.partition("/")[0] for finding in failures}
+    missed = np.bincount(node_of[~headline.covered(result)], minlength=len(result.topology.nodes))
+    for index, node in enumerate(result.topology.nodes):
+        if index not in failed and node.name not in named:
+            case = _case(suite, "nodes", node.name)
+            if missed[index]:
+                SubElement(case, "skipped", message=f"{missed[index]} of its endpoints were not tested")

@@ -1,0 +1,106 @@
+"""A report as Markdown, for tickets and wikis."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from topodiag.report import headline, summaries
+from topodiag.report.collectives import collectives_section
+from topodiag.report.figures import count
+from topodiag.report.layout import Section, Table
+from topodiag.report.node_map import map_section
+from topodiag.report.pairs import pairs_section
+from topodiag.report.view import SectionName, View
+from topodiag.report.worklist import worklist_section
+from topodiag.terminal import printable
+
+SECTIONS: Mapping[SectionName, Callable[[View], Section]] = {
+    "heatmap": map_section,
+    "summary": summaries.groups_section,
+    "pairs": pairs_section,
+    "curves": summaries.curves_section,
+    "timeline": summaries.timeline_section,
+    "collectives": collectives_section,
+    "worklist": worklist_section,
+    "repair": summaries.repair_section,
+    "coverage": summaries.coverage_section,
+    "settings": summaries.settings_section,
+    "signoff": summaries.signoff_section,
+}
+"""The sections that words and tables can carry. The rest are pictures."""
+
+# An underscore inside a word, as in mlx5_3, is no emphasis. The last three would start a link or a list.
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?!$)|(?<=\d)[.)](?= )"
+)
+
+
+def render_markdown(view: View) -> str:
+    """Return the verdict, and then each chosen section."""
+    result = view.result
+    facts = (headline.run_line(result), headline.bisection_line(result), headline.marks_line(result))
+    blocks = [
+        f"# {escape(headline.title(view))}",
+        *(f"> **{escape(line)}**" for line in headline.cautions(view)),
+        f"**{headline.verdict_line(result)}**",
+        "\n".join(f"- {escape(line)}" for line in facts if line),
+        *_section(Section("Incomplete", result.incomplete)),
+        *_section(Section("Notes", result.notes)),
+    ]
+    for name in view.sections:
+        if name == "findings":
+            blocks += _findings(view)
+        elif name in SECTIONS:
+            blocks += _section(SECTIONS[name](view))
+    return "\n\n".join(blocks) + "\n"
+
+
+def escape(text: str) -> str:
+    """Return Markdown that shows as just this text."""
+    return _MARKUP.sub(lambda match: "\\" + match[0], printable(text).strip())
+
+
+def _backticks(code: str, least: int) -> str:
+    return "`" * max(least, *(len(run) + 1 for run in re.findall("`*", code)))
+
+
+def _findings(view: View) -> list[str]:
+    blocks = ["## Findings"] if view.findings else []
+    for finding in view.findings:
+        lines = [", ".join(headline.finding_facts(finding)), *headline.finding_evidence(finding)]
+        blocks += [
+            f"### {finding.severity.upper()} {escape(f'{finding.kind} {finding.target}')}",
+            escape(finding.summary),
+            "\n".join(f"- {escape(line)}" for line in lines if line),
+            f"**Next:** {escape(finding.action)}" if finding.action else "",
+        ]
+    return [block for block in blocks if block]
+
+
+def _section(section: Section) -> list[str]:
+    if not section:
+        return []
+    blocks = [f"## {section.title}", "\n".join(f"- {escape(line)}" for line in section.lines)]
+    for table in section.tables:
+        blocks += [escape(table.caption), _table(table)]
+        blocks.append(f"And {count(table.omitted, 'more row')}." if table.omitted else "")
+    for purpose, commands in section.commands:
+        fence = _backticks(commands, 3)
+        blocks += [f"{purpose}:", "\n".join([f"{fence}sh", *map(printable, commands.split("\n")), fence])]
+    return [block for block in blocks if block]
+
+
+def _table(table: Table) -> str:
+    rows = [
+        [escape(header) for header in table.headers],
+        ["---:" if side == "r" else "---" for side in table.align],
+        *([_cell(cell, side) for cell, side in zip(row, table.align, strict=True)] for row in table.rows),
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cell(text: str, side: str) -> str:
+    # A bar ends a cell even inside a code span, and tables differ in how they unescape one there.
+    if side != "c" or not text or "|" in text:
+        return escape(text)
+    ticks = _backticks(text, 1)
+    return f"{ticks} {printable(text)} {ticks}" if len(ticks) > 1 else f"`{printable(text)}`"

@@ -1,0 +1,92 @@
+"""A result as Prometheus text, for the node exporter's textfile collector."""
+
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from topodiag.analysis.result import Result, Verdict
+from topodiag.report.figures import known
+from topodiag.report.headline import covered
+from topodiag.report.view import STATUS_WORDS, View
+from topodiag.terminal import printable
+
+BYTES_PER_GB = 1e9
+GAUGES = {
+    "verdict": "1 for the run's verdict, 0 for the others.",
+    "own_marks": "1 if the verdict is by the run's own pass marks, 0 if by a report's.",
+    "run_timestamp_seconds": "When the run's latest launch began.",
+    "endpoints": "Endpoints in the topology, launched, and covered by the verdict.",
+    "links": "Cables with each status.",
+    "findings": "Findings of each severity.",
+    "finding": "1 for each finding.",
+    "finding_ratio": "A finding's measured over expected.",
+    "bisection_bytes_per_second": "Bisection bandwidth, in one direction.",
+    "bisection_expected_bytes_per_second": "Expected bisection bandwidth, in one direction.",
+    "endpoint_status": "0 untested, 1 ok, 2 suspect, 3 weak.",
+    "endpoint_bytes_per_second": "An endpoint's bandwidth, in one direction.",
+    "endpoint_expected_bytes_per_second": "An endpoint's expected bandwidth, in one direction.",
+    "collective_bus_bytes_per_second": "A group's bus bandwidth at the largest size.",
+}
+
+Sample = tuple[str, Mapping[str, str], float | None]
+
+
+def render_prometheus(view: View) -> str:
+    """Return every known figure as a gauge."""
+    result = view.result
+    shared = {"cluster": result.topology.name} | ({"simulated": "true"} if result.launch.simulated else {})
+    # Keyed by labels, since one repeated series makes the collector drop the whole file.
+    series: dict[str, dict[str, float]] = {name: {} for name in GAUGES}
+    for name, labels, value in (*_totals(view), *_parts(result)):
+        if (number := known(value)) is not None:
+            text = ",".join(f'{key}="{_escape(label)}"' for key, label in {**shared, **labels}.items())
+            series[name][text] = number
+    lines = []
+    for name, samples in series.items():
+        if samples:
+            lines += [f"# HELP topodiag_{name} {GAUGES[name]}", f"# TYPE topodiag_{name} gauge"]
+            lines += [f"topodiag_{name}{{{labels}}} {value:.12g}" for labels, value in samples.items()]
+    return "\n".join(lines) + "\n"
+
+
+def _escape(label: str) -> str:
+    return printable(label).replace("\\", "\\\\").replace('"', '\\"')
+
+
+def _bytes(gbytes: float | None) -> float | None:
+    return None if gbytes is None else float(gbytes) * BYTES_PER_GB
+
+
+def _totals(view: View) -> Iterator[Sample]:
+    result = view.result
+    for verdict in get_args(Verdict):
+        yield "verdict", {"verdict": verdict}, verdict == result.verdict
+    yield "own_marks", {}, view.original is None
+    yield "run_timestamp_seconds", {}, result.launch.time or None
+    yield "endpoints", {"state": "total"}, len(result.topology.endpoints)
+    yield "endpoints", {"state": "launched"}, result.coverage.launched.sum()
+    yield "endpoints", {"state": "covered"}, covered(result).sum()
+    for status, word in enumerate(STATUS_WORDS):
+        yield "links", {"status": word}, (result.links.status == status).sum()
+    for severity in ("fail", "warn"):
+        yield "findings", {"severity": severity}, sum(f.severity == severity for f in result.findings)
+    if bisection := result.bisection:
+        yield "bisection_bytes_per_second", {}, _bytes(bisection.measured)
+        yield "bisection_expected_bytes_per_second", {}, _bytes(bisection.expected)
+
+
+def _parts(result: Result) -> Iterator[Sample]:
+    for finding in result.findings:
+        labels = {"kind": finding.kind, "target": finding.target, "severity": finding.severity}
+        yield "finding", labels, 1
+        yield "finding_ratio", labels, finding.ratio
+    parts = result.endpoints
+    for i, endpoint in enumerate(result.topology.endpoints):
+        labels = {"node": endpoint.node, "rail": endpoint.rail}
+        yield "endpoint_status", labels, parts.status[i]
+        yield "endpoint_bytes_per_second", labels, _bytes(parts.measured[i])
+        yield "endpoint_expected_bytes_per_second", labels, _bytes(parts.expected[i])
+    for row in sorted(
+        result.collectives, key=lambda row: (row.size_bytes, -row.busbw)
+    ):  # the last one stands
+        labels = {"op": row.op, "group": row.group, "variant": row.variant or ""}
+        yield "collective_bus_bytes_per_second", labels, _bytes(row.busbw)

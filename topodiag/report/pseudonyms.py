@@ -1,0 +1,124 @@
+"""Replace names, addresses and GUIDs wherever they stand in text."""
+
+import ipaddress
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+
+from topodiag.errors import InputError
+from topodiag.hostrange import compress, expand
+
+_ATOM = re.compile(r"[^\W_]+|.", re.S)
+_DOMAIN = re.compile(r"(?:\.[a-z0-9][a-z0-9-]{0,62})*", re.I)
+_IDENTIFIER = re.compile(
+    r"""
+      (?P<range>(?<![\w.-])[\w.-]{0,253}(?:\[\d[\d,\ -]*(?:\]|\.\.\.)[\w.-]{0,253})+)
+    | (?<![^\W_])(?:
+        (?P<guid>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}
+          | (?:0x)?[0-9a-f]{16,32} | 0x[0-9a-f]{11,15} | [0-9a-f]{4}(?::[0-9a-f]{4}){3}(?!:[0-9a-f:]))
+      | (?P<mac>[0-9a-f]{2}(?:[:-][0-9a-f]{2}){5,19})
+      | (?P<ip>\d{1,3}(?:\.\d{1,3}){3} | (?:[0-9a-f]{0,4}:){2,7}(?:\d{1,3}(?:\.\d{1,3}){3}|[0-9a-f]{0,4}))
+      )(?![^\W_])
+    """,
+    re.I | re.X,
+)
+_QUALIFIED = re.compile(r"(?<![\w.-])(?:[a-z0-9][a-z0-9-]{0,62}\.){2,8}[a-z]{2,24}(?![\w-])", re.I)
+_DIRECTORY = re.compile(r"(?<![\w/.\]-])~?(?:/[^\s/'\":,;]+)+/(?=[^\s/])")
+
+
+class Pseudonyms:
+    """Gives each name one stand-in. A topology's follow its order, so they are the same in every run."""
+
+    def __init__(self, hosts: Iterable[str], switches: Iterable[str]) -> None:
+        named = {"host": list(hosts), "switch": list(switches)}
+        self._real = {name.lower() for names in named.values() for name in names}
+        self._numbers: Counter[str] = Counter()
+        self._exact = {
+            name: self._next(kind) for kind, names in named.items() for name in dict.fromkeys(names)
+        }
+        self._others: dict[str, str] = {}
+        self._spellings = {name.lower(): alias for name, alias in self._exact.items()}
+        for name, alias in self._exact.items():
+            if not name.replace(".", "").isdigit():
+                self._spellings.setdefault(name.lower().partition(".")[0], alias)
+        self._starts = {_ATOM.findall(name)[0] for name in self._spellings if name}
+        self._most_atoms = max((len(_ATOM.findall(name)) for name in self._spellings), default=0)
+        self.scrub = cache(self._scrub)
+
+    @property
+    def key(self) -> Mapping[str, str]:
+        """Return what each stand-in stands for."""
+        return {alias: name for name, alias in (self._exact | self._others).items()}
+
+    def name(self, name: str) -> str:
+        """Return the stand-in for a host, a switch or `node/rail`."""
+        if name in self._exact:
+            return self._exact[name]
+        node, slash, rail = name.partition("/")
+        return (
+            f"{self._exact[node]}/{self.scrub(rail)}" if slash and node in self._exact else self.scrub(name)
+        )
+
+    def guid(self, guid: str) -> str:
+        """Return the stand-in for a GUID, however it is spelt."""
+        return self._other("guid", re.sub(r"^0x|[:-]", "", guid.lower()).zfill(16))
+
+    def _next(self, kind: str) -> str:
+        while True:
+            self._numbers[kind] += 1
+            if (alias := f"{kind}-{self._numbers[kind]:04}") not in self._real:
+                return alias
+
+    def _other(self, kind: str, value: str) -> str:
+        if value not in self._others:
+            self._others[value] = self._next(kind)
+        return self._others[value]
+
+    def _scrub(self, text: str) -> str:
+        """Replace known names, and then whatever between them has the shape of an identifier."""
+        text = _DIRECTORY.sub(".../", text)  # paths name users and projects
+        pieces, start = [], 0
+        for match in _IDENTIFIER.finditer(text):
+            if match["range"]:
+                pieces += [self._names(text[start : match.start()]), self._range(match[0])]
+                start = match.end()
+        return "".join([*pieces, self._names(text[start:])])
+
+    def _range(self, text: str) -> str:
+        body = text.rstrip(".-")
+        with suppress(InputError):
+            names = expand(body)
+            if all(self.name(name) == name for name in names):
+                return text
+            return compress(map(self.name, names)) + text[len(body) :]
+        return "[names]"  # a range that was cut short still shows how hosts are named
+
+    def _names(self, text: str) -> str:
+        atoms = _ATOM.findall(text)
+        pieces, copied, offset = [], 0, 0
+        for index, atom in enumerate(atoms):
+            if offset >= copied and atom.lower() in self._starts:
+                for end in range(min(len(atoms), index + self._most_atoms), index, -1):
+                    name = "".join(atoms[index:end])
+                    if alias := self._exact.get(name) or self._spellings.get(name.lower()):
+                        pieces += [self._shapes(text[copied:offset]), alias]
+                        domain = _DOMAIN.match(text, offset + len(name))
+                        copied = domain.end() if domain else offset + len(name)
+                        break
+            offset += len(atom)
+        return "".join([*pieces, self._shapes(text[copied:])])
+
+    def _shapes(self, text: str) -> str:
+        text = _IDENTIFIER.sub(self._identifier, text)
+        return _QUALIFIED.sub(lambda match: self._other("host", match[0].lower()), text)
+
+    def _identifier(self, match: re.Match[str]) -> str:
+        if match["guid"]:
+            return self.guid(match[0])
+        if match["mac"]:
+            return self._other("address", match[0].lower().replace("-", ":"))
+        with suppress(ValueError):  # a time of day or a PCI bus id is no address
+            return self._other("address", str(ipaddress.ip_address(match[0])))
+        return match[0]

@@ -1,0 +1,86 @@
+"""Apply a report definition to a run: its marks, its filter, and redaction."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.result import Finding, Result
+from topodiag.arrays import Bools
+from topodiag.hostrange import abridge, match_hosts
+from topodiag.journal.reader import open_run
+from topodiag.journal.records import Run
+from topodiag.report.redact import redact
+from topodiag.report.spec import Spec
+from topodiag.report.view import Grouping, Original, View
+
+PLACES: dict[str, Grouping] = {"nodes": "node", "rails": "rail", "racks": "rack", "leaves": "leaf"}
+
+
+def make_view(source: Run | Result, spec: Spec | None = None, redacted: bool = False) -> View:
+    """Return what a report shows of a run."""
+    view = View(source if isinstance(source, Result) else analyze(source))
+    if spec:
+        definition = spec.document.value
+        view = _filtered(_marked(view, source, spec), spec)
+        view = replace(
+            view, title=definition.title, sections=definition.sections, group_by=definition.group_by
+        )
+        redacted = redacted or definition.redact
+    return redact(view) if redacted else view
+
+
+def _marked(view: View, source: Run | Result, spec: Spec) -> View:
+    """Judge the same samples again, if the definition's marks are not the run's."""
+    result = view.result
+    own = result.topology.marks
+    if (marks := spec.marks(own)) == own:
+        return view
+    if isinstance(source, Result):
+        if source.folder is None:
+            problem = "other marks need the run's samples, and this result has no run folder"
+            raise spec.document.error(problem, "save the run, or leave `marks` out", "marks")
+        source = open_run(source.folder)
+    rejudged = analyze(replace(source, topology=replace(source.topology, marks=marks)))
+    return View(rejudged, original=Original(own, result.verdict))
+
+
+def _filtered(view: View, spec: Spec) -> View:
+    wanted = spec.document.value.filter
+    masks = [_matching(view, spec, key) for key in PLACES if getattr(wanted, key)]
+    if not (masks or wanted.kinds or wanted.severity):
+        return view
+    shown = np.logical_and.reduce(masks) if masks else None
+    findings = tuple(
+        index
+        for index, finding in enumerate(view.result.findings)
+        if (not wanted.kinds or finding.kind in wanted.kinds)
+        and wanted.severity in (None, finding.severity)
+        and (shown is None or _touches(finding, shown))
+    )
+    return replace(view, only_endpoints=shown, only_findings=findings)
+
+
+def _touches(finding: Finding, shown: Bools) -> bool:
+    """A finding that has no endpoints, such as a spine's, may concern any of them."""
+    return not finding.endpoints or bool(shown[list(finding.endpoints)].any())
+
+
+def _matching(view: View, spec: Spec, key: str) -> Bools:
+    """Return the endpoints that one key of the filter lets through. A misspelt name must not hide a fault."""
+    grouping = PLACES[key]
+    places = [view.group_of(endpoint, grouping) for endpoint in range(view.fabric.n_endpoints)]
+    known = dict.fromkeys(places)
+    chosen: set[str] = set()
+    for index, names in enumerate(getattr(spec.document.value.filter, key)):
+        found = _known_names(names, known, grouping)
+        if not found:
+            problem = f"the run has no {grouping} {abridge(names)}"
+            raise spec.document.error(problem, f"it has {abridge(known)}", "filter", key, index)
+        chosen |= found
+    return np.array([place in chosen for place in places], bool)
+
+
+def _known_names(names: list[str], known: Collection[str], grouping: Grouping) -> set[str]:
+    return set(match_hosts(names, known).values()) if grouping == "node" else set(names).intersection(known)

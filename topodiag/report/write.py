@@ -1,0 +1,51 @@
+"""Write reports to files."""
+
+import os
+from pathlib import Path
+
+from topodiag.analysis.result import Result
+from topodiag.errors import InputError
+from topodiag.journal.reader import is_run_folder
+from topodiag.journal.records import Run
+from topodiag.report.formats import render
+from topodiag.report.selection import make_view
+from topodiag.report.spec import Spec
+from topodiag.report.view import View
+
+RUN_FILES = ("journal.jsonl", "topology.yaml")
+
+
+def write_reports(source: Run | Result, spec: Spec, folder: Path) -> list[Path]:
+    """Write each output of a definition under a folder, and return their paths."""
+    return write_outputs(make_view(source, spec), spec, folder)
+
+
+def write_outputs(view: View, spec: Spec, folder: Path) -> list[Path]:
+    """Write a view in each format that the definition lists."""
+    paths = [folder / output.file for output in spec.outputs]
+    for path, output in zip(paths, spec.outputs, strict=True):
+        write_whole(path, render(view, output.format))
+    return paths
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file in one step, so that no reader, such as Prometheus, ever sees half of it."""
+    data = text.encode(errors="backslashreplace")
+    if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    if target.name in RUN_FILES and is_run_folder(target.parent):
+        raise InputError("this file is part of a run", "write the report under another name", path)
+    draft = target.with_name(f".topodiag-{os.urandom(8).hex()}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(data)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot be written: {error.strerror}", "choose another place with -o", path
+        ) from None
