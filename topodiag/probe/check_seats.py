@@ -1,0 +1,90 @@
+"""Preflight: is there a rank for each endpoint, with a GPU and a NIC of its own?"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from topodiag.hostrange import abridge
+from topodiag.journal.notice import Notice
+from topodiag.probe.folding import name_endpoints
+from topodiag.probe.hosts import name_hosts
+from topodiag.probe.nearness import rail_distance
+from topodiag.probe.pci import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
+from topodiag.probe.placement import Placement
+
+
+def check_ranks(placement: Placement) -> Iterator[Notice]:
+    """Compare the ranks with the endpoints of the nodes that they run on."""
+    topology, launched = placement.topology, {host.name for host in placement.hosts}
+    if len(launched) == 1 < len(topology.nodes):
+        message = f"Every rank is on {min(launched)}, so no cable of {topology.name} would be measured."
+        yield Notice("incomplete", "one-host", "", message, "Give the launcher a host file or a node count.")
+    taken = {seat.label for seat in placement.seats} | placement.out_of_service
+    if empty := [e for e in topology.endpoints if e.node in launched and e.label not in taken]:
+        action = "Start a rank for each rail of every node"
+        action += ", and give the job a GPU for each." if placement.transport == "nccl" else "."
+        yield Notice("note", "no-rank", "", f"No rank drives {name_endpoints(empty)}.", action)
+
+
+def check_gpus(placement: Placement) -> Iterator[Notice]:
+    """Find one GPU under two host names, and GPUs that no rank drives."""
+    users = defaultdict(list)
+    for seat in placement.seats:
+        if seat.shares_gpu:
+            users[seat.gpu_uuid].append(seat.host)
+    names = name_hosts(host for hosts in users.values() for host in hosts)
+    if users and placement.share_gpu:
+        yield Notice("note", "shared-gpu", "", f"Ranks on {names} share a GPU, which may limit their speed.")
+    elif users:
+        message = f"Ranks on {names} have the same GPU: one host may be running under several names."
+        action = "Check the host list and the topology's gpus, or pass --share-gpu if this is meant."
+        yield Notice("incomplete", "same-gpu", "", message, action)
+    short = [host.name for host in placement.hosts if len(host.ranks) < host.usable_gpus]
+    if short and placement.transport == "nccl":
+        message = f"There are fewer ranks than GPUs on {name_hosts(short)}."
+        yield Notice("note", "no-rank", "", message, "Start a rank for each GPU.")
+
+
+def check_own_nics(placement: Placement) -> Iterator[Notice]:
+    """Find endpoints whose names lead to one NIC, so that another goes untested."""
+    owners: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for seat in placement.seats if placement.uses_rails else ():
+        for nic in (seat.interface or "",) if seat.nic_kind == "ethernet" else seat.nics:
+            owners[seat.host, nic][seat.label] = None
+    if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
+        (_, nic), labels = next(iter(clashes.items()))
+        message = f"Two ranks would use one NIC on {name_hosts(host for host, _ in clashes)}: "
+        message += f"{abridge(labels)} are all {nic}."
+        action = "Name each NIC once in the topology. GPUs that share a NIC share its endpoint."
+        yield Notice("incomplete", "same-nic", "", message, action)
+
+
+def check_nearness(placement: Placement) -> Iterator[Notice]:
+    """Find GPUs that are far from their NICs, where the PCI bus may be what is measured."""
+    hosts = {host.name: host for host in placement.hosts}
+    misplaced, far, unknown = [], [], []
+    for seat, (outlet, gpu, _) in zip(placement.seats, placement.stations, strict=True):
+        if not gpu or seat.nic_kind not in ("rdma", "efa") or seat.shares_gpu or not placement.uses_rails:
+            continue
+        own = rail_distance(gpu, outlet.nics)
+        if own == UNKNOWN_DISTANCE:
+            unknown.append(seat.host)
+        elif own >= SAME_NUMA_NODE:
+            peers = [n for n in hosts[seat.host].nics.values() if n.up and n.kind == seat.nic_kind]
+            nearer = [nic.name for nic in peers if rail_distance(gpu, [nic]) < SAME_NUMA_NODE]
+            if nearer:
+                misplaced.append((outlet.endpoint, gpu.pci.bus_id, nearer[0]))
+            elif own == OTHER_NUMA_NODE:
+                far.append(outlet.endpoint)
+    if misplaced:
+        first, bus_id, nearest = misplaced[0]
+        endpoints = list(dict.fromkeys(endpoint for endpoint, _, _ in misplaced))
+        message = f"A GPU is not on its nearest NIC at {name_endpoints(endpoints)}: "
+        message += f"{bus_id} uses {first.label}, but shares a PCIe switch with {nearest}."
+        action = "Compare the topology's rails and gpus with nvidia-smi topo -m."
+        yield Notice("warn", "placement", placement.topology.name, message, action)
+    if far:
+        names = name_endpoints(list(dict.fromkeys(far)))
+        yield Notice("note", "far-nic", "", f"A GPU reaches its NIC across CPU sockets at {names}.")
+    if unknown:
+        message = f"Which NIC is nearest to each GPU is unknown on {name_hosts(unknown)}."
+        yield Notice("note", "unknown", "", message, "Give each rail its gpus in the topology.")

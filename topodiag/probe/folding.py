@@ -1,0 +1,74 @@
+"""Make one notice of many that have one cause."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from topodiag.hostrange import abridge
+from topodiag.journal.notice import Notice
+from topodiag.topology.model import Endpoint
+
+_FEWEST_FOR_A_RAIL = 3
+
+
+def fold_faults(faults: Iterable[Notice], endpoints: Sequence[Endpoint], cluster: str) -> list[Notice]:
+    """Move a fault that all the endpoints of the cluster, a node or a rail share onto that part."""
+    by_label = {endpoint.label: endpoint for endpoint in endpoints}
+    nodes, rails = Counter(e.node for e in endpoints), Counter(e.rail for e in endpoints)
+    alike = defaultdict(list)
+    for fault in faults:
+        alike[fault.level, fault.kind, fault.action].append(fault)
+    folded = []
+    for group in alike.values():
+        if len(nodes) > 1 and len(group) == len(endpoints) >= _FEWEST_FOR_A_RAIL:
+            folded.append(_whole(group, "cluster", cluster))
+            continue
+        wholes, group = _gather(group, {f.target: by_label[f.target].node for f in group}, nodes, "node", 2)
+        folded += wholes
+        parts = {f.target: by_label[f.target].rail for f in group}
+        wholes, group = _gather(group, parts, rails, "rail", _FEWEST_FOR_A_RAIL)
+        folded += wholes + group
+    return folded
+
+
+def _gather(
+    faults: Sequence[Notice], part_of: Mapping[str, str], sizes: Mapping[str, int], kind: str, fewest: int
+) -> tuple[list[Notice], list[Notice]]:
+    """Return a notice for each part whose every endpoint is faulty, and the other faults."""
+    members = defaultdict(list)
+    for fault in faults:
+        members[part_of[fault.target]].append(fault)
+    whole = {part: own for part, own in members.items() if len(own) == sizes[part] >= fewest}
+    rest = [fault for fault in faults if part_of[fault.target] not in whole]
+    return [_whole(own, kind, part) for part, own in whole.items()], rest
+
+
+def _whole(faults: Sequence[Notice], kind: str, target: str) -> Notice:
+    first = faults[0]
+    message = f"All {len(faults)} endpoints of {target} are alike. At {first.target}: {first.message}"
+    if first.level == "incomplete":
+        return replace(first, target=target if kind == "node" else "", message=message)
+    return replace(first, kind=kind, target=target, message=message)
+
+
+def merge_findings(notices: Iterable[Notice]) -> list[Notice]:
+    """Join the findings that would have the same id, at the worse level."""
+    merged: dict[object, Notice] = {}
+    for notice in notices:
+        key = (notice.kind, notice.target) if notice.level in ("warn", "fail") else notice
+        known = merged.setdefault(key, notice)
+        if known != notice:
+            merged[key] = replace(
+                known,
+                level="fail" if notice.level == "fail" else known.level,
+                message=f"{known.message} {notice.message}",
+                action=known.action if notice.action in known.action else f"{known.action} {notice.action}",
+            )
+    return list(merged.values())
+
+
+def name_endpoints(endpoints: Sequence[Endpoint]) -> str:
+    """Return any number of endpoints in a few words."""
+    if len(endpoints) <= 3:
+        return ", ".join(endpoint.label for endpoint in endpoints)
+    return f"{len(endpoints)} endpoints of {abridge(dict.fromkeys(e.node for e in endpoints))}"

@@ -1,0 +1,43 @@
+"""Pair a host's GPUs with its NICs by their places on the PCI bus."""
+
+from collections.abc import Mapping, Sequence
+
+from topodiag.probe.gpus import Gpu
+from topodiag.probe.nics import Nic
+from topodiag.probe.pci import OTHER_NUMA_NODE, distance
+
+_ABSENT = OTHER_NUMA_NODE + 1
+
+
+def rail_distance(gpu: Gpu, nics: Sequence[Nic]) -> int:
+    """Return the distance to the nearest of a rail's NICs. A rail that has none is the farthest."""
+    return min((distance(gpu.pci, nic.pci) for nic in nics), default=_ABSENT)
+
+
+def assign_gpus(
+    gpus: Sequence[Gpu], rails: Sequence[Sequence[Nic]], fixed: Mapping[int, Sequence[int]]
+) -> list[list[int]]:
+    """Return each rail's GPUs, nearest first; `fixed` holds those that the topology chose.
+
+    A rail that is down or absent keeps its GPUs, so that they never move to a neighbour's NIC.
+    """
+    assigned = [list(fixed.get(rail, ())) for rail in range(len(rails))]
+    free_rails = [rail for rail in range(len(rails)) if rail not in fixed]
+    waiting = set(range(len(gpus))).difference(*assigned)
+    pairs = sorted((rail_distance(gpus[g], rails[r]), g, r) for g in waiting for r in free_rails)
+    fair_share = -(-len(waiting) // max(len(free_rails), 1))
+
+    def fill(limit: int, candidates: Sequence[tuple[int, int, int]]) -> None:
+        for _, gpu, rail in candidates:
+            if gpu in waiting and len(assigned[rail]) < limit:
+                waiting.remove(gpu)
+                assigned[rail].append(gpu)
+
+    fill(1, pairs)
+    # Where every NIC is there, nearness matters more than an even load.
+    most = len(gpus) if all(rails[rail] for rail in free_rails) else fair_share
+    for level in sorted({pair[0] for pair in pairs}) if waiting else ():
+        equals = [pair for pair in pairs if pair[0] == level]
+        for limit in range(2, most + 1):
+            fill(limit, equals)
+    return assigned

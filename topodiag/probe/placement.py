@@ -1,0 +1,180 @@
+"""Decide, from every rank's inventory, which ranks are active and what each one drives."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from topodiag.errors import InputError
+from topodiag.journal.notice import Notice
+from topodiag.probe.folding import fold_faults
+from topodiag.probe.gpus import Gpu
+from topodiag.probe.hosts import WITHOUT_GPUS, Host, choose_transport, commonest, group_hosts, name_hosts
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.outages import find_outages
+from topodiag.probe.profiles import LOOPBACK, channels_for
+from topodiag.probe.rails import Outlet, assume_outlets, assume_topology, find_outlets
+from topodiag.probe.seat import Seat
+from topodiag.probe.seating import fill_posts, posts_for_gpus, posts_for_ranks, share_gpus
+from topodiag.probe.sysfs import expand_cpus
+from topodiag.topology.model import Topology
+
+
+class Station(NamedTuple):
+    """An active rank, with the devices that preflight checks."""
+
+    outlet: Outlet
+    gpu: Gpu | None
+    inventory: Inventory
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Who measures what."""
+
+    topology: Topology
+    transport: str
+    seats: tuple[Seat, ...]
+    """The active ranks, by endpoint and then turn."""
+    notes: tuple[Notice, ...]
+    outages: tuple[Notice, ...]
+    out_of_service: frozenset[str]
+    """The labels of endpoints whose NICs are down or absent. They have no seat if `uses_rails`."""
+    hosts: tuple[Host, ...]
+    stations: tuple[Station, ...]
+    """One for each of `seats`."""
+    uses_rails: bool
+    """False on one host and under `mpi`, where no traffic is bound to a NIC."""
+    share_gpu: bool
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        """Return what was chosen, and what is out of service."""
+        return self.notes + self.outages
+
+
+def place(
+    inventories: Sequence[Inventory], topology: Topology | None, transport: str, share_gpu: bool
+) -> Placement:
+    """Seat the ranks, in time that grows with their number. Raise InputError if the launch cannot work."""
+    hosts = group_hosts(inventories, topology)
+    transport, notes = choose_transport(hosts, transport)
+    uses_rails = transport != "mpi" and len(hosts) > 1
+    share_gpu = share_gpu and transport == "nccl"
+    by_gpu = transport == "nccl" and not share_gpu
+    if topology:
+        outlets = find_outlets(hosts, topology, transport == "tcp")
+    else:
+        outlets = assume_outlets(hosts, transport, every_rank=not by_gpu)
+    if by_gpu:
+        _refuse_lost_gpus(hosts, outlets if topology else {})
+
+    stations = []
+    for host in hosts:
+        own = outlets[host.name]
+        posts = posts_for_gpus(host, own) if by_gpu else posts_for_ranks(host, own, take_turns=not topology)
+        filled = fill_posts(host, posts, uses_rails)
+        stations += [Station(*post, rank) for post, rank in (share_gpus(filled) if share_gpu else filled)]
+    surplus = len(inventories) - len(stations)
+
+    labels = {station.outlet.endpoint.label for station in stations}
+    launched = [o for host in hosts for o in outlets[host.name] if o.endpoint.label in labels]
+    topology = topology or assume_topology(launched)
+    outages = find_outages(hosts, launched, transport, uses_rails)
+    out_of_service = frozenset(outage.target for outage in outages)
+    if uses_rails:
+        stations = [station for station in stations if station.outlet.endpoint.label not in out_of_service]
+    stations.sort(key=lambda station: topology.index[station.outlet.endpoint.label])
+    return Placement(
+        topology=topology,
+        transport=transport,
+        seats=_make_seats(stations, topology, transport, uses_rails),
+        notes=(*notes, *_describe_launch(topology, hosts, surplus, by_gpu)),
+        outages=tuple(fold_faults(outages, [outlet.endpoint for outlet in launched], topology.name)),
+        out_of_service=out_of_service,
+        hosts=tuple(hosts),
+        stations=tuple(stations),
+        uses_rails=uses_rails,
+        share_gpu=share_gpu,
+    )
+
+
+def _refuse_lost_gpus(hosts: Sequence[Host], outlets: Mapping[str, Sequence[Outlet]]) -> None:
+    """Refuse hosts that have ranks for more GPUs than are on their bus, where their like have more."""
+    alike = defaultdict(list)
+    for host in hosts:
+        model = next(gpu.model for gpu in host.gpus if gpu.uuid)
+        ports = sum(nic.kind != "ethernet" for nic in host.nics.values())
+        alike[model, len(outlets.get(host.name, ())) or ports].append(host)
+    for group in alike.values():
+        usual = commonest(len(host.gpus) for host in group)
+        if short := [host.name for host in group if len(host.gpus) < min(usual, len(host.ranks))]:
+            raise InputError(
+                f"GPUs are missing on {name_hosts(short)}: hosts like them have {usual}",
+                f"check nvidia-smi there, leave those hosts out, {WITHOUT_GPUS}",
+            )
+
+
+def _describe_launch(
+    topology: Topology, hosts: Sequence[Host], surplus: int, by_gpu: bool
+) -> Iterator[Notice]:
+    if len(hosts) < len(topology.nodes):
+        message = f"This job runs on {len(hosts)} of the {len(topology.nodes)} nodes of {topology.name}."
+        yield Notice("note", "partial", "", message)
+    if surplus:
+        message = (
+            f"{surplus} of {sum(len(host.ranks) for host in hosts)} ranks sit out: one is active for each "
+        )
+        if by_gpu:
+            yield Notice(
+                "note", "surplus", "", message + "GPU.", "To try several on one GPU, pass --share-gpu."
+            )
+        else:
+            yield Notice("note", "surplus", "", message + "rail.")
+
+
+def _make_seats(
+    stations: Sequence[Station], topology: Topology, transport: str, uses_rails: bool
+) -> tuple[Seat, ...]:
+    users = Counter(station.gpu.uuid for station in stations if station.gpu)
+    channels = max((channels_for(s.outlet.nics, _line_rate(s.outlet)) for s in stations), default=0)
+    turns: Counter[str] = Counter()
+    cpus: dict[str, tuple[int, ...]] = {}
+    seats = []
+    for outlet, gpu, inventory in stations:
+        label = outlet.endpoint.label
+        # Each rank has its own view of an interface, and with it its own address.
+        own = {nic.name: nic for nic in inventory.nics}
+        nics = [own.get(nic.name, nic) for nic in outlet.nics[: 1 if transport == "tcp" else None]]
+        interface, address = (nics[0].interface, nics[0].address) if uses_rails else (None, None)
+        if not uses_rails and transport != "mpi":
+            interface, address = LOOPBACK, "127.0.0.1"
+        places = [gpu.pci] if gpu else [nic.pci for nic in nics if nic.pci and uses_rails]
+        cpulist = places[0].cpulist if places else ""
+        if cpulist not in cpus:
+            cpus[cpulist] = expand_cpus(cpulist)
+        seats.append(
+            Seat(
+                rank=inventory.rank,
+                host=outlet.endpoint.node,
+                endpoint=topology.index[label],
+                label=label,
+                turn=turns[label],
+                gpu_bus_id=gpu.pci.bus_id if gpu else None,
+                gpu_uuid=gpu.uuid if gpu else None,
+                shares_gpu=bool(gpu and users[gpu.uuid] > 1),
+                nics=tuple(nic.name for nic in nics),
+                nic_kind="none" if not nics else "ethernet" if transport == "tcp" else nics[0].kind,
+                interface=interface,
+                address=address,
+                cpus=cpus[cpulist],
+                gbytes_per_s=_line_rate(outlet),
+                channels=channels,
+            )
+        )
+        turns[label] += 1
+    return tuple(seats)
+
+
+def _line_rate(outlet: Outlet) -> float | None:
+    return outlet.gbytes_per_s or sum(nic.gbytes_per_s or 0 for nic in outlet.nics) or None

@@ -1,0 +1,151 @@
+"""Find the NICs behind each endpoint, and make up the endpoints where there is no topology."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from topodiag.errors import InputError
+from topodiag.probe.discovery import ABSENT, Rail, discover_rails
+from topodiag.probe.hosts import Host, commonest, name_hosts
+from topodiag.probe.nics import Nic
+from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.model import Endpoint, Topology
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """An endpoint as its host shows it."""
+
+    endpoint: Endpoint
+    nics: Rail
+    """Those that are there, up or not."""
+    absent: tuple[str, ...] = ()
+    gbytes_per_s: float | None = None
+    """The line rate that it should have."""
+    lanes: int | None = None
+    """The lanes that the topology gives each of its cables."""
+
+
+def find_outlets(hosts: Sequence[Host], topology: Topology, sockets: bool) -> dict[str, list[Outlet]]:
+    """Return each host's endpoints in the topology, with their NICs."""
+    endpoints, cables = defaultdict(list), defaultdict(list)
+    for endpoint in topology.endpoints:
+        endpoints[endpoint.node].append(endpoint)
+    for cable in topology.cables:
+        cables[cable.a].append(cable)
+        cables[cable.b].append(cable)
+    counted = any(_is_counted(endpoint) for host in hosts for endpoint in endpoints[host.name])
+    discovered = discover_rails(hosts, sockets) if counted else {}
+    outlets = defaultdict(list)
+    for host in hosts:
+        own = endpoints[host.name]
+        for position, endpoint in enumerate(own):
+            if _is_counted(endpoint):
+                outlet = _from_rail(endpoint, _nth(discovered[host.name], position, len(own)))
+            else:
+                outlet = _by_name(host, endpoint, sockets)
+            rates = [cable.gbytes_per_s for cable in cables[endpoint.label]]
+            lanes = {cable.lanes for cable in cables[endpoint.label]}
+            outlets[host.name].append(
+                replace(
+                    outlet,
+                    gbytes_per_s=sum(filter(None, rates)) if rates and all(rates) else None,
+                    lanes=lanes.pop() if len(lanes) == 1 else None,
+                )
+            )
+    return outlets
+
+
+def _is_counted(endpoint: Endpoint) -> bool:
+    return not endpoint.nics and endpoint.rail.isdecimal()
+
+
+def _nth(rails: Sequence[Rail], position: int, count: int) -> Rail:
+    """Return one of `count` rails. Where the file counts the NICs that a GPU owns, each is a rail."""
+    nics = [nic for rail in rails for nic in rail]
+    if len(nics) == count:
+        return (nics[position],)
+    return rails[position] if position < len(rails) else ()
+
+
+def _from_rail(endpoint: Endpoint, rail: Rail) -> Outlet:
+    absent = tuple(nic.name for nic in rail if nic.state == ABSENT) if rail else (f"rail {endpoint.rail}",)
+    return Outlet(endpoint, tuple(nic for nic in rail if nic.state != ABSENT), absent)
+
+
+def _by_name(host: Host, endpoint: Endpoint, sockets: bool) -> Outlet:
+    found = {name: _find_nic(host, name, endpoint.guid) for name in endpoint.nics or (endpoint.rail,)}
+    nics = tuple(nic if sockets else _prefer_rdma(host, nic) for nic in found.values() if nic)
+    return Outlet(endpoint, nics, tuple(name for name, nic in found.items() if nic is None))
+
+
+def _find_nic(host: Host, name: str, guid: str | None) -> Nic | None:
+    """Find a NIC by its name, with or without port 1, or else by what a fabric dump calls it."""
+    if nic := host.nics.get(name) or host.nics.get(name.removesuffix(":1")):
+        return nic
+    if ports := [nic for nic in host.nics.values() if nic.name.startswith(f"{name}:")]:
+        return max(ports, key=lambda nic: nic.up)
+    aliases = ((guid or "").lower().removeprefix("0x").replace(":", "").lstrip("0"), name)
+    return next((nic for alias in aliases for nic in host.nics.values() if alias in nic.aliases), None)
+
+
+def _prefer_rdma(host: Host, nic: Nic) -> Nic:
+    """Return the RDMA port behind an interface, unless the site has turned RDMA off."""
+    settings = host.ranks[0].nccl_settings
+    if settings.get("NCCL_IB_DISABLE") == "1" or settings.get("NCCL_NET", "").lower() == "socket":
+        return nic
+    return next((n for n in host.nics.values() if n.kind == "rdma" and n.interface == nic.name), nic)
+
+
+def assume_outlets(hosts: Sequence[Host], transport: str, every_rank: bool) -> dict[str, list[Outlet]]:
+    """Return endpoints named after each host's rails, or numbered where no rail can be chosen."""
+    discovered = discover_rails(hosts, transport == "tcp")
+    bare = [name for name, rails in discovered.items() if not rails]
+    if bare and transport != "mpi" and len(hosts) > 1:
+        raise InputError(
+            f"found no network interface to measure on {name_hosts(bare)}",
+            "bring one up and give it an address, or name the rails with --topology",
+        )
+    usual = _usual_rates([nic for rails in discovered.values() for rail in rails for nic in rail])
+    outlets = {}
+    for host in hosts:
+        rails = discovered[host.name]
+        count = len(host.ranks) if every_rank else len(host.gpus)
+        one_each = not every_rank and len(rails) == count and all(r[0].kind != "ethernet" for r in rails)
+        if transport != "mpi" and (len(hosts) > 1 or one_each):
+            named = [_from_rail(_name_endpoint(host, rail), rail) for rail in rails]
+            outlets[host.name] = [replace(o, gbytes_per_s=_rate(o, usual, transport)) for o in named]
+        else:
+            # The ports carry nothing of ours that we could choose, but their state is still worth checking.
+            ports = [tuple(n for n in rail if n.kind != "ethernet" and n.state != ABSENT) for rail in rails]
+            outlets[host.name] = [
+                Outlet(Endpoint(host.name, str(i)), ports[i] if i < len(ports) else ()) for i in range(count)
+            ]
+    return outlets
+
+
+def _name_endpoint(host: Host, rail: Rail) -> Endpoint:
+    return Endpoint(host.name, rail[0].name, tuple(nic.name for nic in rail) if len(rail) > 1 else ())
+
+
+def _usual_rates(nics: Sequence[Nic]) -> dict[str | None, float]:
+    """Return the rate that most NICs of each model have, so that a slow one is held to its like."""
+    rates = defaultdict(list)
+    for nic in nics:
+        if nic.up and nic.gbytes_per_s:
+            rates[nic.model].append(nic.gbytes_per_s)
+    return {model: commonest(values) for model, values in rates.items()}
+
+
+def _rate(outlet: Outlet, usual: Mapping[str | None, float], transport: str) -> float | None:
+    nics = outlet.nics[:1] if transport == "tcp" else outlet.nics
+    if not nics or not all(nic.model in usual and (nic.gbytes_per_s or not nic.up) for nic in nics):
+        return None
+    return sum(max(usual[nic.model], (nic.up and nic.gbytes_per_s) or 0) for nic in nics)
+
+
+def assume_topology(outlets: Sequence[Outlet]) -> Topology:
+    """Return a topology of these endpoints, whose wiring is unknown."""
+    topology = assume_wiring("cluster", [outlet.endpoint for outlet in outlets])
+    rates = {outlet.endpoint.label: outlet.gbytes_per_s for outlet in outlets}
+    return replace(topology, cables=tuple(replace(c, gbytes_per_s=rates[c.a]) for c in topology.cables))
