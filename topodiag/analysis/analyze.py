@@ -77,9 +77,10 @@ class _Analysis:
         findings = _ordered(self._health.with_evidence(with_seen_causes(weighed.findings, reported)))
         coverage = figures.coverage(attendance.launched)
         links, endpoints = figures.parts(findings, attendance.dropped)
+        reasons = self._board.lines("incomplete")
         incomplete = (
-            *self._board.lines("incomplete"),
-            *attendance.incomplete(coverage.measured, figures.crossed_a_cable),
+            *reasons,
+            *attendance.incomplete(coverage.measured, figures.crossed_a_cable, explained=bool(reasons)),
             *self._incomplete.lines(),
         )
         notes = (

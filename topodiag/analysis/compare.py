@@ -106,7 +106,7 @@ class _Retest:
             yield from symptoms
         for other in near.values():
             kinds = {finding.kind, other.kind}
-            one_part = "degraded" in kinds and bool(kinds & {"endpoint", "node", "path"})
+            one_part = bool(kinds & {"degraded", "missing"}) and bool(kinds & {"endpoint", "node", "path"})
             if one_part or kinds == {"path"} or could_cause(self._fabric, other, moved):
                 yield other
 
@@ -119,11 +119,12 @@ class _Retest:
             yield from self._audit_gaps(finding)
             return
         ends = self._ends(finding)
-        seen = self._after.coverage.launched if finding.kind not in _NEED_TRAFFIC else self._tested(finding)
+        inspected = was.command == "preflight" or finding.kind not in _NEED_TRAFFIC
+        seen = self._after.coverage.launched if inspected else self._tested(finding)
         missed = [old for old, new in zip(finding.endpoints, ends, strict=True) if new < 0 or not seen[new]]
         if missed or now.command == "audit":
             yield f"the later run did not test {name_endpoints(self._before.topology, missed) or 'it'}"
-        if finding.kind not in _NEED_TRAFFIC and now.transport not in OUR_TRANSPORTS:
+        if inspected and now.transport not in OUR_TRANSPORTS:
             yield "the later run did not inspect the hosts"
         if self._after.incomplete:
             yield f"the later run is incomplete: {self._after.incomplete[0]}"
@@ -133,7 +134,7 @@ class _Retest:
             and now.transport != was.transport
         ):
             yield f"it was found with {was.transport}, and the later run used {now.transport}"
-        if finding.kind in WIDTH:
+        if finding.kind in WIDTH and not inspected:
             yield from self._bandwidth_gaps(finding, ends)
         if finding.intermittent:
             yield from self._duration_gaps(finding)

@@ -14,7 +14,7 @@ from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.terminal import printable
 from topodiag.topology.fabric import Fabric
 
-HOST_SIDE = ("endpoint", "node", "degraded")
+HOST_SIDE = ("endpoint", "node", "degraded", "missing")
 """The kinds of fault that leave the cluster with their node."""
 OUR_TRANSPORTS = ("nccl", "mpi", "tcp")
 GOOD_PARTNERS = 3

@@ -36,13 +36,13 @@ class Attendance:
         """Return the endpoints that an earlier launch had and the latest has not."""
         return np.asarray(np.isfinite(self._left_at) & ~self.launched)
 
-    def incomplete(self, measured: Bools, crossed_a_cable: bool) -> list[str]:
-        """Return the reasons why the run cannot pass."""
+    def incomplete(self, measured: Bools, crossed_a_cable: bool, explained: bool) -> list[str]:
+        """Return the reasons why the run cannot pass. `explained`: the job has given some of its own."""
         reasons = []
         if not self.ended:
             remedy = "continue it with --resume" if self.launch.command == "burnin" else "run it again"
             reasons.append(f"the run was cut off before its end; {remedy}")
-        elif self.launch.command not in CHECKS_ONLY:
+        elif self.launch.command not in CHECKS_ONLY and (crossed_a_cable or not explained):
             reasons += self._unmeasured(measured, crossed_a_cable)
         if self.launch.require_all and not self.launched.all():
             absent = self._describe(~self.launched)
@@ -67,11 +67,15 @@ class Attendance:
 
     def _unmeasured(self, measured: Bools, crossed_a_cable: bool) -> list[str]:
         hint = "give the launcher its hosts (mpirun -hostfile FILE, or srun -N)"
+        if self.launch.command == "analyze":
+            hint = "add measurements between nodes"
+            if not measured.any():
+                return ["the input holds no measurement; give logs or a CSV that do"]
         if self.launched.sum() < 2 and not measured.any():
             return [f"one rank alone has no partner to measure with; start several (mpirun -n) and {hint}"]
         nodes = self._fabric.node_of
         if not crossed_a_cable and len(np.unique(nodes)) > 1:
-            if len(np.unique(nodes[self.launched])) > 1:
+            if len(np.unique(nodes[self.launched])) > 1 and self.launch.command != "analyze":
                 hint = "choose a pairing or groups that join different nodes"
             return [f"no cable was measured, though the topology has several nodes; {hint}"]
         missed = self.launched & ~measured

@@ -14,6 +14,8 @@ from topodiag.topology.fabric import Fabric
 
 WIDTH = {"path": 0, "endpoint": 1, "node": 2, "uplinks": 2, "switch": 3, "rail": 4, "cluster": 5}
 """The kinds that bandwidth shows. A finding can be a symptom of a wider one."""
+SLOWING = ("degraded", "missing", "node", "rail", "cluster")
+"""The kinds in which the hosts report what costs bandwidth."""
 
 
 def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
@@ -110,26 +112,42 @@ def with_seen_causes(inferred: Sequence[Finding], seen: Iterable[Finding]) -> li
             at.setdefault(end, []).append(finding.id)
     for report in seen:
         near = dict.fromkeys(name for end in report.endpoints for name in at.get(end, ()))
-        slowed = [findings[name] for name in near if name in findings and _slows(report, findings[name])]
-        part = next((finding for finding in slowed if finding.kind != "path"), None)
-        if report.id in findings:
-            findings[report.id] = _joined(findings[report.id], report)
-        elif part:
+        slowed = _slowed_by(report, [findings[name] for name in near if name in findings])
+        part = next(
+            (f for f in slowed if f.kind != "path" and len(f.endpoints) >= len(report.endpoints)), None
+        )
+        if part := findings.get(report.id, part):
             findings[part.id] = replace(_joined(part, report), action=report.action or part.action)
-        else:
-            for path in slowed:  # it names the end that the pair could not
-                report = _joined(replace(report, ratio=path.ratio), findings.pop(path.id))
-            findings[report.id] = report
+            continue
+        if slowed:  # it names the end that a pair could not
+            worst = max(slowed, key=gravity)
+            shown = f"{counted(len(slowed), 'finding')} of low bandwidth, such as {worst.id}: {worst.summary}"
+            report = replace(
+                report,
+                severity=max(report, worst, key=gravity).severity,
+                ratio=worst.ratio,
+                evidence=(f"it explains {shown}", *report.evidence),
+            )
+            for finding in slowed:
+                del findings[finding.id]
+        findings[report.id] = report
     return list(findings.values())
 
 
-def _slows(report: Finding, finding: Finding) -> bool:
-    if report.kind != "degraded":
-        return False
-    if finding.kind == "path":
-        return True
-    theirs, ours = set(finding.endpoints), set(report.endpoints)
-    return theirs <= ours or (finding.kind == "node" and ours <= theirs)
+def _slowed_by(report: Finding, near: Sequence[Finding]) -> list[Finding]:
+    """Return the findings that a reported fault explains, provided that most of its part is slow."""
+    if report.kind not in SLOWING:
+        return []
+    ours = set(report.endpoints)
+    slowed = [
+        finding
+        for finding in near
+        if finding.kind == "path"
+        or (finding.kind != "uplinks" and ours.issuperset(finding.endpoints))
+        or (finding.kind == "node" and ours.issubset(finding.endpoints))
+    ]
+    covered = ours.intersection(end for finding in slowed for end in finding.endpoints)
+    return slowed if 2 * len(covered) > len(ours) else []
 
 
 def _joined(finding: Finding, other: Finding) -> Finding:

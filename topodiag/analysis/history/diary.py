@@ -89,7 +89,7 @@ def _point(entries: Sequence[Entry], ids: Iterable[str]) -> TimePoint:
     known = [entry for entry in entries if not np.isnan(entry.low_share)]
     return TimePoint(
         entries[0].time,
-        entries[0].cycle,
+        entries[0].cycle + 1,  # people count from 1
         min((entry.low_share for entry in known), default=np.nan),
         float(np.median([entry.median_share for entry in known])) if known else np.nan,
         tuple(ids),

@@ -34,12 +34,11 @@ class Figures:
         coverage = judgement.coverage
         self.flows.add(judgement.flows, step.cycle, len(rounds))
         self.crossed_a_cable |= bool((judgement.flows.crosses != Crosses.NODE).any())
-        self._measured |= coverage.measured
-        # What a fragment of a step could not test, the whole steps before it did.
-        if step.finished or not step.cycle:
-            self._links.add(judgement.links)
-            self._endpoints.add(judgement.endpoints)
+        if step.finished or not self._measured.any():  # what a fragment missed, whole steps did not
             self._remarks.add(coverage.remarks)
+        self._measured |= coverage.measured
+        self._links.add(judgement.links)
+        self._endpoints.add(judgement.endpoints)
         for kind, loss in coverage.smallest_loss.items():
             self._smallest_loss[kind] = min(loss, self._smallest_loss.get(kind, loss))
         for leaf, load in coverage.uplink_load.items():

@@ -1,7 +1,7 @@
 """Turn what ranks saw into findings, reasons and notes, with one line for what many of them say."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,6 +16,8 @@ MOST_WORDINGS = 8
 MOST_TIMES = 100
 MOST_ALIKE = 8
 """More findings than this in the same words are one finding, if they are also most of the cluster."""
+ENDINGS = ("interrupted", "control")
+"""The kinds of notice that tell why a job ended early."""
 _TARGET = "\0"
 
 
@@ -54,7 +56,7 @@ class NoticeBoard:
 
     def forget_interruptions(self) -> None:
         """Drop the reasons why an earlier launch ended, now that the run has gone on."""
-        self._remarks = {key: said for key, said in self._remarks.items() if key[1] != "interrupted"}
+        self._remarks = {key: said for key, said in self._remarks.items() if key[1] not in ENDINGS}
 
     def lines(self, level: Level) -> list[str]:
         """Return the notes, or the reasons for an incomplete verdict."""
@@ -96,11 +98,13 @@ class NoticeBoard:
 
     def _line(self, remark: _Remark) -> str:
         notice, targets = remark.first, [target for target in remark.targets if target]
-        text = notice.message
+        text = notice.message.removesuffix(".")
         if notice.target and notice.target not in text:
             text = f"{notice.target}: {text}"
         if len(targets) > 1 or remark.varies:
             text += f" ({'similar' if remark.varies else 'the same'} on {self._name(targets) or 'this run'})"
+        if notice.message.endswith("."):
+            return f"{text}. {notice.action}".rstrip()
         return f"{text}; {notice.action}" if notice.action else text
 
     def _name(self, targets: list[str]) -> str:
@@ -120,7 +124,7 @@ class NoticeBoard:
             evidence=tuple(notice.message for notice in fault.notices[1:]),
             # A stall may be the job's doing, and wrong bytes the sender's: neither proves a host faulty.
             confirmed=gravest.kind not in ("stall", "corruption"),
-            endpoints=tuple(self._members.get(gravest.target, ())),
+            endpoints=tuple(self._endpoints_of(gravest)),
             times=tuple(fault.times) if timed else (),
         )
 
@@ -138,6 +142,14 @@ class NoticeBoard:
             endpoints=tuple(endpoints),
             times=first.times,
         )
+
+    def _endpoints_of(self, notice: Notice) -> Iterable[int]:
+        endpoints = self._topology.endpoints
+        if notice.kind == "rail":
+            return (i for i, endpoint in enumerate(endpoints) if endpoint.rail == notice.target)
+        if notice.kind != "cluster" and notice.target in self._members:
+            return self._members[notice.target]
+        return range(len(endpoints)) if notice.target in ("", self._topology.name) else ()
 
     @cached_property
     def _members(self) -> Mapping[str, list[int]]:

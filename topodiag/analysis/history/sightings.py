@@ -58,7 +58,7 @@ class Sightings:
                 self._lone_dips.append(Track(finding))
                 self._lone_dips[-1].see(finding, place, tally.first_time(ends))
                 continue
-            explained[ends] |= finding.severity == "fail"
+            explained[ends] = True
             tally.support(self._see(finding, step, place, tally.first_time(ends)), ends)
         if self.diary.n_cycles > 1:
             self._lone_dips.clear()

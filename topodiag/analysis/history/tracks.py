@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import bdtrc, pdtrc
 
 from topodiag.analysis.history.diary import Diary
-from topodiag.analysis.history.wording import counted, listed, when
+from topodiag.analysis.history.wording import counted, when
 from topodiag.analysis.result import Finding
 
 MOST_TIMES = 1_000
@@ -64,9 +64,7 @@ class Track:
         seen, tested = diary.cycles_of(self.places), diary.cycles_testing(finding.endpoints, self.places)
         intermittent = finding.intermittent or max(tested - seen, default=-1) > min(seen)
         text = f"seen in {len(seen):,} of the {counted(len(tested), 'cycle')} that tested it"
-        if intermittent:
-            text += f", at {listed([when(time) for time in self.times], 3)}"
-        else:
+        if not intermittent:
             text += f", from {when(self.times[0])} on"
         times = self.times.tolist()
         if len(times) > MOST_TIMES:

@@ -1,0 +1,11 @@
+# Two hours, for signing off a new cluster: every part named, the fabric loaded, collectives checked.
+#   mpirun topodiag burnin acceptance.yaml --topology cluster.yaml --require-all --out runs/acceptance
+version: 1
+duration: 2h
+steps:
+  - diagnose: {}
+  - bisection: {agg_iters: 8}
+  - bisection: {pairing: random, rounds: 4}
+  - bisection: {min_size: 4K, max_size: 256M, step_factor: 16}
+  - collectives: {ops: [all_reduce, all_gather], groups: [node, rail, world]}
+report: [acceptance, worklist]

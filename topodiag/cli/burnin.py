@@ -1,0 +1,156 @@
+"""`topodiag burnin`: a suite of steps, repeated for hours."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.result import Result
+from topodiag.cli.flags import parsed_by, whole_number
+from topodiag.cli.main import Parser
+from topodiag.cli.measuring import given_flags, measure, new_journal
+from topodiag.cli.measuring_flags import add_launch, launch_options
+from topodiag.cli.verdict import conclude
+from topodiag.errors import InputError
+from topodiag.importers.topology import load_topology
+from topodiag.journal.reader import open_run
+from topodiag.journal.records import Run
+from topodiag.journal.writer import Journal
+from topodiag.report.spec import Spec, load_spec
+from topodiag.report.write import write_reports
+from topodiag.runner.burnin import BurnIn
+from topodiag.runner.crew import Crew
+from topodiag.runner.resume import (
+    TERMS,
+    Progress,
+    check_same_run,
+    check_same_transport,
+    has_begun,
+    read_progress,
+)
+from topodiag.runner.session import Step
+from topodiag.runner.startup import Started, start
+from topodiag.runner.suite import StepCommand, Suite, load_suite, parse_run_length
+from topodiag.terminal import printable
+from topodiag.topology.model import Topology
+
+STEPS = ("bisection", "diagnose", "collectives")
+"""The commands that can be steps. Each one's module has `configure(parser)` and `make_step(args)`."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    flag = parser.add_argument
+    flag("suite", type=Path, metavar="SUITE.yaml", help="the steps, and how long to repeat them")
+    flag("--resume", action="store_true", help="continue the run in --out")
+    flag("--duration", type=parsed_by(parse_run_length), help="in place of the suite's length, such as 12h")
+    flag("--cycles", type=whole_number(1), metavar="N", help="in place of the suite's length")
+    add_launch(parser)
+
+
+def run(args: argparse.Namespace, crew: Crew) -> int:
+    """Burn in, write the suite's reports, and print the verdict."""
+    busy = crew.while_busy
+    with ExitStack() as stack:
+        with crew.signals.interruptible():
+            suite = busy(lambda: read_suite(args))
+            specs = busy(lambda: _report_specs(suite))
+            topology = busy(lambda: _topology(args, suite))
+            journal, stored, progress = None, None, Progress()
+            if _continues_a_run(args):
+                journal = stack.enter_context(busy(lambda: Journal.reopen(args.out)))
+                stored = run_so_far = busy(lambda: open_run(args.out))
+                busy(lambda: check_same_run(run_so_far, _terms(args, suite), topology))
+                progress = busy(lambda: read_progress(run_so_far, len(suite.steps)))
+                if progress.ended:
+                    return busy(lambda: _finish(analyze(run_so_far), specs, args.json))
+            started = _start(args, crew, suite, topology, stored)
+        journal = journal or stack.enter_context(new_journal(args, started))
+        result = measure(started, journal, BurnIn(suite, progress).run)
+    return busy(lambda: _finish(result, specs, args.json))
+
+
+def read_suite(args: argparse.Namespace) -> Suite:
+    """Load the suite, with what the command line puts in place of its settings."""
+    commands = {name: StepCommand(partial(_parse_step, name, args), _make_step) for name in STEPS}
+    suite = load_suite(args.suite, commands)
+    if args.duration or args.cycles:
+        suite = replace(suite, duration_s=args.duration, cycles=args.cycles)
+    if suite.duration_s is None and suite.cycles is None:
+        remedy = "add `duration: 24h` or `cycles: 10`"
+        raise suite.document.error("the suite does not say how long to run", remedy, "steps")
+    return suite if args.transport == "auto" else replace(suite, transport=args.transport)
+
+
+def _parse_step(command: str, job: argparse.Namespace, argv: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog=f"topodiag {command}", allow_abbrev=False)
+    importlib.import_module(f"topodiag.cli.{command}").configure(parser)
+    parser.set_defaults(command=command, timeout=job.timeout)
+    return parser.parse_args(argv)
+
+
+def _make_step(args: argparse.Namespace) -> Step:
+    step: Step = importlib.import_module(f"topodiag.cli.{args.command}").make_step(args)
+    return step
+
+
+def _report_specs(suite: Suite) -> list[Spec]:
+    with suite.document.at("report"):
+        return [load_spec(name, Path(suite.document.file).parent) for name in suite.reports]
+
+
+def _topology(args: argparse.Namespace, suite: Suite) -> Topology | None:
+    if args.topology is None and suite.topology and not suite.topology.exists():
+        problem = f"there is no topology file {str(suite.topology)!r}"
+        raise suite.document.error(problem, "give its path from the suite's folder", "topology")
+    path = args.topology or suite.topology
+    return load_topology(path) if path else None
+
+
+def _terms(args: argparse.Namespace, suite: Suite) -> dict[str, Any]:
+    """Return all that must stay the same when a run is resumed."""
+    return suite.terms | {"--nccl-env": args.nccl_env, "--share-gpu": args.share_gpu}
+
+
+def _continues_a_run(args: argparse.Namespace) -> bool:
+    if not args.resume:
+        if args.out:  # so that --resume finds it, however early the job dies
+            args.out.mkdir(parents=True, exist_ok=True)
+        return False
+    if args.out is None:
+        raise InputError("--resume needs the run's folder", "give it as --out DIR")
+    if not args.out.is_dir():
+        raise InputError("there is no such run folder", "check --out, or begin without --resume", args.out)
+    return has_begun(args.out)
+
+
+def _start(
+    args: argparse.Namespace, crew: Crew, suite: Suite, topology: Topology | None, stored: Run | None
+) -> Started:
+    """Start the ranks, and check that every step can run on them."""
+    options = replace(launch_options(args), transport=suite.transport, probe_rails=not stored)
+    settings = given_flags(args) | {"suite_file": str(args.suite.absolute()), TERMS: _terms(args, suite)}
+    started = start(crew, stored.topology if stored else topology, options, settings)
+    if stored:
+        check_same_transport(stored, started.launch)
+    for number, step in enumerate(suite.steps):
+        with suite.document.at("steps", number):
+            crew.while_busy(partial(step.work.check, started))
+    return started
+
+
+def _finish(result: Result, specs: Sequence[Spec], as_json: bool) -> int:
+    assert result.folder
+    for spec in specs:
+        try:
+            remark = f"wrote {', '.join(map(str, write_reports(result, spec, result.folder)))}"
+        except (OSError, InputError) as error:  # hours of measuring still get their verdict
+            remark = f"cannot write a report: {error}; make it later with `topodiag report`"
+        print(printable(f"topodiag: {remark}"), file=sys.stderr)
+    return conclude(result, as_json)
