@@ -17,7 +17,6 @@ from topodiag.runner.startup import Started
 from topodiag.schedule.rounds import LOCAL, PINNED, Round
 from topodiag.terminal import printable
 from topodiag.topology.fabric import Fabric
-from topodiag.units import format_speed
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class Session:
         """By endpoint, in order of turn."""
         for seat in sorted(started.placement.seats, key=lambda seat: seat.turn):
             self.seats[seat.endpoint].append(seat)
-        self.turns = max(map(len, self.seats.values()))
+        self.turns = max(map(len, self.seats.values()), default=1)
         self.quiet = False
         """Whether to leave out the line for each round."""
         self._paces: dict[str, float] = {}
@@ -110,5 +109,5 @@ def _summary(record: PairRound, n_pairs: int) -> str:
         if record.key.attempt
         else f"round {record.key.round}"
     )
-    spread = f"{format_speed(rates.min())} to {format_speed(rates.max())}"
+    spread = f"{rates.min():.3g} to {rates.max():.3g} GB/s"
     return f"{name}: {n_pairs} {record.op} pair{'s' * (n_pairs != 1)}, {spread}"

@@ -3,7 +3,6 @@
 import platform
 import statistics
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +22,7 @@ from topodiag.runner.meeting import Workers
 from topodiag.runner.settings import DEFAULT_TIMEOUT_S
 from topodiag.schedule.rounds import LOCAL, PINNED
 from topodiag.topology.model import Topology
+from topodiag.transport.protocol import Readiness
 from topodiag.version import __version__
 
 _ANY_HOST_FILLS_GBYTES_PER_S = 0.05
@@ -74,7 +74,7 @@ def start(
     crew.call("sit", {seat.rank: (seat, transport) for seat in seats}, crew.startup_s)
     several_hosts = len({seat.host for seat in seats}) > 1
     workers = _start_workers(crew, seats, options.profile if several_hosts else LOCAL)
-    readiness = next(iter(workers.ready.values()))
+    readiness = next(iter(workers.ready.values()), Readiness(0))
     if readiness.overridden:
         message = f"overridden, to hold each pair to its own NICs: {', '.join(readiness.overridden)}"
         notices.append(Notice("note", "nccl-env", "", message, "--nccl-env site keeps them"))
@@ -100,7 +100,11 @@ def start(
         require_all=options.require_all,
         ranks=tuple(seat.rank for seat in first),
         settings=settings,
-        versions={**versions, **inventories[seats[0].rank].versions, **dict(readiness.versions)},
+        versions={
+            **versions,
+            **inventories[seats[0].rank if seats else 0].versions,
+            **dict(readiness.versions),
+        },
         nccl_settings=dict(readiness.settings),
     )
     return Started(options, workers, inventories, placement, topology, launch, tuple(notices))
@@ -120,7 +124,7 @@ def _start_workers(crew: Crew, seats: Sequence[Seat], profile: str) -> Workers:
 def _odd_versions(workers: Workers, seats: Sequence[Seat]) -> list[Notice]:
     """Name the hosts whose workers loaded another NCCL than the rest."""
     loaded = {rank: dict(ready.versions).get("nccl") for (rank, _), ready in workers.ready.items()}
-    usual = Counter(loaded.values()).most_common(1)[0][0]
+    usual = statistics.mode(loaded.values() or [None])
     odd = {seat.host: loaded[seat.rank] for seat in seats if loaded[seat.rank] != usual}
     if not odd:
         return []

@@ -104,7 +104,9 @@ class TcpTransport:
     def stage(self, load: Load, deadline: Deadline) -> None:
         """Fill the send buffer and poison the receive buffer."""
         self._load, self._buffers = load, HostBuffers(self._part, load)
-        if (self._seat.gbytes_per_s or np.inf) <= _SLOW_GBYTES_PER_S and not self._part.same_host:
+        # An early trial can read low, so a measured rate has to be well under the mark.
+        gbytes_per_s = min(self._seat.gbytes_per_s or np.inf, 2 * load.gbytes_per_s or np.inf)
+        if gbytes_per_s <= _SLOW_GBYTES_PER_S and not self._part.same_host:
             self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SLOW_WINDOW_BYTES)
 
     def transfer(self, deadline: Deadline) -> float:

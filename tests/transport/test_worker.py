@@ -1,0 +1,90 @@
+"""The supervision of a worker process, with a stand-in for the engine. It says nothing about NCCL."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.launching import CHECKOUT
+from topodiag.control.deadline import Deadline
+from topodiag.transport.protocol import TransferError, TransferTimeout
+from topodiag.transport.worker import Worker, WorkerStopped
+
+ENGINE = "tests.transport.test_worker:Engine"
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(CHECKOUT), "GREETING": "hello"}
+
+
+class Engine:
+    def introduce(self):
+        print(os.environ["GREETING"])
+        return os.getpid(), os.sched_getaffinity(0), "mpi4py" in sys.modules
+
+    def hang(self):
+        time.sleep(600)
+
+    def crash(self):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def fail(self, error):
+        raise error
+
+
+@pytest.fixture
+def worker():
+    worker = Worker(ENGINE, ENVIRONMENT, cpus=[min(os.sched_getaffinity(0))])
+    yield worker
+    worker.kill()
+
+
+def is_running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and ") Z" not in stat.read_text()
+
+
+def test_it_has_its_environment_and_cpus_and_no_mpi(worker):
+    _, cpus, has_mpi = worker.call("introduce", Deadline(60))
+    assert (cpus, has_mpi) == ({min(os.sched_getaffinity(0))}, False)
+    assert (worker.take_output(), worker.take_output()) == ("hello\n", "")
+
+
+def test_a_hang_costs_one_deadline(worker):
+    with pytest.raises(TransferTimeout, match=r"0\.2 s"):
+        worker.call("hang", Deadline(0.2))
+
+
+def test_a_stopped_worker_is_told_from_a_hung_transfer(worker):
+    os.kill(worker.call("introduce", Deadline(60))[0], signal.SIGSTOP)
+    with pytest.raises(WorkerStopped):
+        worker.call("introduce", Deadline(0.5))
+
+
+def test_a_crash_is_a_failed_transfer(worker):
+    with pytest.raises(TransferError, match="was killed"):
+        worker.call("crash", Deadline(60))
+
+
+def test_a_mistake_of_ours_is_not_blamed_on_the_fabric(worker):
+    with pytest.raises(TransferError, match="remote process exited"):
+        worker.call("fail", Deadline(60), RuntimeError("remote process exited"))
+    with pytest.raises(RuntimeError, match="KeyError"):
+        worker.call("fail", Deadline(60), KeyError("oops"))
+
+
+def test_a_busy_worker_dies_with_its_rank():
+    script = f"""
+import os
+from topodiag.control.deadline import Deadline
+from topodiag.transport.worker import Worker
+worker = Worker({ENGINE!r}, os.environ)
+print(worker.call("introduce", Deadline(60))[0], flush=True)
+try:
+    worker.call("hang", Deadline(0.2))
+finally:
+    os.kill(os.getpid(), 9)
+"""
+    pid = int(subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True).stdout)
+    assert Deadline(10).wait_for(lambda: not is_running(pid))
