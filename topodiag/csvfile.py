@@ -68,7 +68,7 @@ def find_table(
         for delimiter in _DELIMITERS:
             row = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
             headings = [heading.strip() for heading in row]
-            keys = list(map(heading_key, headings))
+            keys = _keys(headings, columns)
             found = {name: [i for i, key in enumerate(keys) if key in columns[name]] for name in columns}
             if all(found[name] for name in required):
                 for places in found.values():
@@ -79,6 +79,17 @@ def find_table(
                 return Table(file, text[offset:], delimiter, number, headings, first)
         offset += len(line)
     return None
+
+
+def _keys(headings: Sequence[str], columns: Columns) -> list[str]:
+    """Return the headings' keys. A second `port` is `port#2`, where a column asks for that."""
+    keys = []
+    seen = set()
+    for key in map(heading_key, headings):
+        again = key in seen and any(f"{key}#2" in wanted for wanted in columns.values())
+        keys.append(f"{key}#2" if again else key)
+        seen.add(key)
+    return keys
 
 
 def parse_number(cell: str) -> float:

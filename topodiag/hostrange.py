@@ -138,7 +138,7 @@ def abridge(names: Iterable[str], limit: int = 6) -> str:
 
 def natural_key(name: str) -> tuple[str | int, ...]:
     """Return a sort key that puts `gpu2` before `gpu10`."""
-    parts = _DIGITS.split(name)
+    parts = _DIGITS.split(name.lower())
     return (*(int(part) if i % 2 else part for i, part in enumerate(parts)), -1, name)
 
 

@@ -130,7 +130,7 @@ def line_of(text: str, path: Sequence[str | int]) -> int:
     next_event = _Loader(text).get_event
     while not isinstance(event := next_event(), yaml.NodeEvent | yaml.StreamEndEvent):
         pass
-    line: int = event.start_mark.line
+    line: int = event.start_mark.line if event.start_mark else 0
     for step in path:
         if not isinstance(event, yaml.CollectionStartEvent):
             break

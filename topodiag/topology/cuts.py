@@ -95,11 +95,10 @@ class _Network:
         kind = self._kinds()
         count = int(kind.max()) + 1
         if count <= _MAX_KINDS_SEARCHED:
-            # A cut's width is concave in how many nodes of each kind are chosen, so at most one kind is split.
-            orders = (np.argsort(np.array(rank)[kind], kind="stable") for rank in _kind_ranks(count))
-        else:
-            orders = self._orders(kind)
-        return map(self._first_half, orders)
+            # A cut's width is concave in the count chosen of each kind, so at most one kind is split.
+            ranks = (np.array(rank)[kind] for rank in _kind_ranks(count))
+            return (self._first_half(np.argsort(rank, kind="stable")) for rank in ranks)
+        return map(self._first_half, self._orders(kind))
 
     def _kinds(self) -> Ints:
         """Return a number for each node, the same for nodes that are cabled alike."""
@@ -131,7 +130,7 @@ class _Network:
         graph = csr_array((self.speed[inside], (self.near[inside], self.far[inside])), self.matrix.shape)
         count, group = connected_components(graph, directed=False)
         up = low[self.near] & ~low[self.far]
-        return group[: self.n_nodes], np.bincount(group[self.near[up]], self.speed[up], count)
+        return group[: self.n_nodes], np.bincount(group[self.near[up]], self.speed[up], count).astype(float)
 
     def _outward_order(self) -> Ints:
         """Return the nodes by distance from an outermost one, which suits rings, chains and meshes."""

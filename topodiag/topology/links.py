@@ -56,7 +56,8 @@ def _cables(link: LinkEntry, default_speed: float | None, so_far: int) -> Sequen
     near, far = names_in(link.a), names_in(link.b)
     total = len(near) * len(far) * link.count
     check_count(so_far + total, "cables")
-    if both := set(near).intersection(far):
+    is_loopback = link.a_port and link.b_port
+    if not is_loopback and (both := set(near).intersection(far)):
         raise InputError(f"{min(both)} is linked to itself", "correct one end")
     speed = link.speed if "speed" in link.model_fields_set else default_speed
     ends = [(a, b) for a in near for b in far for _ in range(link.count)]

@@ -1,0 +1,1 @@
+"""Faults that show in the cabling itself, with nothing measured."""

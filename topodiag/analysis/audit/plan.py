@@ -1,0 +1,233 @@
+"""Compare a fabric with its plan, cable by cable."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from topodiag.analysis.audit.cabling import Cabling, Link
+from topodiag.analysis.audit.matching import match_endpoints, match_switches
+from topodiag.analysis.audit.moves import Move
+from topodiag.analysis.audit.speeds import degraded, upward_links
+from topodiag.analysis.audit.uplinks import short_of_uplinks
+from topodiag.analysis.result import Finding
+from topodiag.hostrange import abridge, natural_key
+from topodiag.importers.wiring.assemble import is_anonymous
+
+_ANY = "another switch"
+"""Stands for every switch above the leaves that goes by different names in the plan and the fabric."""
+_SLOW = 0.95
+"""FDR is planned as 56G and carries 54.5."""
+
+
+class _Pair(NamedTuple):
+    planned: Link
+    found: Link
+
+
+class PlanComparison:
+    """The differences between a fabric and its plan. Planned links are restated in the fabric's names."""
+
+    def __init__(self, fabric: Cabling, plan: Cabling) -> None:
+        self.fabric, self.plan = fabric, plan
+        self.notes: list[str] = []
+        self.endpoints = match_endpoints(fabric, plan, self.notes)
+        self.names = self.endpoints | match_switches(fabric, plan, self.endpoints, self.notes)
+        self._match_remaining_switches()
+        present = [k for k in upward_links(plan) if k.near in self.names and k.far in self.names]
+        self._planned = [k._replace(near=self.names[k.near], far=self.names[k.far]) for k in present]
+        self._free = {link.cable for links in fabric.links.values() for link in links}
+        self._ports_agree = True
+        self.pairs = self._pair_cables()
+
+    def _match_remaining_switches(self) -> None:
+        """Pool the switches that have no match. Those that the plan has too many of are absent."""
+        matched = set(self.names.values())
+        self._strangers = {name for name in self.fabric.switches if name not in matched}
+        spare = Counter(self.fabric.tier[name] for name in self._strangers)
+        self.absent = []
+        for name in sorted(set(self.plan.switches) - self.names.keys(), key=natural_key):
+            if spare[self.plan.tier[name]] and self.plan.tier[name] > 1:
+                spare[self.plan.tier[name]] -= 1
+                self.names[name] = _ANY
+            else:
+                self.absent.append(name)
+        self._pooled = _ANY in self.names.values()
+        if self._pooled:
+            self.notes.append(
+                "Spines have other names than in the plan, so only their cables' counts were compared."
+            )
+
+    def _seen_as(self, name: str) -> str:
+        return _ANY if self._pooled and name in self._strangers else name
+
+    def _pair_cables(self) -> list[_Pair]:
+        """Give each planned cable a real one: the closest likeness first."""
+        pairs = self._pair_by(lambda k, near, far: (near, far, port(k.near_port), port(k.far_port)))
+        pairs += self._pair_by(lambda k, near, far: k.near_port and (near, far, port(k.near_port)))
+        pairs += self._pair_by(lambda k, near, far: k.far_port and (near, far, port(k.far_port)))
+        pairs += self._pair_by(lambda k, near, far: (near, far))
+        with_ports = [pair for pair in pairs if pair.planned.far_port and pair.found.far_port]
+        same = sum(port(pair.planned.far_port) == port(pair.found.far_port) for pair in with_ports)
+        if len(with_ports) > 4 and 2 * same < len(with_ports):
+            self._ports_agree = False
+            self.notes.append(
+                "The plan numbers ports differently from the fabric, so ports were not compared."
+            )
+        if self._ports_agree:
+            pairs += self._pair_by(lambda k, near, far: k.near_port and (near, port(k.near_port)))
+        return pairs + self._pair_by(lambda k, near, far: (near, "/" in far))
+
+    def _pair_by(self, key: Callable[[Link, str, str], Hashable]) -> list[_Pair]:
+        waiting: dict[Hashable, deque[Link]] = defaultdict(deque)
+        for link in self._planned:
+            waiting[key(link, link.near, link.far)].append(link)
+        waiting.pop(None, None)
+        pairs = []
+        for links in self.fabric.links.values() if waiting else ():
+            for link in (link for link in links if link.cable in self._free):
+                if queue := waiting.get(key(link, self._seen_as(link.near), self._seen_as(link.far))):
+                    pairs.append(_Pair(queue.popleft(), link))
+                    self._free.remove(link.cable)
+        done = {pair.planned.cable for pair in pairs}
+        self._planned = [link for link in self._planned if link.cable not in done]
+        return pairs
+
+    def faults(self) -> Iterator[Finding | Move]:
+        """Yield every difference that needs work."""
+        for planned, found in self.pairs:
+            yield from self._misplaced(planned, found)
+            wanted, actual = self.plan.cable(planned), self.fabric.cable(found)
+            if (
+                wanted.gbytes_per_s
+                and actual.gbytes_per_s
+                and actual.gbytes_per_s < _SLOW * wanted.gbytes_per_s
+            ):
+                yield degraded(self.fabric, found, wanted.gbytes_per_s, wanted.lanes, "the plan has", "fail")
+        yield from map(self._absent_switch, self.absent)
+        yield from self._absent_endpoints()
+        yield from self._absent_cables()
+
+    def unplanned_speeds(self) -> set[int]:
+        """Return the fabric's cables for which the plan gives no speed."""
+        return self._free | {
+            found.cable for planned, found in self.pairs if not self.plan.cable(planned).gbytes_per_s
+        }
+
+    def _misplaced(self, planned: Link, found: Link) -> Iterator[Move]:
+        reason = f"the plan has {planned.far_place}"
+        to_port = planned.far_port if self._ports_agree else None
+        if planned.far != self._seen_as(found.far):
+            yield Move(found, planned.far, to_port, reason)
+        elif self._ports_agree and _on_other_port(planned, found):
+            yield Move(found, planned.far, to_port, reason, "warn")  # the right switch: it costs no bandwidth
+        elif (
+            self._ports_agree
+            and "/" not in found.near
+            and _on_other_port(planned.reversed(), found.reversed())
+        ):
+            reason = f"the plan has {planned.reversed().far_place}"
+            yield Move(found.reversed(), planned.near, planned.near_port, reason, "warn")
+
+    def _absent_switch(self, name: str) -> Finding:
+        hosts = [link.far for link in self.plan.links[name] if "/" in link.far]
+        cables = len(self.plan.links[name])
+        summary = f"the plan's switch {name} is absent from the fabric, with its {cables} cables"
+        if hosts:
+            summary += f", among them those of {abridge(hosts)}"
+        elif self._pooled:
+            summary = f"the fabric has fewer switches than the plan in the tier of {name}"
+        members = self.fabric.endpoints(self.names.get(host, "") for host in hosts)
+        return Finding(
+            "missing", name, "fail", summary, "check the switch's power and uplinks", endpoints=members
+        )
+
+    def _absent_endpoints(self) -> Iterator[Finding]:
+        absent = set(self.absent)
+        for node, rails in self.plan.rails_of.items():
+            lost = [label for rail in rails if not self._has_link(label := f"{node}/{rail}")]
+            lost = [label for label in lost if not self._on_only(label, absent)]
+            if len(lost) == len(rails) > 1:
+                summary = f"{node} is in the plan, but has no link on any rail"
+                action = "power the node on and connect its cables" + self._unnamed_hint()
+                yield Finding("missing", node, "fail", summary, action, endpoints=self._indices(lost))
+                continue
+            for label in lost:
+                places = " and ".join(self._restated(link).far_place for link in self.plan.links[label][:4])
+                action = f"connect it to {places or 'its leaf'}; if the cable is in, check it and the NIC"
+                summary = f"{label} is in the plan, but has no link"
+                action += self._unnamed_hint()
+                yield Finding("missing", label, "fail", summary, action, endpoints=self._indices([label]))
+
+    def _has_link(self, label: str) -> bool:
+        return label in self.names and bool(
+            self.fabric.links[self.names[label]] or not self.plan.links[label]
+        )
+
+    def _on_only(self, label: str, switches: set[str]) -> bool:
+        return bool(self.plan.links[label]) and all(link.far in switches for link in self.plan.links[label])
+
+    def _restated(self, link: Link) -> Link:
+        return link._replace(far=self.names.get(link.far, link.far))
+
+    def _indices(self, labels: Sequence[str]) -> tuple[int, ...]:
+        return self.fabric.endpoints(self.names.get(label, "") for label in labels)
+
+    def _unnamed_hint(self) -> str:
+        last = self.fabric.topology.nodes[-1].name  # imports put unidentified adapters last
+        return ". A host that has not set its name shows as hca-GUID" if is_anonymous(last) else ""
+
+    def _absent_cables(self) -> Iterator[Finding]:
+        by_near = defaultdict(list)
+        for link in self._planned:
+            by_near[link.near].append(link)
+        for near, links in by_near.items():
+            if near in self.fabric.links and not self.fabric.links[near] and "/" in near:
+                continue  # reported as an absent endpoint
+            if self.fabric.tier[near] == 1 and all(self.fabric.tier[k.far] != 1 for k in links):
+                usual = len(self.fabric.uplinks(near)) + len(links)
+                lacking = Counter(
+                    link.far_place + (f" from port {link.near_port}" if link.near_port else "")
+                    for link in links
+                )
+                yield short_of_uplinks(self.fabric, near, usual, lacking, "the plan has", "fail")
+                continue
+            for target, group in _by_place(links).items():
+                places = abridge(dict.fromkeys(link.far_place for link in group))
+                summary = f"{target} lacks {len(group)} of its planned cables, to {places}"
+                members = self.fabric.endpoints([near])
+                yield Finding(
+                    "missing", target, "fail", summary, "connect, reseat or replace it", endpoints=members
+                )
+
+    def remarks(self) -> Iterator[str]:
+        """Yield how the two were matched, and what the fabric has beyond the plan."""
+        yield from self.notes
+        matched = set(self.names.values())
+        if extra := [label for label in self.fabric.topology.labels if label not in matched]:
+            extra.sort(key=lambda label: natural_key(label.partition("/")[2]))
+            yield f"Not in the plan: {abridge(extra)}."
+        if self._strangers and not self._pooled:
+            yield f"Switches that are not in the plan: {abridge(sorted(self._strangers, key=natural_key))}."
+        cables = (self.fabric.topology.cables[i] for i in sorted(self._free))
+        if more := [f"{c.a} to {c.b}" for c in cables if c.a in matched and c.b in matched]:
+            yield f"Cables beyond the plan's ({len(more)}): {abridge(dict.fromkeys(more), 3)}."
+
+
+def port(name: str | None) -> str | None:
+    """Return a port's name in one spelling: `P07`, `port 7` and `7` are the same."""
+    if name is None:
+        return None
+    number = name.lower().removeprefix("port").removeprefix("p").strip()
+    return number.lstrip("0") if number.isdigit() else name.lower()
+
+
+def _on_other_port(planned: Link, found: Link) -> bool:
+    known = planned.far_port and found.far_port and planned.far != _ANY
+    return bool(known) and port(planned.far_port) != port(found.far_port)
+
+
+def _by_place(links: Sequence[Link]) -> dict[str, list[Link]]:
+    groups = defaultdict(list)
+    for link in links:
+        groups[link.near_place].append(link)
+    return groups

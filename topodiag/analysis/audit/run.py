@@ -1,0 +1,88 @@
+"""An audit as a run with no measurements, so that every report and comparison works on it."""
+
+import time
+from collections.abc import Iterable
+
+from topodiag.analysis.audit import moves
+from topodiag.analysis.audit.cabling import Cabling
+from topodiag.analysis.audit.hosts import HostPattern
+from topodiag.analysis.audit.moves import Move
+from topodiag.analysis.audit.plan import PlanComparison
+from topodiag.analysis.audit.speeds import check_speeds
+from topodiag.analysis.audit.uplinks import check_uplinks
+from topodiag.analysis.result import Finding
+from topodiag.errors import InputError
+from topodiag.hostrange import abridge
+from topodiag.importers.wiring.assemble import is_anonymous
+from topodiag.importers.wiring.infiniband import INCOMPLETE
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import End, Launch, Notices, Record, Run
+from topodiag.topology.model import Topology
+from topodiag.topology.supplement import lacks_rails
+from topodiag.version import __version__
+
+_KINDS = ("miswired", "degraded", "missing", "uplinks")
+_Faults = list[Finding | Move]
+
+
+def audit(topology: Topology, plan: Topology | None = None) -> Run:
+    """Compare a fabric with its plan, or else with its own prevailing pattern."""
+    cabling = Cabling(topology)
+    if not any(cabling.links.values()) or (plan and lacks_rails(topology) and not lacks_rails(plan)):
+        problem = f"{topology.name} lists no cables, so there is nothing to audit"
+        raise InputError(problem, "give the output of ibnetdiscover or iblinkinfo, or a cut sheet")
+    faults, notes = _against(cabling, Cabling(plan)) if plan else _by_pattern(cabling)
+    found = [fault for fault in faults if isinstance(fault, Finding)]
+    found += moves.findings(cabling, [fault for fault in faults if isinstance(fault, Move)])
+    notices = [
+        *map(_notice, sorted(found, key=lambda finding: _KINDS.index(finding.kind))),
+        *_remarks([*notes, *topology.notes]),
+    ]
+    now = time.time()
+    launch = Launch(
+        now,
+        "audit",
+        "none",
+        tuple(range(len(topology.endpoints))),
+        settings={"against": plan and plan.name},
+        versions={"topodiag": __version__},
+    )
+    records: tuple[Record, ...] = launch, Notices(now, tuple(notices)), End(now)
+    return Run(topology, lambda: records)
+
+
+def _by_pattern(cabling: Cabling) -> tuple[_Faults, list[str]]:
+    pattern = HostPattern(cabling)
+    notes = [
+        "With no plan, the cabling was compared with the fabric's own prevailing pattern. A mistake made "
+        "everywhere, or a whole host or spine that is absent, shows only with --against PLAN."
+    ]
+    if not pattern.prevails or len(cabling.usual_rails) < 2:
+        notes.append("Hosts' cables follow no pattern that shows which leaf each belongs on.")
+    if others := [n for n in cabling.rails_of if n not in cabling.peers and not is_anonymous(n)]:
+        notes.append(f"Taken for other kinds of host, and checked only for speed: {abridge(others)}.")
+    return [*pattern.moves(), *check_speeds(cabling), *pattern.missing(), *check_uplinks(cabling)], notes
+
+
+def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:
+    comparison = PlanComparison(cabling, plan)
+    if not comparison.endpoints:
+        theirs, ours = (abridge(side.topology.labels, 2) for side in (plan, cabling))
+        problem = f"no endpoint of the plan ({theirs}) is in the fabric ({ours})"
+        raise InputError(problem, "check that it is this fabric's plan, with the same host and NIC names")
+    unplanned = comparison.unplanned_speeds()
+    faults = [*comparison.faults(), *(f for f in check_speeds(cabling) if f.cables[0] in unplanned)]
+    notes = [f"The cabling was compared with the plan {plan.topology.name}.", *comparison.remarks()]
+    if not plan.switches:
+        faults += _by_pattern(cabling)[0]
+        notes.append("The plan has no switches, so cables were compared with the fabric's own pattern.")
+    return faults, notes
+
+
+def _notice(finding: Finding) -> Notice:
+    return Notice(finding.severity, finding.kind, finding.target, finding.summary, finding.action)
+
+
+def _remarks(notes: Iterable[str]) -> Iterable[Notice]:
+    for i, note in enumerate(notes):
+        yield Notice("incomplete" if note.startswith(INCOMPLETE) else "note", f"audit-{i}", "", note)

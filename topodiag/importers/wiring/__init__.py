@@ -1,0 +1,1 @@
+"""Topologies from the files that sites already have: a module for each format."""

@@ -1,0 +1,180 @@
+"""Parse Graphviz's DOT language into nodes and edges."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import NamedTuple
+
+from topodiag.errors import InputError
+from topodiag.topology.limits import check_count
+
+MAX_DEPTH = 32
+MAX_ATTRIBUTES = 256
+
+_TOKEN = re.compile(
+    r"""(?P<skip>\s++|//[^\n]*+|\#[^\n]*+|/\*.*?\*/)
+      |(?P<text>"(?:[^"\\]++|\\.)*+")
+      |(?P<html><(?:[^<>]++|<[^<>]*+>)*+>)
+      |(?P<mark>--|->|[{}\[\];,=:+])
+      |(?P<word>-?[\w.]++(?:-[\w.]++)*+)
+      |(?P<bad>.)""",
+    re.S | re.X,
+)
+_COMPASS = frozenset(("n", "ne", "e", "se", "s", "sw", "w", "nw", "c", "_"))
+
+Attributes = Mapping[str, str]
+Vertex = tuple[str, str | None]
+"""A node's name, and a port."""
+
+
+class Edge(NamedTuple):
+    """An edge, with the defaults that apply to it."""
+
+    tail: Vertex
+    head: Vertex
+    attributes: Attributes
+    line: int
+
+
+@dataclass
+class Graph:
+    """A graph, with its subgraphs flattened."""
+
+    name: str = ""
+    strict: bool = False
+    directed: bool = False
+    nodes: dict[str, Attributes] = field(default_factory=dict)
+    edges: list[Edge] = field(default_factory=list)
+
+
+class _Token(NamedTuple):
+    kind: str
+    text: str
+    line: int
+
+
+def parse_dot(text: str, start: int, file: str | PathLike[str]) -> Graph:
+    """Return the graph that starts at an offset."""
+    return _Parser(_tokens(text, start, file), file).read_graph()
+
+
+def _tokens(text: str, start: int, file: str | PathLike[str]) -> Iterator[_Token]:
+    line = text.count("\n", 0, start) + 1
+    for match in _TOKEN.finditer(text, start):
+        kind, value = str(match.lastgroup), match[0]
+        if kind == "bad":
+            problem = f"{value!r} is never closed" if value in '"<' else f"unexpected {value!r}"
+            raise InputError(problem, "put names in double quotes; the file may be cut short", file, line)
+        if kind in ("text", "html"):
+            yield _Token("text", value[1:-1].replace("\\\n", "").replace('\\"', '"'), line)
+        elif kind != "skip":
+            yield _Token(kind, value, line)
+        line += value.count("\n")
+    while True:
+        yield _Token("end", "", line - text.endswith("\n"))
+
+
+class _Parser:
+    def __init__(self, tokens: Iterator[_Token], file: str | PathLike[str]) -> None:
+        self.tokens, self.file = tokens, file
+        self.token = next(tokens)
+        self.graph = Graph()
+
+    def take(self, *options: str) -> str | None:
+        """Consume the next token if it is one of these marks or keywords."""
+        if self.token.kind == "text" or (found := self.token.text.lower()) not in options:
+            return None
+        self.token = next(self.tokens)
+        return found
+
+    def error(self, wanted: str) -> InputError:
+        if self.token.kind == "end":
+            return InputError("the graph is cut short", "save the whole file", self.file, self.token.line)
+        problem = f"expected {wanted}, not {self.token.text[:40]!r}"
+        return InputError(problem, "check the DOT syntax here", self.file, self.token.line)
+
+    def name(self) -> str:
+        parts: list[str] = []
+        while not parts or self.take("+"):
+            if self.token.kind not in ("text", "word"):
+                raise self.error("a name")
+            parts.append(self.token.text)
+            self.token = next(self.tokens)
+        return "".join(parts)
+
+    def read_graph(self) -> Graph:
+        self.graph.strict = bool(self.take("strict"))
+        self.graph.directed = self.take("graph", "digraph") == "digraph"
+        self.graph.name = self.name() if self.token.kind != "mark" else ""
+        self.block({"node": {}, "edge": {}, "graph": {}}, 0)
+        if self.token.kind != "end":
+            raise self.error("the end of the file, after one graph")
+        return self.graph
+
+    def block(self, outer: Mapping[str, Attributes], depth: int) -> list[Vertex]:
+        """Read statements in braces; return the nodes that they name."""
+        if depth > MAX_DEPTH:
+            raise self.error(f"at most {MAX_DEPTH} nested subgraphs")
+        if not self.take("{"):
+            raise self.error("{")
+        defaults, members = dict(outer), []
+        while not self.take("}"):
+            if kind := self.take("node", "edge", "graph"):
+                defaults[kind] = self.attributes(defaults[kind])
+            elif not self.take(";", ","):
+                members += self.statement(defaults, depth)
+        return list(dict.fromkeys(members))
+
+    def statement(self, defaults: Mapping[str, Attributes], depth: int) -> list[Vertex]:
+        line, groups = self.token.line, [self.operand(defaults, depth)]
+        while self.take("--", "->"):
+            groups.append(self.operand(defaults, depth))
+        if len(groups) == 1:
+            own = self.attributes({})
+            for name, _ in groups[0] if own else ():
+                self.graph.nodes[name] = self.bounded({**self.graph.nodes[name], **own})
+            return groups[0]
+        attributes = self.attributes(defaults["edge"])
+        for tails, heads in itertools.pairwise(groups):
+            check_count(len(self.graph.edges) + len(tails) * len(heads), "cables")
+            self.graph.edges += [Edge(tail, head, attributes, line) for tail in tails for head in heads]
+        return [vertex for group in groups for vertex in group]
+
+    def operand(self, defaults: Mapping[str, Attributes], depth: int) -> list[Vertex]:
+        if self.take("subgraph"):
+            if self.token.kind != "mark":
+                self.name()
+            return self.block(defaults, depth + 1)
+        if self.token[:2] == ("mark", "{"):
+            return self.block(defaults, depth + 1)
+        vertices: list[Vertex] = []
+        while not vertices or self.take(","):
+            name, port = self.name(), None
+            if self.take("="):
+                self.name()
+                return []
+            if self.take(":"):
+                port = self.name()
+                if self.take(":"):
+                    self.name()
+                elif port in _COMPASS:
+                    port = None
+            self.graph.nodes.setdefault(name, defaults["node"])
+            vertices.append((name, port))
+        return vertices
+
+    def attributes(self, inherited: Attributes) -> Attributes:
+        own = {}
+        while self.take("["):
+            while not self.take("]"):
+                key = self.name().lower()
+                own[key] = self.name() if self.take("=") else "true"
+                self.take(",", ";")
+        return self.bounded({**inherited, **own}) if own else inherited
+
+    def bounded(self, attributes: Attributes) -> Attributes:
+        if len(attributes) > MAX_ATTRIBUTES:
+            raise self.error(f"at most {MAX_ATTRIBUTES} attributes")
+        return attributes

@@ -1,0 +1,120 @@
+"""Tell hosts from switches in files that list named devices and their ports."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from topodiag.hostrange import MAX_NAME_LENGTH, abridge, natural_key
+from topodiag.importers.wiring.assemble import assemble
+from topodiag.importers.wiring.survey import Adapter, End, Survey, Wire
+from topodiag.topology.model import Switch, Topology
+
+_SWITCH_WORD = re.compile(
+    r"leaf|spine|switch|router|(?<![a-z])(?:(?:ib|eth)?sw|tor|core|agg|lf|sp|exit|border|qm|sn|msn)(?![a-z])",
+    re.I,
+)
+_HOST_WORD = re.compile(
+    r"host|node|serv|compute|worker|gpu|[dh]gx|(?<![a-z])(?:srv|cn|n|hca|nic)(?![a-z])", re.I
+)
+_RDMA_PORT = re.compile(
+    r"mlx\d|hca|hfi\d|bnxt_re|roce|rdma|efa|ib\d+$|ib[ps]\d|en[opsx]\d|p\d+p\d|rail|nic", re.I
+)
+_SWITCH_PORT = re.compile(r"swp|ethernet|[a-z]*gig|(?:et|xe|ge)-\d|[a-z]*\d+/\d", re.I)
+_HOST_PORT = re.compile(r"(?:eth|em|bond|net)\d+$", re.I)
+
+
+@dataclass
+class Plan(Survey):
+    """A survey whose devices go by their names, in any letter case."""
+
+    is_host: dict[str, bool] = field(default_factory=dict)
+    """What the file itself says."""
+    racks: dict[str, str] = field(default_factory=dict)
+    _spellings: dict[str, str] = field(default_factory=dict)
+
+    def end(self, name: str, port: str | None, line: int) -> End:
+        """Return a cable's end. With no port, `node/rail` and `switch:port` give both."""
+        if not port and ("/" in name or ":" in name):
+            is_endpoint = "/" in name.partition(":")[0]
+            name, _, port = name.partition("/" if is_endpoint else ":")
+            if is_endpoint:
+                self.is_host[self.device(name)] = True
+        if not name.strip() or max(len(name), len(port or "")) > MAX_NAME_LENGTH:
+            raise self.error("a device's name is empty or far too long", "name both ends of the cable", line)
+        return End(self.device(name), port or None)
+
+    def device(self, name: str) -> str:
+        """Return a device's name as the file first spelt it."""
+        tidy = name.strip().replace("/", "-")
+        return self._spellings.setdefault(tidy.casefold(), tidy)
+
+    def set_role(self, device: str, role: str) -> None:
+        """Take note of a role such as `leaf` or `server`, if it is one that we know."""
+        if (is_host := _by_name(role)) is not None:
+            self.is_host[device] = is_host
+
+
+def _by_name(name: str) -> bool | None:
+    return False if _SWITCH_WORD.search(name) else True if _HOST_WORD.search(name) else None
+
+
+def _by_ports(ports: list[str], host: re.Pattern[str], switch: re.Pattern[str] | None = None) -> bool | None:
+    for pattern, is_host in (host, True), (switch, False):
+        if pattern and 2 * sum(bool(pattern.match(port)) for port in ports) > len(ports):
+            return is_host
+    return None
+
+
+def to_topology(plan: Plan) -> Topology:
+    """Return the hosts, switches and cables of a plan."""
+    if not plan.wires:
+        raise plan.error("the file lists no cables", "give the whole file; it may be cut short")
+    is_host = _roles(plan)
+    if not any(is_host.values()):
+        remedy = "write hosts' ends as node/rail, or give each device a type: host or switch"
+        raise plan.error("nothing tells which devices are hosts", remedy)
+    adapters = {}
+    for i, wire in enumerate(plan.wires):
+        # Cables to a host with no port named are each a NIC of their own.
+        a, b = (End(e.device, f"#{i}") if is_host[e.device] and not e.port else e for e in wire[:2])
+        plan.wires[i] = Wire(a, b, *wire[2:])
+        for end, given in (a, wire.a), (b, wire.b):
+            if is_host[end.device]:
+                adapters[end] = Adapter(end.device, given.port, rack=plan.racks.get(end.device))
+    switches = {name: Switch(name, plan.racks.get(name)) for name, host in is_host.items() if not host}
+    return assemble(plan, switches, adapters)
+
+
+def _roles(plan: Plan) -> dict[str, bool]:
+    """Return whether each device is a host: as the file says, or by its ports, its name or its place."""
+    ports: dict[str, list[str]] = defaultdict(list)
+    neighbours: dict[str, Counter[str]] = defaultdict(Counter)
+    for wire in plan.wires:
+        for near, far in (wire.a, wire.b), (wire.b, wire.a):
+            ports[near.device].append(near.port or "")
+            neighbours[near.device][far.device] += 1
+    roles = {}
+    for name, own in ports.items():
+        signs = (
+            plan.is_host.get(name),
+            _by_ports(own, _RDMA_PORT),
+            _by_name(name),
+            _by_ports(own, _HOST_PORT, _SWITCH_PORT),
+        )
+        if (role := next((sign for sign in signs if sign is not None), None)) is not None:
+            roles[name] = role
+    any_host = any(roles.values())
+    roles |= {name: _by_place(neighbours[name], roles, any_host) for name in ports if name not in roles}
+    for is_host, what in (True, "hosts"), (False, "switches"):
+        if guessed := [name for name in ports if name not in plan.is_host and roles[name] == is_host]:
+            which = abridge(sorted(guessed, key=natural_key))
+            plan.notes.append(f"Inferred from names, ports and wiring to be {what}: {which}.")
+    return roles
+
+
+def _by_place(neighbours: Mapping[str, int], roles: Mapping[str, bool], any_host: bool) -> bool:
+    """Take a device for a host if it hangs on one cable, or under switches that have no other hosts."""
+    if any(roles.get(name) for name in neighbours):
+        return False
+    return sum(neighbours.values()) == 1 or (not any_host and all(name in roles for name in neighbours))
