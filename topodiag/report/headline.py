@@ -48,8 +48,8 @@ def title(view: View) -> str:
 def run_line(result: Result) -> str:
     """Say what was run, on what, and when."""
     launch, topology = result.launch, result.topology
-    facts = [f"{launch.command} of {topology.name}", count(len(topology.nodes), "node")]
-    if not is_inspection(result):
+    facts = [f"topodiag {launch.command}", f"{topology.name} ({count(len(topology.nodes), 'node')})"]
+    if not (is_inspection(result) or launch.simulated):
         facts.append(f"transport {launch.transport}")
     if launch.time > 0 and not launch.simulated:
         facts.append(moment(launch.time))

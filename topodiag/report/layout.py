@@ -1,7 +1,9 @@
 """What a report says, before a format decides how it looks. All text here is unescaped."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from topodiag.report.figures import UNKNOWN
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,16 @@ class Table:
     """Rows left out to keep it readable."""
     alarming: Collection[int] = ()
     """The rows to draw the eye to."""
+
+    def without_blank_columns(self) -> "Table":
+        """Return the table less the columns in which nothing is known."""
+        kept = [i for i in range(len(self.headers)) if any(row[i] not in ("", UNKNOWN) for row in self.rows)]
+        return replace(
+            self,
+            headers=[self.headers[i] for i in kept],
+            align="".join(self.align[i] for i in kept),
+            rows=[[row[i] for i in kept] for row in self.rows],
+        )
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ def pairs_section(view: View) -> Section:
     headers = ("round", "A", "B", "A to B", "B to A", "expected", "share", "status", "crosses")
     cells = [_cells(view, routes, row, pair) for row in chosen]
     alarming = {i for i, row in enumerate(cells) if not row[headers.index("status")].startswith("ok")}
-    return Section("Pairs", tables=[Table(caption, headers, "rllrrrrll", cells, alarming=alarming)])
+    table = Table(caption, headers, "rllrrrrll", cells, alarming=alarming)
+    return Section("Pairs", tables=[table.without_blank_columns()])
 
 
 def _first_of_each_round(view: View, rows: Ints, pair: Ints) -> list[int]:

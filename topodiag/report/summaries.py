@@ -83,7 +83,10 @@ def timeline_section(view: View) -> Section:
     headers = ("time", "cycle", "lowest", "median", "GPU Celsius", "findings")
     omitted = len(view.result.timeline) - len(rows)
     return Section(
-        "Time line", tables=[Table("Share of expected over time", headers, "lrrrrl", rows, omitted)]
+        "Time line",
+        tables=[
+            Table("Share of expected over time", headers, "lrrrrl", rows, omitted).without_blank_columns()
+        ],
     )
 
 

@@ -1,7 +1,7 @@
 // The fabric in tiers: spines on top, and each leaf over its endpoints. Many leaves wrap into rows.
 const GUTTER = 58;
 const MAX_LINES = 1200;
-const MAX_ALARM_LINES = 200;
+const MAX_ALARM_LINES = 8;
 const MAX_SWITCHES_IN_ROW = 128;
 
 const tierOf = (vertex) => (isSwitch(vertex) ? switches.tier[vertex - nEndpoints] : 0);
@@ -36,8 +36,9 @@ class FabricPicture {
       this.plot.text(0, y + 14, { 2: "spines", 3: "cores", Infinity: "unjoined" }[tier] ?? `tier ${tier}`);
       const inRow = Math.min(members.length, MAX_SWITCHES_IN_ROW);
       const pitch = this.inner / inRow;
-      const [w, h] = [Math.min(pitch * 0.86, 110), members.length > inRow ? 8 : 20];
-      for (let first = 0; first < members.length; first += inRow, y += h + 8) {
+      const [w, h] = [Math.min(pitch * 0.86, 110), members.length > inRow ? 5 : 20];
+      const step = h + (members.some((vertex) => this.uplinks.has(vertex)) ? 8 : 2);
+      for (let first = 0; first < members.length; first += inRow, y += step) {
         const row = members.slice(first, first + inRow);
         row.forEach((vertex, i) => this.drawSwitch(vertex, { x: GUTTER + (i + 0.5) * pitch - w / 2, y, w, h }));
         this.rows.push(row);
@@ -50,7 +51,8 @@ class FabricPicture {
   drawSwitch(vertex, box) {
     const assumed = vertex < 0 || switches.assumed[vertex - nEndpoints];
     const name = nameOf(vertex) + (vertex >= 0 && assumed ? " (wiring not described)" : "");
-    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(name)] ?? "switch");
+    const sound = box.w < 36 ? "small-switch" : "switch";
+    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(name)] ?? sound);
     const target = { describe: () => name, choose: () => choose(placeOfSwitch(vertex)) };
     this.boxes.set(vertex, box);
     this.plot.cell(box, tone, target);

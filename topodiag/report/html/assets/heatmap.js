@@ -4,7 +4,7 @@ function drawHeatmap(parent, width) {
   const shownNodes = [...endpointsOfNode.keys()];
   const left = 76;
   const inBlock = shownNodes.length <= 96 ? shownNodes.length : shownNodes.length <= 512 ? 128 : 256;
-  const w = Math.min((width - left) / inBlock, 120);
+  const w = Math.min((width - left) / inBlock, 200);
   const h = Math.min(Math.max(w, 4), 24);
   const gap = w > 8 ? 1.5 : 0.5;
   const longest = shownNodes.reduce((most, node) => Math.max(most, nodes.name[node].length), 0);
@@ -21,7 +21,8 @@ function drawHeatmap(parent, width) {
     shownNodes.slice(first, first + inBlock).forEach((node, i) => {
       const x = left + i * w;
       const named = i % labelEvery === 0 && x + labelWidth - 10 <= width;
-      if (named) plot.text(x, y - 5, shorten(nodes.name[node], labelWidth));
+      const [at, anchor] = labelEvery === 1 ? [x + w / 2, "middle"] : [x, ""];
+      if (named) plot.text(at, y - 5, shorten(nodes.name[node], labelWidth), anchor);
       for (const endpoint of endpointsOfNode.get(node)) {
         const box = { x, y: y + endpoints.column[endpoint] * h, w: w - gap, h: h - gap };
         const tone = toneOf(endpoints, endpoint);

@@ -62,8 +62,8 @@ function drawMatrix(parent, width, trail = null) {
   const plot = new Plot(parent, width, "Bandwidth between senders and receivers");
   const longest = (bands) => Math.min(150, CHARACTER_WIDTH * Math.max(...bands.map((band) => band.label.length)) + 1);
   const [left, top] = [longest(rows) + 10, longest(columns) * 0.87 + 14];
-  const w = Math.min((width - left - 50) / columns.length, 64);
-  const h = Math.min(Math.max(320 / rows.length, 12), 40);
+  const w = Math.min((width - left - 50) / columns.length, 110);
+  const h = Math.min(Math.max(320 / rows.length, 12), 80);
   const boxAt = (row, column) => ({ x: left + column * w, y: top + row * h, w: w - 1, h: h - 1 });
   const cells = matrixCells(rows, columns);
   rows.forEach((band, row) => {

@@ -4,6 +4,7 @@ const MAX_RINGED_FINDINGS = 60;
 const MAX_RINGS = 32;
 const MIN_RING = 16;
 const FLAG_HEIGHT = 20;
+const FEW_CELLS = 100;
 
 function ringAround(box) {
   const [w, h] = [Math.max(box.w + 5, MIN_RING), Math.max(box.h + 5, MIN_RING)];
@@ -30,11 +31,11 @@ function ringsAround(boxes) {
   return rings;
 }
 
-// Return the nearest place that hides no other pin, if there is one.
+// Return the nearest place that hides no other pin and, where cells are few enough to read, no cell.
 function flagPlace(plot, ring, w, taken) {
   const [x, y] = centre(ring);
   const h = FLAG_HEIGHT;
-  const places = range(5).flatMap((step) => {
+  const places = range(7).flatMap((step) => {
     const gap = 10 + step * (h + 4);
     return [
       { x: x - w / 2, y: ring.y + ring.h + gap },
@@ -43,9 +44,11 @@ function flagPlace(plot, ring, w, taken) {
       { x: x - w / 2, y: ring.y - gap - h },
     ];
   });
-  return places
+  const free = places
     .map((place) => ({ x: Math.max(0, Math.min(place.x, plot.width - w)), y: place.y, w, h }))
-    .find((box) => box.y >= 0 && box.y + h <= plot.height && !taken.some((other) => overlap(box, other)));
+    .filter((box) => box.y >= 0 && box.y + h <= plot.height && !taken.some((other) => overlap(box, other)));
+  const readable = plot.targets.length <= FEW_CELLS ? plot.targets.filter((target) => !target.isFlag) : [];
+  return free.find((box) => !readable.some((cell) => overlap(box, cell.box))) ?? free[0];
 }
 
 // Each pin has `boxes`, `classes` and `label`; those that are findings also have `choose()`.
@@ -69,7 +72,7 @@ function drawPins(plot, layer, pins) {
     const flagged = group(flags);
     svg(flagged, "rect", { class: "flag", ...attributesOf(flag) });
     plot.text(x, y + 4, label, "middle", flagged);
-    if (pin.choose) plot.targets.push({ box: flag, describe: () => "Show the evidence", choose: pin.choose });
+    if (pin.choose) plot.targets.push({ box: flag, isFlag: true, describe: () => "Show why", choose: pin.choose });
   });
 }
 

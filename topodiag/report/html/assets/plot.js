@@ -1,5 +1,6 @@
 // Drawing. Users' text only ever enters the page as text nodes.
 const CHARACTER_WIDTH = 6.2;
+const MIN_ALARM_SIZE = 6;
 const tip = document.getElementById("tip");
 
 function html(tag, properties = {}, ...children) {
@@ -45,7 +46,8 @@ class Plot {
 
   // A target has `describe()` for the tip, and may have `choose()` for a click.
   cell(box, tone, target) {
-    const [x, y, w, h] = [box.x, box.y, box.w, box.h].map((value) => +value.toFixed(2));
+    const grow = isAlarming(tone) ? Math.max(0, MIN_ALARM_SIZE - Math.max(box.w, box.h)) : 0;
+    const [x, y, w, h] = [box.x - grow / 2, box.y - grow / 2, box.w + grow, box.h + grow].map((v) => +v.toFixed(2));
     this.add(`cells ${tone}`, `M${x} ${y}h${w}v${h}h${-w}z`);
     if (target) this.targets.push({ box, ...target });
   }

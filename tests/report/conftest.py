@@ -1,0 +1,27 @@
+import pytest
+
+from tests.report.examples import HOSTILE, SLOW, pod, result_of, run_of, with_everything
+from topodiag.journal.writer import save_run
+
+
+@pytest.fixture(scope="session")
+def healthy():
+    return result_of(pod())
+
+
+@pytest.fixture(scope="session")
+def faulty():
+    return result_of(pod(), {SLOW: 0.5})
+
+
+@pytest.fixture(scope="session")
+def hostile():
+    """A result in which every name would act on some format, and one NIC of each of four is slow."""
+    slow = {f"{HOSTILE[node]}/mlx5_{rail}": 0.5 for node, rail in ((0, 0), (1, 1), (4, 0), (5, 1))}
+    return with_everything(result_of(pod(HOSTILE + tuple(f"n{i}" for i in range(8))), slow))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A run folder with one NIC at half rate."""
+    return save_run(run_of(pod(), {SLOW: 0.5}), tmp_path / "run").folder

@@ -1,0 +1,80 @@
+"""Runs and results for the report tests, from the flow model and the real analysis."""
+
+from dataclasses import replace
+
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.result import CurvePoint, TimePoint
+from topodiag.journal.records import CollectiveRow
+from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.simulate.faults import Fault
+from topodiag.simulate.simulator import Simulator
+from topodiag.simulate.worlds import EXACT
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
+
+NODES = tuple(f"gpu{number:03}" for number in range(1, 9))
+SLOW = "gpu007/mlx5_1"
+HOSTILE = (
+    "=1+1",
+    "<img src=x onerror=alert(1)>",
+    "<!--<script>{{7*7}}",
+    "a\"b'c\\d&amp;",
+    "[link](x)|*b*`c`",
+    "red\x1b[31m\nFAIL\ufffe",
+    "@nöde_",
+    "-2+3",
+)
+
+
+def pod(nodes=NODES, gbytes_per_s=50.0):
+    """Two rails, a leaf for each, and two spines; four nodes to a rack."""
+    endpoints = tuple(Endpoint(node, f"mlx5_{rail}") for node in nodes for rail in range(2))
+    hosts = [
+        Cable(endpoint.label, f"leaf{i % 2}", gbytes_per_s, "1", str(i // 2 + 1))
+        for i, endpoint in enumerate(endpoints)
+    ]
+    uplinks = [Cable(f"leaf{i % 2}", f"spine{i // 2 % 2}", gbytes_per_s) for i in range(len(endpoints))]
+    return Topology(
+        "pod-a",
+        tuple(Node(node, f"r{i // 4 + 1}") for i, node in enumerate(nodes)),
+        endpoints,
+        tuple(Switch(name, "net") for name in ("leaf0", "leaf1", "spine0", "spine1")),
+        (*hosts, *uplinks),
+        "adaptive",
+    )
+
+
+def run_of(topology, slow=None, endpoints=None):
+    """Diagnose a model in which `slow` endpoints keep a share of their bandwidth, and call it measured."""
+    faults = [Fault("endpoint", label, share) for label, share in (slow or {}).items()]
+    run = simulate_diagnosis(Simulator(Fabric(topology), faults, world=EXACT), endpoints, time=1.8e9)
+    launch, *rest = run.records()
+    records = [replace(launch, simulated=False, transport="nccl"), *rest]
+    return replace(run, records=lambda: records)
+
+
+def result_of(topology, slow=None, endpoints=None):
+    return analyze(run_of(topology, slow, endpoints))
+
+
+def collective(group="node:gpu001", busbw=100.0, **fields):
+    row = CollectiveRow("all_reduce", group, (0, 1), (0, 1), 2**20, 10.5, busbw, busbw, 0, redop="sum")
+    return replace(row, **fields)
+
+
+def with_everything(result):
+    """Add what only sweeps, burn-ins and collectives have."""
+    graphs = {"capture_us": 812.0, "plain_us": [20.0, 22.0], "graph_us": [10.0, 11.0], "speedup": 2.0}
+    ids = tuple(finding.id for finding in result.findings)
+    return replace(
+        result,
+        curves=tuple(CurvePoint("leaf", 4**k, k * 2.0, k * 3.5, k * 3.7) for k in range(5, 14)),
+        timeline=tuple(
+            TimePoint(1.8e9 + 600 * k, k, 0.5 if k % 5 == 2 else 0.95, 0.98, ids if k % 5 == 2 else (), 61.0)
+            for k in range(40)
+        ),
+        collectives=(
+            collective(f"node:{result.topology.nodes[0].name}", variant="ring", graphs=graphs),
+            collective(f"node:{result.topology.nodes[0].name}", 80.0, variant="tree"),
+        ),
+    )

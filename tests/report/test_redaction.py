@@ -1,0 +1,130 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.report.examples import SLOW, with_everything
+from topodiag.analysis.result import Finding
+from topodiag.report.formats import RENDERERS, render
+from topodiag.report.pseudonyms import Pseudonyms
+from topodiag.report.redact import redact
+from topodiag.report.view import View
+
+SECRETS = (
+    "gpu0",
+    "leaf1",
+    "spine0",
+    "10.20.30.40",
+    "a088c2",
+    "corp.example",
+    "alice",
+    "login7",
+    "ghost9",
+    "Row 9",
+)
+
+
+def names():
+    return Pseudonyms(["gpu001", "gpu002", "gpu0011", "cn-7.corp.example", "odd name"], ["leaf1"])
+
+
+@pytest.mark.parametrize(
+    ("text", "redacted"),
+    [
+        ("gpu001/mlx5_0 and gpu0011, on leaf1:7.", "host-0001/mlx5_0 and host-0003, on switch-0001:7."),
+        ("GPU002.corp.example failed", "host-0002 failed"),
+        ("cn-7 and odd name", "host-0004 and host-0005"),
+        ("drain gpu[001-002].", "drain host-[0001-0002]."),
+        ("gpu[001,003,0...", "[names]"),
+        ("nccl_N2_gpu001_gpu002", "nccl_N2_host-0001_host-0002"),
+        (
+            "10.1.2.3<4000> then 10.1.2.3:80, 10.1.2.4",
+            "address-0001<4000> then address-0001:80, address-0002",
+        ),
+        ("fe80::1%ib0 is fe80:0:0:0:0:0:0:1", "address-0001%ib0 is address-0001"),
+        ("GID ::ffff:10.1.2.3", "GID address-0001"),
+        ("MAC 0C:42:A1:00:11:22", "MAC address-0001"),
+        ("0x0002c90300a1b2c3, H-0002C90300A1B2C3", "guid-0001, H-guid-0001"),
+        ("0002:c903:00a1:b2c3 or 0x2c90300a1b2c3", "guid-0001 or guid-0001"),
+        ("from login.corp.example", "from host-0006"),
+        ("read /home/alice/pod.yaml", "read .../pod.yaml"),
+    ],
+)
+def test_identifiers_are_replaced_consistently(text, redacted):
+    assert names().scrub(text) == redacted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "24.1 GB/s at 12:30:05",
+        "NCCL 2.28.9 on 0000:3b:00.0",
+        "via NET/IB/GDRDMA",
+        "mlx5_[0-3]",
+        "libnccl.so.2",
+    ],
+)
+def test_evidence_is_left_alone(text):
+    assert names().scrub(text) == text
+
+
+def test_a_stand_in_is_never_a_real_name():
+    assert Pseudonyms(["b", "host-0001"], []).scrub("b host-0001") == "host-0002 host-0003"
+
+
+@given(st.text("[]/:.,- 01afx", max_size=20), st.text("[]/:.,- 01afx", max_size=20))
+def test_a_name_is_gone_whatever_surrounds_it(before, after):
+    assert "gpu001" not in names().scrub(f"{before} gpu001 {after}")
+
+
+@pytest.fixture(scope="module")
+def telling(faulty):
+    """A result with a secret in every place that can hold one."""
+    leak = "gpu[001-004] and GPU007.corp.example at 10.20.30.40, 0xa088c20300112233, on leaf1"
+    topology = faulty.topology
+    guid = {"guid": "0xa088c20300112233", "description": "Row 9"}
+    findings = (
+        replace(faulty.findings[0], summary=leak, action=leak, evidence=(leak,), candidates=(SLOW,)),
+        Finding("missing", "ghost9/mlx5_0", "warn", "ghost9 is not there"),
+    )
+    return replace(
+        with_everything(faulty),
+        topology=replace(
+            topology,
+            endpoints=tuple(replace(endpoint, **guid) for endpoint in topology.endpoints),
+            switches=tuple(replace(switch, **guid) for switch in topology.switches),
+            cables=tuple(replace(cable, label=f"{cable.a} to {cable.b}") for cable in topology.cables),
+        ),
+        launch=replace(
+            faulty.launch,
+            settings={"topology": "/home/alice/pod.yaml", "hosts": {"gpu001": [leak]}},
+            versions={"nccl": "2.28.9 from /home/alice/lib/libnccl.so.2"},
+            nccl_settings={"NCCL_COMM_ID": "login7:1234"},
+        ),
+        coverage=replace(faulty.coverage, remarks=(leak,)),
+        findings=findings,
+        notes=(leak,),
+        incomplete=(leak,),
+        folder=Path("/home/alice/run"),
+    )
+
+
+@pytest.mark.parametrize("format", RENDERERS)
+def test_no_format_leaks(telling, format):
+    def leaked(view):
+        text = render(view, format).lower()
+        return [secret for secret in SECRETS if secret.lower() in text]
+
+    assert leaked(View(telling))
+    assert leaked(redact(View(telling))) == []
+
+
+def test_the_key_leads_back_from_a_redacted_finding(cli, folder, tmp_path):
+    _, out, _ = cli("report", folder, "--json", "--redaction-key", tmp_path / "key.json")
+    document, key = json.loads(out), json.loads((tmp_path / "key.json").read_text())
+    (link,) = (link for link in document["links"] if link["status"] == "weak")
+    assert document["findings"][0]["target"] == link["a"] == "host-0007/mlx5_1"
+    assert (key["host-0007"], key[link["b"]]) == ("gpu007", "leaf1")
