@@ -174,7 +174,12 @@ def _remote_launch(launcher, hosts, ssh, interface):
     mca, shell = ("--prtemca", "ssh") if launcher.major >= 5 else ("--mca", "rsh")
     flags = ["--host", hosts, mca, f"plm_{shell}_agent", ssh, mca, f"plm_{shell}_no_tree_spawn", "1"]
     flags += [mca, "oob_tcp_if_include", "mgmt0"]
-    return flags, {
+    # Container images bring defaults of their own, such as no remote launch at all. None applies here.
+    inherited = [name for name in os.environ if name.startswith(("OMPI_MCA_", "PRTE_MCA_"))]
+    return [*flags, mca, "plm", shell], dict.fromkeys(inherited) | {
+        "OMPI_MCA_mca_base_param_files": os.devnull,
+        "OMPI_MCA_coll": "^hcoll,ucc",
+        "OMPI_MCA_osc": "^ucx",
         "OMPI_MCA_pml": "ob1",
         "OMPI_MCA_btl": "tcp,self",
         "OMPI_MCA_btl_tcp_if_include": interface,
