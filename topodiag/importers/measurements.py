@@ -82,7 +82,7 @@ def _read_all(paths: Sequence[Path]) -> _Found:
     files = {file.resolve(): (file, file is path) for path in paths for file in _files(path)}
     for file, named in files.values():
         try:
-            if not _read(file, found):
+            if not _read(file, named, found):
                 found.others.append(file)
         except InputError as error:
             if named:
@@ -112,14 +112,14 @@ def _files(path: Path) -> Iterator[Path]:
                 folders.append(entry)
 
 
-def _read(file: Path, found: _Found) -> bool:
+def _read(file: Path, named: bool, found: _Found) -> bool:
     """Add what a file holds, and tell whether it held anything."""
     text = read_text(file)
     if table := find_measurements(text, file):
         found.tables.append(table)
         return True
     trials = read_json_trials(text, file) if is_json_report(text) else read_trials(text, file)
-    if not trials and (error := explain_header(text, file)):
+    if named and not trials and (error := explain_header(text, file)):
         raise error
     found.trials += trials
     return bool(trials)

@@ -26,7 +26,8 @@ _VIRTUAL_DEVICE = re.compile(r"NET/IB ?: Made virtual device \[(\d{1,9})\] name=
 _OFI_DEVICE = re.compile(r"NET/OFI NIC group (\d{1,9}) device #\d+ (\S+)")
 _OFI_PROVIDER = re.compile(r"NET/OFI Selected provider is ([\w;-]+)", re.IGNORECASE)
 _CHANNELS = re.compile(r" (\d{1,9}) p2p channels, (\d{1,9}) p2p channels per peer")
-_VARIABLE = re.compile(r"(\w+) set by environment to (.*)")
+_VARIABLE = re.compile(r"([A-Z]\w+) set (?:by environment )?to (.*)")
+_RESET = re.compile(r"Comm config \w+ reset to (?:\S+ by )?(NCCL_\w+)=(.*)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,6 +170,8 @@ class _Process:
         elif found := _VARIABLE.match(message):
             # Numbers are followed by a full stop, and text is not.
             self.variables[found[1]] = re.sub(r"^(-?\d+)\.$", r"\1", found[2])
+        elif found := _RESET.match(message):
+            self.variables[found[1]] = found[2]
         elif found := _CHANNELS.search(message):
             self.log.p2p_channels, self.log.p2p_channels_per_peer = int(found[1]), int(found[2])
         elif found := _VERSION.match(message):

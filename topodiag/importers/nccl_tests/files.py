@@ -22,6 +22,9 @@ def settle(trials: Sequence[Trial], others: Sequence[Path]) -> tuple[list[Trial]
     for trial in trials:
         if not trial.hosts and len(named := _named_hosts(trial.file, hosts)) == 2:
             trial.hosts = named if trial.died else []
+    if len(met) == 1 and trials[-1].largest_rows():
+        # Beside other pairs' whole logs, one that stops has died. Alone, it may as well be a partial copy.
+        trials[-1].excerpt = True
     if not any(trial.hosts or trial.nccl_logs for trial in trials):
         trial = trials[0]
         problem = "the run names no hosts: " + (

@@ -136,7 +136,7 @@ def _trial(report: _Report, file: Path) -> Trial:
             Row(r.size, r.count, r.type, r.redop, r.root, _timing(r.out_of_place), _timing(r.in_place))
             for r in report.results
         ],
-        begun=True,
+        excerpt=False,
         finished=report.out_of_bounds is not None,
         failed_check=bool(report.out_of_bounds and report.out_of_bounds.count),
         error=next((error[:300] for error in report.errors if error), None),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from topodiag.importers.nccl_tests.paths import route_of
 from topodiag.importers.nccl_tests.trial import Row, Trial
 from topodiag.journal.records import Key, PairRound, Status
 from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, SITE
@@ -33,12 +34,13 @@ class Kind(NamedTuple):
     gpus: tuple[int, ...]
     groups: int
     size_bytes: int
-    sockets: bool
+    route: str
+    """What NCCL's log shows that the run took instead of RDMA, if anything."""
 
     def __str__(self) -> str:
         size = format_size(self.size_bytes) + (" or more" if self.size_bytes == _PLATEAU_BYTES else "")
         gpus = "+".join(map(str, self.gpus))
-        return f"{self.operation} on {gpus} GPUs at {size}{' over sockets' if self.sockets else ''}"
+        return f"{self.operation} on {gpus} GPUs at {size}{self.route and f' over {self.route}'}"
 
 
 def is_pair(trial: Trial) -> bool:
@@ -105,8 +107,7 @@ def _kind(trial: Trial) -> Kind:
     if operation in _POINT_TO_POINT and gpus == (1, 1):
         operation = " or ".join(_POINT_TO_POINT)
     size_bytes = min(2 ** round(math.log2(_largest(trial))), _PLATEAU_BYTES)
-    sockets = any("Socket" in (log.network, *(c.network for c in log.connections)) for log in trial.nccl_logs)
-    return Kind(operation, gpus, len(trial.groups), size_bytes, sockets)
+    return Kind(operation, gpus, len(trial.groups), size_bytes, route_of(trial.nccl_logs))
 
 
 def _flows(trial: Trial) -> tuple[str, list[tuple[str, str]]]:

@@ -38,7 +38,7 @@ def trials_run(
             tuple(sorted(set(endpoint_of.values()))),
             rails_chosen=view is topology,
             # With several GPUs a host, bus bandwidth mixes NVLink with the NICs, each program in its own way.
-            held_to_line_rate=all(kind.gpus == (1, 1) and not kind.sockets for kind in kinds if kind),
+            held_to_line_rate=all(kind.gpus == (1, 1) and not kind.route for kind in kinds if kind),
             versions={"nccl": ", ".join(versions)} if versions else {},
         ),
         Notices(0.0, tuple(dict.fromkeys(said))),
@@ -102,13 +102,16 @@ def _unjudged(trial: Trial) -> Iterator[Notice]:
         return  # NCCL's log alone
     elif not trial.hosts or not trial.finished:
         lacks = "its end" if trial.hosts else "its list of devices"
-        message = f"{trial.place}: the run is cut short: the file lacks {lacks}, so it was not judged"
-        yield Notice("incomplete", "cut short", "", message, "give the whole output")
+        message = f"{trial.place}: the log is cut short: it lacks {lacks}, so the run was not judged"
+        yield Notice("incomplete", "cut short", "", message, "give the whole output, or run it again")
     elif n_hosts == 2 or not trial.largest_rows():
         least = format_size(pairs.SMALLEST_JUDGED_BYTES)
         message = f"{trial.place}: no message reached {least}, so the run says nothing of bandwidth"
         yield Notice("incomplete", "small messages", "", message, "run it again with -e 1G")
-    elif n_hosts > 2:
+    elif n_hosts == 1:
+        message = "a run on one host crosses no network link: it gives figures, and they were not judged"
+        yield Notice("note", "collective", "", message)
+    else:
         message = "a collective over more than two hosts gives figures, and they were not judged"
         yield Notice("note", "collective", "", message, _PAIRWISE)
 

@@ -28,7 +28,9 @@ class _Stage(IntEnum):
 
 _VERSION = re.compile(r"nccl-tests version \S+(?: nccl-headers=\d+ nccl-library=(\d{1,9}))?")
 _PROGRAM = re.compile(r"Collective test starting: (\S+)")
-_SETTINGS = re.compile(r"nThread \d+ nGpus \d+ minBytes \d+ maxBytes (\d{1,18})")
+_SETTINGS = re.compile(
+    r"nThread \d+ nGpus \d+ minBytes \d+ maxBytes (\d{1,18})(?: step: (\d{1,18})\((\w+)\))?"
+)
 _REDUCED = re.compile(r"Reducing maxBytes to (\d{1,18})")
 _RANK = re.compile(
     r"#\s*Rank\s+(?P<rank>\d{1,9})\s+(?:Group\s+(?P<group>-?\d{1,10})\s+)?(?:Pid\s+(?P<pid>\d{1,10})\s+)?"
@@ -36,7 +38,10 @@ _RANK = re.compile(
 )
 _FOOTER = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})")
 _LAST_WORDS = re.compile(r"Avg bus bandwidth|Collective test concluded")
-_ERROR = re.compile(r"Test (?:NCCL failure|CUDA failure|failure|timeout)|(?:NCCL|Cuda) failure \S+:\d")
+_ERROR = re.compile(
+    r"Test (?:NCCL failure|CUDA failure|failure|timeout)|(?:NCCL|Cuda) failure \S+:\d"
+    r"|exited on signal|Segmentation fault"
+)
 # Open MPI's tags, which are not always followed by a space, and may fall inside a line.
 _TAG = re.compile(r"\[[\w@.-]+,\d+\](?:\[[^\[\]]*\])?<std(?:out|err)>:")
 
@@ -63,7 +68,7 @@ class _Reader:
         self._hosts: set[str] = set()
         self._columns: Columns | None = None
         self._rows: list[OpenRow] = []
-        self._max_bytes = 0
+        self._max_bytes, self._factor, self._increment = 0, 1, 0
         self._nccl_lines: list[str] = []
 
     def finish(self) -> list[Trial]:
@@ -77,7 +82,8 @@ class _Reader:
         trial.rows = [row.close(self._columns) for row in self._rows]
         if self._rows and self._rows[-1].is_whole(self._columns) and not trial.error:
             # People leave the footer out when they paste, and a job can be killed while it tidies up.
-            trial.finished |= 0 < self._max_bytes < 2 * trial.rows[-1].size_bytes
+            next_bytes = trial.rows[-1].size_bytes * self._factor + self._increment
+            trial.finished |= 0 < self._max_bytes < next_bytes
         if self._stage or trial.nccl_logs or trial.error:
             self._trials.append(trial)
 
@@ -91,15 +97,14 @@ class _Reader:
             self._begin()
         self._stage = stage
         self._trial.line = self._trial.line or self._number
-        self._trial.begun |= stage <= _Stage.RANKS
+        self._trial.excerpt &= stage > _Stage.RANKS
         return self._trial
 
     def read(self, line: str, number: int) -> None:
         self._number = number
         if " NCCL INFO " in line or " NCCL WARN " in line or "NCCL version" in line:
             line = self._take_nccl_line(line)
-        if "failure" in line or "timeout" in line:
-            line = self._take_error(line)
+        line = self._take_error(line)
         if self._read_preamble(line):
             return
         if "busbw" in line and (columns := Columns.of_header(line)):
@@ -129,7 +134,8 @@ class _Reader:
             self._reach(_Stage.PROGRAM).program = found[1]
         elif found := _SETTINGS.search(line):
             self._reach(_Stage.SETTINGS)
-            self._max_bytes = int(found[1])
+            self._max_bytes, step = int(found[1]), int(found[2] or 1)
+            self._factor, self._increment = (step, 0) if found[3] == "factor" else (1, step)
         elif found := _REDUCED.search(line):
             self._max_bytes = int(found[1])
         elif "# Using devices" in line:
@@ -153,6 +159,7 @@ class _Reader:
         if not found:
             return line
         *before, speaker = line[: found.start()].split() or [""]
+        speaker = speaker if speaker.endswith(":") else ""
         self._trial.error = self._trial.error or f"{speaker} {line[found.start() :]}".strip()[:300]
         return " ".join(before)
 

@@ -55,8 +55,8 @@ class Trial:
     groups: set[int] = field(default_factory=set)
     """Several where NCCL_TESTS_SPLIT ran communicators side by side."""
     rows: list[Row] = field(default_factory=list)
-    begun: bool = False
-    """The file has the run's beginning, so it is no excerpt."""
+    excerpt: bool = True
+    """The file may hold only part of what the run printed."""
     finished: bool = False
     failed_check: bool = False
     """The footer says that results were wrong."""
@@ -73,7 +73,7 @@ class Trial:
     @property
     def died(self) -> bool:
         """Tell whether the run stopped short. Of an excerpt, only an error message shows that."""
-        return not self.finished and (self.begun or self.error is not None)
+        return not self.finished and (not self.excerpt or self.error is not None)
 
     @property
     def corrupt(self) -> bool:
