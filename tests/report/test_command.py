@@ -7,7 +7,10 @@ import threading
 import pytest
 
 from tests.report.examples import SLOW, pod, run_of
+from topodiag.errors import InputError
 from topodiag.journal.writer import save_run
+from topodiag.report.selection import check_spec
+from topodiag.report.spec import load_spec
 
 
 @pytest.fixture
@@ -143,6 +146,12 @@ def test_a_mistake_gets_file_line_and_remedy_and_writes_nothing(cli, folder, def
     assert (status, out, set(folder.iterdir())) == (2, "", before)
     assert err.startswith(f"topodiag: error: {spec}:{line}: ")
     assert remedy in err
+
+
+def test_a_filter_can_be_checked_before_a_run(define):
+    check_spec(load_spec(define("filter: {racks: r2}")), pod())
+    with pytest.raises(InputError, match="no rack r3"):
+        check_spec(load_spec(define("filter: {racks: r3}")), pod())
 
 
 def test_an_unknown_definition_lists_the_shipped_ones(cli, folder):

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,7 @@ SECRETS = (
     "login7",
     "ghost9",
     "Row 9",
+    str(Path.cwd()),
 )
 
 
@@ -50,6 +52,8 @@ def names():
         ("0x0002c90300a1b2c3, H-0002C90300A1B2C3", "guid-0001, H-guid-0001"),
         ("0002:c903:00a1:b2c3 or 0x2c90300a1b2c3", "guid-0001 or guid-0001"),
         ("from login.corp.example", "from host-0006"),
+        ("gpu099 and leaf7 are not in the file", "host-0006 and switch-0002 are not in the file"),
+        ("gpu[002-003]", "host-[0002,0006]"),
         ("read /home/alice/pod.yaml", "read .../pod.yaml"),
     ],
 )
@@ -128,3 +132,11 @@ def test_the_key_leads_back_from_a_redacted_finding(cli, folder, tmp_path):
     (link,) = (link for link in document["links"] if link["status"] == "weak")
     assert document["findings"][0]["target"] == link["a"] == "host-0007/mlx5_1"
     assert (key["host-0007"], key[link["b"]]) == ("gpu007", "leaf1")
+
+
+def test_the_audit_of_a_real_fabric_leaks_no_name(cli, samples, tmp_path):
+    cli("topology", "audit", samples / "ibnetdiscover" / "topograph-dgx-ndr.out", "--out", tmp_path / "run")
+    for format in RENDERERS:
+        out = cli("report", tmp_path / "run", "--format", format, "--redact")[1]
+        assert "host-0" in out
+        assert re.findall(r"(?i)-p1-|ibleaf|ibspine|[0-9a-f]{6}0300[0-9a-f]{6}", out) == []

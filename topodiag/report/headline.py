@@ -78,7 +78,7 @@ def marks_phrase(marks: Marks) -> str:
 
 def marks_line(result: Result) -> str | None:
     """Say what the measurements were held to."""
-    if is_inspection(result):
+    if not len(result.flows.src) and result.launch.command not in ("collectives", "burnin"):
         return None
     unused = "" if result.launch.held_to_line_rate else " (this run is not held to the line rate)"
     return f"Marks: {marks_phrase(result.topology.marks)}{unused}."
@@ -113,7 +113,7 @@ def finding_facts(finding: Finding) -> list[str]:
         facts.append(f"{figure(finding.measured)} of {figure(finding.expected)} GB/s")
     if finding.intermittent:
         facts.append("intermittent")
-    if finding.confirmed:
+    if finding.confirmed and facts:
         facts.append("confirmed")
     return facts
 

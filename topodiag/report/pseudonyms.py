@@ -24,7 +24,9 @@ _IDENTIFIER = re.compile(
     """,
     re.I | re.X,
 )
-_QUALIFIED = re.compile(r"(?<![\w.-])(?:[a-z0-9][a-z0-9-]{0,62}\.){2,8}[a-z]{2,24}(?![\w-])", re.I)
+_DIGITS = re.compile(r"\d+")
+_WORD = re.compile(r"\w+(?:[.-]\w+)*")
+_QUALIFIED = re.compile(r"(?:[a-z0-9-]+\.){2,}[a-z]{2,}")
 _DIRECTORY = re.compile(r"(?<![\w/.\]-])~?(?:/[^\s/'\":,;]+)+/(?=[^\s/])")
 
 
@@ -39,10 +41,12 @@ class Pseudonyms:
             name: self._next(kind) for kind, names in named.items() for name in dict.fromkeys(names)
         }
         self._others: dict[str, str] = {}
-        self._spellings = {name.lower(): alias for name, alias in self._exact.items()}
+        # A bare number tells nothing, and in a sentence it is far more often a figure than a name.
+        self._spellings = {name.lower(): alias for name, alias in self._exact.items() if not name.isdigit()}
         for name, alias in self._exact.items():
             if not name.replace(".", "").isdigit():
                 self._spellings.setdefault(name.lower().partition(".")[0], alias)
+        self._patterns = {_DIGITS.sub("#", name): alias for name, alias in self._spellings.items()}
         self._starts = {_ATOM.findall(name)[0] for name in self._spellings if name}
         self._most_atoms = max((len(_ATOM.findall(name)) for name in self._spellings), default=0)
         self.scrub = cache(self._scrub)
@@ -102,8 +106,8 @@ class Pseudonyms:
             if offset >= copied and atom.lower() in self._starts:
                 for end in range(min(len(atoms), index + self._most_atoms), index, -1):
                     name = "".join(atoms[index:end])
-                    if alias := self._exact.get(name) or self._spellings.get(name.lower()):
-                        pieces += [self._shapes(text[copied:offset]), alias]
+                    if alias := self._spellings.get(name.lower()):
+                        pieces += [self._shapes(text[copied:offset]), self._exact.get(name, alias)]
                         domain = _DOMAIN.match(text, offset + len(name))
                         copied = domain.end() if domain else offset + len(name)
                         break
@@ -112,7 +116,14 @@ class Pseudonyms:
 
     def _shapes(self, text: str) -> str:
         text = _IDENTIFIER.sub(self._identifier, text)
-        return _QUALIFIED.sub(lambda match: self._other("host", match[0].lower()), text)
+        return _WORD.sub(self._stranger, text)
+
+    def _stranger(self, match: re.Match[str]) -> str:
+        """Replace a name that we were not told of: a qualified one, or one numbered like ours."""
+        word = match[0].lower()
+        if like := self._patterns.get(_DIGITS.sub("#", word.partition(".")[0])):
+            return self._other(like.partition("-")[0], word.partition(".")[0])
+        return self._other("host", word) if _QUALIFIED.fullmatch(word) else match[0]
 
     def _identifier(self, match: re.Match[str]) -> str:
         if match["guid"]:

@@ -10,13 +10,15 @@ from topodiag.report.pseudonyms import Pseudonyms
 from topodiag.report.view import View
 from topodiag.topology.model import Topology
 
-FOLDER = Path("RUN")
+FOLDER = Path("/path/to/run")
+"""Absolute, or the retest command would put the working folder before it."""
 
 
 def redact(view: View) -> View:
     """Return the view with its hosts, switches, addresses and GUIDs replaced, free text included."""
     result = view.result
-    names = Pseudonyms(_hosts(result), (s.name for s in result.topology.switches if not s.assumed))
+    switches = dict.fromkeys(switch.name for switch in result.topology.switches if not switch.assumed)
+    names = Pseudonyms((host for host in _hosts(result) if host not in switches), switches)
     topology = _topology(result.topology, names)
     launch, coverage = result.launch, result.coverage
     findings = tuple(_finding(finding, names) for finding in result.findings)
@@ -53,7 +55,9 @@ def _hosts(result: Result) -> Iterator[str]:
     for finding in result.findings:
         if finding.kind == "node":
             yield finding.target
-        elif finding.kind not in ("path", "cluster", "rail") and "/" in finding.target:
+        elif finding.kind == "missing" and "/" not in finding.target:
+            yield finding.target.rpartition(":")[0] or finding.target
+        elif finding.kind not in ("path", "cluster", "rail", "group") and "/" in finding.target:
             yield finding.target.partition("/")[0]
 
 
@@ -72,7 +76,7 @@ def _nccl_setting(key: str, value: str, names: Pseudonyms) -> str:
 
 def _group(group: str, names: Pseudonyms) -> str:
     kind, colon, name = group.partition(":")
-    return f"{kind}:{names.name(name)}" if colon and kind in ("node", "leaf") else group
+    return f"{kind}:{names.name(name)}" if colon and kind not in ("rows", "columns", "ranks") else group
 
 
 def _topology(topology: Topology, names: Pseudonyms) -> Topology:
@@ -110,8 +114,8 @@ def _topology(topology: Topology, names: Pseudonyms) -> Topology:
             c,
             a=names.name(c.a),
             b=names.name(c.b),
-            a_port=_deep(c.a_port, names),
-            b_port=_deep(c.b_port, names),
+            a_port=c.a_port and names.scrub(c.a_port),
+            b_port=c.b_port and names.scrub(c.b_port),
             label=_deep(c.label, names),
         )
         for c in topology.cables

@@ -13,7 +13,9 @@ from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
 from topodiag.report.redact import redact
 from topodiag.report.spec import Spec
-from topodiag.report.view import Grouping, Original, View
+from topodiag.report.view import Grouping, Original, View, group_of
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Topology
 
 PLACES: dict[str, Grouping] = {"nodes": "node", "rails": "rail", "racks": "rack", "leaves": "leaf"}
 
@@ -29,6 +31,12 @@ def make_view(source: Run | Result, spec: Spec | None = None, redacted: bool = F
         )
         redacted = redacted or definition.redact
     return redact(view) if redacted else view
+
+
+def check_spec(spec: Spec, topology: Topology) -> None:
+    """Refuse, before a long run, a definition whose marks or filter do not fit its topology."""
+    spec.marks(topology.marks)
+    _masks(Fabric(topology), spec)
 
 
 def _marked(view: View, source: Run | Result, spec: Spec) -> View:
@@ -48,7 +56,7 @@ def _marked(view: View, source: Run | Result, spec: Spec) -> View:
 
 def _filtered(view: View, spec: Spec) -> View:
     wanted = spec.document.value.filter
-    masks = [_matching(view, spec, key) for key in PLACES if getattr(wanted, key)]
+    masks = _masks(view.fabric, spec)
     if not (masks or wanted.kinds or wanted.severity):
         return view
     shown = np.logical_and.reduce(masks) if masks else None
@@ -62,15 +70,19 @@ def _filtered(view: View, spec: Spec) -> View:
     return replace(view, only_endpoints=shown, only_findings=findings)
 
 
+def _masks(fabric: Fabric, spec: Spec) -> list[Bools]:
+    return [_matching(fabric, spec, key) for key in PLACES if getattr(spec.document.value.filter, key)]
+
+
 def _touches(finding: Finding, shown: Bools) -> bool:
     """A finding that has no endpoints, such as a spine's, may concern any of them."""
     return not finding.endpoints or bool(shown[list(finding.endpoints)].any())
 
 
-def _matching(view: View, spec: Spec, key: str) -> Bools:
+def _matching(fabric: Fabric, spec: Spec, key: str) -> Bools:
     """Return the endpoints that one key of the filter lets through. A misspelt name must not hide a fault."""
     grouping = PLACES[key]
-    places = [view.group_of(endpoint, grouping) for endpoint in range(view.fabric.n_endpoints)]
+    places = [group_of(fabric, endpoint, grouping) for endpoint in range(fabric.n_endpoints)]
     known = dict.fromkeys(places)
     chosen: set[str] = set()
     for index, names in enumerate(getattr(spec.document.value.filter, key)):

@@ -32,6 +32,9 @@ Kind = Literal[
     "miswired",
     "degraded",
     "missing",
+    "group",
+    "drift",
+    "placement",
 ]
 
 

@@ -10,7 +10,7 @@ from topodiag.analysis.result import LinkStatus
 from topodiag.report.figures import UNKNOWN, count, figure, moment, name_range, percent, some
 from topodiag.report.headline import cautions, is_inspection, verdict_line
 from topodiag.report.layout import Section, Table, first_rows
-from topodiag.report.view import View
+from topodiag.report.view import View, group_of
 from topodiag.units import format_size
 
 
@@ -22,7 +22,7 @@ def groups_section(view: View) -> Section:
         return Section(title)
     members = defaultdict(list)
     for endpoint in np.flatnonzero(view.shown).tolist():
-        members[view.group_of(endpoint, grouping)].append(endpoint)
+        members[group_of(view.fabric, endpoint, grouping)].append(endpoint)
     groups = list(members.items())
     if len(groups) > view.max_rows:
         groups.sort(key=lambda group: -int(parts.status[group[1]].max()))

@@ -105,15 +105,16 @@ class View:
         """Return the same view of the whole result."""
         return replace(self, only_endpoints=None, only_findings=None)
 
-    def group_of(self, endpoint: int, grouping: Grouping) -> str:
-        """Return the name of the endpoint's rail, node, leaf or rack."""
-        topology = self.result.topology
-        if grouping == "leaf":
-            leaf = self.fabric.leaf_of[endpoint]
-            return self.fabric.names[leaf] if leaf >= 0 else "no leaf"
-        if grouping == "rack":
-            return topology.nodes[self.fabric.node_of[endpoint]].rack or "no rack"
-        return topology.endpoints[endpoint].node if grouping == "node" else topology.endpoints[endpoint].rail
+
+def group_of(fabric: Fabric, endpoint: int, grouping: Grouping) -> str:
+    """Return the name of an endpoint's rail, node, leaf or rack."""
+    if grouping == "rail":
+        return fabric.topology.endpoints[endpoint].rail
+    if grouping == "leaf":
+        leaf = fabric.leaf_of[endpoint]
+        return fabric.names[leaf] if leaf >= 0 else "no leaf"
+    node = fabric.topology.nodes[fabric.node_of[endpoint]]
+    return node.name if grouping == "node" else node.rack or "no rack"
 
 
 def share(measured: Floats, expected: Floats) -> Floats:

@@ -10,7 +10,7 @@ from topodiag.analysis.result import Finding
 from topodiag.hostrange import natural_key
 from topodiag.report.figures import figure, known
 from topodiag.report.layout import Section, Table
-from topodiag.report.view import View
+from topodiag.report.view import View, group_of
 from topodiag.terminal import printable
 
 FORMULA_STARTS = tuple("=+-@")
@@ -121,11 +121,11 @@ def _group(view: View, finding: Finding, cable: int | None, racks: dict[str, str
         return ""
     ends = finding.endpoints if cable is None else (fabric.cable_a[cable], fabric.cable_b[cable])
     if cable is None:
-        names = {view.group_of(endpoint, grouping) for endpoint in ends}
+        names = {group_of(view.fabric, endpoint, grouping) for endpoint in ends}
         return names.pop() if len(names) == 1 else f"no {grouping}"
     lower = min(ends, key=fabric.tier.__getitem__)
     if lower < fabric.n_endpoints:
-        return view.group_of(lower, grouping)
+        return group_of(view.fabric, lower, grouping)
     switch = fabric.names[lower]
     return {"leaf": switch, "rack": racks[switch] or "no rack"}.get(grouping, "between switches")
 
@@ -142,7 +142,8 @@ def worklist_section(view: View, max_rows: int | None = None) -> Section:
     for name, jobs in groups.items():
         if room > 0:
             caption = f"{(view.group_by or '').capitalize()}: {name}" if name else ""
-            tables.append(Table(caption, headers, "lllrrlc", [_cells(job) for job in jobs[:room]]))
+            rows = [_cells(job) for job in jobs[:room]]
+            tables.append(Table(caption, headers, "lllrrlc", rows).without_blank_columns())
         room -= len(jobs)
     lines = (
         [f"The first {max_rows} of {total:,} rows. The CSV and the Markdown have all."] if room < 0 else []

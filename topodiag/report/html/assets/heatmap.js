@@ -5,7 +5,7 @@ function drawHeatmap(parent, width) {
   const left = 76;
   const inBlock = shownNodes.length <= 96 ? shownNodes.length : shownNodes.length <= 512 ? 128 : 256;
   const w = Math.min((width - left) / inBlock, 200);
-  const h = Math.min(Math.max(w, 4), 24);
+  const h = Math.min(Math.max(w, inBlock > 128 ? 4 : 12), 24);
   const gap = w > 8 ? 1.5 : 0.5;
   const longest = shownNodes.reduce((most, node) => Math.max(most, nodes.name[node].length), 0);
   const labelWidth = Math.min(longest * CHARACTER_WIDTH + 10, 160);

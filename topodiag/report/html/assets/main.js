@@ -17,7 +17,7 @@ for (const { draw, parent, width } of frames) draw(parent, width);
 
 listenToFindings();
 listenToSearch();
-if (cards.length) cards[0].open = true;
+if (cards.length === 1) cards[0].open = true;
 
 // Paper cannot be clicked: show all the evidence, and no choice.
 let folded = [];

@@ -1,6 +1,6 @@
 // Rings and flags that stay the same size however large the fabric is, so a fault is always in sight.
-const MAX_FLAGS = 8;
-const MAX_RINGED_FINDINGS = 60;
+const MAX_FULL_FLAGS = 4; // with more findings than this, most flags hold only the number
+const MAX_RINGED_FINDINGS = 30;
 const MAX_RINGS = 32;
 const MIN_RING = 16;
 const FLAG_HEIGHT = 20;
@@ -56,14 +56,14 @@ function drawPins(plot, layer, pins) {
   const placed = pins.map((pin) => ({ ...pin, rings: ringsAround(pin.boxes) })).filter((pin) => pin.rings.length);
   const taken = placed.flatMap((pin) => pin.rings.slice(0, MAX_RINGS));
   const [leaders, rings, flags] = range(3).map(() => svg(layer, "g"));
-  placed.forEach((pin, index) => {
+  placed.forEach((pin) => {
     const group = (parent) => svg(parent, "g", { class: `pin ${pin.classes}` });
     const ringed = group(rings);
     for (const ring of pin.rings.length <= MAX_RINGS ? pin.rings : []) {
       for (const part of ["halo", "ring"]) svg(ringed, "rect", { class: part, ...attributesOf(ring) });
     }
     const label = shorten(pin.label, 280);
-    const flag = index < MAX_FLAGS && flagPlace(plot, pin.rings[0], label.length * 6.6 + 16, taken);
+    const flag = flagPlace(plot, pin.rings[0], label.length * 6.6 + 14, taken);
     if (!flag) return;
     taken.push(flag);
     const [ring, [x, y]] = [pin.rings[0], centre(flag)];
@@ -81,7 +81,7 @@ function pinFindings(plot, boxesOf) {
   const pins = findings.slice(0, MAX_RINGED_FINDINGS).map((finding, i) => ({
     boxes: boxesOf(placeOfFinding(i)),
     classes: finding.severity,
-    label: `${i + 1} · ${finding.label}`,
+    label: findings.length <= MAX_FULL_FLAGS || i === 0 ? `${i + 1} · ${finding.label}` : `${i + 1}`,
     choose: () => chooseFinding(i),
   }));
   drawPins(plot, svg(plot.root, "g", { class: "pins" }), pins);
