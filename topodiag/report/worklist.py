@@ -3,6 +3,7 @@
 import csv
 import io
 from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 from topodiag.analysis.repair import retest_command
@@ -41,7 +42,7 @@ COLUMNS = (*Job._fields[:4], *Job._fields[6:], "action", "retest", "simulated")
 
 def cables_of(view: View, finding: Finding) -> list[int]:
     """Return the cables that a finding names or, failing that, those of its endpoints."""
-    if finding.kind == "cluster":  # a cause that all cables share is in none of them
+    if finding.kind in ("cluster", "rail"):  # a cause that every node shares is in no one cable
         return []
     if finding.cables or finding.kind == "uplinks":
         return list(finding.cables)
@@ -142,7 +143,7 @@ def worklist_section(view: View, max_rows: int | None = None) -> Section:
     for name, jobs in groups.items():
         if room > 0:
             caption = f"{(view.group_by or '').capitalize()}: {name}" if name else ""
-            rows = [_cells(job) for job in jobs[:room]]
+            rows = [_cells(job, above) for above, job in pairwise([None, *jobs[:room]]) if job]
             tables.append(Table(caption, headers, "lllrrlc", rows).without_blank_columns())
         room -= len(jobs)
     lines = (
@@ -151,7 +152,9 @@ def worklist_section(view: View, max_rows: int | None = None) -> Section:
     return Section("Work list", lines, tables)
 
 
-def _cells(job: Job) -> tuple[str, ...]:
+def _cells(job: Job, above: Job | None) -> tuple[str, ...]:
+    again = above is not None and (above.finding, above.action) == (job.finding, job.action)
+
     def end(name: str, rack: str, port: str, label: str = "") -> str:
         facts = (("port ", port), ("rack ", rack), ("cable ", label))
         return ", ".join([name, *(word + fact for word, fact in facts if fact)])
@@ -162,8 +165,8 @@ def _cells(job: Job) -> tuple[str, ...]:
         end(job.b, job.b_rack, job.b_port),
         job.measured_gbytes_per_s,
         job.expected_gbytes_per_s,
-        job.action,
-        job.retest,
+        "as above" if again else job.action,
+        "" if again else job.retest,
     )
 
 

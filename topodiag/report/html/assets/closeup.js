@@ -30,7 +30,7 @@ function placeOfSwitch(vertex) {
 function endpointTarget(endpoint) {
   return {
     describe: () => `${nameOf(endpoint)} on ${nameOf(endpoints.leaf[endpoint])}\n${describe(endpoints, endpoint)}`,
-    choose: () => choose(placeOfNode(endpoints.node[endpoint])),
+    choose: () => visit(placeOfNode(endpoints.node[endpoint])),
   };
 }
 
@@ -69,6 +69,11 @@ function choose(place, card = null) {
   closeup.hidden = !place;
   if (place) showCloseup(place);
   document.dispatchEvent(new CustomEvent("choice", { detail: place }));
+}
+
+function visit(place) {
+  choose(place);
+  closeup.scrollIntoView({ block: "nearest" });
 }
 
 function chooseFinding(index) {

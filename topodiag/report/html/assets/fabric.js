@@ -53,7 +53,7 @@ class FabricPicture {
     const name = nameOf(vertex) + (vertex >= 0 && assumed ? " (wiring not described)" : "");
     const sound = box.w < 36 ? "small-switch" : "switch";
     const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(name)] ?? sound);
-    const target = { describe: () => name, choose: () => choose(placeOfSwitch(vertex)) };
+    const target = { describe: () => name, choose: () => visit(placeOfSwitch(vertex)) };
     this.boxes.set(vertex, box);
     this.plot.cell(box, tone, target);
     const [x, y] = centre(box);

@@ -38,7 +38,7 @@ function cellTarget({ worst, count }, from, to, open) {
   const pair = ends.map(nameOf).join(" → ");
   const text = `${pair}\n${describe(pairs, worst)}`;
   if (from.members.length === 1 && to.members.length === 1) {
-    return { describe: () => text, choose: () => choose(placeOfEndpoints(pair, ends)) };
+    return { describe: () => text, choose: () => visit(placeOfEndpoints(pair, ends)) };
   }
   const label = `${from.label} → ${to.label}`;
   return {

@@ -74,7 +74,8 @@ class Plot {
 
   targetAt(event) {
     const { x, y } = new DOMPoint(event.clientX, event.clientY).matrixTransform(this.root.getScreenCTM().inverse());
-    return this.targets.findLast(({ box }) => holds(box, x, y));
+    const flagsHidden = this.root.classList.contains("focused");
+    return this.targets.findLast(({ box, isFlag }) => !(isFlag && flagsHidden) && holds(box, x, y));
   }
 
   hover(event) {

@@ -19,8 +19,7 @@ function listenToSearch() {
 
   function go(part) {
     list.replaceChildren();
-    choose(part.place());
-    closeup.scrollIntoView({ block: "nearest" });
+    visit(part.place());
   }
 
   input.addEventListener("input", () => {
