@@ -10,10 +10,10 @@ from topodiag.report.json_format import to_document
 from topodiag.report.terminal import render_text
 
 
-def conclude(result: Result, as_json: bool) -> int:
+def conclude(result: Result, as_json: bool, **more_json: object) -> int:
     """Print the result to standard output; return the exit status of its verdict."""
     if as_json:
-        print(json.dumps(to_document(result), allow_nan=False), flush=True)
+        print(json.dumps(to_document(result) | more_json, allow_nan=False), flush=True)
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         print(render_text(result, colour).rstrip("\n"), flush=True)

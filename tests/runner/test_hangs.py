@@ -1,0 +1,99 @@
+"""Dead cables, stopped ranks and signals on the namespace fabric: every run ends, and none passes."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from tests.launching import TOPODIAG
+from tests.measuring import command, failures, verdict, wait_for_round
+
+NIC = ("node1/rail1", "leaf1")
+
+
+def tcp(name, fabric, *args):
+    return command(name, "tcp", "--topology", fabric.topology, "--out", "run", "--timeout", "2", *args)
+
+
+def analysed(cli, fabric):
+    status, out, _ = cli("analyze", fabric.folder / "run", "--json")
+    return status, json.loads(out)
+
+
+def test_a_cable_cut_before_the_run_is_named_and_not_its_partners(lab):
+    fabric = lab(uplink_mbit=400)
+    fabric.cut(*NIC)
+    result = verdict(fabric.run(tcp("diagnose", fabric)), 1)
+    assert failures(result) == [("endpoint", NIC[0])]
+    assert result["incomplete"] == []
+
+
+def test_a_cable_cut_during_the_run_is_named_and_the_run_completes(lab):
+    fabric = lab(uplink_mbit=400)
+    job = fabric.start(tcp("diagnose", fabric))
+    wait_for_round(job, 2)
+    fabric.cut(*NIC)
+    result = verdict(job.finish(), 1)
+    assert failures(result) == [("endpoint", NIC[0])]
+    assert result["incomplete"] == []
+
+
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+def test_a_stopped_rank_is_named_with_its_host_and_phase(lab, cli, mpi):
+    fabric = lab()
+    job = fabric.start(tcp("diagnose", fabric), mpi=mpi)
+    wait_for_round(job)
+    os.kill(job.rank_pid(3), signal.SIGSTOP)
+    result = verdict(job.finish(60), 1)
+    assert failures(result) == [("stall", "node1/rail1")]
+    assert "rank 3 on node1 stalled in phase" in str(result["findings"])
+    assert failures(analysed(cli, fabric)[1]) == failures(result)
+
+
+def test_stopping_rank_0_ends_the_job_too(lab, cli):
+    fabric = lab()
+    job = fabric.start(tcp("diagnose", fabric))
+    wait_for_round(job)
+    os.kill(job.rank_pid(0), signal.SIGSTOP)
+    done = job.finish(60)
+    assert done.returncode == 3
+    assert done.stderr.count("stall: rank 0 on node0") == 1
+    assert analysed(cli, fabric)[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("number", "rank"), [(signal.SIGTERM, None), (signal.SIGINT, None), (signal.SIGTERM, 5)]
+)
+def test_a_signal_leaves_a_report(lab, number, rank):
+    fabric = lab()
+    job = fabric.start(tcp("diagnose", fabric))
+    wait_for_round(job)
+    for target in range(8) if rank is None else [rank]:
+        os.kill(job.rank_pid(target), number)
+    result = verdict(job.finish(60), 3)
+    assert result["pairs"]
+    assert not failures(result)
+    assert json.loads((fabric.folder / "run/result.json").read_text()) == result
+
+
+def test_after_sigkill_the_finished_rounds_are_read_and_are_no_pass(lab, cli):
+    fabric = lab()
+    job = fabric.start(tcp("diagnose", fabric))
+    wait_for_round(job, 1)
+    job.kill_all()
+    status, result = analysed(cli, fabric)
+    assert status == 3
+    assert {pair["round"] for pair in result["pairs"]} >= {0, 1}
+
+
+def test_a_rank_that_never_starts_mpi_costs_the_start_up_deadline(mpirun):
+    absent = (
+        'if [ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" = 2 ]; then exec "$0" -c "import time; time.sleep(99)"; fi'
+    )
+    done = mpirun(
+        3, "sh", "-c", f'{absent}; exec "$@"', sys.executable, *TOPODIAG, "bisection", "--timeout", "1"
+    )
+    assert done.returncode not in (0, 1)
+    assert done.stderr.count("MPI did not start within 30 s") == 1

@@ -1,0 +1,133 @@
+"""What a launch on one host gives, and how mistakes end it."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.launching import TOPODIAG, find_launcher, start_ranks
+from tests.measuring import command, verdict
+
+
+def topology(folder, nodes):
+    path = folder / "t.yaml"
+    path.write_text(f"version: 1\nname: t\nnodes: [{nodes}]\nrails: 2\nspeed: 100G\n")
+    return path
+
+
+@pytest.fixture
+def host():
+    return subprocess.check_output(["hostname"], text=True).strip()
+
+
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+def test_one_host_passes_and_says_that_no_link_was_measured(mpirun, cli, tmp_path, mpi):
+    result = verdict(mpirun(4, *command("bisection", "mpi", "--out", "run"), mpi=mpi), 0)
+    assert "no network link" in str(result["notes"]).lower()
+    again = json.loads(cli("analyze", tmp_path / "run", "--json")[1])
+    assert again | {"run_folder": None} == result | {"run_folder": None}
+
+
+def test_one_rank_alone_is_incomplete(mpirun):
+    assert "mpirun" in str(verdict(mpirun(1, *command("bisection", "mpi")), 3)["incomplete"])
+
+
+def test_a_forgotten_host_file_does_not_pass_a_cluster(mpirun, tmp_path, host):
+    flags = ("--topology", topology(tmp_path, f"{host}, other"))
+    result = verdict(mpirun(5, *command("bisection", "mpi", *flags)), 3)
+    assert "host" in str(result["incomplete"])
+    assert len(result["pairs"]) == 2  # three ranks sat out
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["bisection", "--size", "lots"], "argument --size"),
+        (["bisection", "--agg-iters", "0"], "not a whole number from 1"),
+        (["bisection", "--timeout", "0"], "argument --timeout"),
+        (["bisection", "-b", "2M", "-e", "1M"], "is larger than"),
+        (["bisection", "--no-such-flag"], "unrecognized"),
+        (["bisection", "--topology", "absent.yaml"], "absent.yaml:"),
+        (["bisection", "--topology", "t.yaml"], "HOST"),
+        (["bisection", "--transport", "mpi", "--pairing", "cross-rail"], "cross-rail"),
+        (["bisection", "--transport", "mpi", "--out", "t.yaml/run"], "t.yaml/run:"),
+        (["bisect"], "invalid choice"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_leaves_nothing(mpirun, tmp_path, host, args, message):
+    topology(tmp_path, "elsewhere")
+    done = mpirun(3, *TOPODIAG, *args)
+    (line,) = (line for line in done.stderr.splitlines() if "topodiag" in line)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message.replace("HOST", host) in line
+    assert [path.name for path in tmp_path.iterdir()] == ["t.yaml"]
+
+
+def test_the_wrong_launcher_for_the_library_is_detected(tmp_path):
+    if not (find_launcher("mpich") and find_launcher("openmpi")):
+        pytest.skip("needs both MPICH and Open MPI")
+    library = find_launcher("openmpi").env
+    with start_ranks(3, command("bisection", "mpi"), library, tmp_path, "mpich") as job:
+        done = job.finish()
+    assert done.returncode == 2
+    assert done.stderr.count("3 separate one-rank jobs") == 1
+
+
+def with_patch(patch, *args):
+    """Return a command line that changes the product before it runs."""
+    return [
+        sys.executable,
+        "-c",
+        f"import sys\n{patch}\nfrom topodiag.cli.main import main\nsys.exit(main())",
+        *args,
+    ]
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_an_exception_on_any_rank_ends_the_job(mpirun, rank):
+    patch = f"""
+from topodiag.control.launcher import launcher_rank
+from topodiag.runner.agent import Agent
+if launcher_rank() == {rank}:
+    Agent.stage = lambda *_: 1 / 0"""
+    done = mpirun(4, *with_patch(patch, "bisection", "--transport", "tcp"))
+    assert done.returncode == 4
+    assert done.stderr.count("ZeroDivisionError") == 1
+
+
+def test_other_ranks_import_no_heavy_library(mpirun):
+    patch = """
+import atexit
+heavy = {"cupy", "jinja2", "networkx", "pydantic", "scipy", "tabulate", "yaml"}
+atexit.register(lambda: print("loaded", sorted(heavy & set(sys.modules)), file=sys.stderr))"""
+    done = mpirun(2, *with_patch(patch, "bisection", "--transport", "tcp", "--size", "1M", "-n", "1"))
+    assert done.stderr.count("loaded []") == 1
+
+
+def test_the_journal_holds_settings_and_versions_but_not_the_environment(mpirun, tmp_path):
+    verdict(mpirun(2, *command("bisection", "tcp", "-m", "8", "--out", "run"), env={"TOKEN": "s3cret"}), 0)
+    launch = json.loads((tmp_path / "run/journal.jsonl").read_text().splitlines()[1])
+    assert launch["settings"]["agg_iters"] == 8
+    assert "topodiag" in launch["versions"]
+    assert not any("s3cret" in path.read_text() for path in (tmp_path / "run").iterdir())
+
+
+def test_a_full_disk_ends_the_run_as_incomplete_with_its_rounds_kept(mpirun):
+    patch = """
+import resource
+from topodiag.runner.session import Session
+def fill(self, *_, say=Session.say):
+    limit = (self.journal.folder / "journal.jsonl").stat().st_size + 700
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    Session.say = say
+Session.say = fill"""
+    flags = ("--json", "--transport", "tcp", "--pairing", "random", "--size", "1M", "-n", "1")
+    assert len(verdict(mpirun(2, *with_patch(patch, "bisection", *flags)), 3)["pairs"]) in (2, 4)
+
+
+def test_preflight_lists_its_checks_and_measures_nothing(mpirun):
+    result = verdict(mpirun(2, *command("preflight", "mpi")), 0)
+    assert result["pairs"] == []
+    assert {check["state"] for check in result["checks"]} <= {"ok", "unknown"}
+    assert result["checks"]

@@ -1,0 +1,31 @@
+"""`topodiag preflight`: is this launch fit to measure?"""
+
+import argparse
+from dataclasses import replace
+
+from tabulate import tabulate
+
+from topodiag.cli.measuring import measure, new_journal, start_job
+from topodiag.cli.measuring_flags import add_launch, launch_options
+from topodiag.cli.verdict import conclude
+from topodiag.probe.preflight import describe_checks
+from topodiag.runner.crew import Crew
+from topodiag.terminal import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    add_launch(parser)
+
+
+def run(args: argparse.Namespace, crew: Crew) -> int:
+    """Start the job as a measurement would, and print each check and the verdict."""
+    started = start_job(args, crew, replace(launch_options(args), probe_rails=False))
+    with new_journal(args, started) as journal:
+        result = measure(started, journal, lambda session: None)
+    rows = crew.while_busy(lambda: describe_checks(started.inventories, started.placement))
+    checks = [{"check": row.check, "state": row.state, "detail": row.detail} for row in rows]
+    if not args.json:
+        table = [(row.check, row.state, printable(row.detail)) for row in rows]
+        print(tabulate(table, ("check", "state", "detail"), disable_numparse=True), end="\n\n")
+    return conclude(result, args.json, checks=checks)
