@@ -72,7 +72,7 @@ class _Analysis:
     def result(self) -> Result:
         attendance, figures, diary = self._attendance, self._figures, self._sightings.diary
         timed = attendance.launch.command == "burnin" or diary.n_cycles > 1
-        weighed = self._sightings.weigh(timed)
+        weighed = self._sightings.weigh(timed, attendance.launch.rails_chosen)
         reported = self._board.findings(int(attendance.launched.sum()), timed)
         findings = _ordered(self._health.with_evidence(with_seen_causes(weighed.findings, reported)))
         coverage = figures.coverage(attendance.launched)

@@ -62,10 +62,11 @@ def _arguments(result: Result, findings: Sequence[Finding]) -> Iterator[str]:
         yield from ("burnin", str(settings["suite_file"]))  # one short run could not clear it
     else:
         yield launch.command if launch.command in ("preflight", "collectives") else "diagnose"
-    ours = launch.transport in OUR_TRANSPORTS
-    if result.folder and (ours or not any(switch.assumed for switch in result.topology.switches)):
+    # A topology that was made from the hosts is made again: as a file it would be held against them.
+    from_file = "topology" in settings or not all(switch.assumed for switch in result.topology.switches)
+    if result.folder and from_file:
         yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
-    if ours:
+    if launch.transport in OUR_TRANSPORTS:
         yield from ("--transport", launch.transport)
     if settings.get("share_gpu"):
         yield "--share-gpu"

@@ -22,6 +22,7 @@ from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
 from topodiag.journal.writer import Journal
+from topodiag.report.selection import check_spec
 from topodiag.report.spec import Spec, load_spec
 from topodiag.report.write import write_reports
 from topodiag.runner.burnin import BurnIn
@@ -30,9 +31,9 @@ from topodiag.runner.resume import (
     TERMS,
     Progress,
     check_same_run,
-    check_same_transport,
     has_begun,
     read_progress,
+    rejoin,
 )
 from topodiag.runner.session import Step
 from topodiag.runner.startup import Started, start
@@ -71,6 +72,8 @@ def run(args: argparse.Namespace, crew: Crew) -> int:
                 if progress.ended:
                     return busy(lambda: _finish(analyze(run_so_far), specs, args.json))
             started = _start(args, crew, suite, topology, stored)
+            for spec in specs:
+                busy(partial(check_spec, spec, started.topology))
         journal = journal or stack.enter_context(new_journal(args, started))
         result = measure(started, journal, BurnIn(suite, progress).run)
     return busy(lambda: _finish(result, specs, args.json))
@@ -115,7 +118,8 @@ def _topology(args: argparse.Namespace, suite: Suite) -> Topology | None:
 
 def _terms(args: argparse.Namespace, suite: Suite) -> dict[str, Any]:
     """Return all that must stay the same when a run is resumed."""
-    return suite.terms | {"--nccl-env": args.nccl_env, "--share-gpu": args.share_gpu}
+    file = "given" if args.topology or suite.topology else None
+    return suite.terms | {"a topology file": file, "--nccl-env": args.nccl_env, "--share-gpu": args.share_gpu}
 
 
 def _continues_a_run(args: argparse.Namespace) -> bool:
@@ -136,9 +140,11 @@ def _start(
     """Start the ranks, and check that every step can run on them."""
     options = replace(launch_options(args), transport=suite.transport, probe_rails=not stored)
     settings = given_flags(args) | {"suite_file": str(args.suite.absolute()), TERMS: _terms(args, suite)}
-    started = start(crew, stored.topology if stored else topology, options, settings)
+    if path := args.topology or suite.topology:
+        settings["topology"] = str(path)
+    started = start(crew, topology, options, settings)
     if stored:
-        check_same_transport(stored, started.launch)
+        started = rejoin(stored, started)
     for number, step in enumerate(suite.steps):
         with suite.document.at("steps", number):
             crew.while_busy(partial(step.work.check, started))

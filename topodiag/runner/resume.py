@@ -1,7 +1,7 @@
 """Find where an interrupted burn-in stands, and refuse to continue it as a different one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from topodiag.journal.codec import JOURNAL_FILE
 from topodiag.journal.reader import MAX_LINE_BYTES, is_run_folder
 from topodiag.journal.records import CollectiveRound, End, Key, Launch, PairRound, Record, Run, StepEnd
 from topodiag.runner.session import Place
+from topodiag.runner.startup import Started
 from topodiag.topology.model import Cable, Topology
+from topodiag.topology.supplement import lacks_rails, with_rails
 
 TERMS = "suite"
 """The launch record's setting that holds what a resumed run must keep."""
@@ -65,13 +67,27 @@ def check_same_run(run: Run, terms: Mapping[str, Any], topology: Topology | None
         raise InputError(f"holds a run of {launch.command}, not a burn-in", "check --out", run.folder)
     _refuse(run, "suite", _suite_changes(launch.settings[TERMS], terms))
     if topology:
+        if lacks_rails(topology) and topology.rails != run.topology.rails:  # the first job named them
+            topology = with_rails(topology, run.topology.rails)
         _refuse(run, "topology", _topology_changes(run.topology, topology))
 
 
-def check_same_transport(run: Run, launch: Launch) -> None:
-    """Raise InputError if a new launch would measure by other means, as `auto` may on other hosts."""
-    was = _first_launch(run).transport
-    _refuse(run, "launch", _changes("", {"transport": was}, {"transport": launch.transport}))
+def rejoin(run: Run, started: Started) -> Started:
+    """Number a new job's endpoints as the run does, whose topology the first job's hosts may have shaped."""
+    was, index = _first_launch(run), run.topology.index
+    _refuse(
+        run, "launch", _changes("", {"transport": was.transport}, {"transport": started.launch.transport})
+    )
+    labels = [started.topology.labels[endpoint] for endpoint in started.launch.endpoints]
+    _refuse(run, "launch", (f"endpoint {label} was added" for label in labels if label not in index))
+    seats = tuple(replace(seat, endpoint=index[seat.label]) for seat in started.placement.seats)
+    ranks = dict(sorted(zip((index[label] for label in labels), started.launch.ranks, strict=True)))
+    return replace(
+        started,
+        topology=run.topology,
+        placement=replace(started.placement, topology=run.topology, seats=seats),
+        launch=replace(started.launch, endpoints=tuple(ranks), ranks=tuple(ranks.values())),
+    )
 
 
 def _first_launch(run: Run) -> Launch:

@@ -18,8 +18,19 @@ SLOWING = ("degraded", "missing", "node", "rail", "cluster")
 """The kinds in which the hosts report what costs bandwidth."""
 
 
+def is_of_a_group(finding: Finding) -> bool:
+    """Tell whether a finding says only that some member of a collective's group is slow."""
+    return finding.kind == "group" or (
+        finding.kind == "rail" and not finding.confirmed and bool(finding.candidates)
+    )
+
+
 def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
     """Tell whether a fault in one part would show as the other finding."""
+    if is_of_a_group(cause):
+        return False
+    if is_of_a_group(symptom):
+        return cause.kind in WIDTH and not set(symptom.endpoints).isdisjoint(cause.endpoints)
     if symptom.kind not in WIDTH or WIDTH.get(cause.kind, -1) <= WIDTH[symptom.kind]:
         return False
     inside = set(symptom.endpoints).intersection(cause.endpoints)
@@ -34,8 +45,8 @@ def absorb_symptoms(fabric: Fabric, tracks: Iterable[Track]) -> list[Track]:
     kept: list[Track] = []
     at: dict[int, list[Track]] = {}
     symptoms: dict[int, list[Track]] = {}
-    for track in sorted(tracks, key=lambda track: -WIDTH.get(track.finding.kind, 0)):
-        near = (other for end in track.finding.endpoints[:2] for other in reversed(at.get(end, ())))
+    for track in sorted(tracks, key=lambda t: (is_of_a_group(t.finding), -WIDTH.get(t.finding.kind, 0))):
+        near = (other for end in track.finding.endpoints for other in reversed(at.get(end, ())))
         cause = next((other for other in near if _explains(fabric, other, track)), None)
         if cause:
             symptoms.setdefault(id(cause), []).append(track)
@@ -53,6 +64,8 @@ def absorb_symptoms(fabric: Fabric, tracks: Iterable[Track]) -> list[Track]:
 
 def _explains(fabric: Fabric, cause: Track, symptom: Track) -> bool:
     if cause.finding.severity == "warn" and symptom.finding.severity == "fail":
+        return False
+    if cause.of_groups and not symptom.of_groups:  # a slow collective inside a node says nothing of its NICs
         return False
     # A step that reported both has told them apart, and a passing trouble cannot explain a lasting one.
     together = len(set(symptom.places).intersection(cause.places))

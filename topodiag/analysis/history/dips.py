@@ -14,7 +14,7 @@ from topodiag.analysis.history.tracks import CHANCE, Track
 from topodiag.analysis.history.wording import counted
 from topodiag.analysis.result import Direction, Finding, Flows
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.topology.fabric import Fabric
+from topodiag.topology.fabric import Crosses, Fabric
 
 MOST_KEPT = 4_000_000
 """Past this many dips (100 MB), the older half is forgotten."""
@@ -49,8 +49,8 @@ class DipLog:
         """The dips left once `heaps` has taken its share."""
 
     def add(self, place: int, times: Floats, flows: Flows, explained: Bools) -> None:
-        """Take in a step's first attempts, but for those of endpoints that it found a cause for."""
-        free = ~flows.retest & ~explained[flows.src] & ~explained[flows.dst]
+        """Take in a step's first attempts between nodes, but for those of endpoints that it blamed."""
+        free = ~flows.retest & (flows.crosses != Crosses.NODE) & ~explained[flows.src] & ~explained[flows.dst]
         for end in (flows.src, flows.dst):
             self._flows += np.bincount(end[free], minlength=len(self._flows))
         rows = np.flatnonzero(free & flows.weak & (flows.expected > 0))

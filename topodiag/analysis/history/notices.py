@@ -132,7 +132,7 @@ class NoticeBoard:
         first = group[0]
         where = f"the same on {name_endpoints(self._topology, endpoints)}"
         return Finding(
-            first.kind,
+            "cluster" if first.kind == "node" else first.kind,
             self._topology.name,
             first.severity,
             f"{first.summary} ({where})",

@@ -59,7 +59,9 @@ class Sightings:
                 self._lone_dips[-1].see(finding, place, tally.first_time(ends))
                 continue
             explained[ends] = True
-            tally.support(self._see(finding, step, place, tally.first_time(ends)), ends)
+            track = self._see(finding, step, place, tally.first_time(ends))
+            track.of_groups = False
+            tally.support(track, ends)
         if self.diary.n_cycles > 1:
             self._lone_dips.clear()
         self._dips.add(place, times, flows, explained)
@@ -73,10 +75,12 @@ class Sightings:
         time = step.collectives[0].time
         place = self.diary.add(time, step.cycle, step.number, tested if step.finished else None, None)
         for finding in findings:
+            first = finding.id not in self._tracks
             track = self._see(finding, step, place, time)
+            track.of_groups |= first
             track.beyond_chance |= finding.kind == "corruption" or finding.ratio == 0
 
-    def weigh(self, timed: bool) -> Weighed:
+    def weigh(self, timed: bool, rails_chosen: bool) -> Weighed:
         """Return what stands of it all, with times if `timed`."""
         tracks = dict(self._tracks)
         notes: list[str] = []
@@ -87,6 +91,8 @@ class Sightings:
         _merge(tracks, self._lone_dips)
         _merge(tracks, list(cross_paths(self._fabric, list(tracks.values()))))
         _merge(tracks, (Track(finding) for trend in self._trends.values() for finding in trend.findings()))
+        if not rails_chosen:
+            tracks = self._by_node(tracks.values())
         kept = absorb_symptoms(self._fabric, tracks.values())
         findings = [track.dated(self.diary) if timed else track.finding for track in kept]
         return Weighed(findings, {track.finding.id: track.places for track in kept}, notes)
@@ -125,6 +131,20 @@ class Sightings:
         note = f"{' and '.join(strewn)}, on no part more often than chance explains: these are not faults"
         return kept, [note] if strewn else []
 
+    def _by_node(self, tracks: Iterable[Track]) -> dict[str, Track]:
+        """Name the node of an endpoint, where the transport may have used any of the node's NICs."""
+        fabric, renamed = self._fabric, list(tracks)
+        for track in renamed:
+            if track.finding.kind == "endpoint" and not track.of_groups:
+                end = track.finding.endpoints[0]
+                members = np.flatnonzero(fabric.node_of == fabric.node_of[end]).tolist()
+                if len(members) > 1:
+                    node = fabric.topology.endpoints[end].node
+                    track.finding = placed(fabric, "node", node, members, track.finding)
+        merged: dict[str, Track] = {}
+        _merge(merged, renamed)
+        return merged
+
     def _widened(self, heaps: Sequence[Track]) -> list[Track]:
         """Name a node or a leaf in place of its endpoints, where they all keep dipping."""
         single = {track.finding.endpoints[0]: track for track in heaps if track.finding.kind == "endpoint"}
@@ -140,7 +160,7 @@ class Sightings:
 def _own_levels(judgement: Judgement) -> Floats:
     """Return each endpoint's bandwidth; NaN where a partner or an uplink may have held it down."""
     levels = judgement.endpoints.measured.astype(float)
-    levels[judgement.endpoints.status == LinkStatus.SUSPECT] = np.nan
+    levels[np.isin(judgement.endpoints.status, (LinkStatus.SUSPECT, LinkStatus.UNTESTED))] = np.nan
     for finding in judgement.findings:
         ends = list(finding.endpoints)
         levels[ends] = np.nan if finding.kind in ("path", "uplinks") else judgement.endpoints.measured[ends]

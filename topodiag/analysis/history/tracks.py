@@ -34,6 +34,8 @@ class Track:
     """In the step that showed it best, its endpoints were weak in `weak_rounds` of these."""
     beyond_chance: bool = False
     """A transfer never finished or held wrong bytes, or the finding has passed a test of its own."""
+    of_groups: bool = False
+    """Only collectives have seen it."""
 
     def see(self, finding: Finding, place: int, time: float) -> None:
         """Add a sighting."""

@@ -1,0 +1,66 @@
+"""Watch each rank's memory over 10,000 rounds of a real burn-in: python -m benchmarks.burnin_memory."""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tabulate import tabulate
+
+from tests.launching import start_ranks
+
+ROUNDS_PER_STEP = 10
+MOST_GROWTH_MIB = 2
+# The runner as it ships, but for the trial that sizes each round, whose 60 ms would add a quarter of an hour.
+RANK = (
+    "import sys; from topodiag.runner import sizing; sizing.TRIAL_S = 1e-4;"
+    "from topodiag.cli.main import main; sys.exit(main())"
+)
+
+
+def resident_mib(pid: int) -> float:
+    """Return a process's resident memory."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+
+
+def watch(folder: Path, rounds: int, ranks: int, transport: str) -> list[list[float]]:
+    """Run a burn-in; at each tenth of it, return the rounds, the ranks' MiB and their open files."""
+    step = f"bisection: {{pairing: random, rounds: {ROUNDS_PER_STEP}, size: 64K, iters: 1, warmup_iters: 0}}"
+    (folder / "suite.yaml").write_text(f"duration: 24h\nsteps:\n- {step}\n")
+    sharing = ["--share-gpu"] if transport == "nccl" else []
+    line = [sys.executable, "-c", RANK, "burnin", "suite.yaml", "--out", "run", "--transport", transport]
+    journal, rows, done = folder / "run" / "journal.jsonl", [], 0
+    with start_ranks(ranks, [*line, *sharing], cwd=folder) as job:
+        job.wait_until(journal.exists, timeout=300)
+        pids = [job.rank_pid(rank) for rank in range(ranks)]
+        with journal.open("rb") as records:
+            while len(rows) < 10:
+                time.sleep(0.5)
+                assert job.poll() is None, job.output()[1]
+                done += sum(record.startswith(b'{"record":"pairs"') for record in records)
+                if done >= rounds * (len(rows) + 1) / 10:
+                    files = sum(len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in pids)
+                    rows.append([done, *map(resident_mib, pids), files])
+    return rows
+
+
+def main() -> int:
+    """Print the table; return 1 if a rank grew."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=10_000)
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--transport", choices=("tcp", "mpi", "nccl"), default="tcp")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        rows = watch(Path(folder), args.rounds, args.ranks, args.transport)
+    headers = ["rounds", *(f"rank {rank} MiB" for rank in range(args.ranks)), "open files"]
+    print(tabulate(rows, headers, floatfmt=".1f"))
+    growth = max(last - first for first, last in zip(rows[0][1:-1], rows[-1][1:-1], strict=True))
+    print(f"\nThe most that a rank grew: {growth:.2f} MiB (target: under {MOST_GROWTH_MIB})")
+    return int(growth >= MOST_GROWTH_MIB)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

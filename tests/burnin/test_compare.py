@@ -1,0 +1,111 @@
+"""`topodiag compare`."""
+
+import json
+
+import pytest
+
+from tests.burnin.runs import BAD, FABRIC, HALF, START, burn_in, endpoints_of, launch_of, one_step, result_of
+from topodiag.analysis.compare import compare
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import End, Notices, Run
+from topodiag.journal.writer import save_run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return lambda name, records: save_run(Run(FABRIC.topology, lambda: records), tmp_path / name).folder
+
+
+def outcomes(before, after):
+    return [(c.outcome, c.reason) for c in compare(result_of(before), result_of(after)).changes]
+
+
+def checked(command, *notices):
+    return [launch_of(command=command), Notices(START, notices), End(START)]
+
+
+def test_findings_are_sorted_into_fixed_still_bad_new_and_not_retested(cli, saved):
+    before = saved("before", one_step(HALF, "node:gpu005=50%", "endpoint:gpu016/mlx5_0=0"))
+    part = endpoints_of(*range(1, 16))
+    after = saved("after", one_step("node:gpu005=50%", "endpoint:gpu010/mlx5_0=60%", endpoints=part))
+    status, out, _ = cli("compare", before, after, "--json")
+    document = json.loads(out)
+    assert (status, document["verdict"]) == (1, "fail")
+    assert {
+        key: [row["id"] for row in document[key]] for key in ("fixed", "still_bad", "new", "not_retested")
+    } == {
+        "fixed": [f"endpoint:{BAD}"],
+        "still_bad": ["node:gpu005"],
+        "new": ["endpoint:gpu010/mlx5_0"],
+        "not_retested": ["endpoint:gpu016/mlx5_0"],
+    }
+    status, out, _ = cli("compare", before, after)
+    assert out.startswith("FAIL: 1 still bad, 1 new, 1 not retested, 1 fixed\n")
+    assert "gpu016:2" in out.splitlines()[-1]
+
+
+def test_the_exit_status_is_0_only_when_every_failure_was_retested_and_is_gone(cli, saved):
+    before = saved("before", one_step(HALF))
+    assert cli("compare", before, saved("whole", one_step()))[0] == 0
+    assert cli("compare", before, saved("part", one_step(endpoints=endpoints_of(5, 6, 7, 8))))[0] == 3
+    assert cli("compare", before, before)[0] == 1
+
+
+def test_a_missing_run_is_one_message(cli, saved, tmp_path):
+    status, out, err = cli("compare", saved("before", one_step()), tmp_path / "nothing")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+
+
+@pytest.mark.parametrize(
+    "after, words",
+    [
+        (lambda: one_step()[:-1], "cut off"),
+        (lambda: one_step(simulated=True), "simulated"),
+        (lambda: one_step(transport="tcp"), "the later run used tcp"),
+        (lambda: one_step(rails_chosen=False), "could not choose its rail"),
+        (lambda: checked("preflight"), f"did not test {BAD}"),
+    ],
+)
+def test_a_run_that_could_not_have_seen_the_fault_fixes_nothing(after, words):
+    ((outcome, reason),) = outcomes(one_step(HALF), after())
+    assert outcome == "not retested" and words in reason
+
+
+@pytest.mark.parametrize(
+    "before, after",
+    [
+        (lambda: one_step(HALF, step="bisection"), lambda: one_step(HALF)),
+        (lambda: one_step(HALF), lambda: one_step(HALF, step="bisection")),
+        (lambda: one_step("node:gpu003=50%"), lambda: one_step(HALF)),
+        (lambda: one_step(HALF), lambda: one_step("switch:leaf1=50%")),
+        (lambda: checked("preflight", Notice("fail", "degraded", BAD, "x8")), lambda: one_step(HALF)),
+    ],
+)
+def test_a_fault_seen_under_another_name_is_still_bad_and_not_new(before, after):
+    ((outcome, reason),) = outcomes(before(), after())
+    assert outcome == "still bad" and reason.startswith("now seen as")
+
+
+def test_a_part_that_is_no_faster_is_still_bad_though_it_has_no_better_peer():
+    after = one_step("cluster=50%", held_to_line_rate=False)
+    assert result_of(after).verdict == "pass"
+    assert [outcome for outcome, _ in outcomes(one_step(HALF), after)] == ["still bad"]
+
+
+def test_uplinks_are_fixed_only_if_the_retest_loads_them():
+    ((outcome, _),) = outcomes(one_step("uplinks:leaf0=50%"), one_step(endpoints=endpoints_of(1, 2, 9, 10)))
+    assert outcome == "not retested"
+
+
+def test_an_intermittent_fault_takes_a_burn_in_to_clear():
+    before = burn_in(lambda cycle: [HALF] * (cycle % 3 == 1), cycles=18)
+    ((outcome, reason),) = outcomes(before, burn_in(cycles=4))
+    assert outcome == "not retested" and "9 cycles" in reason
+    assert outcomes(before, burn_in(cycles=9)) == [("fixed", "")]
+
+
+@pytest.mark.parametrize("command, kind", [("preflight", "degraded"), ("audit", "miswired")])
+def test_what_a_check_found_is_cleared_by_the_same_check(command, kind):
+    before = checked(command, Notice("fail", kind, BAD, "wrong"))
+    assert outcomes(before, checked(command)) == [("fixed", "")]
+    assert outcomes(before, one_step(transport="csv"))[0][0] == "not retested"

@@ -1,0 +1,106 @@
+"""Drain lines, the exclude list and the retest command."""
+
+import shlex
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from tests.burnin.runs import BAD, FABRIC, HALF, START, burn_in, endpoints_of, launch_of, one_step, result_of
+from topodiag.analysis.compare import compare
+from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.cli.main import parse
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import End, Notices
+from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Endpoint
+
+
+def hosts_of(command):
+    words = shlex.split(command)
+    return dict(host.split(":") for host in words[words.index("-host") + 1].split(","))
+
+
+def degraded(node, rail):
+    fabric = Fabric(assume_wiring("x", [Endpoint(node, rail), Endpoint("other", rail)]))
+    notice = Notice("fail", "degraded", f"{node}/{rail}", "x1")
+    return result_of([launch_of(fabric, command="preflight"), Notices(START, (notice,)), End(START)], fabric)
+
+
+def test_each_node_with_a_confirmed_fault_of_its_own_is_drained_once():
+    result = result_of(one_step(HALF, "node:gpu004=50%"))
+    assert drain_commands(result) == [
+        f"scontrol update NodeName=gpu003 State=DRAIN 'Reason=topodiag: endpoint:{BAD}'",
+        "scontrol update NodeName=gpu004 State=DRAIN 'Reason=topodiag: node:gpu004'",
+    ]
+    assert exclude_list(result) == "gpu[003-004]"
+
+
+@pytest.mark.parametrize(
+    "fault, step",
+    [(HALF, "bisection"), (f"endpoint:{BAD}=86%", "diagnose")]
+    + [(f"{part}=40%", "diagnose") for part in ("switch:leaf1", "uplinks:leaf1", "rail:mlx5_0", "cluster")],
+)
+def test_no_node_is_drained_for_a_doubt_a_warning_or_a_fault_of_the_fabric(fault, step):
+    result = result_of(one_step(fault, step=step))
+    assert result.findings
+    assert (drain_commands(result), exclude_list(result)) == ([], "")
+
+
+def test_a_simulation_gives_no_commands():
+    result = result_of(one_step(HALF, simulated=True))
+    assert (result.verdict, drain_commands(result), retest_command(result)) == ("fail", [], None)
+
+
+def test_a_shell_reads_an_odd_name_as_text():
+    rail = 'it\'s $(echo one) `echo two`; "x"'
+    (line,) = drain_commands(degraded("gpu1", rail))
+    shown = subprocess.run(["sh", "-c", f"printf '%s\\n' {line}"], capture_output=True, text=True).stdout
+    assert shown.splitlines()[2:] == [
+        "NodeName=gpu1",
+        "State=DRAIN",
+        f"Reason=topodiag: degraded:gpu1/{rail}",
+    ]
+
+
+@pytest.mark.parametrize("node", ["ALL", "gpu1,gpu2", "gpu[1-9]", "-x", "two words"])
+def test_a_name_that_slurm_would_read_as_other_nodes_gets_no_command(node):
+    result = degraded(node, "mlx5_0")
+    assert (drain_commands(result), exclude_list(result), retest_command(result)) == ([], "", None)
+
+
+def test_the_retest_takes_the_suspect_and_three_sound_nodes_under_its_leaf(tmp_path):
+    result = result_of(
+        one_step(HALF, "node:gpu001=50%", settings={"share_gpu": True}), folder=tmp_path / "a run"
+    )
+    command = retest_command(result, [finding for finding in result.findings if finding.target == BAD])
+    assert hosts_of(command) == dict.fromkeys(("gpu002", "gpu003", "gpu004", "gpu005"), "2")
+    words = shlex.split(command)
+    args = parse(words[words.index("topodiag") + 1 :])
+    assert words[:3] == ["mpirun", "-n", "8"]
+    assert (args.command, args.transport, args.share_gpu) == ("diagnose", "nccl", True)
+    assert args.topology == tmp_path / "a run" / "topology.yaml"
+
+
+@pytest.mark.parametrize(
+    "fault, step",
+    [(HALF, "bisection"), (f"endpoint:{BAD}=0", "diagnose")]
+    + [
+        (f"{part}=50%", "diagnose")
+        for part in (f"endpoint:{BAD}", "node:gpu012", "switch:leaf1", "uplinks:leaf1")
+    ],
+)
+def test_the_retest_is_enough_to_tell_a_repair_from_none(fault, step):
+    before = result_of(one_step(fault, step=step))
+    nodes = [node.name for node in FABRIC.topology.nodes]
+    part = endpoints_of(*(nodes.index(host) + 1 for host in hosts_of(retest_command(before))))
+    for faults, outcome in (((), "fixed"), ((fault,), "still bad")):
+        changes = compare(before, result_of(one_step(*faults, endpoints=part))).changes
+        assert [change.outcome for change in changes] == [outcome]
+
+
+def test_an_intermittent_fault_is_retested_by_its_suite():
+    launch = replace(launch_of(), settings={"suite_file": "/suites/soak.yaml"})
+    result = result_of(burn_in(lambda cycle: [HALF] * (cycle == 1), cycles=3, launch=launch))
+    assert "topodiag burnin /suites/soak.yaml" in retest_command(result)
