@@ -56,14 +56,14 @@ class Planner:
             for island in split_by(members, fabric.island_of.tolist())
         ]
 
-    def inside_leaves(self, turn: int) -> list[Pair]:
+    def inside_leaves(self, turn: int, lend: bool = True) -> list[Pair]:
         """Pair endpoints under each leaf, and send a lone flow or two over its idle uplinks."""
         pairs: list[Pair] = []
         for leaves in self._islands:
             spare: list[list[int]] = []
             for leaf in leaves:
                 inside = self._inside(leaf, turn)
-                lends = len(leaf) % 2 == 0 and (len(leaf) >= _ROOMY_LEAF or turn % 2 == 1)
+                lends = lend and len(leaf) % 2 == 0 and (len(leaf) >= _ROOMY_LEAF or turn % 2 == 1)
                 if len(leaves) > 1 and lends and len(inside) * 2 == len(leaf):
                     del inside[(turn + len(inside) // 2) % len(inside)]
                 pairs += inside

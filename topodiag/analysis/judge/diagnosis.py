@@ -1,0 +1,82 @@
+"""Explain the slow flows with as few causes as the evidence allows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from topodiag.analysis.judge.evidence import Evidence, is_local, local_evidence, network_evidence
+from topodiag.analysis.judge.fault import Fault, Level
+from topodiag.analysis.judge.flapping import find_flapping
+from topodiag.analysis.judge.locate import locate
+from topodiag.analysis.judge.parts import measured_endpoints
+from topodiag.analysis.judge.paths import PairVerdict, judge_pairs
+from topodiag.analysis.judge.samples import Samples, pair_keys
+from topodiag.analysis.judge.uplinks import UplinkVerdict, judge_uplinks
+from topodiag.arrays import Bools
+from topodiag.journal.records import Launch
+from topodiag.topology.fabric import Fabric
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The causes found in one medium."""
+
+    evidence: Evidence
+    faults: list[Fault]
+    weak: Bools
+    pairs: PairVerdict
+    uplinks: UplinkVerdict
+
+
+def diagnose(fabric: Fabric, launch: Launch, samples: Samples) -> list[Diagnosis]:
+    """Diagnose the network and the links inside nodes, each where it has flows."""
+    local = is_local(fabric, samples)
+    media = ((network_evidence, ~local), (local_evidence, local))
+    return [_explain(weigh(fabric, launch, samples.select(rows))) for weigh, rows in media if rows.any()]
+
+
+def _explain(evidence: Evidence) -> Diagnosis:
+    faults = _slow_cluster(evidence)
+    unexplained = ~evidence.dead if faults and evidence.dead.all() else np.ones(len(evidence.samples), bool)
+
+    def blame_hosts(inside: bool) -> None:
+        for spells in (False, True):
+            accept(*locate(evidence, unexplained.copy(), spells, inside))
+        accept(*find_flapping(evidence, unexplained, inside))
+
+    def accept(found: list[Fault], explained: Bools) -> None:
+        faults.extend(found)
+        unexplained[explained] = False
+
+    # What shows inside a leaf cannot be the uplinks, and what only shows outside it may be.
+    blame_hosts(inside=True)
+    hosts = ~unexplained
+    uplinks = judge_uplinks(evidence, unexplained)
+    accept(uplinks.faults, uplinks.explained)
+    if (evidence.telling & unexplained & ~evidence.inside).any() or not evidence.inside.any():
+        blame_hosts(inside=False)
+    pairs = judge_pairs(evidence, unexplained)
+    shown = hosts | (~unexplained & evidence.telling)
+    for fault in faults:
+        shown[fault.rows] |= fault.level.fails or fault.kind != "uplinks"
+    weak = pairs.weak | (evidence.slow & shown) | evidence.reference.slow_everywhere
+    return Diagnosis(evidence, [*faults, *pairs.faults], weak, pairs, uplinks)
+
+
+def _slow_cluster(evidence: Evidence) -> list[Fault]:
+    """Report that everything is equally far under its line rate, or that nothing finished at all."""
+    samples, topology = evidence.samples, evidence.fabric.topology
+    rows = np.flatnonzero(evidence.reference.slow_everywhere)
+    if len(rows):
+        row = rows[np.argsort((evidence.reference.healthy / evidence.line)[rows])[len(rows) // 2]]
+        measured, line = float(evidence.reference.healthy[row]), float(evidence.line[row])
+        level = Level(measured, line, measured < topology.marks.line_fail * line)
+    elif evidence.dead.all() and len(np.unique(pair_keys(samples.src, samples.dst))) > 1:
+        rows, level = np.arange(len(samples)), Level(0, float(evidence.fair[0]), True)
+    else:
+        return []
+    members = measured_endpoints(evidence)
+    nodes = np.unique(evidence.fabric.node_of[members]).tolist()
+    # Every flow between two nodes passes through both.
+    candidates = tuple(topology.nodes[node].name for node in nodes) if len(nodes) == 2 else ()
+    return [Fault("cluster", topology.name, level, None, rows, members, not candidates, candidates)]

@@ -1,0 +1,180 @@
+"""Blame the rails, switches, nodes and endpoints that are slow with partners that are fine elsewhere."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from topodiag.analysis.judge.evidence import Evidence
+from topodiag.analysis.judge.fault import FALSE_ALARM, Fault, direction_of, level_of
+from topodiag.analysis.judge.grouping import combine, highest, split, total
+from topodiag.analysis.judge.parts import Partition, measured_endpoints, partitions
+from topodiag.analysis.judge.suspicion import Suspicion, other_end, over_whole_step, over_worst_spell
+from topodiag.arrays import Bools, Floats, Ints
+
+_NEARLY = 1.05
+"""A member this close above its mark does not clear a part whose other members are under it."""
+_MUCH_WORSE = 0.7
+"""A member under this share of its faulty part's rate has a fault of its own."""
+
+
+def locate(evidence: Evidence, unexplained: Bools, spells: bool, inside: bool) -> tuple[list[Fault], Bools]:
+    """Return the faulty parts, largest first, and the flows that they explain.
+
+    With `spells`, a part may have been well for some of the step. With `inside`, it must have been slow
+    within its own leaf, so that no uplink can be the cause.
+    """
+    explained = np.zeros(len(unexplained), bool)
+    if not (evidence.slow & unexplained).any():
+        return [], explained
+    suspicion = (over_worst_spell if spells else over_whole_step)(evidence, unexplained)
+    faults: list[Fault] = []
+    for partition in partitions(evidence) if suspicion.against.any() else ():
+        found = _Search(suspicion, partition, spells, inside).faults()
+        if found:
+            faults += found
+            rate = _held_to(evidence, found, suspicion)
+            as_held = evidence.samples.rate >= _MUCH_WORSE * rate
+            # A warning must not hide a failure that happens to pass through the same part.
+            failed = np.isfinite(_held_to(evidence, [f for f in found if f.level.fails], suspicion))
+            explained |= as_held | failed
+            suspicion = replace(suspicion, unexplained=suspicion.unexplained & ~as_held)
+    return faults, explained
+
+
+def _held_to(evidence: Evidence, faults: list[Fault], suspicion: Suspicion) -> Floats:
+    """Return the rate to which the faults hold each flow, or infinity."""
+    rate = np.full((evidence.fabric.n_endpoints, 2), np.inf)
+    for fault in faults:
+        ways = {"tx": slice(0, 1), "rx": slice(1, 2)}.get(fault.direction or "", slice(0, 2))
+        rate[fault.endpoints, ways] = fault.level.measured
+    affected = suspicion.considered | evidence.slow[suspicion.flow]
+    by_flow = np.where(affected, rate.ravel()[evidence.sides], np.inf).reshape(2, -1).min(axis=0)
+    return np.asarray(np.minimum(by_flow, by_flow[evidence.reverse]))
+
+
+class _Search:
+    """One look for faulty parts of one kind."""
+
+    def __init__(self, suspicion: Suspicion, partition: Partition, spells: bool, inside: bool) -> None:
+        self.suspicion, self.partition, self.spells, self.inside = suspicion, partition, spells, inside
+        self.evidence = suspicion.evidence
+        self.endpoint: Ints = self.evidence.sides // 2
+        self.partner: Ints = other_end(self.endpoint)
+        self.part = partition.part_of[self.endpoint]
+
+    def faults(self) -> list[Fault]:
+        """Return the parts whose evidence chance does not explain."""
+        suspicion, part, size = self.suspicion, self.part, self.partition.size
+        suspect = suspicion.against & self._wholly_short()[part, self.evidence.sides % 2]
+        if not suspect.any():
+            return []
+        internal = part == other_end(part)
+        counted = suspect & (suspicion.own | internal)
+        chance = self._log_chances() * counted
+        once = chance * np.where(internal & other_end(counted), 0.5, 1)
+        members = measured_endpoints(self.evidence)
+        # A spell can start anywhere, which gives chance many more tries.
+        limit = np.log(FALSE_ALARM / (2 * len(members)) / (100 if self.spells else 1))
+        likely = total(part, once, size) < limit
+        ends = np.flatnonzero(suspect & likely[part])
+        members = members[likely[self.partition.part_of[members]]]
+        by_part = {number: members[rows] for number, rows in split(self.partition.part_of[members])}
+        found = []
+        for number, rows in split(part[ends]):
+            own = ends[rows][counted[ends[rows]]]
+            if self._enough(ends[rows], own) and self._needs_whole_part(own, chance[own], once[own].sum()):
+                found.append(self._fault(number, own, by_part[number]))
+        return found
+
+    def _wholly_short(self) -> Bools:
+        """Tell, by part and direction, where every member stayed under its mark, or nearly so."""
+        evidence, suspicion, size = self.evidence, self.suspicion, self.partition.size
+        n_sides = len(suspicion.best)
+        key = (2 * self.partition.part_of[:, None] + np.arange(2)).ravel()
+        short = np.bincount(evidence.sides, suspicion.short, n_sides) > 0
+        whole = np.bincount(key, short, 2 * size) > 0
+        if self.partition.subpart_of is not None:
+            mark = highest(evidence.sides, np.tile(evidence.mark, 2), n_sides)
+            near = short | (np.isfinite(suspicion.best) & (suspicion.best < _NEARLY * mark))
+            members = np.bincount(key, np.isfinite(evidence.best), 2 * size)
+            whole = (members > 1) & (np.bincount(key, near, 2 * size) >= members - members // 16)
+            whole &= 2 * np.bincount(key, short, 2 * size) >= members
+        whole[-2:] = False
+        return whole.reshape(-1, 2)
+
+    def _log_chances(self) -> Floats:
+        evidence, flow = self.evidence, self.suspicion.flow
+        counts = np.ones(len(evidence.samples), bool)
+        fixed_routes = evidence.fabric.topology.routing in ("static", "unknown")
+        if self.spells or (fixed_routes and self.partition.kind == "endpoint"):
+            # Fixed routes can give one destination the same collision in every round.
+            counts = evidence.telling | (evidence.load.undescribed & (not self.spells))
+        if self.spells and self.inside:
+            counts = counts & evidence.inside
+        return self.suspicion.log_chance * counts[flow]
+
+    def _enough(self, ends: Ints, own: Ints) -> bool:
+        """Tell whether the part was slow in several rounds and with several partners."""
+        evidence, flow = self.evidence, self.suspicion.flow
+        if self.spells:
+            ends = own[evidence.telling[flow[own]]]
+        members = len(set(self.endpoint[ends].tolist()))
+        pairs = len(set(combine(self.endpoint[ends], self.partner[ends]).tolist()))
+        rounds = len(set(evidence.samples.round[flow[ends]].tolist()))
+        within = np.count_nonzero(evidence.inside[flow[own]])
+        return pairs >= max(2, 1.5 * members) and rounds > 1 and (within > 1 or not self.inside)
+
+    def _needs_whole_part(self, own: Ints, chance: Floats, whole_chance: float) -> bool:
+        """Tell whether the evidence stands without the part's worst member."""
+        subpart_of = self.partition.subpart_of
+        if subpart_of is None:
+            return True
+        subparts, subpart = np.unique(subpart_of[self.endpoint[own]], return_inverse=True)
+        if len(subparts) == 2 and self.partition.kind == "node":
+            best = highest(subpart, self.suspicion.best[self.evidence.sides[own]], 2)
+            if best.min() < _MUCH_WORSE * best.max():
+                return False
+        return bool(whole_chance - np.bincount(subpart, chance).min() < np.log(FALSE_ALARM))
+
+    def _fault(self, number: int, own: Ints, members: Ints) -> Fault:
+        evidence, kind, name = self.evidence, self.partition.kind, self.partition.name(number)
+        rows = np.unique(self.suspicion.flow[own])
+        receiving = evidence.sides[own] % 2 == 1
+        direction = direction_of(evidence, rows, not receiving.all(), bool(receiving.any()))
+        fault = Fault(kind, name, level_of(evidence, rows), direction, rows, members, confirmed=True)
+        if self.spells:
+            fault = with_history(evidence, fault)
+        return fault if evidence.inside[rows].any() else _seen_from_outside(evidence, fault, self.spells)
+
+
+def with_history(evidence: Evidence, fault: Fault) -> Fault:
+    """Say when a part that was well for some of the step was not."""
+    samples = evidence.samples
+    first, last = samples.round[fault.rows].min(), samples.round[fault.rows].max()
+    later = np.searchsorted(samples.round, last, "right")
+    ends = {"tx": [samples.src], "rx": [samples.dst]}.get(fault.direction or "", [samples.src, samples.dst])
+    own = np.logical_or.reduce([np.isin(end[later:], fault.endpoints) for end in ends])
+    recovered = bool(
+        (samples.rate[later:] >= (evidence.reference.warn * evidence.reference.healthy)[later:])[own].any()
+    )
+    if not recovered:
+        return replace(fault, remarks=(f"It was well until round {first}, and bad from then on.",))
+    level = replace(fault.level, fails=bool(evidence.dead[fault.rows].any()))
+    remark = f"It was bad in rounds {first} to {last}, and well afterwards."
+    return replace(fault, level=level, intermittent=True, confirmed=level.fails, remarks=(remark,))
+
+
+def _seen_from_outside(evidence: Evidence, fault: Fault, spells: bool) -> Fault:
+    """List the leaf too, where every slow flow crossed its uplinks and nothing clears them."""
+    fabric = evidence.fabric
+    leaves = np.unique(fabric.leaf_of[fault.endpoints])
+    if len(leaves) > 1 or leaves[0] < 0:
+        return fault
+    neighbours = np.isfinite(evidence.best.reshape(-1, 2)[fabric.leaf_of == leaves[0]]).any(axis=1)
+    if not spells and neighbours.sum() > len(fault.endpoints):
+        return fault
+    leaf = fabric.names[leaves[0]]
+    remark = f"No slow flow stayed inside {leaf}, so its ports and its uplinks look alike."
+    kind = "uplinks" if fault.kind == "switch" else fault.kind
+    candidates = tuple(dict.fromkeys([fault.target, leaf])) if kind != "uplinks" else ()
+    return replace(fault, kind=kind, candidates=candidates, confirmed=False, remarks=(*fault.remarks, remark))

@@ -1,0 +1,127 @@
+"""Which sides of which endpoints never reached their mark, and how easily chance could do that.
+
+A path is as fast as its slowest link. So one fast flow clears both its ends, while a slow flow
+only counts against an end that no flow clears.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from topodiag.analysis.judge.evidence import Evidence
+from topodiag.analysis.judge.grouping import Ranked, highest, lowest, row_of_highest, total
+from topodiag.arrays import Bools, Floats, Ints
+
+_STEADY = 1.03
+"""A faulty part gives the same rate again within this factor; passing dips do not."""
+_COMMON = 0.2
+"""A collision that this share of a round's flows suffer is no evidence at all."""
+_ROUND_SAMPLE = 32
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """Columns by end: every flow's sending end, then every flow's receiving end."""
+
+    evidence: Evidence
+    unexplained: Bools
+    """By flow."""
+    considered: Bools
+    best: Floats
+    """By side, over the ends considered."""
+
+    @cached_property
+    def flow(self) -> Ints:
+        """Return each end's flow."""
+        return np.tile(np.arange(len(self.unexplained)), 2)
+
+    @cached_property
+    def short(self) -> Bools:
+        """Tell which ends belong to a side that never reached this flow's mark."""
+        best = self.best[self.evidence.sides]
+        return self.considered & ((best < self.evidence.mark[self.flow]) | (best == 0))
+
+    @cached_property
+    def against(self) -> Bools:
+        """Tell which ends are evidence that nothing else has explained."""
+        return self.short & self.unexplained[self.flow]
+
+    @cached_property
+    def own(self) -> Bools:
+        """Tell which of those ends had a partner that is known to do better."""
+        best = self.best[self.evidence.sides]
+        better = other_end(best) * self.evidence.reference.warn[self.flow] > best
+        return self.against & (~other_end(self.short) | better)
+
+    @cached_property
+    def log_chance(self) -> Floats:
+        """Return, for each end, how often a flow between cleared sides reads as this one's side does."""
+        evidence, ends = self.evidence, np.flatnonzero(self.against)
+        flow, side = self.flow[ends], evidence.sides[ends]
+        background = self.unexplained & ~self.short.reshape(2, -1).any(axis=0)
+        top = _STEADY * self.best[side] / evidence.fair[flow]
+        telling = evidence.telling[flow]
+        slowest = lowest(side[telling], evidence.samples.rate[flow[telling]], len(self.best))
+        bottom = np.minimum(slowest[side] / evidence.fair[flow] / _STEADY, top)
+        chance = np.where(
+            telling,
+            dip_chance(evidence, background, bottom, top),
+            _collision_chance(evidence, background, flow, top),
+        )
+        # The two rows of an exchange may be one measurement.
+        twice = (evidence.reverse[flow] != flow) & evidence.slow[evidence.reverse[flow]]
+        result = np.zeros(len(self.flow))
+        result[ends] = np.log(chance) * np.where(twice, 0.5, 1)
+        return result
+
+
+def other_end(column: NDArray[Any]) -> NDArray[Any]:
+    """Return a column by end as the partner sees it."""
+    return np.roll(column, len(column) // 2)
+
+
+def over_whole_step(evidence: Evidence, unexplained: Bools) -> Suspicion:
+    """Judge each side by all its flows."""
+    return Suspicion(evidence, unexplained, np.ones(len(evidence.sides), bool), evidence.best)
+
+
+def over_worst_spell(evidence: Evidence, unexplained: Bools) -> Suspicion:
+    """Judge each side by its longest spell without a healthy flow: a part can fail half-way, or recover."""
+    side, size = evidence.sides, len(evidence.best)
+    telling = np.tile(evidence.telling & unexplained, 2)
+    ends = np.flatnonzero(total(side[telling], None, size)[side] >= 2)
+    ends = ends[np.argsort(side[ends], kind="stable")]
+    flow = ends % max(1, len(unexplained))
+    rate, reference = evidence.samples.rate[flow], evidence.reference
+    healthy = (rate > 0) & (rate >= reference.warn[flow] * reference.healthy[flow])
+    spell = np.cumsum(healthy | (np.diff(side[ends], prepend=-1) > 0))
+    length = np.bincount(spell, telling[ends])[spell]
+    worst = spell[row_of_highest(side[ends], length, size)[side[ends]]]
+    keep = ~healthy & (spell == worst) & (length >= 2)
+    considered = np.zeros(len(side), bool)
+    considered[ends[keep]] = True
+    return Suspicion(evidence, unexplained, considered, highest(side[ends[keep]], rate[keep], size))
+
+
+def dip_chance(evidence: Evidence, background: Bools, bottom: Floats, top: Floats) -> Floats:
+    """Return how often a background flow dips to a ratio in a range, allowing for a small sample."""
+    dips = np.sort(evidence.ratio[background & evidence.telling])
+    count = np.searchsorted(dips, top, "right") - np.searchsorted(dips, bottom)
+    return np.asarray(np.maximum((count + 0.1) / (background.sum() + 10), 1e-3))
+
+
+def _collision_chance(evidence: Evidence, background: Bools, flow: Ints, top: Floats) -> Floats:
+    """Return how often crowded background flows read under `top`: in the same round, if it has enough."""
+    rounds = evidence.samples.round
+    crowded = np.flatnonzero(background & evidence.load.crowded)
+    sample = total(rounds[crowded], None, int(rounds.max(initial=0)) + 1)
+    by_round = Ranked(rounds[crowded], evidence.ratio[crowded]).below(rounds[flow], top)
+    pooled = np.searchsorted(np.sort(evidence.ratio[crowded]), top, "right")
+    enough = sample[rounds[flow]] >= _ROUND_SAMPLE
+    chance = (np.where(enough, by_round, pooled) + 1) / (
+        np.where(enough, sample[rounds[flow]], len(crowded)) + 2
+    )
+    return np.where(chance > _COMMON, 1, chance)

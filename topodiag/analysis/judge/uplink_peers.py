@@ -1,0 +1,146 @@
+"""Pool each leaf's flows across the spines, and compare them with all those that avoid it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtr, xlogy
+
+from topodiag.analysis.judge.crossings import Crossings, elsewhere, with_both
+from topodiag.analysis.judge.grouping import Ranked, combine, dense, total
+from topodiag.analysis.judge.uplink_signs import independent_draws
+from topodiag.arrays import Bools, Floats, Ints
+
+SMALLEST_EVEN_LOSS = 0.012
+SMALLEST_HASHED_LOSS = 0.07
+"""Smaller losses are not reported, however sure the statistics are."""
+
+_BINS = 12
+
+
+@dataclass(frozen=True)
+class Standing:
+    """By group and view."""
+
+    share: Floats
+    """What its flows got, over what the others got. NaN with no others."""
+    log_chance: Floats
+    visible_loss: Floats
+    """About the smallest loss that would have stood out."""
+
+
+def compare_with_peers(crossings: Crossings) -> Standing:
+    """Rank each flow among its like, and ask whether a group's flows reach the upper ranks as others' do."""
+    n_rows = len(crossings.rows)
+    like, rank, value = _rank_among_like(crossings)
+    bundle, n_bundles = _bundles(crossings, like)
+    sizes = total(bundle, None, n_bundles)
+    hashed = crossings.crowded[:n_rows]
+    # Evenly shared flows should all read the same, so their median ignores dips and loses nothing.
+    means = total(bundle, value, n_bundles) / sizes
+    level = np.where(hashed, means[bundle], Ranked(bundle, value).quantiles(0.5, n_bundles)[bundle])
+    ends = crossings.loaded | crossings.crowded
+    tally = _Tally(crossings, ends, bundle, sizes)
+    share = tally.own_mean(level) / tally.others_mean(level)
+    mostly_hashed = tally.own_mean(hashed.astype(float)) > 0.5
+    floor = np.where(mostly_hashed, SMALLEST_HASHED_LOSS, SMALLEST_EVEN_LOSS)
+    draws = independent_draws(crossings, ends)
+    clumping = np.maximum(tally.between_bundles(rank) * 12, np.where(mostly_hashed, 1.5, 1))
+    own = np.minimum(draws, tally.own / clumping)
+    others = tally.others * own / np.maximum(tally.own, 1)
+    log_chance = _log_chance_of_ranks(tally, rank, own, others)
+    error = np.sqrt(
+        np.maximum(tally.between_bundles(value), 0.1 * mostly_hashed) * (1 / draws + 1 / tally.others)
+    )
+    if crossings.evidence.fabric.topology.routing == "ecmp":
+        # Missing uplinks leave the rates as they were, and only make the low ones more common.
+        log_chance = np.fmin(
+            log_chance, np.log(stdtr(tally.other_bundles - 1, (share - 1) / error)) / mostly_hashed
+        )
+    worse = share < _inside_share(crossings)[:, None] - floor
+    return Standing(share, np.where(worse, np.nan_to_num(log_chance, posinf=0), 0), np.fmax(floor, 5 * error))
+
+
+def _rank_among_like(crossings: Crossings) -> tuple[Ints, Floats, Floats]:
+    """Return each flow's class by how its trunks were loaded, its rank in it from 0 to 1, and its value."""
+    evidence, rows = crossings.evidence, crossings.rows
+    crowded, ratio = crossings.crowded[: len(rows)], crossings.ratio[: len(rows)]
+    share = crossings.fair[rows] / evidence.reference.healthy[rows]
+    # Once the trunk and not the host sets the pace, even shares compare across all loads.
+    load = np.rint(100 * np.clip(share, 0.75, 1))
+    if crowded.any():
+        n_uplinks = np.maximum(1, crossings.tier.n_uplinks[crossings.group])
+        pressure = (np.bincount(crossings.trunk)[crossings.trunk] / n_uplinks).reshape(2, -1)
+        steps = np.clip(np.rint(np.log(np.sort(pressure, axis=0)) / np.log(1.2)) + 30, 0, 63)
+        load = np.where(crowded, 101 + 64 * steps[0] + steps[1], load)
+    like, size = dense(combine(evidence.samples.method[rows], load.astype(int)))
+    ranked, count = Ranked(like, ratio), total(like, None, size)
+    rank = (ranked.below(like, ratio) + ranked.below(like, ratio, inclusive=False)) / (2 * count[like])
+    return like, rank, np.nan_to_num(ratio / (total(like, ratio, size) / count)[like])
+
+
+def _bundles(crossings: Crossings, like: Ints) -> tuple[Ints, int]:
+    """Number the sets of flows that went between the same two groups in the same round."""
+    trunks = crossings.trunk.reshape(2, -1)
+    return dense(combine(dense(combine(trunks[0], trunks[1]))[0], like))
+
+
+def _inside_share(crossings: Crossings) -> Floats:
+    """Return what each group's flows get inside their leaves, at most 1: slow hosts are not slow uplinks."""
+    evidence, tier = crossings.evidence, crossings.tier
+    rows = np.flatnonzero(evidence.inside & ~evidence.slow)
+    median = Ranked(tier.group_of[evidence.samples.src[rows]], evidence.ratio[rows]).quantiles(
+        0.5, tier.n_groups
+    )
+    return np.fmin(1, median)
+
+
+class _Tally:
+    """Sums of a column by flow, over a group's own ends and over the flows that avoid it."""
+
+    def __init__(self, crossings: Crossings, ends: Bools, bundle: Ints, sizes: Floats) -> None:
+        self.crossings, self.ends, self.bundle, self.sizes = crossings, ends, bundle, sizes
+        self.peers = np.tile(ends.reshape(2, -1).any(axis=0), 2)
+        self.own = crossings.sums(ends)
+        self.others = elsewhere(crossings.sums(self.peers))
+        self.other_bundles = self._others_sum(1 / sizes[bundle])
+
+    def _others_sum(self, values: Floats) -> Floats:
+        return elsewhere(self.crossings.sums(np.tile(values, 2) * self.peers))
+
+    def own_mean(self, values: Floats) -> Floats:
+        """Return the mean over each group's own flows."""
+        return self.crossings.sums(np.tile(values, 2) * self.ends) / self.own
+
+    def others_mean(self, values: Floats) -> Floats:
+        """Return the mean over the flows that avoid each group."""
+        return np.where(self.others > 0.5, self._others_sum(values) / self.others, np.nan)
+
+    def between_bundles(self, values: Floats) -> Floats:
+        """Return the variance of one flow that would account for the scatter of the others' bundles."""
+        means = (total(self.bundle, values, len(self.sizes)) / self.sizes)[self.bundle]
+        squares = self._others_sum(means**2) - self.others * self.others_mean(means) ** 2
+        return np.maximum(squares, 0) / np.maximum(self.other_bundles - 1, 1)
+
+    def reaching(self, rank: Floats) -> tuple[Floats, Floats]:
+        """Return the share of own flows, and of the others, above each of a ladder of ranks."""
+        step = np.tile(np.minimum(rank * _BINS, _BINS - 1).astype(int), 2)
+        key, size = self.crossings.key * _BINS + step, 2 * self.crossings.tier.n_groups * _BINS
+
+        def above(ends: Bools) -> Floats:
+            counts = with_both(total(key[ends], None, size).reshape(-1, _BINS))
+            return np.cumsum(counts[..., :0:-1], axis=-1)
+
+        return above(self.ends) / self.own[..., None], elsewhere(above(self.peers)) / self.others[..., None]
+
+
+def _log_chance_of_ranks(tally: _Tally, rank: Floats, own: Floats, others: Floats) -> Floats:
+    """Return the likelihood ratio's bound, at the most telling rank that the group reaches half as often."""
+    mine, theirs = tally.reaching(rank)
+    own, others = own[..., None], others[..., None]
+    pooled = (mine * own + theirs * others) / (own + others)
+    evidence = own * _divergence(mine, pooled) + others * _divergence(theirs, pooled)
+    return -np.where((2 * mine <= theirs) & np.isfinite(evidence), evidence, 0).max(axis=-1)
+
+
+def _divergence(share: Floats, pooled: Floats) -> Floats:
+    return np.asarray(xlogy(share, share / pooled) + xlogy(1 - share, (1 - share) / (1 - pooled)))
