@@ -8,7 +8,7 @@ import pytest
 
 from tests.measurements.outputs import GIB, SIZES, json_log, text_log
 from topodiag.errors import InputError
-from topodiag.importers.nccl_tests.json_report import read_json_trials
+from topodiag.importers.nccl_tests.json_report import is_json_report, read_json_trials
 from topodiag.importers.nccl_tests.text import read_trials
 
 HOSTS = ("gpu1", "gpu2")
@@ -120,6 +120,12 @@ def test_json_gives_what_the_text_gives():
     assert (trial.hosts, trial.program, trial.nccl_version) == (printed.hosts, printed.program, "2.28.9")
     assert trial.rows[-1][:5] == printed.rows[-1][:5]
     assert trial.rows[-1].out_of_place == pytest.approx(printed.rows[-1].out_of_place, abs=0.05)
+
+
+def test_json_is_known_however_it_was_laid_out():
+    text = f"```json\n{json.dumps(json.loads(json_log(HOSTS, 48)), indent=2, sort_keys=True)}\n```\n"
+    assert is_json_report(text)
+    assert read_json_trials(text, FILE) == read_json_trials(json_log(HOSTS, 48), FILE)
 
 
 def test_json_lists_one_device_for_a_process_with_several_gpus():

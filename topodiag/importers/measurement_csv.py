@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from topodiag.arrays import Ints
 from topodiag.csvfile import Table, find_table, parse_number
 from topodiag.errors import InputError
 from topodiag.hostrange import match_hosts, natural_key
@@ -25,7 +26,9 @@ _COLUMNS = {
     "GB/s": ("gbs", "gbytespers", "gbytess", "bandwidthgbs"),
 }
 
-_Round = dict[tuple[str, str], float]
+_MOST_NAMES = 2**31
+_Round = dict[int, float]
+"""GB/s by `src * _MOST_NAMES + dst`: one number, as a file may have millions of rows."""
 _Place = tuple[Table, int]
 
 
@@ -34,6 +37,13 @@ class _Samples:
     rounds: list[_Round] = field(default_factory=list)
     first_use: dict[str, _Place] = field(default_factory=dict)
     """By endpoint's name, for errors."""
+    _numbers: dict[str, int] = field(default_factory=dict)
+
+    def number(self, name: str, table: Table, line: int) -> int:
+        """Return a name's place in `first_use`."""
+        if name not in self._numbers:
+            self._numbers[name], self.first_use[name] = len(self._numbers), (table, line)
+        return self._numbers[name]
 
 
 def find_measurements(text: str, file: Path) -> Table | None:
@@ -67,7 +77,8 @@ def csv_run(tables: Sequence[Table], topology: Topology | None) -> Run:
     exact = not hosts_only or view is topology
     launched = tuple(sorted(set(index.values())))
     launch = Launch(0.0, "analyze", "csv", launched, rails_chosen=exact, held_to_line_rate=exact)
-    rounds = [_pair_round(number, flows, index) for number, flows in enumerate(samples.rounds)]
+    endpoints = np.array([index[name] for name in samples.first_use], np.int32)
+    rounds = [_pair_round(number, flows, endpoints) for number, flows in enumerate(samples.rounds)]
     records: list[Record] = [launch, *rounds, End(0.0)]
     return Run(view, lambda: records)
 
@@ -81,14 +92,14 @@ def _read(table: Table, samples: _Samples) -> None:
     line = table.header_line
     for line, row in table.rows():
         try:
-            pair, rate = _flow(row)
+            rate = _rate(row)
+            src, dst = row["src"], row["dst"]
+            pair = samples.number(src, table, line) * _MOST_NAMES + samples.number(dst, table, line)
             if rounds.setdefault(row["round"].casefold(), {}).setdefault(pair, rate) != rate:
-                problem = f"round {row['round']} already has another figure for {pair[0]} to {pair[1]}"
+                problem = f"round {row['round']} already has another figure for {src} to {dst}"
                 raise InputError(problem, "give a repeat a round of its own")
         except InputError as error:
             raise error.at(table.file, line) from None
-        for name in pair:
-            samples.first_use.setdefault(name, (table, line))
     if not rounds:
         raise InputError(
             "there are no rows under the header", "add a row for each direction", table.file, line
@@ -97,7 +108,8 @@ def _read(table: Table, samples: _Samples) -> None:
     samples.rounds += [rounds[name] for name in sorted(rounds, key=natural_key)]
 
 
-def _flow(row: Mapping[str, str]) -> tuple[tuple[str, str], float]:
+def _rate(row: Mapping[str, str]) -> float:
+    """Return a row's GB/s, if the row is sound."""
     for name, cell in row.items():
         if not cell:
             remedy = "write 0 if it never finished" if name == "GB/s" else "fill it in on every row"
@@ -107,7 +119,7 @@ def _flow(row: Mapping[str, str]) -> tuple[tuple[str, str], float]:
         raise InputError(f"{row['GB/s']} is no bandwidth in GB/s", "write 0 if the transfer never finished")
     if row["src"].casefold() == row["dst"].casefold():
         raise InputError(f"{row['src']} sends to itself", "leave out such rows: they cross no link")
-    return (row["src"], row["dst"]), rate
+    return rate
 
 
 def _refuse_cut_figure(table: Table, line: int, last: str, rounds: Mapping[str, _Round]) -> None:
@@ -163,15 +175,17 @@ def _find_endpoints(names: Mapping[str, _Place], topology: Topology) -> dict[str
     return index
 
 
-def _pair_round(number: int, flows: _Round, index: Mapping[str, int]) -> PairRound:
-    # Sorted, so that the order of a file's rows changes nothing.
-    rows = sorted((index[src], index[dst], rate) for (src, dst), rate in flows.items())
-    src, dst, rates = zip(*rows, strict=True)
-    pairs = set(zip(src, dst, strict=True))
+def _pair_round(number: int, flows: _Round, endpoints: Ints) -> PairRound:
+    names = np.fromiter(flows, np.int64, len(flows))
+    src, dst = endpoints[names // _MOST_NAMES], endpoints[names % _MOST_NAMES]
+    order = np.lexsort((dst, src))  # so that the order of a file's rows changes nothing
+    src, dst, rate = src[order], dst[order], np.fromiter(flows.values(), float, len(flows))[order]
     # A row taken for one-way would put the blame on a direction, so any exchange makes the round one.
-    op = EXCHANGE if any((b, a) in pairs for a, b in pairs) else ONE_WAY
-    rate = np.array(rates, float)
-    status = np.where(rate > 0, Status.OK, Status.TIMED_OUT).astype(np.uint8)
-    return PairRound(
-        Key(round=number), 0.0, op, "imported", np.array(src, np.int32), np.array(dst, np.int32), rate, status
+    wide_src, wide_dst = src.astype(np.int64), dst.astype(np.int64)
+    op = (
+        EXCHANGE
+        if np.isin(wide_src * _MOST_NAMES + wide_dst, wide_dst * _MOST_NAMES + wide_src).any()
+        else ONE_WAY
     )
+    status = np.where(rate > 0, Status.OK, Status.TIMED_OUT).astype(np.uint8)
+    return PairRound(Key(round=number), 0.0, op, "imported", src, dst, rate, status)

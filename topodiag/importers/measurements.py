@@ -115,10 +115,11 @@ def _files(path: Path) -> Iterator[Path]:
 def _read(file: Path, named: bool, found: _Found) -> bool:
     """Add what a file holds, and tell whether it held anything."""
     text = read_text(file)
-    if table := find_measurements(text, file):
+    is_json = is_json_report(text)
+    if not (is_json or "# Using devices" in text) and (table := find_measurements(text, file)):
         found.tables.append(table)
         return True
-    trials = read_json_trials(text, file) if is_json_report(text) else read_trials(text, file)
+    trials = read_json_trials(text, file) if is_json else read_trials(text, file)
     if named and not trials and (error := explain_header(text, file)):
         raise error
     found.trials += trials

@@ -12,7 +12,8 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 from topodiag.errors import InputError
 from topodiag.importers.nccl_tests.trial import Row, Timing, Trial, version_of
 
-_START = re.compile(r'\s*(?:\[\s*)?\{\s*"(?:version|start_time|args|config|results|nccl_version)"')
+_SIGNS = (("devices", "bus_bw"), ("devices", "nccl_version"), ("start_time", "args", "env"))
+"""Keys that mark such a file. A run that died early has written only the last."""
 _BETWEEN = re.compile(r"[\s,:]*")
 _BARE_INFINITY = re.compile(r'(?<=":)-?inf\b')
 _DECODER = json.JSONDecoder()
@@ -66,8 +67,8 @@ class _Report(BaseModel):
 
 
 def is_json_report(text: str) -> bool:
-    """Tell whether a text begins as such a file does."""
-    return bool(_START.match(text)) and any(f'"{key}"' in text for key in ("args", "nccl_version", "devices"))
+    """Tell whether a text has such a file's keys, and is no printed log that happens to quote them."""
+    return any(all(f'"{key}"' in text for key in keys) for keys in _SIGNS) and "# Using devices" not in text
 
 
 def read_json_trials(text: str, file: Path) -> list[Trial]:
@@ -78,7 +79,8 @@ def read_json_trials(text: str, file: Path) -> list[Trial]:
             trials.append(_trial(_Report.model_validate(document), file))
         except ValidationError as error:
             first = error.errors()[0]
-            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+            keys = [str(key) for key in first["loc"] if key != "constrained-float"]
+            problem = f"{'.'.join(keys)} is {'missing' if first['type'] == 'missing' else 'not valid'}"
             raise InputError(problem, "give the file as nccl-tests -J wrote it", file) from None
     return trials
 

@@ -33,14 +33,13 @@ def path_notices(
     node_of = {host: view.endpoints[endpoint_of[known]].node for host, known in hosts.items()}
     rails = {name for e in (topology.endpoints if topology else ()) for name in (e.rail, *e.nics)}
     for trial in trials:
+        several_hosts = len(set(trial.hosts)) > 1
         by_node: dict[str, list[NcclLog]] = {}
         for log in trial.nccl_logs:
             by_node.setdefault(node_of.get(log.host, ""), []).append(log)
         for node, logs in by_node.items():
             # NCCL chooses a network even on one host, where it carries nothing.
-            if len(set(trial.hosts)) > 1 or any(
-                c.transport == "NET" for log in logs for c in log.connections
-            ):
+            if several_hosts or any(c.transport == "NET" for log in logs for c in log.connections):
                 yield from _notices(node, logs, rails)
 
 
