@@ -43,8 +43,14 @@ def test_sound_pairs_pass_on_their_largest_messages(analyze, tmp_path, log):
     assert "not-for-reports" not in str(result)
 
 
-def test_a_pair_that_is_slow_twice_fails_and_no_node_is_blamed(analyze, folder, write):
-    write("gpu2_gpu5.log", text_log(PAIR, 20) + text_log(PAIR, 20, "alltoall"))
+def test_a_dip_in_one_of_a_row_s_two_timings_is_no_fault(analyze, folder, write):
+    write("gpu2_gpu5.log", text_log(PAIR, 48).replace("47.96   47.96", "20.00   20.00", 1))
+    assert weak(analyze(folder)) == set()
+
+
+@pytest.mark.parametrize("programs", [["sendrecv"], ["alltoall", "sendrecv"]])
+def test_a_slow_pair_fails_and_no_node_is_blamed(analyze, folder, write, programs):
+    write("gpu2_gpu5.log", "".join(text_log(PAIR, 20, program) for program in programs))
     result = analyze(folder)
     assert (weak(result), findings(result)) == ({PAIR}, [("path", "fail")])
 

@@ -52,12 +52,12 @@ def is_pair(trial: Trial) -> bool:
 
 def sort_by_kind(trials: Sequence[Trial]) -> dict[Kind | None, list[Trial]]:
     """Group like runs. Those that died need no comparing, and join the largest group."""
+    found = [None if trial.died else _kind(trial) for trial in trials]
+    counts = Counter(filter(None, found))
+    commonest = max(counts, key=counts.__getitem__, default=None)
     kinds: dict[Kind | None, list[Trial]] = {}
-    for trial in trials:
-        if not trial.died:
-            kinds.setdefault(_kind(trial), []).append(trial)
-    if dead := [trial for trial in trials if trial.died]:
-        kinds.setdefault(max(kinds, key=lambda kind: len(kinds[kind]), default=None), []).extend(dead)
+    for trial, kind in zip(trials, found, strict=True):
+        kinds.setdefault(kind or commonest, []).append(trial)
     return kinds
 
 
@@ -131,8 +131,8 @@ def _sweep(trial: Trial) -> list[tuple[int, float]]:
 
 
 def _bus_bandwidth(row: Row, operation: str) -> float:
-    # Out of place, all-to-all also copies each rank's own share, which costs a tenth on a fast link.
-    timing = row.timings[-1 if operation == "all_to_all" else 0]
+    # The better of the two: a passing dip spares one, and out of place some programs also copy locally.
+    timing = max(row.timings, key=lambda timing: (timing.busbw, -timing.time_us))
     if timing.busbw < 1 and timing.time_us > 0:
         # Two decimals are too few for a slow link. Between two ranks the bus factor is 1 or a half.
         halved = operation in ("all_to_all", "all_gather", "reduce_scatter", "scatter", "gather")
