@@ -124,6 +124,7 @@ class TimePoint:
 
     time: float
     cycle: int
+    """Counted from 1."""
     low_share: float
     median_share: float
     findings: tuple[str, ...] = ()

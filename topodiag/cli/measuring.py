@@ -43,10 +43,11 @@ def start_job(args: argparse.Namespace, crew: Crew, options: LaunchOptions | Non
 
 def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that say how a run measured, for its launch record."""
-    flags = vars(args).items()
-    plain = (bool, int, float, str, list, tuple)
+    flags = {name: value for name, value in vars(args).items() if name not in ("command", "json", "out")}
+    # A file's name says which was used, without the user's folders.
+    flags |= {name: value.name for name, value in flags.items() if isinstance(value, Path)}
     return {
-        name: value for name, value in flags if isinstance(value, plain) and name not in ("command", "json")
+        name: value for name, value in flags.items() if isinstance(value, int | float | str | list | tuple)
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from topodiag.analysis.retests import plan_retests
+from topodiag.errors import InputError
 from topodiag.journal.records import Key, Launch, PairRound
 from topodiag.runner.session import Place, Session
 from topodiag.runner.settings import Settings
@@ -23,6 +24,9 @@ class PairStep:
 
     def check(self, started: Started) -> None:
         """Raise InputError if no plan fits this launch."""
+        planter = self.settings.plant_wrong_byte
+        if planter is not None and all(seat.rank != planter for seat in started.placement.seats):
+            raise InputError(f"--plant-wrong-byte: rank {planter} is not active", "name one that is")
         self.plan(Fabric(started.topology), started.launch.endpoints, 0)
 
     def run(self, session: Session, place: Place) -> None:
