@@ -4,6 +4,13 @@ import pytest
 
 from tests.measurements.outputs import measurement_csv, text_log
 from topodiag.importers.measurements import load_run
+from topodiag.journal.records import Key
+from topodiag.schedule.diagnose import diagnosis_rounds
+from topodiag.simulate.faults import Fault
+from topodiag.simulate.shapes import shape_for
+from topodiag.simulate.simulator import Simulator
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.write import dump_topology
 
 HEADER = "round,src,dst,GB/s\n"
 SLOW = measurement_csv(8, {"gpu3/mlx5_1": 24.5})
@@ -26,6 +33,20 @@ def test_a_slow_or_dead_sender_is_named(analyze, write, maybe_topology, rate):
     assert [(f["id"], f["direction"], f["severity"]) for f in result["findings"]] == [
         ("endpoint:gpu3/mlx5_1", "tx", "fail")
     ]
+
+
+def test_the_planned_rounds_measured_elsewhere_name_each_fault(analyze, write):
+    fabric = Fabric(shape_for(512, routing="adaptive").build())
+    model = Simulator(fabric, [Fault("endpoint"), Fault("node"), Fault("uplinks")])
+    rows = []
+    for number, planned in enumerate(diagnosis_rounds(fabric, range(512))):
+        done = model.measure(planned, Key(round=number))
+        flows = zip(done.src, done.dst, done.gbytes_per_s, strict=True)
+        rows += [f"{number},{fabric.names[a]},{fabric.names[b]},{rate:.3f}\n" for a, b, rate in flows]
+    topology = write("pod.yaml", dump_topology(fabric.topology))
+    result = analyze(write("m.csv", HEADER + "".join(rows)), "--topology", topology)
+    failures = {finding["id"] for finding in result["findings"] if finding["severity"] == "fail"}
+    assert failures == {f"{fault.kind}:{fault.target}" for fault in model.faults}
 
 
 def test_a_round_with_both_directions_is_an_exchange(write):

@@ -22,9 +22,7 @@ def settle(trials: Sequence[Trial], others: Sequence[Path]) -> tuple[list[Trial]
     for trial in trials:
         if not trial.hosts and len(named := _named_hosts(trial.file, hosts)) == 2:
             trial.hosts = named if trial.died else []
-    if len(met) == 1 and trials[-1].largest_rows():
-        # Beside other pairs' whole logs, one that stops has died. Alone, it may as well be a partial copy.
-        trials[-1].excerpt = True
+    _doubt_lone_endings(trials)
     if not any(trial.hosts or trial.nccl_logs for trial in trials):
         trial = trials[0]
         problem = "the run names no hosts: " + (
@@ -53,6 +51,15 @@ def _without_copies(trials: Sequence[Trial]) -> list[Trial]:
 
     printed = {identity(trial) for trial in trials if trial.line}
     return [trial for trial in trials if trial.line or identity(trial) not in printed]
+
+
+def _doubt_lone_endings(trials: Sequence[Trial]) -> None:
+    """Take a log that stops for a partial copy, unless other hosts' logs of that program stand beside it."""
+    ran: dict[str, set[frozenset[str]]] = {}
+    for trial in trials:
+        ran.setdefault(trial.operation(), set()).add(frozenset(trial.hosts))
+    for last in {trial.file: trial for trial in trials}.values():
+        last.excerpt |= bool(last.largest_rows()) and len(ran[last.operation()]) == 1
 
 
 def _logged_hosts(trial: Trial) -> list[str]:
