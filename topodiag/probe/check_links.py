@@ -92,7 +92,9 @@ def _find_pcie_faults(outlet: Outlet, gpu: Gpu | None) -> Iterator[_Fault]:
         if nic.pci and nic.pci.link:
             yield from _judge_nic(nic, nic.pci.link)
     if gpu:
-        places[f"GPU {gpu.pci.bus_id}"] = gpu.pci
+        # A bridge on the GPU's own board slows down with it.
+        narrow = tuple(link for link in gpu.pci.reduced_above if link.lanes < link.max_lanes)
+        places[f"GPU {gpu.pci.bus_id}"] = gpu.pci._replace(reduced_above=narrow)
         yield from _judge_gpu(gpu, gpu.pci.link, outlet.gbytes_per_s) if gpu.pci.link else ()
     for name, pci in places.items():
         # Only a warning: traffic between a GPU and a NIC behind one switch does not cross these.
@@ -102,7 +104,7 @@ def _find_pcie_faults(outlet: Outlet, gpu: Gpu | None) -> Iterator[_Fault]:
 
 def _judge_nic(nic: Nic, link: Link) -> Iterator[_Fault]:
     starves = _starves(link.gt_per_s, link.lanes, nic.gbytes_per_s)
-    if link.is_reduced:
+    if link.is_reduced and (starves or link.slot_known or link.lanes < link.max_lanes):
         yield link, "fail" if starves else "warn", _describe(link, nic.name)
     elif starves and nic.gbytes_per_s:
         slot, rate = f"{link.gt_per_s:g} GT/s x{link.lanes}", format_line_rate(nic.gbytes_per_s)
@@ -110,7 +112,7 @@ def _judge_nic(nic: Nic, link: Link) -> Iterator[_Fault]:
 
 
 def _judge_gpu(gpu: Gpu, link: Link, gbytes_per_s: float | None) -> Iterator[_Fault]:
-    gt_per_s = link.max_gt_per_s if _saves_power(gpu) else link.gt_per_s
+    gt_per_s = link.max_gt_per_s if _saves_power(gpu) or not link.slot_known else link.gt_per_s
     if link.lanes < link.max_lanes or gt_per_s < link.max_gt_per_s:
         certain = not gpu.asleep and _starves(gt_per_s, link.lanes, gbytes_per_s)
         yield link, "fail" if certain else "warn", _describe(link, f"GPU {link.bus_id}")

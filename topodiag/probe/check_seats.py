@@ -1,14 +1,14 @@
 """Preflight: is there a rank for each endpoint, with a GPU and a NIC of its own?"""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.probe.folding import name_endpoints
 from topodiag.probe.hosts import name_hosts
-from topodiag.probe.nearness import rail_distance
-from topodiag.probe.pci import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
+from topodiag.probe.nearness import nearer_port, rail_distance
+from topodiag.probe.pci import OTHER_NUMA_NODE, UNKNOWN_DISTANCE
 from topodiag.probe.placement import Placement
 
 
@@ -38,10 +38,13 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
         message = f"Ranks on {names} have the same GPU: one host may be running under several names."
         action = "Check the host list and the topology's gpus, or pass --share-gpu if this is meant."
         yield Notice("incomplete", "same-gpu", "", message, action)
-    short = [host.name for host in placement.hosts if len(host.ranks) < host.usable_gpus]
+    # An endpoint that is out of service has been reported, and explains its host's idle GPUs.
+    explained = {label.partition("/")[0] for label in placement.out_of_service}
+    driven = Counter(seat.host for seat in placement.seats)
+    short = [h.name for h in placement.hosts if driven[h.name] < h.usable_gpus and h.name not in explained]
     if short and placement.transport == "nccl":
-        message = f"There are fewer ranks than GPUs on {name_hosts(short)}."
-        yield Notice("note", "no-rank", "", message, "Start a rank for each GPU.")
+        action = "Start a rank for each GPU, and name each GPU's own NIC in the topology."
+        yield Notice("note", "no-rank", "", f"No rank drives some GPUs of {name_hosts(short)}.", action)
 
 
 def check_own_nics(placement: Placement) -> Iterator[Notice]:
@@ -68,13 +71,10 @@ def check_nearness(placement: Placement) -> Iterator[Notice]:
         own = rail_distance(gpu, outlet.nics)
         if own == UNKNOWN_DISTANCE:
             unknown.append(seat.host)
-        elif own >= SAME_NUMA_NODE:
-            peers = [n for n in hosts[seat.host].nics.values() if n.up and n.kind == seat.nic_kind]
-            nearer = [nic.name for nic in peers if rail_distance(gpu, [nic]) < SAME_NUMA_NODE]
-            if nearer:
-                misplaced.append((outlet.endpoint, gpu.pci.bus_id, nearer[0]))
-            elif own == OTHER_NUMA_NODE:
-                far.append(outlet.endpoint)
+        elif nearer := nearer_port(gpu, outlet.nics, hosts[seat.host].nics.values()):
+            misplaced.append((outlet.endpoint, gpu.pci.bus_id, nearer.name))
+        elif own == OTHER_NUMA_NODE:
+            far.append(outlet.endpoint)
     if misplaced:
         first, bus_id, nearest = misplaced[0]
         endpoints = list(dict.fromkeys(endpoint for endpoint, _, _ in misplaced))

@@ -18,17 +18,25 @@ ABSENT = "absent"
 """The state of a NIC that like hosts have, and this one has not."""
 
 
-def discover_rails(hosts: Sequence[Host], sockets: bool) -> dict[str, list[Rail]]:
-    """Return each host's rails in the order of its GPUs, those that are down or absent included."""
+def discover_rails(hosts: Sequence[Host], sockets: bool, counted: bool = False) -> dict[str, list[Rail]]:
+    """Return each host's rails in the order of its GPUs, those that are down or absent included.
+
+    A rail is absent where like hosts have it. Hosts are alike if their GPUs are or, where they
+    have none, if a topology has `counted` their rails.
+    """
     # A port that is up on some hosts is meant to be up on all of them.
     in_use = {_place(nic) for host in hosts for nic in host.nics.values() if nic.up}
     chosen = {host.name: _choose(host, in_use, sockets) for host in hosts}
-    for group in _alike(hosts):
-        usual = commonest(len(chosen[host.name]) for host in group)
-        whole = next(chosen[host.name] for host in group if len(chosen[host.name]) == usual)
+    alike = defaultdict(list)
+    for host in hosts:
+        if counted or any(gpu.pci.above for gpu in host.gpus):
+            alike[tuple(gpu.pci.bus_id for gpu in host.gpus)].append(host)
+    for group in alike.values():
+        usual = commonest(_richness(chosen[host.name]) for host in group)
+        whole = next(chosen[host.name] for host in group if _richness(chosen[host.name]) == usual)
         for host in group:
-            if len(chosen[host.name]) < usual:
-                chosen[host.name] += _absent(host, chosen[host.name], whole)
+            if _richness(chosen[host.name]) < usual:
+                chosen[host.name] = _complete(host, chosen[host.name], whole)
     return {host.name: _bundle(host.gpus, chosen[host.name]) for host in hosts}
 
 
@@ -37,24 +45,23 @@ def _place(nic: Nic) -> tuple[str, str]:
     return nic.kind, f"{nic.pci.bus_id}/{nic.name.partition(':')[2]}" if nic.pci else nic.name
 
 
-def _alike(hosts: Sequence[Host]) -> list[list[Host]]:
-    """Group the hosts that are built alike, as their GPUs show. Those without GPUs show nothing."""
-    groups = defaultdict(list)
-    for host in hosts:
-        if any(gpu.pci.above for gpu in host.gpus):
-            groups[tuple(gpu.pci.bus_id for gpu in host.gpus)].append(host)
-    return list(groups.values())
+def _richness(nics: Sequence[Nic]) -> tuple[int, int]:
+    """Order sets of rails, so that a host that has lost some, or fallen back to others, comes lower."""
+    return sum(nic.kind != "ethernet" for nic in nics), sum(not nic.management for nic in nics)
 
 
-def _absent(host: Host, own: Sequence[Nic], whole: Sequence[Nic]) -> list[Nic]:
-    places = {_place(nic) for nic in host.nics.values()}
-    lost = [(nic, nic.pci) for nic in whole if nic.pci and _place(nic) not in places]
-    if len(own) + len(lost) != len(whole):
-        return []
-    return [
-        Nic(f"pci-{pci.bus_id}" if nic.name in host.nics else nic.name, nic.kind, False, ABSENT, pci=pci)
-        for nic, pci in lost
-    ]
+def _complete(host: Host, own: list[Nic], whole: Sequence[Nic]) -> list[Nic]:
+    """Return a like host's rails as this one has them, so that none is replaced by a lesser NIC."""
+    present = {_place(nic): nic for nic in host.nics.values()}
+    kept = [present[_place(nic)] for nic in whole if _place(nic) in present]
+    if any(nic.kind == whole[0].kind and not nic.management and nic not in kept for nic in own):
+        return own  # its cards are in other slots
+    return [present.get(_place(nic)) or _stand_in(host, nic) for nic in whole]
+
+
+def _stand_in(host: Host, nic: Nic) -> Nic:
+    name = f"pci-{nic.pci.bus_id}" if nic.pci and nic.name in host.nics else nic.name
+    return Nic(name, nic.kind, False, ABSENT, pci=nic.pci)
 
 
 def _choose(host: Host, in_use: set[tuple[str, str]], sockets: bool) -> list[Nic]:
@@ -64,7 +71,11 @@ def _choose(host: Host, in_use: set[tuple[str, str]], sockets: bool) -> list[Nic
     ports = [nic for nic in ports if nic.accessible] or ports
     live = [nic for nic in ports if _place(nic) in in_use]
     rails = _compute_nics(host.gpus, [nic for nic in live if not nic.management] or live)
-    rails += _never_up(host.gpus, rails, [nic for nic in ports if _place(nic) not in in_use])
+    down = [nic for nic in ports if _place(nic) not in in_use]
+    if any(_shares_a_switch(host.gpus, nic) for nic in rails):
+        rails += _never_up(host.gpus, rails, down)
+    elif len(dead := _never_up(host.gpus, [], down)) > len(set(map(_card, rails))):
+        rails = dead  # the fabric is down, and what works is storage
     if rails and (not sockets or any(nic.address and not nic.management for nic in rails)):
         return rails
     addressed = [nic for nic in nics if nic.kind == "ethernet" and nic.address and not is_plumbing(nic)]

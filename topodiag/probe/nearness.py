@@ -1,10 +1,10 @@
 """Pair a host's GPUs with its NICs by their places on the PCI bus."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.nics import Nic
-from topodiag.probe.pci import OTHER_NUMA_NODE, distance
+from topodiag.probe.pci import OTHER_NUMA_NODE, SAME_NUMA_NODE, distance
 
 _ABSENT = OTHER_NUMA_NODE + 1
 
@@ -12,6 +12,14 @@ _ABSENT = OTHER_NUMA_NODE + 1
 def rail_distance(gpu: Gpu, nics: Sequence[Nic]) -> int:
     """Return the distance to the nearest of a rail's NICs. A rail that has none is the farthest."""
     return min((distance(gpu.pci, nic.pci) for nic in nics), default=_ABSENT)
+
+
+def nearer_port(gpu: Gpu, rail: Sequence[Nic], nics: Iterable[Nic]) -> Nic | None:
+    """Return a working RDMA port behind the GPU's own switch, if its RDMA rail is not."""
+    if not rail or rail[0].kind == "ethernet" or rail_distance(gpu, rail) < SAME_NUMA_NODE:
+        return None
+    ports = (nic for nic in nics if nic.up and nic.kind == rail[0].kind)
+    return next((nic for nic in ports if distance(gpu.pci, nic.pci) < SAME_NUMA_NODE), None)
 
 
 def assign_gpus(
@@ -33,11 +41,13 @@ def assign_gpus(
                 waiting.remove(gpu)
                 assigned[rail].append(gpu)
 
-    fill(1, pairs)
-    # Where every NIC is there, nearness matters more than an even load.
-    most = len(gpus) if all(rails[rail] for rail in free_rails) else fair_share
+    # Where every NIC is there, each gets a GPU, and then nearness matters more than an even load.
+    # Otherwise each takes just its share, and the GPUs left over are those of the absent ones.
+    complete = all(rails[rail] for rail in free_rails)
+    if complete:
+        fill(1, pairs)
     for level in sorted({pair[0] for pair in pairs}) if waiting else ():
         equals = [pair for pair in pairs if pair[0] == level]
-        for limit in range(2, most + 1):
+        for limit in range(1, (len(gpus) if complete else fair_share) + 1):
             fill(limit, equals)
     return assigned

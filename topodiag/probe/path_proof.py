@@ -63,7 +63,9 @@ def prove_path(
         return f"{label}, wrong NIC", [*notices, _wrong_nic(seat, profile, strays)]
     if counted or named:
         return label, notices
-    if max(sent_bytes, received_bytes) >= _FEWEST_BYTES and all(map(_is_known, network)):
+    if unknown := [connection.network for connection in network if not _is_known(connection)]:
+        notices.append(_unverified(f"NCCL's network plugin {unknown[0]} is not one that we know"))
+    elif max(sent_bytes, received_bytes) >= _FEWEST_BYTES:
         notices.append(_unverified("neither a log nor a byte counter shows which NIC carried some flows"))
     return f"{label}, unverified", notices
 
@@ -108,8 +110,8 @@ def _check_log(seat: Seat, profile: str, log: NcclLog, network: Sequence[Connect
     elif any(connection.relay is not None for connection in network):
         cause = "was relayed through another GPU and its NIC (PXN)"
         yield _astray(seat.label, "pxn", cause, "Set NCCL_PXN_DISABLE=1, or leave out --nccl-env site.")
-    elif unknown := [connection.network for connection in network if not _is_known(connection)]:
-        yield _unverified(f"the log of NCCL's network plugin {unknown[0]} is not one that we can read")
+    elif not all(map(_is_known, network)):
+        return  # its device numbers and flags may mean anything
     elif strays := _other_nics(seat, network):
         yield _wrong_nic(seat, profile, strays)
     else:

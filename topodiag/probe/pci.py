@@ -27,6 +27,8 @@ class Link(NamedTuple):
     lanes: int
     max_gt_per_s: float
     max_lanes: int
+    slot_known: bool = True
+    """False in a virtual machine, where the maximum is the card's, and the slot may be an older one."""
 
     @property
     def is_reduced(self) -> bool:
@@ -69,7 +71,7 @@ def read_pci(device: Path) -> Pci | None:
         numa_node=read_int(own / "numa_node"),
         cpulist=sys.intern(read_text(own / "local_cpulist") or ""),
         link=_read_link(own, chain[-2] if len(chain) > 1 else None),
-        reduced_above=tuple(link for link in upper_links if link and link.is_reduced),
+        reduced_above=tuple(link for link in upper_links if link and link.slot_known and link.is_reduced),
     )
 
 
@@ -90,8 +92,8 @@ def _read_link(device: Path, port: Path | None) -> Link | None:
     slot = _read_figures(port, "max") if port else None
     # A port that claims less than its link is doing is emulated, whoever's name it bears.
     if slot and slot[0] >= current[0] and slot[1] >= current[1]:
-        best = min(best[0], slot[0]), min(best[1], slot[1])
-    return Link(sys.intern(device.name), *current, *best)
+        return Link(device.name, *current, min(best[0], slot[0]), min(best[1], slot[1]))
+    return Link(device.name, *current, *best, slot_known=False)
 
 
 def link_gbytes_per_s(gt_per_s: float, lanes: int) -> float:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from topodiag.errors import InputError
@@ -13,11 +13,19 @@ from topodiag.probe.hosts import WITHOUT_GPUS, Host, choose_transport, commonest
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.outages import find_outages
 from topodiag.probe.profiles import LOOPBACK, channels_for
-from topodiag.probe.rails import Outlet, assume_outlets, assume_topology, find_outlets
+from topodiag.probe.rails import (
+    Outlet,
+    add_rails,
+    assume_outlets,
+    assume_topology,
+    find_outlets,
+    rails_are_used,
+)
 from topodiag.probe.seat import Seat
 from topodiag.probe.seating import fill_posts, posts_for_gpus, posts_for_ranks, share_gpus
 from topodiag.probe.sysfs import expand_cpus
 from topodiag.topology.model import Topology
+from topodiag.topology.supplement import lacks_rails
 
 
 class Station(NamedTuple):
@@ -59,20 +67,23 @@ def place(
     """Seat the ranks, in time that grows with their number. Raise InputError if the launch cannot work."""
     hosts = group_hosts(inventories, topology)
     transport, notes = choose_transport(hosts, transport)
-    uses_rails = transport != "mpi" and len(hosts) > 1
+    uses_rails = rails_are_used(hosts, transport)
     share_gpu = share_gpu and transport == "nccl"
     by_gpu = transport == "nccl" and not share_gpu
+    described = topology is not None
     if topology:
-        outlets = find_outlets(hosts, topology, transport == "tcp")
+        if lacks_rails(topology) and transport != "mpi":
+            topology = add_rails(hosts, topology, assume_outlets(hosts, transport, every_rank=not by_gpu))
+        outlets = find_outlets(hosts, topology, transport)
     else:
         outlets = assume_outlets(hosts, transport, every_rank=not by_gpu)
     if by_gpu:
-        _refuse_lost_gpus(hosts, outlets if topology else {})
+        _refuse_lost_gpus(hosts, outlets if described else {})
 
     stations = []
     for host in hosts:
         own = outlets[host.name]
-        posts = posts_for_gpus(host, own) if by_gpu else posts_for_ranks(host, own, take_turns=not topology)
+        posts = posts_for_gpus(host, own) if by_gpu else posts_for_ranks(host, own, take_turns=not described)
         filled = fill_posts(host, posts, uses_rails)
         stations += [Station(*post, rank) for post, rank in (share_gpus(filled) if share_gpu else filled)]
     surplus = len(inventories) - len(stations)
@@ -84,12 +95,14 @@ def place(
     out_of_service = frozenset(outage.target for outage in outages)
     if uses_rails:
         stations = [station for station in stations if station.outlet.endpoint.label not in out_of_service]
+    elif not described:  # nothing says that these ports are meant to be cabled
+        outages = [replace(outage, level="warn") for outage in outages]
     stations.sort(key=lambda station: topology.index[station.outlet.endpoint.label])
     return Placement(
         topology=topology,
         transport=transport,
-        seats=_make_seats(stations, topology, transport, uses_rails),
-        notes=(*notes, *_describe_launch(topology, hosts, surplus, by_gpu)),
+        seats=tuple(_make_seats(stations, topology, transport, uses_rails)),
+        notes=(*notes, *_note_surplus(surplus, len(inventories), by_gpu)),
         outages=tuple(fold_faults(outages, [outlet.endpoint for outlet in launched], topology.name)),
         out_of_service=out_of_service,
         hosts=tuple(hosts),
@@ -115,65 +128,44 @@ def _refuse_lost_gpus(hosts: Sequence[Host], outlets: Mapping[str, Sequence[Outl
             )
 
 
-def _describe_launch(
-    topology: Topology, hosts: Sequence[Host], surplus: int, by_gpu: bool
-) -> Iterator[Notice]:
-    if len(hosts) < len(topology.nodes):
-        message = f"This job runs on {len(hosts)} of the {len(topology.nodes)} nodes of {topology.name}."
-        yield Notice("note", "partial", "", message)
-    if surplus:
-        message = (
-            f"{surplus} of {sum(len(host.ranks) for host in hosts)} ranks sit out: one is active for each "
-        )
-        if by_gpu:
-            yield Notice(
-                "note", "surplus", "", message + "GPU.", "To try several on one GPU, pass --share-gpu."
-            )
-        else:
-            yield Notice("note", "surplus", "", message + "rail.")
+def _note_surplus(surplus: int, ranks: int, by_gpu: bool) -> list[Notice]:
+    message = f"{surplus} of {ranks} ranks sit out: one is active for each {'GPU' if by_gpu else 'rail'}."
+    action = "To try several on one GPU, pass --share-gpu." if by_gpu else ""
+    return [Notice("note", "surplus", "", message, action)] if surplus else []
 
 
 def _make_seats(
     stations: Sequence[Station], topology: Topology, transport: str, uses_rails: bool
-) -> tuple[Seat, ...]:
+) -> Iterator[Seat]:
     users = Counter(station.gpu.uuid for station in stations if station.gpu)
     channels = max((channels_for(s.outlet.nics, _line_rate(s.outlet)) for s in stations), default=0)
+    unbound = (None, None) if transport == "mpi" else (LOOPBACK, "127.0.0.1")
     turns: Counter[str] = Counter()
-    cpus: dict[str, tuple[int, ...]] = {}
-    seats = []
     for outlet, gpu, inventory in stations:
         label = outlet.endpoint.label
         # Each rank has its own view of an interface, and with it its own address.
         own = {nic.name: nic for nic in inventory.nics}
         nics = [own.get(nic.name, nic) for nic in outlet.nics[: 1 if transport == "tcp" else None]]
-        interface, address = (nics[0].interface, nics[0].address) if uses_rails else (None, None)
-        if not uses_rails and transport != "mpi":
-            interface, address = LOOPBACK, "127.0.0.1"
-        places = [gpu.pci] if gpu else [nic.pci for nic in nics if nic.pci and uses_rails]
-        cpulist = places[0].cpulist if places else ""
-        if cpulist not in cpus:
-            cpus[cpulist] = expand_cpus(cpulist)
-        seats.append(
-            Seat(
-                rank=inventory.rank,
-                host=outlet.endpoint.node,
-                endpoint=topology.index[label],
-                label=label,
-                turn=turns[label],
-                gpu_bus_id=gpu.pci.bus_id if gpu else None,
-                gpu_uuid=gpu.uuid if gpu else None,
-                shares_gpu=bool(gpu and users[gpu.uuid] > 1),
-                nics=tuple(nic.name for nic in nics),
-                nic_kind="none" if not nics else "ethernet" if transport == "tcp" else nics[0].kind,
-                interface=interface,
-                address=address,
-                cpus=cpus[cpulist],
-                gbytes_per_s=_line_rate(outlet),
-                channels=channels,
-            )
+        interface, address = (nics[0].interface, nics[0].address) if uses_rails else unbound
+        near = gpu.pci if gpu else nics[0].pci if uses_rails else None
+        yield Seat(
+            rank=inventory.rank,
+            host=outlet.endpoint.node,
+            endpoint=topology.index[label],
+            label=label,
+            turn=turns[label],
+            gpu_bus_id=gpu.pci.bus_id if gpu else None,
+            gpu_uuid=gpu.uuid if gpu else None,
+            shares_gpu=bool(gpu and users[gpu.uuid] > 1),
+            nics=tuple(nic.name for nic in nics),
+            nic_kind="none" if not nics else "ethernet" if transport == "tcp" else nics[0].kind,
+            interface=interface,
+            address=address,
+            cpus=expand_cpus(near.cpulist) if near else (),
+            gbytes_per_s=_line_rate(outlet),
+            channels=channels,
         )
         turns[label] += 1
-    return tuple(seats)
 
 
 def _line_rate(outlet: Outlet) -> float | None:

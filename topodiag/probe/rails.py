@@ -10,6 +10,7 @@ from topodiag.probe.hosts import Host, commonest, name_hosts
 from topodiag.probe.nics import Nic
 from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.model import Endpoint, Topology
+from topodiag.topology.supplement import with_rails
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,14 @@ class Outlet:
     """The lanes that the topology gives each of its cables."""
 
 
-def find_outlets(hosts: Sequence[Host], topology: Topology, sockets: bool) -> dict[str, list[Outlet]]:
+def rails_are_used(hosts: Sequence[Host], transport: str) -> bool:
+    """Tell whether traffic will be bound to NICs: on one host and under `mpi` it is not."""
+    return transport != "mpi" and len(hosts) > 1
+
+
+def find_outlets(hosts: Sequence[Host], topology: Topology, transport: str) -> dict[str, list[Outlet]]:
     """Return each host's endpoints in the topology, with their NICs."""
+    sockets = transport == "tcp"
     endpoints, cables = defaultdict(list), defaultdict(list)
     for endpoint in topology.endpoints:
         endpoints[endpoint.node].append(endpoint)
@@ -35,13 +42,14 @@ def find_outlets(hosts: Sequence[Host], topology: Topology, sockets: bool) -> di
         cables[cable.a].append(cable)
         cables[cable.b].append(cable)
     counted = any(_is_counted(endpoint) for host in hosts for endpoint in endpoints[host.name])
-    discovered = discover_rails(hosts, sockets) if counted else {}
+    discovered = discover_rails(hosts, sockets, counted=True) if counted else {}
     outlets = defaultdict(list)
     for host in hosts:
         own = endpoints[host.name]
         for position, endpoint in enumerate(own):
             if _is_counted(endpoint):
-                outlet = _from_rail(endpoint, _nth(discovered[host.name], position, len(own)))
+                rail = _nth(discovered[host.name], position, len(own))
+                outlet = (_from_rail if rails_are_used(hosts, transport) else _unused)(endpoint, rail)
             else:
                 outlet = _by_name(host, endpoint, sockets)
             rates = [cable.gbytes_per_s for cable in cables[endpoint.label]]
@@ -73,6 +81,11 @@ def _from_rail(endpoint: Endpoint, rail: Rail) -> Outlet:
     return Outlet(endpoint, tuple(nic for nic in rail if nic.state != ABSENT), absent)
 
 
+def _unused(endpoint: Endpoint, rail: Rail) -> Outlet:
+    """Return an endpoint that needs no NIC, with the RDMA ports whose state is still worth checking."""
+    return Outlet(endpoint, tuple(nic for nic in rail if nic.kind != "ethernet" and nic.state != ABSENT))
+
+
 def _by_name(host: Host, endpoint: Endpoint, sockets: bool) -> Outlet:
     found = {name: _find_nic(host, name, endpoint.guid) for name in endpoint.nics or (endpoint.rail,)}
     nics = tuple(nic if sockets else _prefer_rdma(host, nic) for nic in found.values() if nic)
@@ -99,9 +112,8 @@ def _prefer_rdma(host: Host, nic: Nic) -> Nic:
 
 def assume_outlets(hosts: Sequence[Host], transport: str, every_rank: bool) -> dict[str, list[Outlet]]:
     """Return endpoints named after each host's rails, or numbered where no rail can be chosen."""
-    discovered = discover_rails(hosts, transport == "tcp")
-    bare = [name for name, rails in discovered.items() if not rails]
-    if bare and transport != "mpi" and len(hosts) > 1:
+    discovered, used = discover_rails(hosts, transport == "tcp"), rails_are_used(hosts, transport)
+    if used and (bare := [name for name, rails in discovered.items() if not rails]):
         raise InputError(
             f"found no network interface to measure on {name_hosts(bare)}",
             "bring one up and give it an address, or name the rails with --topology",
@@ -109,19 +121,28 @@ def assume_outlets(hosts: Sequence[Host], transport: str, every_rank: bool) -> d
     usual = _usual_rates([nic for rails in discovered.values() for rail in rails for nic in rail])
     outlets = {}
     for host in hosts:
-        rails = discovered[host.name]
-        count = len(host.ranks) if every_rank else len(host.gpus)
+        rails, count = discovered[host.name], len(host.ranks if every_rank else host.gpus)
         one_each = not every_rank and len(rails) == count and all(r[0].kind != "ethernet" for r in rails)
-        if transport != "mpi" and (len(hosts) > 1 or one_each):
-            named = [_from_rail(_name_endpoint(host, rail), rail) for rail in rails]
-            outlets[host.name] = [replace(o, gbytes_per_s=_rate(o, usual, transport)) for o in named]
+        if used or one_each:
+            own = [_from_rail(_name_endpoint(host, rail), rail) for rail in rails]
         else:
-            # The ports carry nothing of ours that we could choose, but their state is still worth checking.
-            ports = [tuple(n for n in rail if n.kind != "ethernet" and n.state != ABSENT) for rail in rails]
-            outlets[host.name] = [
-                Outlet(Endpoint(host.name, str(i)), ports[i] if i < len(ports) else ()) for i in range(count)
-            ]
+            padded = [*rails, *[()] * count]
+            own = [_unused(Endpoint(host.name, str(i)), padded[i]) for i in range(count)]
+        outlets[host.name] = [replace(outlet, gbytes_per_s=_rate(outlet, usual, transport)) for outlet in own]
     return outlets
+
+
+def add_rails(hosts: Sequence[Host], topology: Topology, outlets: Mapping[str, Sequence[Outlet]]) -> Topology:
+    """Give a topology whose file names no NICs the rails that the hosts have."""
+    shapes = [tuple((o.endpoint.rail, o.endpoint.nics) for o in outlets[host.name]) for host in hosts]
+    named = len(set(shapes)) == 1 and not any(nics for _, nics in shapes[0])
+    count = commonest(map(len, shapes))
+    try:
+        return with_rails(
+            topology, [rail for rail, _ in shapes[0]] if named else list(map(str, range(count)))
+        )
+    except InputError as error:
+        raise InputError(error.problem, "name the rails with `topodiag topology import --rails`") from error
 
 
 def _name_endpoint(host: Host, rail: Rail) -> Endpoint:
@@ -147,5 +168,6 @@ def _rate(outlet: Outlet, usual: Mapping[str | None, float], transport: str) -> 
 def assume_topology(outlets: Sequence[Outlet]) -> Topology:
     """Return a topology of these endpoints, whose wiring is unknown."""
     topology = assume_wiring("cluster", [outlet.endpoint for outlet in outlets])
-    rates = {outlet.endpoint.label: outlet.gbytes_per_s for outlet in outlets}
+    # What a numbered endpoint sends need not pass through its ports.
+    rates = {o.endpoint.label: None if _is_counted(o.endpoint) else o.gbytes_per_s for o in outlets}
     return replace(topology, cables=tuple(replace(c, gbytes_per_s=rates[c.a]) for c in topology.cables))

@@ -8,7 +8,7 @@ from topodiag.errors import InputError
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import Host
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.nearness import assign_gpus, rail_distance
+from topodiag.probe.nearness import assign_gpus, nearer_port, rail_distance
 from topodiag.probe.pci import normal_bus_id
 from topodiag.probe.rails import Outlet
 
@@ -28,10 +28,13 @@ def posts_for_ranks(host: Host, outlets: Sequence[Outlet], take_turns: bool) -> 
 def posts_for_gpus(host: Host, outlets: Sequence[Outlet]) -> list[Post]:
     """Return a post for each GPU: every rail's first GPU, then every rail's second."""
     fixed = {i: _named_gpus(host, outlet) for i, outlet in enumerate(outlets) if outlet.endpoint.gpus}
-    if not fixed and len(outlets) == len(host.gpus) and not any(o.absent for o in outlets):
-        # Numbered endpoints that have no NIC are the GPUs themselves.
-        fixed = {i: [i] for i in range(len(outlets))} if not all(o.nics for o in outlets) else {}
+    if not fixed and len(outlets) == len(host.gpus) and any(not o.nics and not o.absent for o in outlets):
+        fixed = {i: [i] for i in range(len(outlets))}  # numbered endpoints without NICs are the GPUs
     assigned = assign_gpus(host.gpus, [outlet.nics for outlet in outlets], fixed)
+    for i in set(range(len(outlets))) - fixed.keys():
+        # A GPU whose own NIC the topology leaves out would only make another's look slow.
+        rail, nics = outlets[i].nics, host.nics.values()
+        assigned[i][1:] = [gpu for gpu in assigned[i][1:] if not nearer_port(host.gpus[gpu], rail, nics)]
     return [
         Post(outlet, host.gpus[gpus[turn]])
         for turn in range(max(map(len, assigned), default=0))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from topodiag.hostrange import natural_key
@@ -53,6 +54,7 @@ def driver_of(device: Path) -> str | None:
         return None
 
 
+@cache
 def expand_cpus(cpulist: str) -> tuple[int, ...]:
     """Return the CPUs in a list such as `0-3,8`."""
     spans = (span.partition("-") for span in cpulist.split(","))
