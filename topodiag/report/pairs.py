@@ -31,10 +31,7 @@ def pairs_section(view: View) -> Section:
     if len(rows) <= 2 * FEW_PAIRS and len(chosen := _first_of_each_round(view, rows, pair)) <= FEW_PAIRS:
         caption = "Each pair, in GB/s"
     else:
-        # A retest is the better witness: it ran alone, over a new connection.
-        rows = rows[
-            np.lexsort((view.flow_share[rows], ~flows.retest[rows] & flows.weak[rows], ~flows.weak[rows]))
-        ]
+        rows = rows[np.lexsort((view.flow_share[rows], ~flows.weak[rows]))]
         rows = rows[np.sort(np.unique(pair[rows], return_index=True)[1])]
         weak = int(flows.weak[rows].sum())
         chosen = rows[: min(weak, view.max_rows, MAX_WEAK) or WORST_HEALTHY].tolist()
@@ -60,7 +57,9 @@ def _cells(view: View, routes: Routes, row: int, pair: Ints) -> list[str]:
     both = np.flatnonzero((pair == pair[row]) & (flows.round == flows.round[row]))
     back = both[flows.src[both] != src]
     worse = both[np.argmin(view.flow_share[both])]
-    ending = ENDINGS.get(Status(flows.status[both].max()), "weak" if flows.weak[both].any() else "ok")
+    low = view.flow_share[worse] < view.result.topology.marks.peer_fail
+    judged = "weak" if flows.weak[both].any() else "ok, though low" if low else "ok"
+    ending = ENDINGS.get(Status(flows.status[both].max()), judged)
     return [
         str(flows.round[row]),
         labels[src],

@@ -61,7 +61,7 @@ def _section(view: View, name: SectionName) -> Section | None:
     result = view.result
     measured = bool(view.shown_flows.any())
     pictures = {
-        "findings": (f"Findings ({len(view.findings)})" if view.findings else "Findings", True),
+        "findings": (f"Findings ({len(view.findings)})", bool(result.findings)),
         "fabric": ("Fabric", bool(view.shown.any())),
         "heatmap": ("Nodes and rails", bool(view.shown.any())),
         "matrix": ("Pair matrix", measured),

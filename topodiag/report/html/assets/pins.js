@@ -1,6 +1,6 @@
 // Rings and flags that stay the same size however large the fabric is, so a fault is always in sight.
 const MAX_FULL_FLAGS = 4; // with more findings than this, most flags hold only the number
-const MAX_RINGED_FINDINGS = 30;
+const MAX_RINGED_FINDINGS = 30; // with more, pins would hide the colours
 const MAX_RINGS = 32;
 const MIN_RING = 16;
 const FLAG_HEIGHT = 20;
@@ -78,10 +78,11 @@ function drawPins(plot, layer, pins) {
 
 // Pin the findings on a picture, and keep it in step with the reader's choice. `boxesOf` takes a place.
 function pinFindings(plot, boxesOf) {
-  const pins = findings.slice(0, MAX_RINGED_FINDINGS).map((finding, i) => ({
+  const pinned = findings.length <= MAX_RINGED_FINDINGS ? findings : findings.slice(0, MAX_FULL_FLAGS);
+  const pins = pinned.map((finding, i) => ({
     boxes: boxesOf(placeOfFinding(i)),
     classes: finding.severity,
-    label: findings.length <= MAX_FULL_FLAGS || i === 0 ? `${i + 1} · ${finding.label}` : `${i + 1}`,
+    label: pinned.length <= MAX_FULL_FLAGS || i === 0 ? `${i + 1} · ${finding.label}` : `${i + 1}`,
     choose: () => chooseFinding(i),
   }));
   drawPins(plot, svg(plot.root, "g", { class: "pins" }), pins);
