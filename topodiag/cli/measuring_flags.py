@@ -19,7 +19,12 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     add_out(parser, "the run folder (default: a new one under topodiag-runs/)")
     flag = parser.add_argument
-    flag("--transport", choices=TRANSPORTS, default="auto", help="auto: nccl with GPUs, and mpi without")
+    flag(
+        "--transport",
+        choices=TRANSPORTS,
+        default="auto",
+        help="auto: nccl with GPUs, else mpi (tcp under torchrun)",
+    )
     flag(
         "--nccl-env",
         choices=(PINNED, SITE),
@@ -32,7 +37,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
         "--timeout",
         type=parsed_by(parse_timeout),
         metavar="SECONDS",
-        help=f"the deadline for each phase of a round (default: {DEFAULT_TIMEOUT_S:g}, or more for long work)",
+        help=f"the deadline for each phase of a round (default: {DEFAULT_TIMEOUT_S:g}, more for long work)",
     )
 
 
@@ -69,7 +74,7 @@ def add_load(parser: argparse.ArgumentParser) -> None:
         "--plant-wrong-byte",
         type=whole_number(0),
         metavar="RANK",
-        help="have this rank send one wrong byte, to see the check catch it",
+        help="spoil one byte that this rank sends (in a collective: receives), to see the check catch it",
     )
 
 

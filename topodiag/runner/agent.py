@@ -1,8 +1,8 @@
 """What every rank does when rank 0 says so."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from topodiag.control.deadline import Deadline
@@ -10,11 +10,15 @@ from topodiag.errors import InputError
 from topodiag.journal.notice import Notice
 from topodiag.probe import counters
 from topodiag.probe.inventory import Inventory, take_inventory
-from topodiag.probe.nccl_log import parse_nccl_log
-from topodiag.probe.path_proof import prove_path
+from topodiag.probe.nccl_log import NcclLog, parse_nccl_log
+from topodiag.probe.path_proof import fell_back, lacks_gpudirect, no_gpudirect, prove_path, used_sockets
 from topodiag.probe.seat import Seat
 from topodiag.runner.orders import Failure, Order
+from topodiag.schedule.cases import COLLECTIVE
+from topodiag.schedule.rounds import SITE
 from topodiag.transport.choose import make_transport
+from topodiag.transport.collective.work import Collectives, Outcome, Work
+from topodiag.transport.nccl import NcclTransport
 from topodiag.transport.protocol import Load, Part, Readiness, TransferError, TransferTimeout, Transport
 from topodiag.transport.tcp import loopback_gbytes_per_s
 from topodiag.transport.worker import WorkerStopped
@@ -30,6 +34,8 @@ class Parting:
     warning: str | None = None
     """NCCL's last warning."""
     log: str | None = None
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Those that NCCL says it read, under a variant."""
 
 
 class Agent:
@@ -107,6 +113,11 @@ class Agent:
         self._traffic = counters.read_traffic(self._seat)
         return self.transport.offer(part, deadline)
 
+    def hold(self, deadline: Deadline, nccl_id: bytes) -> bytes:
+        """Take the group's NCCL id, and return the one that is then held."""
+        assert isinstance(self.transport, NcclTransport)
+        return self.transport.hold(nccl_id, deadline)
+
     def connect(self, deadline: Deadline, offers: Sequence[Any]) -> None:
         """Connect to the group."""
         self.transport.connect(offers, deadline)
@@ -128,6 +139,16 @@ class Agent:
         """Describe the wrong bytes received. The order also ends the padding."""
         return self.transport.verify(deadline) if self._load.check else None
 
+    def stage_work(self, deadline: Deadline, work: Work) -> None:
+        """Get a collective ready."""
+        assert isinstance(self.transport, Collectives)
+        self.transport.stage_work(work, deadline)
+
+    def run_work(self, deadline: Deadline) -> Outcome:
+        """Time and check the staged collective."""
+        assert isinstance(self.transport, Collectives)
+        return self.transport.run_work(deadline)
+
     def disconnect(self, deadline: Deadline, broken: bool, send_log: bool) -> Parting:
         """End a round, and say which path it took."""
         try:
@@ -138,6 +159,12 @@ class Agent:
         warning = log.warnings[-1] if log and log.warnings else None
         if not self._chooses_rail or (log is None and part.same_host):
             return Parting(broken)
+        if log and part.op == COLLECTIVE:
+            if part.profile != SITE:
+                return Parting(
+                    broken, warning=warning, variables={"NCCL_NET": log.network or "", **log.variables}
+                )
+            return Parting(broken, None, tuple(self._detours(log)), warning, text if send_log else None)
         after = counters.read_traffic(self._seat)
         moved = self._moved_bytes * part.sends, self._moved_bytes * part.receives
         path, notices = prove_path(self._seat, part.profile, log, self._traffic, after, *moved)
@@ -150,3 +177,12 @@ class Agent:
             name: now - before[name] for name, now in self._errors.items() if now > before.get(name, now)
         }
         return risen, counters.read_gpu_celsius(self._seat)
+
+    def _detours(self, log: NcclLog) -> Iterator[Notice]:
+        """Check a collective's path. It may use any NIC and relay, as training would, but not lose RDMA."""
+        seat = self._seat
+        if seat.nic_kind in ("rdma", "efa") and not seat.shares_gpu:
+            if used_sockets(log):
+                yield fell_back(seat.label, efa=seat.nic_kind == "efa")
+            elif lacks_gpudirect(log):
+                yield no_gpudirect(seat.host)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from topodiag.journal.notice import Notice
@@ -22,6 +23,18 @@ class Group:
     status: Status = Status.OK
     trouble: list[str] = field(default_factory=list)
     path: str | None = None
+
+    @cached_property
+    def ranks(self) -> Sequence[int]:
+        """Return the members' ranks: as a range if they are one, since each member is sent them all."""
+        ranks = tuple(seat.rank for seat in self.seats)
+        spaced = range(ranks[0], ranks[-1] + 1, max(1, ranks[1] - ranks[0]) if len(ranks) > 2 else 1)
+        return spaced if len(ranks) > 2 and tuple(spaced) == ranks else ranks
+
+    @cached_property
+    def same_host(self) -> bool:
+        """Tell whether all members are on one host."""
+        return all(seat.host == self.seats[0].host for seat in self.seats)
 
 
 @dataclass
@@ -66,7 +79,9 @@ class Meeting:
             self._note_failures(group, "prepare", failures)
         self._begun = self.live
         offers = self.each("offer", self.live, lambda group, position: (self._part(group, position),))
-        self.each("connect", self.live, lambda group, _: (offers[group],))
+        self._confirm_ids({group: made[0] for group, made in offers.items() if isinstance(made[0], bytes)})
+        # Only the members of a pair need each other's offers.
+        self.each("connect", self.live, lambda group, _: (offers[group][:2],))
 
     def each(
         self,
@@ -82,12 +97,12 @@ class Meeting:
             self._note_failures(group, method, replies)
         return {g: [replies[seat.rank] for seat in g.seats] for g in groups if g.status == Status.OK}
 
-    def part(self) -> None:
-        """Disconnect, by force where a group failed, and collect what the ranks saw of their paths."""
+    def part(self, retire: bool = False) -> dict[int, Parting]:
+        """Disconnect, by force after a failure or to `retire` the workers; return what each rank saw."""
         workers = self._workers
         witness = self._begun[0].seats[0].rank if self._begun and workers.first_log is None else None
         orders = {
-            seat.rank: (group.status != Status.OK, seat.rank == witness)
+            seat.rank: (retire or group.status != Status.OK, seat.rank == witness)
             for group in self._begun
             for seat in group.seats
         }
@@ -103,18 +118,26 @@ class Meeting:
                     group.trouble.append(f"NCCL on {seat.label}: {parting.warning}")
             paths = dict.fromkeys(filter(None, (partings[seat.rank].path for seat in group.seats)))
             group.path = " / ".join(paths) or None
+        return partings
+
+    def _confirm_ids(self, nccl_ids: Mapping[Group, bytes]) -> None:
+        """Have every member show its NCCL id. A wrong one would hang, and pass for a dead link."""
+        for group, held in self.each("hold", list(nccl_ids), lambda group, _: (nccl_ids[group],)).items():
+            for seat, nccl_id in zip(group.seats, held, strict=True):
+                if nccl_id != nccl_ids[group]:
+                    raise RuntimeError(
+                        f"rank {seat.rank} holds another NCCL id than rank {group.ranks[0]} made"
+                    )
 
     def _part(self, group: Group, position: int) -> Part:
-        ranks = tuple(seat.rank for seat in group.seats)
-        same_host = all(seat.host == group.seats[0].host for seat in group.seats)
-        return Part(self._op, ranks, position, group.profile, self._workers.serial, same_host)
+        return Part(self._op, group.ranks, position, group.profile, self._workers.serial, group.same_host)
 
     def _note_failures(self, group: Group, phase: str, replies: Mapping[int, Any]) -> None:
         for seat in group.seats:
             if not isinstance(failure := replies.get(seat.rank), Failure):
                 continue
             group.trouble.append(f"{seat.label}, in phase `{phase}`: {failure.reason}")
-            if phase in ("offer", "connect"):
+            if phase in ("offer", "hold", "connect"):
                 group.status = Status.NO_CONNECTION
             elif group.status != Status.FAILED:  # an error says more than the partner's wait for it
                 group.status = Status.TIMED_OUT if failure.timed_out else Status.FAILED

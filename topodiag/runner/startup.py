@@ -44,6 +44,8 @@ class LaunchOptions:
     timeout_s: float | None = None
     probe_rails: bool = True
     """Whether to find out which rails are joined, if the topology does not say."""
+    local_profile: str = LOCAL
+    """The one to start with, in a job on a single host."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,13 @@ def start(
     """Seat the ranks, check the hosts and start the transport. `settings` go into the launch record."""
     replies = crew.call("inventory", dict.fromkeys(range(crew.size), ()), crew.startup_s)
     inventories = [replies[rank] for rank in range(crew.size)]
-    placement = crew.while_busy(lambda: place(inventories, topology, options.transport, options.share_gpu))
+    placement = crew.while_busy(lambda: _place(inventories, topology, options))
     seats, transport, topology = placement.seats, placement.transport, placement.topology
-    if transport == "mpi" and under_torchrun():
-        raise InputError("the `mpi` transport cannot run under torchrun", "give --transport tcp or nccl")
     notices = [*placement.notices, *crew.while_busy(lambda: check_launch(inventories, placement))]
     crew.keep({seat.rank for seat in seats}, f"rank 0 on {inventories[0].host}")
     crew.call("sit", {seat.rank: (seat, transport) for seat in seats}, crew.startup_s)
     several_hosts = len({seat.host for seat in seats}) > 1
-    workers = _start_workers(crew, seats, options.profile if several_hosts else LOCAL)
+    workers = _start_workers(crew, seats, options.profile if several_hosts else options.local_profile)
     readiness = next(iter(workers.ready.values()), Readiness(0))
     if readiness.overridden:
         message = f"overridden, to hold each pair to its own NICs: {', '.join(readiness.overridden)}"
@@ -108,6 +108,15 @@ def start(
         nccl_settings=dict(readiness.settings),
     )
     return Started(options, workers, inventories, placement, topology, launch, tuple(notices))
+
+
+def _place(inventories: Sequence[Inventory], topology: Topology | None, options: LaunchOptions) -> Placement:
+    placement = place(inventories, topology, options.transport, options.share_gpu)
+    if placement.transport != "mpi" or not under_torchrun():
+        return placement
+    if options.transport == "mpi":
+        raise InputError("the `mpi` transport cannot run under torchrun", "give --transport tcp or nccl")
+    return place(inventories, topology, "tcp", options.share_gpu)
 
 
 def _start_workers(crew: Crew, seats: Sequence[Seat], profile: str) -> Workers:

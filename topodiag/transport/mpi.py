@@ -12,7 +12,10 @@ from mpi4py import MPI
 from topodiag.arrays import Bytes
 from topodiag.control.deadline import Deadline
 from topodiag.control.mpi import DATA_TAGS
+from topodiag.schedule.cases import COLLECTIVE
+from topodiag.transport.collective.work import Outcome, Work
 from topodiag.transport.host_buffers import RING_LIMIT_BYTES, HostBuffers
+from topodiag.transport.mpi_collectives import MpiCollectives
 from topodiag.transport.protocol import Load, Part, Readiness, TransferError, TransferTimeout
 
 _SOCKET_GBYTES_PER_S = 1.5
@@ -58,7 +61,7 @@ def _pieces(ring: Bytes, size_bytes: int, piece_bytes: int, messages: int) -> It
 
 
 class MpiTransport:
-    """Point-to-point messages under a tag that is new for each round."""
+    """Pairs send under a tag that is new for each round, and groups have a new communicator."""
 
     _part: Part
     _load: Load
@@ -67,6 +70,7 @@ class MpiTransport:
     def __init__(self) -> None:
         self._abandoned: list[object] = []
         """Requests that timed out, with their buffers: MPI may still write to them."""
+        self._group: MpiCollectives | None = None
 
     def prepare(self, profile: str, deadline: Deadline) -> Readiness:
         """Return at once: MPI is running already."""
@@ -78,7 +82,10 @@ class MpiTransport:
 
     def connect(self, offers: Sequence[Any], deadline: Deadline) -> None:
         """Swap a byte, which makes MPI connect."""
-        if len(self._part.members) == 2:
+        if self._part.op == COLLECTIVE:
+            self._group = MpiCollectives(self._part, self._tag)
+            self._group.greet(deadline)
+        elif len(self._part.members) == 2:
             self._agree(True, deadline)
 
     def stage(self, load: Load, deadline: Deadline) -> None:
@@ -104,11 +111,30 @@ class MpiTransport:
         """Describe the wrong bytes received, if there are any."""
         return self._buffers.verify()
 
+    def stage_work(self, work: Work, deadline: Deadline) -> None:
+        """Fill the inputs and poison the outputs."""
+        assert self._group
+        self._group.stage(work)
+
+    def run_work(self, deadline: Deadline) -> Outcome:
+        """Time the staged work, and check it if it asks."""
+        assert self._group
+        return self._group.run(deadline)
+
     def disconnect(self, broken: bool, deadline: Deadline) -> None:
-        """Do nothing: MPI keeps its connections, and the next round has another tag."""
+        """Free a group's communicator. MPI keeps its connections, and the next round has another tag."""
+        group, self._group = self._group, None
+        if group and broken:
+            self._abandoned.append(group)
+        elif group:
+            group.close()
 
     def close(self) -> None:
         """Do nothing: control finalises MPI."""
+
+    @property
+    def _tag(self) -> int:
+        return DATA_TAGS[self._part.serial % len(DATA_TAGS)]
 
     def _agree(self, willing: bool, deadline: Deadline) -> bool:
         answer = np.zeros(1, np.uint8)
@@ -117,7 +143,7 @@ class MpiTransport:
 
     def _move(self, outgoing: Bytes, incoming: Bytes, load: Load, messages: int, deadline: Deadline) -> float:
         """Return when the last message arrived."""
-        world, peer, tag = MPI.COMM_WORLD, self._part.peer, DATA_TAGS[self._part.serial % len(DATA_TAGS)]
+        world, peer, tag = MPI.COMM_WORLD, self._part.peer, self._tag
         receives = _Direction(lambda piece: world.Irecv(piece, peer, tag), incoming, load, messages)
         sends = _Direction(lambda piece: world.Isend(piece, peer, tag), outgoing, load, messages)
         # Spinning ranks starve each other on a shared core, and a slow link needs no spinning.

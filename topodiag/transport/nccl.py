@@ -7,6 +7,8 @@ from typing import Any
 from topodiag.control.deadline import Deadline
 from topodiag.probe.profiles import nccl_settings, worker_profile
 from topodiag.probe.seat import Seat
+from topodiag.schedule.variants import split_profile
+from topodiag.transport.collective.work import Outcome, Work
 from topodiag.transport.protocol import Load, Part, Readiness, TransferError
 from topodiag.transport.worker import Worker
 
@@ -29,7 +31,8 @@ class NcclTransport:
         """Start the profile's worker afresh, and have it open the GPU."""
         self._profile = profile
         self._retire(profile)
-        chosen = worker_profile(self._seat, profile, os.environ)
+        base, variables = split_profile(profile)
+        chosen = worker_profile(self._seat, base, {**os.environ, **variables})
         self._workers[profile] = Worker(_ENGINE, {**chosen.environment, **_LOGGING}, chosen.cpus)
         try:
             ring_limit_bytes, versions = self._call("describe", deadline)
@@ -49,9 +52,13 @@ class NcclTransport:
         self._profile = part.profile
         return self._call("offer", deadline, part)
 
+    def hold(self, nccl_id: bytes, deadline: Deadline) -> bytes:
+        """Hand the group's id to the worker; return the id that the worker then holds."""
+        return bytes(self._call("hold", deadline, nccl_id))
+
     def connect(self, offers: Sequence[Any], deadline: Deadline) -> None:
-        """Make the communicator."""
-        self._call("connect", deadline, offers[0])
+        """Make the communicator, with the id that is held."""
+        self._call("connect", deadline)
 
     def stage(self, load: Load, deadline: Deadline) -> None:
         """Fill the send buffer and poison the receive buffer."""
@@ -70,6 +77,15 @@ class NcclTransport:
         """Describe the wrong bytes received, if there are any."""
         damage: str | None = self._call("verify", deadline)
         return damage
+
+    def stage_work(self, work: Work, deadline: Deadline) -> None:
+        """Fill the inputs and poison the outputs."""
+        self._call("stage_work", deadline, work)
+
+    def run_work(self, deadline: Deadline) -> Outcome:
+        """Time the staged work, and check it if it asks."""
+        outcome: Outcome = self._call("run_work", deadline)
+        return outcome
 
     def disconnect(self, broken: bool, deadline: Deadline) -> str | None:
         """Destroy the communicator, or if `broken` the whole worker; return NCCL's log."""

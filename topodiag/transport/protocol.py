@@ -24,7 +24,7 @@ class Part:
     """One rank's part in a round."""
 
     op: str
-    members: tuple[int, ...]
+    members: Sequence[int]
     """The group's ranks."""
     position: int
     profile: str

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
+from topodiag.schedule.cases import COLLECTIVE
+from topodiag.transport.collective.work import Outcome, Work
+from topodiag.transport.gpu.collectives import NcclCollectives
 from topodiag.transport.gpu.cuda import nccl, nccl_versions
 from topodiag.transport.gpu.device import Device
 from topodiag.transport.gpu.sendrecv import SendRecv
@@ -15,6 +17,8 @@ class Engine:
     _part: Part
     _comm: Any
     _pair: SendRecv
+    _collectives: NcclCollectives
+    _nccl_id: bytes
 
     def __init__(self) -> None:
         self._device = Device()
@@ -26,13 +30,20 @@ class Engine:
     def offer(self, part: Part) -> bytes | None:
         """Return a new NCCL id, on the group's first rank."""
         self._part = part
-        return bytes(nccl.get_unique_id()) if part.position == 0 else None
+        return self.hold(bytes(nccl.get_unique_id())) if part.position == 0 else None
 
-    def connect(self, nccl_id: bytes) -> None:
+    def hold(self, nccl_id: bytes) -> bytes:
+        """Take the group's id, and return what will be given to NCCL."""
+        self._nccl_id = nccl_id
+        return self._nccl_id
+
+    def connect(self) -> None:
         """Make the group's communicator."""
         part = self._part
-        self._comm = nccl.NcclCommunicator(len(part.members), nccl_id, part.position)
-        if part.op in (EXCHANGE, ONE_WAY):
+        self._comm = nccl.NcclCommunicator(len(part.members), self._nccl_id, part.position)
+        if part.op == COLLECTIVE:
+            self._collectives = NcclCollectives(self._device, self._comm, part)
+        else:
             self._pair = SendRecv(self._device, self._comm, part)
 
     def stage(self, load: Load) -> None:
@@ -51,8 +62,17 @@ class Engine:
         """Describe the wrong bytes received, if there are any."""
         return self._pair.verify()
 
+    def stage_work(self, work: Work) -> None:
+        """Get a collective ready."""
+        self._collectives.stage(work)
+
+    def run_work(self) -> Outcome:
+        """Time and check the staged collective."""
+        return self._collectives.run()
+
     def disconnect(self) -> None:
         """Destroy the communicator."""
         self._device.stream.synchronize()
-        vars(self).pop("_pair", None)  # NCCL waits for the communicator's graphs to go first
+        for user in ("_pair", "_collectives"):  # NCCL waits for the communicator's graphs to go first
+            vars(self).pop(user, None)
         self._comm.destroy()

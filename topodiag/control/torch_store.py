@@ -1,0 +1,161 @@
+"""Control over the key-value store that torchrun provides. It needs no MPI library."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from queue import Empty, SimpleQueue
+from typing import Any, NoReturn
+
+from topodiag.control.deadline import Deadline
+from topodiag.control.launcher import launcher_rank, launcher_size
+from topodiag.control.watchdog import exit_after
+from topodiag.errors import Exit, InputError
+
+_FOR_EVER = timedelta(days=20)
+"""As long as the store can wait: it counts milliseconds in a C int. Deadlines are the runner's business."""
+_LOOK_FOR_ABORT_S = 0.5
+_ABORT, _TICKETS, _LEFT = "abort", "tickets", "left"
+_END = b"end"
+
+
+class TorchStoreControl:
+    """Numbered keys as mailboxes. Every call of the store may block, so two threads make them all."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.rank, self.size = launcher_rank(), launcher_size()
+        message = f"torchrun's store did not answer within {timeout_s:g} s, so nothing was measured"
+        with exit_after(timeout_s, Exit.INCOMPLETE, "" if self.rank else message):
+            torch = _load()
+            self._writing, self._reading = _connect(torch, self.rank), _connect(torch, None)
+        self.description = f"torchrun {torch.__version__}"
+        self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._arrivals: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+        self._n_queued = self._n_done = self._n_received = 0
+        self._n_sent = [0] * (self.size if self.rank == 0 else 0)
+        self._closing = threading.Event()
+        loops = (self._write, self._read_orders if self.rank else self._read_replies)
+        self._threads = [threading.Thread(target=self._guard, args=(loop,), daemon=True) for loop in loops]
+        for thread in self._threads:
+            thread.start()
+
+    def send(self, rank: int, message: Any) -> None:
+        """Start sending a message."""
+        store, data = self._writing, pickle.dumps((self.rank, message))
+        if rank == 0:
+            self._queue(lambda: store.set(f"0/{store.add(_TICKETS, 1)}", data))
+        else:
+            self._n_sent[rank] += 1
+            key = f"{rank}/{self._n_sent[rank]}"
+            self._queue(lambda: store.set(key, data))
+
+    def flushed(self) -> bool:
+        """Tell whether all messages have left."""
+        return self._n_done == self._n_queued
+
+    def poll(self) -> tuple[int, Any] | None:
+        """Return the next message that has arrived, after its sender's rank."""
+        try:
+            return self._arrivals.get_nowait()
+        except Empty:
+            return None
+
+    def close(self, status: int, timeout_s: float) -> None:
+        """Leave, rank 0 last because the store may go with it; if that takes too long, exit with `status`."""
+        store = self._writing
+        self._closing.set()
+        with exit_after(timeout_s, status):
+            if self.rank:
+                self._queue(lambda: store.set(f"{self.rank}/{self._n_received + 1}", _END))
+                self._threads[1].join()
+                self._queue(lambda: store.add(_LEFT, 1))
+            else:
+                self._queue(
+                    lambda: Deadline(timeout_s).wait_for(lambda: store.add(_LEFT, 0) == self.size - 1)
+                )
+            self._tasks.put(None)
+            for thread in self._threads:
+                thread.join()
+
+    def abort(self, status: int) -> NoReturn:
+        """End every rank now. torchrun would end only this host's, and by a signal that they outlive."""
+        self._closing.set()
+        self._queue(lambda: self._writing.set(_ABORT, str(int(status))))
+        time.sleep(2 * _LOOK_FOR_ABORT_S)  # the store may go with this process
+        os._exit(status)
+
+    def _queue(self, task: Callable[[], object]) -> None:
+        self._n_queued += 1
+        self._tasks.put(task)
+
+    def _write(self) -> None:
+        while True:
+            try:
+                task = self._tasks.get(timeout=_LOOK_FOR_ABORT_S)
+            except Empty:
+                if self._writing.check([_ABORT]):
+                    os._exit(int(self._writing.get(_ABORT)))
+                continue
+            if task is None:
+                return
+            task()
+            self._n_done += 1
+
+    def _read_orders(self) -> None:
+        while (data := self._take(f"{self.rank}/{self._n_received + 1}")) != _END:
+            self._n_received += 1
+            self._arrivals.put(pickle.loads(data))
+
+    def _read_replies(self) -> None:
+        """Collect by ticket. A rank that stops between taking one and using it must not hold up the rest."""
+        unused: list[int] = []
+        issued, pause_s = 0, 0.0
+        while not self._closing.wait(pause_s):
+            before, issued = issued, self._reading.add(_TICKETS, 0)
+            unused += range(before + 1, issued + 1)
+            used = [ticket for ticket in unused if self._reading.check([f"0/{ticket}"])]
+            for ticket in used:
+                self._arrivals.put(pickle.loads(self._take(f"0/{ticket}")))
+            unused = sorted(set(unused).difference(used))
+            pause_s = 0.0 if used else min(0.005, pause_s + 0.0005)
+
+    def _take(self, key: str) -> bytes:
+        data: bytes = self._reading.get(key)
+        self._reading.delete_key(key)
+        return data
+
+    def _guard(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except RuntimeError as error:  # all of PyTorch's errors are these
+            if self._closing.is_set():
+                return
+            if self.rank < 2:
+                reason = str(error).partition("\n")[0]
+                print(
+                    f"topodiag: incomplete: torchrun's store is gone ({reason})", file=sys.stderr, flush=True
+                )
+            os._exit(Exit.INCOMPLETE)
+
+
+def _load() -> Any:
+    try:
+        import torch.distributed
+    except ImportError as error:
+        problem = f"torchrun started this job, but PyTorch cannot be loaded ({error})"
+        raise InputError(problem, "install topodiag's `torch` extra") from error
+    return torch
+
+
+def _connect(torch: Any, rank: int | None) -> Any:
+    """Return a new connection to the store. Rank 0's first one serves it, unless torchrun does."""
+    environ = os.environ
+    serves = rank == 0 and environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    store = torch.distributed.TCPStore(
+        environ["MASTER_ADDR"], int(environ["MASTER_PORT"]), is_master=serves, timeout=_FOR_EVER
+    )
+    # After a restart, torchrun's own store still holds the last attempt's keys.
+    return torch.distributed.PrefixStore(f"topodiag/{environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -1,0 +1,122 @@
+"""Lay a collective's inputs and outputs out in host or GPU memory, and check every element of the result."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from topodiag.arrays import Bytes, Ints
+from topodiag.schedule.cases import ALL_GATHER, BROADCAST, REDUCE_SCATTER
+from topodiag.transport.collective.values import PERIOD, POISON, Values, encode, spell
+from topodiag.transport.collective.work import Work
+from topodiag.transport.protocol import Part
+
+_SLOT_ALIGNMENT_BYTES = 256
+_SLOT_SHIFT = 61
+"""Each slot's data begins this much further on in the period."""
+
+
+class Buffer(Protocol):
+    """Memory that can be set, filled and read without running a kernel."""
+
+    def reserve(self, length: int) -> None:
+        """Make room for `length` bytes; what it held may be lost."""
+
+    def set(self, value: int, length: int, offset: int = 0) -> None:
+        """Set bytes to one value."""
+
+    def repeat(self, tile: Bytes, length: int, offset: int = 0) -> None:
+        """Fill `length` bytes with copies of the tile."""
+
+    def read(self, into: Bytes, offset: int = 0) -> Bytes:
+        """Copy bytes to the host."""
+
+
+class Operands:
+    """A ring of slots that operations rotate through. Those of one group never share a slot."""
+
+    def __init__(
+        self, part: Part, work: Work, ring_limit_bytes: int, scatters_to_start: bool = False
+    ) -> None:
+        """In place, NCCL leaves a reduce-scatter's result at the member's own block, and MPI at the start."""
+        case, n_members = work.case, len(part.members)
+        self._part, self._work, self._values = part, work, Values(case, n_members, work.salt)
+        self.block_elements = case.block_elements(work.size_bytes, n_members)
+        self.block_bytes = self.block_elements * case.element_bytes
+        self.input_bytes, self.output_bytes = (blocks * self.block_bytes for blocks in case.blocks(n_members))
+        longer = max(self.input_bytes, self.output_bytes)
+        self._slot_bytes = -(-longer // _SLOT_ALIGNMENT_BYTES) * _SLOT_ALIGNMENT_BYTES
+        groups = min(work.iters, max(1, ring_limit_bytes // (self._slot_bytes * work.agg_iters)))
+        self._n_slots = groups * work.agg_iters
+        own = part.position * self.block_bytes * case.in_place
+        self._input_at = own if case.op == ALL_GATHER else 0
+        self._output_at = own if case.op == REDUCE_SCATTER and not scatters_to_start else 0
+
+    @cached_property
+    def offsets(self) -> list[tuple[int, int]]:
+        """Return where each slot's input and output begin."""
+        starts = range(0, self._n_slots * self._slot_bytes, self._slot_bytes)
+        return [(start + self._input_at, start + self._output_at) for start in starts]
+
+    def fill(self, source: Buffer, target: Buffer) -> None:
+        """Poison the outputs, then write the inputs. In place, the two buffers are one."""
+        case, length = self._work.case, self._n_slots * self._slot_bytes
+        source.reserve(length)
+        target.reserve(length)
+        target.set(POISON, length)
+        values = self._values.of_member(self._part.position)
+        if not self._work.check:
+            source.repeat(encode(values, case.dtype), length)
+        elif case.root in (None, self._part.position):
+            for slot, (at, _) in enumerate(self.offsets):
+                source.repeat(self._period(values, slot * _SLOT_SHIFT), self.input_bytes, at)
+
+    def check(self, target: Buffer, staging: Bytes) -> tuple[int, str]:
+        """Return how many elements of the outputs are wrong, and a description of the first found."""
+        if not self._work.check:
+            return 0, ""
+        if self._work.plant_at_rank == self._part.rank:
+            self._spoil(target, staging)
+        dtype, width = self._work.case.dtype, self._work.case.element_bytes
+        n_wrong, first = 0, ""
+        for slot, start, expected in self._expected(len(staging)):
+            found = target.read(staging[: len(expected)], self.offsets[slot][1] + start)
+            differs = found.view(f"u{width}") != expected.view(f"u{width}")
+            if not first and differs.any():
+                at = int(differs.argmax()) * width
+                wanted, got = (spell(piece[at : at + width], dtype) for piece in (expected, found))
+                operation = f" of operation {slot}" * (self._n_slots > 1)
+                first = f"index {(start + at) // width}{operation}: expected {wanted}, found {got}"
+            n_wrong += int(np.count_nonzero(differs))
+        return n_wrong, first
+
+    def _period(self, values: Ints, start: int) -> Bytes:
+        return encode(np.roll(values, -start), self._work.case.dtype)
+
+    def _sources(self) -> Iterator[Ints]:
+        """Yield the values that each block of the output is taken from."""
+        case = self._work.case
+        if case.redop:
+            yield self._values.reduced()
+        elif case.op == BROADCAST:
+            yield self._values.of_member(case.root or 0)
+        else:
+            yield from map(self._values.of_member, range(len(self._part.members)))
+
+    def _expected(self, most_bytes: int) -> Iterator[tuple[int, int, Bytes]]:
+        """Yield the right outputs in pieces, each after its slot and its offset in that slot's output."""
+        scattered = self.input_bytes > self.block_bytes
+        skipped = self._part.position * self.block_elements * scattered
+        piece_bytes = most_bytes - most_bytes % (PERIOD * self._work.case.element_bytes)
+        for block, values in enumerate(self._sources()):
+            for slot in range(self._n_slots):
+                period = self._period(values, slot * _SLOT_SHIFT + skipped)
+                piece = np.resize(period, min(piece_bytes, self.block_bytes))
+                for start in range(0, self.block_bytes, piece_bytes):
+                    yield slot, block * self.block_bytes + start, piece[: self.block_bytes - start]
+
+    def _spoil(self, target: Buffer, staging: Bytes) -> None:
+        """Flip the lowest bit of the last element: the least error, in the last place looked at."""
+        at = self.offsets[-1][1] + self.output_bytes - self._work.case.element_bytes
+        target.set(int(target.read(staging[:1], at)[0]) ^ 1, 1, at)
