@@ -17,3 +17,10 @@ class Notice:
     """An endpoint's label or a node's name; empty where it concerns the whole run."""
     message: str
     action: str = ""
+    endpoints: tuple[int, ...] = ()
+    """Where it lies, as indices into the topology, if the target does not say."""
+    cables: tuple[int, ...] = ()
+    ratio: float | None = None
+    measured: float | None = None
+    """In GB/s, like `expected`."""
+    expected: float | None = None
