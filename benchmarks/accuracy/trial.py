@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.accuracy.baselines import usual_rules
 from benchmarks.accuracy.cases import Case
-from benchmarks.accuracy.truth import SHALLOW, TARGET, TWO_ENDS, Referee, Truth
+from benchmarks.accuracy.truth import SHALLOW, TARGET, Referee, Truth
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Finding, Result
 from topodiag.importers.measurements import load_run
@@ -105,8 +105,9 @@ def score_findings(result: Result, truths: list[Truth], referee: Referee) -> Sco
     for truth in truths:
         finding = next((f for f in result.findings if _names(f, truth)), None)
         found.append(finding is not None)
-        knowable = truth.standing != TWO_ENDS and truth.fault.kind != "cluster"
-        turned.append(bool(finding and knowable and (finding.direction or "both") != truth.fault.direction))
+        turned.append(
+            bool(finding and truth.has_direction and (finding.direction or "both") != truth.fault.direction)
+        )
         used |= {finding.id} if finding else set()
     rest = [finding for finding in result.findings if finding.id not in used]
     false = [f"{f.id} ({f.severity})" for f in rest if (f.kind, f.severity) != ("path", "warn")]

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import permutations
 
 import numpy as np
 
 from benchmarks.accuracy.cases import Case
 from topodiag.simulate.faults import Fault, health_with
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Marks
 
 TARGET_DEPTH = {"tight": 0.85, "rough": 0.70}
 COLLIDING_DEPTH = 0.75
@@ -30,6 +32,11 @@ class Truth:
     names: frozenset[tuple[str, str]]
     """Each is a finding's kind and target."""
     standing: str
+
+    @property
+    def has_direction(self) -> bool:
+        """Tell whether the samples hold it: flows both enter and leave a switch, and NVLink is exchanged."""
+        return self.standing != TWO_ENDS and self.fault.kind not in ("switch", "cluster", "nvlink")
 
 
 class Referee:
@@ -64,36 +71,40 @@ class Referee:
         """Judge a fault that slows a set of host ports."""
         own = self.ports[fault.kind, fault.target]
         seen = own - self.stranded
-        faulty = {
-            i for f in self.faults for i in self.ports.get((f.kind, f.target), ()) if f.kind == fault.kind
-        }
-        names = {name for name, ends in self.ports.items() if seen <= ends and ends - self.stranded <= faulty}
-        reach = set().union(*(self.islands[island] for island in set(self.fabric.island_of[list(own)])))
-        speeds_known = self.site.described.cables[0].gbytes_per_s is not None
-        standing = self._by_depth(fault.share)
-        if not seen or (len(own) == len(self.site.launched) and fault.share > (0.7 if speeds_known else 0)):
-            names, standing = {(fault.kind, fault.target)}, NO_YARDSTICK
-        elif fault.kind in ("endpoint", "node") and self._one_partner(fault, own, reach):
-            standing = TWO_ENDS
-        elif len(names) > 1 or (fault.kind != "cluster" and self._alone_in_leaves(own)):
-            standing = SAME_PORTS
-        if self._alone_in_leaves(own):
+        alike = [f for f in self.faults if f.kind == fault.kind]
+        faulty = self.stranded.union(*(self.ports[f.kind, f.target] for f in alike))
+        names = {name for name, ends in self.ports.items() if seen and seen <= ends <= faulty}
+        # Where no traffic stays inside a leaf, its ports and its uplinks are one.
+        leaves = {self.fabric.names[leaf] for leaf in self.fabric.leaf_of[list(own)]}
+        if all(len(self._nodes(self.ports["switch", leaf])) == 1 for leaf in leaves):
             names |= {("uplinks", name) for kind, name in names if kind == "switch"}
+        has_peers = any(len(self._nodes(ends - own)) > 1 for ends in self.islands.values())
+        speeds_known = self.site.described.cables[0].gbytes_per_s is not None
+        if not seen or not (has_peers or fault.share <= (Marks().line_fail if speeds_known else 0)):
+            standing = NO_YARDSTICK
+        elif fault.kind != "cluster" and (self._one_partner(fault, own) or not has_peers):
+            standing = TWO_ENDS
+        else:
+            standing = SAME_PORTS if len(names) > 1 else self._by_depth(fault.share)
+        if not has_peers:
+            names.add(("cluster", self.site.wired.name))
         return Truth(fault, frozenset(own), frozenset(names), standing)
 
-    def _alone_in_leaves(self, own: set[int]) -> bool:
-        leaves = {self.fabric.names[leaf] for leaf in self.fabric.leaf_of[list(own)]}
-        return all(len(self._nodes(self.ports["switch", leaf])) == 1 for leaf in leaves)
-
-    def _one_partner(self, fault: Fault, own: set[int], reach: set[int]) -> bool:
-        """Tell whether the part can meet just one other like it, which can meet nothing else."""
-        return len(reach) == 2 if fault.kind == "endpoint" else len(self._nodes(reach)) == 2
+    def _one_partner(self, fault: Fault, own: set[int]) -> bool:
+        """Tell whether all its traffic runs between the same two endpoints or nodes, which have no other."""
+        reach = set().union(*(self.islands[island] for island in set(self.fabric.island_of[list(own)])))
+        if fault.kind == "endpoint":
+            return len(reach) == 2
+        return len(self._nodes(reach)) == 2 and (fault.kind == "node" or own == reach)
 
     def _nvlink(self, fault: Fault) -> Truth:
         own = self.ports["node", fault.target]
-        peers = len(self._nodes(set(self.site.launched))) - 1
-        standing = self._by_depth(fault.share) if len(own) > 1 and peers else NO_YARDSTICK
-        return Truth(fault, frozenset(own), frozenset({("node", fault.target)}), standing)
+        labels = [self.site.wired.labels[i] for i in own]
+        names = {("node", fault.target)}
+        if len(own) == 2:
+            names |= {("path", " ".join(pair)) for pair in permutations(labels)}
+        standing = {1: NO_YARDSTICK, 2: TWO_ENDS}.get(len(own), self._by_depth(fault.share))
+        return Truth(fault, frozenset(own), frozenset(names), standing)
 
     def _uplinks(self, fault: Fault) -> Truth:
         own = self.ports["switch", fault.target]
