@@ -107,8 +107,7 @@ class _Batch:
         if self.localises and self.number == 1:
             for fault in self.diagnosis.faults:
                 if fault.kind == "endpoint" and fault.level.measured > 0:
-                    ways = {"tx": [0], "rx": [1]}.get(fault.direction or "", [0, 1])
-                    suspects += [2 * int(fault.endpoints[0]) + way for way in ways]
+                    suspects += [2 * int(fault.endpoints[0]) + way for way in (0, 1)[fault.ways]]
         if not suspects:
             return []
         good = GoodPartners(self.diagnosis)

@@ -3,6 +3,7 @@
 Each pairing runs one way and then the other, because an exchange hides which direction is slow.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from random import Random
@@ -44,6 +45,7 @@ class Planner:
         tiers = tiers_of(fabric)
         self._random = Random(seed)
         self._seed = seed
+        self._lent: Counter[int] = Counter()
         self._node: list[int] = fabric.node_of.tolist()
         self._rail: list[int] = fabric.rail_of.tolist()
         self._leaf: list[int] = fabric.leaf_of.tolist()
@@ -65,9 +67,10 @@ class Planner:
                 inside = self._inside(leaf, turn)
                 lends = lend and len(leaf) % 2 == 0 and (len(leaf) >= _ROOMY_LEAF or turn % 2 == 1)
                 if len(leaves) > 1 and lends and len(inside) * 2 == len(leaf):
-                    del inside[(turn + len(inside) // 2) % len(inside)]
+                    inside.remove(min(inside, key=lambda pair: self._lent[pair[0]] + self._lent[pair[1]]))
                 pairs += inside
                 spare.append(unpaired(leaf, inside))
+                self._lent.update(spare[-1])
             pairs += self._join_spares([members for members in spare if members])
         return pairs
 
@@ -177,7 +180,7 @@ class Planner:
         pairs: list[Pair] = []
         left: list[list[int]] = []
         for pod in self._pods(spare, 1):
-            joined = self._ring(pod)
+            joined = self._ring(pod) if len(pod) > 3 else []  # a small pod offers too few partners
             pairs += joined
             left += split_by(unpaired(chain.from_iterable(pod), joined), self._leaf)
         return pairs + self._ring(left)

@@ -42,6 +42,11 @@ class Crossings:
         return self.tier.group_of[self.endpoint].astype(np.int64)
 
     @cached_property
+    def partner(self) -> Ints:
+        """Return the leaf or pod at each end's other end."""
+        return np.roll(self.group, len(self.rows))
+
+    @cached_property
     def key(self) -> Ints:
         """Return each end's group and direction as one number."""
         return 2 * self.group + np.repeat([TX, RX], len(self.rows))
@@ -76,6 +81,16 @@ class Crossings:
         size = self.tier.n_groups
         one_way = distinct(self.key[ends], values[ends], 2 * size).reshape(-1, 2)
         return np.column_stack([one_way, distinct(self.group[ends], values[ends], size)])
+
+    def independent_draws(self, ends: Bools) -> Floats:
+        """Count the flows whose luck is their own: fixed routes repeat a destination's, and hashes a pair's."""
+        samples, fabric = self.evidence.samples, self.evidence.fabric
+        src, dst, exchange = samples.src[self.flow], samples.dst[self.flow], samples.exchange[self.flow]
+        fixed = self.crowded & (fabric.topology.routing != "ecmp")
+        swap = (~self.crowded | exchange) & (src > dst)
+        first, second = np.where(fixed | swap, dst, src), np.where(swap & ~fixed, src, dst)
+        draws = self.different(dense(combine(first, second))[0], ends)
+        return draws / 2 if exchange[ends & fixed].any() else draws
 
     def rounds(self, ends: Bools) -> Floats:
         """Count the rounds that some ends lie in."""

@@ -40,7 +40,7 @@ def _explain(evidence: Evidence) -> Diagnosis:
     unexplained = ~evidence.dead if faults and evidence.dead.all() else np.ones(len(evidence.samples), bool)
 
     def blame_hosts(inside: bool) -> None:
-        for spells in (False, True):
+        for spells in (False,) if evidence.from_logs else (False, True):
             accept(*locate(evidence, unexplained.copy(), spells, inside))
         accept(*find_flapping(evidence, unexplained, inside))
 

@@ -10,6 +10,7 @@ from topodiag.analysis.judge.reference import Load, Reference, find_reference
 from topodiag.analysis.judge.samples import Samples, reverse_rows
 from topodiag.analysis.judge.sharing import Sharing, find_sharing
 from topodiag.arrays import Bools, Floats, Ints
+from topodiag.importers.host_view import ANY_RAIL
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 
@@ -35,6 +36,16 @@ class Evidence:
     local: bool = False
     by_node: bool = False
     """The transport chose among a node's NICs, so each node goes by its first endpoint."""
+
+    @property
+    def from_logs(self) -> bool:
+        """Tell whether each round is a long run of another tool, in no known order."""
+        return self.launch.transport == "nccl-tests"
+
+    def name_of(self, endpoint: int) -> str:
+        """Return the smallest part that a flow's end is known to have used."""
+        where = self.fabric.topology.endpoints[endpoint]
+        return where.node if self.by_node else where.label
 
     @cached_property
     def fair(self) -> Floats:
@@ -142,7 +153,8 @@ def network_evidence(fabric: Fabric, launch: Launch, samples: Samples) -> Eviden
     line = np.where(samples.saturating & launch.held_to_line_rate, line, np.nan)
     nics = np.bincount(fabric.node_of)[fabric.node_of]
     several = (nics[samples.src] > 1) | (nics[samples.dst] > 1)
-    by_node = not launch.rails_chosen and bool(several.any())
+    whole_hosts = set(fabric.topology.rails) == {ANY_RAIL}
+    by_node = not launch.rails_chosen and (whole_hosts or bool(several.any()))
     if by_node:
         line[several] = np.nan
         samples, busy = _by_node(fabric, samples)

@@ -44,6 +44,13 @@ class Fault:
     intermittent: bool = False
     remarks: tuple[str, ...] = ()
 
+    @property
+    def ways(self) -> slice:
+        """Select the sides of its endpoints that it slows: sending, receiving or both."""
+        if self.kind == "switch" or self.direction not in ("tx", "rx"):
+            return slice(0, 2)
+        return slice(0, 1) if self.direction == "tx" else slice(1, 2)
+
 
 def level_of(evidence: Evidence, rows: Ints) -> Level:
     """Return the level of the middle flow, among those least disturbed by others."""

@@ -37,6 +37,6 @@ def find_flapping(evidence: Evidence, unexplained: Bools, inside: bool) -> tuple
         fault = Fault(
             smallest.kind, name, level_of(evidence, rows), direction, rows, np.array([number]), inside
         )
-        faults.append(with_history(evidence, fault))
+        faults.append(fault if evidence.from_logs else with_history(evidence, fault))
         explained[rows] = True
     return faults, explained

@@ -13,7 +13,7 @@ from topodiag.arrays import Bools, Floats, Ints
 
 _NEARLY = 1.05
 """A member this close above its mark does not clear a part whose other members are under it."""
-_MUCH_WORSE = 0.7
+_MUCH_WORSE = 0.8
 """A member under this share of its faulty part's rate has a fault of its own."""
 
 
@@ -29,26 +29,27 @@ def locate(evidence: Evidence, unexplained: Bools, spells: bool, inside: bool) -
     suspicion = (over_worst_spell if spells else over_whole_step)(evidence, unexplained)
     faults: list[Fault] = []
     for partition in partitions(evidence) if suspicion.against.any() else ():
-        found = _Search(suspicion, partition, spells, inside).faults()
-        if found:
+        if found := _Search(suspicion, partition, spells, inside).faults():
             faults += found
-            rate = _held_to(evidence, found, suspicion)
-            as_held = evidence.samples.rate >= _MUCH_WORSE * rate
+            left = _share_left(faults, suspicion)
+            floor = _MUCH_WORSE * left * evidence.reference.healthy
+            as_held = np.isfinite(left) & ((evidence.samples.rate >= floor) | ~evidence.telling)
             # A warning must not hide a failure that happens to pass through the same part.
-            failed = np.isfinite(_held_to(evidence, [f for f in found if f.level.fails], suspicion))
-            explained |= as_held | failed
-            suspicion = replace(suspicion, unexplained=suspicion.unexplained & ~as_held)
+            explained = as_held | np.isfinite(_share_left([f for f in faults if f.level.fails], suspicion))
+            mark = np.minimum(evidence.mark, floor)
+            suspicion = replace(suspicion, unexplained=unexplained & ~as_held, mark=mark)
     return faults, explained
 
 
-def _held_to(evidence: Evidence, faults: list[Fault], suspicion: Suspicion) -> Floats:
-    """Return the rate to which the faults hold each flow, or infinity."""
-    rate = np.full((evidence.fabric.n_endpoints, 2), np.inf)
+def _share_left(faults: list[Fault], suspicion: Suspicion) -> Floats:
+    """Return the share of its rate that the faults leave each flow, or infinity where they do not touch it."""
+    evidence = suspicion.evidence
+    share = np.full((evidence.fabric.n_endpoints, 2), np.inf)
     for fault in faults:
-        ways = {"tx": slice(0, 1), "rx": slice(1, 2)}.get(fault.direction or "", slice(0, 2))
-        rate[fault.endpoints, ways] = fault.level.measured
+        before = np.minimum(share[fault.endpoints, fault.ways], 1)
+        share[fault.endpoints, fault.ways] = before * fault.level.ratio
     affected = suspicion.considered | evidence.slow[suspicion.flow]
-    by_flow = np.where(affected, rate.ravel()[evidence.sides], np.inf).reshape(2, -1).min(axis=0)
+    by_flow = np.where(affected, share.ravel()[evidence.sides], np.inf).reshape(2, -1).min(axis=0)
     return np.asarray(np.minimum(by_flow, by_flow[evidence.reverse]))
 
 
@@ -122,7 +123,10 @@ class _Search:
         pairs = len(set(combine(self.endpoint[ends], self.partner[ends]).tolist()))
         rounds = len(set(evidence.samples.round[flow[ends]].tolist()))
         within = np.count_nonzero(evidence.inside[flow[own]])
-        return pairs >= max(2, 1.5 * members) and rounds > 1 and (within > 1 or not self.inside)
+        # One bad downlink under fixed routes also gives a spell, but only of what one endpoint receives.
+        both_ways = len(set((evidence.sides[ends] % 2).tolist())) == 2
+        placed = within > 1 if self.inside else both_ways or not self.spells
+        return pairs >= max(2, 1.5 * members) and rounds > 1 and placed
 
     def _needs_whole_part(self, own: Ints, chance: Floats, whole_chance: float) -> bool:
         """Tell whether the evidence stands without the part's worst member."""
@@ -132,7 +136,7 @@ class _Search:
         subparts, subpart = np.unique(subpart_of[self.endpoint[own]], return_inverse=True)
         if len(subparts) == 2 and self.partition.kind == "node":
             best = highest(subpart, self.suspicion.best[self.evidence.sides[own]], 2)
-            if best.min() < _MUCH_WORSE * best.max():
+            if best.min() < _MUCH_WORSE**2 * best.max():
                 return False
         return bool(whole_chance - np.bincount(subpart, chance).min() < np.log(FALSE_ALARM))
 
@@ -140,7 +144,9 @@ class _Search:
         evidence, kind, name = self.evidence, self.partition.kind, self.partition.name(number)
         rows = np.unique(self.suspicion.flow[own])
         receiving = evidence.sides[own] % 2 == 1
-        direction = direction_of(evidence, rows, not receiving.all(), bool(receiving.any()))
+        ways = [not receiving.all(), bool(receiving.any())]
+        # What its endpoints receive is what a switch sends.
+        direction = direction_of(evidence, rows, *(ways[::-1] if kind == "switch" and self.inside else ways))
         fault = Fault(kind, name, level_of(evidence, rows), direction, rows, members, confirmed=True)
         if self.spells:
             fault = with_history(evidence, fault)

@@ -76,9 +76,9 @@ def _repeated(evidence: Evidence, unexplained: Bools, lasting: Bools, pair: Ints
     top = 1.03 * highest(pair[rows], evidence.ratio[rows], n_pairs)
     background = unexplained & ((times < 2) & (retested == 0))[pair] & ~evidence.dead
     chance = dip_chance(evidence, background, np.zeros(n_pairs), top) ** times
-    return np.asarray(
-        (retested >= RETESTS_OF_A_PAIR) | ((times > 1) & (chance * n_pairs < FALSE_ALARM / 100))
-    )
+    again = (retested >= RETESTS_OF_A_PAIR) | ((times > 1) & (chance * n_pairs < FALSE_ALARM / 20))
+    # A log's figure is already the mean of many large transfers, and no retest can follow.
+    return np.asarray(again | ((times > 0) & evidence.from_logs))
 
 
 def _gather(
@@ -118,7 +118,7 @@ def _path(evidence: Evidence, rows: Ints, parts: tuple[str, ...], repeated: bool
     if len(set(samples.src[rows].tolist())) > 1:  # the same name whichever way it ran first
         ends.sort()
     members = np.unique(np.r_[samples.src[rows], samples.dst[rows]])
-    candidates = [*parts, *(_host_name(evidence, end) for end in members.tolist())]
+    candidates = [*parts, *map(evidence.name_of, members.tolist())]
     if not evidence.inside[rows].all():
         leaves = np.unique(fabric.leaf_of[members])
         candidates += [
@@ -126,9 +126,7 @@ def _path(evidence: Evidence, rows: Ints, parts: tuple[str, ...], repeated: bool
         ]
     target = " ".join(fabric.names[end] for end in ends)
     confirmed = repeated or len(np.unique(samples.round[dead])) > 1
+    node = fabric.node_of[ends[0]]
+    if evidence.local and confirmed and np.array_equal(members, np.flatnonzero(fabric.node_of == node)):
+        return Fault("node", fabric.topology.nodes[node].name, level, None, rows, members, confirmed)
     return Fault("path", target, level, None, rows, members, confirmed, tuple(dict.fromkeys(candidates)))
-
-
-def _host_name(evidence: Evidence, endpoint: int) -> str:
-    where = evidence.fabric.topology.endpoints[endpoint]
-    return where.node if evidence.by_node else where.label

@@ -32,6 +32,8 @@ class Suspicion:
     considered: Bools
     best: Floats
     """By side, over the ends considered."""
+    mark: Floats
+    """By flow: lower than the evidence's own where a known fault already holds it back."""
 
     @cached_property
     def flow(self) -> Ints:
@@ -42,7 +44,7 @@ class Suspicion:
     def short(self) -> Bools:
         """Tell which ends belong to a side that never reached this flow's mark."""
         best = self.best[self.evidence.sides]
-        return self.considered & ((best < self.evidence.mark[self.flow]) | (best == 0))
+        return self.considered & ((best < self.mark[self.flow]) | (best == 0))
 
     @cached_property
     def against(self) -> Bools:
@@ -85,7 +87,7 @@ def other_end(column: NDArray[Any]) -> NDArray[Any]:
 
 def over_whole_step(evidence: Evidence, unexplained: Bools) -> Suspicion:
     """Judge each side by all its flows."""
-    return Suspicion(evidence, unexplained, np.ones(len(evidence.sides), bool), evidence.best)
+    return Suspicion(evidence, unexplained, np.ones(len(evidence.sides), bool), evidence.best, evidence.mark)
 
 
 def over_worst_spell(evidence: Evidence, unexplained: Bools) -> Suspicion:
@@ -103,7 +105,9 @@ def over_worst_spell(evidence: Evidence, unexplained: Bools) -> Suspicion:
     keep = ~healthy & (spell == worst) & (length >= 2)
     considered = np.zeros(len(side), bool)
     considered[ends[keep]] = True
-    return Suspicion(evidence, unexplained, considered, highest(side[ends[keep]], rate[keep], size))
+    return Suspicion(
+        evidence, unexplained, considered, highest(side[ends[keep]], rate[keep], size), evidence.mark
+    )
 
 
 def dip_chance(evidence: Evidence, background: Bools, bottom: Floats, top: Floats) -> Floats:

@@ -7,7 +7,6 @@ from scipy.special import stdtr, xlogy
 
 from topodiag.analysis.judge.crossings import Crossings, elsewhere, with_both
 from topodiag.analysis.judge.grouping import Ranked, combine, dense, total
-from topodiag.analysis.judge.uplink_signs import independent_draws
 from topodiag.arrays import Bools, Floats, Ints
 
 SMALLEST_EVEN_LOSS = 0.012
@@ -15,6 +14,8 @@ SMALLEST_HASHED_LOSS = 0.07
 """Smaller losses are not reported, however sure the statistics are."""
 
 _BINS = 12
+_LOOKS = 2.0
+"""The logarithm of the extra chances that looking at every rank gives."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,18 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     # Evenly shared flows should all read the same, so their median ignores dips and loses nothing.
     means = total(bundle, value, n_bundles) / sizes
     level = np.where(hashed, means[bundle], Ranked(bundle, value).quantiles(0.5, n_bundles)[bundle])
+    # Where healthy pairs differ by several per cent, so may healthy leaves.
+    spread = (
+        0.0
+        if hashed.all()
+        else float(np.nan_to_num(np.ptp(np.nanquantile((value / level)[~hashed], (0.1, 0.9))))) / 2
+    )
     ends = crossings.loaded | crossings.crowded
     tally = _Tally(crossings, ends, bundle, sizes)
     share = tally.own_mean(level) / tally.others_mean(level)
     mostly_hashed = tally.own_mean(hashed.astype(float)) > 0.5
-    floor = np.where(mostly_hashed, SMALLEST_HASHED_LOSS, SMALLEST_EVEN_LOSS)
-    draws = independent_draws(crossings, ends)
+    floor = np.where(mostly_hashed, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
+    draws = crossings.independent_draws(ends)
     clumping = np.maximum(tally.between_bundles(rank) * 12, np.where(mostly_hashed, 1.5, 1))
     own = np.minimum(draws, tally.own / clumping)
     others = tally.others * own / np.maximum(tally.own, 1)
@@ -53,9 +60,8 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     )
     if crossings.evidence.fabric.topology.routing == "ecmp":
         # Missing uplinks leave the rates as they were, and only make the low ones more common.
-        log_chance = np.fmin(
-            log_chance, np.log(stdtr(tally.other_bundles - 1, (share - 1) / error)) / mostly_hashed
-        )
+        by_mean = np.log(stdtr(tally.other_bundles - 1, (share - 1) / error))
+        log_chance = np.where(mostly_hashed, np.fmin(log_chance, by_mean), log_chance)
     worse = share < _inside_share(crossings)[:, None] - floor
     return Standing(share, np.where(worse, np.nan_to_num(log_chance, posinf=0), 0), np.fmax(floor, 5 * error))
 
@@ -139,7 +145,7 @@ def _log_chance_of_ranks(tally: _Tally, rank: Floats, own: Floats, others: Float
     own, others = own[..., None], others[..., None]
     pooled = (mine * own + theirs * others) / (own + others)
     evidence = own * _divergence(mine, pooled) + others * _divergence(theirs, pooled)
-    return -np.where((2 * mine <= theirs) & np.isfinite(evidence), evidence, 0).max(axis=-1)
+    return _LOOKS - np.where((2 * mine <= theirs) & np.isfinite(evidence), evidence, 0).max(axis=-1)
 
 
 def _divergence(share: Floats, pooled: Floats) -> Floats:

@@ -1,12 +1,17 @@
-"""Signs of bad uplinks that need no peers: too little got through, or slow flows keep coming."""
+"""The signs of bad uplinks: too little got through, less than elsewhere, or slow flows keep coming."""
 
 import numpy as np
 from scipy.special import betainc
 
-from topodiag.analysis.judge.crossings import Crossings, elsewhere
+from topodiag.analysis.judge.crossings import BOTH, Crossings, elsewhere
 from topodiag.analysis.judge.grouping import row_of_highest, total
+from topodiag.analysis.judge.uplink_peers import compare_with_peers
 from topodiag.arrays import Bools, Floats
 
+_FALSE_ALARM = 2e-4
+"""Over all leaves. Unlike an endpoint, a healthy leaf has slow flows in every run, so this is strict."""
+_DOUBT = 0.05
+"""Evidence that chance gives this often, over all leaves, is worth more rounds."""
 _FLOW_SCATTER = 0.5
 """The standard deviation of a hashed flow's rate, as a share of its mean."""
 _EVEN_SHARING = 1.25
@@ -14,7 +19,64 @@ _EVEN_SHARING = 1.25
 _DEEP = 0.4
 
 
-def nearly_all_slow(crossings: Crossings) -> Bools:
+class Signs:
+    """What the flows show of each group, in each view."""
+
+    def __init__(self, crossings: Crossings) -> None:
+        evidence = crossings.evidence
+        self.crossings = crossings
+        self.value: Floats = (evidence.samples.rate / evidence.likely)[crossings.flow]
+        self.n_flows = crossings.sums(np.ones(len(crossings.flow)))
+        self.mean: Floats = crossings.sums(self.value) / self.n_flows
+        self.standing = compare_with_peers(crossings)
+        self._present = (self.n_flows[:, BOTH] > 0) & crossings.tier.blameable
+        self._hits = _unexplained_flows(crossings)
+        inside = evidence.inside & evidence.cleared
+        dips = (evidence.telling[inside].sum() + 0.5) / (inside.sum() + 50)
+        # Flows inside the leaves say how often any flow dips, but nothing of how unevenly cables are shared.
+        priors = ((50 * dips + 1, 150), (0.5, 10))
+        self._recurring = np.array(
+            [_log_chance_of_recurring(crossings, *a) for a in zip(self._hits, priors, strict=True)]
+        )
+        self._limit = np.log(_FALSE_ALARM / max(1, self._present.sum()))
+        present = self._present[:, None]
+        self._all_slow = present & _nearly_all_slow(crossings)
+        self.under_marks: Bools = self._all_slow | (present & _total_too_low(crossings))
+        self.pooled: Bools = self.under_marks | (present & (self.standing.log_chance < self._limit))
+        self.recurs: Bools = present & (self._recurring.min(axis=0) < self._limit)
+
+    @property
+    def _log_chance(self) -> Floats:
+        return np.asarray(np.minimum(self.standing.log_chance, self._recurring.min(axis=0)).min(axis=1))
+
+    @property
+    def in_doubt(self) -> bool:
+        """Tell whether more rounds could turn some group's evidence into a finding."""
+        return bool((self._log_chance[self._present] < self._limit + np.log(_DOUBT / _FALSE_ALARM)).any())
+
+    @property
+    def slow_everywhere(self) -> bool:
+        """Tell whether nearly all groups are under their marks, and none far under the others."""
+        shares = np.nan_to_num(self.standing.share[self._present, BOTH], nan=1)
+        return bool(self.under_marks.any(axis=1).sum() > max(2, 0.75 * len(shares)) and shares.min() > 0.5)
+
+    @property
+    def visible_loss(self) -> float | None:
+        """Return the loss that would have set a typical group apart from the others, if there are others."""
+        compared = self._present & np.isfinite(self.standing.share[:, BOTH])
+        return float(np.median(self.standing.visible_loss[compared, BOTH])) if compared.any() else None
+
+    def hits(self, group: int) -> Bools:
+        """Return the ends of the kind of slow flow that is most unusual of a group."""
+        return self._hits[int(self._recurring[:, group].min(axis=1).argmin())]
+
+    def order_of_blame(self) -> Floats:
+        """Number the groups from the most clearly faulty. A faulty group's partners are slow only with it."""
+        keys = (self.mean[:, BOTH], self._log_chance, -self._all_slow.sum(axis=1))
+        return np.argsort(np.lexsort(keys)).astype(float)
+
+
+def _nearly_all_slow(crossings: Crossings) -> Bools:
     """Find where flows that nothing else could have slowed are almost all slow, under the heaviest load."""
     evidence, flow = crossings.evidence, crossings.flow
     even = ~crossings.crowded & np.isfinite(evidence.line[flow])
@@ -25,7 +87,7 @@ def nearly_all_slow(crossings: Crossings) -> Bools:
     return found & (crossings.different(crossings.endpoint, slow) > 1) if found.any() else found
 
 
-def total_too_low(crossings: Crossings) -> Bools:
+def _total_too_low(crossings: Crossings) -> Bools:
     """Find where hashed flows together got less than the unluckiest healthy fabric gives."""
     evidence, flow = crossings.evidence, crossings.flow
     hashed = crossings.crowded & np.isfinite(
@@ -35,22 +97,11 @@ def total_too_low(crossings: Crossings) -> Bools:
         return np.zeros((crossings.tier.n_groups, 3), bool)
     floor = crossings.sums(np.where(hashed, (evidence.reference.warn * evidence.hashed(1))[flow], 0))
     measured = crossings.sums(evidence.samples.rate[flow] * hashed)
-    draws = independent_draws(crossings, hashed)
+    draws = crossings.independent_draws(hashed)
     return np.asarray(measured < floor * np.exp(-4 * _FLOW_SCATTER / np.sqrt(np.maximum(draws, 0.1))))
 
 
-def independent_draws(crossings: Crossings, ends: Bools) -> Floats:
-    """Count the flows whose luck is their own: fixed routes repeat a destination's, and hashes a pair's."""
-    samples, flow = crossings.evidence.samples, crossings.flow
-    src, dst, size = samples.src[flow], samples.dst[flow], crossings.evidence.fabric.n_endpoints
-    fixed = crossings.crowded & (crossings.evidence.fabric.topology.routing != "ecmp")
-    either_way = ~crossings.crowded | samples.exchange[flow]
-    pair = np.where(either_way, np.minimum(src, dst) * size + np.maximum(src, dst), src * size + dst)
-    draws = crossings.different(np.where(fixed, dst * (size + 1), pair), ends)
-    return draws / 2 if samples.exchange[flow[ends & fixed]].any() else draws
-
-
-def unexplained_flows(crossings: Crossings) -> list[Bools]:
+def _unexplained_flows(crossings: Crossings) -> list[Bools]:
     """Return the ends of slow flows that no collision explains: at all, and if cables are shared evenly."""
     evidence = crossings.evidence
     deep = evidence.slow & (evidence.samples.rate < _DEEP * evidence.reference.healthy)
@@ -59,7 +110,7 @@ def unexplained_flows(crossings: Crossings) -> list[Bools]:
     return [evidence.telling[crossings.flow], deep[crossings.flow]]
 
 
-def log_chance_of_recurring(crossings: Crossings, hits: Bools, prior: tuple[float, float]) -> Floats:
+def _log_chance_of_recurring(crossings: Crossings, hits: Bools, prior: tuple[float, float]) -> Floats:
     """Return how likely a group is to collect this many hits at the rate of the flows that avoid it.
 
     `prior` is the hits and flows to add to theirs. A round counts twice at most, as one event can slow many flows.

@@ -51,7 +51,8 @@ class Wording:
             members = np.flatnonzero(np.isin(self._fabric.node_of, self._fabric.node_of[members]))
         between_switches = len(fault.uplinks) > 0 or fault.kind == "uplinks"
         cables = fault.uplinks if between_switches or evidence.local else self._access.of(members)
-        site_path = bool(evidence.samples.site_profile[fault.rows].any())
+        names_a_nic = fault.kind in ("endpoint", "rail", "switch", "uplinks")
+        site_path = names_a_nic and bool(evidence.samples.site_profile[fault.rows].any())
         return Finding(
             kind=fault.kind,
             target=fault.target,
@@ -96,7 +97,8 @@ class Wording:
         return f"Traffic between {'this pair' if len(fault.endpoints) == 2 else f'{len(fault.endpoints)} endpoints'}"
 
     def _is_dip(self, fault: Fault) -> bool:
-        return fault.kind == "path" and np.ptp(self._evidence.samples.round[fault.rows]) == 0
+        once = np.ptp(self._evidence.samples.round[fault.rows]) == 0
+        return bool(fault.kind == "path" and once and not fault.confirmed and not len(fault.uplinks))
 
     def _action(self, fault: Fault) -> str:
         if self._evidence.local:
@@ -123,21 +125,19 @@ class Wording:
         if fault.kind in ("endpoint", "node"):
             partners = np.setdiff1d(np.r_[samples.src[rows], samples.dst[rows]], fault.endpoints)
             lines.append(
-                f"Its partners do better with others: {abridge(map(self._name, partners.tolist()), 4)}."
+                f"Its partners do better with others: {abridge(map(self._evidence.name_of, partners.tolist()), 4)}."
             )
+        other = self._evidence.reverse[rows]
+        rows = rows[(other >= rows) | (samples.rate[other] != rates) | ~np.isin(other, rows)]
         worst = rows[np.argsort(self._evidence.ratio[rows], kind="stable")[:_EXAMPLES]]
         return lines + [self._example(row) for row in np.sort(worst).tolist()]
-
-    def _name(self, endpoint: int) -> str:
-        where = self._fabric.topology.endpoints[endpoint]
-        return where.node if self._evidence.by_node else where.label
 
     def _example(self, row: int) -> str:
         samples = self._evidence.samples
         ending = _ENDINGS.get(Status(samples.status[row]), "never finished")
         outcome = format_speed(samples.rate[row]) if samples.rate[row] else ending
         detail = self._details.get(int(samples.row[row]))
-        route = f"{self._name(samples.src[row])} to {self._name(samples.dst[row])}"
+        route = f"{self._evidence.name_of(samples.src[row])} to {self._evidence.name_of(samples.dst[row])}"
         return f"Round {samples.round[row]}, {route}: {outcome}{f' ({detail})' if detail else ''}."
 
     def _also_a_rail(self, fault: Fault) -> tuple[str, ...]:

@@ -1,0 +1,115 @@
+"""Describe the fault of a leaf or pod whose uplinks stand out: its direction, its level and its doubles."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from topodiag.analysis.judge.crossings import BOTH, RX, TX
+from topodiag.analysis.judge.fault import Fault, Level, direction_of, level_of
+from topodiag.analysis.judge.grouping import total
+from topodiag.analysis.judge.uplink_signs import Signs
+from topodiag.arrays import Bools, Ints
+
+
+def fault_of_all(signs: Signs) -> Fault:
+    """Return one fault for a tier whose groups are all slow: its cause lies above them."""
+    crossings, fabric = signs.crossings, signs.crossings.evidence.fabric
+    return Fault(
+        kind="cluster",
+        target=fabric.topology.name,
+        level=_pooled_level(signs, np.arange(len(crossings.flow)), np.nan),
+        direction=None,
+        rows=crossings.rows,
+        endpoints=np.unique(crossings.endpoint),
+        confirmed=True,
+        candidates=tuple(fabric.names[vertex] for vertex in np.unique(crossings.tier.far)),
+        uplinks=crossings.tier.cable,
+    )
+
+
+def fault_of_group(signs: Signs, group: int, ends: Ints) -> tuple[Fault, int]:
+    """Return a group's fault, and the view that shows it. `ends` are all the group's own."""
+    crossings, evidence, tier = signs.crossings, signs.crossings.evidence, signs.crossings.tier
+    hits = signs.hits(group)[ends]
+    pooled = bool(signs.pooled[group].any() or hits.mean() > 0.75)
+    view = _slow_view(signs, group, ends, hits, pooled)
+    keep = (crossings.key[ends] % 2 == view) | (view == BOTH)
+    rows, hits = crossings.flow[ends[keep]], hits[keep]
+    remarks: tuple[str, ...] = ()
+    if pooled:
+        level = _pooled_level(signs, ends[keep], signs.standing.share[group, view])
+        if signs.recurs[group].any() and hits.any() and level_of(evidence, rows[hits]).fails:
+            level = replace(level, fails=True)
+    else:
+        remarks = (
+            f"{hits.sum()} of its {len(rows)} flows stood out, which points to some uplinks, not all.",
+        )
+        rows = rows[hits]
+        level = level_of(evidence, rows)
+    names = _switch_names(signs, group)
+    fault = Fault(
+        kind="uplinks",
+        target=names[0],
+        level=level,
+        direction=direction_of(evidence, rows, view != RX, view != TX),
+        rows=rows,
+        endpoints=np.flatnonzero(tier.group_of == group),
+        confirmed=bool(np.ptp(evidence.samples.round[rows]) > 0),
+        candidates=names if len(names) > 1 else (),
+        uplinks=tier.cable[tier.owner == group],
+        remarks=remarks,
+    )
+    return _with_only_partner(signs, fault, group, ends), view
+
+
+def _slow_view(signs: Signs, group: int, ends: Ints, hits: Bools, pooled: bool) -> int:
+    """Name one direction only where the other lost far less."""
+    way = signs.crossings.key[ends] % 2
+    loss = total(way, hits.astype(float), 2)
+    if pooled:
+        shares = signs.standing.share[group, :BOTH]
+        loss = np.nan_to_num(1 - np.where(np.isfinite(shares), shares, signs.mean[group, :BOTH]))
+    slow = (loss >= (0.35 if pooled else 0.2) * loss.max()) | signs.pooled[group, :BOTH]
+    return BOTH if slow[TX] == slow[RX] else TX if slow[TX] else RX
+
+
+def _pooled_level(signs: Signs, ends: Ints, share: float) -> Level:
+    """Return the level of lone flows if those are slow, and otherwise of all that loaded the uplinks."""
+    crossings, evidence = signs.crossings, signs.crossings.evidence
+    hashed = crossings.crowded[ends]
+    lone = crossings.flow[ends[~hashed]]
+    if hashed.any() and len(lone) > 2 and evidence.slow[lone].mean() > 0.75:
+        return level_of(evidence, lone)
+    rows = crossings.flow[ends[crossings.loaded[ends] | hashed]]
+    measured, expected = float(evidence.samples.rate[rows].mean()), float(evidence.likely[rows].mean())
+    # Peers are the better standard, unless they are slow themselves.
+    if share < 1 and measured > 0 and (hashed.any() or share < measured / expected + 0.05):
+        expected = measured / float(share)
+    return Level(measured, expected, bool(measured < evidence.reference.fail[rows].mean() * expected))
+
+
+def _with_only_partner(signs: Signs, fault: Fault, group: int, ends: Ints) -> Fault:
+    """List both groups where they only ever sent to each other."""
+    crossings, evidence, tier = signs.crossings, signs.crossings.evidence, signs.crossings.tier
+    partners = crossings.partner[ends]
+    partner = int(partners[0])
+    if (partners != partner).any() or signs.n_flows[partner, BOTH] > len(ends):
+        return fault
+    row = fault.rows[np.argmin(evidence.ratio[fault.rows])]
+    pair = np.array([evidence.samples.src[row], evidence.samples.dst[row]])
+    return replace(
+        fault,
+        kind="path",
+        target=" ".join(evidence.fabric.names[end] for end in pair),
+        direction=None,
+        endpoints=pair,
+        confirmed=False,
+        candidates=tuple(name for one in sorted((group, partner)) for name in _switch_names(signs, one)),
+        uplinks=tier.cable[np.isin(tier.owner, (group, partner))],
+        remarks=(*fault.remarks, "These switches only sent to each other, so their uplinks look alike."),
+    )
+
+
+def _switch_names(signs: Signs, group: int) -> tuple[str, ...]:
+    tier, names = signs.crossings.tier, signs.crossings.evidence.fabric.names
+    return tuple(names[vertex] for vertex in np.unique(tier.near[tier.owner == group]))
