@@ -16,6 +16,7 @@ from tests.launching import TOPODIAG
 from topodiag.errors import Exit
 from topodiag.report.redact import FOLDER
 
+WIDTH = 1320
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, PICTURE = ROOT / "reports" / "sample.html", ROOT / "docs" / "report.png"
 
@@ -40,10 +41,10 @@ def main() -> None:
     PAGE.write_text(topodiag.render_report(replace(diagnose(), folder=FOLDER)), "utf-8")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1200, "height": 900}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": WIDTH, "height": 900}, device_scale_factor=1.5)
         page.goto(PAGE.as_uri())
         height = page.locator("#fabric").evaluate("fabric => fabric.getBoundingClientRect().bottom + 13")
-        page.screenshot(path=PICTURE, clip={"x": 0, "y": 0, "width": 1200, "height": height})
+        page.screenshot(path=PICTURE, clip={"x": 0, "y": 0, "width": WIDTH, "height": height})
 
 
 if __name__ == "__main__":

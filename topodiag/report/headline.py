@@ -109,7 +109,7 @@ def finding_facts(finding: Finding) -> list[str]:
     facts = [DIRECTIONS[finding.direction]] if finding.direction else []
     if known(finding.ratio) is not None:
         facts.append(f"{percent(finding.ratio)} of expected")
-    if known(finding.measured) is not None and known(finding.expected) is not None:
+    if None not in (known(finding.measured), known(finding.expected)) and "GB/s" not in finding.summary:
         facts.append(f"{figure(finding.measured)} of {figure(finding.expected)} GB/s")
     if finding.intermittent:
         facts.append("intermittent")
