@@ -7,7 +7,7 @@ from itertools import count, islice
 from benchmarks.accuracy.cases import DEPTHS, SCENARIOS, Case, draw_case
 from benchmarks.accuracy.fabrics import FAMILIES
 from benchmarks.accuracy.tables import Tables
-from benchmarks.accuracy.trial import METHODS, Trial, run_trial
+from benchmarks.accuracy.trial import Trial, run_trial
 from topodiag.simulate.routing import ROUTINGS
 
 SLICES = {"world": DEPTHS, "scenario": SCENARIOS, "family": FAMILIES, "routing": ROUTINGS}
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     for name, choices in SLICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, help="run only these")
-    parser.add_argument("--quick", action="store_true", help="leave out the CSV and the two usual rules")
+    parser.add_argument("--quick", action="store_true", help="score diagnose alone")
     parser.add_argument("--flaws", action="store_true", help="list each miss and false finding")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="show these cases in full")
     args = parser.parse_args()
@@ -34,7 +34,7 @@ def main() -> None:
     )
     tables = Tables()
     for case in islice(cases, args.fabrics):
-        trial = run_trial(case, METHODS[:1] if args.quick else METHODS)
+        trial = run_trial(case, args.quick)
         tables.add(trial)
         for method in trial.results if args.flaws else ():
             if flaws := trial.flaws(method):

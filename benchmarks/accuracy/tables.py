@@ -82,7 +82,8 @@ class Tables:
             "CSV alone",
             "90% of median",
             "two passes",
-            "dip warnings",
+            "bisection",
+            "diagnose's dip warnings",
         ]
         rows = [[*key, *_healthy(tally)] for key, tally in sorted(self.rows["healthy"].items())]
         yield _table("Healthy fabrics: passed (false accusations)", headers, rows)
@@ -114,6 +115,6 @@ def _figures(tally: Tally) -> Iterator[str]:
 
 def _healthy(tally: Tally) -> Iterator[str]:
     yield str(tally["diagnose", "runs"])
-    for method in METHODS:
+    for method in (*METHODS, "bisection"):
         yield f"{tally[method, 'passed']} ({tally[method, 'false']})" if tally[method, "runs"] else "-"
     yield str(tally["diagnose", "dips"])

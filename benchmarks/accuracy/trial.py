@@ -1,7 +1,7 @@
 """Run one case, and score what each method said."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,7 +12,9 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Finding, Result
 from topodiag.importers.measurements import load_run
 from topodiag.journal.records import PairRound, Run
-from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.runner.simulation import simulate_plan
+from topodiag.schedule.diagnose import diagnosis_rounds
+from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.worlds import WORLDS
 from topodiag.topology.fabric import Fabric
@@ -54,17 +56,24 @@ class Trial:
         return flaws if flaws or self.truths or score.passed else ["a healthy fabric did not pass"]
 
 
-def run_trial(case: Case, methods: tuple[str, ...] = METHODS) -> Trial:
-    """Diagnose the case. The analysis gets the topology as its owner describes it, and the samples."""
+def run_trial(case: Case, quick: bool = False) -> Trial:
+    """Diagnose the case. The analysis gets the topology as its owner describes it, and the samples.
+
+    Unless `quick`, score the other methods too, and a bisection of a healthy fabric.
+    """
     referee = Referee(case)
     site, truths = referee.site, referee.truths()
     simulator = Simulator(referee.fabric, referee.faults, WORLDS[case.world], case.seed, case.routing)
-    run = simulate_diagnosis(simulator, site.launched, case.seed, described=Fabric(site.described))
+    fabric, launch = Fabric(site.described), simulator.launch(site.launched)
+    run = simulate_plan(simulator, fabric, launch, diagnosis_rounds(fabric, site.launched, case.seed))
     results = {"diagnose": analyze(run)}
-    if "csv" in methods:
+    if not quick:
         results["csv"] = _from_fixed_rounds(run)
+        if not truths:
+            launch, planned = replace(launch, command="bisection"), bisection_rounds(fabric, site.launched)
+            results["bisection"] = analyze(simulate_plan(simulator, fabric, launch, planned))
     scores = {method: score_findings(result, truths, referee) for method, result in results.items()}
-    if "median" in methods:
+    if not quick:
         for method, accused in zip(METHODS[2:], usual_rules(simulator, site.launched), strict=True):
             scores[method] = _score_endpoints(accused, truths)
     rounds = Counter(
