@@ -24,11 +24,22 @@ _Spans = list[tuple[range, int]]
 def expand(text: str) -> list[str]:
     """Return the names in a comma-separated list of names and ranges. A backslash escapes a character."""
     patterns = list(_patterns(text))
-    if sum(math.prod(map(_count, pattern)) for pattern in patterns) > MAX_NAMES:
-        raise InputError(f"{text[:60]!r} holds more than {MAX_NAMES:,} names", "check the range for a typo")
+    _checked_count(patterns, text)
     if any(sum(map(_width, pattern)) > MAX_NAME_LENGTH for pattern in patterns):
         raise InputError(f"{text[:60]!r} has a name of over {MAX_NAME_LENGTH} characters", "shorten it")
     return ["".join(parts) for pattern in patterns for parts in itertools.product(*map(_texts, pattern))]
+
+
+def count_names(text: str) -> int:
+    """Return how many names `expand` would give, without making them."""
+    return _checked_count(_patterns(text), text)
+
+
+def _checked_count(patterns: Iterable[list[str | _Spans]], text: str) -> int:
+    total = sum(math.prod(map(_count, pattern)) for pattern in patterns)
+    if total > MAX_NAMES:
+        raise InputError(f"{text[:60]!r} holds more than {MAX_NAMES:,} names", "check the range for a typo")
+    return total
 
 
 def _patterns(text: str) -> Iterator[list[str | _Spans]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
+from topodiag.collector import collector_paused
 from topodiag.errors import InputError
 from topodiag.importers.wiring import cutsheet, dot, hostfile, iblinkinfo, ibnetdiscover, nvidia_smi, slurm
 from topodiag.textfile import read_text
@@ -13,6 +14,9 @@ from topodiag.topology.model import Topology
 
 _OUR_KEY = r"""["']?(?:version|nodes|rails|fabric)["']?[ \t]*+:"""
 _OURS = re.compile(rf"^[ \t]*+(?:\{{[^\n]{{0,200}}?)?{_OUR_KEY}", re.I | re.M)
+_PROMPT = re.compile(
+    r"^(?:[\w.-]++@[\w.-]++:[~/][/\w.-]*+[$#]|\[[\w.-]++@[\w.-]++ [~/\w.-]++\][$#]|\$)(?: .*)?$", re.M
+)
 _ANY_KEY = re.compile(r"^[ \t-]*+\w++:(?:\s|$)", re.M)
 
 _READERS: tuple[tuple[re.Pattern[str], Callable[[str, str | PathLike[str]], Topology]], ...] = (
@@ -33,12 +37,18 @@ def load_topology(path: str | PathLike[str]) -> Topology:
     return parse_topology(read_text(path), path)
 
 
+@collector_paused()
 def parse_topology(text: str, file: str | PathLike[str]) -> Topology:
     """Read a topology from a file's text."""
     try:
-        return _parse(text, file)
+        return _parse(_without_prompts(text), file)
     except InputError as error:
         raise error if error.file else error.at(file) from None
+
+
+def _without_prompts(text: str) -> str:
+    """Blank the shell prompts of a pasted session, keeping the other lines' numbers."""
+    return _PROMPT.sub("", text) if "@" in text or "$" in text else text
 
 
 def _parse(text: str, file: str | PathLike[str]) -> Topology:

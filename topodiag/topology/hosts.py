@@ -63,11 +63,10 @@ def _read_nodes(document: Document[TopologyFile]) -> list[tuple[Node, _Rails | N
     for i, entry in enumerate(document.value.nodes or ()):
         rails = _read_rails(document, entry.rails, "nodes", i, "rails")
         with document.at("nodes", i):
-            names = expand(entry.name)
+            names = _names(entry.name, "nodes")
             endpoints += len(names) * len(rails or ())
             check_count(len(nodes) + len(names), "nodes")
             check_count(endpoints, "endpoints")
-            _refuse_spaced_list(entry.name, "nodes")
             for name in names:
                 if "/" in name:
                     raise InputError(f"the node {name!r} has a / in its name", "give just the host name")
@@ -77,11 +76,14 @@ def _read_nodes(document: Document[TopologyFile]) -> list[tuple[Node, _Rails | N
     return list(nodes.values())
 
 
-def _refuse_spaced_list(text: str, what: str) -> None:
-    """Refuse `gpu1 gpu2`, which would otherwise be read as one name."""
+def _names(text: str, what: str) -> list[str]:
+    """Return a range's names. Refuse `gpu1 gpu2`, which would otherwise be read as one."""
     stems = [word.rstrip("0123456789[]-") for word in text.split() if word[-1] in "0123456789]"]
     if 1 < len(stems) == len(text.split()) and len(set(stems)) == 1 and "\\" not in text:
         raise InputError(f"{text[:60]!r} looks like several {what}", "separate them with commas")
+    if not (names := expand(text)):
+        raise InputError(f"one of the {what} has no name", "name it, or remove the entry")
+    return names
 
 
 def _read_rails(
@@ -93,8 +95,7 @@ def _read_rails(
     for i, entry in enumerate(entries):
         with document.at(*path, i):
             devices = _devices(entry.nics), _devices(entry.gpus)
-            _refuse_spaced_list(entry.name, "rails")
-            for name in expand(entry.name):
+            for name in _names(entry.name, "rails"):
                 if name in rails:
                     raise InputError(f"the rail {name} is listed twice", "list it once")
                 rails[name] = devices

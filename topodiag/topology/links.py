@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from topodiag.errors import InputError
-from topodiag.hostrange import MAX_NAME_LENGTH, escape, expand
+from topodiag.hostrange import MAX_NAME_LENGTH, count_names, escape, expand
 from topodiag.topology.limits import check_count
 from topodiag.topology.model import Cable
 from topodiag.topology.schema import LinkEntry, TopologyFile
@@ -29,12 +29,13 @@ def literal(name: str) -> str:
 
 def read_links(document: Document[TopologyFile]) -> tuple[list[Cable], dict[str, int]]:
     """Return the cables, and for each name at their ends the position of the first link that has it."""
+    _check_size(document)
     cables: list[Cable] = []
     first_use: dict[str, int] = {}
     ports: dict[tuple[str, str], int] = {}
     for i, link in enumerate(document.value.fabric.links or ()):
         try:
-            made = _cables(link, document.value.speed, len(cables))
+            made = _cables(link, document.value.speed)
         except InputError as error:
             raise error.at(document.file, document.line("fabric", "links", i)) from None
         for cable in made:
@@ -52,10 +53,20 @@ def read_links(document: Document[TopologyFile]) -> tuple[list[Cable], dict[str,
     return cables, first_use
 
 
-def _cables(link: LinkEntry, default_speed: float | None, so_far: int) -> Sequence[Cable]:
+def _check_size(document: Document[TopologyFile]) -> None:
+    """Refuse too many cables before making any."""
+    total = 0
+    for i, link in enumerate(document.value.fabric.links or ()):
+        try:
+            near, far = (count_names(end) if _RANGE.search(end) else 1 for end in (link.a, link.b))
+            check_count(total := total + near * far * link.count, "cables")
+        except InputError as error:
+            raise error.at(document.file, document.line("fabric", "links", i)) from None
+
+
+def _cables(link: LinkEntry, default_speed: float | None) -> Sequence[Cable]:
     near, far = names_in(link.a), names_in(link.b)
     total = len(near) * len(far) * link.count
-    check_count(so_far + total, "cables")
     is_loopback = link.a_port and link.b_port
     if not is_loopback and (both := set(near).intersection(far)):
         raise InputError(f"{min(both)} is linked to itself", "correct one end")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from topodiag.collector import collector_paused
 from topodiag.errors import InputError
 from topodiag.topology.hosts import read_hosts, unknown_endpoint
 from topodiag.topology.layout import Layout, wire_layout, wire_undescribed
@@ -17,11 +18,13 @@ from topodiag.yamlfile import Document, load_yaml, validate_yaml
 _LAYOUT_KEYS = ("layout", "nodes_per_leaf", "spines", "links_per_spine", "uplink_speed")
 
 
+@collector_paused()
 def load_yaml_topology(path: str | PathLike[str]) -> Topology:
     """Read a topology file."""
     return _build(load_yaml(path, TopologyFile))
 
 
+@collector_paused()
 def parse_yaml_topology(text: str, file: str | PathLike[str]) -> Topology:
     """Read a topology file's text."""
     return _build(validate_yaml(text, file, TopologyFile))

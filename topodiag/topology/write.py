@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 
+from topodiag.collector import collector_paused
 from topodiag.hostrange import escape, fold
 from topodiag.terminal import printable
 from topodiag.topology.flowstyle import flow
@@ -18,6 +19,7 @@ from topodiag.units import format_line_rate
 _Devices = tuple[tuple[str, ...], tuple[str, ...]]
 
 
+@collector_paused()
 def dump_topology(topology: Topology) -> str:
     """Return the YAML for a topology, with its notes as comments."""
     layout = _find_layout(topology)
@@ -70,9 +72,12 @@ def _usual_devices(endpoints: Sequence[Endpoint]) -> dict[str, _Devices]:
 
 def _listed(names: Sequence[str]) -> list[str]:
     """Return names as the items of a list that `expand` reads."""
-    return [
-        escape(name).replace(" ", "\\ ") if " " in name.strip() == name else escape(name) for name in names
-    ]
+    return [_escape_spaces(escape(name)) for name in names]
+
+
+def _escape_spaces(text: str) -> str:
+    """Keep a name such as `n1 n2` from being refused as a list that lacks its commas."""
+    return text if "\\" in text else text.replace(" ", "\\ ")
 
 
 def _host_lines(topology: Topology, devices: Mapping[str, _Devices]) -> list[str]:
@@ -93,6 +98,7 @@ def _host_lines(topology: Topology, devices: Mapping[str, _Devices]) -> list[str
     ):
         own = None if rails == usual else rail_entries(rails)
         for text, _ in fold([node.name for node in group], inner=True):
+            text = _escape_spaces(text)
             nodes.append(_entry(text, rack=rack, nvlink_domain=domain, rails=own))
     shared = rail_entries(usual)
     return [

@@ -95,6 +95,7 @@ class HostPattern:
         """Yield the cables that are on another leaf than their group's."""
         for group in self.groups if self.prevails else ():
             counts = Counter(item for node in group.members for item in self.wiring[node].items())
+            leaves = frozenset().union(*group.wiring.values())
             for node in group.members:
                 for rail, own in self.wiring[node].items():
                     usual = group.wiring[rail]
@@ -103,7 +104,7 @@ class HostPattern:
                     free = sorted(usual - own or usual)
                     reason = f"{rail} goes to {free[0]} on {others} with the same leaves"
                     # Several nodes in a row on one other leaf may be a design that we do not know.
-                    by_design = counts[rail, own] > 2 and not own & frozenset().union(*group.wiring.values())
+                    by_design = counts[rail, own] > 2 and not own & leaves
                     for link in self.cabling.links[f"{node}/{rail}"]:
                         if link.far in own - usual:
                             yield Move(link, free[0], None, reason, "warn" if by_design else "fail")

@@ -12,6 +12,7 @@ from topodiag.analysis.audit.uplinks import short_of_uplinks
 from topodiag.analysis.result import Finding
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.assemble import is_anonymous
+from topodiag.topology.supplement import lacks_rails
 
 _ANY = "another switch"
 """Stands for every switch above the leaves that goes by different names in the plan and the fabric."""
@@ -146,7 +147,7 @@ class PlanComparison:
         for node, rails in self.plan.rails_of.items():
             lost = [label for rail in rails if not self._has_link(label := f"{node}/{rail}")]
             lost = [label for label in lost if not self._on_only(label, absent)]
-            if len(lost) == len(rails) > 1:
+            if len(lost) == len(rails) and len(rails) > (0 if lacks_rails(self.plan.topology) else 1):
                 summary = f"{node} is in the plan, but has no link on any rail"
                 action = "power the node on and connect its cables" + self._unnamed_hint()
                 yield Finding("missing", node, "fail", summary, action, endpoints=self._indices(lost))

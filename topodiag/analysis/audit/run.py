@@ -11,6 +11,7 @@ from topodiag.analysis.audit.plan import PlanComparison
 from topodiag.analysis.audit.speeds import check_speeds
 from topodiag.analysis.audit.uplinks import check_uplinks
 from topodiag.analysis.result import Finding
+from topodiag.collector import collector_paused
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.importers.wiring.assemble import is_anonymous
@@ -25,6 +26,7 @@ _KINDS = ("miswired", "degraded", "missing", "uplinks")
 _Faults = list[Finding | Move]
 
 
+@collector_paused()
 def audit(topology: Topology, plan: Topology | None = None) -> Run:
     """Compare a fabric with its plan, or else with its own prevailing pattern."""
     cabling = Cabling(topology)
@@ -80,7 +82,9 @@ def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:
 
 
 def _notice(finding: Finding) -> Notice:
-    return Notice(finding.severity, finding.kind, finding.target, finding.summary, finding.action)
+    words = finding.kind, finding.target, finding.summary, finding.action
+    figures = finding.ratio, finding.measured, finding.expected
+    return Notice(finding.severity, *words, finding.endpoints, finding.cables, *figures)
 
 
 def _remarks(notes: Iterable[str]) -> Iterable[Notice]:

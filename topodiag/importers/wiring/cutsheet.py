@@ -64,10 +64,17 @@ def _heading_styles() -> Iterable[Columns]:
 
 def find_sheet(text: str, file: str | PathLike[str]) -> Table | None:
     """Return the table of cables, if the text has one."""
+    tables: list[Table] = []
+    errors = []
     for columns in _heading_styles():
-        if table := find_table(text, file, columns, ("a", "b")):
-            return table
-    return None
+        try:
+            tables += filter(None, [find_table(text, file, columns, ("a", "b"))])
+        except InputError as error:
+            errors.append(error)
+    if errors and not tables:
+        raise errors[0]
+    # A row of titles such as `Source,,Destination` fits too, but with fewer columns than the header below it.
+    return max(tables, key=lambda table: len(table.places), default=None)
 
 
 def read(table: Table) -> Topology:

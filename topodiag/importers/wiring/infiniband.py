@@ -79,7 +79,7 @@ def _check_complete(subnet: Subnet) -> None:
     lost: list[Wire] = [wire for wire in once if subnet.devices[wire.b.device].kind == "switch"]
     if len(lost) > 1:
         name = subnet.devices[lost[0].b.device].description
-        problem = f"the file is cut short: {len(lost)} cables, as here to {name!r}, lack their other end"
+        problem = f"the file is cut short: {len(lost)} cables lack their other end, here {name!r}"
         raise subnet.error(problem, "save the tool's whole output, unfiltered", lost[0].line)
     if once:
         subnet.notes.append(f"{INCOMPLETE}: it lists {counted(len(once), 'cable')} from one end only.")
@@ -99,7 +99,7 @@ def _switches(subnet: Subnet) -> dict[str, Switch]:
 
 
 def _switch_name(description: str) -> str:
-    """Return `leaf1` for `MF0;leaf1:MQM9700/U1`, `core-L01` for a chassis's card, and nothing for a default."""
+    """Return `leaf1` for `MF0;leaf1:MQM9700/U1`, `core-L01` for a chassis's card, nothing for a default."""
     if managed := _MANAGED_SWITCH.match(description):
         description = "-".join(
             [managed[1], *(p for p in managed[2].split("/") if p.upper() not in ("", "U1"))]

@@ -18,7 +18,7 @@ SIGN = re.compile(r"^[ \t]*+GPU0[ \t]++X\b", re.I | re.M)
 
 # Nearest first. C2C is a Grace CPU's link to its GPU; SOC is an old name for SYS.
 _DISTANCES = {"PIX": 0, "PXB": 1, "PHB": 2, "C2C": 2, "NODE": 3, "SYS": 4, "SOC": 4}
-_BARE_COLOUR = re.compile(r"(?:\^\[|\\e|\\x1b|\\033|\ufffd|\u241b)?\[\d{1,2}m")
+_BARE_COLOUR = re.compile(r"(?:\x1b|\^\[|\\e|\\x1b|\\033|\ufffd|\u241b)?\[\d{1,2}m")
 
 Distances = Mapping[str, Mapping[str, int]]
 """By a GPU's index, how far each NIC is."""
