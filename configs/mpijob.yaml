@@ -17,7 +17,8 @@ spec:
           containers:
             - name: launcher
               image: your-image-with-topodiag
-              command: [mpirun, --allow-run-as-root, --bind-to, none, --mca, plm_rsh_args, -p 2222]
+              command:
+                [mpirun, --allow-run-as-root, --bind-to, none, --mca, plm_rsh_args, -p 2222 -o ConnectionAttempts=10]
               args: [topodiag, diagnose, --topology, /data/pod-a.yaml, --out, /data/run]
     Worker:
       replicas: 64

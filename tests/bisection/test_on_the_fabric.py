@@ -47,7 +47,7 @@ def test_the_default_pairing_loads_the_spines_and_a_healthy_fabric_passes(lab, r
     result = verdict(fabric.run(bisection(fabric)), 0)
     assert result["bisection"]["crosses"] == "spine"
     assert sum(sent for (source, _), sent in fabric.counters().items() if source.startswith("spine")) > 10**7
-    assert "oversubscri" in str(result["notes"]) + str(result["coverage"])
+    assert "would hide a NIC" in str(result["notes"])
 
 
 def test_with_uplinks_to_spare_the_default_pairing_flags_the_half_rate_nic(lab):

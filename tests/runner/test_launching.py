@@ -96,6 +96,18 @@ if launcher_rank() == {rank}:
     assert done.stderr.count("ZeroDivisionError") == 1
 
 
+def test_a_rank_that_stops_before_the_first_round_is_named_too(mpirun, host):
+    patch = """
+import os, signal
+from topodiag.control.launcher import launcher_rank
+from topodiag.runner.agent import Agent
+if launcher_rank() == 1:
+    Agent.sit = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)"""
+    done = mpirun(2, *with_patch(patch, "bisection", "--json", "--transport", "mpi", "--timeout", "1"))
+    (finding,) = verdict(done, 1)["findings"]
+    assert f"rank 1 on {host} stalled in phase `sit`" in finding["summary"]
+
+
 def test_other_ranks_import_no_heavy_library(mpirun):
     patch = """
 import atexit

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from topodiag.control.deadline import Deadline
 from topodiag.control.protocol import Control
 from topodiag.errors import InputError
+from topodiag.probe.inventory import Inventory
 from topodiag.runner.agent import Agent
 from topodiag.runner.orders import LEAVE, SIT_OUT, WAIT, Order, patience_with_rank_s
 from topodiag.runner.signals import Signals
@@ -37,6 +38,13 @@ class Crew:
         self._timeout_s = startup_s
         self._scatter_s = 0.0
         self._awaited: set[int] = set()
+        self.inventories: list[Inventory] = []
+        """By rank."""
+
+    def call_roll(self) -> None:
+        """Have every rank describe its host. From then on, one that stops can be named with it."""
+        replies = self.call("inventory", dict.fromkeys(range(self.size), ()), self.startup_s)
+        self.inventories = [replies[rank] for rank in range(self.size)]
 
     def call(
         self, method: str, args: Mapping[int, tuple[Any, ...]], timeout_s: float, together: bool = False
@@ -66,8 +74,9 @@ class Crew:
                 raise reply
         return replies
 
-    def keep(self, active: Collection[int], leader: str) -> None:
+    def keep(self, active: Collection[int]) -> None:
         """Let the other ranks sit out, and tell the active ones what to call rank 0 if it stops."""
+        leader = f"rank 0 on {self.inventories[0].host}"
         staying = [rank for rank in self._followers if rank in active]
         self._scatter(
             lambda rank: (

@@ -16,6 +16,8 @@ from topodiag.runner.session import Session
 def run_to_end(session: Session, work: Callable[[Session], None]) -> None:
     """Do the work. A stall, a signal or a full disk ends it early, with no End, but raises nothing."""
     try:
+        if session.early_stall:
+            raise session.early_stall
         with session.crew.signals.interruptible():
             work(session)
         session.record(End(time.time()))

@@ -1,13 +1,15 @@
 """Where every rank of a measuring command starts, and how the job ends whatever happens."""
 
 import argparse
+import sys
 import time
 from collections.abc import Callable, Sequence
 
 from topodiag.control.connect import connect
 from topodiag.control.launcher import launcher_rank
 from topodiag.errors import Exit, InputError
-from topodiag.runner.crew import Crew
+from topodiag.hostrange import abridge
+from topodiag.runner.crew import Crew, Stall
 from topodiag.runner.follower import Follower
 from topodiag.runner.settings import startup_timeout_s
 from topodiag.runner.signals import Signals
@@ -39,8 +41,14 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         return Exit.PASS
     crew = Crew(control, signals, startup_s)
     try:
-        args = parse(argv)
+        crew.call_roll()
+        args = crew.while_busy(lambda: parse(argv))
         status = int(args.run(args, crew))
+    except Stall as stall:
+        ranks = abridge(f"rank{rank}" for rank in stall.ranks)
+        silence = f"no reply from {ranks} for {stall.waited_s:.0f} s in phase `{stall.phase}`"
+        print(f"topodiag: incomplete: stall: {silence}; nothing was measured", file=sys.stderr, flush=True)
+        status = Exit.INCOMPLETE
     except (Exception, KeyboardInterrupt) as error:
         status = explain(error)
     crew.dismiss(status)

@@ -74,7 +74,7 @@ def _split(topology: Topology, islands: Sequence[Sequence[str]]) -> Topology:
 
 def _describe(islands: Sequence[Sequence[str]]) -> Notice:
     sets = " | ".join(" ".join(island) for island in islands)
-    message = f"the rails are not joined, so pairs stay within: {sets}"
+    message = f"The rails are not joined, so pairs stay within: {sets}"
     action = "if they should be joined, give a topology that says so"
     if len(set(map(len, islands))) > 1:  # no design joins all rails but some
         return Notice("incomplete", "rails", "", f"{message}, which is unevenly split", action)

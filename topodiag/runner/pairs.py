@@ -21,7 +21,7 @@ Rates = dict[Group, list[float]]
 """For each pair, the GB/s that each member received."""
 
 _CUT_SHORT = Notice(
-    "note", "timeout", "", "slow pairs moved less than was asked for, to finish in time", "raise --timeout"
+    "note", "timeout", "", "Slow pairs moved less than was asked for, to finish in time", "raise --timeout"
 )
 
 

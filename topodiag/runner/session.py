@@ -45,7 +45,7 @@ class Session:
 
     def __init__(self, started: Started, journal: Journal) -> None:
         self.options, self.launch, self.workers = started.options, started.launch, started.workers
-        self.crew, self.journal = started.workers.crew, journal
+        self.crew, self.journal, self.early_stall = started.workers.crew, journal, started.stall
         self.fabric = Fabric(started.topology)
         self.seats: dict[int, list[Seat]] = defaultdict(list)
         """By endpoint, in order of turn."""
