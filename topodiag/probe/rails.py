@@ -87,19 +87,25 @@ def _unused(endpoint: Endpoint, rail: Rail) -> Outlet:
 
 
 def _by_name(host: Host, endpoint: Endpoint, sockets: bool) -> Outlet:
-    found = {name: _find_nic(host, name, endpoint.guid) for name in endpoint.nics or (endpoint.rail,)}
+    names = endpoint.nics or (endpoint.rail,)
+    # A GUID is surer than a name, which shifts when another card drops off the bus.
+    guid = (endpoint.guid or "").lower().removeprefix("0x").replace(":", "").lstrip("0")
+    by_guid = _find_by_alias(host, guid) if len(names) == 1 else None
+    found = {name: by_guid or _find_nic(host, name) for name in names}
     nics = tuple(nic if sockets else _prefer_rdma(host, nic) for nic in found.values() if nic)
     return Outlet(endpoint, nics, tuple(name for name, nic in found.items() if nic is None))
 
 
-def _find_nic(host: Host, name: str, guid: str | None) -> Nic | None:
-    """Find a NIC by its name, with or without port 1, or else by what a fabric dump calls it."""
+def _find_nic(host: Host, name: str) -> Nic | None:
+    """Find a NIC by its name, with or without its port, or else by what a fabric dump calls it."""
     if nic := host.nics.get(name) or host.nics.get(name.removesuffix(":1")):
         return nic
-    if ports := [nic for nic in host.nics.values() if nic.name.startswith(f"{name}:")]:
-        return max(ports, key=lambda nic: nic.up)
-    aliases = ((guid or "").lower().removeprefix("0x").replace(":", "").lstrip("0"), name)
-    return next((nic for alias in aliases for nic in host.nics.values() if alias in nic.aliases), None)
+    ports = (nic for nic in host.nics.values() if nic.name.startswith(f"{name}:"))
+    return max(ports, key=lambda nic: nic.up, default=None) or _find_by_alias(host, name)
+
+
+def _find_by_alias(host: Host, alias: str) -> Nic | None:
+    return next((nic for nic in host.nics.values() if alias in nic.aliases), None)
 
 
 def _prefer_rdma(host: Host, nic: Nic) -> Nic:
