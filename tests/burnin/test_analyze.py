@@ -99,8 +99,17 @@ def test_a_degraded_port_and_the_slow_endpoint_it_causes_are_one_finding():
 def test_a_degraded_port_names_the_end_of_a_slow_path():
     narrow = Notice("warn", "degraded", BAD, "PCIe runs at x8")
     (finding,) = result_of(with_notices(one_step(HALF, step="bisection"), narrow)).findings
-    assert (finding.target, finding.severity) == (BAD, "fail")
+    assert (finding.target, finding.severity, finding.confirmed) == (BAD, "fail", False)
     assert finding.ratio == pytest.approx(0.5, abs=0.05)
+
+
+def test_a_warning_does_not_take_the_blame_for_a_transfer_that_never_finished():
+    records = one_step("node:gpu003=0", step="bisection")
+    result = result_of(with_notices(records, Notice("warn", "node", "gpu003", "no GPUDirect")))
+    assert {(finding.kind, finding.severity) for finding in result.findings} == {
+        ("path", "fail"),
+        ("node", "warn"),
+    }
 
 
 @pytest.mark.parametrize("kind, target", [("node", "gpu003"), ("cluster", FABRIC.topology.name)])
@@ -184,6 +193,18 @@ def test_collectives_count_as_measured_and_keep_their_latest_rows():
         records += [CollectiveRound(Key(cycle), START + cycle, (row,)), StepEnd(cycle, 0, START + cycle)]
     result = result_of([*records, End(START + 3)])
     assert (result.verdict, [row.time_us for row in result.collectives]) == ("pass", [102.0])
+
+
+def test_a_slow_group_is_a_symptom_of_the_endpoint_that_another_step_names():
+    def row(rail, busbw):
+        ends = tuple(range(rail, 32, 2))
+        return CollectiveRow(
+            "all_reduce", f"rail:mlx5_{rail}", ends, ends, 2**28, 1.0, busbw, busbw, 0, judged=True
+        )
+
+    groups = [CollectiveRound(Key(0, 1, 0, n), START, (row(0, 48.0), row(1, 24.0))) for n in range(3)]
+    assert ids(result_of([launch_of(), *groups, End(START)])) == ["rail:mlx5_1"]
+    assert ids(result_of([*burn_in(lambda _: [HALF])[:-1], *groups, End(START)])) == [f"endpoint:{BAD}"]
 
 
 def test_a_long_run_lists_its_weak_flows_and_its_last_cycle(monkeypatch):

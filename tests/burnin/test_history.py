@@ -5,7 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.burnin.runs import BAD, CYCLE_S, FABRIC, HALF, START, burn_in, ids, launch_of, result_of
+from tests.burnin.runs import (
+    BAD,
+    CYCLE_S,
+    FABRIC,
+    HALF,
+    START,
+    burn_in,
+    ids,
+    launch_of,
+    result_of,
+    step_records,
+)
 from topodiag.analysis.history.diary import Diary
 from topodiag.analysis.history.dips import DipLog
 from topodiag.analysis.result import Flows, LinkStatus
@@ -45,7 +56,7 @@ def test_a_link_that_is_bad_one_cycle_in_five_is_one_intermittent_finding_with_i
 
 @pytest.mark.parametrize("step, share", [("diagnose", "50%"), ("bisection", "50%"), ("bisection", "0")])
 def test_later_passes_never_erase_a_failure(step, share):
-    records = burn_in(lambda cycle: [f"endpoint:{BAD}={share}"] * (cycle == 0), cycles=60, steps=(step,))
+    records = burn_in(lambda cycle: [f"endpoint:{BAD}={share}"] * (cycle == 0), cycles=20, steps=(step,))
     (finding,) = result_of(records).findings
     assert (finding.severity, finding.intermittent, END in finding.endpoints) == ("fail", True, True)
 
@@ -61,10 +72,17 @@ def test_changing_partners_turn_slow_paths_into_their_common_endpoint():
     assert (finding.id, finding.intermittent, len(finding.times)) == (f"endpoint:{BAD}", True, 3)
 
 
-def test_a_transport_that_cannot_choose_its_rail_blames_no_endpoint():
-    launch = launch_of(transport="mpi", rails_chosen=False)
-    result = result_of(burn_in(one_in_five, cycles=15, steps=("bisection",), launch=launch))
-    assert result.findings and {finding.kind for finding in result.findings} <= {"node", "path"}
+def test_changing_partners_name_a_slow_node_too():
+    assert ids(result_of(burn_in(lambda _: ["node:gpu003=50%"], 4, ("bisection",)))) == ["node:gpu003"]
+
+
+def test_changing_partners_accuse_no_endpoint_of_a_bad_uplink():
+    fabric = Fabric(replace(FABRIC.topology, routing="static"))
+    result = result_of(burn_in(lambda _: ["uplink:leaf0=25%"], 16, ("bisection",), fabric=fabric), fabric)
+    assert result.findings
+    assert not [
+        f.id for f in result.findings if f.kind in ("endpoint", "node") and "leaf0" not in f.candidates
+    ]
 
 
 @pytest.mark.parametrize("fault", ["node:gpu005=50%", "switch:leaf1=50%", "uplinks:leaf2=40%"])
@@ -84,23 +102,34 @@ def test_two_flapping_links_are_two_findings():
 
 
 def test_scattered_dips_in_a_long_run_are_no_finding():
-    result = result_of(burn_in(cycles=150, steps=BOTH, dip_chance=0.01))
+    result = result_of(burn_in(cycles=40, steps=BOTH, dip_chance=0.03))
     assert (result.verdict, result.findings) == ("pass", ())
     assert any("flows dipped" in note for note in result.notes)
     assert (result.links.status == LinkStatus.OK).all()
 
 
-def test_dips_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_endpoint():
+def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_among_frequent_dips():
+    def unlucky(**world):
+        records = burn_in(cycles=40, steps=("bisection",), **world)
+        slow = step_records(records[0], "bisection", 40, faults=[HALF])
+        return result_of([*records[:-1], *slow, records[-1]]).verdict
+
+    assert (unlucky(), unlucky(dip_chance=0.05)) == ("fail", "pass")
+
+
+@pytest.mark.parametrize("rails_chosen, part", [(True, f"endpoint:{BAD}"), (False, "node:gpu003")])
+def test_dips_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_part(rails_chosen, part):
     def where(record):
         return (
             ((record.src == END) | (record.dst == END))
             & (record.key.round == 0)
-            & (record.key.cycle % 5 == 0)
+            & (record.key.cycle % 2 == 0)
         )
 
-    (finding,) = result_of(dipped(burn_in(cycles=50, dip_chance=0.001), where)).findings
-    assert (finding.id, finding.severity, finding.intermittent) == (f"endpoint:{BAD}", "fail", True)
-    assert len(finding.times) >= 10
+    records = burn_in(cycles=18, launch=launch_of(rails_chosen=rails_chosen), dip_chance=0.0005)
+    (finding,) = result_of(dipped(records, where)).findings
+    assert (finding.id, finding.severity, finding.intermittent) == (part, "fail", True)
+    assert len(finding.times) >= 9
 
 
 @pytest.mark.parametrize("flapping", [False, True])
@@ -131,7 +160,7 @@ def test_bandwidth_that_sinks_within_the_marks_is_reported_on_its_part(part):
 
 def test_bandwidth_that_sinks_everywhere_fails_even_with_no_line_rate_to_hold_it_to():
     launch = launch_of(held_to_line_rate=False)
-    records = burn_in(lambda cycle: [f"cluster={99 - cycle / 3:.1f}%"], 100, ("bisection",), launch)
+    records = burn_in(lambda cycle: [f"cluster={99 - cycle / 2:.1f}%"], 70, ("bisection",), launch)
     (finding,) = result_of(records).findings
     assert (finding.kind, finding.severity, finding.intermittent) == ("cluster", "fail", False)
     assert finding.ratio == pytest.approx(0.73, abs=0.03)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from topodiag.analysis.collectives import judge_collectives
 from topodiag.analysis.history.attendance import Attendance
 from topodiag.analysis.history.causes import with_seen_causes
 from topodiag.analysis.history.figures import Figures
@@ -66,14 +67,16 @@ class _Analysis:
             self._notes.add(judgement.notes)
             self._incomplete.add(judgement.incomplete if step.finished else ())
         if step.collectives:
-            tested = self._figures.add_groups(step)
-            self._sightings.add_groups(step, (), tested)
+            groups = judge_collectives(self._fabric, step.launch, step.collectives)
+            self._sightings.add_groups(step, groups.findings, self._figures.add_groups(step))
+            self._notes.add(groups.notes)
+            self._incomplete.add(groups.incomplete if step.finished else ())
 
     def result(self) -> Result:
         attendance, figures, diary = self._attendance, self._figures, self._sightings.diary
         timed = attendance.launch.command == "burnin" or diary.n_cycles > 1
         weighed = self._sightings.weigh(timed, attendance.launch.rails_chosen)
-        reported = self._board.findings(int(attendance.launched.sum()), timed)
+        reported = self._board.findings(attendance.launch, timed)
         findings = _ordered(self._health.with_evidence(with_seen_causes(weighed.findings, reported)))
         coverage = figures.coverage(attendance.launched)
         links, endpoints = figures.parts(findings, attendance.dropped)
@@ -84,7 +87,7 @@ class _Analysis:
             *self._incomplete.lines(),
         )
         notes = (
-            *attendance.notes(),
+            *attendance.notes(coverage.measured, figures.crossed_a_cable),
             *self._board.lines("note"),
             *self._notes.lines(),
             *weighed.notes,

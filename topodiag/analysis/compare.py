@@ -6,11 +6,10 @@ from typing import Literal
 
 import numpy as np
 
-from topodiag.analysis.history.attendance import CHECKS_ONLY
-from topodiag.analysis.history.causes import WIDTH, could_cause
+from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip
 from topodiag.analysis.history.wording import counted, name_endpoints
 from topodiag.analysis.repair import OUR_TRANSPORTS
-from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
+from topodiag.analysis.result import Finding, Result, Verdict
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_duration
 
@@ -84,13 +83,12 @@ class _Retest:
         self._by_id = {finding.id: finding for finding in after.findings}
         self._at: dict[int, list[Finding]] = {}
         for finding in after.findings:
-            lone_dip = finding.kind == "path" and finding.severity == "warn" and not finding.confirmed
-            for end in () if lone_dip else finding.endpoints:
+            for end in () if is_lone_dip(finding) else finding.endpoints:
                 self._at.setdefault(end, []).append(finding)
         flows = after.flows
-        self._crossed = np.zeros(self._fabric.n_endpoints, bool)
+        self._local = np.zeros(self._fabric.n_endpoints, bool)
         for column in (flows.src, flows.dst):
-            self._crossed[column[flows.crosses != Crosses.NODE]] = True
+            self._local[column[flows.crosses == Crosses.NODE]] = True
 
     def successors(self, finding: Finding) -> Iterator[Finding]:
         """Yield the later findings that are this one, under its own name or another."""
@@ -120,7 +118,7 @@ class _Retest:
             return
         ends = self._ends(finding)
         inspected = was.command == "preflight" or finding.kind not in _NEED_TRAFFIC
-        seen = self._after.coverage.launched if inspected else self._tested(finding)
+        seen = self._after.coverage.launched if inspected else self._after.coverage.measured
         missed = [old for old, new in zip(finding.endpoints, ends, strict=True) if new < 0 or not seen[new]]
         if missed or now.command == "audit":
             yield f"the later run did not test {name_endpoints(self._before.topology, missed) or 'it'}"
@@ -155,18 +153,12 @@ class _Retest:
         """Return an earlier finding's endpoints in the later topology; -1 for those it lacks."""
         return [int(self._index[end]) for end in finding.endpoints]
 
-    def _tested(self, finding: Finding) -> np.ndarray:
-        after = self._after
-        if after.launch.command in CHECKS_ONLY:
-            return np.zeros_like(self._crossed)
-        if self._before.launch.command == "collectives" or finding.kind == "stall":
-            return after.coverage.measured
-        one_node = (
-            finding.kind == "path"
-            and len({self._before.topology.endpoints[i].node for i in finding.endpoints}) == 1
-        )
-        alone = len(after.topology.nodes) == 1
-        return after.coverage.measured & (self._crossed | one_node | alone)
+    def _is_local(self, finding: Finding) -> bool:
+        """Tell whether the flows that showed a finding all stayed inside a node or an NVLink domain."""
+        flows = self._before.flows
+        weak = np.flatnonzero(flows.weak)
+        own = np.isin(flows.src[weak], finding.endpoints) | np.isin(flows.dst[weak], finding.endpoints)
+        return bool(own.any() and (flows.crosses[weak[own]] == Crosses.NODE).all())
 
     def _audit_gaps(self, finding: Finding) -> Iterator[str]:
         if self._after.launch.command != "audit":
@@ -179,10 +171,14 @@ class _Retest:
 
     def _bandwidth_gaps(self, finding: Finding, ends: list[int]) -> Iterator[str]:
         before, after = self._before, self._after
+        was_of_pairs = np.isfinite(before.endpoints.measured[list(finding.endpoints)]).any()
         if before.launch.rails_chosen and not after.launch.rails_chosen and finding.kind != "node":
             yield "the later run could not choose its rail"
-        if (after.endpoints.status[ends] == LinkStatus.UNTESTED).all() and len(after.flows.src):
-            yield "the later run could not judge its bandwidth"
+        if self._is_local(finding):
+            if not self._local[ends].all():
+                yield "the later run did not test the paths inside its node"
+        elif np.isnan(after.endpoints.measured[ends]).all() and was_of_pairs:
+            yield "the later run did not measure its cables"
         if finding.kind == "uplinks":
             was, now = (run.coverage.uplink_load.get(finding.target, 0.0) for run in (before, after))
             if now <= was * LEAST_GAIN:

@@ -48,7 +48,7 @@ def retest_command(result: Result, findings: Sequence[Finding] | None = None) ->
     findings = [f for f in (result.findings if findings is None else findings) if f.endpoints]
     if launch.simulated or launch.command == "audit" or not findings:
         return None
-    hosts = _hosts(result).for_retest(findings, with_partners=launch.command != "preflight")
+    hosts = _hosts(result).for_retest(findings)
     if not all(map(_ONE_HOST.fullmatch, hosts)):
         return None
     places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
@@ -107,11 +107,11 @@ class _Hosts:
             self._by_leaf.setdefault(self._leaf_of[end], {})[self._node_of[end]] = None
             self._leaves.setdefault(self._island_of[end], {})[self._leaf_of[end]] = None
 
-    def for_retest(self, findings: Iterable[Finding], with_partners: bool) -> dict[str, int]:
+    def for_retest(self, findings: Sequence[Finding]) -> dict[str, int]:
         """Return the hosts to launch on, each with its number of ranks."""
         suspects = {self._node_of[end] for finding in findings for end in finding.endpoints}
         nodes = set(suspects)
-        for finding in findings if with_partners else ():
+        for finding in findings:
             for leaf, end in {self._leaf_of[end]: end for end in finding.endpoints}.items():
                 others = (n for other in self._leaves_near(end) for n in self._by_leaf[other])
                 partners = _first((n for n in others if n not in suspects), GOOD_PARTNERS)

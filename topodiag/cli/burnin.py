@@ -140,8 +140,8 @@ def _start(
     """Start the ranks, and check that every step can run on them."""
     options = replace(launch_options(args), transport=suite.transport, probe_rails=not stored)
     settings = given_flags(args) | {"suite_file": str(args.suite.absolute()), TERMS: _terms(args, suite)}
-    if path := args.topology or suite.topology:
-        settings["topology"] = str(path)
+    if suite.topology:
+        settings.setdefault("topology", suite.topology.name)
     started = start(crew, topology, options, settings)
     if stored:
         started = rejoin(stored, started)

@@ -49,9 +49,11 @@ class Attendance:
             reasons.append(f"--require-all: not launched: {absent}; add them to the job")
         return reasons
 
-    def notes(self) -> list[str]:
+    def notes(self, measured: Bools, crossed_a_cable: bool) -> list[str]:
         """Return remarks on a job that covers part of the topology, or whose nodes changed."""
         notes = []
+        if measured.any() and not crossed_a_cable and len(self._fabric.topology.nodes) == 1:
+            notes.append("no network link was measured: every rank ran on one host")
         never = ~self.launched & ~self.dropped
         if never.any() and not self.launch.require_all and self.launch.command != "audit":
             notes.append(f"the job covers part of the topology; untested: {self._describe(never)}")

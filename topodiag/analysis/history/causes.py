@@ -1,12 +1,8 @@
 """One cause gives one finding, however many steps and checks saw it in their own ways."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from topodiag.analysis.history.parts import endpoint_finding
 from topodiag.analysis.history.tracks import Track, gravity
 from topodiag.analysis.history.wording import counted, listed
 from topodiag.analysis.result import Finding
@@ -16,6 +12,11 @@ WIDTH = {"path": 0, "endpoint": 1, "node": 2, "uplinks": 2, "switch": 3, "rail":
 """The kinds that bandwidth shows. A finding can be a symptom of a wider one."""
 SLOWING = ("degraded", "missing", "node", "rail", "cluster")
 """The kinds in which the hosts report what costs bandwidth."""
+
+
+def is_lone_dip(finding: Finding) -> bool:
+    """Tell whether a finding is a slow pair that nothing repeated."""
+    return finding.kind == "path" and finding.severity == "warn" and not finding.confirmed
 
 
 def is_of_a_group(finding: Finding) -> bool:
@@ -36,8 +37,15 @@ def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
     inside = set(symptom.endpoints).intersection(cause.endpoints)
     if cause.kind == "uplinks":
         leaves = {int(fabric.leaf_of[end]) for end in symptom.endpoints}
-        return symptom.kind == "path" and bool(inside) and len(leaves) > 1
-    return bool(inside) if symptom.kind == "path" else 0 < len(inside) == len(symptom.endpoints)
+        return symptom.kind == "path" and _holds_a_side(inside, symptom) and len(leaves) > 1
+    if symptom.kind == "path":
+        return _holds_a_side(inside, symptom)
+    return 0 < len(inside) == len(symptom.endpoints)
+
+
+def _holds_a_side(inside: Collection[int], path: Finding) -> bool:
+    """Tell whether these of a path's endpoints could slow all its pairs, of which it may stand for many."""
+    return 3 * len(inside) >= len(path.endpoints) > 0
 
 
 def absorb_symptoms(fabric: Fabric, tracks: Iterable[Track]) -> list[Track]:
@@ -76,46 +84,6 @@ def _explains(fabric: Fabric, cause: Track, symptom: Track) -> bool:
     return plausible and could_cause(fabric, cause.finding, symptom.finding)
 
 
-def cross_paths(fabric: Fabric, tracks: Sequence[Track]) -> Iterator[Track]:
-    """Yield the endpoints that failed with one partner after another, where those failed with no other."""
-    paths_at: dict[int, dict[int, Track]] = {}
-    for track in tracks:
-        if track.finding.kind == "path" and track.finding.severity == "fail" and track.finding.confirmed:
-            for end, other in (track.finding.endpoints[:2], track.finding.endpoints[1::-1]):
-                paths_at.setdefault(end, {})[other] = track
-    busy = Counter(int(fabric.leaf_of[end]) for end, paths in paths_at.items() if len(paths) > 1)
-    for end, paths in paths_at.items():
-        places = {place for track in paths.values() for place in track.places}
-        if len(places) < 2 or len(paths) < 2:
-            continue
-        # Behind a bad uplink, every endpoint fails with many partners.
-        alone = busy[int(fabric.leaf_of[end])] == 1 and all(len(paths_at[other]) == 1 for other in paths)
-        if alone or len(paths) >= 3 * _busiest_other(fabric, end, paths_at):
-            yield _crossing(fabric, end, list(paths.values()))
-
-
-def _busiest_other(fabric: Fabric, end: int, paths_at: dict[int, dict[int, Track]]) -> float:
-    """Return how many failed partners is usual among an endpoint's partners, and under its leaf."""
-    mates = np.flatnonzero(fabric.leaf_of == fabric.leaf_of[end]).tolist()
-    groups = (list(paths_at[end]), [mate for mate in mates if mate != end] or [end])
-    return max(float(np.median([len(paths_at.get(other, ())) for other in group])) for group in groups)
-
-
-def _crossing(fabric: Fabric, end: int, paths: Sequence[Track]) -> Track:
-    label, worst = fabric.topology.labels[end], max((track.finding for track in paths), key=gravity)
-    shared = set.intersection(*(set(track.finding.candidates) for track in paths)) - {label}
-    like = replace(
-        worst,
-        summary=f"{'slow' if worst.ratio else 'failed'} with each of {counted(len(paths), 'partner')}",
-        action="run `topodiag diagnose` for the direction; then reseat or replace its cable, or the NIC",
-        direction=None,
-        evidence=(),
-        confirmed=not shared,
-    )
-    finding = endpoint_finding(fabric, end, like)
-    return Track(replace(finding, candidates=(label, *sorted(shared)) if shared else ()), beyond_chance=True)
-
-
 def with_seen_causes(inferred: Sequence[Finding], seen: Iterable[Finding]) -> list[Finding]:
     """Join what bandwidth showed with what the hosts reported, such as a NIC that trained at half width."""
     findings = {finding.id: finding for finding in inferred}
@@ -130,7 +98,8 @@ def with_seen_causes(inferred: Sequence[Finding], seen: Iterable[Finding]) -> li
             (f for f in slowed if f.kind != "path" and len(f.endpoints) >= len(report.endpoints)), None
         )
         if part := findings.get(report.id, part):
-            findings[part.id] = replace(_joined(part, report), action=report.action or part.action)
+            action = report.action if part in slowed and report.action else part.action
+            findings[part.id] = replace(_joined(part, report), action=action)
             continue
         if slowed:  # it names the end that a pair could not
             worst = max(slowed, key=gravity)
@@ -139,6 +108,8 @@ def with_seen_causes(inferred: Sequence[Finding], seen: Iterable[Finding]) -> li
                 report,
                 severity=max(report, worst, key=gravity).severity,
                 ratio=worst.ratio,
+                # A warning at one end of a failed path is a good guess, but no ground for draining a node.
+                confirmed=report.severity == "fail" or all(f.confirmed and f.kind != "path" for f in slowed),
                 evidence=(f"it explains {shown}", *report.evidence),
             )
             for finding in slowed:
@@ -155,10 +126,12 @@ def _slowed_by(report: Finding, near: Sequence[Finding]) -> list[Finding]:
     slowed = [
         finding
         for finding in near
-        if finding.kind == "path"
+        if (finding.kind == "path" and _holds_a_side(ours.intersection(finding.endpoints), finding))
         or (finding.kind != "uplinks" and ours.issuperset(finding.endpoints))
         or (finding.kind == "node" and ours.issubset(finding.endpoints))
     ]
+    if report.severity == "warn":  # what merely costs bandwidth stops no transfer
+        slowed = [finding for finding in slowed if finding.ratio != 0]
     covered = ours.intersection(end for finding in slowed for end in finding.endpoints)
     return slowed if 2 * len(covered) > len(ours) else []
 

@@ -1,4 +1,4 @@
-"""Weak flows that no step could explain. Strewn about they are noise; heaped on one part, a fault."""
+"""Slow flows that no step could explain. Strewn about they are noise; heaped on one part, a fault."""
 
 from array import array
 from collections.abc import Iterator
@@ -45,15 +45,20 @@ class DipLog:
         """The fields of `_Columns`."""
         self._flows = np.zeros(fabric.n_endpoints)
         self._forgotten = 0
+        self.n_retests = 0
         self.strewn = 0
         """The dips left once `heaps` has taken its share."""
 
     def add(self, place: int, times: Floats, flows: Flows, explained: Bools) -> None:
-        """Take in a step's first attempts between nodes, but for those of endpoints that it blamed."""
-        free = ~flows.retest & (flows.crosses != Crosses.NODE) & ~explained[flows.src] & ~explained[flows.dst]
+        """Take in the flows that could not have collided, but for those of endpoints that a step blamed."""
+        topology = self._fabric.topology
+        free = flows.crosses == Crosses.LEAF
+        free |= (flows.crosses != Crosses.NODE) & (flows.retest | (topology.routing == "adaptive"))
+        free &= ~explained[flows.src] & ~explained[flows.dst] & (flows.expected > 0)
+        self.n_retests += int((free & flows.retest).sum())
         for end in (flows.src, flows.dst):
             self._flows += np.bincount(end[free], minlength=len(self._flows))
-        rows = np.flatnonzero(free & flows.weak & (flows.expected > 0))
+        rows = np.flatnonzero(free & (flows.gbytes_per_s < topology.marks.peer_warn * flows.expected))
         shares = flows.gbytes_per_s[rows] / flows.expected[rows]
         new = (np.full(len(rows), place), times[flows.round[rows]], flows.src[rows], flows.dst[rows], shares)
         for column, values in zip(self._log, new, strict=True):
@@ -130,8 +135,8 @@ class DipLog:
             direction,
             ratio,
             evidence=(
-                f"{counted(len(rows), 'weak flow')} with {counted(len(partners), 'partner')}, "
-                f"of {counted(len(dips.src), 'weak flow')} in the whole run that no step explained",
+                f"{counted(len(rows), 'dip')} with {counted(len(partners), 'partner')}, "
+                f"of {counted(len(dips.src), 'dip')} in the whole run that no step explained",
             ),
             candidates=(topology.labels[suspect], topology.labels[partners[0]]),
             confirmed=fails,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from topodiag.analysis.history.causes import is_lone_dip, is_of_a_group
 from topodiag.analysis.history.steps import Step
 from topodiag.analysis.history.tables import FlowTable, GroupTable, PartTable
 from topodiag.analysis.history.wording import Remarks
@@ -49,7 +50,7 @@ class Figures:
 
     def add_groups(self, step: Step) -> Bools:
         """Take in a step of collectives; return the endpoints that took part."""
-        rows = [row for round_ in step.collectives for row in round_.rows]
+        rows = [row for round_ in step.collectives if not round_.key.attempt for row in round_.rows]
         self.groups.add(step.number, rows)
         tested = np.zeros(self._fabric.n_endpoints, bool)
         for members in map(list, {row.endpoints for row in rows}):
@@ -82,7 +83,9 @@ class Figures:
         fabric = self._fabric
         cables, endpoints = np.zeros(len(fabric.cable_a), np.uint8), np.zeros(fabric.n_endpoints, np.uint8)
         for finding in findings:
-            if finding.ratio is not None:
+            if (finding.ratio is not None or finding.cables) and not (
+                is_lone_dip(finding) or is_of_a_group(finding)
+            ):
                 sure = finding.severity == "fail" and finding.kind != "path"
                 status = LinkStatus.WEAK if sure else LinkStatus.SUSPECT
                 members = finding.endpoints if finding.kind != "uplinks" else ()

@@ -8,7 +8,7 @@ from functools import cached_property
 from topodiag.analysis.history.wording import listed, name_endpoints
 from topodiag.analysis.result import Finding, Severity
 from topodiag.journal.notice import Level, Notice
-from topodiag.journal.records import Notices
+from topodiag.journal.records import Launch, Notices
 from topodiag.topology.model import Topology
 
 MOST_WORDINGS = 8
@@ -67,7 +67,7 @@ class NoticeBoard:
             for remark in wordings.values()
         ]
 
-    def findings(self, n_launched: int, timed: bool) -> Iterator[Finding]:
+    def findings(self, launch: Launch, timed: bool) -> Iterator[Finding]:
         """Yield a finding for each target, or one for the cluster where most of it says the same."""
         alike: dict[tuple[str, ...], list[Finding]] = {}
         for fault in self._faults.values():
@@ -76,7 +76,10 @@ class NoticeBoard:
             alike.setdefault(words, []).append(finding)
         for group in alike.values():
             endpoints = sorted({endpoint for finding in group for endpoint in finding.endpoints})
-            if len(group) > MOST_ALIKE and 2 * len(endpoints) > n_launched:
+            cabling = launch.command == "audit" or any(
+                finding.cables for finding in group
+            )  # a row of work each
+            if len(group) > MOST_ALIKE and 2 * len(endpoints) > len(launch.endpoints) and not cabling:
                 yield self._for_cluster(group, endpoints)
             else:
                 yield from group
@@ -124,7 +127,13 @@ class NoticeBoard:
             evidence=tuple(notice.message for notice in fault.notices[1:]),
             # A stall may be the job's doing, and wrong bytes the sender's: neither proves a host faulty.
             confirmed=gravest.kind not in ("stall", "corruption"),
-            endpoints=tuple(self._endpoints_of(gravest)),
+            ratio=gravest.ratio,
+            measured=gravest.measured,
+            expected=gravest.expected,
+            endpoints=_within(
+                gravest.endpoints or self._endpoints_of(gravest), len(self._topology.endpoints)
+            ),
+            cables=_within(gravest.cables, len(self._topology.cables)),
             times=tuple(fault.times) if timed else (),
         )
 
@@ -159,6 +168,10 @@ class NoticeBoard:
             members.setdefault(endpoint.node, []).append(i)
             members[endpoint.label] = [i]
         return members
+
+
+def _within(indices: Iterable[int], size: int) -> tuple[int, ...]:
+    return tuple(index for index in indices if 0 <= index < size)
 
 
 def _wording(notice: Notice) -> str:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from topodiag.analysis.history.causes import absorb_symptoms, cross_paths
+from topodiag.analysis.history.causes import absorb_symptoms, is_lone_dip
+from topodiag.analysis.history.crossings import cross_paths
 from topodiag.analysis.history.diary import Diary
 from topodiag.analysis.history.dips import DipLog
 from topodiag.analysis.history.parts import placed, widest_parts
 from topodiag.analysis.history.steps import Step
-from topodiag.analysis.history.tracks import Track, gravity, stands_as_failure, stands_out
+from topodiag.analysis.history.tracks import Odds, Track, gravity, stands_as_failure, stands_out
 from topodiag.analysis.history.trend import Trend
 from topodiag.analysis.history.wording import counted
 from topodiag.analysis.result import Finding, Flows, LinkStatus
@@ -54,7 +55,7 @@ class Sightings:
         for finding in judgement.findings:
             assert tally
             ends = list(finding.endpoints)
-            if finding.kind == "path" and finding.severity == "warn" and not finding.confirmed:
+            if is_lone_dip(finding):
                 self._lone_dips.append(Track(finding))
                 self._lone_dips[-1].see(finding, place, tally.first_time(ends))
                 continue
@@ -89,7 +90,7 @@ class Sightings:
             tracks, notes = self._without_chance(tracks.values())
             _merge(tracks, heaps)
         _merge(tracks, self._lone_dips)
-        _merge(tracks, list(cross_paths(self._fabric, list(tracks.values()))))
+        _merge(tracks, self._widened(list(cross_paths(self._fabric, tracks.values()))))
         _merge(tracks, (Track(finding) for trend in self._trends.values() for finding in trend.findings()))
         if not rails_chosen:
             tracks = self._by_node(tracks.values())
@@ -111,11 +112,12 @@ class Sightings:
         of_kind: Counter[str] = Counter()
         for track in tracks:
             of_kind[track.finding.kind] += len(track.places)
+        odds = Odds(self._dips.rate, self._dips.n_retests, len(self.diary.entries), n)
         kept, passing = {}, 0
         for track in tracks:
             finding = track.finding
             fails = finding.severity == "fail"
-            if not (fails and stands_as_failure(track, self._dips.rate, len(self.diary.entries), n)):
+            if not (fails and stands_as_failure(track, odds)):
                 if track.is_common(self.diary):
                     pass
                 elif stands_out(track, of_kind[finding.kind], n) or (fails and finding.kind != "path"):
@@ -145,12 +147,15 @@ class Sightings:
         _merge(merged, renamed)
         return merged
 
-    def _widened(self, heaps: Sequence[Track]) -> list[Track]:
-        """Name a node or a leaf in place of its endpoints, where they all keep dipping."""
-        single = {track.finding.endpoints[0]: track for track in heaps if track.finding.kind == "endpoint"}
+    def _widened(self, found: Sequence[Track]) -> list[Track]:
+        """Name a node or a leaf in place of its endpoints, where they all show the same."""
+        single = {track.finding.endpoints[0]: track for track in found if track.finding.kind == "endpoint"}
         affected = np.isin(np.arange(self._fabric.n_endpoints), list(single))
-        tracks = [track for track in heaps if track.finding.kind != "endpoint"]
+        tracks = [track for track in found if track.finding.kind != "endpoint"]
         for kind, target, members in widest_parts(self._fabric, affected, np.ones_like(affected)):
+            if kind == "endpoint":
+                tracks.append(single[members[0]])
+                continue
             worst = max((single[i].finding for i in members), key=gravity)
             tracks.append(Track(placed(self._fabric, kind, target, members, worst), beyond_chance=True))
             tracks[-1].include(sighting for i in members for sighting in single[i].sightings())
@@ -160,7 +165,7 @@ class Sightings:
 def _own_levels(judgement: Judgement) -> Floats:
     """Return each endpoint's bandwidth; NaN where a partner or an uplink may have held it down."""
     levels = judgement.endpoints.measured.astype(float)
-    levels[np.isin(judgement.endpoints.status, (LinkStatus.SUSPECT, LinkStatus.UNTESTED))] = np.nan
+    levels[judgement.endpoints.status == LinkStatus.SUSPECT] = np.nan
     for finding in judgement.findings:
         ends = list(finding.endpoints)
         levels[ends] = np.nan if finding.kind in ("path", "uplinks") else judgement.endpoints.measured[ends]

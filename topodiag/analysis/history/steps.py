@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from topodiag.arrays import Bools
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import (
     CollectiveRound,
@@ -17,6 +18,8 @@ from topodiag.journal.records import (
     StepEnd,
 )
 from topodiag.topology.model import Topology
+
+_FINISHED = (Status.OK, Status.CORRUPT)
 
 
 @dataclass
@@ -73,11 +76,13 @@ def _excuse_stalls(topology: Topology, step: Step, notices: Iterable[Notice]) ->
         stalled = np.array([e.label in targets or e.node in targets for e in topology.endpoints], bool)
         for rounds in step.turns.values():
             rounds[:] = [_without_lost_flows(round_, stalled) for round_ in rounds]
+        for number, round_ in enumerate(step.collectives):
+            rows = (r for r in round_.rows if r.status in _FINISHED or not stalled[list(r.endpoints)].any())
+            step.collectives[number] = replace(round_, rows=tuple(rows))
 
 
-def _without_lost_flows(round_: PairRound, stalled: np.ndarray) -> PairRound:
-    finished = np.isin(round_.status, (Status.OK, Status.CORRUPT))
-    keep = finished | ~(stalled[round_.src] | stalled[round_.dst])
+def _without_lost_flows(round_: PairRound, stalled: Bools) -> PairRound:
+    keep = np.isin(round_.status, _FINISHED) | ~(stalled[round_.src] | stalled[round_.dst])
     if keep.all():
         return round_
     row = np.cumsum(keep) - 1

@@ -100,7 +100,8 @@ class PartTable:
         never_sound = self._sound.status != LinkStatus.OK
         _copy(self._sound, parts, ~dropped)
         _copy(self._worst, parts, (blamed > 0) | (never_sound & ~dropped))
-        np.maximum(parts.status, blamed, out=parts.status, where=~never_sound, casting="unsafe")
+        unmarked = (blamed > 0) & (parts.status <= LinkStatus.OK)  # no one step could see it
+        parts.status[unmarked] = blamed[unmarked]
         return parts
 
 

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import bdtrc, pdtrc
@@ -80,18 +81,27 @@ def gravity(finding: Finding) -> tuple[bool, bool, float]:
     return finding.severity == "fail", finding.confirmed, -(1.0 if finding.ratio is None else finding.ratio)
 
 
-def stands_as_failure(track: Track, dip_rate: float, n_steps: int, n_endpoints: int) -> bool:
+class Odds(NamedTuple):
+    """How often a run's sound flows dipped, and how many chances it gave them to fall together."""
+
+    dip_rate: float
+    n_retests: int
+    n_steps: int
+    n_endpoints: int
+
+
+def stands_as_failure(track: Track, odds: Odds) -> bool:
     """Tell whether a failure that is rare in its run is more than that run's dips falling together."""
     finding = track.finding
     if track.beyond_chance:
         return True
     if finding.kind not in ONE_PART or not track.weak_rounds:
         return finding.confirmed
-    if finding.kind == "path":  # one dip among its rounds, and then one in each retest
-        each_step = track.rounds * dip_rate**track.weak_rounds
+    if finding.kind == "path":  # whatever earned it a retest, a dip or a collision, and then a dip in each
+        each_part = odds.n_retests * odds.dip_rate ** (track.weak_rounds - 1) / odds.n_endpoints
     else:
-        each_step = bdtrc(track.weak_rounds - 1, track.rounds, dip_rate)
-    return bool(n_endpoints * pdtrc(len(track.places) - 1, n_steps * each_step) < CHANCE)
+        each_part = odds.n_steps * bdtrc(track.weak_rounds - 1, track.rounds, odds.dip_rate)
+    return bool(odds.n_endpoints * pdtrc(len(track.places) - 1, each_part) < CHANCE)
 
 
 def stands_out(track: Track, sightings_of_its_kind: int, n_endpoints: int) -> bool:
