@@ -48,7 +48,8 @@ class PairMeter:
         saturating = True
         if rates:
             pace = min(paces[pair.profile] for pair in rates)
-            sizes = sizing.message_sizes(settings, pace, self._ring_limit_bytes())
+            shared_gpu = any(seat.shares_gpu for pair in rates for seat in pair.seats)
+            sizes = sizing.message_sizes(settings, pace, self._ring_limit_bytes(), shared_gpu)
             meeting.timeout_s = sizing.round_timeout_s(settings, sizes[-1], pace)
             measured = [(size, self._time(size, rates, judged=size == sizes[-1])) for size in sizes]
             saturating = not settings.sizes or sizing.is_saturating(sizes[-1], settings.agg_iters, pace)

@@ -10,7 +10,9 @@ SWEEP_POINT_S = 0.1
 TRIAL_S = 0.06
 """A trial this long gives a pair's rate well enough to size its work."""
 FIRST_TRIAL_BYTES = 2**18
-_GROUPS_PER_ROUND = 4
+_LONGEST_GROUP_S = ROUND_S / 4
+_LONGEST_SHARED_GROUP_S = 2 * ROUND_S
+"""Ranks that share a GPU wait their turn on it at the end of every group, so they get just one."""
 _MOST_ITERS = 10_000
 _MOST_CAPTURED_ITERS = 1_000
 _WARMUP_ITERS = 5
@@ -19,11 +21,14 @@ _SATURATING_S = 250e-6
 """A group that takes less than this on the wire measures launch latency as much as bandwidth."""
 
 
-def message_sizes(settings: Settings, gbytes_per_s: float, ring_limit_bytes: int) -> tuple[int, ...]:
+def message_sizes(
+    settings: Settings, gbytes_per_s: float, ring_limit_bytes: int, shared_gpu: bool = False
+) -> tuple[int, ...]:
     """Return the user's sizes, or else the largest power of two that gives a round several groups."""
     if settings.sizes:
         return settings.sizes
-    by_time = gbytes_per_s * 1e9 * ROUND_S / _GROUPS_PER_ROUND / settings.agg_iters
+    longest_s = _LONGEST_SHARED_GROUP_S if shared_gpu else _LONGEST_GROUP_S
+    by_time = gbytes_per_s * 1e9 * longest_s / settings.agg_iters
     by_memory = ring_limit_bytes / max(4, settings.agg_iters)
     return (1 << max(1, int(min(by_time, by_memory))).bit_length() - 1,)
 
