@@ -19,6 +19,7 @@ from topodiag.report import json_format
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.view import View
 from topodiag.terminal import printable
+from topodiag.topology.assumed import assume_wiring
 
 SCHEMA = json.loads((files("topodiag.report") / "result.schema.json").read_text())
 
@@ -145,6 +146,13 @@ def test_the_work_list_has_a_cable_once_and_drops_no_finding(healthy):
         ("gpu001/mlx5_1", "Reboot."),
         ("leaf9:1", "Plug it in."),
     ]
+
+
+def test_a_slow_pair_in_unknown_wiring_is_one_row():
+    result = result_of(assume_wiring("pod", pod().endpoints))
+    finding = Finding("path", "gpu001/mlx5_0 gpu002/mlx5_0", "fail", "Slow.", endpoints=(0, 2), cables=(0, 2))
+    (row,) = csv_rows(replace(result, findings=(finding,)))
+    assert (row["a"], row["b"]) == ("gpu001/mlx5_0", "gpu002/mlx5_0")
 
 
 def test_no_cell_of_the_work_list_is_a_formula(hostile):

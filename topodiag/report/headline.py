@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools
 from topodiag.report.figures import count, figure, known, moment, percent, some
 from topodiag.report.view import View
@@ -26,6 +26,15 @@ def endpoints_phrase(result: Result) -> str:
     """Return `N of M endpoints`, with what was done to them."""
     done = "checked" if is_inspection(result) else "simulated" if result.launch.simulated else "measured"
     return f"{covered(result).sum()} of {len(result.topology.endpoints)} endpoints {done}"
+
+
+def cables_tested(result: Result) -> str | None:
+    """Return `N of M` cables; None if no pair ran, or if a lone host's cables are only assumed."""
+    topology = result.topology
+    alone = len(topology.nodes) == 1 and all(switch.assumed for switch in topology.switches)
+    if alone or not topology.cables or not len(result.flows.src):
+        return None
+    return f"{(result.links.status != LinkStatus.UNTESTED).sum()} of {len(topology.cables)}"
 
 
 def findings_phrase(result: Result) -> str:

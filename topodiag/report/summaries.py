@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
 from topodiag.analysis.result import LinkStatus
 from topodiag.report.figures import UNKNOWN, count, figure, moment, name_range, percent, some
-from topodiag.report.headline import cautions, is_inspection, verdict_line
+from topodiag.report.headline import cables_tested, cautions, is_inspection, verdict_line
 from topodiag.report.layout import Section, Table, first_rows
 from topodiag.report.view import View, group_of
 from topodiag.units import format_size
@@ -95,10 +95,8 @@ def coverage_section(view: View) -> Section:
     result, coverage = view.result, view.result.coverage
     lines = []
     if not is_inspection(result):
-        cables = len(result.topology.cables)
-        if cables and len(result.flows.src):
-            tested = int((result.links.status != LinkStatus.UNTESTED).sum())
-            lines.append(f"Tested {tested:,} of {count(cables, 'cable')}.")
+        if tested := cables_tested(result):
+            lines.append(f"Tested {tested} cables.")
         if missed := np.flatnonzero(~coverage.measured).tolist():
             nodes = list(dict.fromkeys(result.topology.endpoints[i].node for i in missed))
             lines.append(

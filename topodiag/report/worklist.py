@@ -18,7 +18,7 @@ FORMULA_STARTS = tuple("=+-@")
 
 
 class Job(NamedTuple):
-    """One row; its fields are the CSV's columns. A finding that lies on no cable has only `a`, its target."""
+    """One row; its fields are the CSV's columns. A finding on no known cable gives its target instead."""
 
     finding: str
     severity: str
@@ -44,6 +44,8 @@ def cables_of(view: View, finding: Finding) -> list[int]:
     """Return the cables that a finding names or, failing that, those of its endpoints."""
     if finding.kind in ("cluster", "rail"):  # a cause that every node shares is in no one cable
         return []
+    if finding.kind == "path" and view.fabric.assumed[view.fabric.leaf_of[list(finding.endpoints)]].all():
+        return []  # the fault is between the two, in wiring that nobody described
     if finding.cables or finding.kind == "uplinks":
         return list(finding.cables)
     return [cable for endpoint in finding.endpoints for cable in view.endpoint_cables.get(endpoint, ())]
@@ -82,6 +84,8 @@ def _number(value: float | None) -> str:
 
 
 def _job(view: View, finding: Finding) -> Job:
+    is_pair = finding.kind == "path" and len(finding.endpoints) == 2
+    a, b = (view.result.topology.labels[i] for i in finding.endpoints) if is_pair else (finding.target, "")
     return Job(
         finding=finding.id,
         severity=finding.severity,
@@ -89,7 +93,8 @@ def _job(view: View, finding: Finding) -> Job:
         direction=finding.direction or "",
         action=finding.action or finding.summary,
         retest=retest_command(view.result, [finding]) or "",
-        a=finding.target,
+        a=a,
+        b=b,
         measured_gbytes_per_s=_number(finding.measured),
         expected_gbytes_per_s=_number(finding.expected),
     )

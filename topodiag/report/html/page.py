@@ -7,7 +7,6 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from topodiag.analysis.result import LinkStatus
 from topodiag.report import figures, headline
 from topodiag.report.html.data import MAX_FINDINGS, page_data
 from topodiag.report.layout import Section
@@ -42,7 +41,6 @@ def render_html(view: View) -> str:
         figures=figures,
         version=__version__,
         findings=view.findings[:MAX_FINDINGS],
-        tested_cables=int((view.result.links.status != LinkStatus.UNTESTED).sum()),
         sections=sections,
         data=page_data(view),
         style=Markup(_assets(STYLES, "css")),

@@ -72,7 +72,7 @@ function worstTone(parts, indices) {
 }
 
 const isAlarming = (tone) => TONES.indexOf(tone) >= TONES.indexOf("suspect");
-const inkOn = (tone) => (["weaker", "dead", "switch"].includes(tone) ? "on-dark" : "on-light");
+const inkOn = (tone) => ({ weaker: "on-dark", dead: "on-dark", switch: "on-dark", untested: "on-hatch" })[tone] ?? "on-light";
 
 function describe(parts, i) {
   const status = STATUS_WORDS[parts.status[i]];
