@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, quantile_of, total
-from topodiag.analysis.judge.reference import Load, Reference, find_reference
+from topodiag.analysis.judge.reference import HEALTHY_SPREAD, Load, Reference, find_reference
 from topodiag.analysis.judge.samples import Samples, reverse_rows
 from topodiag.analysis.judge.sharing import Sharing, find_sharing
 from topodiag.arrays import Bools, Floats, Ints
@@ -91,7 +91,18 @@ class Evidence:
     @cached_property
     def best(self) -> Floats:
         """Return the highest rate of each side: endpoint e sends as 2e and receives as 2e + 1."""
-        return highest(self.sides, np.tile(self.samples.rate, 2), 2 * self.fabric.n_endpoints)
+        size, rate = 2 * self.fabric.n_endpoints, np.tile(self.samples.rate, 2)
+        best = highest(self.sides, rate, size)
+        # Healthy pairs differ, so a slightly slow side can just pass its mark with one lucky partner.
+        slow = np.tile(self.telling & self.load.alone, 2)
+        count = total(self.sides[slow], None, size)
+        if count.max() < 3:
+            return best
+        alone = np.tile(self.load.alone, 2)
+        usual = highest(self.sides[slow], rate[slow], size)
+        lucky = (count >= 3) & (count >= 0.7 * total(self.sides[alone], None, size)) & (usual > HEALTHY_SPREAD * best)
+        lucky &= best < 0.97 * highest(self.sides, np.tile(self.reference.healthy, 2), size)
+        return np.where(lucky, usual, best)
 
     @cached_property
     def sides(self) -> Ints:

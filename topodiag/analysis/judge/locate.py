@@ -143,8 +143,8 @@ class _Search:
     def _fault(self, number: int, own: Ints, members: Ints) -> Fault:
         evidence, kind, name = self.evidence, self.partition.kind, self.partition.name(number)
         rows = np.unique(self.suspicion.flow[own])
-        receiving = evidence.sides[own] % 2 == 1
-        ways = [not receiving.all(), bool(receiving.any())]
+        counts = np.bincount(evidence.sides[own] % 2, minlength=2)
+        ways = ((counts > 1) | (3 * counts >= counts.max())).tolist()
         # What its endpoints receive is what a switch sends.
         direction = direction_of(evidence, rows, *(ways[::-1] if kind == "switch" and self.inside else ways))
         fault = Fault(kind, name, level_of(evidence, rows), direction, rows, members, confirmed=True)

@@ -1,0 +1,63 @@
+"""`topodiag diagnose` with real packets, on links of 100 Mbit/s."""
+
+import pytest
+
+from tests.measuring import command, needs_gpu, verdict
+
+NIC = ("node1/rail1", "leaf1")
+
+
+def diagnose(fabric, status, *args, transport="tcp"):
+    line = command("diagnose", transport, "--topology", fabric.topology, *args)
+    return verdict(fabric.run(line, timeout=400), status)
+
+
+def only_finding(result):
+    """Return the one finding, leaving aside warnings of a passing dip, which a busy machine can cause."""
+    (finding,) = [f for f in result["findings"] if (f["kind"], f["severity"]) != ("path", "warn")]
+    return finding["id"], finding["direction"], finding["ratio"]
+
+
+@pytest.mark.parametrize("routing", ["static", "l3", "l4"])
+def test_a_healthy_fabric_passes(lab, routing):
+    result = diagnose(lab(routing=routing), 0)
+    assert [f for f in result["findings"] if f["kind"] != "path"] == []
+    assert {link["status"] for link in result["links"]} == {"ok"}
+
+
+def test_a_half_rate_nic_is_named(lab):
+    fabric = lab(routing="l4")
+    fabric.set_rate(*NIC, 50)
+    result = diagnose(fabric, 1)
+    assert only_finding(result) == ("endpoint:node1/rail1", "both", pytest.approx(0.5, abs=0.05))
+    assert [(link["a"], link["b"]) for link in result["links"] if link["status"] == "weak"] == [NIC]
+
+
+@pytest.mark.parametrize(("ends", "direction"), [(NIC, "tx"), (NIC[::-1], "rx")])
+def test_a_nic_that_is_slow_one_way_is_named_with_its_direction(lab, ends, direction):
+    fabric = lab(routing="l3")
+    fabric.set_rate(*ends, 50, one_way=True)
+    found = only_finding(diagnose(fabric, 1))
+    assert found == ("endpoint:node1/rail1", direction, pytest.approx(0.5, abs=0.05))
+
+
+@needs_gpu
+def test_nccl_names_a_nic_that_only_sends_slowly(lab):
+    fabric = lab(mbit=200, namespace_per_nic=True)
+    fabric.set_rate(*NIC, 100, one_way=True)
+    found = only_finding(diagnose(fabric, 1, transport="nccl"))
+    assert found == ("endpoint:node1/rail1", "tx", pytest.approx(0.5, abs=0.08))
+
+
+def test_a_slow_node_is_one_finding(lab):
+    fabric = lab()
+    for rail in range(2):
+        fabric.set_rate(f"node2/rail{rail}", f"leaf{rail}", 50)
+    assert only_finding(diagnose(fabric, 1)) == ("node:node2", "both", pytest.approx(0.5, abs=0.05))
+
+
+@pytest.mark.parametrize("spines", [2, 4])
+def test_one_quarter_rate_uplink_is_traced_to_its_leaf(lab, spines):
+    fabric = lab(rails=4, spines=spines, routing="static")
+    fabric.set_rate("leaf2", "spine1", 25)
+    assert only_finding(diagnose(fabric, 1))[0] == "uplinks:leaf2"
