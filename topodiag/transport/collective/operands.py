@@ -1,7 +1,6 @@
 """Lay a collective's inputs and outputs out in host or GPU memory, and check every element of the result."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -48,16 +47,14 @@ class Operands:
         longer = max(self.input_bytes, self.output_bytes)
         self._slot_bytes = -(-longer // _SLOT_ALIGNMENT_BYTES) * _SLOT_ALIGNMENT_BYTES
         groups = min(work.iters, max(1, ring_limit_bytes // (self._slot_bytes * work.agg_iters)))
-        self._n_slots = groups * work.agg_iters
+        # A graph of one iteration cannot rotate, so neither do the plain launches that it is compared with.
+        self._n_slots = work.agg_iters * (1 if work.stepwise else groups)
         own = part.position * self.block_bytes * case.in_place
-        self._input_at = own if case.op == ALL_GATHER else 0
-        self._output_at = own if case.op == REDUCE_SCATTER and not scatters_to_start else 0
-
-    @cached_property
-    def offsets(self) -> list[tuple[int, int]]:
-        """Return where each slot's input and output begin."""
+        input_at = own if case.op == ALL_GATHER else 0
+        output_at = own if case.op == REDUCE_SCATTER and not scatters_to_start else 0
         starts = range(0, self._n_slots * self._slot_bytes, self._slot_bytes)
-        return [(start + self._input_at, start + self._output_at) for start in starts]
+        self.offsets = [(start + input_at, start + output_at) for start in starts]
+        """Where each slot's input and output begin."""
 
     def fill(self, source: Buffer, target: Buffer) -> None:
         """Poison the outputs, then write the inputs. In place, the two buffers are one."""
