@@ -105,6 +105,7 @@ def test_a_degraded_port_names_the_end_of_a_slow_path():
 
 def test_a_warning_does_not_take_the_blame_for_a_transfer_that_never_finished():
     records = one_step("node:gpu003=0", step="bisection")
+    records[2:-2] = []  # no retests, as in another tool's logs
     result = result_of(with_notices(records, Notice("warn", "node", "gpu003", "no GPUDirect")))
     assert {(finding.kind, finding.severity) for finding in result.findings} == {
         ("path", "fail"),

@@ -97,6 +97,12 @@ def test_uplinks_are_fixed_only_if_the_retest_loads_them():
     assert outcome == "not retested"
 
 
+def test_a_slow_path_inside_a_node_is_not_cleared_by_pairs_that_leave_it():
+    before = one_step("nvlink:gpu003=40%")
+    assert [outcome for outcome, _ in outcomes(before, one_step(step="bisection"))] == ["not retested"]
+    assert outcomes(before, one_step()) == [("fixed", "")]
+
+
 def test_an_intermittent_fault_takes_a_burn_in_to_clear():
     before = burn_in(lambda cycle: [HALF] * (cycle % 3 == 1), cycles=18)
     ((outcome, reason),) = outcomes(before, burn_in(cycles=4))

@@ -21,7 +21,7 @@ from topodiag.analysis.history.diary import Diary
 from topodiag.analysis.history.dips import DipLog
 from topodiag.analysis.result import Flows, LinkStatus
 from topodiag.journal.records import PairRound, StepEnd
-from topodiag.simulate.shapes import shape_for
+from topodiag.simulate.shapes import Shape, shape_for
 from topodiag.topology.fabric import Fabric
 
 END = FABRIC.topology.index[BAD]
@@ -106,6 +106,15 @@ def test_scattered_dips_in_a_long_run_are_no_finding():
     assert (result.verdict, result.findings) == ("pass", ())
     assert any("flows dipped" in note for note in result.notes)
     assert (result.links.status == LinkStatus.OK).all()
+
+
+@pytest.mark.parametrize("fault", [HALF, "uplink:leaf0=25%"])
+def test_a_lasting_fault_is_not_chance_though_each_of_its_paths_is_seen_once(fault):
+    shape = Shape(nodes=64, rails=2, nodes_per_leaf=16, spines=4, links_per_spine=4, routing="static")
+    fabric = Fabric(shape.build())
+    result = result_of(burn_in(lambda _: [fault], 24, ("bisection",), fabric=fabric, dip_chance=0.01), fabric)
+    assert result.verdict == "fail"
+    assert fault != HALF or ids(result) == [f"endpoint:{BAD}"]
 
 
 def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_among_frequent_dips():

@@ -13,6 +13,7 @@ from topodiag.analysis.history.health import Health
 from topodiag.analysis.history.notices import NoticeBoard
 from topodiag.analysis.history.sightings import Sightings
 from topodiag.analysis.history.steps import Step, in_steps
+from topodiag.analysis.history.weighing import weigh
 from topodiag.analysis.history.wording import Remarks
 from topodiag.analysis.result import Finding, Result
 from topodiag.analysis.step import judge_step
@@ -75,7 +76,7 @@ class _Analysis:
     def result(self) -> Result:
         attendance, figures, diary = self._attendance, self._figures, self._sightings.diary
         timed = attendance.launch.command == "burnin" or diary.n_cycles > 1
-        weighed = self._sightings.weigh(timed, attendance.launch.rails_chosen)
+        weighed = weigh(self._sightings, timed, attendance.launch.rails_chosen)
         reported = self._board.findings(attendance.launch, timed)
         findings = _ordered(self._health.with_evidence(with_seen_causes(weighed.findings, reported)))
         coverage = figures.coverage(attendance.launched)

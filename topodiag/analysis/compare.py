@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip
+from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip, is_of_a_group
 from topodiag.analysis.history.wording import counted, name_endpoints
 from topodiag.analysis.repair import OUR_TRANSPORTS
 from topodiag.analysis.result import Finding, Result, Verdict
+from topodiag.arrays import Ints
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_duration
 
@@ -18,6 +19,7 @@ OUTCOMES: tuple[Outcome, ...] = ("still bad", "new", "not retested", "fixed")
 LEAST_GAIN = 1.05
 MISSED_RETURNS = 3
 """A fault that comes at random stays away for three of its mean gaps once in twenty times."""
+_NEED_TRAFFIC = (*WIDTH, "group", "stall", "corruption")
 
 
 @dataclass(frozen=True)
@@ -126,13 +128,14 @@ class _Retest:
             yield "the later run did not inspect the hosts"
         if self._after.incomplete:
             yield f"the later run is incomplete: {self._after.incomplete[0]}"
-        if (
-            was.transport in OUR_TRANSPORTS
-            and now.transport in ("mpi", "tcp")
-            and now.transport != was.transport
-        ):
+        if was.transport in OUR_TRANSPORTS and now.transport in {"mpi", "tcp"} - {was.transport}:
             yield f"it was found with {was.transport}, and the later run used {now.transport}"
-        if finding.kind in WIDTH and not inspected:
+        if finding.kind == "corruption" and now.settings.get("check") == 0:
+            yield "the later run did not check its data"
+        if self._is_of_collectives(finding):
+            if not {end for row in self._after.collectives for end in row.endpoints}.issuperset(ends):
+                yield "it showed in collectives, and the later run had none on its endpoints"
+        elif finding.kind in WIDTH and not inspected:
             yield from self._bandwidth_gaps(finding, ends)
         if finding.intermittent:
             yield from self._duration_gaps(finding)
@@ -153,12 +156,17 @@ class _Retest:
         """Return an earlier finding's endpoints in the later topology; -1 for those it lacks."""
         return [int(self._index[end]) for end in finding.endpoints]
 
-    def _is_local(self, finding: Finding) -> bool:
-        """Tell whether the flows that showed a finding all stayed inside a node or an NVLink domain."""
+    def _is_of_collectives(self, finding: Finding) -> bool:
+        if not self._before.collectives or finding.ratio is None:
+            return False
+        return is_of_a_group(finding) or not len(self._weak_crossings(finding))
+
+    def _weak_crossings(self, finding: Finding) -> Ints:
+        """Return what each of the earlier run's weak flows at a finding crossed."""
         flows = self._before.flows
         weak = np.flatnonzero(flows.weak)
         own = np.isin(flows.src[weak], finding.endpoints) | np.isin(flows.dst[weak], finding.endpoints)
-        return bool(own.any() and (flows.crosses[weak[own]] == Crosses.NODE).all())
+        return flows.crosses[weak[own]]
 
     def _audit_gaps(self, finding: Finding) -> Iterator[str]:
         if self._after.launch.command != "audit":
@@ -174,7 +182,7 @@ class _Retest:
         was_of_pairs = np.isfinite(before.endpoints.measured[list(finding.endpoints)]).any()
         if before.launch.rails_chosen and not after.launch.rails_chosen and finding.kind != "node":
             yield "the later run could not choose its rail"
-        if self._is_local(finding):
+        if set(self._weak_crossings(finding).tolist()) == {Crosses.NODE}:
             if not self._local[ends].all():
                 yield "the later run did not test the paths inside its node"
         elif np.isnan(after.endpoints.measured[ends]).all() and was_of_pairs:
@@ -204,9 +212,6 @@ class _Retest:
         if cycles_now < share * cycles and not seconds_now >= 0.9 * share * seconds > 0:
             needed = f"{counted(int(np.ceil(share * cycles)), 'cycle')} or {format_duration(share * seconds)}"
             yield f"it came and went, so it takes a burn-in of {needed} to clear it"
-
-
-_NEED_TRAFFIC = (*WIDTH, "stall", "corruption")
 
 
 def _length(result: Result) -> tuple[int, float]:

@@ -94,10 +94,8 @@ def with_seen_causes(inferred: Sequence[Finding], seen: Iterable[Finding]) -> li
     for report in seen:
         near = dict.fromkeys(name for end in report.endpoints for name in at.get(end, ()))
         slowed = _slowed_by(report, [findings[name] for name in near if name in findings])
-        part = next(
-            (f for f in slowed if f.kind != "path" and len(f.endpoints) >= len(report.endpoints)), None
-        )
-        if part := findings.get(report.id, part):
+        parts = (f for f in slowed if f.kind != "path" and len(f.endpoints) >= len(report.endpoints))
+        if part := findings.get(report.id) or next(parts, None):
             action = report.action if part in slowed and report.action else part.action
             findings[part.id] = replace(_joined(part, report), action=action)
             continue

@@ -33,9 +33,7 @@ def cross_paths(fabric: Fabric, tracks: Iterable[Track]) -> Iterator[Track]:
     for side, paths in paths_at.items():
         steps = {place for track in paths.values() for place in track.places}
         if len(paths) > 1 and len(steps) > 1 and _stands_alone(fabric, side, list(paths), partners):
-            yield Track(
-                _finding(fabric, side, [track.finding for track in paths.values()]), beyond_chance=True
-            )
+            yield Track(_finding(fabric, side, [track.finding for track in paths.values()]))
 
 
 def _sides(fabric: Fabric, path: Finding) -> list[Side]:

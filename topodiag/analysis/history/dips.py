@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.special import bdtrc
 
+from topodiag.analysis.history.chance import CHANCE, TIMES_THE_REST
 from topodiag.analysis.history.diary import Diary
 from topodiag.analysis.history.parts import endpoint_finding
-from topodiag.analysis.history.tracks import CHANCE, Track
+from topodiag.analysis.history.tracks import Track
 from topodiag.analysis.history.wording import counted
 from topodiag.analysis.result import Direction, Finding, Flows
 from topodiag.arrays import Bools, Floats, Ints
@@ -18,8 +19,6 @@ from topodiag.topology.fabric import Crosses, Fabric
 
 MOST_KEPT = 4_000_000
 """Past this many dips (100 MB), the older half is forgotten."""
-TIMES_THE_REST = 4
-"""No two hosts dip equally often, and in a long run any difference is significant. It must be large too."""
 OFTEN = 0.05
 """Deep dips in this share of a part's cycles fail it."""
 ACTION = (
@@ -145,6 +144,6 @@ class DipLog:
         )
         if len(partners) > 1:
             finding = endpoint_finding(self._fabric, suspect, finding)
-        track = Track(finding, beyond_chance=True)
+        track = Track(finding)
         track.include(zip(places.tolist(), dips.time[rows[first]].tolist(), strict=True))
         return track

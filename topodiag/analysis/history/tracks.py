@@ -1,24 +1,16 @@
-"""Follow a finding through a run: when it was seen, whether it came and went, and whether it is chance."""
+"""Follow a finding through a run: when it was seen, and whether it came and went."""
 
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc, pdtrc
 
 from topodiag.analysis.history.diary import Diary
 from topodiag.analysis.history.wording import counted, when
 from topodiag.analysis.result import Finding
 
 MOST_TIMES = 1_000
-COMMON = 0.1
-"""What is seen in this share of the cycles that tested it needs no other proof."""
-CHANCE = 1e-3
-"""The most often that a healthy run, however long and large, may show a pattern that we call a fault."""
-ONE_PART = ("endpoint", "path")
-"""The kinds that a few unlucky dips can imitate."""
 
 
 @dataclass
@@ -33,8 +25,10 @@ class Track:
     weak_rounds: int = 0
     rounds: int = 0
     """In the step that showed it best, its endpoints were weak in `weak_rounds` of these."""
-    beyond_chance: bool = False
-    """A transfer never finished or held wrong bytes, or the finding has passed a test of its own."""
+    broken: bool = False
+    """A transfer never finished or held wrong bytes."""
+    cut_off: bool = False
+    """The run ended in a step that saw it."""
     of_groups: bool = False
     """Only collectives have seen it."""
 
@@ -53,11 +47,6 @@ class Track:
     def sightings(self) -> Iterable[tuple[int, float]]:
         """Return each sighting's place and time."""
         return zip(self.places, self.times, strict=True)
-
-    def is_common(self, diary: Diary) -> bool:
-        """Tell whether it was seen in too many of its cycles to be doubted."""
-        tested = diary.cycles_testing(self.finding.endpoints, self.places)
-        return len(diary.cycles_of(self.places)) >= COMMON * len(tested)
 
     def dated(self, diary: Diary) -> Finding:
         """Return the finding with its times, marked intermittent if a later cycle passed it."""
@@ -79,32 +68,3 @@ class Track:
 def gravity(finding: Finding) -> tuple[bool, bool, float]:
     """Order findings from the least to the most grave."""
     return finding.severity == "fail", finding.confirmed, -(1.0 if finding.ratio is None else finding.ratio)
-
-
-class Odds(NamedTuple):
-    """How often a run's sound flows dipped, and how many chances it gave them to fall together."""
-
-    dip_rate: float
-    n_retests: int
-    n_steps: int
-    n_endpoints: int
-
-
-def stands_as_failure(track: Track, odds: Odds) -> bool:
-    """Tell whether a failure that is rare in its run is more than that run's dips falling together."""
-    finding = track.finding
-    if track.beyond_chance:
-        return True
-    if finding.kind not in ONE_PART or not track.weak_rounds:
-        return finding.confirmed
-    if finding.kind == "path":  # whatever earned it a retest, a dip or a collision, and then a dip in each
-        each_part = odds.n_retests * odds.dip_rate ** (track.weak_rounds - 1) / odds.n_endpoints
-    else:
-        each_part = odds.n_steps * bdtrc(track.weak_rounds - 1, track.rounds, odds.dip_rate)
-    return bool(odds.n_endpoints * pdtrc(len(track.places) - 1, each_part) < CHANCE)
-
-
-def stands_out(track: Track, sightings_of_its_kind: int, n_endpoints: int) -> bool:
-    """Tell whether a rare warning came back to one part more often than warnings strewn at random would."""
-    parts = max(n_endpoints / max(len(track.finding.endpoints), 1), 10)
-    return bool(parts * bdtrc(len(track.places) - 1, sightings_of_its_kind, 1 / parts) < CHANCE)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import stdtr
 
+from topodiag.analysis.history.chance import CHANCE
 from topodiag.analysis.history.parts import placed, widest_parts
-from topodiag.analysis.history.tracks import CHANCE
 from topodiag.analysis.history.wording import when
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools, Floats

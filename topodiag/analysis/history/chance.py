@@ -1,0 +1,101 @@
+"""Leave out what a healthy cluster shows now and then, if it is watched for long enough."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import bdtrc, pdtrc
+
+from topodiag.analysis.history.diary import Diary
+from topodiag.analysis.history.tracks import Track
+from topodiag.arrays import Ints
+from topodiag.topology.fabric import Fabric
+
+CHANCE = 1e-3
+"""The most often that a healthy run, however long and large, may pass one of the tests for a fault."""
+COMMON = 0.1
+"""What is seen in this share of the cycles that tested it needs no other proof."""
+TIMES_THE_REST = 4
+"""No two hosts dip equally often, and in a long run any difference is significant. It must be large too."""
+FEWEST_PARTS = 10
+"""A warning about one of very few parts, such as the cluster, is weighed as if there were this many."""
+ONLY_A_WARNING = "it was rare enough to be this run's dips falling together, so it is only a warning"
+
+
+@dataclass(frozen=True)
+class Odds:
+    """How often a run's sound flows dipped, and the chances that it gave them to fall together."""
+
+    fabric: Fabric
+    diary: Diary
+    dip_rate: float
+    n_retests: int
+
+
+def without_chance(tracks: Sequence[Track], odds: Odds) -> tuple[list[Track], int]:
+    """Return the tracks that stand, and the number of sightings that do not."""
+    of_kind = Counter[str]()
+    for track in tracks:
+        of_kind[track.finding.kind] += len(track.places)
+    real_paths = _real_paths(tracks, odds)
+    kept, passing = [], 0
+    for track in tracks:
+        finding = track.finding
+        fails = finding.severity == "fail"
+        stands = finding.id in real_paths or (fails and _is_a_failure(track, odds))
+        if stands or track.cut_off or _is_common(track, odds.diary):
+            kept.append(track)
+        elif (fails and finding.kind != "path") or _comes_back(track, of_kind[finding.kind], odds):
+            evidence = (*finding.evidence, ONLY_A_WARNING) if fails else finding.evidence
+            kept.append(replace(track, finding=replace(finding, severity="warn", evidence=evidence)))
+        else:
+            passing += len(track.places)
+    return kept, passing
+
+
+def _is_common(track: Track, diary: Diary) -> bool:
+    tested = diary.cycles_testing(track.finding.endpoints, track.places)
+    return len(diary.cycles_of(track.places)) >= COMMON * len(tested)
+
+
+def _is_a_failure(track: Track, odds: Odds) -> bool:
+    """Tell whether a failure is more than dips falling together on one endpoint."""
+    if track.broken or track.finding.kind == "path":
+        return track.broken
+    if track.finding.kind != "endpoint" or not track.weak_rounds:
+        return track.finding.confirmed
+    each = len(odds.diary.entries) * bdtrc(track.weak_rounds - 1, track.rounds, odds.dip_rate)
+    return bool(odds.fabric.n_endpoints * pdtrc(len(track.places) - 1, each) < CHANCE)
+
+
+def _real_paths(tracks: Sequence[Track], odds: Odds) -> set[str]:
+    """Return the failed paths that are too many for chance on one endpoint, on one leaf, or in all.
+
+    As partners change, a lasting fault shows as many paths, and each of them only once.
+    """
+    fabric, real = odds.fabric, set[str]()
+    paths = [t for t in tracks if t.finding.kind == "path" and t.finding.severity == "fail"]
+    levels: tuple[Ints, ...] = (np.arange(fabric.n_endpoints), fabric.leaf_of + 1, 0 * fabric.leaf_of)
+    for part_of in levels:
+        share = np.minimum(2 * np.bincount(part_of) / fabric.n_endpoints, 1)
+        at = defaultdict(list)
+        for track in (track for track in paths if track.finding.id not in real):
+            for part in set(part_of[list(track.finding.endpoints)].tolist()):
+                at[part].append(track)
+        for part, own in at.items():
+            # Whatever earned a pair its retests, a dip or a collision, it takes a dip in each to fail it.
+            retests = max(float(np.median([track.weak_rounds for track in own])) - 1, 1)
+            expected, seen = (
+                odds.n_retests * odds.dip_rate**retests * share[part],
+                sum(len(t.places) for t in own),
+            )
+            if seen >= TIMES_THE_REST * expected and len(share) * pdtrc(seen - 1, expected) < CHANCE:
+                real.update(track.finding.id for track in own)
+    return real
+
+
+def _comes_back(track: Track, sightings_of_its_kind: int, odds: Odds) -> bool:
+    """Tell whether one part was warned of more often than warnings strewn at random would have it."""
+    parts = max(odds.fabric.n_endpoints / max(len(track.finding.endpoints), 1), FEWEST_PARTS)
+    return bool(parts * bdtrc(len(track.places) - 1, sightings_of_its_kind, 1 / parts) < CHANCE)
