@@ -13,6 +13,7 @@ from topodiag.errors import InputError
 
 MAX_TITLE_LINES = 50
 _DELIMITERS = ",;\t|"
+_COMMENT = re.compile(r"#(?!\d)")  # `#12` is a cable's number
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.I | re.A)
 
 Columns = Mapping[str, Collection[str]]
@@ -44,7 +45,7 @@ class Table:
         try:
             for row in reader:
                 cells = [cell.strip() for cell in row]
-                if any(cells) and not cells[0].startswith("#") and cells != self.headings:
+                if any(cells) and not _COMMENT.match(cells[0]) and cells != self.headings:
                     yield line, self._named(cells, line)
                 line = self.header_line + reader.line_num
         except csv.Error as error:

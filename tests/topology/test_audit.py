@@ -80,6 +80,8 @@ def test_a_healthy_fabric_of_any_shape_has_no_findings(either, seed):
         (RACKS, "gpu004/mlx5_1", "gpu009/mlx5_2"),
         (fabric(4, 2), "gpu001/mlx5_0", "gpu001/mlx5_1"),
         (fabric(8, 2), "gpu004/mlx5_0", "gpu005/mlx5_0"),
+        (fabric(16, 2, 4, arrangement="top-of-rack"), "gpu002/mlx5_1", "gpu014/mlx5_0"),
+        (fabric(3, 8), "gpu001/mlx5_4", "gpu003/mlx5_2"),
         (fabric(8, 4, 2, arrangement="top-of-rack"), "gpu001/mlx5_0", "gpu008/mlx5_0"),
     ],
 )
@@ -146,6 +148,22 @@ def test_designs_that_only_look_like_faults_pass(audit):
     assert audit(at(25.0, lambda cable: "/" not in cable.a)) == {}
     assert audit(at(25.0, lambda cable: cable.a.endswith("mlx5_3"))) == {}
     assert audit(at(25.0, lambda cable: {cable.a, cable.b} & older_unit)) == {}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_hosts_cabled_in_no_order_are_not_accused(audit, seed):
+    rng, jumbled = random.Random(seed), fabric(24, 4, 24)
+    for first in range(0, 96, 4):
+        for i in range(3):
+            jumbled = swap(jumbled, first + i, first + rng.randrange(i, 4))
+    assert audit(jumbled) == {}
+
+
+def test_the_same_swap_on_many_hosts_is_still_found(audit):
+    faulty = fabric(16, 4, 16)
+    for first in range(0, 24, 4):
+        faulty = swap(faulty, first, first + 1)
+    assert audit(faulty).keys() == {f"miswired:gpu00{n}/mlx5_{r}" for n in range(1, 7) for r in range(2)}
 
 
 def test_a_management_host_on_a_spine_is_no_fault(audit):

@@ -64,6 +64,7 @@ SAVES = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
     "blank lines": lambda text: "\n\n" + text.replace("\n", " \n\n"),
+    "fenced": lambda text: f"```text\n{text}```\n",
     "no last newline": str.rstrip,
     "no-break spaces": lambda text: text.replace(" ", "\xa0").encode("cp1252"),
     "pasted": lambda text: "".join(f"    {line}\n" for line in text.expandtabs().splitlines()),
@@ -232,6 +233,7 @@ def test_host_files_of_every_launcher():
         "host\tnic\tswitch\tport\tspeed_gbps\nn1\teth1\tsw1\t7\t2.5",
         "side_a_device,side_a_name,side_b_device,side_b_name,rate\nn1,eth1,sw1,7,2.5 Gb/s",
         'Source,,Destination\nName,Port,Name,Port,Speed\nn1,eth1,sw1,7,"2,5G"',
+        "a,a port,b,b port,speed (Mb/s)\nn1,eth1,sw1,7.0,2.5E+03",
         "a,b,speed\nn1/eth1,sw1:7,2.5G",
         'graph { n1:eth1 -- sw1:7:n [label="2.5G"] }',
         'digraph "x" {\n/* both ways */ edge [speed="2.5" + "G"]\nn1:eth1 -> sw1:7 -> n1:eth1 // once\n}',
@@ -245,9 +247,9 @@ def test_plans_in_many_styles(sheet):
 def test_a_sheet_keeps_racks_and_labels_and_its_own_word_on_roles():
     topology = parse(
         "Label,A Rack,A Device,A Type,A Port,B Rack,B Device,B Type,B Port,Speed\n"
-        "C-1,R1,leafy,server,1,R9,node-x,switch,1,400\n"
+        "# as built,\n#1,R1,leafy,server,1,R9,node-x,switch,1,400\n"
     )
-    assert topology.cables == (Cable("leafy/1", "node-x", None, None, "1", label="C-1"),)
+    assert topology.cables == (Cable("leafy/1", "node-x", None, None, "1", label="#1"),)
     assert (topology.nodes[0].rack, topology.switches[0].rack) == ("R1", "R9")
     assert any("no unit" in note for note in topology.notes)
 

@@ -26,6 +26,8 @@ class _Group:
     """How many nodes are cabled exactly so."""
     middle: float
     members: list[str] = field(default_factory=list)
+    votes: Counter[tuple[str, _Leaves]] = field(default_factory=Counter)
+    """How many members have each rail on which leaves."""
 
 
 class HostPattern:
@@ -36,6 +38,8 @@ class HostPattern:
         self.wiring = {node: self._wiring_of(node) for node in cabling.peers}
         self.groups: list[_Group] = []
         self._on_leaf: dict[str, list[_Group]] = defaultdict(list)
+        self._torn: set[str] = set()
+        """Nodes that fit two groups equally, and were placed by their names' order."""
         alike = defaultdict(list)
         for node, wiring in self.wiring.items():
             if wiring:
@@ -45,10 +49,10 @@ class HostPattern:
         self._usual_shape = shape if 2 * count > len(shapes) else None
         # Sound and common wirings come first, to found the groups that the others are held against.
         for nodes in sorted(alike.values(), key=lambda nodes: (self._is_odd(nodes[0]), -len(nodes))):
-            self._place(nodes)
-        shared = sum(len(nodes) for nodes in alike.values() if len(nodes) > 1)
-        regular = sum(not self._is_odd(node) for node in self.wiring) if self._usual_shape == 1 else 0
-        self.prevails = 2 * max(shared, regular) >= len(self.wiring) > 1
+            for some in [[node] for node in nodes] if self._is_odd(nodes[0]) and len(nodes) < 3 else [nodes]:
+                self._place(some)
+        agreeing = sum(map(self._vote, self.groups))
+        self.prevails = 3 * agreeing >= 2 * sum(map(len, self.wiring.values())) > 0
 
     def _wiring_of(self, node: str) -> _Wiring:
         links = {rail: self.cabling.links[f"{node}/{rail}"] for rail in self.cabling.rails_of[node]}
@@ -76,6 +80,8 @@ class HostPattern:
         if group is None or not self._belongs(nodes, group, fit(group)[0]):
             group = _Group({}, len(nodes), middle)
             self.groups.append(group)
+        elif sum(fit(other)[:2] == fit(group)[:2] for other in near) > 1:
+            self._torn.update(nodes)
         group.members += nodes
         for rail in wiring.keys() - group.wiring.keys():
             group.wiring[rail] = wiring[rail]
@@ -89,25 +95,42 @@ class HostPattern:
         if all(own <= group.wiring.get(rail, own) for rail, own in wiring.items()):
             return True
         outnumbered = group.size >= 2 * len(nodes) or (self._is_odd(nodes[0]) and len(nodes) <= group.size)
-        return outnumbered and 2 * shared_rails >= len(wiring)
+        lone = len(nodes) == 1 and 2 * shared_rails > len(wiring)
+        return lone or shared_rails == len(wiring) or (outnumbered and 2 * shared_rails >= len(wiring))
+
+    def _vote(self, group: _Group) -> int:
+        """Give each rail the leaves that most members have; return how many endpoints share theirs."""
+        group.votes.update(item for node in group.members for item in self.wiring[node].items())
+        for (rail, leaves), count in group.votes.items():
+            if count > group.votes[rail, group.wiring[rail]] and self._usual_shape != 1:
+                group.wiring[rail] = leaves
+        counts = [group.votes[item] for item in group.wiring.items()]
+        return sum(counts) if len(group.members) > 1 or self._usual_shape == 1 else 0
 
     def moves(self) -> Iterator[Move]:
         """Yield the cables that are on another leaf than their group's."""
         for group in self.groups if self.prevails else ():
-            counts = Counter(item for node in group.members for item in self.wiring[node].items())
             leaves = frozenset().union(*group.wiring.values())
             for node in group.members:
                 for rail, own in self.wiring[node].items():
-                    usual = group.wiring[rail]
-                    like = counts[rail, usual]
-                    others = "another node" if like == 1 else f"{like} other nodes"
-                    free = sorted(usual - own or usual)
-                    reason = f"{rail} goes to {free[0]} on {others} with the same leaves"
-                    # Several nodes in a row on one other leaf may be a design that we do not know.
-                    by_design = counts[rail, own] > 2 and not own & leaves
-                    for link in self.cabling.links[f"{node}/{rail}"]:
-                        if link.far in own - usual:
-                            yield Move(link, free[0], None, reason, "warn" if by_design else "fail")
+                    if not own <= group.wiring[rail]:
+                        yield from self._moves_of(node, rail, group, own.isdisjoint(leaves))
+
+    def _moves_of(self, node: str, rail: str, group: _Group, elsewhere: bool) -> Iterator[Move]:
+        own, usual = self.wiring[node][rail], group.wiring[rail]
+        like, unlike = group.votes[rail, usual], group.votes[rail, own]
+        if like <= unlike and not self._is_odd(node):
+            return  # one against one, and nothing says who is right
+        leaf = min(usual - own or usual)
+        others = "another node" if like == 1 else f"{like} other nodes"
+        reason = f"{rail} goes to {leaf} on {others} with the same leaves"
+        if node in self._torn:
+            reason += " (if this node stands in the other rack, its other cables are the wrong ones)"
+        # Several nodes in a row on one other leaf may be a design that we do not know.
+        severity: Severity = "warn" if elsewhere and unlike > 2 else "fail"
+        for link in self.cabling.links[f"{node}/{rail}"]:
+            if link.far in own - usual:
+                yield Move(link, leaf, None, reason, severity)
 
     def missing(self) -> Iterator[Finding]:
         """Yield absent leaves, absent endpoints, and endpoints with fewer cables than their like."""

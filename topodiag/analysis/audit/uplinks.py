@@ -60,9 +60,9 @@ def _check_pod(
     load = sorted(len(cabling.links[switch]) - usual for switch in full)[len(full) // 2]
     for switch, links in uplinks.items():
         if len(links) < usual and not 0 < rate <= _rate(cabling, links):
-            # A leaf that is built for half as many hosts may well have half the uplinks.
+            # A leaf that is built for far fewer hosts may well have fewer uplinks.
             own_load = len(cabling.links[switch]) - len(links)
-            in_proportion = 2 * own_load <= load and len(links) * load >= own_load * usual
+            in_proportion = 4 * own_load <= 3 * load and len(links) * load >= own_load * usual
             severity: Severity = "fail" if tier == 1 and not in_proportion else "warn"
             yield short_of_uplinks(
                 cabling, switch, usual, wanted - spreads[switch], "its peers have", severity

@@ -93,7 +93,7 @@ def read(table: Table) -> Topology:
         except InputError as error:
             raise error.at(table.file, line) from None
         unitless += speed is None and row.get("speed", "").lower() not in _UNKNOWN
-        a, b = (plan.end(row[side], row.get(f"{side}_port"), line) for side in "ab")
+        a, b = (plan.end(row[side], _port(row.get(f"{side}_port", "")), line) for side in "ab")
         for side, end in ("a", a), ("b", b):
             heading = table.headings[table.places[side]]
             plan.set_role(end.device, row.get(f"{side}_role", ""))
@@ -129,13 +129,18 @@ def _check_last_row(table: Table) -> None:
         raise InputError("the file is cut short in this row", "save the whole sheet again", table.file, line)
 
 
+def _port(cell: str) -> str:
+    """Return a port's name. Spreadsheets turn 12 into 12.0."""
+    return cell[:-2] if re.fullmatch(r"\d+[.,]0", cell) else cell
+
+
 def _speed(cell: str, table: Table) -> float | None:
     """Return a cell's speed. A bare number takes its unit from the heading, where that has one."""
     if cell.lower() in _UNKNOWN:
         return None
     if re.fullmatch(r"\d{1,3}([,. ]000)+", cell):
         cell = re.sub(r"\D", "", cell)
-    if not re.fullmatch(r"[\d.,]+", cell):
+    if not re.fullmatch(r"[\d.,]+([Ee][+-]?\d+)?", cell):
         return parse_speed(cell.replace(",", "."))
     number, heading = parse_number(cell), table.headings[table.places["speed"]]
     if unit := re.search(r"(?i)[gm](?:b(?:it)?(?:/s|ps|e))?(?=\W*$)", heading):

@@ -30,8 +30,8 @@ def looks_like(text: str) -> bool:
     """Tell whether most lines name a host. A row of a CSV is not a list of hosts."""
     lines = [line for _, line in _lines(text[:10_000])]
     hosts = [line for line in lines if _LINE.fullmatch(line)]
-    listed = all(re.search(r"\d", name) for line in hosts[:1] if "," in line for name in line.split(","))
-    return 2 * len(hosts) > len(lines) and listed
+    rows = [line for line in hosts if "," in line and "[" not in line]
+    return 2 * len(hosts) > len(lines) and (2 * len(rows) <= len(hosts) or len(lines) == 1)
 
 
 def read(text: str, file: str | PathLike[str]) -> Topology:

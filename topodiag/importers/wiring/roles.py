@@ -1,6 +1,7 @@
 """Tell hosts from switches in files that list named devices and their ports."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -46,7 +47,7 @@ class Plan(Survey):
 
     def device(self, name: str) -> str:
         """Return a device's name as the file first spelt it."""
-        tidy = name.strip().replace("/", "-")
+        tidy = unicodedata.normalize("NFC", name).strip().replace("/", "-")
         return self._spellings.setdefault(tidy.casefold(), tidy)
 
     def set_role(self, device: str, role: str) -> None:
