@@ -228,5 +228,11 @@ def test_regular_wiring_is_written_in_a_few_lines(topology):
     assert text.count("\n") <= 12
 
 
+def test_three_tiers_with_a_layouts_names_are_not_taken_for_one():
+    links = '[{a: "n[1-2]/r", b: leaf0}, {a: leaf0, b: spine0, count: 9}, {a: spine0, b: "core[1-999]"}'
+    topology = parse(f'fabric: {{links: {links}, {{a: core1, b: "spine[1-999]"}}]}}')
+    assert parse(dump_topology(topology)) == topology
+
+
 def test_ports_are_written_as_ranges():
     assert '{a: leaf0, b: spine1, count: 2, a_port: "[7-8]", b_port: "[1-2]"' in dump_topology(fabric())

@@ -4,9 +4,11 @@ import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 
 from topodiag.collector import collector_paused
+from topodiag.errors import InputError
 from topodiag.hostrange import escape, fold
 from topodiag.terminal import printable
 from topodiag.topology.flowstyle import flow
@@ -160,7 +162,11 @@ def _find_layout(topology: Topology) -> Layout | None:
     uplinks = [cable for cable in topology.cables if (cable.a, cable.b) == ("leaf0", "spine0")]
     spines = sum(switch.name.startswith("spine") for switch in topology.switches)
     arrangements: tuple[Arrangement, ...] = "rail-optimized", "top-of-rack"
-    for arrangement in arrangements if on_first and bool(spines) == bool(uplinks) else ():
+    all_uplinks = (len(topology.switches) - spines) * spines * len(uplinks)
+    at_hosts = sum(max(len(endpoint.nics), 1) for endpoint in topology.endpoints)
+    if not on_first or (spines and (not uplinks or at_hosts + all_uplinks != len(topology.cables))):
+        return None
+    for arrangement in arrangements:
         layout = Layout(
             topology.cables[0].gbytes_per_s,
             arrangement,
@@ -169,8 +175,9 @@ def _find_layout(topology: Topology) -> Layout | None:
             len(uplinks) or 1,
             uplinks[0].gbytes_per_s if uplinks else None,
         )
-        if _same_wiring(wire_layout(topology.name, topology.nodes, topology.endpoints, layout), topology):
-            return layout
+        with suppress(InputError):  # the wrong arrangement may need more cables than any file can hold
+            if _same_wiring(wire_layout(topology.name, topology.nodes, topology.endpoints, layout), topology):
+                return layout
     return None
 
 
