@@ -72,7 +72,7 @@ def measure(make: Callable[[int], list[str]], repeats: int) -> list[list[float]]
 def main() -> int:
     """Print the table; return 1 if reading grows too fast."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.measurements", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     repeats = parser.parse_args().repeats
     rows, growths = [], []
     for name, make in INPUTS.items():

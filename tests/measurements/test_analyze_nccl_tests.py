@@ -254,3 +254,8 @@ def test_pairs_on_multi_node_nvlink_do_not_make_the_network_look_slow(analyze, t
     result = analyze(write_pairwise(tmp_path, 6, log))
     assert (result["verdict"], result["findings"]) == ("pass", [])
     assert "multi-node NVLink" in str(result["notes"])
+
+
+def test_runs_inside_single_hosts_do_not_pass_a_network(analyze, write):
+    result = analyze(write("run.log", "".join(text_log([host], 480, "all_reduce", 8) for host in PAIR)))
+    assert (result["verdict"], len(result["collectives"])) == ("incomplete", 2)

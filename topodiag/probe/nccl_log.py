@@ -59,7 +59,7 @@ class Connection:
         return self.dst if self.direction == "send" else self.src
 
 
-@dataclass
+@dataclass(slots=True)
 class NcclLog:
     """What one process logged, or several together. `None` and empty mean that the log does not say."""
 
@@ -85,8 +85,9 @@ def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
     A process states its version, devices and variables only once, so these carry over from `earlier`;
     connections and warnings do not. Where processes disagree, the last to start stands.
     """
-    whole = _Process(earlier or NcclLog())
-    for log in _read(text, earlier or NcclLog()):
+    earlier = earlier or NcclLog()
+    whole = _Process(earlier, earlier.host, earlier.pid)
+    for log in _read(text, earlier):
         whole.absorb(log)
     whole.log.version = _version(text) or whole.log.version
     return whole.finish()
@@ -94,8 +95,7 @@ def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
 
 def split_nccl_log(text: str) -> tuple[NcclLog, ...]:
     """Read a log that mixes several processes, and return what each said."""
-    version = _version(text)
-    return tuple(replace(log, version=log.version or version) for log in _read(text, NcclLog()))
+    return tuple(_read(text, NcclLog(version=_version(text))))
 
 
 def _version(text: str) -> str | None:
@@ -108,7 +108,7 @@ def _read(text: str, earlier: NcclLog) -> list[NcclLog]:
     processes: dict[tuple[str, int], _Process] = {}
     for host, pid, level, message in _messages(text):
         if (host, pid) not in processes:
-            processes[host, pid] = _Process(replace(earlier, host=host, pid=pid))
+            processes[host, pid] = _Process(earlier, host, pid)
         processes[host, pid].hear(level, message)
     return [process.finish() for process in processes.values()]
 
@@ -131,15 +131,18 @@ def _family(network: str) -> str:
 class _Process:
     """Gathers one process's lines into a log."""
 
-    def __init__(self, earlier: NcclLog) -> None:
+    __slots__ = ("connections", "devices", "log", "variables", "warnings")
+
+    def __init__(self, earlier: NcclLog, host: str, pid: int) -> None:
         self.devices = {family: dict(devices) for family, devices in earlier.devices.items()}
         self.variables = dict(earlier.variables)
         self.connections: list[Connection] = []
         self.warnings: list[str] = []
-        self.log = replace(earlier, devices=self.devices, variables=self.variables)
+        self.log = replace(earlier, host=host, pid=pid, devices=self.devices, variables=self.variables)
 
     def finish(self) -> NcclLog:
-        return replace(self.log, connections=tuple(self.connections), warnings=tuple(self.warnings))
+        self.log.connections, self.log.warnings = tuple(self.connections), tuple(self.warnings)
+        return self.log
 
     def absorb(self, other: NcclLog) -> None:
         for name in (

@@ -55,11 +55,11 @@ def _without_copies(trials: Sequence[Trial]) -> list[Trial]:
 
 def _doubt_lone_endings(trials: Sequence[Trial]) -> None:
     """Take a log that stops for a partial copy, unless other hosts' logs of that program stand beside it."""
-    ran: dict[str, set[frozenset[str]]] = {}
+    ran: dict[tuple[str, int], set[frozenset[str]]] = {}
     for trial in trials:
-        ran.setdefault(trial.operation(), set()).add(frozenset(trial.hosts))
+        ran.setdefault((trial.operation(), len(trial.hosts)), set()).add(frozenset(trial.hosts))
     for last in {trial.file: trial for trial in trials}.values():
-        last.excerpt |= bool(last.largest_rows()) and len(ran[last.operation()]) == 1
+        last.excerpt |= bool(last.largest_rows()) and len(ran[last.operation(), len(last.hosts)]) == 1
 
 
 def _logged_hosts(trial: Trial) -> list[str]:

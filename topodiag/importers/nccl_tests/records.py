@@ -109,7 +109,7 @@ def _unjudged(trial: Trial) -> Iterator[Notice]:
         message = f"{trial.place}: no message reached {least}, so the run says nothing of bandwidth"
         yield Notice("incomplete", "small messages", "", message, "run it again with -e 1G")
     elif n_hosts == 1:
-        message = "a run on one host crosses no network link: it gives figures, and they were not judged"
+        message = "a run on one host gives figures, and they were not judged"
         yield Notice("note", "collective", "", message)
     else:
         message = "a collective over more than two hosts gives figures, and they were not judged"
