@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import CurvePoint, TimePoint
-from topodiag.journal.records import CollectiveRow
+from topodiag.journal.records import CollectiveRow, End, Run, StepEnd
 from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.runner.steps import run_plan
+from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.faults import Fault
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.worlds import EXACT
@@ -46,11 +48,23 @@ def pod(nodes=NODES, gbytes_per_s=50.0):
 
 def run_of(topology, slow=None, endpoints=None):
     """Diagnose a model in which `slow` endpoints keep a share of their bandwidth, and call it measured."""
-    faults = [Fault("endpoint", label, share) for label, share in (slow or {}).items()]
-    run = simulate_diagnosis(Simulator(Fabric(topology), faults, world=EXACT), endpoints, time=1.8e9)
+    run = simulate_diagnosis(_simulator(Fabric(topology), slow), endpoints, time=1.8e9)
     launch, *rest = run.records()
     records = [replace(launch, simulated=False, transport="nccl"), *rest]
     return replace(run, records=lambda: records)
+
+
+def bisection_of(topology, slow=None):
+    """Run a bisection and its retests on the model."""
+    fabric = Fabric(topology)
+    simulator = _simulator(fabric, slow)
+    launch = replace(simulator.launch(), command="bisection")
+    rounds = run_plan(bisection_rounds(fabric, launch.endpoints), fabric, launch, simulator.measure)
+    return Run(topology, lambda: [launch, *rounds, StepEnd(0, 0, 0), End(0)])
+
+
+def _simulator(fabric, slow):
+    return Simulator(fabric, [Fault("endpoint", *fault) for fault in (slow or {}).items()], world=EXACT)
 
 
 def result_of(topology, slow=None, endpoints=None):

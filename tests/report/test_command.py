@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from tests.report.examples import SLOW, pod, run_of
+from tests.report.examples import SLOW, bisection_of, pod, run_of
 from topodiag.errors import InputError
 from topodiag.journal.writer import save_run
 from topodiag.report.selection import check_spec
@@ -146,6 +146,15 @@ def test_a_mistake_gets_file_line_and_remedy_and_writes_nothing(cli, folder, def
     assert (status, out, set(folder.iterdir())) == (2, "", before)
     assert err.startswith(f"topodiag: error: {spec}:{line}: ")
     assert remedy in err
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.92, 3), (0.97, 0)])
+def test_a_pair_under_a_stricter_mark_that_was_never_retested_is_no_pass(
+    cli, tmp_path, define, share, status
+):
+    folder = save_run(bisection_of(pod(), {SLOW: share}), tmp_path / "run").folder
+    assert cli("report", folder, "--exit-status")[0] == 0
+    assert cli("report", folder, "--exit-status", "--spec", define("marks: {peer_fail: 95%}"))[0] == status
 
 
 def test_a_filter_can_be_checked_before_a_run(define):

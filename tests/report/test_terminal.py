@@ -3,24 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.report.examples import SLOW, collective, pod, result_of, with_everything
+from tests.report.examples import SLOW, bisection_of, collective, pod, result_of, with_everything
 from topodiag.analysis.analyze import analyze
-from topodiag.journal.records import End, Key, Run, Status, StepEnd
+from topodiag.journal.records import Status
 from topodiag.report.figures import figure
 from topodiag.report.terminal import render_text
-from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.shapes import shape_for
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import EXACT
-from topodiag.topology.fabric import Fabric
-
-
-def bisection_of(topology):
-    fabric = Fabric(topology)
-    simulator = Simulator(fabric, [], world=EXACT)
-    launch = replace(simulator.launch(), command="bisection")
-    rounds = [simulator.measure(round_, Key()) for round_ in bisection_rounds(fabric, launch.endpoints)]
-    return analyze(Run(topology, lambda: [launch, *rounds, StepEnd(0, 0, 0), End(0)]))
 
 
 def words(text):
@@ -56,7 +44,7 @@ def test_a_fault_is_shown_with_its_evidence_its_place_and_its_repair(faulty):
 
 
 def test_a_small_bisection_lists_each_pair_with_the_switches_it_crosses():
-    text = render_text(bisection_of(pod(["a1", "a2", "a3", "a4"], gbytes_per_s=0.0125)))
+    text = render_text(analyze(bisection_of(pod(["a1", "a2", "a3", "a4"], gbytes_per_s=0.0125))))
     pairs = [line for line in words(text) if "spine[0-1]" in line]
     assert len(pairs) == 4
     assert pairs[0][1:5] == ["a1/mlx5_0", "a3/mlx5_1", "0.0125", "0.0125"]
@@ -65,7 +53,7 @@ def test_a_small_bisection_lists_each_pair_with_the_switches_it_crosses():
 
 
 def test_eight_thousand_ranks_fit_on_a_page():
-    text = render_text(bisection_of(shape_for(8192).build()))
+    text = render_text(analyze(bisection_of(shape_for(8192).build())))
     assert "8192 of 8192 endpoints" in text
     assert "worst of 4,096 pairs" in text
     assert len(text.splitlines()) < 60

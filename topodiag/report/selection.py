@@ -11,6 +11,7 @@ from topodiag.arrays import Bools
 from topodiag.hostrange import abridge, match_hosts
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
+from topodiag.report.other_marks import judge_by
 from topodiag.report.redact import redact
 from topodiag.report.spec import Spec
 from topodiag.report.view import Grouping, Original, View, group_of
@@ -50,8 +51,7 @@ def _marked(view: View, source: Run | Result, spec: Spec) -> View:
             problem = "other marks need the run's samples, and this result has no run folder"
             raise spec.document.error(problem, "save the run, or leave `marks` out", "marks")
         source = open_run(source.folder)
-    rejudged = analyze(replace(source, topology=replace(source.topology, marks=marks)))
-    return View(rejudged, original=Original(own, result.verdict))
+    return View(judge_by(source, marks), original=Original(own, result.verdict))
 
 
 def _filtered(view: View, spec: Spec) -> View:

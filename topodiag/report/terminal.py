@@ -81,7 +81,10 @@ class Pen:
             return []
         lines = [self.styled(section.title, BOLD), *(f"  {printable(line)}" for line in section.lines)]
         for purpose, commands in section.commands:
-            lines += [f"  {purpose}:", *(f"    {printable(line)}" for line in commands.split("\n"))]
+            listed = commands.split("\n")
+            if len(listed) > MAX_FINDINGS:
+                listed[MAX_ROWS:] = [f"# and {len(listed) - MAX_ROWS} more, which --json lists"]
+            lines += [f"  {purpose}:", *(f"    {printable(line)}" for line in listed)]
         return lines
 
     def table(self, table: Table) -> list[str]:
