@@ -24,6 +24,8 @@ MAX_ROUNDS = 8
 
 _LOCAL_ROUNDS = 4
 _PARTNERS = 2
+_LIGHT_LOAD = 16
+"""In undescribed wiring, a retest round has at most one flow for this many endpoints."""
 
 
 def plan_retests(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> list[Round]:
@@ -80,22 +82,28 @@ class _Batch:
         pair, size = dense(keys)
         repeats = distinct(pair[samples.retest], samples.round[samples.retest], size)[pair[rows]]
         # Every repeat of a dead pair costs a deadline, and it fails whatever they show.
-        rows = rows[repeats < np.where(evidence.dead[rows], 1, RETESTS_OF_A_PAIR)]
+        settled = np.bincount(pair, samples.retest & evidence.telling, size)[pair[rows]] > 0
+        rows = rows[
+            (repeats < np.where(evidence.dead[rows], 1, RETESTS_OF_A_PAIR))
+            | (~settled & ~evidence.cleared[rows])
+        ]
         rows = rows[np.lexsort((evidence.ratio[rows], ~evidence.telling[rows]))]
         return rows[np.sort(np.unique(pair[rows], return_index=True)[1])]
 
     def _pack(self, rows: Ints, max_rounds: int) -> tuple[Packer, Ints]:
         """Pack suspects with good partners, then the pairs themselves; return the rows that found no room."""
         evidence, samples = self.evidence, self.samples
-        packer = Packer(
-            evidence.fabric, _LOCAL_ROUNDS if evidence.local else max_rounds, self.exchange, evidence.local
+        with_partners = self._with_good_partners(rows[evidence.telling[rows]])
+        # In undescribed wiring as few run together as will fit, and in the last batch each runs by itself.
+        most = (
+            len(self.diagnosis.evidence.launch.endpoints) // _LIGHT_LOAD if self.number < MAX_BATCHES else 1
         )
-        telling, pairs = (
-            evidence.telling[rows],
-            zip(samples.src[rows].tolist(), samples.dst[rows].tolist(), strict=True),
-        )
-        for pair in self._with_good_partners(rows[telling]):
+        room = max(1, min(most, -(-(len(rows) + len(with_partners)) // max_rounds)))
+        max_rounds = _LOCAL_ROUNDS if evidence.local else max_rounds
+        packer = Packer(evidence.fabric, max_rounds, self.exchange, evidence.local, room)
+        for pair in with_partners:
             packer.add(pair)
+        pairs = zip(samples.src[rows].tolist(), samples.dst[rows].tolist(), strict=True)
         return packer, rows[[not packer.add(pair) for pair in pairs]]
 
     def _with_good_partners(self, rows: Ints) -> list[Pair]:

@@ -26,7 +26,9 @@ def diagnosis_rounds(fabric: Fabric, endpoints: Sequence[int], seed: int = 0) ->
     rounds: list[Round] = []
     # The kinds alternate, so that a part which fails half-way is still seen in both.
     for turn in range(PAIRINGS_OF_EACH_KIND):
-        rounds += both_ways(planner.across_leaves(turn), "spine")
+        # With no uplinks to load, their rounds go to further partners inside the leaves.
+        across = both_ways(planner.across_leaves(turn), "spine")
+        rounds += across or both_ways(planner.inside_leaves(PAIRINGS_OF_EACH_KIND + turn), "leaf")
         rounds += both_ways(planner.inside_leaves(turn), "leaf")
     local = dict.fromkeys(tuple(planner.inside_domains(turn)) for turn in range(LOCAL_PAIRINGS))
     return rounds + [Round(EXCHANGE, pairs, "local", LOCAL) for pairs in local if pairs]

@@ -51,7 +51,7 @@ def _explain(evidence: Evidence) -> Diagnosis:
     # What shows inside a leaf cannot be the uplinks, and what only shows outside it may be.
     blame_hosts(inside=True)
     hosts = ~unexplained
-    uplinks = judge_uplinks(evidence, unexplained)
+    uplinks = judge_uplinks(evidence, unexplained & ~_through(evidence, faults))
     accept(uplinks.faults, uplinks.explained)
     if (evidence.telling & unexplained & ~evidence.inside).any() or not evidence.inside.any():
         blame_hosts(inside=False)
@@ -61,6 +61,15 @@ def _explain(evidence: Evidence) -> Diagnosis:
         shown[fault.rows] |= fault.level.fails or fault.kind != "uplinks"
     weak = pairs.weak | (evidence.slow & shown) | evidence.reference.slow_everywhere
     return Diagnosis(evidence, [*faults, *pairs.faults], weak, pairs, uplinks)
+
+
+def _through(evidence: Evidence, faults: list[Fault]) -> Bools:
+    """Tell which flows pass through a part that was slow all along, however they read."""
+    slow = np.zeros((evidence.fabric.n_endpoints, 2), bool)
+    for fault in faults:
+        if fault.kind != "cluster" and not fault.remarks:
+            slow[fault.endpoints, fault.ways] = True
+    return np.asarray(slow.ravel()[evidence.sides].reshape(2, -1).any(axis=0))
 
 
 def _slow_cluster(evidence: Evidence) -> list[Fault]:

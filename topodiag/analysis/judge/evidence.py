@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, quantile_of, total
 from topodiag.analysis.judge.reference import HEALTHY_SPREAD, Load, Reference, find_reference
 from topodiag.analysis.judge.samples import Samples, reverse_rows
-from topodiag.analysis.judge.sharing import Sharing, find_sharing
+from topodiag.analysis.judge.sharing import Sharing, find_sharing, undescribed
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.importers.host_view import ANY_RAIL
 from topodiag.journal.records import Launch
@@ -89,6 +89,12 @@ class Evidence:
         return np.asarray(leaf[self.samples.src] == leaf[self.samples.dst]) | self.local | self.by_node
 
     @cached_property
+    def well_inside(self) -> Bools:
+        """Tell which endpoints reached their mark in a flow inside their leaf."""
+        ends = self.sides[np.tile(self.inside & ~self.slow, 2)] // 2
+        return np.bincount(ends, minlength=self.fabric.n_endpoints) > 0
+
+    @cached_property
     def best(self) -> Floats:
         """Return the highest rate of each side: endpoint e sends as 2e and receives as 2e + 1."""
         size, rate = 2 * self.fabric.n_endpoints, np.tile(self.samples.rate, 2)
@@ -100,7 +106,11 @@ class Evidence:
             return best
         alone = np.tile(self.load.alone, 2)
         usual = highest(self.sides[slow], rate[slow], size)
-        lucky = (count >= 3) & (count >= 0.7 * total(self.sides[alone], None, size)) & (usual > HEALTHY_SPREAD * best)
+        lucky = (
+            (count >= 3)
+            & (count >= 0.7 * total(self.sides[alone], None, size))
+            & (usual > HEALTHY_SPREAD * best)
+        )
         lucky &= best < 0.97 * highest(self.sides, np.tile(self.reference.healthy, 2), size)
         return np.where(lucky, usual, best)
 
@@ -136,7 +146,7 @@ class Evidence:
         if not (self.slow & self.load.crowded).any():
             return np.zeros(len(self.samples), bool)
         found = self.sharing.collided(self.samples.rate, self.reference.healthy, self.line, unevenness)
-        return (found | found[self.reverse]) & ~self.dead
+        return (found | found[self.reverse]) & self.load.crowded & ~self.dead
 
 
 def line_rates(fabric: Fabric, samples: Samples) -> Floats:
@@ -175,15 +185,14 @@ def network_evidence(fabric: Fabric, launch: Launch, samples: Samples) -> Eviden
     if by_node:  # a node's own flows always share its NICs, which `like` allows for
         senders = distinct(samples.round, samples.src, int(samples.round.max()) + 1)[samples.round]
         crowded &= senders > np.where(samples.exchange, 2, 1)
-    leaf = fabric.leaf_of[samples.src]
     share = np.nan_to_num(sharing.fair_rates(line) / line, nan=1)
-    load = Load(share, crowded, fabric.assumed[leaf] | (leaf < 0))
+    load = Load(share, crowded, undescribed(fabric, samples.src, samples.dst))
     reference = find_reference(samples, dense(like)[0], line, load, fabric.topology.marks)
     return Evidence(fabric, launch, samples, line, sharing, load, reference, by_node=by_node)
 
 
 def _by_node(fabric: Fabric, samples: Samples) -> tuple[Samples, Ints]:
-    """Give each flow the mean rate of its slower node, and return how many flows the busier one had."""
+    """Even out the flows that share a node's NICs, and return how many the busier node of each had."""
     first = np.searchsorted(fabric.node_of, fabric.node_of)
     src, dst, alive = first[samples.src], first[samples.dst], samples.rate > 0
     means, counts = [], []
@@ -191,7 +200,9 @@ def _by_node(fabric: Fabric, samples: Samples) -> tuple[Samples, Ints]:
         key, size = dense(combine(samples.round, end))
         means.append((total(key, samples.rate, size) / np.maximum(1, np.bincount(key, alive)))[key])
         counts.append(np.bincount(key)[key])
-    rate = np.where(alive, np.minimum(*means), 0)
+    bundle, size = dense(combine(dense(combine(samples.round, src))[0], dst))
+    between = (total(bundle, samples.rate, size) / np.maximum(1, np.bincount(bundle, alive)))[bundle]
+    rate = np.where(alive, np.maximum(between, np.minimum(*means)), 0)
     return replace(samples, src=src, dst=dst, rate=rate), np.maximum(*counts)
 
 

@@ -8,7 +8,7 @@ from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.result import Direction
 from topodiag.arrays import Ints
 
-FALSE_ALARM = 1e-2
+FALSE_ALARM = 3e-3
 """The most that chance alone may be expected to produce of a pattern, over all the parts of a run."""
 
 
@@ -41,6 +41,8 @@ class Fault:
     candidates: tuple[str, ...] = ()
     uplinks: Ints = field(default_factory=lambda: np.zeros(0, int))
     """The cables between switches that it lies in, or may lie in."""
+    partial: bool = False
+    """Only some of the flows through it are slow."""
     intermittent: bool = False
     remarks: tuple[str, ...] = ()
 

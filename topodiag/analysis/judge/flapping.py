@@ -29,6 +29,8 @@ def find_flapping(evidence: Evidence, unexplained: Bools, inside: bool) -> tuple
         blamed &= (partners >= 3) & (3 * partners >= distinct(endpoint, partner, size))
     if inside:
         blamed &= total(endpoint[failed & np.tile(evidence.inside, 2)], None, size) > 0
+    else:  # a dead downlink under fixed routes fails one endpoint with every partner outside its leaf
+        blamed &= ~evidence.well_inside
     ends, smallest, faults = np.flatnonzero(failed & blamed[endpoint]), partitions(evidence)[-1], []
     for number, own in split(endpoint[ends]):
         rows, receiving = ends[own] % len(dead), ends[own] >= len(dead)

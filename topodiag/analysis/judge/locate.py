@@ -13,6 +13,8 @@ from topodiag.arrays import Bools, Floats, Ints
 
 _NEARLY = 1.05
 """A member this close above its mark does not clear a part whose other members are under it."""
+_SHORTEST_SPELL = 4
+"""Fewer slow rounds in a row are a passing dip."""
 _MUCH_WORSE = 0.8
 """A member under this share of its faulty part's rate has a fault of its own."""
 
@@ -99,16 +101,19 @@ class _Search:
             near = short | (np.isfinite(suspicion.best) & (suspicion.best < _NEARLY * mark))
             members = np.bincount(key, np.isfinite(evidence.best), 2 * size)
             whole = (members > 1) & (np.bincount(key, near, 2 * size) >= members - members // 16)
-            whole &= 2 * np.bincount(key, short, 2 * size) >= members
+            n_short = np.bincount(key, short, 2 * size)
+            whole &= 2 * n_short >= members
+            # Two endpoints that are slow in different directions are more likely two faults than one.
+            halves = ((members == 2) & (n_short == 1) & ~whole).reshape(-1, 2).any(axis=1)
+            whole &= ~np.repeat(halves, 2) | (self.partition.kind != "node")
         whole[-2:] = False
         return whole.reshape(-1, 2)
 
     def _log_chances(self) -> Floats:
         evidence, flow = self.evidence, self.suspicion.flow
         counts = np.ones(len(evidence.samples), bool)
-        fixed_routes = evidence.fabric.topology.routing in ("static", "unknown")
-        if self.spells or (fixed_routes and self.partition.kind == "endpoint"):
-            # Fixed routes can give one destination the same collision in every round.
+        if self.spells or self.partition.kind == "endpoint":
+            # A route can give one endpoint the same collision in every round.
             counts = evidence.telling | (evidence.load.undescribed & (not self.spells))
         if self.spells and self.inside:
             counts = counts & evidence.inside
@@ -125,8 +130,10 @@ class _Search:
         within = np.count_nonzero(evidence.inside[flow[own]])
         # One bad downlink under fixed routes also gives a spell, but only of what one endpoint receives.
         both_ways = len(set((evidence.sides[ends] % 2).tolist())) == 2
-        placed = within > 1 if self.inside else both_ways or not self.spells
-        return pairs >= max(2, 1.5 * members) and rounds > 1 and placed
+        outside = both_ways and not evidence.well_inside[self.endpoint[ends]].any()
+        placed = within > 1 if self.inside else outside or not self.spells
+        fewest = _SHORTEST_SPELL if self.spells and not evidence.dead[flow[own]].all() else 2
+        return pairs >= max(2, 1.5 * members) and rounds >= fewest and placed
 
     def _needs_whole_part(self, own: Ints, chance: Floats, whole_chance: float) -> bool:
         """Tell whether the evidence stands without the part's worst member."""
@@ -138,7 +145,7 @@ class _Search:
             best = highest(subpart, self.suspicion.best[self.evidence.sides[own]], 2)
             if best.min() < _MUCH_WORSE**2 * best.max():
                 return False
-        return bool(whole_chance - np.bincount(subpart, chance).min() < np.log(FALSE_ALARM))
+        return bool(whole_chance - np.bincount(subpart, chance).min() < np.log(10 * FALSE_ALARM))
 
     def _fault(self, number: int, own: Ints, members: Ints) -> Fault:
         evidence, kind, name = self.evidence, self.partition.kind, self.partition.name(number)

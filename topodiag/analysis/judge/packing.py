@@ -5,19 +5,25 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from topodiag.analysis.judge.sharing import LIGHT_LOAD
+from topodiag.analysis.judge.sharing import undescribed
 from topodiag.schedule.diagnose_matching import Pair
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.tiers import tiers_of
 
 
 class Packer:
-    """Rounds in which no two flows can slow each other."""
+    """Rounds in which no two flows can slow each other.
 
-    def __init__(self, fabric: Fabric, max_rounds: int, exchange: bool, local: bool) -> None:
+    Undescribed wiring gives no such promise. There `unknown_room` flows may run together, and what they
+    read tells whether they collided.
+    """
+
+    def __init__(
+        self, fabric: Fabric, max_rounds: int, exchange: bool, local: bool, unknown_room: int
+    ) -> None:
         self._fabric, self._exchange, self._local = fabric, exchange, local
+        self._unknown_room = unknown_room
         self._tiers = tiers_of(fabric)
-        self._members = np.bincount(self._tiers[0].group_of)
         self._used: list[Counter[Hashable]] = [Counter() for _ in range(max_rounds)]
         self._rounds: list[list[Pair]] = [[] for _ in range(max_rounds)]
 
@@ -51,7 +57,6 @@ class Packer:
                 hashed = 1 if fabric.topology.routing == "adaptive" else max(1, tier.n_uplinks[group])
                 room = np.nan_to_num(1.001 * tier.gbytes_per_s[group] / hashed / line)
                 needs[tier.height, group, 0 if self._exchange else way] = max(1, int(room))
-        leaf = int(fabric.leaf_of[src])
-        if leaf >= 0 and fabric.assumed[leaf]:
-            needs["unknown", leaf] = max(1, int(self._members[self._tiers[0].group_of[src]]) // LIGHT_LOAD)
+        if undescribed(fabric, np.array([src]), np.array([dst]))[0]:
+            needs["unknown", int(fabric.island_of[src])] = self._unknown_room
         return needs

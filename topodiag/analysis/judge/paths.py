@@ -48,8 +48,10 @@ def judge_pairs(evidence: Evidence, unexplained: Bools) -> PairVerdict:
         telling &= (evidence.ratio < HEALTHY_SPREAD) | (
             evidence.reference.warn > evidence.fabric.topology.marks.peer_warn
         )
-    repeated = _repeated(evidence, unexplained, telling & standing, pair, n_pairs)
-    weak = telling | (standing & repeated[pair])
+    again = np.flatnonzero(standing & samples.retest)
+    retests = distinct(pair[again], samples.round[again], n_pairs)
+    repeated = _repeated(evidence, unexplained, telling & standing, pair, retests)
+    weak = telling | (standing & (repeated | (retests >= RETESTS_OF_A_PAIR))[pair])
     fails = repeated & (
         total(pair, (telling & (evidence.ratio < evidence.reference.fail)).astype(float), n_pairs) > 0
     )
@@ -67,16 +69,20 @@ def judge_pairs(evidence: Evidence, unexplained: Bools) -> PairVerdict:
     return PairVerdict(faults, weak, standing, recovered, len(groups) - len(faults))
 
 
-def _repeated(evidence: Evidence, unexplained: Bools, lasting: Bools, pair: Ints, n_pairs: int) -> Bools:
+def _repeated(evidence: Evidence, unexplained: Bools, lasting: Bools, pair: Ints, retested: Floats) -> Bools:
     """Tell which pairs were slow more often than passing dips would make them."""
-    samples, rows = evidence.samples, np.flatnonzero(lasting)
+    samples, rows, n_pairs = evidence.samples, np.flatnonzero(lasting), len(retested)
     times = distinct(pair[rows], samples.round[rows], n_pairs)
-    retests = rows[samples.retest[rows]]
-    retested = distinct(pair[retests], samples.round[retests], n_pairs)
+
     top = 1.03 * highest(pair[rows], evidence.ratio[rows], n_pairs)
     background = unexplained & ((times < 2) & (retested == 0))[pair] & ~evidence.dead
     chance = dip_chance(evidence, background, np.zeros(n_pairs), top) ** times
-    again = (retested >= RETESTS_OF_A_PAIR) | ((times > 1) & (chance * n_pairs < FALSE_ALARM / 20))
+    # In undescribed wiring only the last retest runs by itself, so it must agree with those before it.
+    best = highest(pair, evidence.ratio, n_pairs)
+    steady = (times > 0) & (0.95 * best < highest(pair[rows], evidence.ratio[rows], n_pairs))
+    again = ((retested >= RETESTS_OF_A_PAIR) & ((times > 1) | steady)) | (
+        (times > 1) & (chance * n_pairs < FALSE_ALARM / 3)
+    )
     # A log's figure is already the mean of many large transfers, and no retest can follow.
     return np.asarray(again | ((times > 0) & evidence.from_logs))
 
@@ -118,7 +124,12 @@ def _path(evidence: Evidence, rows: Ints, parts: tuple[str, ...], repeated: bool
     if len(set(samples.src[rows].tolist())) > 1:  # the same name whichever way it ran first
         ends.sort()
     members = np.unique(np.r_[samples.src[rows], samples.dst[rows]])
-    candidates = [*parts, *map(evidence.name_of, members.tolist())]
+    nodes, counts = np.unique(fabric.node_of[members], return_counts=True)
+    candidates = [
+        *parts,
+        *(fabric.topology.nodes[node].name for node in nodes[counts > 1] if parts),
+        *map(evidence.name_of, members.tolist()),
+    ]
     if not evidence.inside[rows].all():
         leaves = np.unique(fabric.leaf_of[members])
         candidates += [

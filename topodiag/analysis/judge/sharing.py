@@ -14,9 +14,6 @@ from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.tiers import Tier, tiers_of
 
-LIGHT_LOAD = 32
-"""In unknown wiring, one flow for this many endpoints is taken to run alone."""
-
 _FILLING_PASSES = 8
 
 
@@ -110,7 +107,7 @@ def _hashed_share(n_flows: float, cables: float, speed: float, points: float) ->
 def find_sharing(fabric: Fabric, samples: Samples, line: Floats) -> Sharing:
     """Find the trunks of every flow that finished. Where `line` is unknown, so are their speeds."""
     tiers, alive = tiers_of(fabric), samples.rate > 0
-    sets = [_unknown_wiring(fabric, tiers[0], samples, alive)]
+    sets = [_unknown_wiring(fabric, samples, alive)]
     for tier in tiers:
         src, dst = tier.group_of[samples.src], tier.group_of[samples.dst]
         rows = np.flatnonzero(alive & (src != dst))
@@ -144,16 +141,20 @@ def _trunks(
     return Sharing(rows, trunk, speed, cables, np.where(np.isfinite(speed), np.fmax(1, 1.001 * room), 1))
 
 
-def _unknown_wiring(fabric: Fabric, leaves: Tier, samples: Samples, alive: Bools) -> Sharing:
-    """Give the flows under one assumed switch a trunk of unknown speed."""
-    group, leaf = leaves.group_of[samples.src], fabric.leaf_of[samples.src]
-    rows = np.flatnonzero(
-        alive & (group == leaves.group_of[samples.dst]) & (leaf >= 0) & fabric.assumed[leaf]
-    )
+def undescribed(fabric: Fabric, src: Ints, dst: Ints) -> Bools:
+    """Tell which pairs meet in wiring where any flow could share a cable with any other."""
+    leaves, leaf = tiers_of(fabric)[0], fabric.leaf_of[src]
+    first, second = leaves.group_of[src], leaves.group_of[dst]
+    known = leaves.blameable[first] & leaves.blameable[second]
+    return np.asarray(np.where(first == second, (leaf >= 0) & fabric.assumed[leaf], ~known))
+
+
+def _unknown_wiring(fabric: Fabric, samples: Samples, alive: Bools) -> Sharing:
+    """Give all the flows through the same undescribed wiring one trunk of unknown speed."""
+    rows = np.flatnonzero(alive & undescribed(fabric, samples.src, samples.dst))
     backwards = (samples.exchange & (samples.src > samples.dst))[rows]
-    trunk, size = dense(combine(samples.round[rows], 2 * group[rows] + backwards))
-    members = lowest(trunk, np.bincount(leaves.group_of)[group[rows]], size)
-    return Sharing(rows, trunk, np.full(size, np.nan), np.ones(size), np.maximum(1, members // LIGHT_LOAD))
+    trunk, size = dense(combine(samples.round[rows], 2 * fabric.island_of[samples.src[rows]] + backwards))
+    return Sharing(rows, trunk, np.full(size, np.nan), np.ones(size), np.ones(size))
 
 
 def _common_spines(fabric: Fabric, leaves: Tier, samples: Samples, line: Floats, alive: Bools) -> Sharing:

@@ -20,6 +20,9 @@ _STEADY = 1.03
 _COMMON = 0.2
 """A collision that this share of a round's flows suffer is no evidence at all."""
 _ROUND_SAMPLE = 32
+_CLEARLY_BETTER = 0.85
+_CHOSEN_RANGE = 2
+"""A range of rates that was chosen to fit the flows flatters them by about this factor."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Suspicion:
     def own(self) -> Bools:
         """Tell which of those ends had a partner that is known to do better."""
         best = self.best[self.evidence.sides]
-        better = other_end(best) * self.evidence.reference.warn[self.flow] > best
+        better = _CLEARLY_BETTER * other_end(best) > best
         return self.against & (~other_end(self.short) | better)
 
     @cached_property
@@ -70,8 +73,11 @@ class Suspicion:
         bottom = np.minimum(slowest[side] / evidence.fair[flow] / _STEADY, top)
         chance = np.where(
             telling,
-            dip_chance(evidence, background, bottom, top),
-            _collision_chance(evidence, background, flow, top),
+            np.minimum(1, _CHOSEN_RANGE * dip_chance(evidence, background, bottom, top)),
+            # Described wiring says where collisions are usual, so there no flow need be left out as suspect.
+            _collision_chance(
+                evidence, background | (self.unexplained & ~evidence.load.undescribed), flow, top
+            ),
         )
         # The two rows of an exchange may be one measurement.
         twice = (evidence.reverse[flow] != flow) & evidence.slow[evidence.reverse[flow]]
@@ -118,14 +124,20 @@ def dip_chance(evidence: Evidence, background: Bools, bottom: Floats, top: Float
 
 
 def _collision_chance(evidence: Evidence, background: Bools, flow: Ints, top: Floats) -> Floats:
-    """Return how often crowded background flows read under `top`: in the same round, if it has enough."""
-    rounds = evidence.samples.round
+    """Return how often crowded background flows read under `top`: in the same round, if it has enough.
+
+    A flow that nearly equals its side's best is judged by how often others land in that narrow range.
+    """
+    rounds, ratio = evidence.samples.round, evidence.ratio
     crowded = np.flatnonzero(background & evidence.load.crowded)
-    sample = total(rounds[crowded], None, int(rounds.max(initial=0)) + 1)
-    by_round = Ranked(rounds[crowded], evidence.ratio[crowded]).below(rounds[flow], top)
-    pooled = np.searchsorted(np.sort(evidence.ratio[crowded]), top, "right")
-    enough = sample[rounds[flow]] >= _ROUND_SAMPLE
-    chance = (np.where(enough, by_round, pooled) + 1) / (
-        np.where(enough, sample[rounds[flow]], len(crowded)) + 2
-    )
+    if not evidence.load.crowded[flow].any():
+        return np.ones(len(flow))
+    n_rounds = int(rounds.max()) + 1
+    sample = np.r_[total(rounds[crowded], None, n_rounds), len(crowded)]
+    ranked = Ranked(np.r_[rounds[crowded], np.full(len(crowded), n_rounds)], np.tile(ratio[crowded], 2))
+    key = np.where(sample[rounds[flow]] >= _ROUND_SAMPLE, rounds[flow], n_rounds)
+    count, bottom = ranked.below(key, top), top / _STEADY**3
+    repeats_best = (ratio[flow] > bottom) & (_STEADY * ratio[flow] < top * (1 - 1e-9))
+    near = np.minimum(count, _CHOSEN_RANGE * (count - ranked.below(key, bottom)))
+    chance = (np.where(repeats_best, near, count) + 1) / (sample[key] + 2)
     return np.where(chance > _COMMON, 1, chance)

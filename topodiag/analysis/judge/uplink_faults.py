@@ -11,15 +11,22 @@ from topodiag.analysis.judge.uplink_signs import Signs
 from topodiag.arrays import Bools, Ints
 
 
-def fault_of_all(signs: Signs) -> Fault:
-    """Return one fault for a tier whose groups are all slow: its cause lies above them."""
+def fault_of_all(signs: Signs, hits: Bools | None = None) -> Fault:
+    """Return one fault for a tier whose groups are all slow, or all have some slow flows: it lies above them."""
     crossings, fabric = signs.crossings, signs.crossings.evidence.fabric
+    rows = crossings.rows if hits is None else np.unique(crossings.flow[hits])
+    everything = np.arange(len(crossings.flow))
+    remark = "Some flows of most leaves stood out, which points to one spine or its links."
     return Fault(
         kind="cluster",
         target=fabric.topology.name,
-        level=_pooled_level(signs, np.arange(len(crossings.flow)), np.nan),
+        level=_pooled_level(signs, everything, np.nan)
+        if hits is None
+        else level_of(crossings.evidence, rows),
         direction=None,
-        rows=crossings.rows,
+        rows=rows,
+        partial=hits is not None,
+        remarks=() if hits is None else (remark,),
         endpoints=np.unique(crossings.endpoint),
         confirmed=True,
         candidates=tuple(fabric.names[vertex] for vertex in np.unique(crossings.tier.far)),
@@ -57,6 +64,7 @@ def fault_of_group(signs: Signs, group: int, ends: Ints) -> tuple[Fault, int]:
         confirmed=bool(np.ptp(evidence.samples.round[rows]) > 0),
         candidates=names if len(names) > 1 else (),
         uplinks=tier.cable[tier.owner == group],
+        partial=not pooled,
         remarks=remarks,
     )
     return _with_only_partner(signs, fault, group, ends), view
@@ -64,7 +72,13 @@ def fault_of_group(signs: Signs, group: int, ends: Ints) -> tuple[Fault, int]:
 
 def _slow_view(signs: Signs, group: int, ends: Ints, hits: Bools, pooled: bool) -> int:
     """Name one direction only where the other lost far less."""
-    way = signs.crossings.key[ends] % 2
+    crossings, way = signs.crossings, signs.crossings.key[ends] % 2
+    lone = ~crossings.crowded[ends]
+    slow_alone = total(way[lone], crossings.evidence.slow[crossings.flow[ends[lone]]].astype(float), 2)
+    share = slow_alone / total(way[lone], None, 2)
+    if pooled and not lone.all() and share.max() >= 0.75 and slow_alone.max() > 1:
+        # Lone flows say it without the scatter of collisions.
+        return BOTH if share.min() > 0.5 else int(share.argmax())
     loss = total(way, hits.astype(float), 2)
     if pooled:
         shares = signs.standing.share[group, :BOTH]

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import stdtr, xlogy
 
 from topodiag.analysis.judge.crossings import Crossings, elsewhere, with_both
-from topodiag.analysis.judge.grouping import Ranked, combine, dense, total
+from topodiag.analysis.judge.grouping import Ranked, combine, dense, quantile_of, total
 from topodiag.arrays import Bools, Floats, Ints
 
 SMALLEST_EVEN_LOSS = 0.012
@@ -40,17 +40,18 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     means = total(bundle, value, n_bundles) / sizes
     level = np.where(hashed, means[bundle], Ranked(bundle, value).quantiles(0.5, n_bundles)[bundle])
     # Where healthy pairs differ by several per cent, so may healthy leaves.
-    spread = (
-        0.0
-        if hashed.all()
-        else float(np.nan_to_num(np.ptp(np.nanquantile((value / level)[~hashed], (0.1, 0.9))))) / 2
-    )
+    scatter = (value / level)[~hashed & (level > 0)]
+    spread = (quantile_of(scatter, 0.9) - quantile_of(scatter, 0.1)) / 2 if len(scatter) else 0.0
     ends = crossings.loaded | crossings.crowded
     tally = _Tally(crossings, ends, bundle, sizes)
     share = tally.own_mean(level) / tally.others_mean(level)
     mostly_hashed = tally.own_mean(hashed.astype(float)) > 0.5
     floor = np.where(mostly_hashed, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
     draws = crossings.independent_draws(ends)
+    if hashed.any():  # one unlucky draw slows all the flows on a cable, so one round proves nothing
+        rounds = crossings.rounds(ends)
+        by_cable = np.minimum(draws, 2 * rounds * crossings.tier.n_uplinks[:, None]) * (rounds > 1)
+        draws = np.where(mostly_hashed, by_cable, draws)
     clumping = np.maximum(tally.between_bundles(rank) * 12, np.where(mostly_hashed, 1.5, 1))
     own = np.minimum(draws, tally.own / clumping)
     others = tally.others * own / np.maximum(tally.own, 1)
@@ -77,8 +78,10 @@ def _rank_among_like(crossings: Crossings) -> tuple[Ints, Floats, Floats]:
         n_uplinks = np.maximum(1, crossings.tier.n_uplinks[crossings.group])
         pressure = (np.bincount(crossings.trunk)[crossings.trunk] / n_uplinks).reshape(2, -1)
         steps = np.clip(np.rint(np.log(np.sort(pressure, axis=0)) / np.log(1.2)) + 30, 0, 63)
-        load = np.where(crowded, 101 + 64 * steps[0] + steps[1], load)
-    like, size = dense(combine(evidence.samples.method[rows], load.astype(int)))
+        luck = np.rint(-10 * np.log(evidence.hashed(1) / evidence.reference.healthy)[rows]).clip(0, 63)
+        load = np.where(crowded, 101 + (64 * steps[0] + steps[1]) * 64 + luck, load)
+    speed = np.unique(np.nan_to_num(evidence.line[rows]), return_inverse=True)[1]
+    like, size = dense(combine(combine(evidence.samples.method[rows], speed), dense(load.astype(int))[0]))
     ranked, count = Ranked(like, ratio), total(like, None, size)
     rank = (ranked.below(like, ratio) + ranked.below(like, ratio, inclusive=False)) / (2 * count[like])
     return like, rank, np.nan_to_num(ratio / (total(like, ratio, size) / count)[like])

@@ -1,7 +1,7 @@
 """The signs of bad uplinks: too little got through, less than elsewhere, or slow flows keep coming."""
 
 import numpy as np
-from scipy.special import betainc
+from scipy.special import betainc, pdtrc
 
 from topodiag.analysis.judge.crossings import BOTH, Crossings, elsewhere
 from topodiag.analysis.judge.grouping import row_of_highest, total
@@ -32,16 +32,16 @@ class Signs:
         self._present = (self.n_flows[:, BOTH] > 0) & crossings.tier.blameable
         self._hits = _unexplained_flows(crossings)
         inside = evidence.inside & evidence.cleared
-        dips = (evidence.telling[inside].sum() + 0.5) / (inside.sum() + 50)
+        self._dips = (evidence.telling[inside].sum() + 0.5) / (inside.sum() + 50)
         # Flows inside the leaves say how often any flow dips, but nothing of how unevenly cables are shared.
-        priors = ((50 * dips + 1, 150), (0.5, 10))
+        priors = ((50 * self._dips + 1, 150), (0.5, 10))
         self._recurring = np.array(
             [_log_chance_of_recurring(crossings, *a) for a in zip(self._hits, priors, strict=True)]
         )
         self._limit = np.log(_FALSE_ALARM / max(1, self._present.sum()))
         present = self._present[:, None]
-        self._all_slow = present & _nearly_all_slow(crossings)
-        self.under_marks: Bools = self._all_slow | (present & _total_too_low(crossings))
+        self.all_slow = present & _nearly_all_slow(crossings)
+        self.under_marks: Bools = self.all_slow | (present & _total_too_low(crossings))
         self.pooled: Bools = self.under_marks | (present & (self.standing.log_chance < self._limit))
         self.recurs: Bools = present & (self._recurring.min(axis=0) < self._limit)
 
@@ -60,6 +60,25 @@ class Signs:
         shares = np.nan_to_num(self.standing.share[self._present, BOTH], nan=1)
         return bool(self.under_marks.any(axis=1).sum() > max(2, 0.75 * len(shares)) and shares.min() > 0.5)
 
+    def scattered(self) -> Bools | None:
+        """Return the ends of unexplained slow flows, if they are too many and too widespread for any few groups."""
+        crossings, evidence = self.crossings, self.crossings.evidence
+        hits = self._hits[0] & evidence.cleared[crossings.flow]
+        by_group = crossings.sums(hits)[:, BOTH]
+        n_groups = int(self._present.sum())
+        if n_groups < 3 or (by_group > 0).sum() < 0.5 * n_groups:
+            return None
+        worst = np.zeros(len(by_group), bool)
+        worst[np.argsort(-by_group / np.maximum(self.n_flows[:, BOTH], 1))[: max(1, n_groups // 4)]] = True
+        # Flows that could have collided show only their worst dips, so lone ones are counted by themselves too.
+        for among in (np.ones(len(hits), bool), ~crossings.crowded):
+            rest = among & ~worst[crossings.group] & ~worst[crossings.partner]
+            count, expected = (hits & rest).sum() / 2, 3 * self._dips * rest.sum() / 2
+            rounds = len(np.unique(evidence.samples.round[crossings.flow[hits & rest]]))
+            if rounds > 2 and pdtrc(count - 1, expected) < _FALSE_ALARM:
+                return hits
+        return None
+
     @property
     def visible_loss(self) -> float | None:
         """Return the loss that would have set a typical group apart from the others, if there are others."""
@@ -72,7 +91,7 @@ class Signs:
 
     def order_of_blame(self) -> Floats:
         """Number the groups from the most clearly faulty. A faulty group's partners are slow only with it."""
-        keys = (self.mean[:, BOTH], self._log_chance, -self._all_slow.sum(axis=1))
+        keys = (self.mean[:, BOTH], self._log_chance, -self.all_slow.sum(axis=1))
         return np.argsort(np.lexsort(keys)).astype(float)
 
 
@@ -97,8 +116,16 @@ def _total_too_low(crossings: Crossings) -> Bools:
         return np.zeros((crossings.tier.n_groups, 3), bool)
     floor = crossings.sums(np.where(hashed, (evidence.reference.warn * evidence.hashed(1))[flow], 0))
     measured = crossings.sums(evidence.samples.rate[flow] * hashed)
-    draws = crossings.independent_draws(hashed)
-    return np.asarray(measured < floor * np.exp(-4 * _FLOW_SCATTER / np.sqrt(np.maximum(draws, 0.1))))
+    # One unlucky draw slows all the flows on a cable, so a round has no more draws than cables.
+    rounds = crossings.rounds(hashed)
+    draws = np.minimum(crossings.independent_draws(hashed), rounds * crossings.tier.n_uplinks[:, None]) / 2
+    overall = measured[:, BOTH].sum() < floor[:, BOTH].sum() * _unlucky(draws[:, BOTH].sum() / 2)
+    return np.asarray((measured < floor) & (overall | ((rounds > 1) & (measured < floor * _unlucky(draws)))))
+
+
+def _unlucky(draws: Floats) -> Floats:
+    """Return the lowest share of its mean that a sum of hashed flows reaches by chance."""
+    return np.exp(-4 * _FLOW_SCATTER / np.sqrt(np.maximum(draws, 0.1)))
 
 
 def _unexplained_flows(crossings: Crossings) -> list[Bools]:

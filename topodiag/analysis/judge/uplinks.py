@@ -7,14 +7,17 @@ import numpy as np
 from topodiag.analysis.judge.crossings import BOTH, Crossings
 from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import Fault
-from topodiag.analysis.judge.grouping import distinct, lowest, split, total
+from topodiag.analysis.judge.grouping import combine, dense, distinct, lowest, split, total
 from topodiag.analysis.judge.suspicion import over_worst_spell
 from topodiag.analysis.judge.uplink_faults import fault_of_all, fault_of_group
 from topodiag.analysis.judge.uplink_signs import Signs
-from topodiag.arrays import Bools, Floats
+from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.tiers import Tier, tiers_of
 
 _PASSES = 4
+
+_Found = tuple[Fault, slice, int]
+"""A fault, the groups that it lies in, and the view that shows it."""
 
 
 @dataclass
@@ -66,41 +69,64 @@ class _Search:
             suspect = _plain_pods(signs) if plain_only else (signs.pooled | signs.recurs).any(axis=1)
             if tier.height == 1 and self.verdict.visible_loss is None:
                 self.verdict.visible_loss = signs.visible_loss
-            if not suspect.any():
+            everywhere = None if plain_only else _shared_fault(signs)
+            if everywhere:
+                self._accept(tier, [(everywhere, slice(None), BOTH)])
+            elif suspect.any():
+                self._accept(tier, _worst_of_their_partners(signs, suspect))
+            else:
                 self.verdict.in_doubt |= signs.in_doubt
                 return
-            self._blame(signs, suspect)
 
-    def _blame(self, signs: Signs, suspect: Bools) -> None:
-        crossings, size = signs.crossings, len(suspect)
-        ratio, fails = np.full((size, 2), np.inf), np.zeros((size, 2), bool)
-        if signs.slow_everywhere:
-            fault = fault_of_all(signs)
-            found = [(fault, slice(None), BOTH)]
-        else:
-            standing = np.where(suspect, signs.order_of_blame(), np.inf)
-            worst = suspect & (standing <= lowest(crossings.group, standing[crossings.partner], size))
-            chosen = np.flatnonzero(worst[crossings.group])
-            found = []
-            for group, ends in split(crossings.group[chosen]):
-                fault, view = fault_of_group(signs, group, chosen[ends])
-                found.append((fault, slice(group, group + 1), view))
+    def _accept(self, tier: Tier, found: list[_Found]) -> None:
+        ratio, fails = np.full((tier.n_groups, 2), np.inf), np.zeros((tier.n_groups, 2), bool)
         for fault, groups, view in found:
             ways = slice(None) if view == BOTH else slice(view, view + 1)
             ratio[groups, ways], fails[groups, ways] = fault.level.ratio, fault.level.fails
             self.verdict.faults.append(fault)
-        self._account_for(crossings.tier, ratio, fails)
+        self._account_for(tier, ratio, fails)
 
     def _account_for(self, tier: Tier, ratio: Floats, fails: Bools) -> None:
         """Set aside the flows through blamed uplinks. A warning does not explain one that is far worse."""
         evidence = self.evidence
         src, dst = tier.group_of[evidence.samples.src], tier.group_of[evidence.samples.dst]
         level = np.where(src != dst, np.minimum(ratio[src, 0], ratio[dst, 1]), np.inf)
+        level = np.minimum(level, self._backed_up(src, dst, level))
         mild = (evidence.samples.rate > 0.8 * level * self.fair) | ~evidence.telling
         explained = np.isfinite(level) & (fails[src, 0] | fails[dst, 1] | mild)
-        explained &= ~self.doubtful_host | evidence.cleared
+        explained &= (
+            ~self.doubtful_host | evidence.cleared | (evidence.samples.rate >= 0.9 * level * self.fair)
+        )
         self.verdict.explained |= explained | explained[evidence.reverse]
         self.usable &= np.isinf(level) & np.isinf(level[evidence.reverse])
+
+    def _backed_up(self, src: Ints, dst: Ints, level: Floats) -> Floats:
+        """Spread a level to the flows that left or entered a group beside many that it holds back."""
+        result, crossing = np.full(len(level), np.inf), src != dst
+        for group in (src, dst):
+            trunk, size = dense(combine(self.evidence.samples.round, group))
+            many = 4 * np.bincount(trunk, np.isfinite(level)) >= np.bincount(trunk, crossing)
+            shared = many[trunk] & crossing & ~self.evidence.load.crowded & (level > 0)
+            result[shared] = np.minimum(result, np.maximum(lowest(trunk, level, size), 0.7)[trunk])[shared]
+        return result
+
+
+def _shared_fault(signs: Signs) -> Fault | None:
+    if signs.slow_everywhere:
+        return fault_of_all(signs)
+    hits = signs.scattered()
+    return None if hits is None else fault_of_all(signs, hits)
+
+
+def _worst_of_their_partners(signs: Signs, suspect: Bools) -> list[_Found]:
+    crossings, found = signs.crossings, []
+    standing = np.where(suspect, signs.order_of_blame(), np.inf)
+    worst = suspect & (standing <= lowest(crossings.group, standing[crossings.partner], len(suspect)))
+    chosen = np.flatnonzero(worst[crossings.group])
+    for group, ends in split(crossings.group[chosen]):
+        fault, view = fault_of_group(signs, group, chosen[ends])
+        found.append((fault, slice(group, group + 1), view))
+    return found
 
 
 def _plain_pods(signs: Signs) -> Bools:

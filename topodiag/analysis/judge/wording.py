@@ -75,14 +75,15 @@ class Wording:
         level, n = fault.level, len(fault.endpoints)
         amount = f"{format_speed(level.measured)}, {level.ratio:.0%} of the {format_speed(level.expected)} expected"
         traffic = {"tx": "Traffic out of", "rx": "Traffic into"}.get(fault.direction or "", "Traffic through")
+        some = "Some traffic" if fault.partial else "Traffic"
         subject = {
             "endpoint": f"{traffic} this {'GPU' if self._evidence.local else 'endpoint'}",
             "node": f"{traffic} {'this node' if self._evidence.by_node else f'all {n} of its endpoints'}",
             "switch": f"{traffic} all {n} of its endpoints",
             "rail": f"{traffic} this NIC on all {n} nodes",
-            "uplinks": f"{'Some traffic' if fault.remarks else 'Traffic'} {_UPLINK_WAYS.get(fault.direction, 'over')} its uplinks",
-            "cluster": "Traffic between all leaves" if len(fault.uplinks) else "All traffic",
-            "path": "Traffic between these switches" if len(fault.uplinks) else self._pairs(fault),
+            "uplinks": f"{some} {_UPLINK_WAYS.get(fault.direction, 'over')} its uplinks",
+            "cluster": f"{some} between leaves" if len(fault.uplinks) else "All traffic",
+            "path": f"{some} between these switches" if len(fault.uplinks) else self._pairs(fault),
         }[fault.kind]
         where = " over NVLink or PCIe" if self._evidence.local else ""
         when = " at times" if fault.intermittent else ""
