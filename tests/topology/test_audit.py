@@ -178,7 +178,15 @@ def test_only_a_plan_shows_what_is_absent_or_slow_everywhere(audit):
     assert audit(faulty) == {}
     assert audit(faulty, exports.dot(POD)).keys() == {"missing:spine2", "missing:gpu016"}
     slow = replace(POD, cables=tuple(replace(cable, gbytes_per_s=25.0) for cable in POD.cables))
-    assert len(audit(slow, exports.dot(POD))) == len(POD.cables)
+    assert audit(change(slow, 0, lanes=1, gbytes_per_s=12.5), exports.dot(POD)).keys() == {
+        "cluster:pod",
+        "degraded:gpu001/mlx5_0",
+    }
+
+
+def test_an_unnamed_adapter_on_its_planned_port_is_not_missing(audit):
+    names = {"gpu002/mlx5_0": "MT4129 ConnectX7   Mellanox Technologies", "gpu003/mlx5_1": "localhost mlx5_1"}
+    assert audit(POD, exports.cut_sheet(POD), names) == {}
 
 
 def test_the_right_leaf_on_the_wrong_port_only_warns(audit):

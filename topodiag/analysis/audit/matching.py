@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from topodiag.analysis.audit.cabling import Cabling
-from topodiag.hostrange import match_hosts, natural_key
+from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.assemble import is_anonymous
 from topodiag.topology.model import Endpoint, Switch
 
@@ -89,3 +89,35 @@ def match_switches(
 
 def _keys(switch: Switch) -> Sequence[str]:
     return [key.lower() for key in (switch.name, switch.guid, switch.description) if key]
+
+
+def match_unnamed(
+    fabric: Cabling, plan: Cabling, names: Mapping[str, str], notes: list[str]
+) -> dict[str, str]:
+    """Take an adapter of an unidentified host for the endpoint that is planned on its port."""
+    taken = set(names.values())
+    on_port = {
+        (link.far, port(link.far_port)): link.near
+        for endpoint in fabric.topology.endpoints
+        if is_anonymous(endpoint.node) and endpoint.label not in taken
+        for link in fabric.links[endpoint.label][:1]
+        if link.far_port
+    }
+    matched = {}
+    for label in (label for label in plan.topology.labels if label not in names):
+        for link in plan.links[label][:1]:
+            if found := on_port.pop((names.get(link.far, ""), port(link.far_port)), None):
+                matched[label] = found
+    if matched:
+        notes.append(
+            f"Adapters with no host name are on the ports of {abridge(matched)}, and were taken for them."
+        )
+    return matched
+
+
+def port(name: str | None) -> str | None:
+    """Return a port's name in one spelling: `P07`, `port 7` and `7` are the same."""
+    if name is None:
+        return None
+    number = name.lower().removeprefix("port").removeprefix("p").strip()
+    return number.lstrip("0") if number.isdigit() else name.lower()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link
-from topodiag.analysis.audit.matching import match_endpoints, match_switches
+from topodiag.analysis.audit.matching import match_endpoints, match_switches, match_unnamed, port
 from topodiag.analysis.audit.moves import Move
 from topodiag.analysis.audit.speeds import degraded, upward_links
 from topodiag.analysis.audit.uplinks import short_of_uplinks
@@ -33,6 +33,7 @@ class PlanComparison:
         self.notes: list[str] = []
         self.endpoints = match_endpoints(fabric, plan, self.notes)
         self.names = self.endpoints | match_switches(fabric, plan, self.endpoints, self.notes)
+        self.names |= match_unnamed(fabric, plan, self.names, self.notes)
         self._match_remaining_switches()
         present = [k for k in upward_links(plan) if k.near in self.names and k.far in self.names]
         self._planned = [k._replace(near=self.names[k.near], far=self.names[k.far]) for k in present]
@@ -212,14 +213,6 @@ class PlanComparison:
         cables = (self.fabric.topology.cables[i] for i in sorted(self._free))
         if more := [f"{c.a} to {c.b}" for c in cables if c.a in matched and c.b in matched]:
             yield f"Cables beyond the plan's ({len(more)}): {abridge(dict.fromkeys(more), 3)}."
-
-
-def port(name: str | None) -> str | None:
-    """Return a port's name in one spelling: `P07`, `port 7` and `7` are the same."""
-    if name is None:
-        return None
-    number = name.lower().removeprefix("port").removeprefix("p").strip()
-    return number.lstrip("0") if number.isdigit() else name.lower()
 
 
 def _on_other_port(planned: Link, found: Link) -> bool:

@@ -8,7 +8,7 @@ from topodiag.analysis.audit.cabling import Cabling
 from topodiag.analysis.audit.hosts import HostPattern
 from topodiag.analysis.audit.moves import Move
 from topodiag.analysis.audit.plan import PlanComparison
-from topodiag.analysis.audit.speeds import check_speeds
+from topodiag.analysis.audit.speeds import check_speeds, fold_uniform
 from topodiag.analysis.audit.uplinks import check_uplinks
 from topodiag.analysis.result import Finding
 from topodiag.collector import collector_paused
@@ -22,7 +22,7 @@ from topodiag.topology.model import Topology
 from topodiag.topology.supplement import lacks_rails
 from topodiag.version import __version__
 
-_KINDS = ("miswired", "degraded", "missing", "uplinks")
+_KINDS = ("cluster", "miswired", "degraded", "missing", "uplinks")
 _Faults = list[Finding | Move]
 
 
@@ -34,7 +34,7 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
         problem = f"{topology.name} lists no cables, so there is nothing to audit"
         raise InputError(problem, "give the output of ibnetdiscover or iblinkinfo, or a cut sheet")
     faults, notes = _against(cabling, Cabling(plan)) if plan else _by_pattern(cabling)
-    found = [fault for fault in faults if isinstance(fault, Finding)]
+    found = fold_uniform(cabling, [fault for fault in faults if isinstance(fault, Finding)])
     found += moves.findings(cabling, [fault for fault in faults if isinstance(fault, Move)])
     notices = [
         *map(_notice, sorted(found, key=lambda finding: _KINDS.index(finding.kind))),

@@ -7,6 +7,8 @@ from topodiag.analysis.audit.cabling import Cabling, Link, most_common, stem
 from topodiag.analysis.result import Finding, Severity
 from topodiag.units import format_line_rate
 
+_FEWEST_FOLDED = 16
+
 
 def upward_links(cabling: Cabling) -> Iterator[Link]:
     """Yield each cable once, seen from the end nearer to the hosts."""
@@ -108,3 +110,19 @@ def degraded(
         endpoints=cabling.endpoints([link.near]),
         cables=(link.cable,),
     )
+
+
+def fold_uniform(cabling: Cabling, findings: Sequence[Finding]) -> list[Finding]:
+    """Make one finding of links that are all equally slow: that is a setting or a wrong plan, not cables."""
+    ratio, count = most_common([f.ratio for f in findings if f.kind == "degraded"] or [None])
+    if ratio is None or count < max(_FEWEST_FOLDED, 0.9 * len(cabling.topology.cables)):
+        return list(findings)
+    cluster = Finding(
+        "cluster",
+        cabling.topology.name,
+        "fail",
+        f"{count:,} of {len(cabling.topology.cables):,} links run at {ratio:.0%} of the speed they should",
+        "check the switches' and NICs' enabled speeds and widths, the type of cable, and the plan's speed",
+        ratio=ratio,
+    )
+    return [cluster, *(f for f in findings if (f.kind, f.ratio) != ("degraded", ratio))]
