@@ -100,6 +100,13 @@ def test_mpi_is_held_to_the_line_rate_where_a_node_has_one_nic(lab, mpi):
     assert failures(verdict(fabric.run(args, **launch), 1))
 
 
+def test_mpi_over_the_management_network_does_not_pass_the_fabric(lab):
+    fabric = lab(nodes=2)
+    fabric.topology.write_text(fabric.topology.read_text().replace("100M", "400G"))
+    result = verdict(fabric.run(bisection(fabric, transport="mpi")), 3)
+    assert "took mgmt0, and none of the rails" in str(result["incomplete"])
+
+
 def test_links_faster_than_sockets_are_compared_only_with_their_like(lab):
     fabric = lab()
     fabric.topology.write_text(fabric.topology.read_text().replace("100M", "400G"))

@@ -50,11 +50,11 @@ _NVLINK5_ERRORS = {"rcv_errors": 208, "link_integrity_errors": 211, "recovery": 
 def read_traffic(seat: Seat, root: Path = REAL_ROOT) -> dict[str, tuple[int, int]]:
     """Return the bytes sent and received by the seat's NICs, and by the others of their kind."""
     root = find_root(root)
-    if seat.nic_kind in ("rdma", "efa"):
-        counts = {name: _port_traffic(folder) for name, folder in port_folders(root).items()}
-    else:
-        names = list_names(root / NET_CLASS) if seat.nic_kind == "ethernet" else []
-        counts = {name: _interface_traffic(root / NET_CLASS / name) for name in names}
+    counts = {}
+    if seat.host_devices or seat.nic_kind in ("rdma", "efa"):
+        counts |= {name: _port_traffic(folder) for name, folder in port_folders(root).items()}
+    if seat.host_devices or seat.nic_kind == "ethernet":
+        counts |= {name: _interface_traffic(root / NET_CLASS / name) for name in list_names(root / NET_CLASS)}
     return {name: (tx, rx) for name, (tx, rx) in counts.items() if tx is not None and rx is not None}
 
 

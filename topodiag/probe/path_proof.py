@@ -54,7 +54,8 @@ def prove_path(
     notices = list(_check_log(seat, profile, log, network)) if log else []
     if any(notice.level == "incomplete" for notice in notices):
         return label, notices
-    counted, strays = _check_counters(seat, before, after, sent_bytes, received_bytes)
+    own = (seat.interface or "",) if seat.nic_kind == "ethernet" else seat.nics
+    counted, strays = check_counters(own, before, after, sent_bytes, received_bytes)
     named = bool(network) and all(c.nics and _is_known(c) for c in network) and seat.nic_kind != "efa"
     if strays and seat.nic_kind == "ethernet":
         # NCCL's log names the interface whose address it used, but the kernel's routes choose the way out.
@@ -139,11 +140,10 @@ def _check_channels(seat: Seat, channels: int | None) -> Iterator[Notice]:
         yield Notice("incomplete", "channels", "", message, action)
 
 
-def _check_counters(
-    seat: Seat, before: Traffic, after: Traffic, sent_bytes: int, received_bytes: int
+def check_counters(
+    own: Sequence[str], before: Traffic, after: Traffic, sent_bytes: int, received_bytes: int
 ) -> tuple[bool, list[str]]:
-    """Return whether the seat's NICs counted the bytes, and else which others clearly did."""
-    own = (seat.interface or "",) if seat.nic_kind == "ethernet" else seat.nics
+    """Return whether our own devices counted the bytes, and else which others clearly did."""
     counted = []
     strays: set[str] = set()
     for direction, expected in enumerate((sent_bytes, received_bytes)):

@@ -101,7 +101,7 @@ def place(
     return Placement(
         topology=topology,
         transport=transport,
-        seats=tuple(_make_seats(stations, topology, transport, uses_rails)),
+        seats=tuple(_make_seats(stations, outlets, topology, transport, uses_rails)),
         notes=(*notes, *_note_surplus(surplus, len(inventories), by_gpu)),
         outages=tuple(fold_faults(outages, [outlet.endpoint for outlet in launched], topology.name)),
         out_of_service=out_of_service,
@@ -135,7 +135,11 @@ def _note_surplus(surplus: int, ranks: int, by_gpu: bool) -> list[Notice]:
 
 
 def _make_seats(
-    stations: Sequence[Station], topology: Topology, transport: str, uses_rails: bool
+    stations: Sequence[Station],
+    outlets: Mapping[str, Sequence[Outlet]],
+    topology: Topology,
+    transport: str,
+    uses_rails: bool,
 ) -> Iterator[Seat]:
     users = Counter(station.gpu.uuid for station in stations if station.gpu)
     channels = max((channels_for(s.outlet.nics, _line_rate(s.outlet)) for s in stations), default=0)
@@ -164,8 +168,14 @@ def _make_seats(
             cpus=expand_cpus(near.cpulist) if near else (),
             gbytes_per_s=_line_rate(outlet),
             channels=channels,
+            host_devices=_devices(outlets[outlet.endpoint.node]) if transport == "mpi" else (),
         )
         turns[label] += 1
+
+
+def _devices(outlets: Sequence[Outlet]) -> tuple[str, ...]:
+    names = (name for outlet in outlets for nic in outlet.nics for name in (nic.name, nic.interface))
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def _line_rate(outlet: Outlet) -> float | None:

@@ -29,3 +29,5 @@ class Seat:
     """The line rate, from the topology or else from the NIC."""
     channels: int = 2
     """NCCL's channels for a network peer: the same on every seat, as both ends of a pair must agree."""
+    host_devices: tuple[str, ...] = ()
+    """Under `mpi`, which chooses for itself: the ports and interfaces of all the host's rails."""

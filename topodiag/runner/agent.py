@@ -1,21 +1,16 @@
 """What every rank does when rank 0 says so."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from topodiag.control.deadline import Deadline
 from topodiag.errors import InputError
-from topodiag.journal.notice import Notice
 from topodiag.probe import counters
 from topodiag.probe.inventory import Inventory, take_inventory
-from topodiag.probe.nccl_log import NcclLog, parse_nccl_log
-from topodiag.probe.path_proof import fell_back, lacks_gpudirect, no_gpudirect, prove_path, used_sockets
 from topodiag.probe.seat import Seat
 from topodiag.runner.orders import Failure, Order
-from topodiag.schedule.cases import COLLECTIVE
-from topodiag.schedule.rounds import SITE
+from topodiag.runner.witness import Parting, Witness
 from topodiag.transport.choose import make_transport
 from topodiag.transport.collective.work import Collectives, Outcome, Work
 from topodiag.transport.nccl import NcclTransport
@@ -24,35 +19,18 @@ from topodiag.transport.tcp import loopback_gbytes_per_s
 from topodiag.transport.worker import WorkerStopped
 
 
-@dataclass(frozen=True)
-class Parting:
-    """What a rank knows of a round's connections once they are gone."""
-
-    broken: bool
-    path: str | None = None
-    notices: tuple[Notice, ...] = ()
-    warning: str | None = None
-    """NCCL's last warning."""
-    log: str | None = None
-    variables: Mapping[str, str] = field(default_factory=dict)
-    """Those that NCCL says it read, under a variant."""
-
-
 class Agent:
     """One rank's devices and transport. Each public method is an order, and takes its deadline."""
 
     _seat: Seat
-    _part: Part
+    _witness: Witness
     _load: Load
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._transport: Transport | None = None
-        self._chooses_rail = False
         self._pad_timeout_s: float | None = None
         self._late_error: TransferError | None = None
-        self._traffic: Any = None
-        self._moved_bytes = 0
         self._errors: dict[str, int] = {}
 
     @property
@@ -96,7 +74,6 @@ class Agent:
     def sit(self, deadline: Deadline, seat: Seat, transport: str) -> None:
         """Take a seat."""
         self._seat, self._transport = seat, make_transport(transport, seat)
-        self._chooses_rail = transport != "mpi"
         self._errors = counters.read_errors(seat)
 
     def loopback(self, deadline: Deadline) -> float:
@@ -109,8 +86,7 @@ class Agent:
 
     def offer(self, deadline: Deadline, part: Part) -> Any:
         """Begin a round."""
-        self._part, self._moved_bytes = part, 0
-        self._traffic = counters.read_traffic(self._seat)
+        self._witness = Witness(self._seat, part)
         return self.transport.offer(part, deadline)
 
     def hold(self, deadline: Deadline, nccl_id: bytes) -> bytes:
@@ -130,7 +106,7 @@ class Agent:
     def transfer(self, deadline: Deadline) -> float:
         """Move the staged load."""
         seconds = self.transport.transfer(deadline)
-        self._moved_bytes += self._load.total_bytes
+        self._witness.moved_bytes += self._load.total_bytes
         if self._load.padded:
             self._pad_timeout_s = deadline.seconds
         return seconds
@@ -155,20 +131,7 @@ class Agent:
             text = self.transport.disconnect(broken, deadline)
         except TransferError:
             broken, text = True, self.transport.disconnect(True, deadline)
-        log, part = None if text is None else parse_nccl_log(text), self._part
-        warning = log.warnings[-1] if log and log.warnings else None
-        if not self._chooses_rail or (log is None and part.same_host):
-            return Parting(broken)
-        if log and part.op == COLLECTIVE:
-            if part.profile != SITE:
-                return Parting(
-                    broken, warning=warning, variables={"NCCL_NET": log.network or "", **log.variables}
-                )
-            return Parting(broken, None, tuple(self._detours(log)), warning, text if send_log else None)
-        after = counters.read_traffic(self._seat)
-        moved = self._moved_bytes * part.sends, self._moved_bytes * part.receives
-        path, notices = prove_path(self._seat, part.profile, log, self._traffic, after, *moved)
-        return Parting(broken, path, tuple(notices), warning, text if send_log else None)
+        return self._witness.testify(broken, text, send_log)
 
     def health(self, deadline: Deadline) -> tuple[dict[str, int], float | None]:
         """Return the error counters that rose since the last look, and the GPU's temperature."""
@@ -177,12 +140,3 @@ class Agent:
             name: now - before[name] for name, now in self._errors.items() if now > before.get(name, now)
         }
         return risen, counters.read_gpu_celsius(self._seat)
-
-    def _detours(self, log: NcclLog) -> Iterator[Notice]:
-        """Check a collective's path. It may use any NIC and relay, as training would, but not lose RDMA."""
-        seat = self._seat
-        if seat.nic_kind in ("rdma", "efa") and not seat.shares_gpu:
-            if used_sockets(log):
-                yield fell_back(seat.label, efa=seat.nic_kind == "efa")
-            elif lacks_gpudirect(log):
-                yield no_gpudirect(seat.host)

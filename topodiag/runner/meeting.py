@@ -8,9 +8,9 @@ from typing import Any
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Status
 from topodiag.probe.seat import Seat
-from topodiag.runner.agent import Parting
 from topodiag.runner.crew import Crew
 from topodiag.runner.orders import Failure
+from topodiag.runner.witness import Parting
 from topodiag.transport.protocol import Part, Readiness
 
 
