@@ -110,6 +110,14 @@ class CollectiveRow:
     """The name of the set of NCCL variables that it ran under."""
     graphs: Mapping[str, Any] | None = None
     """CUDA graphs against plain launches: capture_us, plain_us and graph_us (lists), speedup."""
+    root: int | None = None
+    """Of a broadcast: a place within the group."""
+    judged: bool = False
+    """It was timed at the largest size, so like groups are compared on it."""
+    wrong_endpoints: tuple[int, ...] = ()
+    """Those that held wrong elements."""
+    detail: str = ""
+    """What went wrong."""
 
 
 @dataclass(frozen=True)
