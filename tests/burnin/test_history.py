@@ -17,9 +17,11 @@ from tests.burnin.runs import (
     result_of,
     step_records,
 )
+from topodiag.analysis.history.chance import Odds, without_chance
 from topodiag.analysis.history.diary import Diary
 from topodiag.analysis.history.dips import DipLog
-from topodiag.analysis.result import Flows, LinkStatus
+from topodiag.analysis.history.tracks import Track
+from topodiag.analysis.result import Finding, Flows, LinkStatus
 from topodiag.journal.records import PairRound, StepEnd
 from topodiag.simulate.shapes import Shape, shape_for
 from topodiag.topology.fabric import Fabric
@@ -117,6 +119,21 @@ def test_a_lasting_fault_is_not_chance_though_each_of_its_paths_is_seen_once(fau
     assert fault != HALF or ids(result) == [f"endpoint:{BAD}"]
 
 
+@pytest.mark.parametrize(
+    "ratio, cycles, severity", [(0.85, [3], "warn"), (0.5, [3], "fail"), (0.85, range(8), "fail")]
+)
+def test_uplinks_a_little_slow_in_one_cycle_of_many_may_be_collisions(ratio, cycles, severity):
+    fabric, diary = Fabric(replace(FABRIC.topology, routing="ecmp")), Diary()
+    finding = Finding("uplinks", "leaf0", "fail", "slow", ratio=ratio, confirmed=True, endpoints=(0, 2, 4))
+    track = Track(finding)
+    for cycle in range(500):
+        diary.add(cycle, cycle, 0, np.ones(32, bool), None)
+    for cycle in cycles:
+        track.see(finding, cycle, cycle)
+    (kept,), _ = without_chance([track], Odds(fabric, diary, 0.002, 1000))
+    assert kept.finding.severity == severity
+
+
 def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_among_frequent_dips():
     def unlucky(**world):
         records = burn_in(cycles=40, steps=("bisection",), **world)
@@ -143,12 +160,12 @@ def test_dips_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_part(ra
 
 @pytest.mark.parametrize("flapping", [False, True])
 def test_half_a_million_dips_of_1024_gpus_accuse_only_the_endpoint_that_flaps(flapping):
-    fabric, rng, n_steps = Fabric(shape_for(1024).build()), np.random.default_rng(1), 16_000
+    fabric, rng, n_steps = Fabric(shape_for(1024).build()), np.random.default_rng(1), 4_000
     # Hosts differ: some dip three times as often as others.
     proneness = rng.uniform(1, 3, 1024)
-    src, dst = rng.choice(1024, (2, n_steps, 32), p=proneness / proneness.sum())
-    src[::3, 0] = 7 if flapping else src[::3, 0]
-    log, diary, ones = DipLog(fabric), Diary(), np.ones(32, int)
+    src, dst = rng.choice(1024, (2, n_steps, 128), p=proneness / proneness.sum())
+    src[:, 0] = 7 if flapping else src[:, 0]
+    log, diary, ones = DipLog(fabric), Diary(), np.ones(128, int)
     for step in range(n_steps):
         flows = Flows(
             0 * ones, src[step], dst[step], 20.0 * ones, 48.0 * ones, ones, 0 * ones, ones > 0, ones < 0

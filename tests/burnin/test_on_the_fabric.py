@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 import time
 
@@ -78,7 +79,7 @@ def test_a_link_repaired_and_retested_with_the_printed_command_shows_as_fixed(la
 
 
 def test_a_burn_in_killed_at_20_random_moments_ends_with_every_round_exactly_once(lab):
-    fabric, rng, cycles = lab(nodes=4, rails=1, spines=1), random.Random(4), 4
+    fabric, rng, cycles = lab(nodes=4, rails=1, spines=1), random.Random(4), 3
     fabric.set_rate("node1/rail0", "leaf0", 50)  # so that kills also fall among retests
     line = [*burnin(fabric, cycles, "diagnose", "bisection"), "--resume"]
     (fabric.folder / "run").mkdir()
@@ -87,7 +88,10 @@ def test_a_burn_in_killed_at_20_random_moments_ends_with_every_round_exactly_onc
         job = fabric.start(line)
         if kill % 4:  # the others fall while the job starts
             wait_for(job, fabric, "launch", kept.count('"record":"launch"') + 1)
-        time.sleep(rng.uniform(0, 2))
+        if kill == 2:  # one of them surely among retests
+            job.wait_until(lambda: re.search(r'"key":\[\d+,\d+,0,1,0\]', journal(fabric)), timeout=120)
+        else:
+            time.sleep(rng.uniform(0, 1.2))
         assert job.poll() is None, job.output()
         job.kill_all()
         assert journal(fabric).startswith(kept)

@@ -12,14 +12,16 @@ from topodiag.analysis.history.figures import Figures
 from topodiag.analysis.history.health import Health
 from topodiag.analysis.history.notices import NoticeBoard
 from topodiag.analysis.history.sightings import Sightings
-from topodiag.analysis.history.steps import Step, in_steps
+from topodiag.analysis.history.steps import Remarks, Step, in_steps
 from topodiag.analysis.history.weighing import weigh
-from topodiag.analysis.history.wording import Remarks
 from topodiag.analysis.result import Finding, Result
 from topodiag.analysis.step import judge_step
 from topodiag.hostrange import natural_key
 from topodiag.journal.records import End, Launch, Notices, Run, StepEnd
 from topodiag.topology.fabric import Fabric
+
+MOST_REASONS = 10
+"""Later steps' reasons for an incomplete verdict add nothing to this many."""
 
 
 def analyze(run: Run) -> Result:
@@ -43,7 +45,8 @@ class _Analysis:
         self._sightings = Sightings(fabric)
         self._figures = Figures(fabric)
         self._health = Health(fabric.topology)
-        self._notes, self._incomplete = Remarks(), Remarks()
+        self._notes = Remarks()
+        self._incomplete: dict[str, None] = {}
 
     def add(self, item: Step | Launch | Notices | StepEnd | End) -> None:
         match item:
@@ -61,17 +64,20 @@ class _Analysis:
                 self._attendance.ended = True
 
     def _add_step(self, step: Step) -> None:
-        for rounds in step.turns.values():
+        for turn, rounds in step.turns.items():
             judgement = judge_step(self._fabric, step.launch, rounds)
             self._figures.add_pairs(step, rounds, judgement)
             self._sightings.add_pairs(step, rounds, judgement)
-            self._notes.add(judgement.notes)
-            self._incomplete.add(judgement.incomplete if step.finished else ())
+            self._add_remarks(step, turn, judgement.notes, judgement.incomplete)
         if step.collectives:
             groups = judge_collectives(self._fabric, step.launch, step.collectives)
             self._sightings.add_groups(step, groups.findings, self._figures.add_groups(step))
-            self._notes.add(groups.notes)
-            self._incomplete.add(groups.incomplete if step.finished else ())
+            self._add_remarks(step, -1, groups.notes, groups.incomplete)
+
+    def _add_remarks(self, step: Step, turn: int, notes: Sequence[str], incomplete: Sequence[str]) -> None:
+        self._notes.add(step, turn, notes)
+        if step.finished and len(self._incomplete) < MOST_REASONS:
+            self._incomplete |= dict.fromkeys(incomplete)
 
     def result(self) -> Result:
         attendance, figures, diary = self._attendance, self._figures, self._sightings.diary
@@ -85,7 +91,7 @@ class _Analysis:
         incomplete = (
             *reasons,
             *attendance.incomplete(coverage.measured, figures.crossed_a_cable, explained=bool(reasons)),
-            *self._incomplete.lines(),
+            *self._incomplete,
         )
         notes = (
             *attendance.notes(coverage.measured, figures.crossed_a_cable),

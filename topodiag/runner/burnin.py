@@ -1,5 +1,6 @@
 """Repeat a suite's steps until its cycles or its time have run out."""
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class BurnIn:
                 session.say(self._line(place, spent_s))
                 next_line_s = spent_s + min(spent_s / 100, LONGEST_SILENCE_S)
             session.run_step(self.suite.steps[place.step].work, place)
+            gc.collect()  # among all that rank 0 has imported, Python would put a full one off for hours
             place = Place(*divmod(self._steps_done(place) + 1, len(self.suite.steps)))
 
     def _steps_done(self, place: Place) -> int:

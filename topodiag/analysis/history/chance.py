@@ -19,8 +19,10 @@ COMMON = 0.1
 TIMES_THE_REST = 4
 """No two hosts dip equally often, and in a long run any difference is significant. It must be large too."""
 FEWEST_PARTS = 10
-"""A warning about one of very few parts, such as the cluster, is weighed as if there were this many."""
-ONLY_A_WARNING = "it was rare enough to be this run's dips falling together, so it is only a warning"
+"""A finding about one of very few parts, such as the cluster, is weighed as if there were this many."""
+MOST_DOUBTED = 3
+"""A few failures that may be chance remain as warnings. More, all over the cluster, are its noise."""
+ONLY_A_WARNING = "it was rare enough to be dips or collisions falling together, so it is only a warning"
 
 
 @dataclass(frozen=True)
@@ -39,19 +41,26 @@ def without_chance(tracks: Sequence[Track], odds: Odds) -> tuple[list[Track], in
     for track in tracks:
         of_kind[track.finding.kind] += len(track.places)
     real_paths = _real_paths(tracks, odds)
-    kept, passing = [], 0
+    kept, doubted, passing = [], [], 0
     for track in tracks:
         finding = track.finding
         fails = finding.severity == "fail"
         stands = finding.id in real_paths or (fails and _is_a_failure(track, odds))
-        if stands or track.cut_off or _is_common(track, odds.diary):
+        stands = stands or track.cut_off or _comes_back(track, of_kind[finding.kind], odds)
+        if stands or _is_common(track, odds.diary):
             kept.append(track)
-        elif (fails and finding.kind != "path") or _comes_back(track, of_kind[finding.kind], odds):
-            evidence = (*finding.evidence, ONLY_A_WARNING) if fails else finding.evidence
-            kept.append(replace(track, finding=replace(finding, severity="warn", evidence=evidence)))
+        elif fails and finding.kind != "path":
+            doubted.append(track)
         else:
             passing += len(track.places)
-    return kept, passing
+    if len(doubted) > MOST_DOUBTED:
+        return kept, passing + sum(len(track.places) for track in doubted)
+    return [*kept, *map(_as_a_warning, doubted)], passing
+
+
+def _as_a_warning(track: Track) -> Track:
+    evidence = (*track.finding.evidence, ONLY_A_WARNING)
+    return replace(track, finding=replace(track.finding, severity="warn", evidence=evidence))
 
 
 def _is_common(track: Track, diary: Diary) -> bool:
@@ -60,7 +69,10 @@ def _is_common(track: Track, diary: Diary) -> bool:
 
 
 def _is_a_failure(track: Track, odds: Odds) -> bool:
-    """Tell whether a failure is more than dips falling together on one endpoint."""
+    """Tell whether a failure is more than dips on one endpoint, or collisions on one leaf, could make."""
+    topology = odds.fabric.topology
+    if track.finding.kind == "uplinks" and topology.routing != "adaptive" and not track.broken:
+        return (track.finding.ratio or 0) < topology.marks.line_fail
     if track.broken or track.finding.kind == "path":
         return track.broken
     if track.finding.kind != "endpoint" or not track.weak_rounds:
@@ -96,6 +108,6 @@ def _real_paths(tracks: Sequence[Track], odds: Odds) -> set[str]:
 
 
 def _comes_back(track: Track, sightings_of_its_kind: int, odds: Odds) -> bool:
-    """Tell whether one part was warned of more often than warnings strewn at random would have it."""
+    """Tell whether one part was named more often than findings strewn at random would have it."""
     parts = max(odds.fabric.n_endpoints / max(len(track.finding.endpoints), 1), FEWEST_PARTS)
     return bool(parts * bdtrc(len(track.places) - 1, sightings_of_its_kind, 1 / parts) < CHANCE)

@@ -51,10 +51,9 @@ class DipLog:
     def add(self, place: int, times: Floats, flows: Flows, explained: Bools) -> None:
         """Take in the flows that could not have collided, but for those of endpoints that a step blamed."""
         topology = self._fabric.topology
-        free = flows.crosses == Crosses.LEAF
-        free |= (flows.crosses != Crosses.NODE) & (flows.retest | (topology.routing == "adaptive"))
-        free &= ~explained[flows.src] & ~explained[flows.dst] & (flows.expected > 0)
+        free = ~explained[flows.src] & ~explained[flows.dst] & (flows.expected > 0)
         self.n_retests += int((free & flows.retest).sum())
+        free &= _cannot_collide(self._fabric, flows)
         for end in (flows.src, flows.dst):
             self._flows += np.bincount(end[free], minlength=len(self._flows))
         rows = np.flatnonzero(free & (flows.gbytes_per_s < topology.marks.peer_warn * flows.expected))
@@ -147,3 +146,18 @@ class DipLog:
         track = Track(finding)
         track.include(zip(places.tolist(), dips.time[rows[first]].tolist(), strict=True))
         return track
+
+
+def _cannot_collide(fabric: Fabric, flows: Flows) -> Bools:
+    """Tell which flows between nodes no other could have slowed by taking the same uplink."""
+    if fabric.topology.routing == "adaptive":
+        return np.asarray(flows.crosses != Crosses.NODE)
+    alone = flows.crosses == Crosses.SPINE
+    rows = np.flatnonzero(alone)
+    for end in (flows.src, flows.dst):
+        place = flows.round[rows].astype(np.int64) * len(fabric.names) + fabric.leaf_of[end[rows]]
+        _, which, sharing = np.unique(place, return_inverse=True, return_counts=True)
+        alone[rows] &= sharing[which] == 1
+    return np.asarray(
+        alone | (flows.crosses == Crosses.LEAF) | ((flows.crosses == Crosses.NETWORK) & flows.retest)
+    )

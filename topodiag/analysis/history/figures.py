@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from topodiag.analysis.history.causes import is_lone_dip, is_of_a_group
-from topodiag.analysis.history.steps import Step
+from topodiag.analysis.history.steps import Remarks, Step
 from topodiag.analysis.history.tables import FlowTable, GroupTable, PartTable
-from topodiag.analysis.history.wording import Remarks
 from topodiag.analysis.result import Bisection, Coverage, CurvePoint, Finding, LinkStatus, Parts
 from topodiag.analysis.step import Judgement
 from topodiag.arrays import Bools, Floats
@@ -35,8 +34,7 @@ class Figures:
         coverage = judgement.coverage
         self.flows.add(judgement.flows, step.cycle, len(rounds))
         self.crossed_a_cable |= bool((judgement.flows.crosses != Crosses.NODE).any())
-        if step.finished or not self._measured.any():  # what a fragment missed, whole steps did not
-            self._remarks.add(coverage.remarks)
+        self._remarks.add(step, rounds[0].key.turn, coverage.remarks)
         self._measured |= coverage.measured
         self._links.add(judgement.links)
         self._endpoints.add(judgement.endpoints)
@@ -75,7 +73,7 @@ class Figures:
 
     def coverage(self, launched: Bools) -> Coverage:
         """Return what the run could have seen. An endpoint that left the job counts as untested."""
-        remarks = tuple(self._remarks.lines())
+        remarks = self._remarks.lines()
         return Coverage(launched, self._measured & launched, self._smallest_loss, self._uplink_load, remarks)
 
     def parts(self, findings: Iterable[Finding], dropped: Bools) -> tuple[Parts, Parts]:

@@ -1,6 +1,6 @@
 """Gather a stream of records into steps, holding one step at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -34,6 +34,23 @@ class Step:
     collectives: list[CollectiveRound] = field(default_factory=list)
     finished: bool = True
     """False where the run was cut off before the step's last retest."""
+
+
+class Remarks:
+    """What each step of a suite remarked the last time that it ran to its end."""
+
+    def __init__(self) -> None:
+        self._latest: dict[tuple[int, int], Sequence[str]] = {}
+
+    def add(self, step: Step, turn: int, lines: Sequence[str]) -> None:
+        """Take in the remarks of one turn of a step."""
+        if step.finished or (step.number, turn) not in self._latest:
+            prefix = f"In cycle {step.cycle + 1:,}: " if step.cycle else ""
+            self._latest[step.number, turn] = [prefix * line[:1].isdigit() + line for line in lines]
+
+    def lines(self) -> tuple[str, ...]:
+        """Return each remark once."""
+        return tuple(dict.fromkeys(line for lines in self._latest.values() for line in lines))
 
 
 def in_steps(

@@ -1,6 +1,5 @@
-"""Say in one line what holds for many endpoints, moments or steps."""
+"""Say in one line what holds for many endpoints, and when."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -9,27 +8,6 @@ from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.model import Topology
 
 MOST_LISTED = 6
-MOST_REMARKS = 40
-_FIGURE = re.compile(r"[0-9][0-9.,]*")
-
-
-class Remarks:
-    """What the steps remarked. Of remarks that differ only in their figures, the latest step's stand."""
-
-    def __init__(self) -> None:
-        self._lines: dict[str, list[str]] = {}
-
-    def add(self, lines: Iterable[str]) -> None:
-        """Take in one step's remarks."""
-        alike: dict[str, list[str]] = {}
-        for line in lines:
-            alike.setdefault(_FIGURE.sub("", line), []).append(line)
-        room = len(self._lines) < MOST_REMARKS
-        self._lines |= {words: lines for words, lines in alike.items() if room or words in self._lines}
-
-    def lines(self) -> list[str]:
-        """Return the remarks kept."""
-        return [line for lines in self._lines.values() for line in lines]
 
 
 def listed(items: Sequence[str], most: int = MOST_LISTED) -> str:
