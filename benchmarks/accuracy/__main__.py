@@ -34,7 +34,11 @@ def main() -> None:
     )
     tables = Tables()
     for case in islice(cases, args.fabrics):
-        trial = run_trial(case, args.quick)
+        try:
+            trial = run_trial(case, args.quick)
+        except Exception as error:
+            error.add_note(f"in {describe(case)}")
+            raise
         tables.add(trial)
         for method in trial.results if args.flaws else ():
             if flaws := trial.flaws(method):

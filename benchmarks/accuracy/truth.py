@@ -32,11 +32,8 @@ class Truth:
     names: frozenset[tuple[str, str]]
     """Each is a finding's kind and target."""
     standing: str
-
-    @property
-    def has_direction(self) -> bool:
-        """Tell whether the samples hold it: flows both enter and leave a switch, and NVLink is exchanged."""
-        return self.standing != TWO_ENDS and self.fault.kind not in ("switch", "cluster", "nvlink")
+    has_direction: bool = False
+    """The samples hold it. They cannot where every flow both enters and leaves the part, or is exchanged."""
 
 
 class Referee:
@@ -74,6 +71,9 @@ class Referee:
         alike = [f for f in self.faults if f.kind == fault.kind]
         faulty = self.stranded.union(*(self.ports[f.kind, f.target] for f in alike))
         names = {name for name, ends in self.ports.items() if seen and seen <= ends <= faulty}
+        # A node of one endpoint is that endpoint, and the only rail is the cluster.
+        names -= {name for name in names if name[0] == "node" and len(self.ports[name]) == 1}
+        names -= {name for name in names if name[0] == "rail" and self.site.shape.rails == 1}
         # Where no traffic stays inside a leaf, its ports and its uplinks are one.
         leaves = {self.fabric.names[leaf] for leaf in self.fabric.leaf_of[list(own)]}
         if all(len(self._nodes(self.ports["switch", leaf])) == 1 for leaf in leaves):
@@ -88,11 +88,15 @@ class Referee:
             standing = SAME_PORTS if len(names) > 1 else self._by_depth(fault.share)
         if not has_peers:
             names.add(("cluster", self.site.wired.name))
-        return Truth(fault, frozenset(own), frozenset(names), standing)
+        directed = standing != TWO_ENDS and fault.kind != "switch" and own != self._reach(own)
+        return Truth(fault, frozenset(own), frozenset(names), standing, directed)
+
+    def _reach(self, own: set[int]) -> set[int]:
+        return set().union(*(self.islands[island] for island in set(self.fabric.island_of[list(own)])))
 
     def _one_partner(self, fault: Fault, own: set[int]) -> bool:
         """Tell whether all its traffic runs between the same two endpoints or nodes, which have no other."""
-        reach = set().union(*(self.islands[island] for island in set(self.fabric.island_of[list(own)])))
+        reach = self._reach(own)
         if fault.kind == "endpoint":
             return len(reach) == 2
         return len(self._nodes(reach)) == 2 and (fault.kind == "node" or own == reach)
@@ -130,7 +134,7 @@ class Referee:
             standing = SAME_PORTS
         elif shows > nominal + 1e-9 and standing == TARGET:
             standing = self._by_depth(shows, COLLIDING_DEPTH if collides else 1)
-        return Truth(fault, frozenset(own), frozenset(names), standing)
+        return Truth(fault, frozenset(own), frozenset(names), standing, standing != TWO_ENDS)
 
     def _share_that_shows(self, fault: Fault, own: set[int], others: list[set[int]], left: float) -> float:
         """Return faulty over healthy throughput, under the heaviest load that the job can offer."""
