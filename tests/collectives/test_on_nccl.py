@@ -86,7 +86,11 @@ def test_a_worker_that_dies_fails_its_group_and_the_rest_go_on(mpistart):
     ("groups", "named"), [("rail", ("rail", "rail1")), ("node,rail", ("endpoint", "node1/rail1"))]
 )
 def test_the_group_with_a_half_rate_nic_is_named(lab, groups, named):
-    fabric = lab(nodes=4, rails=2, mbit=100, namespace_per_nic=True)
+    # Here a node's ranks reach each other through the spines, which must not be what limits them.
+    fabric = lab(nodes=4, rails=2, mbit=100, uplink_mbit=400, namespace_per_nic=True)
     fabric.set_rate("node1/rail1", "leaf1", 50)
     flags = ("--topology", fabric.topology, "--ops", "all_reduce", "--groups", groups)
-    assert failures(verdict(fabric.run(collectives(*flags), timeout=300), 1)) == [named]
+    result = verdict(fabric.run(collectives(*flags), timeout=300), 1)
+    print(*(line for finding in result["findings"] for line in finding["evidence"]), sep="\n")
+    assert failures(result) == [named]
+    assert result["findings"][0]["ratio"] == pytest.approx(0.5, abs=0.15)

@@ -19,7 +19,8 @@ from topodiag.transport.collective.work import Outcome, Work
 from topodiag.transport.protocol import Load
 
 _CASE_S = 0.5
-_TRIAL_GROWTH = 8
+_TRIAL_S = 0.125
+"""A trial this long is not set by latency, so it gives a group's pace."""
 _COMPARED_ITERS = 20
 _MOST_TROUBLES = 3
 _CUT_SHORT = Notice(
@@ -91,8 +92,9 @@ class GroupMeter:
             # NCCL connects anew for each algorithm, so the first run of a size says little.
             taken = self._run(dict.fromkeys(self._run(dict.fromkeys(growing, trial)), trial))
             self._rates |= {group: size_bytes / _slowest_s(seen) / 1e9 for group, seen in taken.items()}
-            growing = [g for g in taken if _slowest_s(taken[g]) < sizing.TRIAL_S and size_bytes < largest]
-            size_bytes = min(size_bytes * _TRIAL_GROWTH, largest)
+            growing = [g for g in taken if _slowest_s(taken[g]) < _TRIAL_S and size_bytes < largest]
+            nearly = any(_slowest_s(taken[group]) > _TRIAL_S / 4 for group in growing)
+            size_bytes = min(size_bytes * (2 if nearly else 8), largest)
         if not meeting.live:
             return settings.sizes[-1:] or (sizing.FIRST_TRIAL_BYTES,)
         pace = statistics.median_high(self._rates[group] for group in meeting.live)

@@ -60,14 +60,12 @@ class NcclCollectives:
         steps = work.graph_launches or work.iters
         launches = work.agg_iters * (len(self._part.members) if work.case.op == ALL_TO_ALL else 1)
         held = 1 if work.graph_launches else min(steps, _HELD_OPERATIONS // launches)
-        if work.check:  # NCCL may connect now, and that can wait for the stream
+        if work.check:  # a case's first run: NCCL may connect now, and that can wait for the stream
             held = 0
+        with device.gate.held():
+            self._barrier()
             device.start.record(device.stream)
-        else:
-            with device.gate.held():
-                self._barrier()
-                device.start.record(device.stream)
-                self._step(range(held))
+            self._step(range(held))
         self._step(range(held, steps))
         device.stop.record(device.stream)
         device.stop.synchronize()
