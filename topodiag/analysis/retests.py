@@ -115,7 +115,7 @@ class _Batch:
         if self.localises and self.number == 1:
             for fault in self.diagnosis.faults:
                 if fault.kind == "endpoint" and fault.level.measured > 0:
-                    suspects += [2 * int(fault.endpoints[0]) + way for way in (0, 1)[fault.ways]]
+                    suspects += (2 * fault.endpoints[0] + np.arange(2)[fault.ways]).tolist()
         if not suspects:
             return []
         good = GoodPartners(self.diagnosis)
@@ -126,7 +126,7 @@ class _Batch:
         ]
 
     def _screens(self, left: Ints) -> list[list[Pair]]:
-        """Where too many pairs collided to repeat each alone, test their ends all at once inside the leaves."""
+        """Where too many pairs collided to repeat each alone, test all their ends inside the leaves."""
         evidence, fabric = self.evidence, self.evidence.fabric
         left = left[~evidence.telling[left]]
         if not len(left) or self.number > 1:
@@ -136,7 +136,7 @@ class _Batch:
         return [pairs, _reversed(pairs)][: 1 if self.exchange else 2] if pairs else []
 
     def _more_load(self) -> list[Sequence[Pair]]:
-        """Load the uplinks again with new partners, where a leaf stands out but chance could still explain it."""
+        """Load the uplinks again with new partners, where chance could still explain a leaf's figures."""
         if not (self.localises and self.diagnosis.uplinks.in_doubt):
             return []
         members = np.unique(self.evidence.sides // 2).tolist()

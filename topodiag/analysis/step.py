@@ -41,6 +41,7 @@ def judge_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> J
     findings = _findings(media, _details(rounds))
     flows = _flows(fabric, samples, media)
     endpoints = endpoint_parts(fabric, evidence, findings)
+    doubts = reasons_for_doubt(evidence, samples.select(evidence.samples.row)) if evidence else []
     notes = notes_on(network) if network else []
     if unlisted := sum(medium.pairs.unlisted for medium in media):
         notes.append(
@@ -54,7 +55,7 @@ def judge_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> J
         coverage=coverage_of(fabric, launch, samples, network),
         bisection=bisection_of(rounds, samples, flows),
         notes=tuple(notes),
-        incomplete=tuple(reasons_for_doubt(evidence) if evidence else ()),
+        incomplete=tuple(doubts),
     )
 
 

@@ -16,8 +16,8 @@ from topodiag.topology.tiers import tiers_of
 PAIRINGS_OF_EACH_KIND = 4
 LOCAL_PAIRINGS = 3
 
-_ROOMY_LEAF = 8
-"""A leaf with this many endpoints can lend two to its uplinks in every pairing."""
+_KEEPS_ALL = {2: (0, 2), 4: (0,), 6: (0,)}
+"""By its number of endpoints, the turns in which a small leaf lends no pair to its uplinks."""
 
 
 def diagnosis_rounds(fabric: Fabric, endpoints: Sequence[int], seed: int = 0) -> list[Round]:
@@ -67,7 +67,7 @@ class Planner:
             spare: list[list[int]] = []
             for leaf in leaves:
                 inside = self._inside(leaf, turn)
-                lends = lend and len(leaf) % 2 == 0 and (len(leaf) >= _ROOMY_LEAF or turn % 2 == 1)
+                lends = lend and len(leaf) % 2 == 0 and turn not in _KEEPS_ALL.get(len(leaf), ())
                 if len(leaves) > 1 and lends and len(inside) * 2 == len(leaf):
                     inside.remove(min(inside, key=lambda pair: self._lent[pair[0]] + self._lent[pair[1]]))
                 pairs += inside

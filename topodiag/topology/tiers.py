@@ -65,8 +65,8 @@ def _tier(fabric: Fabric, height: int) -> Tier:
     if len(np.unique(near[sideways])) != 2:  # in a ring or a mesh, other leaves' traffic passes through
         blameable[group[near[sideways]]] = False
     group_of = np.where(fabric.leaf_of >= 0, group[fabric.leaf_of], n_groups - 1)
-    speed = np.bincount(owner, fabric.cable_gbytes_per_s[cable[keep]], n_groups)
-    speed = np.where(blameable, speed * _planes(fabric, group_of, n_groups), np.nan)
+    carried = np.bincount(owner, fabric.cable_gbytes_per_s[cable[keep]], n_groups)
+    speed = np.where(blameable, carried * _planes(fabric, group_of, n_groups), np.nan)
     return Tier(height, group_of, cable[keep], owner, near[keep], far[keep], n_uplinks, speed, blameable)
 
 

@@ -47,4 +47,4 @@ def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Int
     members = dense(np.r_[samples.src, samples.dst])[1]
     near = np.array([round_.role == "leaf" for round_ in rounds], bool)
     full = (pairs >= _MOST * (members // 2)) & (pairs > 0)
-    return full & ~near if (full & ~near).any() else full
+    return np.asarray(full & ~near if (full & ~near).any() else full)

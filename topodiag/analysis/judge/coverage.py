@@ -38,7 +38,7 @@ def coverage_of(fabric: Fabric, launch: Launch, samples: Samples, network: Diagn
 
 
 def proven_share(network: Diagnosis) -> tuple[float, int]:
-    """Return the share of its rate that an unblamed endpoint could have had unseen, and how many were held back."""
+    """Return the lowest share of its rate that an endpoint could hide, and how many were held back."""
     evidence = network.evidence
     rate, reference = evidence.samples.rate, evidence.reference
     reached = np.where(evidence.load.crowded & evidence.slow, rate, evidence.fair) / reference.healthy
@@ -50,7 +50,7 @@ def proven_share(network: Diagnosis) -> tuple[float, int]:
 
 
 def _peaks(evidence: Evidence, rate: Floats) -> Floats:
-    """Return the highest share of each leaf's uplinks that some rates add up to, in any round and direction."""
+    """Return the highest share of each leaf's uplinks that some rates add up to in one round."""
     leaves = tiers_of(evidence.fabric)[0]
     ends = np.flatnonzero(np.tile(~evidence.inside, 2))
     flow, group = ends % len(rate), leaves.group_of[evidence.sides[ends] // 2].astype(np.int64)
@@ -81,8 +81,8 @@ def _uplink_load(evidence: Evidence) -> tuple[dict[str, float], list[str]]:
         remarks.append(f"No flow crossed the uplinks of {names}, so they are untested.")
     if len(spare := (offered := _offered(evidence))[offered < _SATURATED]):
         remarks.append(
-            f"The hosts could not fill the uplinks of {len(spare)} {'leaf' if len(spare) == 1 else 'leaves'}: "
-            f"those are tested only up to the load they carried, as little as {spare.min():.0%} of their line rate."
+            f"The hosts could not fill the uplinks of {len(spare)} of the leaves: those are tested "
+            f"only up to the load they carried, as little as {spare.min():.0%} of their line rate."
         )
     if evidence.load.undescribed.any():
         remarks.append("The switches are not described, so none of them, and no uplink, can be named.")
@@ -95,8 +95,9 @@ def notes_on(network: Diagnosis) -> list[str]:
     share, held_back = proven_share(network)
     if held_back:
         notes.append(
-            f"Oversubscription or collisions held {held_back:,} endpoints under their line rate, which would hide "
-            f"a NIC that has as little as {share:.0%} of its rate; `topodiag diagnose` tests each inside its leaf."
+            f"Oversubscription or collisions held {held_back:,} endpoints under their line rate, which "
+            f"would hide a NIC with as little as {share:.0%} of its rate; `topodiag diagnose` tests each "
+            "inside its leaf."
         )
     if network.pairs.recovered:
         count = network.pairs.recovered
@@ -105,31 +106,42 @@ def notes_on(network: Diagnosis) -> list[str]:
             "congestion or a passing dip, and no fault of a cable."
         )
     if np.isnan(evidence.line).all() and evidence.samples.saturating.any():
-        alone = len(np.unique(pair_keys(evidence.samples.src, evidence.samples.dst))) == 1
-        notes.append(
-            "With no line rate to go by, one pair has nothing to be compared with."
+        known = np.isfinite(line_rates(evidence.fabric, evidence.samples)).any()
+        reason = "This transport is not held to the line rate" if known else "There is no line rate to go by"
+        alone = np.ptp(pair_keys(evidence.samples.src, evidence.samples.dst)) == 0
+        outcome = (
+            "one pair has nothing to be compared with"
             if alone
-            else "With no line rate to go by, pairs were compared only with their like."
+            else "pairs were compared only with their like"
         )
+        notes.append(f"{reason}, so {outcome}.")
     return notes
 
 
-def reasons_for_doubt(network: Evidence) -> list[str]:
-    """Return what makes the step incomplete, each with its remedy."""
-    samples, fabric = network.samples, network.fabric
+def reasons_for_doubt(network: Evidence, samples: Samples) -> list[str]:
+    """Return what makes the step incomplete, each with its remedy. `samples` are as they were measured."""
+    fabric = network.fabric
     if not samples.saturating.any():
         return [] if network.dead.all() else [_TOO_SMALL]
-    line = line_rates(fabric, samples)
-    pinned = samples.saturating & ~samples.site_profile & ~network.by_node
-    rows = np.flatnonzero(pinned & (samples.rate > OVER_LINE_RATE * line))
+    rate, line = samples.rate, line_rates(fabric, samples)
+    # Where any NIC of a node may have carried a flow, only the node's total has a limit.
+    unpinned = samples.site_profile | network.by_node
+    if unpinned.any():
+        node = fabric.node_of[samples.src]
+        sender, size = dense(combine(samples.round, node))
+        rate = np.where(unpinned, total(sender, rate, size)[sender], rate)
+        line = np.where(unpinned, np.bincount(fabric.node_of, fabric.line_gbytes_per_s)[node], line)
+    rows = np.flatnonzero(samples.saturating & (rate > OVER_LINE_RATE * line))
     if not len(rows):
         return []
-    row = rows[np.argmax((samples.rate / line)[rows])]
+    row = rows[np.argmax((rate / line)[rows])]
+    sender_name = fabric.topology.endpoints[samples.src[row]]
     return [
-        f"{len(rows):,} of {len(samples):,} flows read above their line rate: {fabric.names[samples.src[row]]} to "
-        f"{fabric.names[samples.dst[row]]} gave {format_speed(samples.rate[row])} on a link of "
-        f"{format_speed(line[row])}. They took another path, the topology's speed is too low, or the transfers were "
-        "short enough to be buffered; check the speed and the NICs chosen, or raise --size."
+        f"{len(rows):,} of {len(samples):,} flows read above their line rate: "
+        f"{sender_name.node if unpinned[row] else sender_name.label} sent {format_speed(rate[row])} over "
+        f"links of {format_speed(line[row])}. They took another network, the topology's speed is too low, "
+        "or the transfers were short enough to be buffered; check the speed and which NICs the transport "
+        "uses, or raise --size."
     ]
 
 

@@ -34,7 +34,7 @@ class Crossings:
     @cached_property
     def endpoint(self) -> Ints:
         """Return the endpoint at each end."""
-        return np.r_[self.evidence.samples.src[self.rows], self.evidence.samples.dst[self.rows]]
+        return np.concatenate([self.evidence.samples.src[self.rows], self.evidence.samples.dst[self.rows]])
 
     @cached_property
     def group(self) -> Ints:
@@ -49,7 +49,7 @@ class Crossings:
     @cached_property
     def key(self) -> Ints:
         """Return each end's group and direction as one number."""
-        return 2 * self.group + np.repeat([TX, RX], len(self.rows))
+        return np.asarray(2 * self.group + np.repeat([TX, RX], len(self.rows)))
 
     @cached_property
     def trunk(self) -> Ints:
@@ -74,7 +74,7 @@ class Crossings:
 
     def sums(self, values: Floats | Ints | Bools) -> Floats:
         """Add up a column by end."""
-        return with_both(total(self.key, values.astype(float), 2 * self.tier.n_groups))
+        return with_both(total(self.key, values, 2 * self.tier.n_groups))
 
     def different(self, values: Ints, ends: Bools) -> Floats:
         """Count the different values of a column by end, among some ends."""
@@ -83,14 +83,26 @@ class Crossings:
         return np.column_stack([one_way, distinct(self.group[ends], values[ends], size)])
 
     def independent_draws(self, ends: Bools) -> Floats:
-        """Count the flows whose luck is their own: fixed routes repeat a destination's, and hashes a pair's."""
-        samples, fabric = self.evidence.samples, self.evidence.fabric
-        src, dst, exchange = samples.src[self.flow], samples.dst[self.flow], samples.exchange[self.flow]
-        fixed = self.crowded & (fabric.topology.routing != "ecmp")
-        swap = (~self.crowded | exchange) & (src > dst)
-        first, second = np.where(fixed | swap, dst, src), np.where(swap & ~fixed, src, dst)
-        draws = self.different(dense(combine(first, second))[0], ends)
-        return draws / 2 if exchange[ends & fixed].any() else draws
+        """Count the flows whose luck is their own. A flow that repeats another's adds nothing."""
+        return self.sums(ends * self._novelty)
+
+    @cached_property
+    def _novelty(self) -> Floats:
+        """Fixed routes repeat a destination's luck, hashes a pair's, and lasting rates its reverse's too."""
+        samples, rows = self.evidence.samples, self.rows
+        src, dst, exchange, crowded = (
+            samples.src[rows],
+            samples.dst[rows],
+            samples.exchange[rows],
+            self.crowded[: len(rows)],
+        )
+        fixed = crowded & (self.evidence.fabric.topology.routing != "ecmp")
+        swap = (~crowded | exchange) & (src > dst)
+        luck = dense(combine(np.where(fixed | swap, dst, src), np.where(swap & ~fixed, src, dst)))[0]
+        repeats = np.bincount(luck)[luck]
+        # A sender meets a destination less often than the destination receives.
+        sent = np.minimum(repeats, np.where(fixed & (self.tier.n_groups > 4), 2, repeats))
+        return np.asarray(np.tile(np.where(exchange & fixed, 0.5, 1), 2) / np.concatenate([sent, repeats]))
 
     def rounds(self, ends: Bools) -> Floats:
         """Count the rounds that some ends lie in."""
@@ -105,4 +117,4 @@ def with_both(by_key: Floats) -> Floats:
 
 def elsewhere(views: Floats) -> Floats:
     """Return, for each group, the sum over the flows that do not touch it."""
-    return np.maximum(views[:, BOTH].sum(axis=0) / 2 - views[:, BOTH], 0)[:, None]
+    return np.asarray(np.maximum(views[:, BOTH].sum(axis=0) / 2 - views[:, BOTH], 0)[:, None])

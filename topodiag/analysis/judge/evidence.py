@@ -7,7 +7,7 @@ import numpy as np
 
 from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, quantile_of, total
 from topodiag.analysis.judge.reference import HEALTHY_SPREAD, Load, Reference, find_reference
-from topodiag.analysis.judge.samples import Samples, reverse_rows
+from topodiag.analysis.judge.samples import Samples, reverse_rows, speed_classes
 from topodiag.analysis.judge.sharing import Sharing, find_sharing, undescribed
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.importers.host_view import ANY_RAIL
@@ -65,7 +65,7 @@ class Evidence:
     @cached_property
     def dead(self) -> Bools:
         """Tell which transfers never finished."""
-        return self.samples.rate == 0
+        return np.equal(self.samples.rate, 0)
 
     @cached_property
     def slow(self) -> Bools:
@@ -86,7 +86,7 @@ class Evidence:
     def inside(self) -> Bools:
         """Tell which flows crossed no described uplink."""
         leaf = self.fabric.leaf_of
-        return np.asarray(leaf[self.samples.src] == leaf[self.samples.dst]) | self.local | self.by_node
+        return np.asarray((leaf[self.samples.src] == leaf[self.samples.dst]) | self.local | self.by_node)
 
     @cached_property
     def well_inside(self) -> Bools:
@@ -117,7 +117,7 @@ class Evidence:
     @cached_property
     def sides(self) -> Ints:
         """Return every flow's sending side, and then every flow's receiving side."""
-        return np.r_[2 * self.samples.src, 2 * self.samples.dst + 1]
+        return np.concatenate([2 * self.samples.src, 2 * self.samples.dst + 1])
 
     @cached_property
     def cleared(self) -> Bools:
@@ -133,11 +133,20 @@ class Evidence:
         if self.fabric.topology.routing != "ecmp" and 2 * (self.slow & crowded).sum() <= crowded.sum():
             return self.fair
         # Between two leaves, flows that collide on the way up often meet again on the way down.
-        return self.hashed(0.5)
+        return self._hashed(0.5)
 
-    def hashed(self, independent: float) -> Floats:
+    @cached_property
+    def unluckiest(self) -> Floats:
+        """Return the mean rate of a healthy flow that is hashed anew on every trunk."""
+        return self._hashed(1)
+
+    def _hashed(self, independent: float) -> Floats:
         """Return the mean rate under random hashing, if this share of a flow's trunks collide apart."""
-        points = self.sharing.crowded(len(self.samples)) * np.where(self.samples.exchange, 2, 1)
+        fabric = self.fabric
+        cables = np.bincount(np.r_[fabric.cable_a, fabric.cable_b], minlength=fabric.n_endpoints)
+        # A transfer waits for its slowest part: either direction, and each cable that it is spread over.
+        parts = np.where(self.samples.exchange, 2, 1) * cables[self.samples.src]
+        points = self.sharing.crowded(len(self.samples)) * parts
         rate = self.sharing.hashed_rates(self.line, np.maximum(1, independent * points))
         return np.fmin(self.fair, rate / self.line * self.reference.healthy)
 
@@ -170,7 +179,7 @@ def is_local(fabric: Fabric, samples: Samples) -> Bools:
 def network_evidence(fabric: Fabric, launch: Launch, samples: Samples) -> Evidence:
     """Weigh the flows that crossed the network."""
     line = line_rates(fabric, samples)
-    like = combine(samples.method, np.unique(np.nan_to_num(line), return_inverse=True)[1])
+    like = combine(samples.method, speed_classes(line))
     line = np.where(samples.saturating & launch.held_to_line_rate, line, np.nan)
     nics = np.bincount(fabric.node_of)[fabric.node_of]
     several = (nics[samples.src] > 1) | (nics[samples.dst] > 1)

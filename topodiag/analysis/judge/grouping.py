@@ -1,10 +1,11 @@
 """Statistics by group over columns, with no loop in Python. Keys are whole numbers from 0."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
-from topodiag.arrays import Floats, Ints
+from topodiag.arrays import Bools, Floats, Ints
 
 
 def combine(first: Ints, second: Ints) -> Ints:
@@ -21,9 +22,9 @@ def dense(keys: Ints) -> tuple[Ints, int]:
     return running[keys] - 1, int(running[-1])
 
 
-def total(keys: Ints, values: Floats | Ints | None, size: int) -> Floats:
+def total(keys: Ints, values: Floats | Ints | Bools | None, size: int) -> Floats:
     """Return each group's sum, or its number of rows."""
-    return np.bincount(keys, values, size).astype(float)
+    return np.bincount(keys, values, size).astype(float, copy=False)
 
 
 def highest(keys: Ints, values: Floats | Ints, size: int) -> Floats:
@@ -68,30 +69,51 @@ def quantile_of(values: Floats, share: float) -> float:
     return float(np.partition(values, place)[place])
 
 
+def search(ordered: Floats, needles: Floats, side: Literal["left", "right"]) -> Ints:
+    """Search in order: among millions of values, needles at random would each miss the cache."""
+    if len(needles) < 1024 or (needles[1:] >= needles[:-1]).all():
+        return np.asarray(np.searchsorted(ordered, needles, side))
+    order, found = np.argsort(needles), np.empty(len(needles), np.int64)
+    found[order] = np.searchsorted(ordered, needles[order], side)
+    return found
+
+
 class Ranked:
     """Values from 0 up, sorted within their groups."""
 
     def __init__(self, keys: Ints, values: Floats) -> None:
         self._span = 2 * float(values.max(initial=0)) + 1e-30
-        self._sorted = np.sort(self._place(keys, values))
+        self._placed = keys + values / self._span
+        self._sorted = np.sort(self._placed)
+        self._starts = np.r_[0, np.cumsum(np.bincount(keys))]
 
-    def _place(self, keys: Ints, values: Floats | float) -> Floats:
-        return np.asarray(keys + np.clip(values, 0, 0.75 * self._span) / self._span)
+    def _start(self, keys: Ints) -> Ints:
+        return np.asarray(self._starts[np.minimum(keys, len(self._starts) - 1)])
 
-    def below(self, keys: Ints, limits: Floats | float, inclusive: bool = True) -> Ints:
-        """Return how many values of each group lie under a limit."""
-        end = np.searchsorted(self._sorted, self._place(keys, limits), "right" if inclusive else "left")
-        return np.asarray(end - np.searchsorted(self._sorted, keys))
+    def order(self) -> Ints:
+        """Return the rows by group, and by value within it."""
+        return np.argsort(self._placed)
 
-    def sum_below(self, keys: Ints, limits: Floats) -> Floats:
-        """Return the sum of each group's values up to a limit."""
-        running = np.r_[0, np.cumsum(self._sorted % 1)] * self._span
-        start = np.searchsorted(self._sorted, keys)
-        return np.asarray(running[start + self.below(keys, limits)] - running[start])
+    def below(self, keys: Ints, limits: Floats) -> Ints:
+        """Return how many values of each group are at most a limit."""
+        placed = keys + np.clip(limits, 0, 0.75 * self._span) / self._span
+        return search(self._sorted, placed, "right") - self._start(keys)
+
+    def sum_of_lowest(self, keys: Ints, counts: Ints) -> Floats:
+        """Return the sum of a number of each group's lowest values."""
+        running, start = np.r_[0, np.cumsum(self._sorted % 1)] * self._span, self._start(keys)
+        return np.asarray(running[start + counts] - running[start])
+
+    def ranks(self, keys: Ints) -> Floats:
+        """Return each row's place in its group, from 0 to 1. Equal values share the middle of theirs."""
+        firsts = np.r_[np.flatnonzero(np.diff(self._sorted, prepend=-1)), len(keys)]
+        middle = np.empty(len(keys))
+        middle[self.order()] = np.repeat((firsts[:-1] + firsts[1:]) / 2, np.diff(firsts))
+        return np.asarray((middle - self._starts[keys]) / np.diff(self._starts)[keys])
 
     def quantiles(self, share: float, size: int) -> Floats:
         """Return a quantile of each group, the higher of two neighbours, or NaN."""
-        edges = np.searchsorted(self._sorted, np.arange(size + 1))
+        edges = self._start(np.arange(size + 1))
         count = np.diff(edges)
         place = edges[:-1] + np.ceil(share * (count - 1)).astype(int)
         return np.where(count > 0, np.r_[self._sorted, 0][place] % 1 * self._span, np.nan)

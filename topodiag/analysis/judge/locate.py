@@ -44,7 +44,7 @@ def locate(evidence: Evidence, unexplained: Bools, spells: bool, inside: bool) -
 
 
 def _share_left(faults: list[Fault], suspicion: Suspicion) -> Floats:
-    """Return the share of its rate that the faults leave each flow, or infinity where they do not touch it."""
+    """Return the share of its rate that the faults leave each flow that they touch, or infinity."""
     evidence = suspicion.evidence
     share = np.full((evidence.fabric.n_endpoints, 2), np.inf)
     for fault in faults:
@@ -133,7 +133,8 @@ class _Search:
         outside = both_ways and not evidence.well_inside[self.endpoint[ends]].any()
         placed = within > 1 if self.inside else outside or not self.spells
         fewest = _SHORTEST_SPELL if self.spells and not evidence.dead[flow[own]].all() else 2
-        return pairs >= max(2, 1.5 * members) and rounds >= fewest and placed
+        lasted = rounds >= fewest and (fewest == 2 or len(ends) >= fewest * members)
+        return bool(pairs >= max(2, 1.5 * members) and lasted and placed)
 
     def _needs_whole_part(self, own: Ints, chance: Floats, whole_chance: float) -> bool:
         """Tell whether the evidence stands without the part's worst member."""

@@ -6,12 +6,12 @@ import numpy as np
 
 from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import FALSE_ALARM, Fault, level_of
-from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, lowest, split, total
+from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, split, total
 from topodiag.analysis.judge.parts import partitions
 from topodiag.analysis.judge.reference import HEALTHY_SPREAD
 from topodiag.analysis.judge.samples import pair_keys
 from topodiag.analysis.judge.suspicion import dip_chance
-from topodiag.arrays import Bools, Floats, Ints
+from topodiag.arrays import Bools, Ints
 
 RETESTS_OF_A_PAIR = 2
 """A pair that is slow in this many retests is faulty, however common dips are."""
@@ -36,60 +36,79 @@ class PairVerdict:
 
 def judge_pairs(evidence: Evidence, unexplained: Bools) -> PairVerdict:
     """Fail pairs that never finished or were slow again; warn of a dip that nothing repeats."""
-    samples, slow = evidence.samples, evidence.slow & unexplained
+    # A slow flow that may have collided, between ends that are fine elsewhere, says nothing of its pair.
+    slow = evidence.slow & unexplained & (evidence.telling | ~evidence.cleared)
     if not slow.any():
-        return PairVerdict([], slow, slow)
-    way, n_ways = dense(combine(samples.src, samples.dst))
-    pair, n_pairs = dense(pair_keys(samples.src, samples.dst))
-    standing = slow & (evidence.dead | (highest(way, samples.rate, n_ways)[way] < evidence.mark))
-    retested = highest(way[samples.retest], samples.rate[samples.retest], n_ways)[way] >= evidence.mark
-    telling = slow & evidence.telling & (evidence.dead | ~retested)
-    if n_pairs < _FEW_PAIRS:  # the median of so few may lie at the top of the healthy spread
-        telling &= (evidence.ratio < HEALTHY_SPREAD) | (
-            evidence.reference.warn > evidence.fabric.topology.marks.peer_warn
-        )
-    again = np.flatnonzero(standing & samples.retest)
-    retests = distinct(pair[again], samples.round[again], n_pairs)
-    repeated = _repeated(evidence, unexplained, telling & standing, pair, retests)
-    weak = telling | (standing & (repeated | (retests >= RETESTS_OF_A_PAIR))[pair])
-    fails = repeated & (
-        total(pair, (telling & (evidence.ratio < evidence.reference.fail)).astype(float), n_pairs) > 0
+        return PairVerdict([], slow, slow, _recovered(evidence))
+    history = _History(evidence, slow)
+    telling = slow & evidence.telling & (evidence.dead | ~history.fine_on_retest)
+    if len(slow) < 1000 and dense(pair_keys(evidence.samples.src, evidence.samples.dst))[1] < _FEW_PAIRS:
+        # The median of so few may lie at the top of the healthy spread.
+        stricter = evidence.reference.warn > evidence.fabric.topology.marks.peer_warn
+        telling &= (evidence.ratio < HEALTHY_SPREAD) | stricter
+    repeated = history.repeated(telling & history.standing, unexplained)
+    weak = telling | (
+        history.standing & (repeated | (history.slow_retests >= RETESTS_OF_A_PAIR))[history.pair]
     )
-    fails[pair[telling & evidence.dead]] = True
-    groups = _gather(
-        evidence, np.flatnonzero(weak), pair, fails, lowest(pair[weak], evidence.ratio[weak], n_pairs)
-    )
+    fails = telling & (evidence.dead | (repeated[history.pair] & (evidence.ratio < evidence.reference.fail)))
+    groups = _gather(evidence, np.flatnonzero(weak), history.pair)
     faults, counts = [], {True: 0, False: 0}
     for rows, parts in groups:
-        failing = bool(fails[pair[rows]].any())
+        failing = bool(fails[rows].any())
         counts[failing] += 1
         if counts[failing] <= LISTED[failing]:
-            faults.append(_path(evidence, rows, parts, bool(repeated[pair[rows]].any())))
-    recovered = len(np.unique(pair[slow & retested & ~samples.retest & ~evidence.dead]))
-    return PairVerdict(faults, weak, standing, recovered, len(groups) - len(faults))
+            faults.append(_path(evidence, rows, parts, bool(repeated[history.pair[rows]].any())))
+    return PairVerdict(faults, weak, history.standing, _recovered(evidence), len(groups) - len(faults))
 
 
-def _repeated(evidence: Evidence, unexplained: Bools, lasting: Bools, pair: Ints, retested: Floats) -> Bools:
-    """Tell which pairs were slow more often than passing dips would make them."""
-    samples, rows, n_pairs = evidence.samples, np.flatnonzero(lasting), len(retested)
-    times = distinct(pair[rows], samples.round[rows], n_pairs)
-
-    top = 1.03 * highest(pair[rows], evidence.ratio[rows], n_pairs)
-    background = unexplained & ((times < 2) & (retested == 0))[pair] & ~evidence.dead
-    chance = dip_chance(evidence, background, np.zeros(n_pairs), top) ** times
-    # In undescribed wiring only the last retest runs by itself, so it must agree with those before it.
-    best = highest(pair, evidence.ratio, n_pairs)
-    steady = (times > 0) & (0.95 * best < highest(pair[rows], evidence.ratio[rows], n_pairs))
-    again = ((retested >= RETESTS_OF_A_PAIR) & ((times > 1) | steady)) | (
-        (times > 1) & (chance * n_pairs < FALSE_ALARM / 3)
-    )
-    # A log's figure is already the mean of many large transfers, and no retest can follow.
-    return np.asarray(again | ((times > 0) & evidence.from_logs))
+def _recovered(evidence: Evidence) -> int:
+    samples = evidence.samples
+    again = np.flatnonzero(samples.retest & ~evidence.slow & ~evidence.load.crowded)
+    if not len(again):
+        return 0
+    keys = pair_keys(samples.src, samples.dst)
+    return len(np.intersect1d(keys[again], keys[evidence.slow & ~evidence.dead & ~samples.retest]))
 
 
-def _gather(
-    evidence: Evidence, rows: Ints, pair: Ints, fails: Bools, ratio: Floats
-) -> list[tuple[Ints, tuple[str, ...]]]:
+class _History:
+    """All that the pairs of some slow flows read, in any round."""
+
+    def __init__(self, evidence: Evidence, slow: Bools) -> None:
+        samples = evidence.samples
+        involved = np.zeros(evidence.fabric.n_endpoints, bool)
+        involved[samples.src[slow]] = involved[samples.dst[slow]] = True
+        rows = np.flatnonzero(involved[samples.src] & involved[samples.dst])
+        self._evidence, self._rows = evidence, rows
+        self.pair = np.zeros(len(slow), int)
+        """By flow. All that concern no slow flow share the number 0."""
+        self.pair[rows] = 1 + dense(pair_keys(samples.src[rows], samples.dst[rows]))[0]
+        self.size = int(self.pair.max()) + 1
+        way, again = 2 * self.pair + (samples.src > samples.dst), rows[samples.retest[rows]]
+        best = highest(way[rows], samples.rate[rows], 2 * self.size)[way]
+        self.standing: Bools = slow & (evidence.dead | (best < evidence.mark))
+        self.fine_on_retest: Bools = (
+            highest(way[again], samples.rate[again], 2 * self.size)[way] >= evidence.mark
+        )
+        self.slow_retests = (
+            total(way[again[self.standing[again]]], None, 2 * self.size).reshape(-1, 2).max(axis=1)
+        )
+
+    def repeated(self, lasting: Bools, unexplained: Bools) -> Bools:
+        """Tell which pairs were slow, with no collision to blame, more often than dips would make them."""
+        evidence, pair, rows = self._evidence, self.pair, np.flatnonzero(lasting)
+        times = distinct(pair[rows], evidence.samples.round[rows], self.size)
+        top = highest(pair[rows], evidence.ratio[rows], self.size)
+        background = unexplained & ((times < 2) & (self.slow_retests == 0))[pair] & ~evidence.dead
+        chance = dip_chance(evidence, background, np.zeros(self.size), 1.03 * top) ** times
+        unlikely = (times > 1) & (chance * len(pair) / 2 < FALSE_ALARM / 3)
+        # In undescribed wiring only the last retest runs by itself, so it must agree with those before it.
+        steady = top > 0.95 * highest(pair[self._rows], evidence.ratio[self._rows], self.size)
+        retested = (self.slow_retests >= RETESTS_OF_A_PAIR) & ((times > 1) | steady)
+        # A log's figure is already the mean of many large transfers, and no retest can follow.
+        return np.asarray(unlikely | retested | ((times > 0) & evidence.from_logs))
+
+
+def _gather(evidence: Evidence, rows: Ints, pair: Ints) -> list[tuple[Ints, tuple[str, ...]]]:
     """Group weak rows by pair, worst first. Pairs that join the same wholly slow parts go together."""
     if not len(rows):
         return []
@@ -107,12 +126,12 @@ def _gather(
         )
         names += [partition.name(part) for part in np.flatnonzero(parts).tolist()]
     ends = np.sort([whole[evidence.samples.src[rows]], whole[evidence.samples.dst[rows]]], axis=0)
-    key = np.where(ends[1] >= 0, len(fails) + combine(ends[0] + 1, ends[1] + 1), pair[rows])
+    key = np.where(ends[1] >= 0, len(pair) + 1 + combine(ends[0] + 1, ends[1] + 1), pair[rows])
     groups = [
         (rows[same], tuple(names[i] for i in dict.fromkeys(ends[:, same[0]]) if i >= 0))
         for _, same in split(key)
     ]
-    return sorted(groups, key=lambda group: ratio[pair[group[0][0]]])
+    return sorted(groups, key=lambda group: evidence.ratio[group[0][0]])
 
 
 def _path(evidence: Evidence, rows: Ints, parts: tuple[str, ...], repeated: bool) -> Fault:

@@ -35,7 +35,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.row)
 
-    def select(self, rows: Bools) -> "Samples":
+    def select(self, rows: Bools | Ints) -> "Samples":
         """Return some of the rows."""
         return Samples(**{name: column[rows] for name, column in vars(self).items()})
 
@@ -78,10 +78,18 @@ def pair_keys(src: Ints, dst: Ints) -> Ints:
 
 def reverse_rows(samples: Samples) -> Ints:
     """Return the row of each exchange's other direction; a one-way row is its own."""
-    reverse = np.arange(len(samples))
-    rows = np.flatnonzero(samples.exchange)
-    pair, _ = dense(pair_keys(samples.src[rows], samples.dst[rows]))
-    exchange, count = dense(combine(samples.round[rows], pair))
-    both = np.bincount(exchange, minlength=count)[exchange] == 2
-    reverse[rows[both]] = (np.bincount(exchange, rows, count)[exchange] - rows)[both]
+    reverse, rows = np.arange(len(samples)), np.flatnonzero(samples.exchange)
+    src, dst = samples.src[rows], samples.dst[rows]
+    slot, size = dense(combine(np.tile(dense(samples.round[rows])[0], 2), np.concatenate([src, dst])))
+    sent_in = np.zeros(size, np.int64)
+    sent_in[slot[: len(rows)]] = np.arange(len(rows))
+    other = sent_in[slot[len(rows) :]]
+    found = (dst[other] == src) & (other[other] == np.arange(len(rows))) & (src[other] == dst)
+    reverse[rows[found]] = rows[other[found]]
     return reverse
+
+
+def speed_classes(line: Floats) -> Ints:
+    """Number the different line rates."""
+    known = np.nan_to_num(line)
+    return np.searchsorted(np.unique(known), known)

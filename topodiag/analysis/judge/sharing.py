@@ -1,7 +1,7 @@
 """What the flows of a round share, and what that leaves each of them."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,9 @@ class Sharing:
     gbytes_per_s: Floats
     cables: Floats
     room: Floats
-    """How many flows it can carry with no chance that they slow each other unevenly."""
+    """How many flows fit with no chance of a collision; infinity under adaptive routing."""
 
-    @property
+    @cached_property
     def n_flows(self) -> Floats:
         """Return the number of flows on each trunk."""
         return total(self.trunk, None, len(self.cables))
@@ -42,6 +42,8 @@ class Sharing:
         """Share the trunks max-min fairly among flows that want `demand`."""
         known = np.isfinite(self.gbytes_per_s[self.trunk]) & np.isfinite(demand[self.flow])
         flow, trunk = self.flow[known], self.trunk[known]
+        one_cable = np.where(np.isinf(self.room), np.inf, self.gbytes_per_s / self.cables)
+        demand = np.minimum(demand, lowest(flow, one_cable[trunk], len(demand)))
         rate, left, size = demand.copy(), self.gbytes_per_s.copy(), len(self.cables)
         for _ in range(_FILLING_PASSES):
             share = left[trunk] / total(trunk, None, size)[trunk]
@@ -78,14 +80,17 @@ class Sharing:
         slowed = (rate > 0) & (rate < 0.92 * healthy)
         uses = (self.n_flows > self.room)[self.trunk] & slowed[self.flow]
         flow, trunk = self.flow[uses], self.trunk[uses]
+        ranked = Ranked(trunk, rate[flow])
+        order = ranked.order()
+        flow, trunk = flow[order], trunk[order]
         own = rate[flow]
-        ranked = Ranked(trunk, own)
-        faster = ranked.sum_below(trunk, unevenness * own) - ranked.sum_below(trunk, own)
-        filled = faster + own * ranked.below(trunk, own)
+        slower, company = ranked.below(trunk, own), ranked.below(trunk, unevenness * own)
+        # A slower one may have had as much here, and lost it further on.
+        filled = own * slower + ranked.sum_of_lowest(trunk, company) - ranked.sum_of_lowest(trunk, slower)
         cable = (self.gbytes_per_s / self.cables)[trunk] / line[flow]
         enough = filled >= np.where(np.isfinite(cable), 0.85 * cable, 0.5) * healthy[flow]
         result = np.zeros(len(rate), bool)
-        result[flow[enough & (ranked.below(trunk, unevenness * own) > 1)]] = True
+        result[flow[enough & (company > 1)]] = True
         return result
 
 

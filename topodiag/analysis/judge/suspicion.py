@@ -47,7 +47,7 @@ class Suspicion:
     def short(self) -> Bools:
         """Tell which ends belong to a side that never reached this flow's mark."""
         best = self.best[self.evidence.sides]
-        return self.considered & ((best < self.mark[self.flow]) | (best == 0))
+        return np.asarray(self.considered & ((best < self.mark[self.flow]) | (best == 0)))
 
     @cached_property
     def against(self) -> Bools:
@@ -59,7 +59,7 @@ class Suspicion:
         """Tell which of those ends had a partner that is known to do better."""
         best = self.best[self.evidence.sides]
         better = _CLEARLY_BETTER * other_end(best) > best
-        return self.against & (~other_end(self.short) | better)
+        return np.asarray(self.against & (~other_end(self.short) | better))
 
     @cached_property
     def log_chance(self) -> Floats:
@@ -120,7 +120,8 @@ def dip_chance(evidence: Evidence, background: Bools, bottom: Floats, top: Float
     """Return how often a background flow dips to a ratio in a range, allowing for a small sample."""
     dips = np.sort(evidence.ratio[background & evidence.telling])
     count = np.searchsorted(dips, top, "right") - np.searchsorted(dips, bottom)
-    return np.asarray(np.maximum((count + 0.1) / (background.sum() + 10), 1e-3))
+    size = int(background.sum())
+    return np.asarray((count + min(1, 0.1 + size / 500)) / (size + 10))
 
 
 def _collision_chance(evidence: Evidence, background: Bools, flow: Ints, top: Floats) -> Floats:

@@ -12,7 +12,7 @@ from topodiag.arrays import Bools, Ints
 
 
 def fault_of_all(signs: Signs, hits: Bools | None = None) -> Fault:
-    """Return one fault for a tier whose groups are all slow, or all have some slow flows: it lies above them."""
+    """Return one fault for groups that are all slow, or all have slow flows: it lies above them."""
     crossings, fabric = signs.crossings, signs.crossings.evidence.fabric
     rows = crossings.rows if hits is None else np.unique(crossings.flow[hits])
     everything = np.arange(len(crossings.flow))

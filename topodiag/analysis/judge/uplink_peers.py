@@ -7,6 +7,7 @@ from scipy.special import stdtr, xlogy
 
 from topodiag.analysis.judge.crossings import Crossings, elsewhere, with_both
 from topodiag.analysis.judge.grouping import Ranked, combine, dense, quantile_of, total
+from topodiag.analysis.judge.samples import speed_classes
 from topodiag.arrays import Bools, Floats, Ints
 
 SMALLEST_EVEN_LOSS = 0.012
@@ -47,11 +48,10 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     share = tally.own_mean(level) / tally.others_mean(level)
     mostly_hashed = tally.own_mean(hashed.astype(float)) > 0.5
     floor = np.where(mostly_hashed, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
-    draws = crossings.independent_draws(ends)
-    if hashed.any():  # one unlucky draw slows all the flows on a cable, so one round proves nothing
-        rounds = crossings.rounds(ends)
-        by_cable = np.minimum(draws, 2 * rounds * crossings.tier.n_uplinks[:, None]) * (rounds > 1)
-        draws = np.where(mostly_hashed, by_cable, draws)
+    draws, rounds = crossings.independent_draws(ends), crossings.rounds(ends)
+    # One unlucky draw slows all the flows on a cable, and one round proves nothing.
+    by_cable = np.where(mostly_hashed, 2 * rounds * crossings.tier.n_uplinks[:, None], np.inf)
+    draws = np.minimum(draws, by_cable) * (rounds > 1)
     clumping = np.maximum(tally.between_bundles(rank) * 12, np.where(mostly_hashed, 1.5, 1))
     own = np.minimum(draws, tally.own / clumping)
     others = tally.others * own / np.maximum(tally.own, 1)
@@ -78,12 +78,11 @@ def _rank_among_like(crossings: Crossings) -> tuple[Ints, Floats, Floats]:
         n_uplinks = np.maximum(1, crossings.tier.n_uplinks[crossings.group])
         pressure = (np.bincount(crossings.trunk)[crossings.trunk] / n_uplinks).reshape(2, -1)
         steps = np.clip(np.rint(np.log(np.sort(pressure, axis=0)) / np.log(1.2)) + 30, 0, 63)
-        luck = np.rint(-10 * np.log(evidence.hashed(1) / evidence.reference.healthy)[rows]).clip(0, 63)
+        luck = np.rint(-10 * np.log(evidence.unluckiest / evidence.reference.healthy)[rows]).clip(0, 63)
         load = np.where(crowded, 101 + (64 * steps[0] + steps[1]) * 64 + luck, load)
-    speed = np.unique(np.nan_to_num(evidence.line[rows]), return_inverse=True)[1]
+    speed = speed_classes(evidence.line[rows])
     like, size = dense(combine(combine(evidence.samples.method[rows], speed), dense(load.astype(int))[0]))
-    ranked, count = Ranked(like, ratio), total(like, None, size)
-    rank = (ranked.below(like, ratio) + ranked.below(like, ratio, inclusive=False)) / (2 * count[like])
+    rank, count = Ranked(like, ratio).ranks(like), total(like, None, size)
     return like, rank, np.nan_to_num(ratio / (total(like, ratio, size) / count)[like])
 
 
@@ -148,7 +147,9 @@ def _log_chance_of_ranks(tally: _Tally, rank: Floats, own: Floats, others: Float
     own, others = own[..., None], others[..., None]
     pooled = (mine * own + theirs * others) / (own + others)
     evidence = own * _divergence(mine, pooled) + others * _divergence(theirs, pooled)
-    return _LOOKS - np.where((2 * mine <= theirs) & np.isfinite(evidence), evidence, 0).max(axis=-1)
+    return np.asarray(
+        _LOOKS - np.where((2 * mine <= theirs) & np.isfinite(evidence), evidence, 0).max(axis=-1)
+    )
 
 
 def _divergence(share: Floats, pooled: Floats) -> Floats:

@@ -40,7 +40,7 @@ class Signs:
         )
         self._limit = np.log(_FALSE_ALARM / max(1, self._present.sum()))
         present = self._present[:, None]
-        self.all_slow = present & _nearly_all_slow(crossings)
+        self.all_slow = present & _nearly_all_slow(crossings, self.standing.share)
         self.under_marks: Bools = self.all_slow | (present & _total_too_low(crossings))
         self.pooled: Bools = self.under_marks | (present & (self.standing.log_chance < self._limit))
         self.recurs: Bools = present & (self._recurring.min(axis=0) < self._limit)
@@ -61,7 +61,7 @@ class Signs:
         return bool(self.under_marks.any(axis=1).sum() > max(2, 0.75 * len(shares)) and shares.min() > 0.5)
 
     def scattered(self) -> Bools | None:
-        """Return the ends of unexplained slow flows, if they are too many and too widespread for any few groups."""
+        """Return the ends of unexplained slow flows, if they are too widespread for any few groups."""
         crossings, evidence = self.crossings, self.crossings.evidence
         hits = self._hits[0] & evidence.cleared[crossings.flow]
         by_group = crossings.sums(hits)[:, BOTH]
@@ -70,7 +70,7 @@ class Signs:
             return None
         worst = np.zeros(len(by_group), bool)
         worst[np.argsort(-by_group / np.maximum(self.n_flows[:, BOTH], 1))[: max(1, n_groups // 4)]] = True
-        # Flows that could have collided show only their worst dips, so lone ones are counted by themselves too.
+        # Flows that could have collided show only their worst dips, so lone ones also count apart.
         for among in (np.ones(len(hits), bool), ~crossings.crowded):
             rest = among & ~worst[crossings.group] & ~worst[crossings.partner]
             count, expected = (hits & rest).sum() / 2, 3 * self._dips * rest.sum() / 2
@@ -95,15 +95,22 @@ class Signs:
         return np.argsort(np.lexsort(keys)).astype(float)
 
 
-def _nearly_all_slow(crossings: Crossings) -> Bools:
+def _nearly_all_slow(crossings: Crossings, share: Floats) -> Bools:
     """Find where flows that nothing else could have slowed are almost all slow, under the heaviest load."""
     evidence, flow = crossings.evidence, crossings.flow
     even = ~crossings.crowded & np.isfinite(evidence.line[flow])
     if evidence.fabric.topology.routing == "adaptive":
         even &= crossings.loaded
     slow = even & (crossings.ratio < evidence.reference.warn[flow])
-    found = crossings.sums(slow) >= np.maximum(3, 0.8 * crossings.sums(even))
-    return found & (crossings.different(crossings.endpoint, slow) > 1) if found.any() else found
+    fast = evidence.samples.rate[flow] >= (evidence.reference.warn * evidence.reference.healthy)[flow]
+    # Two could be passing dips, unless the group also trails its peers and no flow of it was ever fast.
+    fewest = np.where((share < 0.9) & (crossings.sums(fast) == 0), 2, 3)
+    found = crossings.sums(slow) >= np.maximum(fewest, 0.8 * crossings.sums(even))
+    if found.any():  # one endpoint could be the cause itself, unless it has done better
+        cleared = crossings.sums(slow & evidence.cleared[flow]) > 1
+        found &= cleared | (crossings.different(crossings.endpoint, slow) > 1)
+        found &= crossings.rounds(slow) >= np.where(crossings.sums(slow) > 3, 1, 2)
+    return np.asarray(found)
 
 
 def _total_too_low(crossings: Crossings) -> Bools:
@@ -114,7 +121,7 @@ def _total_too_low(crossings: Crossings) -> Bools:
     )
     if not (hashed & evidence.slow[flow]).any():
         return np.zeros((crossings.tier.n_groups, 3), bool)
-    floor = crossings.sums(np.where(hashed, (evidence.reference.warn * evidence.hashed(1))[flow], 0))
+    floor = crossings.sums(np.where(hashed, (evidence.reference.warn * evidence.unluckiest)[flow], 0))
     measured = crossings.sums(evidence.samples.rate[flow] * hashed)
     # One unlucky draw slows all the flows on a cable, so a round has no more draws than cables.
     rounds = crossings.rounds(hashed)
@@ -140,7 +147,8 @@ def _unexplained_flows(crossings: Crossings) -> list[Bools]:
 def _log_chance_of_recurring(crossings: Crossings, hits: Bools, prior: tuple[float, float]) -> Floats:
     """Return how likely a group is to collect this many hits at the rate of the flows that avoid it.
 
-    `prior` is the hits and flows to add to theirs. A round counts twice at most, as one event can slow many flows.
+    `prior` is the hits and flows to add to theirs. A round counts twice at most, as one event can
+    slow many flows.
     """
     if not hits.any():
         return np.zeros((crossings.tier.n_groups, 3))

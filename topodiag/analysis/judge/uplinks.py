@@ -47,7 +47,7 @@ def judge_uplinks(evidence: Evidence, unexplained: Bools) -> UplinkVerdict:
 
 
 class _Search:
-    """Each pass blames the groups that do worse than all their partners; the next goes without their flows."""
+    """Each pass blames groups that do worse than all their partners; the next goes without their flows."""
 
     def __init__(self, evidence: Evidence, unexplained: Bools) -> None:
         self.evidence = evidence
@@ -66,7 +66,7 @@ class _Search:
             if not len(rows) or not tier.blameable.any():
                 return
             signs = Signs(Crossings(self.evidence, tier, rows, self.fair))
-            suspect = _plain_pods(signs) if plain_only else (signs.pooled | signs.recurs).any(axis=1)
+            suspect = _plain_pods(signs) if plain_only else (signs.pooled | signs.recurs).max(axis=1)
             if tier.height == 1 and self.verdict.visible_loss is None:
                 self.verdict.visible_loss = signs.visible_loss
             everywhere = None if plain_only else _shared_fault(signs)
@@ -161,7 +161,7 @@ def _may_be_the_host(evidence: Evidence, unexplained: Bools) -> Bools:
         return telling
     leaves, endpoint = tiers_of(evidence.fabric)[0], evidence.sides // 2
     spell = over_worst_spell(evidence, unexplained).against
-    both_ways = (np.bincount(evidence.sides, spell, len(evidence.best)) > 0).reshape(-1, 2).all(axis=1)
+    both_ways = (np.bincount(evidence.sides, spell, len(evidence.best)) > 0).reshape(-1, 2).min(axis=1)
     suspect = (evidence.best[evidence.sides] < np.tile(evidence.mark, 2)) | (spell & both_ways[endpoint])
     group, node, size = leaves.group_of[endpoint], evidence.fabric.node_of[endpoint], leaves.n_groups
     most = 2 * distinct(group[suspect], endpoint[suspect], size) > distinct(group, endpoint, size)

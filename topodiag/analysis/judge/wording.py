@@ -19,7 +19,7 @@ _ACTIONS = {
     "and transceivers.",
     "node": "Look at the host, not its cables: PCIe and ACS settings, GPUDirect, NIC firmware and CPU load.",
     "switch": "Check this switch's port speeds, configuration, firmware and logs.",
-    "rail": "Compare this NIC's firmware, settings and PCIe slot with the other rails', and their switch ports.",
+    "rail": "Compare this NIC's firmware, settings and PCIe slot with the other rails'.",
     "uplinks": "Read the link state and error counters of its uplinks to see which are down or degraded.",
     "cluster": "Run `topodiag preflight`; check the speed in the topology, and what all hosts share: "
     "GPUDirect, PCIe settings, MTU and firmware.",
@@ -73,7 +73,8 @@ class Wording:
 
     def _summary(self, fault: Fault) -> str:
         level, n = fault.level, len(fault.endpoints)
-        amount = f"{format_speed(level.measured)}, {level.ratio:.0%} of the {format_speed(level.expected)} expected"
+        standard = "line rate" if fault.kind == "cluster" and not len(fault.uplinks) else "expected"
+        amount = f"{format_speed(level.measured)}, {level.ratio:.0%} of the {format_speed(level.expected)}"
         traffic = {"tx": "Traffic out of", "rx": "Traffic into"}.get(fault.direction or "", "Traffic through")
         some = "Some traffic" if fault.partial else "Traffic"
         subject = {
@@ -89,13 +90,13 @@ class Wording:
         when = " at times" if fault.intermittent else ""
         if not level.measured:
             return f"{subject}{where} never arrived{when}."
-        if fault.kind == "cluster" and not len(fault.uplinks):
-            amount = amount.replace("expected", "line rate")
+
         once = ", in a dip that no other round repeats" if self._is_dip(fault) else ""
-        return f"{subject}{where} ran{when} at {amount}{once}."
+        return f"{subject}{where} ran{when} at {amount} {standard}{once}."
 
     def _pairs(self, fault: Fault) -> str:
-        return f"Traffic between {'this pair' if len(fault.endpoints) == 2 else f'{len(fault.endpoints)} endpoints'}"
+        count = len(fault.endpoints)
+        return "Traffic between this pair" if count == 2 else f"Traffic among {count} endpoints"
 
     def _is_dip(self, fault: Fault) -> bool:
         once = np.ptp(self._evidence.samples.round[fault.rows]) == 0
@@ -125,9 +126,8 @@ class Wording:
         lines = [f"{line}." if rates.max() > 0 else f"{line} never finished."]
         if fault.kind in ("endpoint", "node"):
             partners = np.setdiff1d(np.r_[samples.src[rows], samples.dst[rows]], fault.endpoints)
-            lines.append(
-                f"Its partners do better with others: {abridge(map(self._evidence.name_of, partners.tolist()), 4)}."
-            )
+            names = abridge(map(self._evidence.name_of, partners.tolist()), 4)
+            lines += [f"Its partners do better with others: {names}."] if names else []
         other = self._evidence.reverse[rows]
         rows = rows[(other >= rows) | (samples.rate[other] != rates) | ~np.isin(other, rows)]
         worst = rows[np.argsort(self._evidence.ratio[rows], kind="stable")[:_EXAMPLES]]

@@ -1,0 +1,123 @@
+"""How one pairing is judged and retested, on modelled fabrics."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.diagnose.fabrics import RACKS, RAILS, ROUTINGS, build, judge, measure, named, scaled, simulate
+from topodiag.analysis.retests import MAX_BATCHES, MAX_ROUNDS
+from topodiag.analysis.step import judge_step
+from topodiag.simulate.shapes import Shape
+from topodiag.topology.assumed import assume_wiring
+
+NIC = "gpu007/mlx5_3"
+INDEX = RAILS.build().index[NIC]
+
+
+def weak_pairs(judgement):
+    flows = judgement.flows
+    return {frozenset(pair) for pair in zip(flows.src[flows.weak], flows.dst[flows.weak], strict=True)}
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.parametrize("shape", [RAILS, RACKS], ids=["rails", "racks"])
+def test_collisions_and_oversubscription_make_no_pair_weak(shape, routing, seed):
+    judgement = judge(simulate(build(shape, routing), seed=seed), pairing="auto")
+    assert (named(judgement), weak_pairs(judgement)) == ({}, set())
+    assert judgement.bisection.measured == pytest.approx(judgement.bisection.expected, rel=0.3)
+
+
+def test_the_figure_is_the_sum_over_the_pairs_in_one_direction():
+    bisection = judge(simulate(build(RAILS)), pairing="auto").bisection
+    assert (bisection.measured, bisection.crosses) == (pytest.approx(64 * 48.5, rel=0.01), "spine")
+
+
+def test_one_slow_nic_makes_exactly_its_pair_weak_and_lists_both_ends():
+    judgement = judge(simulate(build(RAILS), f"endpoint:{NIC}=50%"), pairing="auto")
+    ((finding,), (pair,)) = judgement.findings, weak_pairs(judgement)
+    assert (finding.kind, finding.severity, finding.confirmed) == ("path", "fail", True)
+    assert INDEX in pair and set(finding.endpoints) == pair and NIC in finding.candidates
+
+
+@pytest.mark.parametrize("described", [True, False])
+def test_a_slow_nic_is_found_among_more_collisions_than_can_be_repeated(described):
+    wired = build(RAILS, "ecmp")
+    known = wired if described else assume_wiring("cluster", wired.endpoints, 50)
+    fabric, launch, rounds = measure(simulate(wired, f"endpoint:{NIC}=50%"), "auto", described=known)
+    (finding,) = judge_step(fabric, launch, rounds).findings
+    assert finding.severity == "fail" and INDEX in finding.endpoints
+    assert len(rounds) <= 1 + MAX_BATCHES * MAX_ROUNDS
+
+
+def test_retests_run_alone_on_their_uplinks_and_many_at_once():
+    fabric, _, rounds = measure(simulate(build(RAILS, "ecmp"), *["endpoint=10%"] * 12), "auto")
+    crossing = [r.src[fabric.leaf_of[r.src] != fabric.leaf_of[r.dst]] for r in rounds if r.key.attempt]
+    assert max(np.bincount(fabric.leaf_of[src]).max(initial=0) for src in crossing) == 1
+    assert max(map(len, crossing)) == 8
+
+
+def test_a_dead_nic_is_named_and_its_partner_is_not():
+    assert named(judge(simulate(build(RAILS), f"endpoint:{NIC}=dead"), pairing="auto")) == {
+        f"endpoint:{NIC}": None
+    }
+
+
+def test_a_slow_node_is_one_finding_that_lists_it_and_its_partner():
+    (finding,) = judge(simulate(build(RAILS), "node:gpu007=50%"), pairing="auto").findings
+    assert (finding.kind, finding.severity, finding.candidates[:2]) == ("path", "fail", ("gpu007", "gpu023"))
+
+
+def test_where_oversubscription_hides_a_slow_nic_the_result_says_so():
+    judgement = judge(simulate(build(RACKS), f"endpoint:{NIC}=50%"), pairing="auto")
+    assert named(judgement) == {}
+    assert judgement.coverage.smallest_loss["endpoint"] == pytest.approx(0.55, abs=0.01)
+    assert "would hide" in judgement.notes[0]
+
+
+def test_congestion_that_no_cable_explains_fails_on_the_total():
+    def congested(round_):
+        return scaled(round_, round_.role == "bisection", 0.4)
+
+    (finding,) = judge(simulate(build(RAILS, "ecmp")), pairing="auto", tamper=congested).findings
+    assert (finding.kind, finding.severity) == ("cluster", "fail")
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_a_cluster_under_its_line_rate_fails_although_all_pairs_agree(routing):
+    assert set(named(judge(simulate(build(RAILS, routing), "cluster=50%"), pairing="auto"))) == {
+        "cluster:simulated"
+    }
+
+
+def test_a_transport_that_cannot_fill_a_link_is_not_held_to_it():
+    assert named(judge(simulate(build(RAILS), "cluster=10%"), pairing="auto", held_to_line_rate=False)) == {}
+
+
+def test_a_single_slow_pair_lists_both_ends():
+    (finding,) = judge(simulate(build(Shape(2, 1)), "endpoint=50%"), pairing="auto").findings
+    assert (finding.severity, finding.candidates) == ("fail", ("gpu001/mlx5_0", "gpu002/mlx5_0"))
+
+
+@pytest.mark.parametrize("pairing", ["auto", None])
+def test_a_transport_that_chooses_its_own_nic_blames_only_nodes(pairing):
+    options = {"pairing": pairing, "transport": "mpi", "rails_chosen": False}
+    (finding,) = judge(simulate(build(RAILS), "node:gpu007=50%"), **options).findings
+    assert finding.severity == "fail" and "gpu007" in (finding.target, *finding.candidates)
+    kinds = {finding.kind for finding in judge(simulate(build(RAILS), "rail:mlx5_1=50%"), **options).findings}
+    assert not kinds & {"rail", "endpoint"}
+
+
+def test_small_messages_prove_nothing():
+    def small(round_):
+        return replace(scaled(round_, True, 0.01), saturating=False, size_bytes=1024)
+
+    judgement = judge(simulate(build(RAILS)), pairing="auto", tamper=small)
+    assert named(judgement) == {}
+    assert "--size" in judgement.incomplete[0]
+
+
+def test_a_figure_above_its_line_rate_is_no_pass():
+    judgement = judge(simulate(build(RAILS)), pairing="auto", tamper=lambda r: scaled(r, r.src == INDEX, 1.2))
+    assert NIC in judgement.incomplete[0] and "above their line rate" in judgement.incomplete[0]
