@@ -53,7 +53,7 @@ def _shape(family: str, rng: Random, uplinks: int | None) -> Shape:
     if family == "large":
         return shape_for(rng.choice([1024, 2048, 4096]), layout=rng.choice(["rail-optimized", "top-of-rack"]))
     by_rack = family == "top-of-rack" or (family != "rail-optimised" and rng.random() < 0.35)
-    if family == "tiny":
+    if family == "tiny" or (family == "no-topology" and rng.random() < 0.3):
         nodes, rails = rng.randint(2, 6), rng.choice([1, 2, 4, 8])
         per_leaf = 2 if by_rack else nodes
     elif by_rack:

@@ -81,6 +81,7 @@ def test_a_printed_fault_reads_back(fault):
         ("--fault node=0.5,up", "KIND[:TARGET]"),
         ("--fault node=down,tx", "use =dead,tx"),
         ("--fault node:gpu07", "such as gpu"),
+        ("--fault cluster:other", "such as simulated"),
         ("--fault uplinks:spine0", "such as leaf"),
         ("--gpus 16 --layout top-of-rack --fault uplink", "has no uplink"),
         ("--gpus 100", "do not fill nodes of 8"),

@@ -142,8 +142,6 @@ def _between_switches(fabric: Fabric) -> Bools:
 def _vertices(fabric: Fabric, fault: Fault) -> Ints:
     """Return the endpoints or the switch that a fault lies in."""
     topology, kind, target = fabric.topology, fault.kind, fault.target or ""
-    if kind == "cluster":
-        return np.arange(len(fabric.names))
     if kind in ("endpoint", "nvlink") and target in topology.index:
         return np.array([topology.index[target]])
     names = targets_of(fabric, kind)
@@ -152,6 +150,8 @@ def _vertices(fabric: Fabric, fault: Fault) -> Ints:
     if target not in names:
         near = difflib.get_close_matches(target, names[:5000], 1) or names
         raise InputError(f"{target!r} cannot have a fault of kind {kind}", f"name a part such as {near[0]}")
+    if kind == "cluster":
+        return np.arange(len(fabric.names))
     if kind == "rail":
         return np.flatnonzero(fabric.rail_of == topology.rails.index(target))
     if kind in ("node", "nvlink"):
