@@ -148,6 +148,14 @@ def test_the_work_list_has_a_cable_once_and_drops_no_finding(healthy):
     ]
 
 
+def test_a_cable_that_was_not_measured_has_its_findings_figures():
+    finding = Finding(
+        "degraded", "gpu008/mlx5_1", "fail", "Narrow.", measured=12.5, expected=50, endpoints=(15,)
+    )
+    (row,) = csv_rows(replace(result_of(pod(), endpoints=range(12)), findings=(finding,)))
+    assert (row["b"], row["measured_gbytes_per_s"], row["expected_gbytes_per_s"]) == ("leaf1", "12.5", "50.0")
+
+
 def test_a_slow_pair_in_unknown_wiring_is_one_row():
     result = result_of(assume_wiring("pod", pod().endpoints))
     finding = Finding("path", "gpu001/mlx5_0 gpu002/mlx5_0", "fail", "Slow.", endpoints=(0, 2), cables=(0, 2))

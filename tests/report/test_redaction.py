@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.report.examples import SLOW, with_everything
+from tests.report.examples import SLOW, collective, with_everything
 from topodiag.analysis.result import Finding
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.pseudonyms import Pseudonyms
@@ -110,6 +110,7 @@ def telling(faulty):
         ),
         coverage=replace(faulty.coverage, remarks=(leak,)),
         findings=findings,
+        collectives=(collective("hosts:gpu[001-002]", detail=leak),),
         notes=(leak,),
         incomplete=(leak,),
         folder=Path("/home/alice/run"),

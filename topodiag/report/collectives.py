@@ -40,7 +40,8 @@ def _gather(rows: Iterable[CollectiveRow], key: Callable[[CollectiveRow], Hashab
 
 
 def _case(row: CollectiveRow) -> tuple[str, str, str]:
-    data = " ".join(filter(None, (row.dtype, row.redop, "in-place" if row.in_place else None)))
+    root = None if row.root is None else f"root {row.root}"
+    data = " ".join(filter(None, (row.dtype, row.redop, root, "in-place" if row.in_place else None)))
     return row.op, format_size(row.size_bytes), data
 
 
@@ -68,11 +69,12 @@ def _each(rows: Rows, limit: int, caption: str) -> Table:
             str(len(row.members)),
             *map(figure, (row.time_us, row.algbw, row.busbw)),
             _check([row]),
+            row.detail,
         )
         for row in rows
     ]
-    headers = (*CASE, "group", "ranks", "time us", "algbw", "busbw", "check")
-    return first_rows(f"{caption}, in GB/s", headers, "lrllrrrrl", cells, limit)
+    headers = (*CASE, "group", "ranks", "time us", "algbw", "busbw", "check", "detail")
+    return first_rows(f"{caption}, in GB/s", headers, "lrllrrrrll", cells, limit).without_blank_columns()
 
 
 def _many(rows: Rows, limit: int) -> list[Table]:

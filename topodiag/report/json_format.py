@@ -163,7 +163,7 @@ def _coverage(result: Result) -> Document:
 
 def _collective(row: CollectiveRow) -> Document:
     keys = ("op", "members", "time_us", "algbw", "busbw", "wrong")
-    case = ("group", "dtype", "redop", "in_place", "variant", "graphs")
+    case = ("group", "dtype", "redop", "in_place", "root", "variant", "graphs", "detail")
     return {key: getattr(row, key) for key in keys + case} | {
         "bytes": row.size_bytes,
         "status": Status(row.status).name.lower(),

@@ -41,7 +41,12 @@ def redact(view: View) -> View:
         notes=_deep(result.notes, names),
         timeline=tuple(replace(point, findings=_deep(point.findings, names)) for point in result.timeline),
         collectives=tuple(
-            replace(row, group=_group(row.group, names), variant=_deep(row.variant, names))
+            replace(
+                row,
+                group=_group(row.group, names),
+                variant=_deep(row.variant, names),
+                detail=names.scrub(row.detail),
+            )
             for row in result.collectives
         ),
         folder=result.folder and FOLDER,

@@ -116,8 +116,8 @@ def _on_cable(view: View, job: Job, index: int, racks: dict[str, str]) -> Job:
         b_rack=racks[cable.b],
         b_port=cable.b_port or "",
         label=cable.label or "",
-        measured_gbytes_per_s=_number(links.measured[index]),
-        expected_gbytes_per_s=_number(links.expected[index]),
+        measured_gbytes_per_s=_number(links.measured[index]) or job.measured_gbytes_per_s,
+        expected_gbytes_per_s=_number(links.expected[index]) or job.expected_gbytes_per_s,
     )
 
 
