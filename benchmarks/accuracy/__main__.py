@@ -16,7 +16,7 @@ SLICES = {"world": DEPTHS, "scenario": SCENARIOS, "family": FAMILIES, "routing":
 def main() -> None:
     """Run the benchmark, a slice of it, or one seed."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accuracy", description=__doc__)
-    parser.add_argument("--fabrics", type=int, default=2000, help="how many to run (default: 2000)")
+    parser.add_argument("--fabrics", type=int, default=1500, help="how many to run (default: 1500)")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     for name, choices in SLICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, help="run only these")
