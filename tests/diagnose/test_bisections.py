@@ -121,3 +121,9 @@ def test_small_messages_prove_nothing():
 def test_a_figure_above_its_line_rate_is_no_pass():
     judgement = judge(simulate(build(RAILS)), pairing="auto", tamper=lambda r: scaled(r, r.src == INDEX, 1.2))
     assert NIC in judgement.incomplete[0] and "above their line rate" in judgement.incomplete[0]
+
+
+def test_a_node_that_sends_more_than_all_its_nics_can_took_another_network():
+    options = {"pairing": "auto", "transport": "mpi", "rails_chosen": False}
+    assert not judge(simulate(build(RAILS)), **options).incomplete
+    assert judge(simulate(build(RAILS)), tamper=lambda r: scaled(r, True, 2), **options).incomplete

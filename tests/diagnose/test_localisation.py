@@ -218,3 +218,17 @@ def test_coverage_says_how_far_spare_uplinks_were_tested():
     assert list(coverage.uplink_load.values()) == pytest.approx([0.485] * 8, abs=0.01)
     assert coverage.smallest_loss == pytest.approx({"endpoint": 0.1, "uplinks": 0.5}, abs=0.02)
     assert "only up to the load they carried" in coverage.remarks[0]
+
+
+@pytest.mark.parametrize("speed", [50, None])
+@pytest.mark.parametrize(("nodes", "rails"), [(3, 2), (4, 1), (4, 2), (6, 1), (2, 4)])
+def test_in_a_handful_of_endpoints_with_no_topology_the_suspect_sets_no_standard(nodes, rails, speed):
+    topology = assume_wiring("cluster", Shape(nodes, rails).build().endpoints, speed)
+    assert named(judge(simulate(topology, "endpoint:gpu002/mlx5_0"))) == {"endpoint:gpu002/mlx5_0": "both"}
+
+
+def test_a_dead_nic_does_not_set_the_level_of_its_slow_rail():
+    topology = assume_wiring("cluster", RAILS.build().endpoints, 50)
+    findings = judge(simulate(topology, "rail:mlx5_3=50%", f"endpoint:{NIC}=dead")).findings
+    ratios = {finding.id: finding.ratio for finding in findings}
+    assert ratios == pytest.approx({f"endpoint:{NIC}": 0, "rail:mlx5_3": 0.5}, abs=0.02)

@@ -83,7 +83,7 @@ def test_an_nvlink_domain_gets_rounds_of_its_own():
 def test_the_seed_chooses_the_partners():
     fabric, everyone = Fabric(RAILS.build()), range(128)
     assert diagnosis_rounds(fabric, everyone, 1) == diagnosis_rounds(fabric, everyone, 1)
-    assert diagnosis_rounds(fabric, everyone, 1) != diagnosis_rounds(fabric, everyone, 2)
+    assert diagnosis_rounds(fabric, everyone, 1) != diagnosis_rounds(fabric, everyone, 2**64)
 
 
 def test_one_endpoint_has_nothing_to_run():

@@ -24,6 +24,8 @@ MAX_ROUNDS = 8
 
 _LOCAL_ROUNDS = 4
 _PARTNERS = 2
+_MANY_DIPS = 32
+"""Of this many slow pairs some will dip again by chance, so all are repeated twice in the first batch."""
 _LIGHT_LOAD = 16
 """In undescribed wiring, a retest round has at most one flow for this many endpoints."""
 
@@ -59,7 +61,7 @@ class _Batch:
             return self._as_rounds(self._with_their_company(rows))
         loaded = self._more_load()
         packer, left = self._pack(rows, MAX_ROUNDS - len(loaded))
-        screens = self._screens(left)
+        screens = [] if loaded else self._screens(left)
         if screens:
             packer, _ = self._pack(rows[self.evidence.telling[rows]], MAX_ROUNDS - len(loaded) - len(screens))
         return self._as_rounds([*screens, *packer.rounds, *loaded])
@@ -95,16 +97,18 @@ class _Batch:
         evidence, samples = self.evidence, self.samples
         with_partners = self._with_good_partners(rows[evidence.telling[rows]])
         # In undescribed wiring as few run together as will fit, and in the last batch each runs by itself.
-        most = (
-            len(self.diagnosis.evidence.launch.endpoints) // _LIGHT_LOAD if self.number < MAX_BATCHES else 1
-        )
+        most = len(evidence.launch.endpoints) // _LIGHT_LOAD if self.number < MAX_BATCHES else 1
         room = max(1, min(most, -(-(len(rows) + len(with_partners)) // max_rounds)))
         max_rounds = _LOCAL_ROUNDS if evidence.local else max_rounds
         packer = Packer(evidence.fabric, max_rounds, self.exchange, evidence.local, room)
         for pair in with_partners:
             packer.add(pair)
-        pairs = zip(samples.src[rows].tolist(), samples.dst[rows].tolist(), strict=True)
-        return packer, rows[[not packer.add(pair) for pair in pairs]]
+        pairs = list(zip(samples.src[rows].tolist(), samples.dst[rows].tolist(), strict=True))
+        left = rows[[not packer.add(pair) for pair in pairs]]
+        if self.number == 1 and len(rows) >= _MANY_DIPS and not len(left):
+            for pair in pairs:
+                packer.add(pair)
+        return packer, left
 
     def _with_good_partners(self, rows: Ints) -> list[Pair]:
         evidence = self.evidence

@@ -44,7 +44,7 @@ def round_robin(members: Sequence[int], turn: int) -> list[Pair]:
     circle = deque(members if odd else members[:-1])
     if not circle:
         return []
-    circle.rotate(-turn)
+    circle.rotate(-(turn % len(circle)))
     first, *rest = circle
     pairs = [(rest[i], rest[-1 - i]) for i in range(len(rest) // 2)]
     return pairs if odd else [(first, members[-1]), *pairs]

@@ -38,7 +38,7 @@ def bisection_of(rounds: Sequence[PairRound], samples: Samples, flows: Flows) ->
 def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Ints) -> Bools:
     """Take the rounds planned as a bisection, or else those in which nearly all cross the highest tier."""
     flows = total(samples.round, None, len(rounds))
-    planned = np.array([round_.role == "bisection" for round_ in rounds], bool) & (flows > 0)
+    planned: Bools = np.array([round_.role == "bisection" for round_ in rounds], bool) & (flows > 0)
     if planned.any() or not len(samples):
         return planned
     rows = ~samples.retest & (crosses == crosses[crosses != Crosses.NO_PATH].max(initial=0))

@@ -3,9 +3,10 @@
 import numpy as np
 
 from topodiag.analysis.judge.diagnosis import Diagnosis
-from topodiag.analysis.judge.evidence import OVER_LINE_RATE, Evidence, line_rates
+from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.grouping import combine, dense, highest, total
 from topodiag.analysis.judge.samples import Samples, pair_keys
+from topodiag.analysis.judge.weighing import OVER_LINE_RATE, line_rates
 from topodiag.analysis.result import Coverage
 from topodiag.arrays import Floats
 from topodiag.hostrange import abridge

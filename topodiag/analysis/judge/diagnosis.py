@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topodiag.analysis.judge.evidence import Evidence, is_local, local_evidence, network_evidence
+from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import Fault, Level
 from topodiag.analysis.judge.flapping import find_flapping
 from topodiag.analysis.judge.locate import locate
@@ -12,6 +12,7 @@ from topodiag.analysis.judge.parts import measured_endpoints
 from topodiag.analysis.judge.paths import PairVerdict, judge_pairs
 from topodiag.analysis.judge.samples import Samples, pair_keys
 from topodiag.analysis.judge.uplinks import UplinkVerdict, judge_uplinks
+from topodiag.analysis.judge.weighing import is_local, local_evidence, network_evidence
 from topodiag.arrays import Bools
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric

@@ -6,7 +6,7 @@ import numpy as np
 
 from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import FALSE_ALARM, Fault, direction_of, level_of
-from topodiag.analysis.judge.grouping import combine, highest, split, total
+from topodiag.analysis.judge.grouping import combine, highest, quantile_of, split, total
 from topodiag.analysis.judge.parts import Partition, measured_endpoints, partitions
 from topodiag.analysis.judge.suspicion import Suspicion, other_end, over_whole_step, over_worst_spell
 from topodiag.arrays import Bools, Floats, Ints
@@ -155,7 +155,11 @@ class _Search:
         ways = ((counts > 1) | (3 * counts >= counts.max())).tolist()
         # What its endpoints receive is what a switch sends.
         direction = direction_of(evidence, rows, *(ways[::-1] if kind == "switch" and self.inside else ways))
-        fault = Fault(kind, name, level_of(evidence, rows), direction, rows, members, confirmed=True)
+        best = self.suspicion.best[evidence.sides[own]]
+        middle = quantile_of(self.suspicion.best[np.unique(evidence.sides[own])], 0.5)
+        # Its level is that of its ordinary members, and not of one with a further fault.
+        ordinary = np.unique(self.suspicion.flow[own[best >= _MUCH_WORSE * middle]])
+        fault = Fault(kind, name, level_of(evidence, ordinary), direction, rows, members, confirmed=True)
         if self.spells:
             fault = with_history(evidence, fault)
         return fault if evidence.inside[rows].any() else _seen_from_outside(evidence, fault, self.spells)

@@ -87,7 +87,9 @@ def _class_rate(
     members = dense(np.r_[src, dst])[1]
     by_itself = typical(rate[alone], src[alone], dst[alone]) if alone.any() else 0.0
     mark = marks.line_warn * line
-    if 2 * dense(np.r_[src[alone], dst[alone]])[1] > members:
+    # The flows that ran alone may all be retests of a faulty part, and company never makes a flow faster.
+    outrun = not alone.all() and by_itself < 0.92 * typical(rate[~alone], src[~alone], dst[~alone])
+    if 2 * dense(np.r_[src[alone], dst[alone]])[1] > members and not outrun:
         return by_itself, by_itself < mark and members > 2
     evened = np.where(load.crowded[rows], rate, rate / load.share[rows])
     best = max(by_itself, typical(evened, src, dst))
