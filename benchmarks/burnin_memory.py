@@ -25,14 +25,14 @@ def resident_mib(pid: int) -> float:
     return int(status.partition("VmRSS:")[2].split()[0]) / 1024
 
 
-def watch(folder: Path, rounds: int, ranks: int, transport: str) -> list[list[float]]:
+def watch(folder: Path, rounds: int, ranks: int, transport: str, mpi: str | None) -> list[list[float]]:
     """Run a burn-in; at each tenth of it, return the rounds, the ranks' MiB and their open files."""
     step = f"bisection: {{pairing: random, rounds: {ROUNDS_PER_STEP}, size: 64K, iters: 1, warmup_iters: 0}}"
     (folder / "suite.yaml").write_text(f"duration: 24h\nsteps:\n- {step}\n")
     sharing = ["--share-gpu"] if transport == "nccl" else []
     line = [sys.executable, "-c", RANK, "burnin", "suite.yaml", "--out", "run", "--transport", transport]
     journal, rows, done = folder / "run" / "journal.jsonl", [], 0
-    with start_ranks(ranks, [*line, *sharing], cwd=folder) as job:
+    with start_ranks(ranks, [*line, *sharing], cwd=folder, mpi=mpi) as job:
         job.wait_until(journal.exists, timeout=300)
         pids = [job.rank_pid(rank) for rank in range(ranks)]
         with journal.open("rb") as records:
@@ -52,9 +52,10 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=10_000)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--transport", choices=("tcp", "mpi", "nccl"), default="tcp")
+    parser.add_argument("--mpi", choices=("mpich", "openmpi"), help="default: the one that mpi4py loads")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        rows = watch(Path(folder), args.rounds, args.ranks, args.transport)
+        rows = watch(Path(folder), args.rounds, args.ranks, args.transport, args.mpi)
     headers = ["rounds", *(f"rank {rank} MiB" for rank in range(args.ranks)), "open files"]
     print(tabulate(rows, headers, floatfmt=".1f"))
     growth = max(last - first for first, last in zip(rows[0][1:-1], rows[-1][1:-1], strict=True))

@@ -200,10 +200,10 @@ def test_a_slow_group_is_a_symptom_of_the_endpoint_that_another_step_names():
     def row(rail, busbw):
         ends = tuple(range(rail, 32, 2))
         return CollectiveRow(
-            "all_reduce", f"rail:mlx5_{rail}", ends, ends, 2**28, 1.0, busbw, busbw, 0, judged=True
+            "all_reduce", f"rail:mlx5_{rail}", ends, ends, 2**28, 1e4, busbw, busbw, 0, judged=True
         )
 
-    groups = [CollectiveRound(Key(0, 1, 0, n), START, (row(0, 48.0), row(1, 24.0))) for n in range(3)]
+    groups = [CollectiveRound(Key(0, 1, 0, n), START, (row(0, 48.0), row(1, 24.0))) for n in range(4)]
     assert ids(result_of([launch_of(), *groups, End(START)])) == ["rail:mlx5_1"]
     assert ids(result_of([*burn_in(lambda _: [HALF])[:-1], *groups, End(START)])) == [f"endpoint:{BAD}"]
 

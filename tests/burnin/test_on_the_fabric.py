@@ -6,6 +6,8 @@ import re
 import shlex
 import time
 
+import pytest
+
 from tests.launching import TOPODIAG
 from tests.measuring import command, failures, verdict
 from topodiag.analysis.analyze import analyze
@@ -21,10 +23,10 @@ LOAD = "size: 2M, iters: 2"
 BAD = "node1/rail1"
 
 
-def burnin(fabric, cycles, *steps):
+def burnin(fabric, cycles, *steps, described=True):
     """Write a suite beside the fabric's topology; return the command that runs it into `run`."""
     suite = fabric.folder / "suite.yaml"
-    lines = [f"topology: {fabric.topology}", f"cycles: {cycles}", "steps:"]
+    lines = [f"topology: {fabric.topology}" * described, f"cycles: {cycles}", "steps:"]
     suite.write_text("\n".join(lines + [f"  - {step}: {{{LOAD}}}" for step in steps]))
     return command("burnin", "tcp", suite, "--out", fabric.folder / "run")
 
@@ -88,7 +90,9 @@ def test_a_burn_in_killed_at_20_random_moments_ends_with_every_round_exactly_onc
         job = fabric.start(line)
         if kill % 4:  # the others fall while the job starts
             wait_for(job, fabric, "launch", kept.count('"record":"launch"') + 1)
-        if kill == 2:  # one of them surely among retests
+        if kill == 1:  # one surely in the middle of a step, and one among retests
+            wait_for(job, fabric, "pairs", 2)
+        elif kill == 2:
             job.wait_until(lambda: re.search(r'"key":\[\d+,\d+,0,1,0\]', journal(fabric)), timeout=120)
         else:
             time.sleep(rng.uniform(0, 1.2))
@@ -136,9 +140,10 @@ def planned_keys(run, launch, rounds, cycles):
     return keys
 
 
-def test_a_node_dropped_in_the_middle_of_a_step_is_untested_from_then_on(lab):
+@pytest.mark.parametrize("described", [True, False])
+def test_a_node_dropped_in_the_middle_of_a_step_is_untested_from_then_on(lab, described):
     fabric = lab(nodes=5, rails=1, spines=1)
-    line = burnin(fabric, 2, "diagnose")
+    line = burnin(fabric, 2, "diagnose", described=described)
     job = fabric.start(line)
     wait_for(job, fabric, "pairs", 2)
     job.kill_all()
