@@ -155,10 +155,12 @@ class _Search:
         ways = ((counts > 1) | (3 * counts >= counts.max())).tolist()
         # What its endpoints receive is what a switch sends.
         direction = direction_of(evidence, rows, *(ways[::-1] if kind == "switch" and self.inside else ways))
-        best = self.suspicion.best[evidence.sides[own]]
+        best = self.suspicion.best[evidence.sides.reshape(2, -1)[:, rows]]
         middle = quantile_of(self.suspicion.best[np.unique(evidence.sides[own])], 0.5)
         # Its level is that of its ordinary members, and not of one with a further fault.
-        ordinary = np.unique(self.suspicion.flow[own[best >= _MUCH_WORSE * middle]])
+        worse = (np.isfinite(best) & (best < _MUCH_WORSE * middle)).any(axis=0)
+        worse |= evidence.dead[rows] & (middle > 0)
+        ordinary = rows if worse.all() else rows[~worse]
         fault = Fault(kind, name, level_of(evidence, ordinary), direction, rows, members, confirmed=True)
         if self.spells:
             fault = with_history(evidence, fault)

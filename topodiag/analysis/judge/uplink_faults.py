@@ -103,11 +103,15 @@ def _pooled_level(signs: Signs, ends: Ints, share: float) -> Level:
 
 
 def _with_only_partner(signs: Signs, fault: Fault, group: int, ends: Ints) -> Fault:
-    """List both groups where they only ever sent to each other."""
+    """List both groups where nothing tells their uplinks apart."""
     crossings, evidence, tier = signs.crossings, signs.crossings.evidence, signs.crossings.tier
-    partners = crossings.partner[ends]
-    partner = int(partners[0])
-    if (partners != partner).any() or signs.n_flows[partner, BOTH] > len(ends):
+    partners, telling = crossings.partner[ends], evidence.telling[crossings.flow[ends]]
+    partner = int(np.bincount(partners, 1 + telling * len(ends)).argmax())
+    only_met = (partners == partner).all() and signs.n_flows[partner, BOTH] == len(ends)
+    # Two leaves of a pod may meet others too, but only under a load that both can carry.
+    shared = np.count_nonzero(telling & (partners == partner))
+    only_slow = signs.pooled[partner].any() and shared > 0.9 * signs.n_telling[[group, partner]].max()
+    if not (only_met or (only_slow and not crossings.crowded[ends].any())):
         return fault
     row = fault.rows[np.argmin(evidence.ratio[fault.rows])]
     pair = np.array([evidence.samples.src[row], evidence.samples.dst[row]])
@@ -120,7 +124,10 @@ def _with_only_partner(signs: Signs, fault: Fault, group: int, ends: Ints) -> Fa
         confirmed=False,
         candidates=tuple(name for one in sorted((group, partner)) for name in _switch_names(signs, one)),
         uplinks=tier.cable[np.isin(tier.owner, (group, partner))],
-        remarks=(*fault.remarks, "These switches only sent to each other, so their uplinks look alike."),
+        remarks=(
+            *fault.remarks,
+            "These switches were slow only with each other, so their uplinks look alike.",
+        ),
     )
 
 

@@ -27,6 +27,7 @@ class Signs:
         self.crossings = crossings
         self.value: Floats = (evidence.samples.rate / evidence.likely)[crossings.flow]
         self.n_flows = crossings.sums(np.ones(len(crossings.flow)))
+        self.n_telling = crossings.sums(evidence.telling[crossings.flow])[:, BOTH]
         self.mean: Floats = crossings.sums(self.value) / self.n_flows
         self.standing = compare_with_peers(crossings)
         self._present = (self.n_flows[:, BOTH] > 0) & crossings.tier.blameable
@@ -57,8 +58,11 @@ class Signs:
     @property
     def slow_everywhere(self) -> bool:
         """Tell whether nearly all groups are under their marks, and none far under the others."""
-        shares = np.nan_to_num(self.standing.share[self._present, BOTH], nan=1)
-        return bool(self.under_marks.any(axis=1).sum() > max(2, 0.75 * len(shares)) and shares.min() > 0.5)
+        if self.under_marks.any(axis=1).sum() <= max(2, 0.75 * self._present.sum()):
+            return False
+        others = elsewhere(self.crossings.sums(self.value)) / elsewhere(self.n_flows)
+        # One direction has half the flows, so it scatters more.
+        return not (self.mean < others * np.array([0.4, 0.4, 0.65]))[self._present].any()
 
     def scattered(self) -> Bools | None:
         """Return the ends of unexplained slow flows, if they are too widespread for any few groups."""
