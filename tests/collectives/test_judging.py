@@ -115,6 +115,8 @@ def test_noise_accuses_nobody():
 def test_mpi_blames_no_rail_no_endpoint_and_no_hosts_memory():
     assert named(measure(only("n5/c"), transport="mpi")) == []
     assert named(measure(only("rail:b", share=0), transport="mpi")) == [("group:n[0-7]", "fail")]
+    whole_node = only("n5/a", "n5/b", "n5/c", "n5/d", share=0)
+    assert named(measure(whole_node, "leaf", "mpi")) == [("group:n[4-7]", "fail")]
     assert named(measure(only("n5/c"), "rows:8", "mpi")) == [("group:rows:8[2]", "fail")]
 
 

@@ -16,6 +16,7 @@ from topodiag.topology.fabric import Fabric
 from topodiag.units import format_size
 
 _MOST_EVIDENCE = 6
+_MPI_PATH = "MPI chose the collectives' path, so they do not show that the rails carry traffic"
 _ENDINGS = {Status.NO_CONNECTION: "could not connect for", Status.TIMED_OUT: "did not finish"}
 _NARROW_DOWN = "one member is enough to hold up a group: run `topodiag diagnose` to find which"
 _NODE_ACTION = "check the node's NVLinks, PCIe links and GPU clocks (nvidia-smi nvlink -s, nvidia-smi -q)"
@@ -37,25 +38,25 @@ def judge_collectives(fabric: Fabric, launch: Launch, rounds: Sequence[Collectiv
         return GroupJudgement()
     rows = [row for round_ in rounds for row in round_.rows]
     speeds, namer = GroupSpeeds(fabric, launch, rounds), _Namer(fabric, launch)
-    slows = list(speeds.slow())
     stalled = {n.target for round_ in rounds for n in round_.notices if n.kind == "stall"}
     labels = fabric.topology.labels
     failed = [r for r in rows if has_failed(r) and stalled.isdisjoint(labels[e] for e in r.endpoints)]
     troubles: dict[str, list[Finding]] = defaultdict(list)
     for name, finding in namer.failures([row for row in failed if row.variant is None], rows):
         troubles[name].append(finding)
-    for slow in slows:
+    for slow in speeds.slow():
         if slow.slow_throughout:
             troubles[family(slow.row)].append(namer.slowness(slow))
     troubles = {name: _merged(findings) for name, findings in troubles.items()}
     crossings = _crossings(fabric, troubles) if launch.transport == "nccl" else []
+    nodes = set(fabric.node_of[list(launch.endpoints)].tolist())
     incomplete = (
         f"{row.group} {_ending(row)} under the variant {row.variant} ({row.detail})"
         for row in {row.variant: row for row in failed if row.variant}.values()
     )
     return GroupJudgement(
         (*_corruptions(fabric, rows), *_one_for_each_cause(crossings, troubles)),
-        tuple(_notes(speeds, slows)),
+        (*speeds.notes(), *[_MPI_PATH] * (launch.transport == "mpi" and len(nodes) > 1)),
         tuple(incomplete),
     )
 
@@ -116,11 +117,13 @@ class _Namer:
             return replace(
                 finding, kind="node", target=nodes[0], summary=summary, action=action, candidates=()
             )
-        if row.group.startswith("rail:") and self._knows_rails:
+        if family(row) == "rail" and self._knows_rails:
             return replace(
                 finding, kind="rail", target=row.group[len("rail:") :], summary=f"its group {summary}"
             )
-        return replace(finding, target=abridge(nodes)) if row.group.startswith("rail:") else finding
+        if family(row) in ("rail", "leaf") and not self._knows_rails:
+            return replace(finding, target=abridge(nodes))
+        return finding
 
 
 def _case(row: CollectiveRow) -> str:
@@ -226,26 +229,3 @@ def _corruptions(fabric: Fabric, rows: Iterable[CollectiveRow]) -> list[Finding]
         else:
             kept[known] = _with_evidence(kept[known], finding)
     return kept
-
-
-def _notes(speeds: GroupSpeeds, slows: Sequence[Slowness]) -> Iterator[str]:
-    by_reason = defaultdict(list)
-    for name, reason in speeds.uncompared.items():
-        by_reason[reason].append(name)
-    for reason, names in by_reason.items():
-        yield f"the speed of {listed(names)} is shown but not judged: {reason}"
-    named = {slow.row.group for slow in slows if slow.slow_throughout}
-    passing = defaultdict(list)
-    for slow in slows:
-        if slow.row.group not in named:
-            passing[_why_not_named(slow)].append(slow.row.group)
-    for words, groups in passing.items():
-        yield f"{listed(list(dict.fromkeys(groups)))}: {words}"
-
-
-def _why_not_named(slow: Slowness) -> str:
-    if not slow.slow_under_load:
-        return "slow once but not when repeated, which is no fault"
-    if slow.ran_alone:
-        return "slow only while the other groups ran; `topodiag bisection` tests the links that they share"
-    return "slow, but the repeats that would confirm it were not run"

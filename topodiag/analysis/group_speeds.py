@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
+from topodiag.analysis.history.wording import listed
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Launch, Status
 from topodiag.topology.fabric import Fabric
 
@@ -68,7 +69,7 @@ class GroupSpeeds:
         self._mark = marks.peer_fail if noisy else marks.peer_warn
         self._shapes: dict[tuple[int, ...], Hashable] = {}
         likes: dict[Hashable, dict[int, dict[str, CollectiveRow]]] = defaultdict(lambda: defaultdict(dict))
-        self.uncompared: dict[str, str] = {}
+        self._uncompared: dict[str, str] = {}
         """The groupings whose speed is shown but not judged, each with the reason."""
         for round_ in rounds:
             for row in round_.rows:
@@ -77,7 +78,7 @@ class GroupSpeeds:
                     likes[like][round_.key.attempt][row.group] = row
         self._likes = [runs for runs in likes.values() if self._has_a_yardstick(list(runs[0].values()))]
         for runs in self._likes:
-            self.uncompared.pop(family(next(iter(runs[0].values()))), None)
+            self._uncompared.pop(family(next(iter(runs[0].values()))), None)
 
     def slow(self) -> Iterator[Slowness]:
         """Yield whatever was slow in its first run, with what became of it."""
@@ -108,11 +109,24 @@ class GroupSpeeds:
                     slow_throughout=ratio < self._mark and len(own) > ALONE,
                 )
 
+    def notes(self) -> Iterator[str]:
+        """Say what was not compared, and what was slow without being named."""
+        remarks = defaultdict(list)
+        for name, reason in self._uncompared.items():
+            remarks[f"speed shown but not judged, as {reason}"].append(name)
+        slows = list(self.slow())
+        named = {slow.row.group for slow in slows if slow.slow_throughout}
+        for slow in slows:
+            if slow.row.group not in named:
+                remarks[_why_not_named(slow)].append(slow.row.group)
+        for words, names in remarks.items():
+            yield f"{listed(list(dict.fromkeys(names)))}: {words}"
+
     def _is_comparable(self, row: CollectiveRow) -> bool:
         if self._through_mpi and family(row) == "rail":
-            self.uncompared["rail"] = "MPI chooses its own NICs"
+            self._uncompared["rail"] = "MPI chooses its own NICs"
         elif self._through_mpi and len(set(self._fabric.node_of[list(row.endpoints)])) == 1:
-            self.uncompared[family(row)] = "inside a node, MPI measures only host memory"
+            self._uncompared[family(row)] = "MPI measures only host memory inside a node"
         else:
             return True
         return False
@@ -122,9 +136,9 @@ class GroupSpeeds:
             return False
         size_bytes, time_us = median_high(r.size_bytes for r in rows), median_high(r.time_us for r in rows)
         if len(rows) < 2:
-            self.uncompared.setdefault(family(rows[0]), "no other group is like it")
+            self._uncompared.setdefault(family(rows[0]), "no other group is like it")
         elif size_bytes < _FEWEST_BYTES or time_us < _SHORTEST_US:
-            self.uncompared[family(rows[0])] = "the size is too small to show bandwidth; raise --size"
+            self._uncompared[family(rows[0])] = "the size is too small to show bandwidth; raise --size"
         else:
             return True
         return False
@@ -143,6 +157,14 @@ class GroupSpeeds:
             line_rates = frozenset(rate for rate in fabric.line_gbytes_per_s[ends].tolist() if rate > 0)
             self._shapes[row.endpoints] = (tuple(sorted(Counter(nodes).values())), way, line_rates)
         return self._shapes[row.endpoints]
+
+
+def _why_not_named(slow: Slowness) -> str:
+    if not slow.slow_under_load:
+        return "slow once but not when repeated, which is no fault"
+    if slow.ran_alone:
+        return "slow only while the other groups ran; `topodiag bisection` tests the links that they share"
+    return "slow, but the repeats that would confirm it were not run"
 
 
 def plan_repeats(

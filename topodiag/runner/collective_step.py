@@ -128,7 +128,7 @@ class _Rounds:
             record = GroupMeter(session.workers, groups, programme).measure(key)
             session.record(record)
             if not session.quiet:
-                session.say(_summary(record))
+                session.say(_summary(record, len(self._records)))
         self._records.append(record)
         return record.rows
 
@@ -171,14 +171,15 @@ def _ran(case: Case, rows: Iterable[CollectiveRow]) -> bool:
     return any(replace(case, root=None) == Case(row.op, row.dtype, row.redop, row.in_place) for row in rows)
 
 
-def _summary(record: CollectiveRound) -> str:
-    key, rows = record.key, record.rows
+def _summary(record: CollectiveRound, number: int) -> str:
+    rows = record.rows
     groups = dict.fromkeys(row.group for row in rows)
-    name = f"repeat {key.attempt}.{key.round}" if key.attempt else f"round {key.round}"
+    name = f"round {number}" + " (a repeat)" * bool(record.key.attempt)
     who = rows[0].group + f" and {len(groups) - 1} more" * (len(groups) > 1)
     parts = [f"{name}: {who}" + f" under {rows[0].variant}" * bool(rows[0].variant)]
     if speeds := [row.busbw for row in rows if row.judged]:
-        parts.append(f"busbw {min(speeds):.3g} to {max(speeds):.3g} GB/s")
+        spread = dict.fromkeys(f"{speed:.3g}" for speed in (min(speeds), max(speeds)))
+        parts.append(f"busbw {' to '.join(spread)} GB/s")
     if any(row.wrong is not None for row in rows):
         parts.append(f"{sum(row.wrong or 0 for row in rows)} wrong")
     if n_failed := sum(map(has_failed, rows)):
