@@ -34,19 +34,30 @@ def cases(gpus: int) -> dict[str, list[Fault]]:
     return {"healthy": [], "faulty": several, "5% slow": one * (gpus // 20)}
 
 
-def measure(page: Page, result: Result, path: Path, repeats: int) -> tuple[float, float, float]:
-    """Return the file's MB, and the median CPU seconds to build it and wall seconds to paint it."""
-    builds, opens = [], []
+def time_to_open(page: Page, path: Path) -> tuple[float, float]:
+    """Return the CPU seconds of the page's main thread, and the wall seconds, until it is painted."""
+    page.goto("about:blank")
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
+    page.goto(path.resolve().as_uri(), timeout=0)
+    wall_s = page.evaluate(PAINTED) / 1000
+    metrics = {
+        metric["name"]: metric["value"] for metric in session.send("Performance.getMetrics")["metrics"]
+    }
+    session.detach()
+    if not page.get_attribute("body", "data-ready"):
+        sys.exit(f"the script of {path} did not finish")
+    return metrics["TaskDuration"], wall_s
+
+
+def measure(page: Page, result: Result, path: Path, repeats: int) -> list[float]:
+    """Return the file's MB, and the median seconds to build it and to open it."""
+    times = []
     for _ in range(repeats):
         start = time.process_time()
         path.write_text(render(View(result), "html"), "utf-8")
-        builds.append(time.process_time() - start)
-        page.goto("about:blank")
-        page.goto(path.resolve().as_uri(), timeout=0)
-        opens.append(page.evaluate(PAINTED) / 1000)
-        if not page.get_attribute("body", "data-ready"):
-            sys.exit(f"the script of {path} did not finish")
-    return path.stat().st_size / 1e6, statistics.median(builds), statistics.median(opens)
+        times.append((time.process_time() - start, *time_to_open(page, path)))
+    return [path.stat().st_size / 1e6, *map(statistics.median, zip(*times, strict=True))]
 
 
 def main() -> int:
@@ -72,7 +83,8 @@ def main() -> int:
                 rows.append((gpus, case, len(result.findings), *measure(page, result, path, args.repeats)))
                 if args.keep:
                     page.screenshot(path=path.with_suffix(".png"))
-    print(tabulate(rows, ("GPUs", "case", "findings", "MB", "build s", "open s"), "github", floatfmt=".2f"))
+    headers = ("GPUs", "case", "findings", "MB", "build, CPU s", "open, CPU s", "open, wall s")
+    print(tabulate(rows, headers, "github", floatfmt=".2f"))
     return any(row[3] >= MOST_MB for row in rows)
 
 
