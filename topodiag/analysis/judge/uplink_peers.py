@@ -59,10 +59,13 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     error = np.sqrt(
         np.maximum(tally.between_bundles(value), 0.1 * mostly_hashed) * (1 / draws + 1 / tally.others)
     )
-    if crossings.evidence.fabric.topology.routing == "ecmp":
-        # Missing uplinks leave the rates as they were, and only make the low ones more common.
-        by_mean = np.log(stdtr(tally.other_bundles - 1, (share - 1) / error))
-        log_chance = np.where(mostly_hashed, np.fmin(log_chance, by_mean), log_chance)
+    # Missing uplinks leave the rates as they were, and only make the low ones more common. Fixed routes can
+    # do that to all that a healthy leaf receives, but not to what it sends to one leaf after another.
+    views = (
+        [True, True, True] if crossings.evidence.fabric.topology.routing == "ecmp" else [True, False, False]
+    )
+    by_mean = np.log(stdtr(tally.other_bundles - 1, (share - 1) / error))
+    log_chance = np.where(mostly_hashed & views, np.fmin(log_chance, by_mean), log_chance)
     worse = share < _inside_share(crossings)[:, None] - floor
     return Standing(share, np.where(worse, np.nan_to_num(log_chance, posinf=0), 0), np.fmax(floor, 5 * error))
 

@@ -11,7 +11,8 @@ from topodiag.arrays import Bools, Floats
 _FALSE_ALARM = 2e-4
 """Over all leaves. Unlike an endpoint, a healthy leaf has slow flows in every run, so this is strict."""
 _DOUBT = 0.05
-"""Evidence that chance gives this often, over all leaves, is worth more rounds."""
+_HASHED_DOUBT = 0.3
+"""Evidence that chance gives this often, over all leaves, is worth more rounds. Hashing hides more."""
 _FLOW_SCATTER = 0.5
 """The standard deviation of a hashed flow's rate, as a share of its mean."""
 _EVEN_SHARING = 1.25
@@ -53,7 +54,10 @@ class Signs:
     @property
     def in_doubt(self) -> bool:
         """Tell whether more rounds could turn some group's evidence into a finding."""
-        return bool((self._log_chance[self._present] < self._limit + np.log(_DOUBT / _FALSE_ALARM)).any())
+        doubt = _HASHED_DOUBT if self.crossings.crowded.mean() > 0.5 else _DOUBT
+        pooled = self.standing.log_chance.min(axis=1) < self._limit + np.log(doubt / _FALSE_ALARM)
+        either = self._log_chance < self._limit + np.log(_DOUBT / _FALSE_ALARM)
+        return bool((pooled | either)[self._present].any())
 
     @property
     def slow_everywhere(self) -> bool:
@@ -61,8 +65,9 @@ class Signs:
         if self.under_marks.any(axis=1).sum() <= max(2, 0.75 * self._present.sum()):
             return False
         others = elsewhere(self.crossings.sums(self.value)) / elsewhere(self.n_flows)
-        # One direction has half the flows, so it scatters more.
-        return not (self.mean < others * np.array([0.4, 0.4, 0.65]))[self._present].any()
+        # One direction has half the flows, so it scatters more, and one round more still.
+        several = self.crossings.rounds(self.crossings.crowded)[:, BOTH:] != 1
+        return not (self.mean < others * np.where(several, [0.4, 0.4, 0.65], 0.2))[self._present].any()
 
     def scattered(self) -> Bools | None:
         """Return the ends of unexplained slow flows, if they are too widespread for any few groups."""
