@@ -93,9 +93,9 @@ def test_one_uplink_of_sixteen_at_quarter_rate_shows_in_the_pooled_flows():
 
 @pytest.mark.parametrize("share", ["25%", "dead"])
 def test_one_bad_downlink_under_fixed_routes_is_not_blamed_on_its_destination(share):
-    assert set(named(judge(simulate(build(RAILS, "static"), f"uplink:leaf3={share},rx")))) == {
-        "uplinks:leaf3"
-    }
+    judgement = judge(simulate(build(RAILS, "static"), f"uplink:leaf3={share},rx"))
+    assert named(judgement) == {"uplinks:leaf3": "rx"}
+    assert np.bincount(judgement.links.status)[LinkStatus.SUSPECT :].tolist() == [16]
 
 
 @any_routing

@@ -57,6 +57,14 @@ def test_one_pairing_with_no_retest_can_only_warn():
     assert [(f.kind, f.severity) for f in judgement.findings] == [("path", "warn")]
 
 
+def test_flows_of_one_round_that_leave_the_same_endpoint_share_its_link():
+    fabric = Fabric(Shape(6, 1).build())
+    rounds = [[(a, (a + step) % 6, 24) for a in range(6) for step in (gap, gap + 1)] for gap in (1, 2, 4)]
+    assert named(written_out(fabric, rounds)) == {}
+    halved = [[(a, b, rate / 2) for a, b, rate in rows] for rows in rounds]
+    assert any(finding.severity == "fail" for finding in written_out(fabric, halved).findings)
+
+
 def test_nothing_finishing_is_one_finding():
     assert named(all_pairs(lambda a, b: 0)) == {"cluster:ten": None}
 

@@ -39,6 +39,7 @@ def judge_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> J
     network = next((medium for medium in media if not medium.evidence.local), None)
     evidence = network.evidence if network else None
     findings = _findings(media, _details(rounds))
+    partial = {f"{f.kind}:{f.target}" for medium in media for f in medium.faults if f.partial}
     flows = _flows(fabric, samples, media)
     endpoints = endpoint_parts(fabric, evidence, findings)
     doubts = reasons_for_doubt(evidence, samples.select(evidence.samples.row)) if evidence else []
@@ -50,7 +51,7 @@ def judge_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> J
     return Judgement(
         flows=flows,
         findings=findings,
-        links=link_parts(fabric, evidence, endpoints, findings),
+        links=link_parts(fabric, evidence, endpoints, findings, partial),
         endpoints=endpoints,
         coverage=coverage_of(fabric, launch, samples, network),
         bisection=bisection_of(rounds, samples, flows),

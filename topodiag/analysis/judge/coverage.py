@@ -96,7 +96,7 @@ def notes_on(network: Diagnosis) -> list[str]:
     share, held_back = proven_share(network)
     if held_back:
         notes.append(
-            f"Oversubscription or collisions held {held_back:,} endpoints under their line rate, which "
+            f"Shared or oversubscribed uplinks held {held_back:,} endpoints under their line rate, which "
             f"would hide a NIC with as little as {share:.0%} of its rate; `topodiag diagnose` tests each "
             "inside its leaf."
         )

@@ -1,6 +1,6 @@
 """Map the flows onto the graph: a measured value, an expected one and a status for each part."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 
@@ -59,9 +59,16 @@ def _fill_from_best_flows(parts: Parts, network: Evidence) -> None:
 
 
 def link_parts(
-    fabric: Fabric, network: Evidence | None, endpoints: Parts, findings: Sequence[Finding]
+    fabric: Fabric,
+    network: Evidence | None,
+    endpoints: Parts,
+    findings: Sequence[Finding],
+    partial: Container[str],
 ) -> Parts:
-    """Give each cable its endpoint's figures, or an even share of what its leaf's uplinks carried."""
+    """Give each cable its endpoint's figures, or an even share of what its leaf's uplinks carried.
+
+    The findings named in `partial` lie in only some of their cables.
+    """
     parts = untested(len(fabric.cable_a))
     if network is None:
         return parts
@@ -84,7 +91,8 @@ def link_parts(
     for finding in findings:
         if finding.kind != "path" or finding.confirmed or finding.severity == "fail":
             cables = list(finding.cables)
-            parts.status[cables] = np.maximum(parts.status[cables], _status(finding))
+            status = LinkStatus.SUSPECT if finding.id in partial else _status(finding)
+            parts.status[cables] = np.maximum(parts.status[cables], status)
     return parts
 
 

@@ -84,9 +84,11 @@ def _class_rate(
 ) -> tuple[float, bool]:
     """Return a class's typical rate, and whether that proves the whole class slow."""
     src, dst, rate, alone = samples.src[rows], samples.dst[rows], samples.rate[rows], alone[rows]
-    members = dense(np.r_[src, dst])[1]
     by_itself = typical(rate[alone], src[alone], dst[alone]) if alone.any() else 0.0
     mark = marks.line_warn * line
+    if alone.all() and not by_itself < mark:
+        return by_itself, False
+    members = dense(np.r_[src, dst])[1]
     # The flows that ran alone may all be retests of a faulty part, and company never makes a flow faster.
     outrun = not alone.all() and by_itself < 0.92 * typical(rate[~alone], src[~alone], dst[~alone])
     if 2 * dense(np.r_[src[alone], dst[alone]])[1] > members and not outrun:

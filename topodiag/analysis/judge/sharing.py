@@ -109,10 +109,16 @@ def _hashed_share(n_flows: float, cables: float, speed: float, points: float) ->
     return float(np.diff(at_most, prepend=0) @ np.minimum(1, speed / (others + 1)))
 
 
-def find_sharing(fabric: Fabric, samples: Samples, line: Floats) -> Sharing:
+def find_sharing(fabric: Fabric, samples: Samples, line: Floats, by_node: bool) -> Sharing:
     """Find the trunks of every flow that finished. Where `line` is unknown, so are their speeds."""
     tiers, alive = tiers_of(fabric), samples.rate > 0
     sets = [_unknown_wiring(fabric, samples, alive)]
+    for end in () if by_node else (samples.src, samples.dst):
+        # Another tool's round can give one endpoint several flows.
+        slot = dense(combine(samples.round, end))[0]
+        rows = np.flatnonzero(alive & (np.bincount(slot)[slot] > 1))
+        speed = fabric.line_gbytes_per_s[end[rows]]
+        sets.append(_trunks(fabric, samples, line, rows, end[rows], speed, np.ones(len(rows))))
     for tier in tiers:
         src, dst = tier.group_of[samples.src], tier.group_of[samples.dst]
         rows = np.flatnonzero(alive & (src != dst))

@@ -49,7 +49,7 @@ def network_evidence(fabric: Fabric, launch: Launch, samples: Samples) -> Eviden
         line[several] = np.nan
         samples, busy = _by_node(fabric, samples)
         like = combine(like, np.where(several, busy, 0))
-    sharing = find_sharing(fabric, samples, line)
+    sharing = find_sharing(fabric, samples, line, by_node)
     crowded = sharing.crowded(len(samples)) > 0
     if by_node:  # a node's own flows always share its NICs, which `like` allows for
         senders = distinct(samples.round, samples.src, int(samples.round.max()) + 1)[samples.round]
