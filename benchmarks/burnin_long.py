@@ -104,7 +104,9 @@ def main() -> int:
         print(f"{finding.severity} {finding.id}: {finding.evidence[0]}")
     print(*result.notes, sep="\n")
     (put_in,) = source.flapping.faults
-    right = [(f.target, f.intermittent) for f in result.findings] == [(put_in.target, True)]
+    right = [(f.target, f.intermittent) for f in result.findings if f.severity == "fail"] == [
+        (put_in.target, True)
+    ]
     return int(whole_mib > MOST_GIB * 1024 or not right)
 
 

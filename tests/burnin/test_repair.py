@@ -100,6 +100,19 @@ def test_the_retest_is_enough_to_tell_a_repair_from_none(fault, step):
         assert [change.outcome for change in changes] == [outcome]
 
 
+def test_collectives_are_retested_in_the_same_groups():
+    launch = launch_of(command="collectives", settings={"groups": ["rows:2", "leaf"], "ops": ["broadcast"]})
+    wrong = Notices(START, (Notice("fail", "corruption", BAD, "wrong"),))
+    words = shlex.split(retest_command(result_of([launch, wrong, End(START)])))
+    args = parse(words[words.index("topodiag") + 1 :])
+    assert (words[2], args.command, args.groups, args.ops) == (
+        "32",
+        "collectives",
+        ("rows:2", "leaf"),
+        ("broadcast",),
+    )
+
+
 def test_an_intermittent_fault_is_retested_by_its_suite():
     launch = replace(launch_of(), settings={"suite_file": "/suites/soak.yaml"})
     result = result_of(burn_in(lambda cycle: [HALF] * (cycle == 1), cycles=3, launch=launch))

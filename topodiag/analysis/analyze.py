@@ -120,11 +120,12 @@ class _Analysis:
 
 
 def _ordered(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Put failures first, and among those the widest and then the deepest."""
+    """Put failures first, and among those wrong cabling, then the widest, then the deepest."""
 
     def rank(finding: Finding) -> tuple[object, ...]:
         width = 0 if finding.kind == "path" else len(finding.endpoints)
         ratio = np.inf if finding.ratio is None else round(finding.ratio, 2)
-        return finding.severity != "fail", -width, ratio, natural_key(finding.id)
+        inferred = finding.kind not in ("miswired", "missing", "degraded")
+        return finding.severity != "fail", inferred, -width, ratio, natural_key(finding.id)
 
     return tuple(sorted(findings, key=rank))

@@ -5,6 +5,7 @@ import shlex
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -48,6 +49,8 @@ def retest_command(result: Result, findings: Sequence[Finding] | None = None) ->
     findings = [f for f in (result.findings if findings is None else findings) if f.endpoints]
     if launch.simulated or launch.command == "audit" or not findings:
         return None
+    if launch.command == "collectives":  # its groups are the same only among the same ranks
+        findings = [replace(findings[0], kind="cluster", endpoints=launch.endpoints)]
     hosts = _hosts(result).for_retest(findings)
     if not all(map(_ONE_HOST.fullmatch, hosts)):
         return None
@@ -68,6 +71,9 @@ def _arguments(result: Result, findings: Sequence[Finding]) -> Iterator[str]:
         yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
     if launch.transport in OUR_TRANSPORTS:
         yield from ("--transport", launch.transport)
+    for flag in ("ops", "groups", "dtypes", "redops"):
+        if settings.get(flag):
+            yield f"--{flag}={','.join(map(str, settings[flag]))}"
     if settings.get("share_gpu"):
         yield "--share-gpu"
     if settings.get("nccl_env") == "site":
