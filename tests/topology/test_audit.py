@@ -8,6 +8,7 @@ import pytest
 
 from tests.topology import exports
 from tests.topology.exports import fabric
+from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 from topodiag.topology.write import dump_topology
 
 POD = fabric(nodes=16, rails=4, nodes_per_leaf=4, spines=3)
@@ -81,6 +82,9 @@ def test_a_healthy_fabric_of_any_shape_has_no_findings(either, seed):
         (fabric(4, 2), "gpu001/mlx5_0", "gpu001/mlx5_1"),
         (fabric(8, 2), "gpu004/mlx5_0", "gpu005/mlx5_0"),
         (fabric(16, 2, 4, arrangement="top-of-rack"), "gpu002/mlx5_1", "gpu014/mlx5_0"),
+        (fabric(3, 2, 3), "gpu002/mlx5_1", "gpu003/mlx5_0"),
+        (fabric(8, 2, 4, arrangement="top-of-rack"), "gpu001/mlx5_1", "gpu005/mlx5_1"),
+        (fabric(8, 2, 4, arrangement="top-of-rack"), "gpu004/mlx5_1", "gpu008/mlx5_0"),
         (fabric(3, 8), "gpu001/mlx5_4", "gpu003/mlx5_2"),
         (fabric(8, 4, 2, arrangement="top-of-rack"), "gpu001/mlx5_0", "gpu008/mlx5_0"),
     ],
@@ -102,6 +106,8 @@ def test_a_swap_shows_on_hosts_that_name_their_nics_differently(either):
     names = {f"gpu{n:03}/mlx5_{r}": f"gpu{n:03} HCA-{r + 1}" for n in range(1, 5) for r in range(4)}
     found = either(swap(POD, 0, 1), describe=names)
     assert found.keys() == {"miswired:gpu001/mlx5_0", "miswired:gpu001/mlx5_1"}
+    found = either(swap(POD, 0, find(POD, "gpu009/mlx5_2")), describe=names)
+    assert found.keys() == {"miswired:gpu001/mlx5_0", "miswired:gpu009/mlx5_2"}
 
 
 def test_narrow_and_slow_links_are_degraded(either):
@@ -148,6 +154,43 @@ def test_designs_that_only_look_like_faults_pass(audit):
     assert audit(at(25.0, lambda cable: "/" not in cable.a)) == {}
     assert audit(at(25.0, lambda cable: cable.a.endswith("mlx5_3"))) == {}
     assert audit(at(25.0, lambda cable: {cable.a, cable.b} & older_unit)) == {}
+
+
+def wired(cables):
+    """Return the fabric of some `(a, b)` cables."""
+    names = dict.fromkeys(name for cable in cables for name in cable)
+    endpoints = tuple(Endpoint(*name.split("/")) for name in names if "/" in name)
+    nodes = tuple(map(Node, dict.fromkeys(endpoint.node for endpoint in endpoints)))
+    switches = tuple(Switch(name) for name in names if "/" not in name)
+    return exports.with_ports(
+        Topology("pod", nodes, endpoints, switches, tuple(Cable(*c, 50.0) for c in cables))
+    )
+
+
+PLAIN = [(cable.a, cable.b) for cable in POD.cables]
+STORAGE = [(f"oss{n}/mlx5_0", "store") for n in range(8)] + [("store", f"spine{s}") for s in range(3)]
+SAME_NAMES = [(f"gpu{n}/mlx5_0", f"leaf{n % 4}") for n in range(100, 105)]
+PORT_BY_PORT = [(f"n{n:02}/mlx5_{r}", f"leaf{(4 * n + r) // 18}") for n in range(18) for r in range(4)]
+UNEVEN = [(f"n{n}/mlx5_0", f"leaf{n}") for n in range(8)]
+UNEVEN += [(f"leaf{n}", f"spine{(n // 6 + u) % 2}") for n in range(8) for u in range(3)]
+EITHER_NIC = [(f"n{n}/{nic}", "leaf") for n, nic in [(1, "ib0"), (2, "ib0"), (3, "ib1"), (4, "ib1")]]
+EITHER_NIC += [("n5/ib0", "leaf"), ("n5/ib1", "leaf")]
+
+
+@pytest.mark.parametrize("cables", [PLAIN + STORAGE, PLAIN + SAME_NAMES, PORT_BY_PORT, UNEVEN, EITHER_NIC])
+def test_irregular_designs_are_not_accused(audit, cables):
+    assert audit(wired(cables)) == {}
+
+
+def test_leaves_do_not_fail_for_lacking_a_border_leaf_s_cables(audit):
+    found = audit(wired(PLAIN + [(f"leaf{n}", "border") for n in range(6)]))
+    assert {finding["severity"] for finding in found.values()} == {"warn"}
+
+
+def test_one_against_one_accuses_nobody_and_is_said(cli, saved):
+    status, out, _ = cli("topology", "audit", saved(exports.ibnetdiscover(swap(fabric(8, 4, 2), 0, 1))))
+    assert status == 0
+    assert "only a plan can say who is right" in out
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -103,6 +103,14 @@ class Cabling:
         return self.endpoints(link.far for link in self.links[switch])
 
     @cached_property
+    def bandwidth(self) -> Mapping[str, float]:
+        """Return what each node's cables carry together; 0 where speeds are unknown."""
+        total = dict.fromkeys(self.rails_of, 0.0)
+        for endpoint in self.topology.endpoints:
+            total[endpoint.node] += sum(self.cable(k).gbytes_per_s or 0 for k in self.links[endpoint.label])
+        return total
+
+    @cached_property
     def usual_host_speed(self) -> float:
         """Return the most common speed of the hosts' cables; 0 if it is unknown."""
         links = (link for label in self.topology.labels for link in self.links[label])
@@ -117,20 +125,23 @@ class Cabling:
         size, _ = most_common(len(rails) for rails in named.values() for _ in rails)
         main = [rails for rails in named.values() if 2 * len(rails) >= size]
         counts = Counter(rail for rails in main for rail in rails)
-        return [rail for rail, count in counts.items() if 2 * count > len(main)]
+        return [rail for rail, count in counts.most_common(size) if 2 * count > len(main)]
 
     @cached_property
     def peers(self) -> Mapping[str, int]:
         """Return the nodes that should be cabled alike, numbered in order.
 
-        They have most of the usual rails, or a name like those that do. Storage and management hosts,
-        and adapters whose host is unknown, follow no pattern.
+        They have most of the usual rails, or a name like those that do, unless several lack just the
+        same few rails. Storage and management hosts, and adapters whose host is unknown, follow no pattern.
         """
         usual = set(self.usual_rails)
         named = [node for node in self.rails_of if not is_anonymous(node)]
         equipped = {node for node in named if 2 * len(usual.intersection(self.rails_of[node])) > len(usual)}
         stems = set(map(stem, equipped))
-        return {node: i for i, node in enumerate(named) if node in equipped or stem(node) in stems}
+        lacked = {node: frozenset(usual.difference(self.rails_of[node])) for node in named}
+        kinds = {rails for rails, count in Counter(lacked.values()).items() if len(rails) > 1 and count > 2}
+        akin = {node for node in named if stem(node) in stems and lacked[node] not in kinds}
+        return {node: i for i, node in enumerate(named) if node in equipped or node in akin}
 
 
 def stem(name: str) -> str:

@@ -1,7 +1,6 @@
 """With no plan: hosts whose cables depart from those of the hosts that share their leaves."""
 
 import re
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +23,8 @@ class _Group:
     wiring: dict[str, _Leaves]
     size: int
     """How many nodes are cabled exactly so."""
-    middle: float
+    span: range
+    """Where those nodes stand in the order of names."""
     members: list[str] = field(default_factory=list)
     votes: Counter[tuple[str, _Leaves]] = field(default_factory=Counter)
     """How many members have each rail on which leaves."""
@@ -38,15 +38,17 @@ class HostPattern:
         self.wiring = {node: self._wiring_of(node) for node in cabling.peers}
         self.groups: list[_Group] = []
         self._on_leaf: dict[str, list[_Group]] = defaultdict(list)
-        self._torn: set[str] = set()
-        """Nodes that fit two groups equally, and were placed by their names' order."""
+        self._largest = 0
+        self.undecided: set[str] = set()
+        """Nodes that differ from as many of their neighbours as they agree with."""
         alike = defaultdict(list)
         for node, wiring in self.wiring.items():
             if wiring:
                 alike[frozenset(wiring.items())].append(node)
         shapes = [_shape(wiring) for wiring in self.wiring.values() if len(wiring) > 1]
         shape, count = most_common(shapes) if shapes else (0, 0)
-        self._usual_shape = shape if 2 * count > len(shapes) else None
+        # One swap makes two nodes of a two-rail fabric look as if they stood under a top-of-rack switch.
+        self._usual_shape = shape if 2 * count > len(shapes) and (shape > 1 or count > 2) else None
         # Sound and common wirings come first, to found the groups that the others are held against.
         for nodes in sorted(alike.values(), key=lambda nodes: (self._is_odd(nodes[0]), -len(nodes))):
             for some in [[node] for node in nodes] if self._is_odd(nodes[0]) and len(nodes) < 3 else [nodes]:
@@ -66,23 +68,24 @@ class HostPattern:
 
     def _place(self, nodes: Sequence[str]) -> None:
         wiring = self.wiring[nodes[0]]
-        middle = statistics.median(self.cabling.peers[node] for node in nodes)
+        first, last = self.cabling.peers[nodes[0]], self.cabling.peers[nodes[-1]]
         leaves = sorted({leaf for leaves in wiring.values() for leaf in leaves})
         near = dict.fromkeys(group for leaf in leaves for group in self._on_leaf[leaf])
 
-        def fit(group: _Group) -> tuple[int, int, float]:
+        def fit(group: _Group) -> tuple[int, ...]:
+            """Go by the cables; where they are divided, by the names, and then fill the racks in order."""
             theirs = frozenset().union(*group.wiring.values())
             shared = sum(bool(own & theirs) for own in wiring.values())
             same = sum(group.wiring.get(rail) == own for rail, own in wiring.items())
-            return shared, same, -abs(group.middle - middle)
+            distance = max(group.span[0] - last, first - group.span[-1], 0)
+            return shared, same, -distance, len(group.members) < self._largest, -group.span[0]
 
         group = max(near, key=fit, default=None)
         if group is None or not self._belongs(nodes, group, fit(group)[0]):
-            group = _Group({}, len(nodes), middle)
+            group = _Group({}, len(nodes), range(first, last + 1))
             self.groups.append(group)
-        elif sum(fit(other)[:2] == fit(group)[:2] for other in near) > 1:
-            self._torn.update(nodes)
         group.members += nodes
+        self._largest = max(self._largest, len(group.members))
         for rail in wiring.keys() - group.wiring.keys():
             group.wiring[rail] = wiring[rail]
             for leaf in wiring[rail]:
@@ -109,22 +112,33 @@ class HostPattern:
 
     def moves(self) -> Iterator[Move]:
         """Yield the cables that are on another leaf than their group's."""
+        may_straddle = self._usual_shape == 1 and self._filled_port_by_port()
         for group in self.groups if self.prevails else ():
             leaves = frozenset().union(*group.wiring.values())
             for node in group.members:
+                if may_straddle and self.cabling.peers[node] not in group.span:
+                    continue
                 for rail, own in self.wiring[node].items():
                     if not own <= group.wiring[rail]:
                         yield from self._moves_of(node, rail, group, own.isdisjoint(leaves))
+
+    def _filled_port_by_port(self) -> bool:
+        """Tell whether most leaves hold a part of a node, so that nodes between two leaves are on both."""
+        loads = Counter(leaf for wiring in self.wiring.values() for own in wiring.values() for leaf in own)
+        load, leaves = most_common(loads.values())
+        return 2 * leaves > len(loads) and load % max(len(self.cabling.usual_rails), 1) > 0
 
     def _moves_of(self, node: str, rail: str, group: _Group, elsewhere: bool) -> Iterator[Move]:
         own, usual = self.wiring[node][rail], group.wiring[rail]
         like, unlike = group.votes[rail, usual], group.votes[rail, own]
         if like <= unlike and not self._is_odd(node):
-            return  # one against one, and nothing says who is right
+            self.undecided.add(node)
+            return
         leaf = min(usual - own or usual)
         others = "another node" if like == 1 else f"{like} other nodes"
         reason = f"{rail} goes to {leaf} on {others} with the same leaves"
-        if node in self._torn:
+        agreeing = sum(group.wiring[other] == leaves for other, leaves in self.wiring[node].items())
+        if elsewhere and 2 * agreeing <= len(self.wiring[node]):
             reason += " (if this node stands in the other rack, its other cables are the wrong ones)"
         # Several nodes in a row on one other leaf may be a design that we do not know.
         severity: Severity = "warn" if elsewhere and unlike > 2 else "fail"
@@ -162,9 +176,10 @@ class HostPattern:
         }
         usual, _ = most_common(sorted(filter(None, counts.values()), reverse=True) or [1])
         for label, count in counts.items():
-            if count >= usual:
-                continue
             node = label.partition("/")[0]
+            has_another = len(self.cabling.rails_of[node]) >= len(self.cabling.usual_rails)
+            if count >= usual or (has_another and label not in self.cabling.links):
+                continue
             leaves = group.wiring.get(rail, frozenset())
             leaf = min(leaves - self.wiring[node].get(rail, frozenset()) or leaves, default="its leaf")
             summary = f"{label} has " + (f"{count} of its {usual} cables" if count else "no link")

@@ -13,7 +13,7 @@ from topodiag.analysis.audit.uplinks import check_uplinks
 from topodiag.analysis.result import Finding
 from topodiag.collector import collector_paused
 from topodiag.errors import InputError
-from topodiag.hostrange import abridge
+from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.assemble import is_anonymous
 from topodiag.importers.wiring.infiniband import INCOMPLETE
 from topodiag.journal.notice import Notice
@@ -22,7 +22,6 @@ from topodiag.topology.model import Topology
 from topodiag.topology.supplement import lacks_rails
 from topodiag.version import __version__
 
-_KINDS = ("cluster", "miswired", "degraded", "missing", "uplinks")
 _Faults = list[Finding | Move]
 
 
@@ -36,10 +35,7 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
     faults, notes = _against(cabling, Cabling(plan)) if plan else _by_pattern(cabling)
     found = fold_uniform(cabling, [fault for fault in faults if isinstance(fault, Finding)])
     found += moves.findings(cabling, [fault for fault in faults if isinstance(fault, Move)])
-    notices = [
-        *map(_notice, sorted(found, key=lambda finding: _KINDS.index(finding.kind))),
-        *_remarks([*notes, *topology.notes]),
-    ]
+    notices = [*map(_notice, found), *_remarks([*notes, *topology.notes])]
     now = time.time()
     launch = Launch(
         now,
@@ -55,15 +51,19 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
 
 def _by_pattern(cabling: Cabling) -> tuple[_Faults, list[str]]:
     pattern = HostPattern(cabling)
+    faults: _Faults = [*pattern.moves(), *check_speeds(cabling), *pattern.missing(), *check_uplinks(cabling)]
     notes = [
         "With no plan, the cabling was compared with the fabric's own prevailing pattern. A mistake made "
         "everywhere, or a whole host or spine that is absent, shows only with --against PLAN."
     ]
     if not pattern.prevails or len(cabling.usual_rails) < 2:
         notes.append("Hosts' cables follow no pattern that shows which leaf each belongs on.")
+    if pattern.undecided:
+        which = abridge(sorted(pattern.undecided, key=natural_key))
+        notes.append(f"Cabled unlike as many neighbours, so only a plan can say who is right: {which}.")
     if others := [n for n in cabling.rails_of if n not in cabling.peers and not is_anonymous(n)]:
         notes.append(f"Taken for other kinds of host, and checked only for speed: {abridge(others)}.")
-    return [*pattern.moves(), *check_speeds(cabling), *pattern.missing(), *check_uplinks(cabling)], notes
+    return faults, notes
 
 
 def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:

@@ -33,12 +33,13 @@ def infer_rails(plugs: Sequence[Plug]) -> list[str]:
     namings = sorted(by_naming, key=lambda names: (-len(by_naming[names]), -len(names), sorted(names)))
     usual = namings[0] if namings else frozenset()
     alike = [names for names in namings if names <= usual or names >= usual]
-    rail_of_leaf = _majorities((p.leaf, p.nic) for names in alike for p in by_naming[names] if p.nic)
+    named = Counter(plug.leaf for plug in plugs if plug.nic)
+    rail_of_leaf = _majorities([(p.leaf, p.nic) for names in alike for p in by_naming[names] if p.nic], named)
     translations: dict[_Names, Mapping[str, str]] = {names: {} for names in alike}
     for names in namings:
         if names not in translations:
             table = translations[names] = _translate(names, usual, by_naming[names], rail_of_leaf)
-            found = _majorities((p.leaf, table.get(p.nic, p.nic)) for p in by_naming[names] if p.nic)
+            found = _majorities([(p.leaf, table.get(p.nic, p.nic)) for p in by_naming[names] if p.nic], named)
             rail_of_leaf.update({leaf: rail for leaf, rail in found.items() if leaf not in rail_of_leaf})
     rails = [p.nic and translations[naming_of[p.host]].get(p.nic, p.nic) for p in plugs]
     return _fill_unnamed(plugs, rails, rail_of_leaf, usual)
@@ -58,20 +59,23 @@ def _namings(plugs: Sequence[Plug]) -> dict[str, _Names]:
     return {host: whole[frozenset(names)] for host, names in own.items()}
 
 
-def _majorities(votes: Iterable[tuple[str, str]]) -> dict[str, str]:
-    """Return, for each key that has one, the value with more than half of its votes."""
+def _majorities(votes: Iterable[tuple[str, str]], voters: Mapping[str, int]) -> dict[str, str]:
+    """Return the value with most of each key's votes. A vote or two among many voters may be stray cables."""
     counts = Counter(votes)
-    totals: Counter[str] = Counter()
-    for (key, _), count in counts.items():
-        totals[key] += count
-    return {key: value for (key, value), count in counts.items() if 2 * count > totals[key]}
+    cast = Counter(key for key, _ in counts.elements())
+    return {
+        key: value
+        for (key, value), count in counts.items()
+        if 2 * count > cast[key] and (count > 2 or 2 * count >= voters[key])
+    }
 
 
 def _translate(
     names: _Names, usual: _Names, plugs: Sequence[Plug], rail_of_leaf: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the rails of one way of naming: by the leaves that it shares, or else by the names' order."""
-    table = _majorities((p.nic, rail_of_leaf[p.leaf]) for p in plugs if p.nic and p.leaf in rail_of_leaf)
+    votes = ((p.nic, rail_of_leaf[p.leaf]) for p in plugs if p.nic and p.leaf in rail_of_leaf)
+    table = _majorities(votes, Counter(p.nic for p in plugs if p.nic))
     if len({table.get(name, name) for name in names}) < len(names):
         table = {}
     if len(names) == len(usual):
