@@ -196,8 +196,12 @@ def test_the_path_in_the_log_is_reported(analyze, write, via, send_via, verdict,
     assert [word for word in ("PXN", "GPUDirect", "TCP sockets") if word in str(result)] == words
 
 
-def test_a_pair_that_fell_back_to_sockets_is_not_called_a_bad_link(analyze, folder, write):
-    write("gpu2_gpu5.log", text_log(PAIR, 2, nccl=nccl_lines(PAIR, "NET/Socket/0")))
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_pair_that_fell_back_to_sockets_is_not_called_a_bad_link(analyze, folder, write, apart):
+    logged = [line.replace(":10", ":70") for line in nccl_lines(PAIR, "NET/Socket/0")]
+    run = text_log(PAIR, 2, nccl=[] if apart else logged)
+    write("gpu2_gpu5.log", run.replace("Pid    10", "Pid    70"))
+    write("debug.txt", "\n".join(logged if apart else []))
     result = analyze(folder)
     assert (result["verdict"], result["findings"]) == ("incomplete", [])
 

@@ -87,6 +87,15 @@ def test_runs_in_one_file_stay_apart_when_one_dies(style):
     ]
 
 
+@pytest.mark.parametrize(
+    ("kept", "hosts"), [((0, 3, 4, 7, 8, 11), [*"aaaabbbbcccc"]), ((6, 7, 8, 9), []), ((0, 11), [])]
+)
+def test_a_shortened_list_of_ranks_does_not_pass_for_a_pair(kept, hosts):
+    lines = text_log("abc", 48, gpus=4).split("\n")
+    text = "\n".join(line for line in lines if "Rank" not in line or int(line.split()[2]) in kept)
+    assert only(text).hosts == hosts
+
+
 def test_runs_that_wrote_at_once_are_refused():
     (head, rows), (other_head, other_rows) = (
         re.split(r"(?m)^(?= +1024 )", text_log(hosts, 48)) for hosts in (HOSTS, ("gpu3", "gpu4"))

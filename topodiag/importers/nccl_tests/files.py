@@ -15,6 +15,7 @@ _WORD = re.compile(r"[^\W_]+")
 def settle(trials: Sequence[Trial], others: Sequence[Path]) -> tuple[list[Trial], list[Path], list[Notice]]:
     """Return the runs, each once and with its hosts; the files that are no logs; and what is missing."""
     trials = _without_copies(trials)
+    _adopt_logs(trials)
     for trial in trials:
         trial.hosts = trial.hosts or _logged_hosts(trial)
     hosts = {host for trial in trials for host in trial.hosts}
@@ -25,9 +26,7 @@ def settle(trials: Sequence[Trial], others: Sequence[Path]) -> tuple[list[Trial]
     _doubt_lone_endings(trials)
     if not any(trial.hosts or trial.nccl_logs for trial in trials):
         trial = trials[0]
-        problem = "the run names no hosts: " + (
-            trial.error or "the file lacks the lines under `Using devices`"
-        )
+        problem = "the run names no hosts: " + (trial.error or "the file lacks lines under `Using devices`")
         raise InputError(problem, "give the whole output of a run that started", trial.file, trial.line)
     rest, notices = [], []
     for file in others:
@@ -47,10 +46,24 @@ def _without_copies(trials: Sequence[Trial]) -> list[Trial]:
     """Drop a run's JSON where its text is there too, as a copy would pass for a second opinion."""
 
     def identity(trial: Trial) -> object:
-        return frozenset(trial.hosts), frozenset(trial.pids), trial.operation()
+        return frozenset(trial.processes), trial.operation()
 
     printed = {identity(trial) for trial in trials if trial.line}
     return [trial for trial in trials if trial.line or identity(trial) not in printed]
+
+
+def _adopt_logs(trials: Sequence[Trial]) -> None:
+    """Give a run what its processes logged in files of their own, as with NCCL_DEBUG_FILE or -J."""
+    runs: dict[tuple[str, int], list[Trial]] = {}
+    for trial in trials:
+        for host, pid in trial.processes:
+            runs.setdefault((host.partition(".")[0], pid), []).append(trial)
+    for alone in (trial for trial in trials if not (trial.hosts or trial.rows)):
+        logs, alone.nccl_logs = alone.nccl_logs, ()
+        for log in logs:
+            # Containers reuse process ids, and then nothing says which run a log belongs to.
+            owners = runs.get((log.host.partition(".")[0], log.pid), [])
+            (owners[0] if len(owners) == 1 else alone).nccl_logs += (log,)
 
 
 def _doubt_lone_endings(trials: Sequence[Trial]) -> None:

@@ -132,7 +132,7 @@ def _trial(report: _Report, file: Path) -> Trial:
         file,
         program=PurePosixPath(report.args[0]).name if report.args else None,
         hosts=[device.hostname for device in config.devices for _ in range(gpus)],
-        pids={device.pid for device in config.devices},
+        processes={(device.hostname, device.pid) for device in config.devices},
         groups={device.group for device in config.devices},
         rows=[
             Row(r.size, r.count, r.type, r.redop, r.root, _timing(r.out_of_place), _timing(r.in_place))

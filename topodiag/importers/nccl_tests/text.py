@@ -1,7 +1,9 @@
 """Find the runs in what nccl-tests printed, among launchers' prefixes and other programs' lines."""
 
 import re
+from collections.abc import Mapping
 from enum import IntEnum
+from itertools import pairwise
 from pathlib import Path
 
 from topodiag.errors import InputError
@@ -10,6 +12,7 @@ from topodiag.importers.nccl_tests.trial import Trial, version_of
 from topodiag.probe.nccl_log import SPEAKER, split_nccl_log
 
 _LONGEST_LINE = 2048
+_MOST_GPUS = 16
 
 
 class _Stage(IntEnum):
@@ -54,6 +57,15 @@ def read_trials(text: str, file: Path) -> list[Trial]:
     return reader.finish()
 
 
+def _hosts(ranks: Mapping[int, str]) -> list[str]:
+    """Return each rank's host. People shorten the list, and what is left of it must not pass for a pair."""
+    hosts: list[str] = []
+    for before, rank in pairwise([-1, *sorted(ranks)]):
+        within_host = ranks.get(before) == ranks[rank] and rank - before < _MOST_GPUS
+        hosts += [ranks[rank]] * (rank - before if within_host else 1)
+    return hosts if len(hosts) > max(ranks, default=0) or len(set(hosts)) > 2 else []
+
+
 class _Reader:
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -77,7 +89,7 @@ class _Reader:
 
     def _end(self) -> None:
         trial = self._trial
-        trial.hosts = [host for _, host in sorted(self._ranks.items())]
+        trial.hosts = _hosts(self._ranks)
         trial.nccl_logs = split_nccl_log("\n".join(self._nccl_lines))
         trial.rows = [row.close(self._columns) for row in self._rows]
         if self._rows and self._rows[-1].is_whole(self._columns) and not trial.error:
@@ -92,7 +104,8 @@ class _Reader:
         if stage < self._stage or (stage == self._stage and not repeats):
             if stage >= _Stage.ROWS and any(trial.died for trial in self._trials[-100:]):
                 problem = "several runs wrote to this file at once, so their rows cannot be told apart"
-                raise InputError(problem, "give each run a file of its own", self._file, self._number)
+                remedy = "give each run a file of its own; if this was one job, build nccl-tests with MPI=1"
+                raise InputError(problem, remedy, self._file, self._number)
             self._end()
             self._begin()
         self._stage = stage
@@ -127,7 +140,7 @@ class _Reader:
             self._ranks[int(found["rank"])] = found["host"]
             self._hosts.add(found["host"].partition(".")[0])
             trial.groups.add(int(found["group"] or 0))
-            trial.pids.add(int(found["pid"] or 0))
+            trial.processes.add((found["host"], int(found["pid"] or 0)))
         elif found := _VERSION.search(line):
             self._reach(_Stage.VERSION).nccl_version = version_of(int(found[1])) if found[1] else None
         elif found := _PROGRAM.search(line):

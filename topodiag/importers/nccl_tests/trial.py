@@ -51,7 +51,8 @@ class Trial:
     """Such as `all_reduce_perf`."""
     hosts: list[str] = field(default_factory=list)
     """Each rank's host."""
-    pids: set[int] = field(default_factory=set)
+    processes: set[tuple[str, int]] = field(default_factory=set)
+    """Hosts and process ids."""
     groups: set[int] = field(default_factory=set)
     """Several where NCCL_TESTS_SPLIT ran communicators side by side."""
     rows: list[Row] = field(default_factory=list)
