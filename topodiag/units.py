@@ -58,8 +58,10 @@ def parse_speed(text: str) -> float:
         problem = "has no unit" if re.fullmatch(_NUMBER, text) else "is not a speed"
         raise InputError(f"{text[:40]!r} {problem}", "write a speed such as 400G, 400 Gb/s, 50 GB/s or NDR")
     number, prefix, unit, per_second = match.groups()
-    if unit == "B" and per_second == "PS":
-        raise InputError(f"{text!r} could be bits or bytes", "write Gb/s or GB/s")
+    if unit == "B" and per_second in ("", "PS"):  # people write 400GB for a 400 Gb/s link
+        raise InputError(
+            f"{text!r} could be bits or bytes", f"write {prefix.upper()}b/s or {prefix.upper()}B/s"
+        )
     in_bytes = unit == "B" or unit.lower().startswith("byte")
     speed = float(number) / {"k": 1e6, "m": 1e3, "g": 1, "t": 1e-3}[prefix.lower()] / (1 if in_bytes else 8)
     if not 1e-9 <= speed <= 1e9:

@@ -146,6 +146,8 @@ def _wanted(details: ErrorDetails) -> str:
         "float": "write a number",
         "bool": "write true or false",
     }
+    if details["input"] is None:
+        return 'write a value, or remove the entry; a name such as "null" needs quotes'
     if details["type"] == "string_type":
         return "write text, in quotes if it starts with a bracket"
     message = details["msg"].removeprefix("Value error, ").replace("Input should", "it should")

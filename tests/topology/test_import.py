@@ -117,6 +117,12 @@ def test_a_file_cut_short_says_so(export, share, whole_lines):
         (b"SwitchName=s0 Nodes=n1\nSwitchName=top Switches=s[0-1]\n", "pod:2: s1"),
         (b"SwitchName=s0 Nodes=n1\nSwitchName=s1 Nodes=n[2-", "pod:2:"),
         (b"SwitchName=s0 Nodes=n1\nSwitchName=s0 Nodes=n2", "twice"),
+        (b"SwitchName=s0 Nodes=n1\nSwtichName=s1 Nodes=n2\n", "pod:2: this line is misspelt"),
+        (b"SwitchName=s0 Nodes=n1,\nn[2-3]\n", "pod:2: this line is misspelt, wrapped"),
+        (b"SwitchName=s0 Level=0 Nodes=n1\nSwitchName=top Level=1 Nodes=n1\n", "pod:2: top is cut short"),
+        (b"a,a port,b,b port\nn1,ib0,leaf,1\n,ib1,leaf,2\n", "merged cell"),
+        (b"a,a port,b,b port,qty\nn1,ib0,leaf,1,2\n", "pod:2: this row cannot stand for 2"),
+        (b"rank 0=n1 slot=0\nrank 1=n2 slot=0\n", "known format"),
         (b"- topology: t\n  flat: true\n", "no nodes"),
         (b"a,a port,b,b port\nn1,ib0,leaf,1\nn2,ib0,leaf,1\n", "pod:3: port 1 of leaf"),
         (b"a,a port,b,b port\nn1,ib0,leaf,1\nn2,ib0,le", "pod:3: the file is cut short"),
@@ -207,7 +213,8 @@ def test_scontrol_lists_nodes_on_upper_switches_too():
 
 def test_slurm_blocks_become_nvlink_domains():
     blocks = parse(
-        "BlockName=b1 BlockIndex=0 Nodes=n[1-2] BlockSize=2\nBlockName=b2 Nodes=n3\nBlockSizes=2,4"
+        "BlockName=b1 BlockIndex=0 Nodes=n[1-2] BlockSize=2\nBlockName=b2 Nodes=n3\nBlockSizes=2,4\n"
+        "AggregatedBlock=b1,b2 BlockIndex=2 Nodes=n[1-3] BlockSize=4"
     )
     assert [node.nvlink_domain for node in blocks.nodes] == ["b1", "b1", "b2"]
     text = """
@@ -222,6 +229,7 @@ def test_slurm_blocks_become_nvlink_domains():
 def test_host_files_of_every_launcher():
     text = "n1 slots=8 max_slots=8\nn2:4\nn2:4\nme@n3.site # spare\n10.0.0.4:2:ib0\nn[5-6]\nn7:2 ifhn=n7-ib\n"
     assert [node.name for node in parse(text).nodes] == ["n1", "n2", "n3.site", "10.0.0.4", "n5", "n6", "n7"]
+    assert [node.name for node in parse("node1,node2\n").nodes] == ["node1", "node2"]
 
 
 @pytest.mark.parametrize(
@@ -234,6 +242,8 @@ def test_host_files_of_every_launcher():
         "side_a_device,side_a_name,side_b_device,side_b_name,rate\nn1,eth1,sw1,7,2.5 Gb/s",
         'Source,,Destination\nName,Port,Name,Port,Speed\nn1,eth1,sw1,7,"2,5G"',
         "a,a port,b,b port,speed (Mb/s)\nn1,eth1,sw1,7.0,2.5E+03",
+        "Device,Port,Remote Device,Remote Port,Speed\nsw1,7,n1,eth1,2.5G (SDR)\nsw1,8,N/A,\nsw1,9,Spare,,",
+        'graph { n1:eth1 -- sw1:7 [speed="2.5G"]; sw1:8 -- unconnected }',
         "a,b,speed\nn1/eth1,sw1:7,2.5G",
         'graph { n1:eth1 -- sw1:7:n [label="2.5G"] }',
         'digraph "x" {\n/* both ways */ edge [speed="2.5" + "G"]\nn1:eth1 -> sw1:7 -> n1:eth1 // once\n}',
@@ -242,6 +252,15 @@ def test_host_files_of_every_launcher():
 )
 def test_plans_in_many_styles(sheet):
     assert parse(sheet).cables == (Cable("n1/eth1", "sw1", 2.5 / 8, None, "7"),)
+
+
+def test_a_row_with_a_count_is_that_many_cables():
+    assert len(parse("a,b,count\nn1/eth1,leaf1,\nleaf1,spine1,4\n").cables) == 5
+
+
+def test_slurm_yaml_with_sorted_keys():
+    text = "- cluster_default: true\n  topology: t\n  tree:\n    switches:\n    - {nodes: n1, switch: s}\n"
+    assert parse(text) == parse("SwitchName=s Nodes=n1")
 
 
 def test_a_sheet_keeps_racks_and_labels_and_its_own_word_on_roles():

@@ -26,7 +26,7 @@ def test_speeds_are_read_as_gigabytes(text, gbytes_per_s):
 
 
 @pytest.mark.parametrize(
-    "text", ["400", "0G", "-1G", "fast", "400 GBPS", "nanG", "ZDR", "", "9" * 5000 + "G"]
+    "text", ["400", "0G", "-1G", "fast", "400 GBPS", "400GB", "nanG", "ZDR", "", "9" * 5000 + "G"]
 )
 def test_a_doubtful_speed_is_refused(text):
     with pytest.raises(InputError):

@@ -51,6 +51,11 @@ def _without_prompts(text: str) -> str:
     return _PROMPT.sub("", text) if any(sign in text for sign in "@$`") else text
 
 
+def _one_line_of_hosts(text: str) -> bool:
+    """Tell `node1,node2` from the header of a sheet whose two sides are called that."""
+    return bool(re.fullmatch(r"(?:[\w.-]*\d,)+[\w.-]*\d", text[:_SNIFFED].strip()))
+
+
 def _parse(text: str, file: str | PathLike[str]) -> Topology:
     start = text[:_SNIFFED]
     for sign, read in _READERS:
@@ -59,7 +64,7 @@ def _parse(text: str, file: str | PathLike[str]) -> Topology:
     ours = _OURS.search(start) or Path(file).suffix.lower() in (".yaml", ".yml")
     table = cutsheet.find_sheet(text, file)
     # A sheet's title may look like a key of ours, and `{a: host, b: switch}` like a sheet's header.
-    if table and not (ours and re.search(r"^#|:", "".join(table.headings))):
+    if table and not (ours and re.search(r"^#|:", "".join(table.headings))) and not _one_line_of_hosts(text):
         return cutsheet.read(table)
     if ours:
         return parse_yaml_topology(text, file)

@@ -15,7 +15,7 @@ VERSION = 1
 
 
 def _version(text: str) -> int:
-    if text != str(VERSION):
+    if text.removesuffix(".0") != str(VERSION):
         raise InputError(f"this topodiag reads version {VERSION}, not {text[:20]!r}", "upgrade, or write 1")
     return VERSION
 

@@ -1,19 +1,21 @@
 """Cut sheets: a CSV with a row for each cable."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from os import PathLike
 
 from topodiag.csvfile import Columns, Table, find_table, heading_key, parse_number
 from topodiag.errors import InputError
-from topodiag.importers.wiring.roles import Plan, to_topology
+from topodiag.importers.wiring.roles import NOTHING, Plan, is_device, to_topology
 from topodiag.importers.wiring.survey import Wire, counted
+from topodiag.topology.limits import check_count
 from topodiag.topology.model import Topology
 from topodiag.units import parse_speed
 
 _SIDES = {
-    "a": "a 1 start source src from local near sidea aside enda aend",
-    "b": "b z 2 end destination dest dst to remote far peer target sideb bside sidez zside endb bend zend",
+    "a": "a 1 start source src from local near sidea aside enda aend terminationa",
+    "b": "b z 2 end destination dest dst to remote far peer target neighbor neighbour terminationb "
+    "sideb bside sidez zside endb bend zend",
 }
 _PARTS = {
     "": "device devicename host hostname node nodename switch system",
@@ -25,11 +27,12 @@ _SPEED_UNITS = ("", "g", "gbs", "gbps", "gbits", "gbe", "mbs", "mbps", "mbits")
 _SHARED = {
     "speed": {n + u for n in ("speed", "bandwidth", "rate", "linkspeed", "portspeed") for u in _SPEED_UNITS},
     "label": {"label", "cablelabel"},
+    "count": {"count", "qty", "quantity", "cables"},
     "id": {"cable", "cableid", "cableno", "cablenumber"},
     # Headings with no side belong to the device on their left.
     **{f"{part}{n}": {f"{part}{n}"} for part in ("port", "rack") for n in ("", "#2")},
 }
-_UNKNOWN = frozenset(("", "-", "?", "n/a", "na", "none", "unknown", "tbd"))
+_MOST_PARALLEL = 1024
 _LEAST_MBITS = 10_000
 """No cable carries this many Gb/s, so a bare number this large is in Mb/s."""
 
@@ -47,6 +50,9 @@ def _heading_styles() -> Iterable[Columns]:
     yield _SHARED | sided | {f"{side}_port": sided[f"{side}_port"] | names[side] for side in _SIDES}
     yield _SHARED | sided | names
     yield _SHARED | sided | bare
+    yield (
+        _SHARED | sided | {"b": sided["b"] | bare["b"], "a": {"device", "hostname"}, "a_port": {"interface"}}
+    )
     hosts = {"host", "hostname", "node", "server"}
     switches = {"switch", "switchname", "leaf", "leafswitch"}
     nics = {
@@ -85,14 +91,15 @@ def read(table: Table) -> Topology:
     unitless = spare = 0
     for line, row in table.rows():
         row |= {ours: row[bare] for bare, ours in sides.items()}
-        if not (row["a"] and row["b"]):
-            spare += 1
-            continue
         try:
+            if not (count := _count_cables(row)):
+                spare += 1
+                continue
             speed = _speed(row.get("speed", ""), table)
+            check_count(len(plan.wires) + count, "cables")
         except InputError as error:
             raise error.at(table.file, line) from None
-        unitless += speed is None and row.get("speed", "").lower() not in _UNKNOWN
+        unitless += speed is None and row.get("speed", "").lower() not in NOTHING
         a, b = (plan.end(row[side], _port(row.get(f"{side}_port", "")), line) for side in "ab")
         for side, end in ("a", a), ("b", b):
             heading = table.headings[table.places[side]]
@@ -101,13 +108,27 @@ def read(table: Table) -> Topology:
                 plan.is_host[end.device] = False
             if row.get(f"{side}_rack"):
                 plan.racks[end.device] = row[f"{side}_rack"]
-        plan.add(Wire(a, b, line, speed, label=(row.get("label") or row.get("id", ""))[:255] or None))
+        for _ in range(count):
+            plan.add(Wire(a, b, line, speed, label=(row.get("label") or row.get("id", ""))[:255] or None))
     if spare:
         plan.notes.append(f"Left out: {counted(spare, 'row')} with no device at one end.")
     if unitless:
         plan.notes.append("Speeds have no unit. Write 400G, or head the column `Speed (Gb/s)`.")
     _check_last_row(table)
     return to_topology(plan)
+
+
+def _count_cables(row: Mapping[str, str]) -> int:
+    """Return how many cables a row stands for: none if it is a spare port."""
+    has_port = [row.get(f"{side}_port", "").lower() not in NOTHING for side in "ab"]
+    if not (row["a"] and row["b"]) and all(has_port):
+        raise InputError("a port has no device", "name it in every row; a merged cell is saved only once")
+    if not (is_device(row["a"]) and is_device(row["b"])):
+        return 0
+    count = parse_number(row.get("count") or "1")
+    if not count.is_integer() or not 0 <= count <= _MOST_PARALLEL or (count > 1 and any(has_port)):
+        raise InputError(f"this row cannot stand for {count:g} cables", "give each cable a row and ports")
+    return int(count)
 
 
 def _sides_of_bare_headings(table: Table) -> dict[str, str]:
@@ -136,12 +157,14 @@ def _port(cell: str) -> str:
 
 def _speed(cell: str, table: Table) -> float | None:
     """Return a cell's speed. A bare number takes its unit from the heading, where that has one."""
-    if cell.lower() in _UNKNOWN:
+    if cell.lower() in NOTHING:
         return None
     if re.fullmatch(r"\d{1,3}([,. ]000)+", cell):
         cell = re.sub(r"\D", "", cell)
     if not re.fullmatch(r"[\d.,]+([Ee][+-]?\d+)?", cell):
-        return parse_speed(cell.replace(",", "."))
+        # In `400G NDR` or `HDR (100G)`, the figure says more than the generation.
+        figure = re.sub(r"(?i)\b[a-z]dr\b|[()]", "", cell).strip()
+        return parse_speed((figure if re.match(r"\d[\d.,]*+ ?[GgMm]", figure) else cell).replace(",", "."))
     number, heading = parse_number(cell), table.headings[table.places["speed"]]
     if unit := re.search(r"(?i)[gm](?:b(?:it)?(?:/s|ps|e))?(?=\W*$)", heading):
         return parse_speed(f"{number:f} {unit[0].replace('BPS', 'bps')}")

@@ -7,7 +7,7 @@ from os import PathLike
 
 from topodiag.errors import InputError
 from topodiag.importers.wiring.dot_syntax import Attributes, Edge, parse_dot
-from topodiag.importers.wiring.roles import Plan, to_topology
+from topodiag.importers.wiring.roles import Plan, is_device, to_topology
 from topodiag.importers.wiring.survey import End, Wire, counted
 from topodiag.topology.model import Topology
 from topodiag.units import parse_speed
@@ -16,7 +16,7 @@ SIGN = re.compile(
     r'^[ \t]*+(?:strict\s++)?(?:di)?graph\b\s{0,100}+(?:"[^"\n]{0,200}+"|[\w.-]{0,200}+)\s{0,100}+\{',
     re.I | re.M,
 )
-_ROLE_KEYS = ("function", "role", "type", "kind")
+_ROLE_KEYS = ("function", "role", "type", "kind", "label")
 
 
 def read(text: str, file: str | PathLike[str]) -> Topology:
@@ -29,7 +29,7 @@ def read(text: str, file: str | PathLike[str]) -> Topology:
         if attributes.get("rack"):
             plan.racks[plan.device(name)] = attributes["rack"]
     seen: Counter[tuple[End, End]] = Counter()
-    for edge in graph.edges:
+    for edge in (edge for edge in graph.edges if is_device(edge.tail[0]) and is_device(edge.head[0])):
         a = plan.end(edge.tail[0], edge.tail[1] or edge.attributes.get("tailport"), edge.line)
         b = plan.end(edge.head[0], edge.head[1] or edge.attributes.get("headport"), edge.line)
         seen[a, b] += 1

@@ -15,7 +15,7 @@ from topodiag.topology.supplement import NO_RAILS, NO_SPEED
 
 _LINE = re.compile(
     r"(?:[\w.-]++@)?(?P<host>\w(?:[\w.-]++|\[[\d,-]++\]|,(?=\w))*+)"
-    r"(?::\d++(?::[\w.-]++)?|[ \t]++\d++)?(?:[ \t]++[\w-]++[ \t]*+=[ \t]*+\S++)*+",
+    r"(?::\d++(?::[\w.-]++)?|[ \t]++\d++)?(?:[ \t]++[A-Za-z][\w-]*+[ \t]*+=[ \t]*+\S++)*+",
     re.A,
 )
 

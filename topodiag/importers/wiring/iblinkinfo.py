@@ -27,10 +27,9 @@ _FAR = re.compile(
     r'\s*+(?:0x([0-9a-f]{16})\s++)?(\d++)\s++(\d{1,3})\[[ \d]*+\]\s*+"(.*)"\s*+\((.*)\)', _FLAGS
 )
 _NO_FAR = re.compile(r'\s*+(?:\[\s*\]\s*""\s*\(\s*\)|"port not available")', _FLAGS)
-_RATE = re.compile(r"\s*(\d{1,2})x\s+(?:(\d{1,3}\.?\d{0,6}) gbps( \(fdr10\))?)?", _FLAGS)
-_GENERATIONS = {2.5: "SDR", 5: "DDR", 10: "QDR", 14.0625: "FDR", 25.78125: "EDR"}
-_GENERATIONS |= {53.125: "HDR", 106.25: "NDR", 212.5: "XDR"}
-"""By each lane's signalling rate in Gb/s, which is what the tool prints."""
+_RATE = re.compile(r"\s*(\d{1,2})x\s+(?:(\d{1,3})[.\d]*+ gbps( \(fdr10\))?)?", _FLAGS)
+_GENERATIONS = {2: "SDR", 5: "DDR", 10: "QDR", 14: "FDR", 25: "EDR", 53: "HDR", 106: "NDR", 212: "XDR"}
+"""By the whole Gb/s of a lane's signalling rate, which is what the tool prints."""
 _KINDS: dict[str, Kind] = {"switch": "switch", "ca": "host", "router": "router"}
 _MAX_ADAPTER_PORT = 4
 
@@ -68,7 +67,7 @@ def read(text: str, file: str | PathLike[str]) -> Topology:
             far = row.far_guid or _far_device(subnet, row, row.far, owners)
             rate = _RATE.match(row.state)
             lanes = int(rate[1]) or None if rate else None
-            generation = rate and ("FDR10" if rate[3] else _GENERATIONS.get(float(rate[2] or 0)))
+            generation = rate and ("FDR10" if rate[3] else _GENERATIONS.get(int(rate[2] or 0)))
             ends = End(row.guid, row.near.port), End(far, row.far.port)
             subnet.add(Wire(*ends, row.line, link_speed(lanes, generation), lanes))
     _note_states(subnet, rows)

@@ -12,7 +12,7 @@ from topodiag.importers.wiring.survey import Adapter, End, Survey, Wire
 from topodiag.topology.model import Switch, Topology
 
 _SWITCH_WORD = re.compile(
-    r"leaf|spine|switch|router|(?<![a-z])(?:(?:ib|eth)?sw|tor|core|agg|lf|sp|exit|border|qm|sn|msn)(?![a-z])",
+    r"leaf|spine|switch|router|(?<![a-z])(?:(?:ib|eth)?sw|tor|core|agg|lf|sp|exit|border|m?qm|m?sn)(?![a-z])",
     re.I,
 )
 _HOST_WORD = re.compile(
@@ -23,6 +23,9 @@ _RDMA_PORT = re.compile(
 )
 _SWITCH_PORT = re.compile(r"swp|ethernet|[a-z]*gig|(?:et|xe|ge)-\d|[a-z]*\d+/\d", re.I)
 _HOST_PORT = re.compile(r"(?:eth|em|bond|net)\d+$", re.I)
+NOTHING = frozenset(("", "-", "--", "?", "n/a", "na", "none", "unknown", "tbd"))
+"""What people write in place of a value."""
+_NO_DEVICE = NOTHING | {"spare", "unused", "empty", "free", "reserved", "unconnected", "outbound"}
 
 
 @dataclass
@@ -54,6 +57,11 @@ class Plan(Survey):
         """Take note of a role such as `leaf` or `server`, if it is one that we know."""
         if (is_host := _by_name(role)) is not None:
             self.is_host[device] = is_host
+
+
+def is_device(name: str) -> bool:
+    """Tell a device's name from a word that marks a port as unused."""
+    return name.lower() not in _NO_DEVICE
 
 
 def _by_name(name: str) -> bool | None:

@@ -12,15 +12,25 @@ from typing import Any, NamedTuple
 from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, abridge, expand
 from topodiag.importers.wiring.hostfile import bare_hosts
+from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
 from topodiag.topology.limits import check_count
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 from topodiag.topology.supplement import NO_RAILS, NO_SPEED
 from topodiag.yamltree import line_of, parse_yaml, plain_key
 
 CONF = re.compile(r"^[ \t]*+(?:switch|block|ring)name[ \t]*+=", re.I | re.M)
-YAML = re.compile(r"""^[ \t]*+[-\[][ \t]*+\{?[ \t]*+["']?topology["']?[ \t]*+:""", re.I | re.M)
+YAML = re.compile(
+    r"""^[ \t]*+[-\[][ \t]*+\{?[ \t]*+["']?(?:topology|cluster_default|tree|block)["']?[ \t]*+:""",
+    re.I | re.M,
+)
 
 _PAIR = re.compile(r'(\w++)[ \t]*+=[ \t]*+(?!\w++=)(?:"([^"]*+)"|(\S*+))[ \t]*+|(\w++)=[ \t]*+')
+# The rest of a wrapped list, or an entry whose first key is misspelt. scontrol adds unions of blocks.
+_STRAY = re.compile(
+    r"(?!aggregatedblock)(?:.*(?:nodes|switches)\s*+=|(?=.*[\d\]])[\w.,\[\]-]++(?:$|\s++\w++=)"
+    r"|(?:switch|block)n?a?m?e?$)",
+    re.I,
+)
 _KEYS = {"switchname", "blockname", "ringname", "nodes", "switches", "linkspeed", "level"}
 _KEYS |= {"blocksize", "blocksizes", "blockindex", "ringindex", "ringsize", "size"}
 _YAML_LISTS = {"tree": ("switches", "switch"), "block": ("blocks", "block"), "ring": ("rings", "ring")}
@@ -44,15 +54,18 @@ def read_conf(text: str, file: str | PathLike[str]) -> Topology:
         if re.match(r"(?i)include\s", line):
             raise InputError("Include is not followed", "give `scontrol show topology` instead", file, number)
         if not CONF.match(line):
-            if entries and re.match(r"(?i)(nodes|switches)\s*=|(switch|block)n?a?m?e?$", line):
-                raise InputError(
-                    "this line is cut short or wrapped", "keep an entry on one line", file, number
-                )
+            if _STRAY.match(line[:MAX_LINE_LENGTH]) and (entries or "=" in line):
+                remedy = "keep an entry on one line, which starts with SwitchName= or BlockName="
+                raise InputError("this line is misspelt, wrapped or cut short", remedy, file, number)
             continue
         pairs = _pairs(line, file, number)
         kind = next(iter(pairs)).removesuffix("name")
         name = pairs[f"{kind}name"]
-        if kind != "block" or not re.search(r"[,\[]", name):  # scontrol also lists unions of blocks
+        if pairs.get("level", "0") != "0" and "switches" not in pairs:
+            raise InputError(f"{name} is cut short: it lacks Switches=", "save whole lines", file, number)
+        if kind == "switch" and pairs.keys().isdisjoint(("nodes", "switches", "level")):
+            raise InputError(f"{name} has no nodes or switches", "the file may be cut short", file, number)
+        if kind != "block" or not re.search(r"[,\[]", name):  # older scontrols call a union a block too
             lists = (pairs.get(key, "").replace("(null)", "") for key in ("nodes", "switches"))
             entries.append(_Entry(kind, name, next(lists), next(lists), partial(int, number)))
     return _build(entries, file, [])
@@ -129,10 +142,8 @@ def _build(entries: Sequence[_Entry], file: str | PathLike[str], notes: list[str
             nodes[name] = list(dict.fromkeys(expand(entry.nodes)))
             children[name] = list(dict.fromkeys(expand(entry.children.replace("/", "-"))))
             check_count(total := total + len(nodes[name]) + len(children[name]), "endpoints")
-            if "/" in entry.nodes or (
-                kind and not nodes[name] and not children[name] and entry is entries[-1]
-            ):
-                raise InputError(f"{name} has no valid nodes or switches", "the file may be cut short")
+            if "/" in entry.nodes:
+                raise InputError(f"a node of {name} has a / in its name", "give just the host name")
         except InputError as error:
             raise error.at(file, entry.line()) from None
     if not any(nodes.values()):
@@ -140,11 +151,8 @@ def _build(entries: Sequence[_Entry], file: str | PathLike[str], notes: list[str
     if kind is None:
         return _groups(entries[0].kind, nodes, file, notes)
     for entry in entries:
-        if lost := [
-            name
-            for name in children.get(entry.name.replace("/", "-"), ())
-            if name not in nodes or name == entry.name
-        ]:
+        below = children.get(entry.name.replace("/", "-"), ())
+        if lost := [name for name in below if name not in nodes or name == entry.name]:
             problem = f"{abridge(lost)} under {entry.name} is not defined as another switch"
             raise InputError(problem, "add it; the file may be cut short", file, entry.line())
     if any(entry.kind != kind for entry in entries):
