@@ -232,3 +232,13 @@ def test_a_dead_nic_does_not_set_the_level_of_its_slow_rail():
     findings = judge(simulate(topology, "rail:mlx5_3=50%", f"endpoint:{NIC}=dead")).findings
     ratios = {finding.id: finding.ratio for finding in findings}
     assert ratios == pytest.approx({f"endpoint:{NIC}": 0, "rail:mlx5_3": 0.5}, abs=0.02)
+
+
+def test_a_node_behind_hidden_thin_uplinks_is_cleared_by_retests_and_never_confirmed():
+    wired = build(Shape(5, 4, "top-of-rack", 2, 2, 1), "static")
+    options = {"described": assume_wiring("cluster", wired.endpoints, 50)}
+    for seed in (0, 11):
+        assert named(judge(simulate(wired, seed=seed), **options)) == {}
+        assert not any(
+            f.confirmed for f in judge(simulate(wired, seed=seed), retests=False, **options).findings
+        )

@@ -84,7 +84,7 @@ class _Batch:
         pair, size = dense(keys)
         repeats = distinct(pair[samples.retest], samples.round[samples.retest], size)[pair[rows]]
         # Every repeat of a dead pair costs a deadline, and it fails whatever they show.
-        settled = np.bincount(pair, samples.retest & evidence.telling, size)[pair[rows]] > 0
+        settled = self.diagnosis.pairs.repeated[rows] | evidence.dead[rows]
         rows = rows[
             (repeats < np.where(evidence.dead[rows], 1, RETESTS_OF_A_PAIR))
             | (~settled & ~evidence.cleared[rows])
@@ -120,13 +120,22 @@ class _Batch:
             for fault in self.diagnosis.faults:
                 if fault.kind == "endpoint" and fault.level.measured > 0:
                     suspects += (2 * fault.endpoints[0] + np.arange(2)[fault.ways]).tolist()
-        if not suspects:
+        # A finding that rests only on flows which may have collided is tried alone, member by member.
+        doubted = [
+            side
+            for fault in self.diagnosis.faults
+            if fault.kind in ("endpoint", "node") and not evidence.telling[fault.rows].any()
+            for side in (2 * fault.endpoints + np.arange(2)[fault.ways, None]).ravel().tolist()
+        ]
+        if not suspects and not doubted:
             return []
+        wanted = dict.fromkeys(suspects, _PARTNERS) | dict.fromkeys(doubted, 1)
         good = GoodPartners(self.diagnosis)
         return [
             (partner, side // 2) if side % 2 else (side // 2, partner)
-            for side in dict.fromkeys(side - side % 2 * self.exchange for side in suspects)
-            for partner in good.choose(side // 2, _PARTNERS)
+            for side, count in wanted.items()
+            if not (self.exchange and side % 2 and side - 1 in wanted)
+            for partner in good.choose(side // 2, count)
         ]
 
     def _screens(self, left: Ints) -> list[list[Pair]]:

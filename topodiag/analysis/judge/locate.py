@@ -161,7 +161,8 @@ class _Search:
         worse = (np.isfinite(best) & (best < _MUCH_WORSE * middle)).any(axis=0)
         worse |= evidence.dead[rows] & (middle > 0)
         ordinary = rows if worse.all() else rows[~worse]
-        fault = Fault(kind, name, level_of(evidence, ordinary), direction, rows, members, confirmed=True)
+        confirmed = bool(evidence.telling[rows].any()) or kind in ("rail", "switch")
+        fault = Fault(kind, name, level_of(evidence, ordinary), direction, rows, members, confirmed)
         if self.spells:
             fault = with_history(evidence, fault)
         return fault if evidence.inside[rows].any() else _seen_from_outside(evidence, fault, self.spells)

@@ -6,7 +6,7 @@ import numpy as np
 
 from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import FALSE_ALARM, Fault, level_of
-from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, split, total
+from topodiag.analysis.judge.grouping import combine, dense, distinct, highest, lowest, split, total
 from topodiag.analysis.judge.parts import partitions
 from topodiag.analysis.judge.reference import HEALTHY_SPREAD
 from topodiag.analysis.judge.samples import pair_keys
@@ -14,7 +14,7 @@ from topodiag.analysis.judge.suspicion import dip_chance
 from topodiag.arrays import Bools, Ints
 
 RETESTS_OF_A_PAIR = 2
-"""A pair that is slow in this many retests is faulty, however common dips are."""
+"""A pair that is slow in this many retests is faulty, if they agree."""
 LISTED = {True: 200, False: 10}
 """The most pairs to list one by one, by whether they fail. All are marked weak."""
 
@@ -29,6 +29,8 @@ class PairVerdict:
     weak: Bools
     standing: Bools
     """It is slow, and the same pair never did better in that direction."""
+    repeated: Bools
+    """Its pair was slow too often for passing dips."""
     recovered: int = 0
     """The number of slow pairs that were fine on a retest."""
     unlisted: int = 0
@@ -39,7 +41,7 @@ def judge_pairs(evidence: Evidence, unexplained: Bools) -> PairVerdict:
     # A slow flow that may have collided, between ends that are fine elsewhere, says nothing of its pair.
     slow = evidence.slow & unexplained & (evidence.telling | ~evidence.cleared)
     if not slow.any():
-        return PairVerdict([], slow, slow, _recovered(evidence))
+        return PairVerdict([], slow, slow, slow, _recovered(evidence))
     history = _History(evidence, slow)
     telling = slow & evidence.telling & (evidence.dead | ~history.fine_on_retest)
     if len(slow) < 1000 and dense(pair_keys(evidence.samples.src, evidence.samples.dst))[1] < _FEW_PAIRS:
@@ -58,7 +60,14 @@ def judge_pairs(evidence: Evidence, unexplained: Bools) -> PairVerdict:
         counts[failing] += 1
         if counts[failing] <= LISTED[failing]:
             faults.append(_path(evidence, rows, parts, bool(repeated[history.pair[rows]].any())))
-    return PairVerdict(faults, weak, history.standing, _recovered(evidence), len(groups) - len(faults))
+    return PairVerdict(
+        faults,
+        weak,
+        history.standing,
+        repeated[history.pair],
+        _recovered(evidence),
+        len(groups) - len(faults),
+    )
 
 
 def _recovered(evidence: Evidence) -> int:
@@ -101,9 +110,10 @@ class _History:
         background = unexplained & ((times < 2) & (self.slow_retests == 0))[pair] & ~evidence.dead
         chance = dip_chance(evidence, background, np.zeros(self.size), 1.03 * top) ** times
         unlikely = (times > 1) & (chance * len(pair) / 2 < FALSE_ALARM / 3)
-        # In undescribed wiring only the last retest runs by itself, so it must agree with those before it.
-        steady = top > 0.95 * highest(pair[self._rows], evidence.ratio[self._rows], self.size)
-        retested = (self.slow_retests >= RETESTS_OF_A_PAIR) & ((times > 1) | steady)
+        # Fewer than three clear readings must agree, with each other and with those that may have collided.
+        steady = top >= 0.95 * highest(pair[self._rows], evidence.ratio[self._rows], self.size)
+        steady &= lowest(pair[rows], evidence.ratio[rows], self.size) >= 0.95 * top
+        retested = (self.slow_retests >= RETESTS_OF_A_PAIR) & ((times > 2) | steady)
         # A log's figure is already the mean of many large transfers, and no retest can follow.
         return np.asarray(unlikely | retested | ((times > 0) & evidence.from_logs))
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from topodiag.analysis.judge.evidence import Evidence
-from topodiag.analysis.judge.grouping import Ranked, highest, lowest, row_of_highest, total
+from topodiag.analysis.judge.grouping import Ranked, distinct, highest, lowest, row_of_highest, total
 from topodiag.arrays import Bools, Floats, Ints
 
 _STEADY = 1.03
@@ -105,10 +105,13 @@ def over_worst_spell(evidence: Evidence, unexplained: Bools) -> Suspicion:
     flow = ends % max(1, len(unexplained))
     rate, reference = evidence.samples.rate[flow], evidence.reference
     healthy = (rate > 0) & (rate >= reference.warn[flow] * reference.healthy[flow])
-    spell = np.cumsum(healthy | (np.diff(side[ends], prepend=-1) > 0))
+    spell: Ints = np.cumsum(healthy | (np.diff(side[ends], prepend=-1) > 0))
     length = np.bincount(spell, telling[ends])[spell]
     worst = spell[row_of_highest(side[ends], length, size)[side[ends]]]
-    keep = ~healthy & (spell == worst) & (length >= 2)
+    # A spell with a single partner may be that partner's.
+    slow = telling[ends]
+    partners = distinct(spell[slow], other_end(side)[ends[slow]], len(ends) + 1)[spell]
+    keep = ~healthy & (spell == worst) & (partners >= 2)
     considered = np.zeros(len(side), bool)
     considered[ends[keep]] = True
     return Suspicion(
@@ -120,7 +123,7 @@ def dip_chance(evidence: Evidence, background: Bools, bottom: Floats, top: Float
     """Return how often a background flow dips to a ratio in a range, allowing for a small sample."""
     dips = np.sort(evidence.ratio[background & evidence.telling])
     count = np.searchsorted(dips, top, "right") - np.searchsorted(dips, bottom)
-    size = int(background.sum())
+    size = np.count_nonzero(background & (evidence.telling | ~evidence.slow))  # a collision would hide a dip
     return np.asarray((count + min(1, 0.1 + size / 500)) / (size + 10))
 
 

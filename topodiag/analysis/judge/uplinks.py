@@ -8,7 +8,7 @@ from topodiag.analysis.judge.crossings import BOTH, Crossings
 from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import Fault
 from topodiag.analysis.judge.grouping import combine, dense, distinct, lowest, split, total
-from topodiag.analysis.judge.suspicion import over_worst_spell
+from topodiag.analysis.judge.suspicion import other_end, over_worst_spell
 from topodiag.analysis.judge.uplink_faults import fault_of_all, fault_of_group
 from topodiag.analysis.judge.uplink_signs import Signs
 from topodiag.arrays import Bools, Floats, Ints
@@ -138,7 +138,10 @@ def _plain_pods(signs: Signs) -> Bools:
     by_leaf = (np.bincount(leaf, signs.value) / np.bincount(leaf))[leaf]
     mean, share = signs.mean[:, BOTH], signs.standing.share[:, BOTH]
     halfway = (mean + np.where(np.isfinite(share) & (share > 0), mean / share, 1)) / 2
-    low = total(crossings.group, (by_leaf < halfway[crossings.group]).astype(float), size)
+    # Nor may one leaf at the far end account for it.
+    far = dense(combine(crossings.group, other_end(leaf)))[0]
+    by_far_leaf = (np.bincount(far, signs.value) / np.bincount(far))[far]
+    low = total(crossings.group, np.maximum(by_leaf, by_far_leaf) < halfway[crossings.group], size)
     return np.asarray(
         slow & (low > 0.75 * signs.n_flows[:, BOTH]) & (distinct(crossings.group, leaf, size) > 1)
     )
