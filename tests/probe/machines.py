@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pynvml
 
-from topodiag.probe import nics, nvml
+from topodiag.probe import inventory, nics, nvml
 from topodiag.probe.inventory import take_inventory
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 
@@ -64,7 +64,7 @@ class Machine:
     def __init__(self, root, host):
         self.root, self.host = root, host
         self.gpus, self.addresses = [], {"lo": "127.0.0.1"}
-        self.driver, self.nvml_error = "570.86", None
+        self.driver, self.nvml_error, self.cpus = "570.86", None, range(64)
         self.write("proc/sys/kernel", hostname=host, osrelease="6.8.0")
         self.write("sys/class/net/lo", operstate="unknown")
 
@@ -149,6 +149,7 @@ class Machine:
         with (
             patch.object(nvml, "library", self.library),
             patch.object(nics, "ipv4_address", self.addresses.get),
+            patch.object(inventory, "allowed_cpus", lambda: self.cpus),
         ):
             return take_inventory(rank, self.root, environ)
 

@@ -3,6 +3,7 @@
 import shutil
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from tests.probe.machines import (
@@ -47,7 +48,7 @@ def not_ok(found):
 @pytest.mark.parametrize("topology", [POD, None])
 def test_a_healthy_pod_passes_every_check(pod, topology):
     found = check(launch(pod, 8), topology)
-    assert (found.faults, not_ok(found), len(found.rows)) == ([], {}, 10)
+    assert (found.faults, not_ok(found), len(found.rows)) == ([], {}, 11)
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
@@ -263,3 +264,47 @@ def test_a_gpu_whose_nic_is_on_the_other_socket_is_pointed_out(build):
         machine.rdma("mlx5_0", machine.connectx(machine.root_port(0x20, 1), 0x21, 1))
     found = check(launch(machines, 1), None)
     assert (found.faults, found.rows["GPU to NIC"]) == ([], "warn")
+
+
+@pytest.mark.parametrize("transport", ["tcp", "mpi"])
+@pytest.mark.parametrize(("down", "level"), [(3, "incomplete"), (2, "incomplete"), (1, "note")])
+def test_rails_that_are_down_on_every_host_are_not_passed_over(build, transport, down, level):
+    machines = build(namespace_node, rails=range(3))
+    for machine in machines:
+        for rail in range(down):
+            machine.write(f"sys/class/net/rail{rail}", operstate="down")
+    found = check(launch(machines, 3), None, transport)
+    assert [notice.level for notice in found.notices if notice.kind == "passed-over"] == [level]
+
+
+@pytest.mark.parametrize(
+    ("state", "faults"), [("4: ACTIVE", []), ("2: INIT", [("incomplete", "passed-over", "")])]
+)
+def test_a_fabric_without_a_subnet_manager_does_not_pass_on_the_management_network(build, state, faults):
+    machines = build(None)
+    for machine in machines:
+        machine.management()
+        machine.write("sys/module/nvidia_peermem", version="570.86")
+        machine.gpu(machine.root_port(0x10), 0x11)
+        machine.rdma("mlx5_0", machine.connectx(machine.root_port(0x20), 0x21))
+        machine.set_port("mlx5_0", state=state)
+    assert check(launch(machines, 1), None).faults == faults
+
+
+@pytest.mark.parametrize("by_cgroup", [False, True])
+def test_a_cgroup_for_each_rank_fences_its_gpu_and_a_variable_does_not(build, by_cgroup):
+    (machine,), inventories = build(hosts=["gpu1"]), []
+    for rank in range(2):
+        for gpu in machine.gpus:
+            barred = by_cgroup and gpu is not machine.gpus[rank]
+            gpu.error = pynvml.NVML_ERROR_NO_PERMISSION if barred else None
+        inventories.append(machine.inventory(rank, CUDA_VISIBLE_DEVICES=machine.gpus[rank].uuid))
+    assert [seat.fenced for seat in place(inventories, None, "auto", False).seats] == [by_cgroup] * 2
+    assert ("--gpu-bind=none" in check(inventories, None).text) == by_cgroup
+
+
+def test_a_job_with_one_cpu_for_each_gpu_is_warned(pod):
+    pod[1].cpus = range(8)
+    found = check(launch(pod, 8))
+    assert (found.faults, not_ok(found)) == ([], {"CPUs": "warn"})
+    assert "GPU on gpu2," in found.text

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.probe.machines import DGX_RAILS, HDR, efa_node, four_nic_node, launch, topology_of
+from topodiag.probe.cpus import choose_cpus
 from topodiag.probe.placement import place
 from topodiag.probe.profiles import channels_for, nccl_settings, worker_profile
 from topodiag.probe.seat import Seat
@@ -47,6 +48,7 @@ def test_each_rank_of_an_eight_nic_node_is_pinned_to_its_gpu_nic_and_cpus(build)
             "NCCL_NCHANNELS_PER_NET_PEER": "8",
             "NCCL_MIN_P2P_NCHANNELS": "8",
             "NCCL_RAS_ENABLE": "0",
+            "NCCL_SOCKET_IFNAME": "=eno1",
         }
         assert (profile.cpus, profile.overridden) == ((0, 1, 2, 3, 8) if i < 4 else (4, 5, 6, 7, 9), {})
 
@@ -97,7 +99,31 @@ def test_what_chooses_the_path_is_overridden_and_the_rest_inherited():
 @pytest.mark.parametrize("name", [LOCAL, SITE])
 def test_the_other_profiles_choose_the_gpu_and_leave_the_path(name):
     environment = worker_profile(SEAT, name, TRAINING | {"NCCL_RAS_ENABLE": "1"}).environment
-    assert environment == TRAINING | {"NCCL_RAS_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "GPU-a"}
+    inside = {"NCCL_NET_DISABLE_INTRA": "1"} if name == LOCAL else {}
+    assert environment == TRAINING | inside | {"NCCL_RAS_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "GPU-a"}
+
+
+def test_nccl_meets_off_the_rails_unless_the_site_chose_or_a_host_has_no_other_way(build):
+    seat = replace(SEAT, meeting_interface="eno2")
+    cases = ((PINNED, {}), (PINNED, TRAINING), (SITE, {}))
+    chosen = [worker_profile(seat, *case).environment.get("NCCL_SOCKET_IFNAME") for case in cases]
+    assert chosen == ["=eno2", "eno1", None]
+    machines = build()
+    del machines[1].addresses["eno1"]
+    assert "NCCL_SOCKET_IFNAME" not in first_hosts_profiles(machines)[0].environment
+
+
+@pytest.mark.parametrize(
+    ("near", "allowed", "chosen"),
+    [
+        (range(56), range(112), range(56)),
+        (range(56), range(48, 64), range(48, 56)),
+        (range(56), range(55, 71), range(55, 71)),
+        ((), range(8), range(8)),
+    ],
+)
+def test_a_worker_takes_the_near_cpus_unless_the_job_has_hardly_any(near, allowed, chosen):
+    assert choose_cpus(near, set(allowed)) == set(chosen)
 
 
 def test_settings_in_nccls_own_files_are_overridden_too(tmp_path):

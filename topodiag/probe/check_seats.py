@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.probe.folding import name_endpoints
-from topodiag.probe.hosts import name_hosts
+from topodiag.probe.hosts import Host, name_hosts
 from topodiag.probe.nearness import nearer_port, rail_distance
+from topodiag.probe.nics import card_of, is_plumbing
 from topodiag.probe.pci import OTHER_NUMA_NODE, UNKNOWN_DISTANCE
 from topodiag.probe.placement import Placement
+
+_UNFENCE = "Give every rank all of its node's GPUs: under Slurm, --gpus-per-node and --gpu-bind=none."
+_CPUS_PER_WORKER = 2
+"""One waits for the GPU and one drives the NIC, and both spin."""
 
 
 def check_ranks(placement: Placement) -> Iterator[Notice]:
@@ -38,6 +43,12 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
         message = f"Ranks on {names} have the same GPU: one host may be running under several names."
         action = "Check the host list and the topology's gpus, or pass --share-gpu if this is meant."
         yield Notice("incomplete", "same-gpu", "", message, action)
+    if fenced := [seat.host for seat in placement.seats if seat.fenced]:
+        message = (
+            f"Ranks on {name_hosts(fenced)} may not open each other's GPUs, "
+            "so links inside these nodes are not measured."
+        )
+        yield Notice("note", "fenced", "", message, _UNFENCE)
     # An endpoint that is out of service has been reported, and explains its host's idle GPUs.
     explained = {label.partition("/")[0] for label in placement.out_of_service}
     driven = Counter(seat.host for seat in placement.seats)
@@ -45,6 +56,47 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
     if short and placement.transport == "nccl":
         action = "Start a rank for each GPU, and name each GPU's own NIC in the topology."
         yield Notice("note", "no-rank", "", f"No rank drives some GPUs of {name_hosts(short)}.", action)
+
+
+def check_cpus(placement: Placement) -> Iterator[Notice]:
+    """Find hosts where the job has too few CPUs to keep its NICs busy."""
+    workers = Counter(seat.host for seat in placement.seats if seat.gpu_uuid and not seat.shares_gpu)
+    if short := [
+        host.name
+        for host in placement.hosts
+        if len(set().union(*(rank.cpus for rank in host.ranks))) < _CPUS_PER_WORKER * workers[host.name]
+    ]:
+        message = f"The job has under {_CPUS_PER_WORKER} CPUs for each GPU on {name_hosts(short)}, "
+        message += "which can make sound links read slow."
+        yield Notice("note", "few-cpus", "", message, "Ask for whole nodes, or raise --cpus-per-task.")
+
+
+def check_passed_over(placement: Placement) -> Iterator[Notice]:
+    """Find a fabric that is down on every host, which choosing rails from the live NICs would miss."""
+    if placement.rails_named or len(placement.hosts) < 2:
+        return
+    reported = {label.partition("/")[0] for label in placement.out_of_service}
+    dead = {host.name: _dead_cards(host) for host in placement.hosts if host.name not in reported}
+    if hosts := [host for host in placement.hosts if dead.get(host.name)]:
+        names = abridge(dict.fromkeys(name for host in hosts for name in dead[host.name].values()))
+        message = f"Down, and so not measured: {names} on {name_hosts(host.name for host in hosts)}."
+        action = "Bring them up (InfiniBand needs a subnet manager), or name the rails in a topology."
+        main = any(len(dead[host.name]) >= len(_live_cards(host)) for host in hosts)
+        yield Notice("incomplete" if main else "note", "passed-over", "", message, action)
+
+
+def _live_cards(host: Host) -> set[str]:
+    usable = (nic for nic in host.nics.values() if nic.address or nic.kind != "ethernet")
+    return {card_of(nic) for nic in usable if nic.up and not nic.management and not is_plumbing(nic)}
+
+
+def _dead_cards(host: Host) -> dict[str, str]:
+    """Return a name for each card that is down though it has an address, or is of an all-dead fabric."""
+    infiniband = [nic for nic in host.nics.values() if nic.link_layer == "InfiniBand"]
+    meant = [nic for nic in host.nics.values() if nic.address and not is_plumbing(nic)]
+    meant += [] if any(nic.up for nic in infiniband) else infiniband
+    live = {card_of(nic) for nic in host.nics.values() if nic.up}
+    return {card_of(nic): nic.name for nic in meant if card_of(nic) not in live}
 
 
 def check_own_nics(placement: Placement) -> Iterator[Notice]:

@@ -50,7 +50,7 @@ _NVLINK5_ERRORS = {"rcv_errors": 208, "link_integrity_errors": 211, "recovery": 
 def read_traffic(seat: Seat, root: Path = REAL_ROOT) -> dict[str, tuple[int, int]]:
     """Return the bytes sent and received by the seat's NICs, and by the others of their kind."""
     root = find_root(root)
-    counts = {}
+    counts: dict[str, tuple[int | None, int | None]] = {}
     if seat.host_devices or seat.nic_kind in ("rdma", "efa"):
         counts |= {name: _port_traffic(folder) for name, folder in port_folders(root).items()}
     if seat.host_devices or seat.nic_kind == "ethernet":

@@ -8,7 +8,7 @@ from topodiag.hostrange import natural_key
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import Host, commonest
 from topodiag.probe.nearness import assign_gpus
-from topodiag.probe.nics import Nic, is_plumbing
+from topodiag.probe.nics import Nic, card_of, is_plumbing
 from topodiag.probe.pci import SAME_NUMA_NODE, distance
 
 Rail: TypeAlias = tuple[Nic, ...]
@@ -74,7 +74,7 @@ def _choose(host: Host, in_use: set[tuple[str, str]], sockets: bool) -> list[Nic
     down = [nic for nic in ports if _place(nic) not in in_use]
     if any(_shares_a_switch(host.gpus, nic) for nic in rails):
         rails += _never_up(host.gpus, rails, down)
-    elif len(dead := _never_up(host.gpus, [], down)) > len(set(map(_card, rails))):
+    elif len(dead := _never_up(host.gpus, [], down)) > len(set(map(card_of, rails))):
         rails = dead  # the fabric is down, and what works is storage
     if rails and (not sockets or any(nic.address and not nic.management for nic in rails)):
         return rails
@@ -107,17 +107,13 @@ def _shares_a_switch(gpus: Sequence[Gpu], nic: Nic) -> bool:
     return any(distance(gpu.pci, nic.pci) < SAME_NUMA_NODE for gpu in gpus)
 
 
-def _card(nic: Nic) -> str | None:
-    return nic.pci.bus_id.partition(".")[0] if nic.pci else None
-
-
 def _never_up(gpus: Sequence[Gpu], rails: Sequence[Nic], down: Sequence[Nic]) -> list[Nic]:
     """Return the dead cards that stand where a GPU's rail should. Other dead ports are just not cabled."""
-    sorts, live_cards = {(nic.link_layer, nic.model) for nic in rails}, set(map(_card, rails))
+    sorts, live_cards = {(nic.link_layer, nic.model) for nic in rails}, set(map(card_of, rails))
     cards = {
-        _card(nic): nic
+        card_of(nic): nic
         for nic in reversed(down)
-        if _card(nic) not in live_cards
+        if card_of(nic) not in live_cards
         and _shares_a_switch(gpus, nic)
         and (not rails or (nic.link_layer, nic.model) in sorts)
     }

@@ -40,6 +40,8 @@ class Gpus(NamedTuple):
     problem: str | None = None
     """Why GPUs that are meant for this process cannot be used."""
     driver: str | None = None
+    reachable: tuple[str, ...] = ()
+    """The bus ids of those that it could open: a variable only hides a GPU, but a cgroup bars it."""
 
 
 def read_gpus(root: Path, environ: Mapping[str, str]) -> Gpus:
@@ -63,7 +65,8 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Gpus:
     for gpu in visible:
         others.pop(gpu.pci.bus_id, None)
     usable = tuple(gpu for gpu in visible if not gpu.problem)
-    return Gpus(usable, tuple(others.values()), problem, nvml.ask(library.nvmlSystemGetDriverVersion))
+    driver = nvml.ask(library.nvmlSystemGetDriverVersion)
+    return Gpus(usable, tuple(others.values()), problem, driver, tuple(gpu.pci.bus_id for gpu in listed))
 
 
 def _find_on_bus(root: Path) -> list[str]:

@@ -9,6 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from topodiag.probe.cpus import allowed_cpus
 from topodiag.probe.gpus import Gpus, read_gpus
 from topodiag.probe.nics import Nic, read_nics
 from topodiag.probe.site_settings import nccl_settings
@@ -35,6 +36,8 @@ class Inventory(NamedTuple):
     """Whether the kernel lets a NIC reach GPU memory."""
     versions: Mapping[str, str]
     nccl_settings: Mapping[str, str]
+    cpus: tuple[int, ...]
+    """Those that a worker could use, however the launcher bound its rank. None are listed without GPUs."""
 
 
 def take_inventory(rank: int, root: Path = REAL_ROOT, environ: Mapping[str, str] = os.environ) -> Inventory:
@@ -60,6 +63,7 @@ def take_inventory(rank: int, root: Path = REAL_ROOT, environ: Mapping[str, str]
         gpudirect=_has_gpudirect(root, kernel),
         versions={name: version for name, version in versions.items() if version},
         nccl_settings=nccl_settings(environ, root),
+        cpus=tuple(sorted(allowed_cpus())) if gpus.visible else (),
     )
 
 

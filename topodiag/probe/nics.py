@@ -174,6 +174,11 @@ def is_plumbing(nic: Nic) -> bool:
     return bool(not nic.pci and _PLUMBING.match(nic.name)) or (nic.address or "").startswith("169.254.")
 
 
+def card_of(nic: Nic) -> str:
+    """Return what a card's ports and interfaces have in common."""
+    return nic.pci.bus_id.partition(".")[0] if nic.pci else nic.name
+
+
 def _interface_names(root: Path) -> list[str]:
     if root != REAL_ROOT:
         return list_names(root / NET_CLASS)

@@ -11,6 +11,7 @@ from topodiag.probe.folding import fold_faults
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import WITHOUT_GPUS, Host, choose_transport, commonest, group_hosts, name_hosts
 from topodiag.probe.inventory import Inventory
+from topodiag.probe.nics import is_plumbing
 from topodiag.probe.outages import find_outages
 from topodiag.probe.profiles import LOOPBACK, channels_for
 from topodiag.probe.rails import (
@@ -19,6 +20,7 @@ from topodiag.probe.rails import (
     assume_outlets,
     assume_topology,
     find_outlets,
+    is_counted,
     rails_are_used,
 )
 from topodiag.probe.seat import Seat
@@ -54,6 +56,8 @@ class Placement:
     uses_rails: bool
     """False on one host and under `mpi`, where no traffic is bound to a NIC."""
     share_gpu: bool
+    rails_named: bool
+    """False where we chose the NICs, because no topology did."""
 
     @property
     def notices(self) -> tuple[Notice, ...]:
@@ -71,6 +75,7 @@ def place(
     share_gpu = share_gpu and transport == "nccl"
     by_gpu = transport == "nccl" and not share_gpu
     described = topology is not None
+    rails_named = topology is not None and not all(map(is_counted, topology.endpoints))
     if topology:
         if lacks_rails(topology) and transport != "mpi":
             topology = add_rails(hosts, topology, assume_outlets(hosts, transport, every_rank=not by_gpu))
@@ -109,6 +114,7 @@ def place(
         stations=tuple(stations),
         uses_rails=uses_rails,
         share_gpu=share_gpu,
+        rails_named=rails_named,
     )
 
 
@@ -144,6 +150,8 @@ def _make_seats(
     users = Counter(station.gpu.uuid for station in stations if station.gpu)
     channels = max((channels_for(s.outlet.nics, _line_rate(s.outlet)) for s in stations), default=0)
     unbound = (None, None) if transport == "mpi" else (LOOPBACK, "127.0.0.1")
+    meeting_interfaces = _meeting_interfaces(stations) if transport == "nccl" and uses_rails else {}
+    fenced = _fenced_hosts(stations)
     turns: Counter[str] = Counter()
     for outlet, gpu, inventory in stations:
         label = outlet.endpoint.label
@@ -161,16 +169,43 @@ def _make_seats(
             gpu_bus_id=gpu.pci.bus_id if gpu else None,
             gpu_uuid=gpu.uuid if gpu else None,
             shares_gpu=bool(gpu and users[gpu.uuid] > 1),
+            fenced=outlet.endpoint.node in fenced,
             nics=tuple(nic.name for nic in nics),
             nic_kind="none" if not nics else "ethernet" if transport == "tcp" else nics[0].kind,
             interface=interface,
             address=address,
+            meeting_interface=meeting_interfaces.get(inventory.rank),
             cpus=expand_cpus(near.cpulist) if near else (),
             gbytes_per_s=_line_rate(outlet),
             channels=channels,
             host_devices=_devices(outlets[outlet.endpoint.node]) if transport == "mpi" else (),
         )
         turns[label] += 1
+
+
+def _meeting_interfaces(stations: Sequence[Station]) -> dict[int, str]:
+    """Return each rank's management interface, if all have one and NCCL might choose a rail instead."""
+    rails = {(s.inventory.host, nic.interface) for s in stations for nic in s.outlet.nics if nic.address}
+    found = {
+        rank.rank: nic.name
+        for _, _, rank in stations
+        for nic in reversed(rank.nics)
+        if nic.kind == "ethernet" and nic.management and nic.up and nic.address
+        if (rank.host, nic.name) not in rails and not is_plumbing(nic)
+    }
+    return found if rails and len(found) == len(stations) else {}
+
+
+def _fenced_hosts(stations: Sequence[Station]) -> set[str]:
+    """Return the hosts where some rank may not open another's GPU."""
+    driven = defaultdict(set)
+    for outlet, gpu, _ in stations:
+        driven[outlet.endpoint.node].update([gpu.pci.bus_id] if gpu else [])
+    return {
+        outlet.endpoint.node
+        for outlet, gpu, rank in stations
+        if gpu and not driven[outlet.endpoint.node].issubset(rank.gpus.reachable)
+    }
 
 
 def _devices(outlets: Sequence[Outlet]) -> tuple[str, ...]:

@@ -5,7 +5,14 @@ from typing import Literal, NamedTuple
 
 from topodiag.journal.notice import Notice
 from topodiag.probe.check_links import check_pcie, check_rates
-from topodiag.probe.check_seats import check_gpus, check_nearness, check_own_nics, check_ranks
+from topodiag.probe.check_seats import (
+    check_cpus,
+    check_gpus,
+    check_nearness,
+    check_own_nics,
+    check_passed_over,
+    check_ranks,
+)
 from topodiag.probe.check_software import check_gpudirect, check_settings, check_versions
 from topodiag.probe.folding import merge_findings
 from topodiag.probe.inventory import Inventory
@@ -13,7 +20,7 @@ from topodiag.probe.placement import Placement
 
 State = Literal["ok", "warn", "fail", "unknown"]
 
-_NOTES_THAT_WARN = ("no-rank", "far-nic", "faster-port")
+_NOTES_THAT_WARN = ("no-rank", "far-nic", "faster-port", "fenced", "few-cpus", "passed-over")
 _MOST_MESSAGES = 2
 
 
@@ -56,6 +63,8 @@ _PORT_STATE = _Check("port state", lambda placement: placement.outages, _has_nic
 _CHECKS = (
     _Check("ranks", check_ranks, lambda _: True, "{active} of {ranks} ranks active, on {hosts}"),
     _Check("GPUs", check_gpus, _has_gpus, "one for each active rank"),
+    _Check("CPUs", check_cpus, lambda p: _has_gpus(p) and not p.share_gpu, "enough for every GPU"),
+    _Check("other NICs", check_passed_over, lambda _: False, ""),
     _Check("NICs", check_own_nics, lambda p: p.uses_rails, "each endpoint has its own"),
     _Check("GPU to NIC", check_nearness, lambda p: p.uses_rails and _has_gpu_rdma(p), "each on its nearest"),
     _PORT_STATE,

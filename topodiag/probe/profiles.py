@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from topodiag.probe.nics import Nic
 from topodiag.probe.seat import Seat
 from topodiag.probe.site_settings import nccl_settings, site_variables
-from topodiag.schedule.rounds import PINNED, SITE
+from topodiag.schedule.rounds import LOCAL, PINNED, SITE
 
 __all__ = ["LOOPBACK", "UNSET", "Profile", "channels_for", "nccl_settings", "worker_profile"]
 
@@ -56,6 +56,11 @@ def worker_profile(seat: Seat, profile: str, environ: Mapping[str, str]) -> Prof
         changes["NCCL_GRAPH_FILE"] = None
         # NCCL's health service links all processes that ever met, and we end workers on purpose.
         changes["NCCL_RAS_ENABLE"] = site.get("NCCL_RAS_ENABLE", "0")
+    if profile in (PINNED, LOCAL) and seat.meeting_interface and "NCCL_SOCKET_IFNAME" not in site:
+        # NCCL would take the first rail, whose dead cable would then cut off all the host's endpoints.
+        changes["NCCL_SOCKET_IFNAME"] = f"={seat.meeting_interface}"
+    if profile == LOCAL:
+        changes["NCCL_NET_DISABLE_INTRA"] = "1"  # or GPUs without NVLink may prefer their NICs
     if profile == PINNED:
         changes |= _pin_to_rail(seat, site) | _widen(seat, site)
     if seat.shares_gpu:

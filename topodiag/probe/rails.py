@@ -41,13 +41,13 @@ def find_outlets(hosts: Sequence[Host], topology: Topology, transport: str) -> d
     for cable in topology.cables:
         cables[cable.a].append(cable)
         cables[cable.b].append(cable)
-    counted = any(_is_counted(endpoint) for host in hosts for endpoint in endpoints[host.name])
+    counted = any(is_counted(endpoint) for host in hosts for endpoint in endpoints[host.name])
     discovered = discover_rails(hosts, sockets, counted=True) if counted else {}
     outlets = defaultdict(list)
     for host in hosts:
         own = endpoints[host.name]
         for position, endpoint in enumerate(own):
-            if _is_counted(endpoint):
+            if is_counted(endpoint):
                 rail = _nth(discovered[host.name], position, len(own))
                 outlet = (_from_rail if rails_are_used(hosts, transport) else _unused)(endpoint, rail)
             else:
@@ -64,7 +64,8 @@ def find_outlets(hosts: Sequence[Host], topology: Topology, transport: str) -> d
     return outlets
 
 
-def _is_counted(endpoint: Endpoint) -> bool:
+def is_counted(endpoint: Endpoint) -> bool:
+    """Tell whether an endpoint has a number and names no NIC."""
     return not endpoint.nics and endpoint.rail.isdecimal()
 
 
@@ -175,5 +176,5 @@ def assume_topology(outlets: Sequence[Outlet]) -> Topology:
     """Return a topology of these endpoints, whose wiring is unknown."""
     topology = assume_wiring("cluster", [outlet.endpoint for outlet in outlets])
     # What a numbered endpoint sends need not pass through its ports.
-    rates = {o.endpoint.label: None if _is_counted(o.endpoint) else o.gbytes_per_s for o in outlets}
+    rates = {o.endpoint.label: None if is_counted(o.endpoint) else o.gbytes_per_s for o in outlets}
     return replace(topology, cables=tuple(replace(c, gbytes_per_s=rates[c.a]) for c in topology.cables))

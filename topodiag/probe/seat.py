@@ -19,11 +19,15 @@ class Seat:
     gpu_bus_id: str | None = None
     gpu_uuid: str | None = None
     shares_gpu: bool = False
+    fenced: bool = False
+    """The host's ranks may not open each other's GPUs, so NCCL cannot connect them."""
     nics: tuple[str, ...] = ()
     nic_kind: NicKind = "none"
     interface: str | None = None
     """The network interface that sockets bind to."""
     address: str | None = None
+    meeting_interface: str | None = None
+    """Off the rails, for the sockets over which NCCL sets its connections up."""
     cpus: tuple[int, ...] = ()
     gbytes_per_s: float | None = None
     """The line rate, from the topology or else from the NIC."""

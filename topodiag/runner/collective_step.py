@@ -7,6 +7,7 @@ from functools import partial
 
 from topodiag.analysis.group_speeds import has_failed, plan_repeats
 from topodiag.errors import InputError
+from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notices
 from topodiag.probe.seat import Seat
@@ -49,6 +50,9 @@ class CollectiveStep:
         transport, seats = started.launch.transport, started.placement.seats
         if transport == "tcp":
             raise InputError("the `tcp` transport has no collectives", "give --transport nccl or mpi")
+        if fenced := dict.fromkeys(seat.host for seat in seats if seat.fenced):
+            problem = f"ranks on {abridge(fenced)} may not open each other's GPUs, as collectives must"
+            raise InputError(problem, "give each all its node's GPUs: under Slurm, --gpu-bind=none")
         needs_nccl = {
             "--compare-graphs": self.compare_graphs,
             "-G": self.settings.graph_launches,

@@ -85,12 +85,12 @@ class Session:
         self.record(StepEnd(place.cycle, place.step, time.time(), counters, celsius))
 
     def measure(self, round_: Round, key: Key, settings: Settings) -> PairRound:
-        """Measure and journal a round of pairs, less those with an endpoint that is no longer launched."""
+        """Measure and journal a round of pairs, less those that this launch cannot connect."""
         if round_.profile == PINNED:
             round_ = replace(round_, profile=self.options.profile)
-        pairs = [
-            self._pair(ends, round_, key) for ends in round_.groups if all(e in self.seats for e in ends)
-        ]
+        launched = (ends for ends in round_.groups if all(end in self.seats for end in ends))
+        pairs = [self._pair(ends, round_, key) for ends in launched]
+        pairs = [pair for pair in pairs if not (pair.same_host and pair.seats[0].fenced)]
         record = PairMeter(self.workers, round_, pairs, settings).measure(key, self._paces)
         self.record(record)
         if pairs and not self.quiet:

@@ -10,10 +10,19 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from topodiag.errors import InputError
+from topodiag.probe.cpus import allowed_cpus, choose_cpus
 from topodiag.transport.protocol import TransferError
 
 _PR_SET_PDEATHSIG = 1
-_OUR_MISTAKES = (AssertionError, AttributeError, LookupError, NameError, TypeError)
+_OUR_MISTAKES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    TypeError,
+    ValueError,
+)
 
 
 def serve(engine_name: str, channel: Connection) -> None:
@@ -46,9 +55,9 @@ def main(engine_name: str, descriptor: int, parent: int, *cpus: int) -> None:
     # A batch system signals every process. The rank decides when this one ends.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    if cpus:
-        with suppress(OSError):  # the job's cgroup may hold none of them
-            os.sched_setaffinity(0, cpus)
+    # On the one core that launchers often bind a rank to, NCCL's threads would starve each other.
+    with suppress(OSError):
+        os.sched_setaffinity(0, choose_cpus(cpus, allowed_cpus()))
     serve(engine_name, Connection(descriptor))
 
 
