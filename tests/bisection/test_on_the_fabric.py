@@ -117,3 +117,10 @@ def test_a_figure_far_above_the_line_rate_is_no_pass(lab):
     fabric = lab()
     fabric.topology.write_text(fabric.topology.read_text().replace("100M", "50M"))
     assert "line rate" in str(verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 3)["incomplete"])
+
+
+def test_collectives_over_the_management_network_do_not_pass_the_fabric(lab):
+    fabric = lab(nodes=2, rails=1)
+    flags = ("--topology", fabric.topology, "--ops", "all_reduce", "--groups", "world", "--size", "4M")
+    result = verdict(fabric.run(command("collectives", "mpi", *flags)), 3)
+    assert "took mgmt0, and none of the rails" in str(result["incomplete"])

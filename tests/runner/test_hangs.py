@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -50,6 +51,13 @@ def test_a_stopped_rank_is_named_with_its_host_and_phase(lab, cli, mpi):
     assert failures(result) == [("stall", "node1/rail1")]
     assert "rank 3 on node1 stalled in phase" in str(result["findings"])
     assert failures(analysed(cli, fabric)[1]) == failures(result)
+
+
+def test_a_port_that_is_down_does_not_hide_that_the_rails_are_unjoined(lab):
+    fabric = lab(nodes=2, spines=0)
+    subprocess.run(fabric.inside("node1", ["ip", "link", "set", "rail1", "down"]), check=True)
+    result = verdict(fabric.run(command("bisection", "tcp", "--timeout", "2")), 1)
+    assert failures(result) == [("missing", NIC[0])]
 
 
 def test_stopping_rank_0_ends_the_job_too(lab, cli):

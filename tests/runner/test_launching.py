@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.launching import TOPODIAG, find_launcher, start_ranks
-from tests.measuring import command, verdict
+from tests.measuring import command, pair_rounds, verdict
 
 
 def topology(folder, nodes):
@@ -143,3 +143,54 @@ def test_preflight_lists_its_checks_and_measures_nothing(mpirun):
     assert result["pairs"] == []
     assert {check["state"] for check in result["checks"]} <= {"ok", "unknown"}
     assert result["checks"]
+
+
+def test_a_hiccup_in_the_first_trial_does_not_shrink_the_messages(mpirun, tmp_path):
+    patch = """
+from topodiag.runner.agent import Agent
+hiccups = [0.5]
+Agent.transfer = lambda self, _: self._load.total_bytes / 1e8 + (hiccups.pop() if hiccups else 0)"""
+    verdict(mpirun(2, *with_patch(patch, "bisection", "--json", "-c0", "--transport=tcp", "--out=run")), 0)
+    assert pair_rounds(tmp_path / "run")[0].size_bytes == 2**23
+
+
+def test_many_short_chores_on_rank_0_are_not_taken_for_a_stall(mpirun):
+    patch = """
+import time
+from topodiag.runner import orders, pair_step
+orders._GRACE_S = 0.5
+pair_step.PairStep.run = lambda _, session, place: [
+    session.crew.while_busy(lambda: time.sleep(0.3)) for _ in range(18)
+]"""
+    done = mpirun(2, *with_patch(patch, "bisection", "--json", "--transport", "tcp", "--timeout", "1"))
+    assert "stall" not in done.stderr
+    assert verdict(done, 3)["pairs"] == []
+
+
+def test_rank_0_may_open_a_socket_for_every_rank(mpirun):
+    patch = """
+import atexit, resource
+most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
+atexit.register(lambda: print("raised", resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most))"""
+    assert "raised True" in mpirun(1, *with_patch(patch, "preflight", "--transport", "tcp")).stdout
+
+
+def test_workers_start_afresh_now_and_then(mpirun):
+    patch = """
+from topodiag.runner import meeting
+from topodiag.runner.agent import Agent
+meeting._ROUNDS_PER_WORKER = 2
+Agent.prepare = lambda *args, prepare=Agent.prepare: print("started", file=sys.stderr) or prepare(*args)"""
+    flags = ("--transport=tcp", "--pairing=random", "--rounds=1", "--size=1M", "-n1")
+    assert mpirun(3, *with_patch(patch, "bisection", *flags)).stderr.count("started") == 5
+
+
+def test_ranks_that_cannot_reach_each_other_are_neither_accused_nor_passed(mpirun):
+    patch = """
+from topodiag.control.launcher import launcher_rank
+if launcher_rank() == 0:
+    from topodiag.probe import placement
+    placement._fenced_hosts = lambda stations: {station.outlet.endpoint.node for station in stations}"""
+    result = verdict(mpirun(2, *with_patch(patch, "diagnose", "--json", "--transport", "tcp")), 3)
+    assert (result["pairs"], result["findings"]) == ([], [])

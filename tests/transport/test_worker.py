@@ -1,5 +1,6 @@
 """The supervision of a worker process, with a stand-in for the engine. It says nothing about NCCL."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ import pytest
 
 from tests.launching import CHECKOUT
 from topodiag.control.deadline import Deadline
+from topodiag.probe.seat import Seat
+from topodiag.transport.nccl import NcclTransport
 from topodiag.transport.protocol import TransferError, TransferTimeout
 from topodiag.transport.worker import Worker, WorkerStopped
 
@@ -22,6 +25,10 @@ class Engine:
     def introduce(self):
         print(os.environ["GREETING"])
         return os.getpid(), os.sched_getaffinity(0), "mpi4py" in sys.modules
+
+    def describe(self):
+        fcntl.flock(os.open(os.environ["EXCLUSIVE"], os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return 1, ()
 
     def hang(self):
         time.sleep(600)
@@ -88,3 +95,14 @@ finally:
 """
     pid = int(subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, capture_output=True).stdout)
     assert Deadline(10).wait_for(lambda: not is_running(pid))
+
+
+def test_a_device_that_takes_one_process_gets_one_worker_at_a_time(monkeypatch, tmp_path):
+    monkeypatch.setattr("topodiag.transport.nccl._ENGINE", ENGINE)
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT))
+    monkeypatch.setenv("EXCLUSIVE", str(tmp_path))
+    transport = NcclTransport(Seat(0, "gpu1", 0, "gpu1/0"))
+    try:
+        assert [transport.prepare(name, Deadline(60)).alone for name in ("pinned", "local")] == [False, True]
+    finally:
+        transport.close()

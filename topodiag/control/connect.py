@@ -1,5 +1,8 @@
 """Join the other ranks, by whatever the launcher provides."""
 
+import resource
+from contextlib import suppress
+
 from topodiag.control.launcher import under_torchrun
 from topodiag.control.mpi import MpiControl
 from topodiag.control.protocol import Control
@@ -8,4 +11,8 @@ from topodiag.control.torch_store import TorchStoreControl
 
 def connect(timeout_s: float) -> Control:
     """Return this rank's way to the others."""
+    # Over TCP, rank 0 holds a socket for every rank, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return TorchStoreControl(timeout_s) if under_torchrun() else MpiControl(timeout_s)

@@ -119,6 +119,7 @@ class Agent:
         """Get a collective ready."""
         assert isinstance(self.transport, Collectives)
         self.transport.stage_work(work, deadline)
+        self._witness.moved_bytes += work.size_bytes  # about the least that any algorithm moves
 
     def run_work(self, deadline: Deadline) -> Outcome:
         """Time and check the staged collective."""

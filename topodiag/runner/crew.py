@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from topodiag.control.deadline import Deadline
@@ -27,6 +28,29 @@ class Stall(Exception):
         self.ranks, self.phase, self.waited_s = sorted(ranks), phase, waited_s
 
 
+class _Helper:
+    """A thread that never holds up an exit. It is reused: under some MPIs, each one that ends leaks."""
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        outcome: Future[T] = Future()
+        self._queue.put((work, outcome))
+        return outcome
+
+    def _serve(self) -> None:
+        while True:
+            self._do(*self._queue.get())
+
+    def _do(self, work: Callable[[], T], outcome: Future[T]) -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+
 class Crew:
     """All ranks, rank 0's own agent among them."""
 
@@ -37,7 +61,10 @@ class Crew:
         self._followers = list(range(1, control.size))
         self._timeout_s = startup_s
         self._scatter_s = 0.0
+        self._spoke_at = time.monotonic()
         self._awaited: set[int] = set()
+        self._helper = _Helper()
+        self._chore: Future[Any] | None = None
         self.inventories: list[Inventory] = []
         """By rank."""
 
@@ -89,16 +116,10 @@ class Crew:
 
     def while_busy(self, work: Callable[[], T]) -> T:
         """Do work of unknown length, meanwhile telling the other ranks that rank 0 has not stopped."""
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        while not wait([outcome], self._timeout_s).done:
+        if self._chore and not self._chore.done():  # a signal cut the last wait short
+            self._helper = _Helper()
+        self._chore = outcome = self._helper.submit(work)
+        while not wait([outcome], max(0.0, self._spoke_at + self._timeout_s - time.monotonic())).done:
             self._scatter(lambda _: Order(WAIT, self._timeout_s))
         return outcome.result()
 
@@ -116,6 +137,7 @@ class Crew:
         for rank in self._followers:
             self.control.send(rank, order_for(rank))
         Deadline(_FLUSH_S).wait_for(self.control.flushed)
+        self._spoke_at = time.monotonic()
 
     def _gather(self, replies: dict[int, Any]) -> bool:
         while self._awaited and (arrival := self.control.poll()) is not None:

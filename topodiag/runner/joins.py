@@ -27,9 +27,10 @@ def probe_joins(
         endpoint = topology.endpoints[seat.endpoint]
         by_node[endpoint.node].setdefault(endpoint.rail, seat)
     rails = list(dict.fromkeys(rail for node in by_node.values() for rail in node))
-    nodes = [node for node in by_node.values() if len(node) == len(rails)]
-    if len(nodes) < 2:
+    fullest = sorted(by_node.values(), key=len, reverse=True)
+    if len(fullest) < 2 or len(fullest[0]) < len(rails):
         return topology, []
+    nodes = [node for node in fullest if len(node) >= len(fullest[1])]
     nodes = nodes[:: max(1, len(nodes) // _PROBED_NODES)][:_PROBED_NODES]
     islands = _find_islands(workers, nodes, rails, timeout_s)
     return (topology, []) if len(islands) == 1 else (_split(topology, islands), [_describe(islands)])
@@ -45,7 +46,7 @@ def _find_islands(
             Group((near[a], far[b]), PINNED): (a, b)
             for near, far in zip(nodes[::2], nodes[1::2], strict=False)
             for a, b in hops
-            if joined[a] != joined[b]
+            if joined[a] != joined[b] and b in far and a in near
         }
         meeting = Meeting(workers, EXCHANGE, list(tried), timeout_s)
         meeting.connect()

@@ -13,6 +13,9 @@ from topodiag.runner.orders import Failure
 from topodiag.runner.witness import Parting
 from topodiag.transport.protocol import Part, Readiness
 
+_ROUNDS_PER_WORKER = 500
+"""Workers then start afresh, so that whatever NCCL or a plugin keeps of each communicator cannot pile up."""
+
 
 @dataclass(eq=False)
 class Group:
@@ -53,6 +56,8 @@ class Workers:
         needed = {rank: (profile,) for rank, profile in profiles.items() if (rank, profile) not in self.ready}
         replies = self.crew.call("prepare", needed, self.crew.startup_s)
         failures = {rank: reply for rank, reply in replies.items() if isinstance(reply, Failure)}
+        ended = failures.keys() | {r for r in replies.keys() - failures.keys() if replies[r].alone}
+        self.ready = {key: readiness for key, readiness in self.ready.items() if key[0] not in ended}
         self.ready |= {(rank, profiles[rank]): replies[rank] for rank in replies.keys() - failures.keys()}
         return failures
 
@@ -74,6 +79,8 @@ class Meeting:
         """Start the workers that are needed, pass the offers round, and connect."""
         workers = self._workers
         workers.serial += 1
+        if workers.serial % _ROUNDS_PER_WORKER == 0:
+            workers.ready.clear()
         failures = workers.start({seat.rank: group.profile for group in self.groups for seat in group.seats})
         for group in self.groups:
             self._note_failures(group, "prepare", failures)

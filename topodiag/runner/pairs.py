@@ -81,11 +81,17 @@ class PairMeter:
         ring_limit_bytes = self._ring_limit_bytes() if pairs else 0
         rates = {pair: paces.get(pair.profile, 0.0) for pair in pairs}
         totals = {p: max(sizing.FIRST_TRIAL_BYTES, 1.5 * sizing.TRIAL_S * rates[p] * 1e9) for p in pairs}
+        # A first pace sizes the whole job's messages, and one hiccup would make them too small for good.
+        doubted = {pair for pair in pairs if pair.profile not in paces}
         while totals:
             loads = {p: sizing.trial_load(total, ring_limit_bytes, rates[p]) for p, total in totals.items()}
             taken_s = {pair: self._slower_s(seconds) for pair, seconds in self._run(loads).items()}
             rates |= {pair: loads[pair].total_bytes / s / 1e9 for pair, s in taken_s.items()}
-            totals = {pair: 4 * totals[pair] for pair, s in taken_s.items() if s < sizing.TRIAL_S}
+            again = {
+                pair: totals[pair] for pair, s in taken_s.items() if s >= sizing.TRIAL_S and pair in doubted
+            }
+            doubted -= again.keys()
+            totals = again | {pair: 4 * totals[pair] for pair, s in taken_s.items() if s < sizing.TRIAL_S}
         return {pair: rates[pair] for pair in self._meeting.live}
 
     def _time(self, size_bytes: int, rates: Mapping[Group, float], judged: bool) -> Rates:

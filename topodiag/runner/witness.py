@@ -40,7 +40,7 @@ class Witness:
         """Weigh the counters, and NCCL's log if there is one."""
         seat, part = self._seat, self._part
         log = None if text is None else parse_nccl_log(text)
-        if log is None and (part.same_host or part.op == COLLECTIVE):
+        if log is None and (part.same_host or (part.op == COLLECTIVE and not seat.host_devices)):
             return Parting(broken)
         warning = log.warnings[-1] if log and log.warnings else None
         text = text if send_log else None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from topodiag.control.deadline import Deadline
@@ -29,6 +30,15 @@ class NcclTransport:
 
     def prepare(self, profile: str, deadline: Deadline) -> Readiness:
         """Start the profile's worker afresh, and have it open the GPU."""
+        try:
+            return self._start(profile, deadline)
+        except TransferError:
+            if not self._workers or deadline.passed():
+                raise
+        self.close()  # a GPU in exclusive mode takes one process at a time
+        return replace(self._start(profile, deadline), alone=True)
+
+    def _start(self, profile: str, deadline: Deadline) -> Readiness:
         self._profile = profile
         self._retire(profile)
         base, variables = split_profile(profile)

@@ -96,6 +96,8 @@ class Readiness:
     """The NCCL variables that it runs under."""
     overridden: tuple[str, ...] = ()
     """The site's variables that it changed, each as a phrase."""
+    alone: bool = False
+    """It ended the other profiles, to make room for this one."""
 
 
 class Transport(Protocol):
