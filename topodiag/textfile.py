@@ -22,10 +22,11 @@ _PACKED = {
     b"\xd0\xcf\x11\xe0": ("is a spreadsheet", "save the sheet as CSV"),
 }
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[mK]")
+_FENCE = re.compile(r"^```\w*+ *+$", re.M)
 
 
 def read_text(path: str | PathLike[str], limit_bytes: int = MAX_BYTES) -> str:
-    """Return a file's text with plain newlines and spaces, and no byte-order mark or colour codes."""
+    """Return a file's text with plain newlines and spaces, and no byte-order mark, colours or code fences."""
     data = _read_bytes(Path(path), limit_bytes)
     for start, (problem, remedy) in _PACKED.items():
         if data.startswith(start):
@@ -39,6 +40,7 @@ def read_text(path: str | PathLike[str], limit_bytes: int = MAX_BYTES) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError("the file holds binary data", "give a text file", path, line)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = _FENCE.sub("", text) if "```" in text else text
     return _COLOUR.sub("", text.replace("\ufeff", "").replace("\xa0", " "))
 
 

@@ -230,6 +230,7 @@ def test_only_a_plan_shows_what_is_absent_or_slow_everywhere(audit):
 def test_an_unnamed_adapter_on_its_planned_port_is_not_missing(audit):
     names = {"gpu002/mlx5_0": "MT4129 ConnectX7   Mellanox Technologies", "gpu003/mlx5_1": "localhost mlx5_1"}
     assert audit(POD, exports.cut_sheet(POD), names) == {}
+    assert audit(POD, exports.cut_sheet(POD), dict.fromkeys(POD.labels, names["gpu002/mlx5_0"])) == {}
 
 
 def test_the_right_leaf_on_the_wrong_port_only_warns(audit):
@@ -255,6 +256,11 @@ def test_a_layout_is_matched_to_the_sites_own_switch_names(audit):
 def test_a_plan_with_no_rails_shows_absent_nodes(audit, healthy, export):
     found = audit(without(healthy, lambda cable: cable.a.startswith("gpu016")), export(healthy))
     assert found.keys() == {"missing:gpu016"}
+
+
+def test_rails_that_a_slurm_plan_cannot_name_are_held_to_the_pattern(audit):
+    plan = "".join(f"SwitchName=su{i} Nodes=gpu[{4 * i + 1:03}-{4 * i + 4:03}]\n" for i in range(4))
+    assert audit(swap(POD, 2, 3), plan).keys() == {"miswired:gpu001/mlx5_2", "miswired:gpu001/mlx5_3"}
 
 
 def test_an_audit_says_what_it_compared_with(cli, saved):

@@ -122,6 +122,7 @@ def test_a_file_cut_short_says_so(export, share, whole_lines):
         (b"SwitchName=s0 Level=0 Nodes=n1\nSwitchName=top Level=1 Nodes=n1\n", "pod:2: top is cut short"),
         (b"a,a port,b,b port\nn1,ib0,leaf,1\n,ib1,leaf,2\n", "merged cell"),
         (b"a,a port,b,b port,qty\nn1,ib0,leaf,1,2\n", "pod:2: this row cannot stand for 2"),
+        (b"version: 2\nplanes: 4\n", "pod:1: version: this topodiag reads version 1"),
         (b"rank 0=n1 slot=0\nrank 1=n2 slot=0\n", "known format"),
         (b"- topology: t\n  flat: true\n", "no nodes"),
         (b"a,a port,b,b port\nn1,ib0,leaf,1\nn2,ib0,leaf,1\n", "pod:3: port 1 of leaf"),

@@ -15,7 +15,7 @@ from topodiag.topology.model import Topology
 _OUR_KEY = r"""["']?(?:version|nodes|rails|fabric)["']?[ \t]*+:"""
 _OURS = re.compile(rf"^[ \t]*+(?:\{{[^\n]{{0,200}}?)?{_OUR_KEY}", re.I | re.M)
 _PROMPT = re.compile(
-    r"^(?:[\w.-]++@[\w.-]++:[~/][/\w.-]*+[$#]|\[[\w.-]++@[\w.-]++ [~/\w.-]++\][$#]|\$|```\w*+)(?: .*)?$", re.M
+    r"^(?:[\w.-]++@[\w.-]++:[~/][/\w.-]*+[$#]|\[[\w.-]++@[\w.-]++ [~/\w.-]++\][$#]|\$)(?: .*)?$", re.M
 )
 _ANY_KEY = re.compile(r"^[ \t-]*+\w++:(?:\s|$)", re.M)
 
@@ -47,8 +47,8 @@ def parse_topology(text: str, file: str | PathLike[str]) -> Topology:
 
 
 def _without_prompts(text: str) -> str:
-    """Blank the shell prompts and Markdown fences of pasted text, keeping the other lines' numbers."""
-    return _PROMPT.sub("", text) if any(sign in text for sign in "@$`") else text
+    """Blank the shell prompts of pasted text, keeping the other lines' numbers."""
+    return _PROMPT.sub("", text) if "@" in text or "$" in text else text
 
 
 def _one_line_of_hosts(text: str) -> bool:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from topodiag.errors import InputError
 from topodiag.topology.layout import Arrangement
@@ -14,8 +14,12 @@ from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, FileModel, parsed_by
 VERSION = 1
 
 
+def _is_current(version: str) -> bool:
+    return version.removesuffix(".0") == str(VERSION)
+
+
 def _version(text: str) -> int:
-    if text.removesuffix(".0") != str(VERSION):
+    if not _is_current(text):
         raise InputError(f"this topodiag reads version {VERSION}, not {text[:20]!r}", "upgrade, or write 1")
     return VERSION
 
@@ -139,3 +143,10 @@ class TopologyFile(FileModel):
     endpoints: list[EndpointEntry] = Field(default_factory=list)
     marks: MarksEntry = MarksEntry()
     fabric: FabricEntry = FabricEntry()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _version_first(cls, data: Any) -> Any:
+        """Blame a later version, and not the keys that it brought."""
+        version = data.get("version") if isinstance(data, dict) else None
+        return data if version is None or _is_current(str(version)) else {"version": version}

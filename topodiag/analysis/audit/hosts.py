@@ -139,7 +139,7 @@ class HostPattern:
         reason = f"{rail} goes to {leaf} on {others} with the same leaves"
         agreeing = sum(group.wiring[other] == leaves for other, leaves in self.wiring[node].items())
         if elsewhere and 2 * agreeing <= len(self.wiring[node]):
-            reason += " (if this node stands in the other rack, its other cables are the wrong ones)"
+            reason += " (by the order of names; if the node stands in the other rack, move its other cables)"
         # Several nodes in a row on one other leaf may be a design that we do not know.
         severity: Severity = "warn" if elsewhere and unlike > 2 else "fail"
         for link in self.cabling.links[f"{node}/{rail}"]:

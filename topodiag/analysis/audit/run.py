@@ -68,7 +68,7 @@ def _by_pattern(cabling: Cabling) -> tuple[_Faults, list[str]]:
 
 def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:
     comparison = PlanComparison(cabling, plan)
-    if not comparison.endpoints:
+    if comparison.names.keys().isdisjoint(plan.topology.labels):
         theirs, ours = (abridge(side.topology.labels, 2) for side in (plan, cabling))
         problem = f"no endpoint of the plan ({theirs}) is in the fabric ({ours})"
         raise InputError(problem, "check that it is this fabric's plan, with the same host and NIC names")
@@ -78,6 +78,9 @@ def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:
     if not plan.switches:
         faults += _by_pattern(cabling)[0]
         notes.append("The plan has no switches, so cables were compared with the fabric's own pattern.")
+    elif lacks_rails(plan.topology):
+        planned = set(comparison.endpoints.values())
+        faults += [move for move in HostPattern(cabling).moves() if move.link.near not in planned]
     return faults, notes
 
 

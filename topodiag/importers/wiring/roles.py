@@ -82,7 +82,7 @@ def to_topology(plan: Plan) -> Topology:
     is_host = _roles(plan)
     if not any(is_host.values()):
         remedy = "write hosts' ends as node/rail, or give each device a type: host or switch"
-        raise plan.error("nothing tells which devices are hosts", remedy)
+        raise plan.error("there are only switches, or nothing tells which devices are hosts", remedy)
     adapters = {}
     for i, wire in enumerate(plan.wires):
         # Cables to a host with no port named are each a NIC of their own.

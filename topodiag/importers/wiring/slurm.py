@@ -64,7 +64,12 @@ def read_conf(text: str, file: str | PathLike[str]) -> Topology:
         if pairs.get("level", "0") != "0" and "switches" not in pairs:
             raise InputError(f"{name} is cut short: it lacks Switches=", "save whole lines", file, number)
         if kind == "switch" and pairs.keys().isdisjoint(("nodes", "switches", "level")):
-            raise InputError(f"{name} has no nodes or switches", "the file may be cut short", file, number)
+            raise InputError(
+                f"the switch {name[:40]!r} has no nodes or switches",
+                "the file may be cut short",
+                file,
+                number,
+            )
         if kind != "block" or not re.search(r"[,\[]", name):  # older scontrols call a union a block too
             lists = (pairs.get(key, "").replace("(null)", "") for key in ("nodes", "switches"))
             entries.append(_Entry(kind, name, next(lists), next(lists), partial(int, number)))
