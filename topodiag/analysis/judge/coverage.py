@@ -10,6 +10,7 @@ from topodiag.analysis.judge.weighing import OVER_LINE_RATE, line_rates
 from topodiag.analysis.result import Coverage
 from topodiag.arrays import Floats
 from topodiag.hostrange import abridge
+from topodiag.importers.host_view import ANY_RAIL
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.tiers import tiers_of
@@ -124,6 +125,8 @@ def reasons_for_doubt(network: Evidence, samples: Samples) -> list[str]:
     fabric = network.fabric
     if not samples.saturating.any():
         return [] if network.dead.all() else [_TOO_SMALL]
+    if fabric.topology.rails == (ANY_RAIL,):  # its one cable stands for any number of a host's NICs
+        return []
     rate, line = samples.rate, line_rates(fabric, samples)
     # Where any NIC of a node may have carried a flow, only the node's total has a limit.
     unpinned = samples.site_profile | network.by_node
