@@ -60,7 +60,8 @@ def test_offline_commands_need_no_mpi_and_measuring_says_what_is_missing(plain, 
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="not a git checkout")
 def test_a_git_url_with_the_mpich_extra_runs_the_main_job(tmp_path):
-    tools = install(tmp_path, f"topodiag[mpich] @ git+{CHECKOUT.as_uri()}")
+    url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")  # pip before 24 wants a host
+    tools = install(tmp_path, f"topodiag[mpich] @ {url}")
     result = json.loads(
         run(tools / "mpiexec", "-n", "4", tools / "topodiag", *BISECTION, cwd=tmp_path).stdout
     )

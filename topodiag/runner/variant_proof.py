@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from topodiag.journal.notice import Notice
-from topodiag.runner.agent import Parting
+from topodiag.runner.witness import Parting
 from topodiag.schedule.variants import Variant
 
 _ACTION = "check its spelling and its value, and that this version of NCCL uses it on this path"
