@@ -26,7 +26,7 @@ def test_one_host_passes_and_says_that_no_link_was_measured(mpirun, cli, tmp_pat
     result = verdict(mpirun(4, *command("bisection", "mpi", "--out", "run"), mpi=mpi), 0)
     assert "no network link" in str(result["notes"]).lower()
     again = json.loads(cli("analyze", tmp_path / "run", "--json")[1])
-    assert again | {"run_folder": None} == result | {"run_folder": None}
+    assert again | {"run": None} == result | {"run": None}
 
 
 def test_one_rank_alone_is_incomplete(mpirun):
@@ -194,3 +194,28 @@ if launcher_rank() == 0:
     placement._fenced_hosts = lambda stations: {station.outlet.endpoint.node for station in stations}"""
     result = verdict(mpirun(2, *with_patch(patch, "diagnose", "--json", "--transport", "tcp")), 3)
     assert (result["pairs"], result["findings"]) == ([], [])
+
+
+@pytest.mark.parametrize("room_bytes", [10, 400])
+def test_a_disk_that_is_full_from_the_start_gives_one_message(mpirun, room_bytes):
+    patch = f"""
+import resource
+from topodiag.journal import writer
+def fill(topology, dump=writer.dump_topology):
+    resource.setrlimit(resource.RLIMIT_FSIZE, ({room_bytes}, resource.RLIM_INFINITY))
+    return dump(topology)
+writer.dump_topology = fill"""
+    done = mpirun(2, *with_patch(patch, "bisection", "--transport", "tcp", "--out", "run"))
+    assert done.returncode == 2
+    assert "run: cannot be written" in done.stderr
+
+
+@pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+def test_a_surplus_rank_that_stops_neither_holds_the_job_nor_changes_the_verdict(mpirun, tmp_path, host, mpi):
+    patch = """
+import os, signal
+from topodiag.runner import follower, orders
+orders._GRACE_S = 2
+follower.Follower._sit_out = lambda _: os.kill(os.getpid(), signal.SIGSTOP)"""
+    flags = ("--json", "--transport", "tcp", "--timeout", "1", "--topology", topology(tmp_path, host))
+    verdict(mpirun(3, *with_patch(patch, "bisection", *flags), mpi=mpi, timeout=40), 0)

@@ -6,6 +6,8 @@ import itertools
 import mmap
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +21,17 @@ from topodiag.topology.write import dump_topology
 RUNS_FOLDER = Path("topodiag-runs")
 
 
-class JournalError(Exception):
+class JournalError(InputError):
     """A record could not be written. Those before it are whole."""
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "free some space, or give --out another disk"
+        raise JournalError(f"cannot be written: {error.strerror}", remedy, folder) from error
 
 
 def new_folder(out: Path | None) -> Path:
@@ -74,12 +85,12 @@ class Journal:
             if journal._holds_a_record():
                 remedy = "choose another --out, or continue a burn-in with --resume"
                 raise InputError("already holds a run", remedy, folder)
-            with stored.open("w", encoding="utf-8") as file:
+            with _writing(folder), stored.open("w", encoding="utf-8") as file:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
-            journal._file.truncate(0)
-            journal._write(HEADER)
+                journal._file.truncate(0)
+                journal._write(HEADER)
         except BaseException:
             journal._file.close()
             raise
@@ -97,12 +108,10 @@ class Journal:
 
     def append(self, record: Record, sync: bool = True) -> None:
         """Add a record."""
-        try:
+        with _writing(self.folder):
             self._write(encode(record))
             if sync:
                 os.fsync(self._file.fileno())
-        except OSError as error:
-            raise JournalError(f"cannot write {self.folder / JOURNAL_FILE}: {error.strerror}") from error
 
     def _write(self, line: bytes) -> None:
         if os.fstat(self._file.fileno()).st_size != self._length:

@@ -67,6 +67,9 @@ class Agent:
         if self._transport is not None:
             self._transport.close()
 
+    def attend(self, deadline: Deadline) -> None:
+        """Show that this rank is still running."""
+
     def inventory(self, deadline: Deadline) -> Inventory:
         """Describe this host."""
         return take_inventory(self._rank)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from topodiag.runner.signals import Signals
 
 T = TypeVar("T")
 _FLUSH_S = 1.0
+_ATTEND_S = 10.0
 _LAST_WORDS_S = 0.3
 
 
@@ -125,13 +127,16 @@ class Crew:
 
     def dismiss(self, status: int) -> None:
         """End the job: in good order if every rank is listening, and by force if not."""
+        self._followers = list(range(1, self.size))
+        if not self._awaited and not self.signals.received:
+            with suppress(Stall):  # one that sat out may have stopped unseen, and would hold the job for ever
+                self.call("attend", dict.fromkeys(self._followers, ()), min(self._timeout_s, _ATTEND_S))
         if self._awaited or self.signals.received:
             time.sleep(_LAST_WORDS_S)  # a launcher drops output that it has not yet passed on
             self.control.abort(status)
-        self._followers = list(range(1, self.size))
         self._scatter(lambda _: Order(LEAVE, self._timeout_s))
         self._agent.close()
-        self.control.close(status, patience_with_rank_s(self._timeout_s))
+        self.control.close(status, self.startup_s)
 
     def _scatter(self, order_for: Callable[[int], Order]) -> None:
         for rank in self._followers:

@@ -27,7 +27,7 @@ def run_to_end(session: Session, work: Callable[[Session], None]) -> None:
     except KeyboardInterrupt:
         notices = [Notice("incomplete", "interrupted", "", "the job was told to stop by a signal")]
     except JournalError as error:
-        session.say(f"{error}; free some space, or give --out another disk")
+        session.say(str(error))
         return
     with suppress(JournalError):
         session.record(Notices(time.time(), tuple(notices)))
