@@ -39,6 +39,7 @@ def test_long_work_is_done_whole_unless_the_user_set_a_deadline():
 
 def test_small_messages_saturate_a_slow_link_but_not_a_fast_one():
     assert [sizing.is_saturating(2**20, 1, rate) for rate in (0.0125, 50)] == [True, False]
+    assert sizing.is_saturating(32 * 2**20, 1, 400)
 
 
 @pytest.mark.parametrize(

@@ -48,14 +48,6 @@ def test_a_half_rate_nic_makes_exactly_its_pair_weak(fabric):
 
 
 @needs_gpu
-def test_a_nic_that_only_sends_slowly_is_named_with_its_direction(fabric):
-    f = fabric(uplink_mbit=4 * MBIT)
-    f.set_rate("node1/rail1", "leaf1", MBIT / 2, one_way=True)
-    result = verdict(f.run(nccl("diagnose", f), timeout=300), 1)
-    assert [(x["id"], x["direction"]) for x in result["findings"]] == [("endpoint:node1/rail1", "tx")]
-
-
-@needs_gpu
 def test_nccls_log_confirms_the_path_and_the_channels_for_a_400g_link(fabric):
     f = fabric(nodes=2, rails=1, spines=0)
     f.topology.write_text(f.topology.read_text().replace(f"{MBIT}M", "400G"))

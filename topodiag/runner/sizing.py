@@ -16,7 +16,9 @@ _LONGEST_SHARED_GROUP_S = 2 * ROUND_S
 _MOST_ITERS = 10_000
 _MOST_CAPTURED_ITERS = 1_000
 _WARMUP_ITERS = 5
-_SATURATING_BYTES = 2**16
+_NEVER_SATURATING_BYTES = 2**16
+_ALWAYS_SATURATING_BYTES = 2**25
+"""nccl-tests' default size, which people will ask for on NVLink too."""
 _SATURATING_S = 250e-6
 """A group that takes less than this on the wire measures launch latency as much as bandwidth."""
 
@@ -78,4 +80,5 @@ def timed_load(settings: Settings, load: Load, each_group_s: float, target_s: fl
 
 def is_saturating(size_bytes: int, agg_iters: int, gbytes_per_s: float) -> bool:
     """Tell whether a group is large enough to fill a link of this rate."""
-    return size_bytes * agg_iters >= max(_SATURATING_BYTES, _SATURATING_S * gbytes_per_s * 1e9)
+    needed_bytes = max(_NEVER_SATURATING_BYTES, _SATURATING_S * gbytes_per_s * 1e9)
+    return size_bytes * agg_iters >= min(needed_bytes, _ALWAYS_SATURATING_BYTES)
