@@ -1,6 +1,7 @@
 """`topodiag compare`."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -115,3 +116,10 @@ def test_what_a_check_found_is_cleared_by_the_same_check(command, kind):
     before = checked(command, Notice("fail", kind, BAD, "wrong"))
     assert outcomes(before, checked(command)) == [("fixed", "")]
     assert outcomes(before, one_step(transport="csv"))[0][0] == "not retested"
+
+
+def test_a_warning_that_comes_back_beside_a_failure_does_not_pass():
+    slow = Notice("warn", "degraded", BAD, "x8")
+    after = result_of(one_step(HALF))
+    after = replace(after, findings=(*result_of(checked("preflight", slow)).findings, *after.findings))
+    assert compare(result_of(checked("preflight", slow)), after).verdict == "fail"

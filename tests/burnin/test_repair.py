@@ -9,7 +9,9 @@ import pytest
 from tests.burnin.runs import BAD, FABRIC, HALF, START, burn_in, endpoints_of, launch_of, one_step, result_of
 from topodiag.analysis.compare import compare
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.cli.collectives import make_step
 from topodiag.cli.main import parse
+from topodiag.cli.measuring import given_flags
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Notices
 from topodiag.topology.assumed import assume_wiring
@@ -117,3 +119,24 @@ def test_an_intermittent_fault_is_retested_by_its_suite():
     launch = replace(launch_of(), settings={"suite_file": "/suites/soak.yaml"})
     result = result_of(burn_in(lambda cycle: [HALF] * (cycle == 1), cycles=3, launch=launch))
     assert "topodiag burnin /suites/soak.yaml" in retest_command(result)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--sweep --root 0 --in-place no",
+        "-b 1K -e 1M -f 4 -m 8 -G 2 --compare-graphs --nccl-variants NCCL_ALGO=Ring t:NCCL_ALGO=Tree",
+    ],
+)
+def test_collectives_are_retested_in_the_same_cases(flags):
+    first = parse(["collectives", *flags.split()])
+    launch = launch_of(command="collectives", settings=given_flags(first))
+    wrong = Notices(START, (Notice("fail", "corruption", BAD, "wrong"),))
+    words = shlex.split(retest_command(result_of([launch, wrong, End(START)])))
+    assert make_step(parse(words[words.index("topodiag") + 1 :])) == make_step(first)
+
+
+def test_a_suite_is_repeated_for_as_long_as_the_command_line_said():
+    launch = replace(launch_of(), settings={"suite_file": "/soak.yaml", "duration": 7200.0})
+    result = result_of(burn_in(lambda cycle: [HALF] * (cycle == 1), cycles=3, launch=launch))
+    assert "burnin /soak.yaml --duration=7200s" in retest_command(result)

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip, is_of_a_group
+from topodiag.analysis.group_retests import group_gaps, rows_behind, weak_crossings
+from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip
 from topodiag.analysis.history.wording import counted, name_endpoints
 from topodiag.analysis.repair import OUR_TRANSPORTS
 from topodiag.analysis.result import Finding, Result, Verdict
-from topodiag.arrays import Ints
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_duration
 
@@ -61,7 +61,7 @@ def compare(before: Result, after: Result) -> Comparison:
     retest = _Retest(before, after)
     changes, known = [], set()
     for finding in before.findings:
-        again = list(retest.successors(finding))
+        again = sorted(retest.successors(finding), key=lambda other: other.severity != "fail")
         known |= {other.id for other in again}
         if again:
             now = "" if again[0].id == finding.id else f"now seen as {again[0].id}"
@@ -122,6 +122,8 @@ class _Retest:
         inspected = was.command == "preflight" or finding.kind not in _NEED_TRAFFIC
         seen = self._after.coverage.launched if inspected else self._after.coverage.measured
         missed = [old for old, new in zip(finding.endpoints, ends, strict=True) if new < 0 or not seen[new]]
+        if missed and was.transport == "nccl-tests" != now.transport:
+            yield "nccl-tests found it between whole hosts: run that again, and compare with its new logs"
         if missed or now.command == "audit":
             yield f"the later run did not test {name_endpoints(self._before.topology, missed) or 'it'}"
         if inspected and now.transport not in OUR_TRANSPORTS:
@@ -132,9 +134,8 @@ class _Retest:
             yield f"it was found with {was.transport}, and the later run used {now.transport}"
         if finding.kind == "corruption" and now.settings.get("check") == 0:
             yield "the later run did not check its data"
-        if self._is_of_collectives(finding):
-            if not {end for row in self._after.collectives for end in row.endpoints}.issuperset(ends):
-                yield "it showed in collectives, and the later run had none on its endpoints"
+        if rows := rows_behind(self._before, finding):
+            yield from group_gaps(finding, rows, ends, self._after.collectives)
         elif finding.kind in WIDTH and not inspected:
             yield from self._bandwidth_gaps(finding, ends)
         if finding.intermittent:
@@ -156,18 +157,6 @@ class _Retest:
         """Return an earlier finding's endpoints in the later topology; -1 for those it lacks."""
         return [int(self._index[end]) for end in finding.endpoints]
 
-    def _is_of_collectives(self, finding: Finding) -> bool:
-        if not self._before.collectives or finding.ratio is None:
-            return False
-        return is_of_a_group(finding) or not len(self._weak_crossings(finding))
-
-    def _weak_crossings(self, finding: Finding) -> Ints:
-        """Return what each of the earlier run's weak flows at a finding crossed."""
-        flows = self._before.flows
-        weak = np.flatnonzero(flows.weak)
-        own = np.isin(flows.src[weak], finding.endpoints) | np.isin(flows.dst[weak], finding.endpoints)
-        return flows.crosses[weak[own]]
-
     def _audit_gaps(self, finding: Finding) -> Iterator[str]:
         if self._after.launch.command != "audit":
             yield "only another audit can clear a finding about the cabling"
@@ -182,7 +171,7 @@ class _Retest:
         was_of_pairs = np.isfinite(before.endpoints.measured[list(finding.endpoints)]).any()
         if before.launch.rails_chosen and not after.launch.rails_chosen and finding.kind != "node":
             yield "the later run could not choose its rail"
-        if set(self._weak_crossings(finding).tolist()) == {Crosses.NODE}:
+        if set(weak_crossings(before, finding).tolist()) == {Crosses.NODE}:
             if not self._local[ends].all():
                 yield "the later run did not test the paths inside its node"
         elif np.isnan(after.endpoints.measured[ends]).all() and was_of_pairs:

@@ -4,11 +4,13 @@ import re
 import shlex
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from topodiag.analysis.group_retests import rows_behind
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.hostrange import compress
 from topodiag.journal.codec import TOPOLOGY_FILE
@@ -18,6 +20,12 @@ from topodiag.topology.fabric import Fabric
 HOST_SIDE = ("endpoint", "node", "degraded", "missing")
 """The kinds of fault that leave the cluster with their node."""
 OUR_TRANSPORTS = ("nccl", "mpi", "tcp")
+COLLECTIVE_FLAGS = (
+    *("ops", "groups", "dtypes", "redops", "root", "in_place", "sweep", "compare_graphs", "nccl_variants"),
+    *("size", "min_size", "max_size", "step_factor", "iters", "agg_iters", "graph_launches"),
+)
+"""Those that choose the cases. Wrong elements may come in only one of them."""
+_USUAL = {"step_factor": 2, "agg_iters": 1, "graph_launches": 0}
 GOOD_PARTNERS = 3
 """Sound nodes wanted beside a suspect, so that none of them can be mistaken for it."""
 MOST_REASON_CHARS = 200
@@ -49,34 +57,57 @@ def retest_command(result: Result, findings: Sequence[Finding] | None = None) ->
     findings = [f for f in (result.findings if findings is None else findings) if f.endpoints]
     if launch.simulated or launch.command == "audit" or not findings:
         return None
-    if launch.command == "collectives":  # its groups are the same only among the same ranks
-        findings = [replace(findings[0], kind="cluster", endpoints=launch.endpoints)]
-    hosts = _hosts(result).for_retest(findings)
+    in_groups = launch.command == "collectives" or (
+        launch.command == "burnin" and any(rows_behind(result, finding) for finding in findings)
+    )
+    # Groups are the same only among the same ranks.
+    everywhere = [replace(findings[0], kind="cluster", endpoints=launch.endpoints)]
+    hosts = _hosts(result).for_retest([*findings, *everywhere] if in_groups else findings)
     if not all(map(_ONE_HOST.fullmatch, hosts)):
         return None
     places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
     words = ("mpirun", "-n", str(sum(hosts.values())), "-host", places, "topodiag")
-    return shlex.join(map(printable, (*words, *_arguments(result, findings))))
+    return shlex.join(map(printable, (*words, *_command(result, findings, in_groups), *_job_flags(result))))
 
 
-def _arguments(result: Result, findings: Sequence[Finding]) -> Iterator[str]:
+def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> list[str]:
+    """Return the command that could show the findings again, with its own flags."""
+    command, settings = result.launch.command, result.launch.settings
+    if "suite_file" in settings:
+        suite = ["burnin", str(settings["suite_file"])]
+        if any(finding.intermittent for finding in findings):  # one short run could not clear it
+            duration = [f"--duration={settings['duration']:.10g}s"] if "duration" in settings else []
+            return [*suite, *duration, *_given(settings, ["cycles"])]
+        if in_groups:
+            return [*suite, "--cycles=1"]
+    if command == "collectives":
+        return [command, *_given(settings, COLLECTIVE_FLAGS)]
+    return [command if command == "preflight" else "diagnose"]
+
+
+def _given(settings: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
+    """Yield the flags that a run was given, as they would be typed."""
+    for name in names:
+        value, flag = settings.get(name), f"--{name.replace('_', '-')}"
+        if isinstance(value, list | tuple):
+            value = ",".join(map(str, value)) or None
+        if value is True:
+            yield flag
+        elif value is not False and value not in (None, _USUAL.get(name)):
+            yield f"{flag}={value}"
+
+
+def _job_flags(result: Result) -> Iterator[str]:
     launch, settings = result.launch, result.launch.settings
-    if "suite_file" in settings and any(finding.intermittent for finding in findings):
-        yield from ("burnin", str(settings["suite_file"]))  # one short run could not clear it
-    else:
-        yield launch.command if launch.command in ("preflight", "collectives") else "diagnose"
     # A topology that was made from the hosts is made again: as a file it would be held against them.
     from_file = "topology" in settings or not all(switch.assumed for switch in result.topology.switches)
     if result.folder and from_file:
         yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
     if launch.transport in OUR_TRANSPORTS:
         yield from ("--transport", launch.transport)
-    for flag in ("ops", "groups", "dtypes", "redops"):
-        if settings.get(flag):
-            yield f"--{flag}={','.join(map(str, settings[flag]))}"
     if settings.get("share_gpu"):
         yield "--share-gpu"
-    if settings.get("nccl_env") == "site":
+    if settings.get("nccl_env") == "site" and launch.command != "collectives":
         yield from ("--nccl-env", "site")
 
 

@@ -88,7 +88,8 @@ def make_step(args: argparse.Namespace) -> CollectiveStep:
 
 def run(args: argparse.Namespace, crew: Crew) -> int:
     """Measure under the site's own NCCL settings, as training would, and print the verdict."""
-    options = replace(launch_options(args), profile=SITE, local_profile=SITE)
+    args.nccl_env = SITE  # the launch record must say so too
+    options = replace(launch_options(args), local_profile=SITE)
     return run_one_step(args, crew, make_step(args), options)
 
 

@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
     )
     comparison = compare(before, after)
     simulated = before.launch.simulated or after.launch.simulated
-    retest = retest_command(before, [c.finding for c in comparison.changes if c.outcome == "not retested"])
+    untested = [change.finding for change in comparison.changes if change.outcome == "not retested"]
+    # No command of ours can clear what nccl-tests found.
+    retest = None if before.launch.transport == "nccl-tests" else retest_command(before, untested)
     if args.json:
         print(json.dumps(_document(comparison) | {"simulated": simulated, "retest": retest}, allow_nan=False))
     else:
