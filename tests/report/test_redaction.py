@@ -22,6 +22,7 @@ SECRETS = (
     "a088c2",
     "corp.example",
     "alice",
+    "apollo",
     "login7",
     "ghost9",
     "Row 9",
@@ -75,6 +76,17 @@ def test_evidence_is_left_alone(text):
     assert names().scrub(text) == text
 
 
+def test_a_name_with_brackets_is_not_taken_for_a_range():
+    names = Pseudonyms(["Lab[1]", "a,b"], [])
+    assert names.scrub(r"Lab[1]/ib0, and Lab\[1\],a\,b") == "host-0001/ib0, and host-0001,host-0002"
+
+
+def test_the_key_cannot_take_the_place_of_a_report(cli, folder, tmp_path):
+    for flags in (("-o", tmp_path / "vendor.json"), ("--spec", "vendor", "-o", tmp_path)):
+        status, _, err = cli("report", folder, *flags, "--redaction-key", tmp_path / "vendor.json")
+        assert (status, "the key" in err, (tmp_path / "vendor.json").exists()) == (2, True, False)
+
+
 def test_a_stand_in_is_never_a_real_name():
     assert Pseudonyms(["b", "host-0001"], []).scrub("b host-0001") == "host-0002 host-0003"
 
@@ -104,9 +116,9 @@ def telling(faulty):
         ),
         launch=replace(
             faulty.launch,
-            settings={"topology": "/home/alice/pod.yaml", "hosts": {"gpu001": [leak]}},
+            settings={"suite_file": "/home/alice/o'brien, apollo/soak.yaml", "hosts": {"gpu001": [leak]}},
             versions={"nccl": "2.28.9 from /home/alice/lib/libnccl.so.2"},
-            nccl_settings={"NCCL_COMM_ID": "login7:1234"},
+            nccl_settings={"NCCL_COMM_ID": "login7:1234", "NCCL_TOPO_FILE": "apollo/topo.xml"},
         ),
         coverage=replace(faulty.coverage, remarks=(leak,)),
         findings=findings,

@@ -9,8 +9,8 @@ from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, render
 from topodiag.report.selection import make_view
-from topodiag.report.spec import SHIPPED, load_spec
-from topodiag.report.write import write_outputs, write_whole
+from topodiag.report.spec import SHIPPED, Spec, load_spec
+from topodiag.report.write import write_whole
 from topodiag.terminal import printable
 
 DEFAULT_FILE = "report.html"
@@ -55,20 +55,27 @@ def run(args: argparse.Namespace) -> int:
     """Write the report."""
     spec = load_spec(args.spec) if args.spec else None
     format = _one_format(args)
-    view = make_view(open_run(args.folder), spec, args.redact or args.redaction_key is not None)
-    written = []
-    if spec and not format:
-        written = write_outputs(view, spec, args.output or args.folder)
-    elif format and args.output in (None, Path("-")):
+    files = _files(args, spec, format)
+    key = args.redaction_key
+    if key and key.resolve() in {path.resolve() for path in files}:
+        raise InputError("the key would replace the report, which leaves the site", "name another file", key)
+    view = make_view(open_run(args.folder), spec, args.redact or key is not None)
+    if format and not files:
         sys.stdout.buffer.write(render(view, format).encode(errors="backslashreplace"))
-    else:
-        written = [args.output if format else (args.output or args.folder) / DEFAULT_FILE]
-        write_whole(written[0], render(view, format or "html"))
-    if args.redaction_key:
-        write_whole(args.redaction_key, json.dumps(view.redaction_key, indent=1) + "\n")
-    for path in written:
+    for path, its_format in files.items():
+        write_whole(path, render(view, its_format))
         print(printable(f"Wrote {path}"), file=sys.stderr)
+    if key:
+        write_whole(key, json.dumps(view.redaction_key, indent=1) + "\n")
     return Exit[view.result.verdict.upper()] if args.exit_status else Exit.PASS
+
+
+def _files(args: argparse.Namespace, spec: Spec | None, format: Format | None) -> dict[Path, Format]:
+    """Return the files to write; none for standard output."""
+    if format:
+        return {} if args.output in (None, Path("-")) else {args.output: format}
+    folder = args.output or args.folder
+    return {folder / o.file: o.format for o in spec.outputs} if spec else {folder / DEFAULT_FILE: "html"}
 
 
 def _one_format(args: argparse.Namespace) -> Format | None:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 
 from topodiag.errors import InputError
-from topodiag.hostrange import compress, expand
+from topodiag.hostrange import compress, escape, expand
 
 _ATOM = re.compile(r"[^\W_]+|.", re.S)
 _DOMAIN = re.compile(r"(?:\.[a-z0-9][a-z0-9-]{0,62})*", re.I)
@@ -46,6 +46,8 @@ class Pseudonyms:
         for name, alias in self._exact.items():
             if not name.replace(".", "").isdigit():
                 self._spellings.setdefault(name.lower().partition(".")[0], alias)
+        self._spellings |= {escape(name): alias for name, alias in self._spellings.items()}
+        self._bracketed = [name for name in self._spellings if "[" in name]
         self._patterns = {_DIGITS.sub("#", name): alias for name, alias in self._spellings.items()}
         self._starts = {_ATOM.findall(name)[0] for name in self._spellings if name}
         self._most_atoms = max((len(_ATOM.findall(name)) for name in self._spellings), default=0)
@@ -83,6 +85,9 @@ class Pseudonyms:
     def _scrub(self, text: str) -> str:
         """Replace known names, and then whatever between them has the shape of an identifier."""
         text = _DIRECTORY.sub(".../", text)  # paths name users and projects
+        for name in self._bracketed:  # it would be taken for a range of other names
+            if name in text.lower() and len(around := re.split(f"(?i){re.escape(name)}", text)) > 1:
+                return self._spellings[name].join(map(self.scrub, around))
         pieces, start = [], 0
         for match in _IDENTIFIER.finditer(text):
             if match["range"]:

@@ -27,11 +27,9 @@ def redact(view: View) -> View:
         topology=topology,
         launch=replace(
             launch,
-            settings=_deep(launch.settings, names),
+            settings={key: _setting(key, value, names) for key, value in launch.settings.items()},
             versions=_deep(launch.versions, names),
-            nccl_settings={
-                key: _nccl_setting(key, value, names) for key, value in launch.nccl_settings.items()
-            },
+            nccl_settings={key: _setting(key, value, names) for key, value in launch.nccl_settings.items()},
         ),
         coverage=replace(
             coverage, uplink_load=_deep(coverage.uplink_load, names), remarks=_deep(coverage.remarks, names)
@@ -74,9 +72,13 @@ def _deep(value: Any, names: Pseudonyms) -> Any:
     return names.name(str(value)) if isinstance(value, str | Path) else value
 
 
-def _nccl_setting(key: str, value: str, names: Pseudonyms) -> str:
-    """Drop the values that may be a bare host name which the topology lacks."""
-    return "(redacted)" if key.endswith(("_COMM_ID", "_HOSTID", "_ADDR")) else names.scrub(value)
+def _setting(key: str, value: Any, names: Pseudonyms) -> Any:
+    """Drop what may be a bare host name that the topology lacks, and a path's folders, however spelt."""
+    if key.endswith(("_COMM_ID", "_HOSTID", "_ADDR")):
+        return "(redacted)"
+    if isinstance(value, str) and "/" in value and (value.startswith("/") or key.lower().endswith("_file")):
+        value = f".../{Path(value).name}"
+    return _deep(value, names)
 
 
 def _group(group: str, names: Pseudonyms) -> str:

@@ -10,18 +10,13 @@ from topodiag.journal.records import Run
 from topodiag.report.formats import render
 from topodiag.report.selection import make_view
 from topodiag.report.spec import Spec
-from topodiag.report.view import View
 
 RUN_FILES = ("journal.jsonl", "topology.yaml")
 
 
 def write_reports(source: Run | Result, spec: Spec, folder: Path) -> list[Path]:
     """Write each output of a definition under a folder, and return their paths."""
-    return write_outputs(make_view(source, spec), spec, folder)
-
-
-def write_outputs(view: View, spec: Spec, folder: Path) -> list[Path]:
-    """Write a view in each format that the definition lists."""
+    view = make_view(source, spec)
     paths = [folder / output.file for output in spec.outputs]
     for path, output in zip(paths, spec.outputs, strict=True):
         write_whole(path, render(view, output.format))
