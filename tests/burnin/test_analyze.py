@@ -215,3 +215,20 @@ def test_a_long_run_lists_its_weak_flows_and_its_last_cycle(monkeypatch):
     last = sum(isinstance(record, PairRound) for record in records) - 1
     assert (flows.round == last).sum() == 32
     assert flows.weak[flows.round < last].all() and flows.weak.any()
+
+
+@pytest.mark.parametrize("require_all", [False, True])
+@pytest.mark.parametrize("level, kind", [("fail", "missing"), ("incomplete", "no-address")])
+def test_an_endpoint_whose_nic_is_down_is_not_blamed_on_the_launch(level, kind, require_all):
+    working = [i for i in endpoints_of(*range(1, 16)) if FABRIC.topology.labels[i] != BAD]
+    launch, *rest = one_step(endpoints=working, require_all=require_all)
+    result = result_of([launch, Notices(START, (Notice(level, kind, BAD, "down"),)), *rest])
+    (line,) = (line for line in result.notes + result.incomplete if "the job" in line)
+    assert "2 endpoints (gpu016)" in line
+
+
+def test_a_job_whose_ports_are_all_down_is_not_told_to_start_more_ranks():
+    down = Notices(START, (Notice("fail", "cluster", FABRIC.topology.name, "down"),))
+    result = result_of([replace(launch_of(), endpoints=()), down, End(START)])
+    assert (result.verdict, result.notes) == ("fail", ())
+    assert result.incomplete == ("no cable was measured: too few endpoints have a working NIC",)

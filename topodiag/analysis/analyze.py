@@ -57,6 +57,9 @@ class _Analysis:
                 self._board.forget_interruptions()
             case Notices():
                 self._board.add(item)
+                for notice in item.notices:
+                    if notice.level in ("fail", "incomplete"):
+                        self._attendance.excuse(self._board.endpoints_of(notice))
             case StepEnd():
                 self._health.add(item)
                 self._sightings.diary.add_heat(item)

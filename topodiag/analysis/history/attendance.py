@@ -1,5 +1,7 @@
 """Who was launched and who was measured: what a pass does and does not cover."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from topodiag.analysis.history.wording import counted, name_endpoints, when
@@ -20,6 +22,7 @@ class Attendance:
         self.launched = self._mask(first)
         self.ended = False
         self._launches = 1
+        self._out_of_service = np.zeros(fabric.n_endpoints, bool)
         self._left_at = np.full(fabric.n_endpoints, np.nan)
         self._joined_at = np.full(fabric.n_endpoints, np.nan)
 
@@ -30,6 +33,13 @@ class Attendance:
         self._joined_at[now & ~self.launched] = launch.time
         self.launch, self.launched, self.ended = launch, now, False
         self._launches += 1
+        self._out_of_service[:] = False
+
+    def excuse(self, part: Iterable[int]) -> None:
+        """Take in the endpoints of a faulty part. If the job began without them, that is why."""
+        endpoints = list(part)
+        if not self.launched[endpoints].any():
+            self._out_of_service[endpoints] = True
 
     @property
     def dropped(self) -> Bools:
@@ -44,9 +54,9 @@ class Attendance:
             reasons.append(f"the run was cut off before its end; {remedy}")
         elif self.launch.command not in CHECKS_ONLY and (crossed_a_cable or not explained):
             reasons += self._unmeasured(measured, crossed_a_cable)
-        if self.launch.require_all and not self.launched.all():
-            absent = self._describe(~self.launched)
-            reasons.append(f"--require-all: not launched: {absent}; add them to the job")
+        absent = ~self.launched & ~self._out_of_service
+        if self.launch.require_all and absent.any():
+            reasons.append(f"--require-all: not launched: {self._describe(absent)}; add them to the job")
         return reasons
 
     def notes(self, measured: Bools, crossed_a_cable: bool) -> list[str]:
@@ -54,7 +64,7 @@ class Attendance:
         notes = []
         if measured.any() and not crossed_a_cable and len(self._fabric.topology.nodes) == 1:
             notes.append("no network link was measured: every rank ran on one host")
-        never = ~self.launched & ~self.dropped
+        never = ~self.launched & ~self.dropped & ~self._out_of_service
         if never.any() and not self.launch.require_all and self.launch.command != "audit":
             notes.append(f"the job covers part of the topology; untested: {self._describe(never)}")
         if self._launches > 1:
@@ -73,6 +83,8 @@ class Attendance:
             hint = "add measurements between nodes"
             if not measured.any():
                 return ["the input holds no measurement; give logs or a CSV that do"]
+        if self._out_of_service.any() and not crossed_a_cable:
+            return ["no cable was measured: too few endpoints have a working NIC"]
         if self.launched.sum() < 2 and not measured.any():
             return [f"one rank alone has no partner to measure with; start several (mpirun -n) and {hint}"]
         nodes = self._fabric.node_of

@@ -130,9 +130,7 @@ class NoticeBoard:
             ratio=gravest.ratio,
             measured=gravest.measured,
             expected=gravest.expected,
-            endpoints=_within(
-                gravest.endpoints or self._endpoints_of(gravest), len(self._topology.endpoints)
-            ),
+            endpoints=_within(gravest.endpoints or self.endpoints_of(gravest), len(self._topology.endpoints)),
             cables=_within(gravest.cables, len(self._topology.cables)),
             times=tuple(fault.times) if timed else (),
         )
@@ -152,7 +150,8 @@ class NoticeBoard:
             times=first.times,
         )
 
-    def _endpoints_of(self, notice: Notice) -> Iterable[int]:
+    def endpoints_of(self, notice: Notice) -> Iterable[int]:
+        """Return the endpoints that a notice's target stands for."""
         endpoints = self._topology.endpoints
         if notice.kind == "rail":
             return (i for i, endpoint in enumerate(endpoints) if endpoint.rail == notice.target)
