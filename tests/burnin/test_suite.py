@@ -40,6 +40,12 @@ def test_the_command_line_replaces_the_length_and_the_transport(read):
     assert (suite.duration_s, suite.cycles, suite.transport) == (None, 2, "tcp")
 
 
+@pytest.mark.parametrize("word, placements", [("no", (False,)), ("false", (False,)), ("true", (True,))])
+def test_no_narrows_a_sweep_as_it_does_on_the_command_line(read, word, placements):
+    suite = read(f"cycles: 1\nsteps:\n- collectives: {{sweep: true, in_place: {word}}}")
+    assert suite.steps[0].work.in_place == placements
+
+
 def test_a_switch_takes_true_or_false(read):
     suite = read(
         "cycles: 1\nsteps:\n- bisection: {graph_launches: true}\n- bisection: {graph_launches: false}"

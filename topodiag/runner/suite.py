@@ -140,8 +140,12 @@ def _text(flag: str, value: Any) -> str:
 def _words(command: str, parse: ParseStep, flag: str, text: str) -> list[str]:
     """Return a flag as command-line words, once its command has taken them on their own."""
     option = f"--{flag.replace('_', '-')}"
-    if text.lower() in _SWITCH and _accepts(parse, option):
-        return [option] if _SWITCH[text.lower()] else []
+    if (on := _SWITCH.get(text.lower())) is not None:
+        spelt = f"{option}={'yes' if on else 'no'}"
+        if _accepts(parse, spelt):  # leaving such a flag out need not mean no
+            return [spelt]
+        if _accepts(parse, option):
+            return [option] if on else []
     try:
         parse([f"{option}={text}"])
     except InputError as error:
