@@ -15,6 +15,7 @@ import pytest
 
 from tests.launching import TOPODIAG, Job
 from tests.measuring import NCCL, command, failures, verdict, wait_for_round
+from tests.needs import unavailable
 from topodiag.probe.seat import Seat
 from topodiag.runner.meeting import Group, Meeting, Workers
 
@@ -26,7 +27,7 @@ RECORD_PID = 'echo $$$$ > "$4/rank$RANK" && shift 4 && exec "$@"'
 def torchrun(tmp_path):
     """Start one torchrun with `n` ranks, where mpi4py can find no library, and return the `Job`."""
     if importlib.util.find_spec("torch") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("install the torch extra")
+        unavailable("install the torch extra")
     with ExitStack() as stack:
 
         def start(n, *args, where=("--standalone", "--local-addr=127.0.0.1")):

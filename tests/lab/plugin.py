@@ -7,11 +7,7 @@ import pytest
 
 from tests.lab.fabric import Lab, why_no_lab
 from tests.launching import find_launcher, start_ranks
-
-
-def _unavailable(reason, required):
-    """Skip, except where a skip would let CI pass without these tests."""
-    (pytest.fail if required and os.environ.get("CI") else pytest.skip)(reason)
+from tests.needs import unavailable
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,7 +21,7 @@ def pytest_collection_modifyitems(items):
 def launcher():
     """The launcher of the MPI library that mpi4py loads."""
     if find_launcher() is None:
-        _unavailable("no MPI library with its mpiexec; install the mpich extra", required=True)
+        unavailable("no MPI library with its mpiexec; install the mpich extra")
     return find_launcher()
 
 
@@ -33,7 +29,7 @@ def launcher():
 def lab(launcher):
     """Build fabrics with `lab(nodes=4, rails=2, ...)`; they go when the test ends."""
     if reason := why_no_lab():
-        _unavailable(reason, required=os.geteuid() == 0)
+        unavailable(reason, required=os.geteuid() == 0)
     with ExitStack() as stack:
         yield lambda **shape: stack.enter_context(Lab(**shape))
 

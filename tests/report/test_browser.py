@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.needs import unavailable
 from tests.report.examples import HOSTILE, SLOW, pod, result_of, with_everything
 from topodiag.analysis.result import Finding
 from topodiag.report.formats import render
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.browser
 def browser():
     chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if not chromium:
-        pytest.skip("there is no Chromium on PATH")
+        unavailable("there is no Chromium on PATH")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         yield browser
 
