@@ -17,6 +17,7 @@ from topodiag.journal.writer import Journal
 from topodiag.runner.burnin import BurnIn
 from topodiag.runner.resume import TERMS, Progress, check_same_run, read_progress
 from topodiag.runner.session import Place
+from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.model import Marks
 
 TWO_STEPS = "steps:\n- diagnose\n- bisection: {agg_iters: 8}\n"
@@ -155,3 +156,12 @@ def test_the_slurm_script_hands_srun_a_command_that_parses(tmp_path):
     words = subprocess.run(line, env=env, cwd=tmp_path, capture_output=True, text=True).stdout.splitlines()
     args = parse(words[words.index("topodiag") + 1 :])
     assert (args.resume, args.require_all, (tmp_path / args.out).is_dir()) == (True, True, True)
+
+
+def test_another_speed_is_refused_where_the_switches_are_not_described(suite_of):
+    terms, endpoints = suite_of(f"cycles: 5\n{TWO_STEPS}").terms, FABRIC.topology.endpoints
+    probed = assume_wiring("pod", endpoints, 50.0, rails_joined=False)
+    run = Run(probed, lambda: [launch_of(settings={TERMS: terms})], Path("run"))
+    check_same_run(run, terms, assume_wiring("pod", endpoints, 50.0))
+    with pytest.raises(InputError, match=r"gpu001/mlx5_0 was 50\.0 and is now 25\.0"):
+        check_same_run(run, terms, assume_wiring("pod", endpoints, 25.0))

@@ -135,8 +135,9 @@ def _parts(topology: Topology) -> dict[str, Any]:
     parts |= {f"switch {switch.name}": switch for switch in topology.switches if not switch.assumed}
     between: dict[str, list[Cable]] = {}
     for cable in topology.cables:
-        if not {cable.a, cable.b} & assumed:
-            between.setdefault(f"{cable.a} - {cable.b}", []).append(cable)
+        # An assumed switch may be the job's own, but the speed of a cable to it is the file's.
+        name = " - ".join(end for end in (cable.a, cable.b) if end not in assumed)
+        between.setdefault(name, []).append(replace(cable, a="", b=""))
     for ends, cables in between.items():
         parts |= {f"cable {ends}{f' (number {i})' * (i > 1)}": cable for i, cable in enumerate(cables, 1)}
     return parts
