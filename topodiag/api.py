@@ -39,9 +39,11 @@ def analyze(run: Run | StrPath) -> Result:
     return analysis.analyze(run if isinstance(run, Run) else load_run(run))
 
 
-def to_graph(source: Topology | Result) -> nx.MultiGraph:
-    """Return endpoints and switches joined by cables; a result's graph carries its measurements."""
-    return annotated_graph(source) if isinstance(source, Result) else graph.to_graph(source)
+def to_graph(source: Topology | Run | Result) -> nx.MultiGraph:
+    """Return endpoints and switches joined by cables; a run or a result adds its measurements."""
+    if isinstance(source, Topology):
+        return graph.to_graph(source)
+    return annotated_graph(source if isinstance(source, Result) else analyze(source))
 
 
 def to_dict(result: Result) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def to_dict(result: Result) -> dict[str, Any]:
 
 
 def render_report(
-    source: Run | Result,
+    source: Run | Result | StrPath,
     format: formats.Format = "html",
     *,
     spec: StrPath | None = None,
@@ -59,4 +61,6 @@ def render_report(
     """Return the text that `topodiag report --format` writes."""
     if format not in formats.RENDERERS:
         raise InputError(f"there is no format {format!r}", f"choose one of {', '.join(formats.RENDERERS)}")
+    if not isinstance(source, Run | Result):
+        source = load_run(source)
     return formats.render(selection.make_view(source, load_spec(spec) if spec else None, redact), format)

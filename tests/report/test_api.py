@@ -44,3 +44,9 @@ def test_bad_input_raises_the_public_error(tmp_path, healthy):
         topodiag.analyze(tmp_path / "absent")
     with pytest.raises(topodiag.InputError, match="choose one of html"):
         topodiag.render_report(healthy, "pdf")
+
+
+def test_a_run_or_its_path_can_stand_for_its_result(folder):
+    result = topodiag.analyze(folder)
+    assert topodiag.render_report(str(folder), "csv") == topodiag.render_report(result, "csv")
+    assert topodiag.to_graph(topodiag.load_run(folder)).graph["verdict"] == "fail"
