@@ -44,13 +44,13 @@ def render_markdown(view: View) -> str:
         f"**{headline.verdict_line(result)}**",
         "\n".join(f"- {escape(line)}" for line in facts if line),
         *_section(Section("Incomplete", result.incomplete)),
-        *_section(Section("Notes", result.notes)),
     ]
     for name in view.sections:
         if name == "findings":
             blocks += _findings(view)
         elif name in SECTIONS:
             blocks += _section(SECTIONS[name](view))
+    blocks += _section(Section("Notes", result.notes))
     return "\n\n".join(blocks) + "\n"
 
 

@@ -94,7 +94,9 @@ class Attendance:
             return [f"no cable was measured, though the topology has several nodes; {hint}"]
         missed = self.launched & ~measured
         if missed.any():
-            return [f"launched but not measured: {self._describe(missed)}; add a partner that each can reach"]
+            in_groups = self.launch.command == "collectives"
+            hint = "add --groups that include them" if in_groups else "add a partner that each can reach"
+            return [f"launched but not measured: {self._describe(missed)}; {hint}"]
         return []
 
     def _describe(self, chosen: Bools) -> str:
