@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.diagnose.fabrics import RAILS, build, judge, named, simulate, written_out
+from tests.diagnose.fabrics import RAILS, build, judge, measure, named, scaled, simulate, written_out
 from topodiag.analysis.retests import plan_retests
 from topodiag.analysis.step import judge_step
 from topodiag.journal.records import Key, Launch, PairRound
-from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
+from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Fabric
@@ -63,6 +63,21 @@ def test_flows_of_one_round_that_leave_the_same_endpoint_share_its_link():
     assert named(written_out(fabric, rounds)) == {}
     halved = [[(a, b, rate / 2) for a, b, rate in rows] for rows in rounds]
     assert any(finding.severity == "fail" for finding in written_out(fabric, halved).findings)
+
+
+@pytest.mark.parametrize("part", ["endpoint:gpu007/mlx5_3", "switch:leaf3"])
+def test_a_tool_that_sends_a_nodes_own_pairs_through_its_nics_gives_a_dead_part_one_finding(part):
+    fabric, launch, rounds = measure(simulate(build(RAILS), f"{part}=dead"), retests=False)
+    alive = np.concatenate([r.src[r.gbytes_per_s > 0] for r in rounds if r.profile != LOCAL])
+
+    def through_nics(round_):
+        works = np.isin(round_.src, alive) & np.isin(round_.dst, alive)
+        return scaled(replace(round_, gbytes_per_s=np.full(len(works), 48.0)), ~works, 0)
+
+    rounds = [through_nics(r) if r.profile == LOCAL else r for r in rounds]
+    judgement = judge_step(fabric, replace(launch, transport="csv", simulated=False), rounds)
+    assert set(named(judgement)) == {part}
+    assert judgement.flows.weak[judgement.flows.gbytes_per_s == 0].all()
 
 
 def test_nothing_finishing_is_one_finding():

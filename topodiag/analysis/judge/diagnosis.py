@@ -17,6 +17,8 @@ from topodiag.arrays import Bools
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 
+_HOLDS_NICS = ("endpoint", "node", "switch", "rail")
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -32,13 +34,25 @@ class Diagnosis:
 def diagnose(fabric: Fabric, launch: Launch, samples: Samples) -> list[Diagnosis]:
     """Diagnose the network and the links inside nodes, each where it has flows."""
     local = is_local(fabric, samples)
-    media = ((network_evidence, ~local), (local_evidence, local))
-    return [_explain(weigh(fabric, launch, samples.select(rows))) for weigh, rows in media if rows.any()]
+    media: list[Diagnosis] = []
+    for weigh, rows in ((network_evidence, ~local), (local_evidence, local)):
+        if rows.any():
+            evidence = weigh(fabric, launch, samples.select(rows))
+            media.append(_explain(evidence, _lost_with_a_nic(evidence, media[0].faults if media else [])))
+    return media
 
 
-def _explain(evidence: Evidence) -> Diagnosis:
-    faults = _slow_cluster(evidence)
-    unexplained = ~evidence.dead if faults and evidence.dead.all() else np.ones(len(evidence.samples), bool)
+def _lost_with_a_nic(evidence: Evidence, network_faults: list[Fault]) -> Bools:
+    """Tell which lost transfers inside a node may have gone through a NIC that is known to be dead."""
+    dead = _through(evidence, [f for f in network_faults if not f.level.measured and f.kind in _HOLDS_NICS])
+    on_no_known_link = evidence.reference.warn == 0
+    return np.asarray((dead | dead[evidence.reverse]) & evidence.dead & on_no_known_link)
+
+
+def _explain(evidence: Evidence, known: Bools) -> Diagnosis:
+    """Explain the slow flows, but for those with a `known` cause in another medium."""
+    faults = [] if known.all() else _slow_cluster(evidence)
+    unexplained = ~evidence.dead if faults and evidence.dead.all() else ~known
 
     def blame_hosts(inside: bool) -> None:
         for spells in (False,) if evidence.from_logs else (False, True):
@@ -54,6 +68,8 @@ def _explain(evidence: Evidence) -> Diagnosis:
     hosts = ~unexplained
     uplinks = judge_uplinks(evidence, unexplained & ~_through(evidence, faults))
     accept(uplinks.faults, uplinks.explained)
+    if uplinks.faults:  # their flows had counted as dips, among which a slow host could hide
+        blame_hosts(inside=True)
     if (evidence.telling & unexplained & ~evidence.inside).any() or not evidence.inside.any():
         blame_hosts(inside=False)
     pairs = judge_pairs(evidence, unexplained)

@@ -96,10 +96,13 @@ def _pooled_level(signs: Signs, ends: Ints, share: float) -> Level:
         return level_of(evidence, lone)
     rows = crossings.flow[ends[crossings.loaded[ends] | hashed]]
     measured, expected = float(evidence.samples.rate[rows].mean()), float(evidence.likely[rows].mean())
+    mark = evidence.reference.fail[rows].mean()
     # Peers are the better standard, unless they are slow themselves.
     if share < 1 and measured > 0 and (hashed.any() or share < measured / expected + 0.05):
         expected = measured / float(share)
-    return Level(measured, expected, bool(measured < evidence.reference.fail[rows].mean() * expected))
+        if hashed.any():  # the cables set the pace of flows that collide, whatever the hosts fall short by
+            mark = evidence.fabric.topology.marks.peer_fail
+    return Level(measured, expected, bool(measured < mark * expected))
 
 
 def _with_only_partner(signs: Signs, fault: Fault, group: int, ends: Ints) -> Fault:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr, xlogy
 
-from topodiag.analysis.judge.crossings import Crossings, elsewhere, with_both
+from topodiag.analysis.judge.crossings import RX, Crossings, elsewhere, with_both
 from topodiag.analysis.judge.grouping import Ranked, combine, dense, quantile_of, total
 from topodiag.analysis.judge.samples import speed_classes
 from topodiag.arrays import Bools, Floats, Ints
@@ -14,6 +14,8 @@ SMALLEST_EVEN_LOSS = 0.012
 SMALLEST_HASHED_LOSS = 0.07
 """Smaller losses are not reported, however sure the statistics are."""
 
+_RARE = 0.05
+"""Passing dips slow no more than this share of the flows."""
 _BINS = 12
 _LOOKS = 2.0
 """The logarithm of the extra chances that looking at every rank gives."""
@@ -47,11 +49,16 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     tally = _Tally(crossings, ends, bundle, sizes)
     share = tally.own_mean(level) / tally.others_mean(level)
     mostly_hashed = tally.own_mean(hashed.astype(float)) > 0.5
-    floor = np.where(mostly_hashed, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
+    # Routing that could collide may turn out not to, and then hides no more than adaptive routing does.
+    collides = crossings.evidence.slow[crossings.rows[hashed]].sum() > _RARE * hashed.sum()
+    floor = np.where(mostly_hashed & collides, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
     draws, rounds = crossings.independent_draws(ends), crossings.rounds(ends)
     # One unlucky draw slows all the flows on a cable, and one round proves nothing.
     by_cable = np.where(mostly_hashed, 2 * rounds * crossings.tier.n_uplinks[:, None], np.inf)
     draws = np.minimum(draws, by_cable) * (rounds > 1)
+    if crossings.evidence.fabric.topology.routing != "ecmp":
+        # Fixed routes deal a leaf's endpoints onto its downlinks once, and those on one cable share its luck.
+        draws[:, RX] /= 1 + mostly_hashed[:, RX] * draws[:, RX] / np.maximum(crossings.tier.n_uplinks, 1)
     clumping = np.maximum(tally.between_bundles(rank) * 12, np.where(mostly_hashed, 1.5, 1))
     own = np.minimum(draws, tally.own / clumping)
     others = tally.others * own / np.maximum(tally.own, 1)

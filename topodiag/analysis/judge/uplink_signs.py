@@ -77,6 +77,9 @@ class Signs:
         n_groups = int(self._present.sum())
         if n_groups < 3 or (by_group > 0).sum() < 0.5 * n_groups:
             return None
+        # A spine serves all groups alike. One that is plainly the slowest is set aside first.
+        if (self.all_slow & (self.standing.log_chance < self._limit)).any():
+            return None
         worst = np.zeros(len(by_group), bool)
         worst[np.argsort(-by_group / np.maximum(self.n_flows[:, BOTH], 1))[: max(1, n_groups // 4)]] = True
         # Flows that could have collided show only their worst dips, so lone ones also count apart.
@@ -100,7 +103,9 @@ class Signs:
 
     def order_of_blame(self) -> Floats:
         """Number the groups from the most clearly faulty. A faulty group's partners are slow only with it."""
-        keys = (self.mean[:, BOTH], self._log_chance, -self.all_slow.sum(axis=1))
+        # Slow flows between two groups stand out more in the smaller, but only the faulty one trails overall.
+        trails = self.standing.log_chance.min(axis=1) < self._limit / 2
+        keys = (self.mean[:, BOTH], self._log_chance, ~trails, -self.all_slow.sum(axis=1))
         return np.argsort(np.lexsort(keys)).astype(float)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from topodiag.analysis.judge.crossings import BOTH, Crossings
 from topodiag.analysis.judge.evidence import Evidence
 from topodiag.analysis.judge.fault import Fault
-from topodiag.analysis.judge.grouping import combine, dense, distinct, lowest, split, total
+from topodiag.analysis.judge.grouping import Ranked, combine, dense, distinct, highest, lowest, split, total
 from topodiag.analysis.judge.suspicion import other_end, over_worst_spell
 from topodiag.analysis.judge.uplink_faults import fault_of_all, fault_of_group
 from topodiag.analysis.judge.uplink_signs import Signs
@@ -15,6 +15,8 @@ from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.tiers import Tier, tiers_of
 
 _PASSES = 4
+_FEW_DIPS = 6
+_FAR_UNDER = 0.5
 
 _Found = tuple[Fault, slice, int]
 """A fault, the groups that it lies in, and the view that shows it."""
@@ -142,6 +144,10 @@ def _plain_pods(signs: Signs) -> Bools:
     far = dense(combine(crossings.group, other_end(leaf)))[0]
     by_far_leaf = (np.bincount(far, signs.value) / np.bincount(far))[far]
     low = total(crossings.group, np.maximum(by_leaf, by_far_leaf) < halfway[crossings.group], size)
+    # Collisions blur those means, but not the flows that are slow with no collision to blame.
+    telling = crossings.evidence.telling[crossings.flow]
+    of_one_leaf = highest(crossings.group, np.bincount(leaf, telling)[leaf], size)
+    slow &= of_one_leaf < np.maximum(_FEW_DIPS, 0.85 * signs.n_telling)
     return np.asarray(
         slow & (low > 0.75 * signs.n_flows[:, BOTH]) & (distinct(crossings.group, leaf, size) > 1)
     )
@@ -170,4 +176,8 @@ def _may_be_the_host(evidence: Evidence, unexplained: Bools) -> Bools:
     most = 2 * distinct(group[suspect], endpoint[suspect], size) > distinct(group, endpoint, size)
     most &= distinct(group[suspect], node[suspect], size) > 1
     by_flow = suspect.reshape(2, -1).any(axis=0) & ~(suspect & most[group]).reshape(2, -1).any(axis=0)
+    # Where collisions keep most of a leaf under the mark, a faulty end is still far under its neighbours.
+    best, way = evidence.best[evidence.sides], 2 * group + evidence.sides % 2
+    usual = Ranked(way, best).quantiles(0.5, 2 * size)
+    by_flow |= (suspect & (best < _FAR_UNDER * usual[way])).reshape(2, -1).any(axis=0)
     return np.asarray(by_flow & telling)

@@ -1,0 +1,79 @@
+"""Uplinks are blamed for their own faults, and for nobody else's."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+
+from tests.diagnose.fabrics import RAILS, build, judge, measure, named, scaled, simulate, written_out
+from topodiag.analysis.step import judge_step
+from topodiag.schedule.rounds import EXCHANGE
+from topodiag.simulate.shapes import Shape
+from topodiag.topology.fabric import Fabric
+
+
+def test_one_slow_leaf_that_all_the_smallest_leaves_meet_is_no_spine():
+    topology = build(replace(RAILS, nodes=33, rails=2), "static")
+    assert set(named(judge(simulate(topology, "uplinks:leaf1=70%")))) == {"uplinks:leaf1"}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_nearly_empty_leaf_is_not_blamed_for_its_partners_uplinks(seed):
+    topology = build(Shape(13, 8, "top-of-rack", 4, 8, 4), "ecmp")
+    judgement = judge(simulate(topology, "uplinks:leaf0=70%", seed=seed), retests=False)
+    assert set(named(judgement)) == {"uplinks:leaf0"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slightly_slow_nic_does_not_hide_behind_another_leafs_slow_uplinks(seed):
+    faults = ["uplinks:leaf1=25%", f"endpoint:gpu04{seed}/mlx5_0=70%,tx"]
+    topology = build(Shape(48, 1, nodes_per_leaf=16, spines=4, links_per_spine=4), "static")
+    assert set(named(judge(simulate(topology, *faults), retests=False))) == {
+        f.partition("=")[0] for f in faults
+    }
+
+
+def test_a_pod_is_not_blamed_where_only_one_of_its_leaves_is_slow_alone():
+    topology = build(Shape(32, 4, "top-of-rack", 4, 4, 4, leaves_per_pod=2, links_per_core=4), "ecmp")
+    judgement = judge(simulate(topology, "uplinks:leaf4=70%", seed=93), retests=False)
+    assert set(named(judgement)) == {"uplinks:leaf4"}
+
+
+def test_one_slow_uplink_shows_where_undeclared_routing_turns_out_not_to_collide():
+    judgement = judge(simulate(build(RAILS), "uplink:leaf3=25%"), described=build(RAILS, "unknown"))
+    assert set(named(judgement)) == {"uplinks:leaf3"}
+
+
+def test_a_dead_nic_among_colliding_exchanges_is_not_its_leafs_uplinks():
+    fabric, random, rounds = Fabric(build(RAILS, "ecmp")), Random(0), []
+    first, second = range(64), range(64, 128)
+    for _ in range(8):
+        pairs = zip(first, random.sample(second, 64), strict=True)
+        rates = [(a, b, 0 if a == 5 else 48 if a in range(12, 20) else 24) for a, b in pairs]
+        rounds.append(rates + [(b, a, rate) for a, b, rate in rates])
+    assert set(named(written_out(fabric, rounds, EXCHANGE))) == {f"endpoint:{fabric.names[5]}"}
+
+
+def read_by_destination(routing, rate_into_first_leaf, rate_elsewhere, alone):
+    """Judge a diagnosis whose rounds across the spines read given rates, by destination."""
+    fabric, launch, rounds = measure(simulate(build(RAILS)), retests=False, described=build(RAILS, routing))
+    port = np.argsort(np.argsort(fabric.leaf_of, kind="stable")) % 16
+    first = fabric.leaf_of == fabric.leaf_of[0]
+    share = np.where(first, np.resize(rate_into_first_leaf, 16)[port], np.resize(rate_elsewhere, 16)[port])
+
+    def reread(round_):
+        across = (fabric.leaf_of[round_.src] != fabric.leaf_of[round_.dst]).all()
+        local = (fabric.node_of[round_.src] == fabric.node_of[round_.dst]).all()
+        return scaled(round_, True, alone * (share[round_.dst] if across and not local else 1))
+
+    return judge_step(fabric, launch, list(map(reread, rounds)))
+
+
+def test_one_unlucky_deal_of_fixed_routes_is_no_fault():
+    assert named(read_by_destination("static", [1 / 2], [1] * 12 + [1 / 2] * 4, 1)) == {}
+
+
+def test_a_small_loss_among_collisions_only_warns_where_hosts_fall_short_of_line_rate():
+    (finding,) = read_by_destination("ecmp", [0.55], [1] * 5 + [1 / 2] * 11, 0.8).findings
+    assert (finding.id, finding.severity) == ("uplinks:leaf0", "warn")
