@@ -108,6 +108,16 @@ if launcher_rank() == 1:
     assert f"rank 1 on {host} stalled in phase `sit`" in finding["summary"]
 
 
+def test_what_a_library_prints_does_not_spoil_the_json(mpirun):
+    patch = """
+import os
+from topodiag.runner.agent import Agent
+Agent.attend = lambda *_: os.write(1, b"UCX WARN")"""
+    done = mpirun(2, *with_patch(patch, "preflight", "--json", "--transport", "mpi"))
+    assert verdict(done, 0)["verdict"] == "pass"
+    assert "UCX WARN" in done.stderr
+
+
 def test_other_ranks_import_no_heavy_library(mpirun):
     patch = """
 import atexit

@@ -1,6 +1,7 @@
 """Where every rank of a measuring command starts, and how the job ends whatever happens."""
 
 import argparse
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ Explain = Callable[[BaseException], int]
 
 def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     """Run a command on rank 0 with the other ranks as its crew. Only rank 0 parses, speaks and fails."""
+    _reserve_standard_output()
     startup_s = startup_timeout_s(argv)
     try:
         control = connect(startup_s)
@@ -53,3 +55,10 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         status = explain(error)
     crew.dismiss(status)
     return status
+
+
+def _reserve_standard_output() -> None:
+    """Send what C libraries print to standard error: UCX's warnings would spoil the JSON."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+        os.dup2(2, 1)
