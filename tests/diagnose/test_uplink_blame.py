@@ -1,6 +1,7 @@
 """Uplinks are blamed for their own faults, and for nobody else's."""
 
 from dataclasses import replace
+from itertools import chain
 from random import Random
 
 import numpy as np
@@ -77,3 +78,18 @@ def test_one_unlucky_deal_of_fixed_routes_is_no_fault():
 def test_a_small_loss_among_collisions_only_warns_where_hosts_fall_short_of_line_rate():
     (finding,) = read_by_destination("ecmp", [0.55], [1] * 5 + [1 / 2] * 11, 0.8).findings
     assert (finding.id, finding.severity) == ("uplinks:leaf0", "warn")
+
+
+def test_exchanges_that_show_one_unlucky_deal_in_both_rows_are_no_fault():
+    fabric = Fabric(build(replace(RAILS, nodes=16, nodes_per_leaf=8, links_per_spine=2), "static"))
+    leaves = [np.flatnonzero(fabric.leaf_of == leaf) for leaf in np.unique(fabric.leaf_of)]
+    receives = np.full(fabric.n_endpoints, 48.0)
+    receives[[*leaves[0], *chain.from_iterable(leaf[:2] for leaf in leaves)]] = 24
+    rounds = []
+    for step, shift in np.ndindex(7, 8):
+        others = np.concatenate(
+            [np.roll(leaves[i ^ (step + 1)], shift if i < i ^ (step + 1) else -shift) for i in range(8)]
+        )
+        pairs = zip(np.concatenate(leaves), others, strict=True)
+        rounds.append([(a, b, min(receives[a], receives[b])) for a, b in pairs if a // 4 != b // 4])
+    assert named(written_out(fabric, [rows for rows in rounds if rows], EXCHANGE)) == {}

@@ -50,15 +50,18 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     share = tally.own_mean(level) / tally.others_mean(level)
     mostly_hashed = tally.own_mean(hashed.astype(float)) > 0.5
     # Routing that could collide may turn out not to, and then hides no more than adaptive routing does.
-    collides = crossings.evidence.slow[crossings.rows[hashed]].sum() > _RARE * hashed.sum()
-    floor = np.where(mostly_hashed & collides, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
+    collide = mostly_hashed & ~(tally.others_mean(1.0 * crossings.evidence.slow[crossings.rows]) < _RARE)
+    floor = np.where(collide, SMALLEST_HASHED_LOSS, max(SMALLEST_EVEN_LOSS, spread))
     draws, rounds = crossings.independent_draws(ends), crossings.rounds(ends)
     # One unlucky draw slows all the flows on a cable, and one round proves nothing.
     by_cable = np.where(mostly_hashed, 2 * rounds * crossings.tier.n_uplinks[:, None], np.inf)
     draws = np.minimum(draws, by_cable) * (rounds > 1)
     if crossings.evidence.fabric.topology.routing != "ecmp":
         # Fixed routes deal a leaf's endpoints onto its downlinks once, and those on one cable share its luck.
-        draws[:, RX] /= 1 + mostly_hashed[:, RX] * draws[:, RX] / np.maximum(crossings.tier.n_uplinks, 1)
+        # An exchange may show that luck in both its rows.
+        exchanges = tally.own_mean(crossings.evidence.samples.exchange[crossings.rows].astype(float)) > 0.5
+        dealt = collide & (exchanges | (np.arange(3) == RX))
+        draws /= 1 + dealt * draws / np.maximum(crossings.tier.n_uplinks, 1)[:, None]
     clumping = np.maximum(tally.between_bundles(rank) * 12, np.where(mostly_hashed, 1.5, 1))
     own = np.minimum(draws, tally.own / clumping)
     others = tally.others * own / np.maximum(tally.own, 1)
