@@ -59,6 +59,6 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
 
 def _reserve_standard_output() -> None:
     """Send what C libraries print to standard error: UCX's warnings would spoil the JSON."""
-    if sys.stdout is sys.__stdout__:
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)
+    if (original := sys.__stdout__) and sys.stdout is original:
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding=original.encoding, errors=original.errors)
         os.dup2(2, 1)
