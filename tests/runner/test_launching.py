@@ -25,6 +25,7 @@ def host():
 def test_one_host_passes_and_says_that_no_link_was_measured(mpirun, cli, tmp_path, mpi):
     result = verdict(mpirun(4, *command("bisection", "mpi", "--out", "run"), mpi=mpi), 0)
     assert "no network link" in str(result["notes"]).lower()
+    assert result["bisection"]["expected"] is None
     again = json.loads(cli("analyze", tmp_path / "run", "--json")[1])
     assert again | {"run": None} == result | {"run": None}
 

@@ -93,6 +93,8 @@ def _flows(fabric: Fabric, samples: Samples, media: Sequence[Diagnosis]) -> Flow
     for medium in media:
         evidence, rows = medium.evidence, medium.evidence.samples.row
         known = np.isfinite(evidence.line) | (evidence.samples.rate.max() > 0)
+        if evidence.local:  # nothing is expected of what is never judged, such as host memory
+            known &= evidence.reference.warn > 0
         # Where everything is slow, what the others give is no standard.
         scale = np.where(evidence.reference.slow_everywhere, evidence.line / evidence.reference.healthy, 1)
         expected[rows] = np.where(known, evidence.likely * scale, np.nan)
