@@ -35,6 +35,15 @@ def test_a_slightly_slow_nic_does_not_hide_behind_another_leafs_slow_uplinks(see
     }
 
 
+@pytest.mark.parametrize("retests", [True, False])
+@pytest.mark.parametrize("routing", ["static", "ecmp", "adaptive"])
+def test_one_slow_node_of_two_is_not_the_uplinks(routing, retests):
+    topology = build(Shape(2, 4, nodes_per_leaf=2, spines=2, links_per_spine=1), routing)
+    findings = judge(simulate(topology, "node:gpu001=70%,tx"), retests=retests).findings
+    assert {(finding.kind, finding.severity) for finding in findings} == {("path", "fail")}
+    assert any("gpu001" in finding.candidates for finding in findings)
+
+
 def test_a_pod_is_not_blamed_where_only_one_of_its_leaves_is_slow_alone():
     topology = build(Shape(32, 4, "top-of-rack", 4, 4, 4, leaves_per_pod=2, links_per_core=4), "ecmp")
     judgement = judge(simulate(topology, "uplinks:leaf4=70%", seed=93), retests=False)

@@ -66,7 +66,9 @@ def _explain(evidence: Evidence, known: Bools) -> Diagnosis:
     # What shows inside a leaf cannot be the uplinks, and what only shows outside it may be.
     blame_hosts(inside=True)
     hosts = ~unexplained
-    uplinks = judge_uplinks(evidence, unexplained & ~_through(evidence, faults))
+    uplinks = judge_uplinks(
+        evidence, unexplained & ~_through(evidence, faults) & ~_between_slow_nodes(evidence)
+    )
     accept(uplinks.faults, uplinks.explained)
     if uplinks.faults:  # their flows had counted as dips, among which a slow host could hide
         blame_hosts(inside=True)
@@ -87,6 +89,16 @@ def _through(evidence: Evidence, faults: list[Fault]) -> Bools:
         if fault.kind != "cluster" and not fault.remarks:
             slow[fault.endpoints, fault.ways] = True
     return np.asarray(slow.ravel()[evidence.sides].reshape(2, -1).any(axis=0))
+
+
+def _between_slow_nodes(evidence: Evidence) -> Bools:
+    """Tell which flows of a two-node job go a way that is slow inside the leaves too, so past no uplink."""
+    node_of, samples = evidence.fabric.node_of, evidence.samples
+    nodes, sender = np.unique(node_of[samples.src], return_inverse=True)
+    if len(np.union1d(nodes, node_of[samples.dst])) != 2:
+        return np.zeros(len(samples), bool)
+    inside, slow = (np.bincount(sender, evidence.inside & rows) for rows in (True, evidence.slow))
+    return np.asarray((slow > 0.75 * inside)[sender])
 
 
 def _slow_cluster(evidence: Evidence) -> list[Fault]:

@@ -19,6 +19,7 @@ LISTED = {True: 200, False: 10}
 """The most pairs to list one by one, by whether they fail. All are marked weak."""
 
 _FEW_PAIRS = 12
+_ROUNDS_OF_A_PART = 4
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,17 @@ def judge_pairs(evidence: Evidence, unexplained: Bools) -> PairVerdict:
     weak = telling | (
         history.standing & (repeated | (history.slow_retests >= RETESTS_OF_A_PAIR))[history.pair]
     )
-    fails = telling & (evidence.dead | (repeated[history.pair] & (evidence.ratio < evidence.reference.fail)))
+    under = telling & (evidence.ratio < evidence.reference.fail)
     groups = _gather(evidence, np.flatnonzero(weak), history.pair)
     faults, counts = [], {True: 0, False: 0}
     for rows, parts in groups:
-        failing = bool(fails[rows].any())
+        again = repeated[history.pair[rows]]
+        if parts:  # between wholly slow parts, each pair repeats the others
+            again = again | (len(np.unique(evidence.samples.round[rows[under[rows]]])) >= _ROUNDS_OF_A_PART)
+        failing = bool((telling[rows] & evidence.dead[rows]).any() or (again & under[rows]).any())
         counts[failing] += 1
         if counts[failing] <= LISTED[failing]:
-            faults.append(_path(evidence, rows, parts, bool(repeated[history.pair[rows]].any())))
+            faults.append(_path(evidence, rows, parts, bool(again.any())))
     return PairVerdict(
         faults,
         weak,
