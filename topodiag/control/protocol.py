@@ -1,6 +1,9 @@
 """The little that ranks need of their launcher's library. No call waits for another rank."""
 
+import time
 from typing import Any, NoReturn, Protocol
+
+_LAST_WORDS_S = 0.3
 
 
 class Control(Protocol):
@@ -25,3 +28,9 @@ class Control(Protocol):
 
     def abort(self, status: int) -> NoReturn:
         """End every rank now."""
+
+
+def abort_after_output(control: Control, status: int) -> NoReturn:
+    """End every rank after a pause: a launcher drops output that it has not yet passed on."""
+    time.sleep(_LAST_WORDS_S)
+    control.abort(status)

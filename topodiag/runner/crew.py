@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from topodiag.control.deadline import Deadline
-from topodiag.control.protocol import Control
+from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import InputError
 from topodiag.probe.inventory import Inventory
 from topodiag.runner.agent import Agent
@@ -19,7 +19,6 @@ from topodiag.runner.signals import Signals
 T = TypeVar("T")
 _FLUSH_S = 1.0
 _ATTEND_S = 10.0
-_LAST_WORDS_S = 0.3
 
 
 class Stall(Exception):
@@ -132,8 +131,7 @@ class Crew:
             with suppress(Stall):  # one that sat out may have stopped unseen, and would hold the job for ever
                 self.call("attend", dict.fromkeys(self._followers, ()), min(self._timeout_s, _ATTEND_S))
         if self._awaited or self.signals.received:
-            time.sleep(_LAST_WORDS_S)  # a launcher drops output that it has not yet passed on
-            self.control.abort(status)
+            abort_after_output(self.control, status)
         self._scatter(lambda _: Order(LEAVE, self._timeout_s))
         self._agent.close()
         self.control.close(status, self.startup_s)

@@ -4,7 +4,7 @@ import sys
 import time
 
 from topodiag.control.deadline import Deadline
-from topodiag.control.protocol import Control
+from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import Exit
 from topodiag.runner.agent import Agent
 from topodiag.runner.orders import LEAVE, SIT_OUT, WAIT, Order, Reply, patience_with_rank_0_s
@@ -55,8 +55,7 @@ class Follower:
                 silence = f"{self._leader} has been silent for {deadline.seconds:.0f} s since phase `{phase}`"
                 advice = "`topodiag analyze` reads the rounds that were finished"
                 print(f"topodiag: incomplete: stall: {silence}; {advice}", file=sys.stderr, flush=True)
-                time.sleep(0.3)  # a launcher drops output that it has not yet passed on
-            self._control.abort(Exit.INCOMPLETE)
+            abort_after_output(self._control, Exit.INCOMPLETE)
         return order
 
     def _sit_out(self) -> None:

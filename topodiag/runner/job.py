@@ -3,11 +3,11 @@
 import argparse
 import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 
 from topodiag.control.connect import connect
 from topodiag.control.launcher import launcher_rank
+from topodiag.control.protocol import abort_after_output
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge
 from topodiag.runner.crew import Crew, Stall
@@ -35,9 +35,7 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         try:
             Follower(control, signals, startup_s).serve()
         except Exception as error:
-            status = explain(error)
-            time.sleep(0.3)  # a launcher drops output that it has not yet passed on
-            control.abort(status)
+            abort_after_output(control, explain(error))
         # Rank 0 has the status. It must be the first to give up on a rank that never leaves.
         control.close(Exit.PASS, 4 * startup_s)
         return Exit.PASS
