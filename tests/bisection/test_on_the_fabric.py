@@ -47,7 +47,9 @@ def test_the_default_pairing_loads_the_spines_and_a_healthy_fabric_passes(lab, r
     result = verdict(fabric.run(bisection(fabric)), 0)
     assert result["bisection"]["crosses"] == "spine"
     assert sum(sent for (source, _), sent in fabric.counters().items() if source.startswith("spine")) > 10**7
-    assert "would hide a NIC" in str(result["notes"])
+    # An unlucky hash has every pair repeated alone, at its full rate, and then nothing is hidden.
+    repeated = {pair[end] for pair in result["pairs"] if pair["retest"] for end in ("src", "dst")}
+    assert ("would hide a NIC" in str(result["notes"])) == (len(repeated) < 8)
 
 
 def test_with_uplinks_to_spare_the_default_pairing_flags_the_half_rate_nic(lab):

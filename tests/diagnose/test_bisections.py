@@ -1,5 +1,6 @@
 """How one pairing is judged and retested, on modelled fabrics."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -74,6 +75,18 @@ def test_where_oversubscription_hides_a_slow_nic_the_result_says_so():
     assert named(judgement) == {}
     assert judgement.coverage.smallest_loss["endpoint"] == pytest.approx(0.55, abs=0.01)
     assert "would hide" in judgement.notes[0]
+
+
+@pytest.mark.parametrize(("collided", "hidden"), [(0, ["8"]), (3, ["2"]), (4, [])])
+def test_oversubscription_hides_only_the_pairs_that_were_not_repeated_alone(collided, hidden):
+    def unlucky(round_):
+        slowed = np.minimum(round_.src, round_.dst) < collided
+        return scaled(round_, slowed & (round_.role == "bisection"), 0.7)
+
+    shape = Shape(4, 2, spines=2, links_per_spine=1)
+    judgement = judge(simulate(build(shape)), pairing="auto", described=build(shape, "ecmp"), tamper=unlucky)
+    assert named(judgement) == {}
+    assert re.findall(r"held (\d+) endpoints", str(judgement.notes)) == hidden
 
 
 def test_congestion_that_no_cable_explains_fails_on_the_total():
