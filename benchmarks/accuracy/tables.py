@@ -54,7 +54,7 @@ class Tables:
         if truth is None:
             return
         kind = case.scenario
-        if kind == "one-uplink" or (kind.startswith("uplinks") and truth.standing == SHALLOW):
+        if kind in ("one-uplink", "uplinks-down") or (kind == "uplinks" and truth.standing == SHALLOW):
             kind += f", {case.routing}"
         if truth.standing in (TARGET, SHALLOW):
             yield self.rows[truth.standing][case.world, kind, f"{case.depth:.0%}" if case.depth else "dead"]

@@ -44,6 +44,37 @@ def test_one_slow_node_of_two_is_not_the_uplinks(routing, retests):
     assert any("gpu001" in finding.candidates for finding in findings)
 
 
+@pytest.mark.parametrize("left", ["50%", "dead", "dead,tx"])
+@pytest.mark.parametrize("routing", ["static", "ecmp", "adaptive"])
+def test_many_faulty_leaves_are_neither_a_spine_nor_their_partners(routing, left):
+    leaves = [f"uplinks:leaf{leaf}" for leaf in Random(0).sample(range(32), 12)]
+    topology = build(replace(RAILS, nodes=64, rails=8), routing)
+    assert set(named(judge(simulate(topology, *(f"{leaf}={left}" for leaf in leaves))))) == set(leaves)
+
+
+def test_the_partners_of_dead_uplinks_are_not_blamed_where_all_their_other_flows_collide():
+    faults = ["uplinks:leaf2=dead,tx", "uplinks:leaf5=dead,rx"]
+    fabric, launch, rounds = measure(simulate(build(RAILS, "ecmp"), *faults), retests=False)
+    loaded = [r for r in rounds if (fabric.leaf_of[r.src] != fabric.leaf_of[r.dst]).all()]
+    assert named(judge_step(fabric, launch, loaded)) == {"uplinks:leaf2": "tx", "uplinks:leaf5": "rx"}
+
+
+def test_a_nic_that_sends_slowly_on_a_rail_that_receives_slowly_is_not_its_uplinks():
+    topology = build(Shape(12, 8, nodes_per_leaf=4, spines=4, links_per_spine=1))
+    judgement = judge(simulate(topology, "rail:mlx5_1=70%,rx", "endpoint:gpu011/mlx5_1=70%,tx"))
+    assert named(judgement) == {"rail:mlx5_1": "rx", "endpoint:gpu011/mlx5_1": "tx"}
+
+
+@pytest.mark.parametrize("leaf", ["leaf4", "leaf5"])
+@pytest.mark.parametrize("fault", ["uplink:{}=25%", "uplinks:{}=70%"])
+def test_two_leaves_that_only_load_each_other_fully_are_both_listed_until_a_third_tells(fault, leaf):
+    topology = build(Shape(64, 2, "top-of-rack", 8, 4, 4, leaves_per_pod=2, links_per_core=4))
+    simulator = simulate(topology, fault.format(leaf))
+    (finding,) = judge(simulator, retests=False).findings
+    assert (finding.kind, finding.candidates) == ("path", ("leaf4", "leaf5"))
+    assert set(named(judge(simulator))) == {f"uplinks:{leaf}"}
+
+
 def test_a_pod_is_not_blamed_where_only_one_of_its_leaves_is_slow_alone():
     topology = build(Shape(32, 4, "top-of-rack", 4, 4, 4, leaves_per_pod=2, links_per_core=4), "ecmp")
     judgement = judge(simulate(topology, "uplinks:leaf4=70%", seed=93), retests=False)

@@ -11,6 +11,7 @@ from topodiag.analysis.judge.packing import Packer
 from topodiag.analysis.judge.partners import GoodPartners
 from topodiag.analysis.judge.paths import RETESTS_OF_A_PAIR
 from topodiag.analysis.judge.samples import gather, pair_keys
+from topodiag.analysis.uplink_retests import more_load
 from topodiag.arrays import Ints
 from topodiag.journal.records import Launch, PairRound
 from topodiag.schedule.diagnose import Planner
@@ -20,7 +21,7 @@ from topodiag.topology.fabric import Fabric
 
 MAX_BATCHES = 3
 MAX_ROUNDS = 8
-"""In one batch, across the network."""
+"""In one batch, across the network, beside those that load the uplinks again."""
 
 _LOCAL_ROUNDS = 4
 _PARTNERS = 2
@@ -59,11 +60,11 @@ class _Batch:
         rows = self._open_pairs()
         if self.evidence.by_node:
             return self._as_rounds(self._with_their_company(rows))
-        loaded = self._more_load()
-        packer, left = self._pack(rows, MAX_ROUNDS - len(loaded))
+        loaded = more_load(self.diagnosis, self.number) if self.localises else []
+        packer, left = self._pack(rows, MAX_ROUNDS)
         screens = [] if loaded else self._screens(left)
         if screens:
-            packer, _ = self._pack(rows[self.evidence.telling[rows]], MAX_ROUNDS - len(loaded) - len(screens))
+            packer, _ = self._pack(rows[self.evidence.telling[rows]], MAX_ROUNDS - len(screens))
         return self._as_rounds([*screens, *packer.rounds, *loaded])
 
     def _as_rounds(self, pairings: Sequence[Sequence[Pair]]) -> list[Round]:
@@ -146,16 +147,7 @@ class _Batch:
             return []
         members = np.unique(evidence.sides // 2).tolist()
         pairs = Planner(fabric, members, self.number).inside_leaves(0, lend=False)
-        return [pairs, _reversed(pairs)][: 1 if self.exchange else 2] if pairs else []
-
-    def _more_load(self) -> list[Sequence[Pair]]:
-        """Load the uplinks again with new partners, where chance could still explain a leaf's figures."""
-        if not (self.localises and self.diagnosis.uplinks.in_doubt):
-            return []
-        members = np.unique(self.evidence.sides // 2).tolist()
-        planner = Planner(self.evidence.fabric, members, len(self.samples) + self.number)
-        pairings = [planner.across_leaves(turn) for turn in (1, 2, 3)]
-        return [way for pairs in pairings if pairs for way in (pairs, _reversed(pairs))]
+        return [pairs, [(dst, src) for src, dst in pairs]][: 1 if self.exchange else 2] if pairs else []
 
     def _with_their_company(self, rows: Ints) -> list[list[Pair]]:
         """Repeat all that the same nodes ran in that round: a node's flows share its NICs."""
@@ -169,7 +161,3 @@ class _Batch:
             )
             pairings.append(list(zip(before.src[keep].tolist(), before.dst[keep].tolist(), strict=True)))
         return pairings[:MAX_ROUNDS]
-
-
-def _reversed(pairs: Sequence[Pair]) -> list[Pair]:
-    return [(dst, src) for src, dst in pairs]

@@ -108,12 +108,16 @@ def _pooled_level(signs: Signs, ends: Ints, share: float) -> Level:
 def _with_only_partner(signs: Signs, fault: Fault, group: int, ends: Ints) -> Fault:
     """List both groups where nothing tells their uplinks apart."""
     crossings, evidence, tier = signs.crossings, signs.crossings.evidence, signs.crossings.tier
-    partners, telling = crossings.partner[ends], evidence.telling[crossings.flow[ends]]
-    partner = int(np.bincount(partners, 1 + telling * len(ends)).argmax())
+    # A loss too small to put a flow under its mark shows in all those at full load.
+    slight = fault.level.ratio > evidence.reference.warn[fault.rows].mean()
+    shows = crossings.loaded if slight else evidence.telling[crossings.flow]
+    partners = crossings.partner[ends]
+    partner = int(np.bincount(partners, 1 + shows[ends] * len(ends)).argmax())
     only_met = (partners == partner).all() and signs.n_flows[partner, BOTH] == len(ends)
     # Two leaves of a pod may meet others too, but only under a load that both can carry.
-    shared = np.count_nonzero(telling & (partners == partner))
-    only_slow = signs.pooled[partner].any() and shared > 0.9 * signs.n_telling[[group, partner]].max()
+    shared = np.count_nonzero(shows[ends] & (partners == partner))
+    most = crossings.sums(shows)[[group, partner], BOTH].max()
+    only_slow = signs.pooled[partner].any() and shared > 0.9 * most
     if not (only_met or (only_slow and not crossings.crowded[ends].any())):
         return fault
     row = fault.rows[np.argmin(evidence.ratio[fault.rows])]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import stdtr, xlogy
 
-from topodiag.analysis.judge.crossings import RX, Crossings, elsewhere, with_both
+from topodiag.analysis.judge.crossings import BOTH, RX, Crossings, elsewhere, with_both
 from topodiag.analysis.judge.grouping import Ranked, combine, dense, quantile_of, total
 from topodiag.analysis.judge.samples import speed_classes
 from topodiag.arrays import Bools, Floats, Ints
@@ -13,10 +13,18 @@ from topodiag.arrays import Bools, Floats, Ints
 SMALLEST_EVEN_LOSS = 0.012
 SMALLEST_HASHED_LOSS = 0.07
 """Smaller losses are not reported, however sure the statistics are."""
+_QUARTER_DOWN = 0.12
+"""What a fully loaded leaf loses under hashing when a quarter of its uplinks are down.
+
+Flows hashed onto as many cables occupy 63% of them, and onto three quarters as many, 55%.
+"""
 
 _RARE = 0.05
 """Passing dips slow no more than this share of the flows."""
+_FULL_RATE = 0.95
 _BINS = 12
+_CLEARED = 3.0
+"""The logarithm of how much better a group's flows must fit sound uplinks than a quarter down."""
 _LOOKS = 2.0
 """The logarithm of the extra chances that looking at every rank gives."""
 
@@ -30,11 +38,15 @@ class Standing:
     log_chance: Floats
     visible_loss: Floats
     """About the smallest loss that would have stood out."""
+    unlucky: Bools
+    """By group: its routes account for whatever its colliding flows lost."""
+    blur: Floats
+    """By group: its standard error over the loss that this could hide, or infinity if it is cleared."""
 
 
 def compare_with_peers(crossings: Crossings) -> Standing:
     """Rank each flow among its like, and ask whether a group's flows reach the upper ranks as others' do."""
-    n_rows = len(crossings.rows)
+    n_rows, routing = len(crossings.rows), crossings.evidence.fabric.topology.routing
     like, rank, value = _rank_among_like(crossings)
     bundle, n_bundles = _bundles(crossings, like)
     sizes = total(bundle, None, n_bundles)
@@ -56,7 +68,7 @@ def compare_with_peers(crossings: Crossings) -> Standing:
     # One unlucky draw slows all the flows on a cable, and one round proves nothing.
     by_cable = np.where(mostly_hashed, 2 * rounds * crossings.tier.n_uplinks[:, None], np.inf)
     draws = np.minimum(draws, by_cable) * (rounds > 1)
-    if crossings.evidence.fabric.topology.routing != "ecmp":
+    if routing != "ecmp":
         # Fixed routes deal a leaf's endpoints onto its downlinks once, and those on one cable share its luck.
         # An exchange may show that luck in both its rows.
         exchanges = tally.own_mean(crossings.evidence.samples.exchange[crossings.rows].astype(float)) > 0.5
@@ -70,14 +82,30 @@ def compare_with_peers(crossings: Crossings) -> Standing:
         np.maximum(tally.between_bundles(value), 0.1 * mostly_hashed) * (1 / draws + 1 / tally.others)
     )
     # Missing uplinks leave the rates as they were, and only make the low ones more common. Fixed routes can
-    # do that to all that a healthy leaf receives, but not to what it sends to one leaf after another.
-    views = (
-        [True, True, True] if crossings.evidence.fabric.topology.routing == "ecmp" else [True, False, False]
-    )
+    # do that to all that a healthy leaf receives, but not to what it sends to one full leaf after another.
+    views = [True, True, True] if routing == "ecmp" else [True, False, False]
     by_mean = np.log(stdtr(tally.other_bundles - 1, (share - 1) / error))
     log_chance = np.where(mostly_hashed & views, np.fmin(log_chance, by_mean), log_chance)
-    worse = share < _inside_share(crossings)[:, None] - floor
-    return Standing(share, np.where(worse, np.nan_to_num(log_chance, posinf=0), 0), np.fmax(floor, 5 * error))
+    # Fixed routes can take all that a leaf sends to a few nodes over the same few uplinks.
+    unlucky = collide[:, BOTH] & _only_collides_one_way(crossings, share) & (routing != "ecmp")
+    worse = (share < _inside_share(crossings)[:, None] - floor) & ~unlucky[:, None]
+    fits_loss = _QUARTER_DOWN * (1 - share - _QUARTER_DOWN / 2) / error**2 > -_CLEARED
+    # More rounds average out the luck of hashes. That of fixed routes would only come to look like a fault.
+    unsettled = collide & fits_loss & (routing == "ecmp")
+    blur = np.where(unsettled, error / np.fmax(_QUARTER_DOWN, 1 - share), np.inf)[:, BOTH]
+    log_chance = np.where(worse, np.nan_to_num(log_chance, posinf=0), 0)
+    return Standing(share, log_chance, np.fmax(floor, 5 * error), unlucky, blur)
+
+
+def _only_collides_one_way(crossings: Crossings, share: Floats) -> Bools:
+    """Tell which groups keep up in one direction, and in the other whenever a flow has the uplinks to itself.
+
+    A cable that is down is down both ways, and a slow one slows a lone flow too, so that is neither.
+    """
+    lone = ~crossings.crowded
+    fast, count = (crossings.sums(ends)[:, :BOTH] for ends in (lone & (crossings.ratio > _FULL_RATE), lone))
+    keeps_up = share[:, :BOTH] > 1 - SMALLEST_HASHED_LOSS / 2
+    return np.asarray((keeps_up[:, ::-1] & ~keeps_up & (2 * fast > count)).any(axis=1))
 
 
 def _rank_among_like(crossings: Crossings) -> tuple[Ints, Floats, Floats]:

@@ -5,11 +5,14 @@ from scipy.special import betainc, pdtrc
 
 from topodiag.analysis.judge.crossings import BOTH, Crossings, elsewhere
 from topodiag.analysis.judge.grouping import row_of_highest, total
+from topodiag.analysis.judge.suspicion import other_end
 from topodiag.analysis.judge.uplink_peers import compare_with_peers
 from topodiag.arrays import Bools, Floats
 
 _FALSE_ALARM = 2e-4
 """Over all leaves. Unlike an endpoint, a healthy leaf has slow flows in every run, so this is strict."""
+_LOOKS = 4
+"""Uplinks that are loaded again are judged after every batch, and chance has a try each time."""
 _DOUBT = 0.05
 _HASHED_DOUBT = 0.3
 """Evidence that chance gives this often, over all leaves, is worth more rounds. Hashing hides more."""
@@ -18,6 +21,7 @@ _FLOW_SCATTER = 0.5
 _EVEN_SHARING = 1.25
 """Flows that collide on a fabric that shares fairly differ by less than this factor."""
 _DEEP = 0.4
+_FEW_FLOWS = 8
 
 
 class Signs:
@@ -40,10 +44,12 @@ class Signs:
         self._recurring = np.array(
             [_log_chance_of_recurring(crossings, *a) for a in zip(self._hits, priors, strict=True)]
         )
-        self._limit = np.log(_FALSE_ALARM / max(1, self._present.sum()))
+        looks = _LOOKS if (crossings.crowded & evidence.samples.retest[crossings.flow]).any() else 1
+        self._limit = np.log(_FALSE_ALARM / looks / max(1, self._present.sum()))
         present = self._present[:, None]
         self.all_slow = present & _nearly_all_slow(crossings, self.standing.share)
-        self.under_marks: Bools = self.all_slow | (present & _total_too_low(crossings))
+        too_little = present & ~self.standing.unlucky[:, None] & _total_too_low(crossings)
+        self.under_marks: Bools = self.all_slow | too_little
         self.pooled: Bools = self.under_marks | (present & (self.standing.log_chance < self._limit))
         self.recurs: Bools = present & (self._recurring.min(axis=0) < self._limit)
 
@@ -58,6 +64,20 @@ class Signs:
         pooled = self.standing.log_chance.min(axis=1) < self._limit + np.log(doubt / _FALSE_ALARM)
         either = self._log_chance < self._limit + np.log(_DOUBT / _FALSE_ALARM)
         return bool((pooled | either)[self._present].any())
+
+    @property
+    def sound_elsewhere(self) -> bool:
+        """Tell whether some groups are plainly slow, and the flows that avoid them plainly are not."""
+        crossings = self.crossings
+        avoids = ~self._wholly_slow & ~other_end(self._wholly_slow) & _undisturbed(crossings)
+        slow = avoids & crossings.evidence.slow[crossings.flow]
+        enough = self.all_slow.any() and avoids.sum() / 2 >= _FEW_FLOWS
+        return bool(enough and slow.sum() < 0.1 * avoids.sum())
+
+    @property
+    def _wholly_slow(self) -> Bools:
+        """Tell which ends lie in a group that is plainly slow in their direction."""
+        return np.asarray((self.all_slow[:, :BOTH] | self.all_slow[:, BOTH:]).ravel()[self.crossings.key])
 
     @property
     def slow_everywhere(self) -> bool:
@@ -105,21 +125,32 @@ class Signs:
         """Number the groups from the most clearly faulty. A faulty group's partners are slow only with it."""
         # Slow flows between two groups stand out more in the smaller, but only the faulty one trails overall.
         trails = self.standing.log_chance.min(axis=1) < self._limit / 2
-        keys = (self.mean[:, BOTH], self._log_chance, ~trails, -self.all_slow.sum(axis=1))
+        # A sound group may have met only faulty ones.
+        telling = self.crossings.evidence.telling[self.crossings.flow]
+        own = self.crossings.sums(telling & self._wholly_slow & ~other_end(self._wholly_slow))[:, BOTH] > 1
+        keys = (self.mean[:, BOTH], self._log_chance, ~trails, -self.all_slow.sum(axis=1), ~own)
         return np.argsort(np.lexsort(keys)).astype(float)
 
 
+def _undisturbed(crossings: Crossings) -> Bools:
+    """Tell which ends' flows nothing else could have slowed. Adaptive routing needs the heaviest load."""
+    evidence = crossings.evidence
+    even = ~crossings.crowded & np.isfinite(evidence.line[crossings.flow])
+    return even & crossings.loaded if evidence.fabric.topology.routing == "adaptive" else even
+
+
 def _nearly_all_slow(crossings: Crossings, share: Floats) -> Bools:
-    """Find where flows that nothing else could have slowed are almost all slow, under the heaviest load."""
+    """Find where the undisturbed flows are almost all slow."""
     evidence, flow = crossings.evidence, crossings.flow
-    even = ~crossings.crowded & np.isfinite(evidence.line[flow])
-    if evidence.fabric.topology.routing == "adaptive":
-        even &= crossings.loaded
+    even = _undisturbed(crossings)
     slow = even & (crossings.ratio < evidence.reference.warn[flow])
     fast = evidence.samples.rate[flow] >= (evidence.reference.warn * evidence.reference.healthy)[flow]
     # Two could be passing dips, unless the group also trails its peers and no flow of it was ever fast.
     fewest = np.where((share < 0.9) & (crossings.sums(fast) == 0), 2, 3)
-    found = crossings.sums(slow) >= np.maximum(fewest, 0.8 * crossings.sums(even))
+    # A lost transfer never counts as crowded, so it is set against all flows, and not the few lone ones.
+    alive = ~evidence.dead[flow]
+    found = crossings.sums(slow & alive) >= np.maximum(fewest, 0.8 * crossings.sums(even & alive))
+    found |= crossings.sums(slow) >= np.maximum(fewest, 0.8 * crossings.sums(even | crossings.crowded))
     if found.any():  # one endpoint could be the cause itself, unless it has done better
         cleared = crossings.sums(slow & evidence.cleared[flow]) > 1
         found &= cleared | (crossings.different(crossings.endpoint, slow) > 1)

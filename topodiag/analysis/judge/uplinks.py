@@ -14,7 +14,8 @@ from topodiag.analysis.judge.uplink_signs import Signs
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.tiers import Tier, tiers_of
 
-_PASSES = 4
+_PASSES = 32
+"""Faulty groups that have met each other are blamed one pass after another."""
 _FEW_DIPS = 6
 _FAR_UNDER = 0.5
 
@@ -27,6 +28,8 @@ class UplinkVerdict:
     """What the flows between leaves show."""
 
     explained: Bools
+    blur: Floats
+    """By endpoint: the `Standing.blur` of the uplinks above it."""
     faults: list[Fault] = field(default_factory=list)
     in_doubt: bool = False
     """Some leaf stands out, but not beyond chance."""
@@ -36,7 +39,7 @@ class UplinkVerdict:
 def judge_uplinks(evidence: Evidence, unexplained: Bools) -> UplinkVerdict:
     """Judge the uplinks of every tier by the flows that no host explains."""
     if evidence.inside.all():
-        return UplinkVerdict(np.zeros(len(unexplained), bool))
+        return _no_verdict(evidence)
     search = _Search(evidence, unexplained)
     leaves, *pods = tiers_of(evidence.fabric)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -48,12 +51,16 @@ def judge_uplinks(evidence: Evidence, unexplained: Bools) -> UplinkVerdict:
     return search.verdict
 
 
+def _no_verdict(evidence: Evidence) -> UplinkVerdict:
+    return UplinkVerdict(np.zeros(len(evidence.samples), bool), np.full(evidence.fabric.n_endpoints, np.inf))
+
+
 class _Search:
     """Each pass blames groups that do worse than all their partners; the next goes without their flows."""
 
     def __init__(self, evidence: Evidence, unexplained: Bools) -> None:
         self.evidence = evidence
-        self.verdict = UplinkVerdict(np.zeros(len(unexplained), bool))
+        self.verdict = _no_verdict(evidence)
         self.fair = _fair_after_faults(evidence, unexplained)
         self.doubtful_host = _may_be_the_host(evidence, unexplained)
         island = evidence.fabric.island_of
@@ -78,6 +85,8 @@ class _Search:
                 self._accept(tier, _worst_of_their_partners(signs, suspect))
             else:
                 self.verdict.in_doubt |= signs.in_doubt
+                blur = np.where(tier.blameable, signs.standing.blur, np.inf)[tier.group_of]
+                self.verdict.blur = np.minimum(self.verdict.blur, blur)
                 return
 
     def _accept(self, tier: Tier, found: list[_Found]) -> None:
@@ -114,6 +123,8 @@ class _Search:
 
 
 def _shared_fault(signs: Signs) -> Fault | None:
+    if signs.sound_elsewhere:
+        return None
     if signs.slow_everywhere:
         return fault_of_all(signs)
     hits = signs.scattered()
@@ -173,8 +184,9 @@ def _may_be_the_host(evidence: Evidence, unexplained: Bools) -> Bools:
     both_ways = (np.bincount(evidence.sides, spell, len(evidence.best)) > 0).reshape(-1, 2).min(axis=1)
     suspect = (evidence.best[evidence.sides] < np.tile(evidence.mark, 2)) | (spell & both_ways[endpoint])
     group, node, size = leaves.group_of[endpoint], evidence.fabric.node_of[endpoint], leaves.n_groups
-    most = 2 * distinct(group[suspect], endpoint[suspect], size) > distinct(group, endpoint, size)
-    most &= distinct(group[suspect], node[suspect], size) > 1
+    unknown = suspect & np.tile(unexplained, 2)
+    most = 2 * distinct(group[unknown], endpoint[unknown], size) > distinct(group, endpoint, size)
+    most &= distinct(group[unknown], node[unknown], size) > 1
     by_flow = suspect.reshape(2, -1).any(axis=0) & ~(suspect & most[group]).reshape(2, -1).any(axis=0)
     # Where collisions keep most of a leaf under the mark, a faulty end is still far under its neighbours.
     best, way = evidence.best[evidence.sides], 2 * group + evidence.sides % 2

@@ -1,0 +1,59 @@
+"""Missing uplinks are told from the luck of hashes and of fixed routes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.diagnose.fabrics import RAILS, build, judge, measure, named, simulate
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.step import judge_step
+from topodiag.analysis.uplink_retests import HASHED_PAIRINGS
+from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.simulate.shapes import Shape, shape_for
+
+
+def retests(rounds):
+    return [round_ for round_ in rounds if round_.key.attempt]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("hashing", ["ecmp", "ecmp-pair"])
+@pytest.mark.parametrize("faulty", [[], ["leaf3"], ["leaf1", "leaf4", "leaf6"]], ids=len)
+def test_a_quarter_of_the_uplinks_down_is_named_after_a_bounded_number_of_retests(faulty, hashing, seed):
+    faults = [f"uplink:{leaf}=down" for leaf in faulty] * 4
+    fabric, launch, rounds = measure(simulate(build(RAILS, "ecmp"), *faults, seed=seed, routing=hashing))
+    assert set(named(judge_step(fabric, launch, rounds))) == {f"uplinks:{leaf}" for leaf in faulty}
+    assert len(retests(rounds)) <= 2 * sum(HASHED_PAIRINGS)
+
+
+@pytest.mark.parametrize("routing", ["static", "unknown", "ecmp"])
+def test_routes_that_may_be_fixed_get_no_long_retests(routing):
+    rounds = measure(simulate(build(RAILS, "ecmp")), described=build(RAILS, routing))[2]
+    assert (len(retests(rounds)) >= 2 * HASHED_PAIRINGS[0]) == (routing == "ecmp")
+
+
+@pytest.mark.parametrize("fault", ["endpoint:gpu007/mlx5_3=dead", "uplinks:leaf2=dead", "uplink:leaf2=dead"])
+def test_long_retests_do_not_wait_out_a_deadline_in_every_round(fault):
+    rounds = retests(measure(simulate(build(RAILS, "ecmp"), fault))[2])
+    assert sum(not round_.gbytes_per_s.all() for round_ in rounds) < 2 * HASHED_PAIRINGS[0]
+
+
+def test_on_a_large_fabric_only_the_leaves_in_doubt_and_some_peers_are_loaded_again():
+    fabric, _, rounds = measure(simulate(shape_for(4096, routing="ecmp").build()))
+    leaves = [len(np.unique(fabric.leaf_of[np.r_[r.src, r.dst]])) for r in rounds if r.key.attempt == 2]
+    assert max(leaves) == 64
+
+
+def test_a_full_leaf_that_sends_to_a_few_nodes_over_the_same_fixed_routes_is_no_fault():
+    topology = build(Shape(16, 8, nodes_per_leaf=4, spines=4, links_per_spine=1), "static")
+    launched = [i for i in range(128) if i // 8 in (0, 4, 8, 9, 10, 11)]
+    for seed in range(8):
+        assert analyze(simulate_diagnosis(simulate(topology), launched, seed)).findings == ()
+
+
+@pytest.mark.parametrize("way", ["tx", "rx"])
+@pytest.mark.parametrize("routing", ["static", "ecmp"])
+def test_uplinks_that_are_slow_one_way_are_not_put_down_to_the_routes(routing, way):
+    topology = build(replace(RAILS, links_per_spine=2), routing)
+    assert named(judge(simulate(topology, f"uplinks:leaf3=70%,{way}"))) == {"uplinks:leaf3": way}
