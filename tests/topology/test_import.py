@@ -249,6 +249,8 @@ def test_host_files_of_every_launcher():
         'graph { n1:eth1 -- sw1:7:n [label="2.5G"] }',
         'digraph "x" {\n/* both ways */ edge [speed="2.5" + "G"]\nn1:eth1 -> sw1:7 -> n1:eth1 // once\n}',
         'strict graph { rankdir=LR; subgraph s { "n1/eth1" } -- sw1 [headport=7, speed="2500M"] }',
+        'graph { subgraph s { "n1/eth1" } subgraph s {} -- sw1:7 [speed="2.5G"] }',
+        'graph { subgraph s { edge [speed="2.5G"] } subgraph s { n1:eth1 -- sw1:7 } }',
     ],
 )
 def test_plans_in_many_styles(sheet):

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import NamedTuple
@@ -49,6 +49,15 @@ class Graph:
     edges: list[Edge] = field(default_factory=list)
 
 
+@dataclass
+class _Scope:
+    """A subgraph. One that is opened again by its name still has its nodes and its own defaults."""
+
+    members: dict[Vertex, None] = field(default_factory=dict)
+    defaults: dict[str, Attributes] = field(default_factory=dict)
+    named: dict[str, "_Scope"] = field(default_factory=dict)
+
+
 class _Token(NamedTuple):
     kind: str
     text: str
@@ -81,6 +90,8 @@ class _Parser:
         self.tokens, self.file = tokens, file
         self.token = next(tokens)
         self.graph = Graph()
+        self.scopes: list[_Scope] = []
+        self.recalled = 0
 
     def take(self, *options: str) -> str | None:
         """Consume the next token if it is one of these marks or keywords."""
@@ -108,29 +119,33 @@ class _Parser:
         self.graph.strict = bool(self.take("strict"))
         self.graph.directed = self.take("graph", "digraph") == "digraph"
         self.graph.name = self.name() if self.token.kind != "mark" else ""
-        self.block({"node": {}, "edge": {}, "graph": {}}, 0)
+        self.block({"node": {}, "edge": {}, "graph": {}}, _Scope())
         if self.token.kind != "end":
             raise self.error("the end of the file, after one graph")
         return self.graph
 
-    def block(self, outer: Mapping[str, Attributes], depth: int) -> list[Vertex]:
+    def block(self, outer: Mapping[str, Attributes], scope: _Scope) -> Collection[Vertex]:
         """Read statements in braces; return the nodes that they name."""
-        if depth > MAX_DEPTH:
+        if len(self.scopes) > MAX_DEPTH:
             raise self.error(f"at most {MAX_DEPTH} nested subgraphs")
         if not self.take("{"):
             raise self.error("{")
-        defaults, members = dict(outer), []
+        self.recalled += len(scope.members)
+        check_count(self.recalled, "cables")
+        self.scopes.append(scope)
+        defaults = {kind: self.bounded({**outer[kind], **scope.defaults.get(kind, {})}) for kind in outer}
         while not self.take("}"):
             if kind := self.take("node", "edge", "graph"):
-                defaults[kind] = self.attributes(defaults[kind])
+                scope.defaults[kind] = self.attributes(scope.defaults.get(kind, {}))
+                defaults[kind] = self.bounded({**outer[kind], **scope.defaults[kind]})
             elif not self.take(";", ","):
-                members += self.statement(defaults, depth)
-        return list(dict.fromkeys(members))
+                scope.members |= dict.fromkeys(self.statement(defaults))
+        return self.scopes.pop().members
 
-    def statement(self, defaults: Mapping[str, Attributes], depth: int) -> list[Vertex]:
-        line, groups = self.token.line, [self.operand(defaults, depth)]
+    def statement(self, defaults: Mapping[str, Attributes]) -> Collection[Vertex]:
+        line, groups = self.token.line, [self.operand(defaults)]
         while self.take("--", "->"):
-            groups.append(self.operand(defaults, depth))
+            groups.append(self.operand(defaults))
         if len(groups) == 1:
             own = self.attributes({})
             for name, _ in groups[0] if own else ():
@@ -142,13 +157,12 @@ class _Parser:
             self.graph.edges += [Edge(tail, head, attributes, line) for tail in tails for head in heads]
         return [vertex for group in groups for vertex in group]
 
-    def operand(self, defaults: Mapping[str, Attributes], depth: int) -> list[Vertex]:
-        if self.take("subgraph"):
-            if self.token.kind != "mark":
-                self.name()
-            return self.block(defaults, depth + 1)
-        if self.token[:2] == ("mark", "{"):
-            return self.block(defaults, depth + 1)
+    def operand(self, defaults: Mapping[str, Attributes]) -> Collection[Vertex]:
+        keyword = self.take("subgraph")
+        if keyword and self.token.kind != "mark":
+            return self.block(defaults, self.scopes[-1].named.setdefault(self.name(), _Scope()))
+        if keyword or self.token[:2] == ("mark", "{"):
+            return self.block(defaults, _Scope())
         vertices: list[Vertex] = []
         while not vertices or self.take(","):
             name, port = self.name(), None
