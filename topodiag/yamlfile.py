@@ -36,15 +36,16 @@ class FileModel(BaseModel):
             if name not in known:
                 close = difflib.get_close_matches(name[:60], known, 1)
                 remedy = f"did you mean {close[0]!r}?" if close else f"the keys here are {', '.join(known)}"
-                raise _mistake(f"unknown key {key[:60]!r}", remedy, key)
+                raise mistake(f"unknown key {key[:60]!r}", remedy, key)
             if name in tidy:
-                raise _mistake(f"the key {key!r} is given twice", "keep one", key)
+                raise mistake(f"the key {key!r} is given twice", "keep one", key)
             if value is not None:
                 tidy[name] = value
         return tidy
 
 
-def _mistake(problem: str, remedy: str, key: str | None = None) -> PydanticCustomError:
+def mistake(problem: str, remedy: str, key: str | None = None) -> PydanticCustomError:
+    """Return what a validator raises, so that the message gets the value's line."""
     return PydanticCustomError("input", "{problem}", {"problem": problem, "remedy": remedy, "key": key})
 
 
@@ -53,11 +54,11 @@ def parsed_by(parse: Any) -> BeforeValidator:
 
     def validate(value: Any) -> Any:
         if isinstance(value, list | dict) or value is None:
-            raise _mistake("expected a single value", "write one, not a list or a mapping")
+            raise mistake("expected a single value", "write one, not a list or a mapping")
         try:
             return parse(str(value))
         except InputError as error:
-            raise _mistake(error.problem, error.remedy) from None
+            raise mistake(error.problem, error.remedy) from None
 
     return BeforeValidator(validate)
 

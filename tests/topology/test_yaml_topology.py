@@ -112,6 +112,11 @@ def test_names_that_look_like_other_types_stay_text():
     assert yaml.safe_load(dump_topology(topology))["nodes"] == ["0012", "no", "1:2", "1e3"]
 
 
+def test_a_lone_host_named_by_a_number_is_not_written_as_a_count():
+    topology = parse("nodes: [7]\nrails: 1\n")
+    assert parse(dump_topology(topology)).labels == topology.labels == ("7/0",)
+
+
 def test_anchors_and_merges_work():
     text = "fabric:\n  links:\n  - &up {a: n1/r, b: leaf, speed: NDR}\n  - {<<: *up, a: n2/r}\n"
     assert parse(text).cables[1] == Cable("n2/r", "leaf", 50)
@@ -142,6 +147,7 @@ LINKS = HOSTS + "fabric:\n  links:\n    - {a: gpu001/mlx5_0, b: leaf1, b_port: 1
         ("rails: 2\nnodes: n1 n2\n", 2, "commas"),
         ("nodes: n1\nrails: [a, b\n", 2, "cut short"),
         ("nodes: n1\n", 1, "no rails"),
+        ("rails: 8\nnodes: 64\n", 2, "is a count"),
         (LINKS + "    - {a: gpu065/mlx5_0, b: leaf1}\n", 7, "'gpu065'"),
         (LINKS + "    - {a: gpu002/mlx5_1, b: leaf1}\n", 7, "no rail 'mlx5_1'"),
         (LINKS + "    - {a: gpu002, b: leaf1}\n", 7, "is a node"),

@@ -9,7 +9,7 @@ from topodiag.errors import InputError
 from topodiag.topology.layout import Arrangement
 from topodiag.topology.model import Routing
 from topodiag.units import parse_speed
-from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, FileModel, parsed_by
+from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, FileModel, mistake, parsed_by
 
 VERSION = 1
 
@@ -47,6 +47,13 @@ def _rail_list(value: Any) -> Any:
     """Turn a count into the range of rails that it stands for."""
     if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 10:
         return [f"[0-{int(value) - 1}]"] if int(value) else []
+    return value if isinstance(value, list) else [value]
+
+
+def _node_list(value: Any) -> Any:
+    """Refuse a count, as `rails` takes, which would be read as one host's name."""
+    if isinstance(value, str) and value.isdigit():
+        raise mistake(f"{value[:20]} is a count, but nodes need names", "write a range such as gpu[01-64]")
     return value if isinstance(value, list) else [value]
 
 
@@ -136,7 +143,7 @@ class TopologyFile(FileModel):
 
     version: Annotated[Literal[1], parsed_by(_version)] = 1
     name: str | None = None
-    nodes: Annotated[list[Annotated[NodeEntry, _OR_NAME]] | None, ONE_OR_MANY] = None
+    nodes: Annotated[list[Annotated[NodeEntry, _OR_NAME]] | None, BeforeValidator(_node_list)] = None
     rails: Rails = None
     speed: Speed = None
     nvlink_speed: Speed = None

@@ -106,7 +106,7 @@ def _host_lines(topology: Topology, devices: Mapping[str, _Devices]) -> list[str
     return [
         *(
             _key("nodes", nodes[0])
-            if len(nodes) == 1 and isinstance(nodes[0], str)
+            if len(nodes) == 1 and isinstance(nodes[0], str) and not nodes[0].isdigit()
             else _items("nodes", nodes)
         ),
         *(
