@@ -39,10 +39,11 @@ def test_long_retests_do_not_wait_out_a_deadline_in_every_round(fault):
     assert sum(not round_.gbytes_per_s.all() for round_ in rounds) < 2 * HASHED_PAIRINGS[0]
 
 
-def test_on_a_large_fabric_only_the_leaves_in_doubt_and_some_peers_are_loaded_again():
-    fabric, _, rounds = measure(simulate(shape_for(4096, routing="ecmp").build()))
-    leaves = [len(np.unique(fabric.leaf_of[np.r_[r.src, r.dst]])) for r in rounds if r.key.attempt == 2]
-    assert max(leaves) == 64
+@pytest.mark.parametrize(("gpus", "loaded"), [(2048, 32), (3072, 96)], ids=["leaves", "pods"])
+def test_only_the_leaves_or_whole_pods_in_doubt_and_some_peers_are_loaded_again(gpus, loaded):
+    fabric, _, rounds = measure(simulate(shape_for(gpus, routing="ecmp").build(), "uplink:leaf3=down"))
+    leaves = [len(np.unique(fabric.leaf_of[np.r_[r.src, r.dst]])) for r in rounds if r.key.attempt == 1]
+    assert max(leaves) == loaded
 
 
 def test_a_full_leaf_that_sends_to_a_few_nodes_over_the_same_fixed_routes_is_no_fault():

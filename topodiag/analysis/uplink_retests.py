@@ -10,6 +10,7 @@ from topodiag.analysis.judge.parts import measured_endpoints
 from topodiag.arrays import Bools, Ints
 from topodiag.schedule.diagnose import PAIRINGS_OF_EACH_KIND, Planner
 from topodiag.schedule.diagnose_matching import Pair
+from topodiag.topology.tiers import tiers_of
 
 HASHED_PAIRINGS = (8, 16, 24)
 """By batch, where collisions could hide missing uplinks. Each pairing runs both ways."""
@@ -17,8 +18,8 @@ HASHED_PAIRINGS = (8, 16, 24)
 _PAIRINGS = 3
 _CLEAR = 3.5
 """A loss of fewer standard errors than this is seldom told from chance."""
-_LEAVES = 64
-"""Other leaves join the doubted ones, as partners and peers, up to this many in all."""
+_GROUPS = 32
+"""Other leaves or pods join the doubted ones, as partners and peers, up to this many in all."""
 
 
 def more_load(diagnosis: Diagnosis, batch: int) -> list[list[Pair]]:
@@ -62,14 +63,17 @@ class _Load:
 
     def through_the_hashes(self) -> list[list[Pair]]:
         """Load the leaves where collisions could hide a loss, beside some peers, for many rounds."""
-        evidence, leaf, sound = self.diagnosis.evidence, self.fabric.leaf_of, self.sound
-        doubted = np.unique(leaf[sound & self._worth_settling()]).tolist()
+        evidence, sound = self.diagnosis.evidence, self.sound
+        # Pods take part whole, or the leaves of the fuller ones would meet more collisions than their peers.
+        group = tiers_of(self.fabric)[-1].group_of
+        doubted = np.unique(group[sound & self._worth_settling()]).tolist()
         # A transfer that no faulty part accounts for may be lost again, and cost each round a deadline.
         if not doubted or (evidence.dead & sound[evidence.samples.src] & sound[evidence.samples.dst]).any():
             return []
-        rest = np.setdiff1d(leaf[sound], doubted).tolist()
-        peers = self.random.sample(rest, min(len(rest), max(_LEAVES - len(doubted), _LEAVES // 4)))
-        return self._across(self._under(doubted + peers), HASHED_PAIRINGS[self.batch - 1])
+        rest = np.setdiff1d(group[sound], doubted).tolist()
+        peers = self.random.sample(rest, min(len(rest), max(_GROUPS - len(doubted), _GROUPS // 4)))
+        members = np.flatnonzero(sound & np.isin(group, doubted + peers))
+        return self._across(members, HASHED_PAIRINGS[self.batch - 1])
 
     def everywhere(self) -> list[list[Pair]]:
         """Load all uplinks a few more times, where a leaf stands out, but not beyond chance."""
