@@ -134,6 +134,29 @@ def test_uplinks_a_little_slow_in_one_cycle_of_many_may_be_collisions(ratio, cyc
     assert kept.finding.severity == severity
 
 
+@pytest.mark.parametrize(
+    ("weak", "cycles", "severities"),
+    [(7, 10_000, []), (9, 10_000, ["warn"]), (9, 20, ["fail"]), (20, 10_000, ["fail"])],
+)
+def test_a_few_slow_flows_on_one_leaf_in_one_cycle_of_thousands_are_dips(weak, cycles, severities):
+    fabric, diary = Fabric(shape_for(1024).build()), Diary()
+    ends = tuple(np.flatnonzero(fabric.leaf_of == fabric.leaf_of[0]).tolist())
+    finding = Finding("uplinks", "leaf0", "fail", "slow", ratio=0.6, confirmed=True, endpoints=ends)
+    track, tested = Track(finding, weak_flows=weak, flows=272), np.ones(1024, bool)
+    for cycle in range(cycles):
+        diary.add(cycle, cycle, 0, tested, None)
+    track.see(finding, 3, 3)
+    kept, _ = without_chance([track], Odds(fabric, diary, 0.002, 1000))
+    assert [track.finding.severity for track in kept] == severities
+
+
+def test_one_uplink_that_is_slow_in_one_cycle_of_many_is_no_run_of_dips():
+    fabric = Fabric(Shape(32, 4, nodes_per_leaf=16, spines=4, links_per_spine=1, routing="static").build())
+    faults = {3: ["uplink:leaf2=25%"]}
+    records = burn_in(lambda cycle: faults.get(cycle, []), 20, ("diagnose",), fabric=fabric, dip_chance=0.002)
+    assert [(f.id, f.severity) for f in result_of(records, fabric).findings] == [("uplinks:leaf2", "fail")]
+
+
 def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_among_frequent_dips():
     def unlucky(**world):
         records = burn_in(cycles=40, steps=("bisection",), **world)

@@ -14,6 +14,8 @@ from topodiag.topology.fabric import Fabric
 
 CHANCE = 1e-3
 """The most often that a healthy run, however long and large, may pass one of the tests for a fault."""
+LIKELY = 0.05
+"""What dips bring about in this share of such runs is not worth a warning."""
 COMMON = 0.1
 """What is seen in this share of the cycles that tested it needs no other proof."""
 TIMES_THE_REST = 4
@@ -49,7 +51,7 @@ def without_chance(tracks: Sequence[Track], odds: Odds) -> tuple[list[Track], in
         stands = stands or track.cut_off or _comes_back(track, of_kind[finding.kind], odds)
         if stands or _is_common(track, odds.diary):
             kept.append(track)
-        elif fails and finding.kind != "path":
+        elif fails and finding.kind != "path" and _chance_of_dips(track, odds) < LIKELY:
             doubted.append(track)
         else:
             passing += len(track.places)
@@ -71,6 +73,8 @@ def _is_common(track: Track, diary: Diary) -> bool:
 def _is_a_failure(track: Track, odds: Odds) -> bool:
     """Tell whether a failure is more than dips on one endpoint, or collisions on one leaf, could make."""
     topology = odds.fabric.topology
+    if not track.broken and _chance_of_dips(track, odds) >= CHANCE:
+        return False
     if track.finding.kind == "uplinks" and topology.routing != "adaptive" and not track.broken:
         return (track.finding.ratio or 0) < topology.marks.line_fail
     if track.broken or track.finding.kind == "path":
@@ -79,6 +83,15 @@ def _is_a_failure(track: Track, odds: Odds) -> bool:
         return track.finding.confirmed
     each = len(odds.diary.entries) * bdtrc(track.weak_rounds - 1, track.rounds, odds.dip_rate)
     return bool(odds.fabric.n_endpoints * pdtrc(len(track.places) - 1, each) < CHANCE)
+
+
+def _chance_of_dips(track: Track, odds: Odds) -> float:
+    """Return how often a run this long has as many dips as a finding's weak flows on some leaf at once."""
+    if not track.weak_flows:
+        return 0
+    tries = len(odds.diary.entries) * odds.fabric.n_endpoints / len(track.finding.endpoints)
+    each = tries * bdtrc(track.weak_flows - 1, track.flows, odds.dip_rate)
+    return float(pdtrc(len(track.places) - 1, each))
 
 
 def _real_paths(tracks: Sequence[Track], odds: Odds) -> set[str]:

@@ -15,7 +15,7 @@ from topodiag.analysis.result import Finding, Flows, LinkStatus
 from topodiag.analysis.step import Judgement
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import PairRound, Status
-from topodiag.topology.fabric import Fabric
+from topodiag.topology.fabric import Crosses, Fabric
 
 CUT_OFF = "the run was cut off before this could be tested again, so it is only a warning"
 
@@ -113,6 +113,12 @@ class _Tally:
             weak = int(self._weak[endpoints].min())
             if weak > track.weak_rounds:
                 track.weak_rounds, track.rounds = weak, max(int(self._rounds[endpoints].min()), weak)
+        if track.finding.kind in ("uplinks", "cluster"):
+            flows = self._flows
+            own = np.isin(flows.src, endpoints) | np.isin(flows.dst, endpoints)
+            own &= flows.crosses == Crosses.SPINE
+            if (weak := int(flows.weak[own].sum())) > track.weak_flows:
+                track.weak_flows, track.flows = weak, int(own.sum())
 
     def _count(self, rows: Bools) -> Ints:
         """Return in how many rounds each endpoint has one of the rows."""

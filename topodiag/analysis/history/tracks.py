@@ -25,6 +25,9 @@ class Track:
     weak_rounds: int = 0
     rounds: int = 0
     """In the step that showed it best, its endpoints were weak in `weak_rounds` of these."""
+    weak_flows: int = 0
+    flows: int = 0
+    """The same for the flows between leaves that any of its endpoints had, if it lies above the hosts."""
     broken: bool = False
     """A transfer never finished or held wrong bytes."""
     cut_off: bool = False
