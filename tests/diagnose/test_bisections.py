@@ -104,6 +104,16 @@ def test_a_cluster_under_its_line_rate_fails_although_all_pairs_agree(routing):
     }
 
 
+@pytest.mark.parametrize("shape", [RAILS, RACKS, Shape(2, 1)], ids=["rails", "racks", "pair"])
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_one_round_with_no_retest_never_passes_a_cluster_at_a_quarter_of_its_rate(shape, routing):
+    def passes(*faults):
+        judgement = judge(simulate(build(shape, routing), *faults), pairing="auto", retests=False)
+        return not judgement.incomplete and all(f.severity != "fail" for f in judgement.findings)
+
+    assert passes() and not passes("cluster=25%")
+
+
 def test_a_transport_that_cannot_fill_a_link_is_not_held_to_it():
     assert named(judge(simulate(build(RAILS), "cluster=10%"), pairing="auto", held_to_line_rate=False)) == {}
 

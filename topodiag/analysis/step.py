@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from topodiag.analysis.judge.bisection import bisection_of
-from topodiag.analysis.judge.coverage import coverage_of, notes_on, reasons_for_doubt
+from topodiag.analysis.judge.coverage import coverage_of, notes_on, nothing_shown_sound, reasons_for_doubt
 from topodiag.analysis.judge.diagnosis import Diagnosis, diagnose
 from topodiag.analysis.judge.edges import endpoint_parts, link_parts
 from topodiag.analysis.judge.samples import Samples, gather
@@ -43,6 +43,7 @@ def judge_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> J
     flows = _flows(fabric, samples, media)
     endpoints = endpoint_parts(fabric, evidence, findings)
     doubts = reasons_for_doubt(evidence, samples.select(evidence.samples.row)) if evidence else []
+    doubts += nothing_shown_sound(network) if network else []
     notes = notes_on(network) if network else []
     if unlisted := sum(medium.pairs.unlisted for medium in media):
         notes.append(

@@ -17,6 +17,8 @@ from topodiag.topology.tiers import tiers_of
 from topodiag.units import format_speed
 
 _SATURATED = 0.9
+_SHARED_BY_TWO = 0.4
+"""A flow that shares a sound cable with one other still gets this share of what is expected of it."""
 
 
 def coverage_of(fabric: Fabric, launch: Launch, samples: Samples, network: Diagnosis | None) -> Coverage:
@@ -118,6 +120,18 @@ def notes_on(network: Diagnosis) -> list[str]:
         )
         notes.append(f"{reason}, so {outcome}.")
     return notes
+
+
+def nothing_shown_sound(network: Diagnosis) -> list[str]:
+    """Refuse a pass where every flow was very slow, though collisions or dips could account for each."""
+    evidence = network.evidence
+    held = np.isfinite(evidence.line) & evidence.samples.saturating
+    if not held.all() or evidence.ratio.max() >= _SHARED_BY_TWO or any(f.level.fails for f in network.faults):
+        return []
+    return [
+        f"No flow read more than {format_speed(evidence.samples.rate.max())}, and these rounds cannot tell "
+        "slow links from flows that collide; measure some pairs alone, or run `topodiag diagnose`."
+    ]
 
 
 def reasons_for_doubt(network: Evidence, samples: Samples) -> list[str]:
