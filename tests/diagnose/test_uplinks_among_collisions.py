@@ -9,8 +9,11 @@ from tests.diagnose.fabrics import RAILS, build, judge, measure, named, simulate
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.step import judge_step
 from topodiag.analysis.uplink_retests import HASHED_PAIRINGS
+from topodiag.journal.records import Key
 from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.shapes import Shape, shape_for
+from topodiag.simulate.worlds import ROUGH
 
 
 def retests(rounds):
@@ -51,6 +54,20 @@ def test_a_full_leaf_that_sends_to_a_few_nodes_over_the_same_fixed_routes_is_no_
     launched = [i for i in range(128) if i // 8 in (0, 4, 8, 9, 10, 11)]
     for seed in range(8):
         assert analyze(simulate_diagnosis(simulate(topology), launched, seed)).findings == ()
+
+
+@pytest.mark.parametrize("spines", [2, 4])
+def test_all_pairs_exchanging_over_the_same_fixed_routes_are_no_fault(spines):
+    topology = build(Shape(16, 4, nodes_per_leaf=4, spines=spines, links_per_spine=4 // spines), "static")
+    assert named(judge(simulate(topology), pairing="all-pairs", retests=False)) == {}
+
+
+def test_exchanges_that_keep_colliding_both_ways_on_fixed_routes_are_no_slow_uplink():
+    simulator = simulate(build(Shape(40, 4, "top-of-rack", 4, 4, 1), "static"), world=ROUGH, seed=9500103)
+    fabric, launch = simulator.fabric, simulator.launch()
+    plan = [r for seed in range(8) for r in bisection_rounds(fabric, launch.endpoints, "random", seed=seed)]
+    rounds = [simulator.measure(round_, Key(round=number)) for number, round_ in enumerate(plan)]
+    assert "uplinks" not in {finding.kind for finding in judge_step(fabric, launch, rounds).findings}
 
 
 @pytest.mark.parametrize("way", ["tx", "rx"])

@@ -100,8 +100,8 @@ class Crossings:
         swap = (~crowded | exchange) & (src > dst)
         luck = dense(combine(np.where(fixed | swap, dst, src), np.where(swap & ~fixed, src, dst)))[0]
         repeats = np.bincount(luck)[luck]
-        # A sender meets a destination less often than the destination receives.
-        sent = np.minimum(repeats, np.where(fixed & (self.tier.n_groups > 4), 2, repeats))
+        # A sender meets a destination less often than the destination receives. In an exchange it is one too.
+        sent = np.minimum(repeats, np.where(fixed & ~exchange & (self.tier.n_groups > 4), 2, repeats))
         return np.asarray(np.tile(np.where(exchange & fixed, 0.5, 1), 2) / np.concatenate([sent, repeats]))
 
     def rounds(self, ends: Bools) -> Floats:

@@ -184,6 +184,9 @@ def _unexplained_flows(crossings: Crossings) -> list[Bools]:
     """Return the ends of slow flows that no collision explains: at all, and if cables are shared evenly."""
     evidence = crossings.evidence
     deep = evidence.slow & (evidence.samples.rate < _DEEP * evidence.reference.healthy)
+    if evidence.fabric.topology.routing != "ecmp":
+        # An exchange that collides both ways looks unevenly shared, and fixed routes do that again and again.
+        deep &= ~(evidence.samples.exchange & evidence.load.crowded)
     if deep.any():
         deep &= ~evidence.collided(_EVEN_SHARING)
     return [evidence.telling[crossings.flow], deep[crossings.flow]]
