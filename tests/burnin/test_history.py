@@ -157,6 +157,14 @@ def test_one_uplink_that_is_slow_in_one_cycle_of_many_is_no_run_of_dips():
     assert [(f.id, f.severity) for f in result_of(records, fabric).findings] == [("uplinks:leaf2", "fail")]
 
 
+def test_the_few_transfers_that_one_uplink_lost_are_never_put_down_to_dips():
+    fabric = Fabric(Shape(32, 2, nodes_per_leaf=16, spines=4, links_per_spine=4, routing="static").build())
+    faults = {3: ["uplink:leaf0=dead,tx"]}
+    records = burn_in(lambda cycle: faults.get(cycle, []), 100, ("diagnose",), fabric=fabric, dip_chance=0.01)
+    failed = [f.id for f in result_of(records, fabric).findings if f.severity == "fail"]
+    assert failed == ["uplinks:leaf0"]
+
+
 def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_among_frequent_dips():
     def unlucky(**world):
         records = burn_in(cycles=40, steps=("bisection",), **world)

@@ -65,6 +65,14 @@ def test_a_dead_nic_is_named_and_its_partner_is_not():
     }
 
 
+@pytest.mark.parametrize("fault", ["switch:spine0=dead", "uplink:leaf0=dead"])
+def test_transfers_that_are_hashed_onto_a_dead_cable_fail_the_run(fault):
+    topology = build(Shape(8, 2, nodes_per_leaf=4, spines=4, links_per_spine=1), "ecmp")
+    for seed in range(20):
+        judgement = judge(simulate(topology, fault, seed=seed), pairing="auto")
+        assert any(f.severity == "fail" for f in judgement.findings) == (judgement.flows.status != 0).any()
+
+
 def test_a_slow_node_is_one_finding_that_lists_it_and_its_partner():
     (finding,) = judge(simulate(build(RAILS), "node:gpu007=50%"), pairing="auto").findings
     assert (finding.kind, finding.severity, finding.candidates[:2]) == ("path", "fail", ("gpu007", "gpu023"))

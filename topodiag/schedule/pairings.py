@@ -146,7 +146,7 @@ def _all_pairs(fabric: Fabric, groups: list[Ints]) -> list[Round]:
     if count > MAX_PAIRS:
         raise InputError(
             f"all-pairs would measure {count:,} pairs, and the limit is {MAX_PAIRS:,} (2,048 ranks)",
-            "use --pairing random, or `topodiag diagnose`, which needs at most 16 rounds at any size",
+            "use --pairing random, or `topodiag diagnose`, which plans 16 rounds at any size",
         )
     turns = max((len(group) - 1) | 1 for group in groups)
     return [_round(fabric, np.concatenate([_circle(g, t) for g in groups]), "extra") for t in range(turns)]

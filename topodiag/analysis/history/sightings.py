@@ -117,6 +117,7 @@ class _Tally:
             flows = self._flows
             own = np.isin(flows.src, endpoints) | np.isin(flows.dst, endpoints)
             own &= flows.crosses == Crosses.SPINE
+            track.broken |= bool((flows.status[own] != Status.OK).any())
             if (weak := int(flows.weak[own].sum())) > track.weak_flows:
                 track.weak_flows, track.flows = weak, int(own.sum())
 

@@ -129,8 +129,9 @@ def nothing_shown_sound(network: Diagnosis) -> list[str]:
     if not held.all() or evidence.ratio.max() >= _SHARED_BY_TWO or any(f.level.fails for f in network.faults):
         return []
     return [
-        f"No flow read more than {format_speed(evidence.samples.rate.max())}, and these rounds cannot tell "
-        "slow links from flows that collide; measure some pairs alone, or run `topodiag diagnose`."
+        f"No flow read more than {evidence.ratio.max():.0%} of an even share of sound links, and these "
+        "rounds cannot tell slow links from flows that collide; measure some pairs alone, or run "
+        "`topodiag diagnose`."
     ]
 
 

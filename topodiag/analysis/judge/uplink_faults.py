@@ -98,7 +98,7 @@ def _pooled_level(signs: Signs, ends: Ints, share: float) -> Level:
     measured, expected = float(evidence.samples.rate[rows].mean()), float(evidence.likely[rows].mean())
     mark = evidence.reference.fail[rows].mean()
     # Peers are the better standard, unless they are slow themselves.
-    if share < 1 and measured > 0 and (hashed.any() or share < measured / expected + 0.05):
+    if 0 < share < 1 and measured > 0 and (hashed.any() or share < measured / expected + 0.05):
         expected = measured / float(share)
         if hashed.any():  # the cables set the pace of flows that collide, whatever the hosts fall short by
             mark = evidence.fabric.topology.marks.peer_fail
