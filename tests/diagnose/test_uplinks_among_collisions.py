@@ -30,6 +30,17 @@ def test_a_quarter_of_the_uplinks_down_is_named_after_a_bounded_number_of_retest
     assert len(retests(rounds)) <= 2 * sum(HASHED_PAIRINGS)
 
 
+def test_a_leaf_too_small_to_convict_is_mostly_still_named_in_a_note():
+    topology = build(Shape(8, 4, nodes_per_leaf=8, spines=8, links_per_spine=1), "ecmp")
+
+    def mentions(*faults):
+        judgements = [judge(simulate(topology, *faults, seed=seed)) for seed in range(10)]
+        return sum("uplinks of leaf1" in str(j.notes) or "uplinks:leaf1" in named(j) for j in judgements)
+
+    assert mentions(*["uplink:leaf1=down"] * 2) >= 8
+    assert mentions() == 0
+
+
 @pytest.mark.parametrize("routing", ["static", "unknown", "ecmp"])
 def test_routes_that_may_be_fixed_get_no_long_retests(routing):
     rounds = measure(simulate(build(RAILS, "ecmp")), described=build(RAILS, routing))[2]

@@ -103,6 +103,11 @@ def notes_on(network: Diagnosis) -> list[str]:
             f"would hide a NIC with as little as {share:.0%} of its rate; `topodiag diagnose` tests each "
             "inside its leaf."
         )
+    if network.uplinks.trailing:
+        notes.append(
+            f"The uplinks of {abridge(network.uplinks.trailing)} carried less than the others, though chance "
+            "could still explain it; `topodiag topology audit` shows whether any are down."
+        )
     if network.pairs.recovered:
         count = network.pairs.recovered
         notes.append(

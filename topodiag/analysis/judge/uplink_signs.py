@@ -66,6 +66,12 @@ class Signs:
         return bool((pooled | either)[self._present].any())
 
     @property
+    def trailing(self) -> Bools:
+        """Tell which groups do worse than their peers, as chance seldom has any group do."""
+        rare = self.standing.log_chance[:, BOTH] < self._limit + np.log(_DOUBT / _FALSE_ALARM)
+        return np.asarray(self._present & rare)
+
+    @property
     def sound_elsewhere(self) -> bool:
         """Tell whether some groups are plainly slow, and the flows that avoid them plainly are not."""
         crossings = self.crossings

@@ -33,6 +33,8 @@ class UplinkVerdict:
     faults: list[Fault] = field(default_factory=list)
     in_doubt: bool = False
     """Some leaf stands out, but not beyond chance."""
+    trailing: list[str] = field(default_factory=list)
+    """The switches whose pooled flows do so."""
     visible_loss: float | None = None
 
 
@@ -85,6 +87,8 @@ class _Search:
                 self._accept(tier, _worst_of_their_partners(signs, suspect))
             else:
                 self.verdict.in_doubt |= signs.in_doubt
+                near = np.unique(tier.near[signs.trailing[tier.owner]])
+                self.verdict.trailing += [self.evidence.fabric.names[switch] for switch in near]
                 blur = np.where(tier.blameable, signs.standing.blur, np.inf)[tier.group_of]
                 self.verdict.blur = np.minimum(self.verdict.blur, blur)
                 return
