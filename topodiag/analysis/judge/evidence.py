@@ -15,6 +15,8 @@ from topodiag.topology.fabric import Fabric
 
 _UNEVEN_SHARING = 6.0
 """Real transports can give one of two colliding flows this many times what the other gets."""
+_EVEN_SHARING = 1.25
+"""Flows that collide on a fabric that shares fairly differ by less than this factor."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,12 @@ class Evidence:
     @cached_property
     def telling(self) -> Bools:
         """Tell which flows are slow in a way that no collision explains."""
-        return self.slow & ~self.collided(_UNEVEN_SHARING)
+        return self.slow & ~self._collided(_UNEVEN_SHARING)
+
+    @cached_property
+    def collided_evenly(self) -> Bools:
+        """Tell which flows could owe their rate to a cable that was shared evenly."""
+        return self._collided(_EVEN_SHARING)
 
     @cached_property
     def reverse(self) -> Ints:
@@ -146,7 +153,7 @@ class Evidence:
         rate = self.sharing.hashed_rates(self.line, np.maximum(1, independent * points))
         return np.fmin(self.fair, rate / self.line * self.reference.healthy)
 
-    def collided(self, unevenness: float) -> Bools:
+    def _collided(self, unevenness: float) -> Bools:
         """Tell which flows could owe their rate to a collision, in either direction of an exchange."""
         if not (self.slow & self.load.crowded).any():
             return np.zeros(len(self.samples), bool)

@@ -18,8 +18,6 @@ _HASHED_DOUBT = 0.3
 """Evidence that chance gives this often, over all leaves, is worth more rounds. Hashing hides more."""
 _FLOW_SCATTER = 0.5
 """The standard deviation of a hashed flow's rate, as a share of its mean."""
-_EVEN_SHARING = 1.25
-"""Flows that collide on a fabric that shares fairly differ by less than this factor."""
 _DEEP = 0.4
 _FEW_FLOWS = 8
 
@@ -194,7 +192,7 @@ def _unexplained_flows(crossings: Crossings) -> list[Bools]:
         # An exchange that collides both ways looks unevenly shared, and fixed routes do that again and again.
         deep &= ~(evidence.samples.exchange & evidence.load.crowded)
     if deep.any():
-        deep &= ~evidence.collided(_EVEN_SHARING)
+        deep &= ~evidence.collided_evenly
     return [evidence.telling[crossings.flow], deep[crossings.flow]]
 
 
