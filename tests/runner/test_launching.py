@@ -120,10 +120,11 @@ Agent.attend = lambda *_: os.write(1, b"UCX WARN")"""
 
 
 def test_other_ranks_import_no_heavy_library(mpirun):
+    # One write for each rank: unbuffered, the arguments of a print mix with the other rank's.
     patch = """
 import atexit
 heavy = {"cupy", "jinja2", "networkx", "pydantic", "scipy", "tabulate", "yaml"}
-atexit.register(lambda: print("loaded", sorted(heavy & set(sys.modules)), file=sys.stderr))"""
+atexit.register(lambda: sys.stderr.write(f"loaded {sorted(heavy & set(sys.modules))}"))"""
     done = mpirun(2, *with_patch(patch, "bisection", "--transport", "tcp", "--size", "1M", "-n", "1"))
     assert done.stderr.count("loaded []") == 1
 
@@ -183,7 +184,7 @@ def test_rank_0_may_open_a_socket_for_every_rank(mpirun):
 import atexit, resource
 most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, most))
-atexit.register(lambda: print("raised", resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most))"""
+atexit.register(lambda: print(f"raised {resource.getrlimit(resource.RLIMIT_NOFILE)[0] == most}"))"""
     assert "raised True" in mpirun(1, *with_patch(patch, "preflight", "--transport", "tcp")).stdout
 
 
