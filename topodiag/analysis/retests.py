@@ -14,7 +14,7 @@ from topodiag.analysis.judge.samples import gather, pair_keys
 from topodiag.analysis.uplink_retests import more_load
 from topodiag.arrays import Ints
 from topodiag.journal.records import Launch, PairRound
-from topodiag.schedule.diagnose import Planner
+from topodiag.schedule.diagnose import Planner, both_ways
 from topodiag.schedule.diagnose_matching import Pair
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, SITE, Round
 from topodiag.topology.fabric import Fabric
@@ -67,7 +67,7 @@ class _Batch:
             packer, _ = self._pack(rows[self.evidence.telling[rows]], MAX_ROUNDS - len(screens))
         return self._as_rounds([*screens, *packer.rounds, *loaded])
 
-    def _as_rounds(self, pairings: Sequence[Sequence[Pair]]) -> list[Round]:
+    def _as_rounds(self, pairings: Sequence[Sequence[tuple[int, ...]]]) -> list[Round]:
         return [replace(self.blank, groups=tuple(pairs)) for pairs in pairings]
 
     def _open_pairs(self) -> Ints:
@@ -139,7 +139,7 @@ class _Batch:
             for partner in good.choose(side // 2, count)
         ]
 
-    def _screens(self, left: Ints) -> list[list[Pair]]:
+    def _screens(self, left: Ints) -> list[Sequence[tuple[int, ...]]]:
         """Where too many pairs collided to repeat each alone, test all their ends inside the leaves."""
         evidence, fabric = self.evidence, self.evidence.fabric
         left = left[~evidence.telling[left]]
@@ -147,7 +147,7 @@ class _Batch:
             return []
         members = np.unique(evidence.sides // 2).tolist()
         pairs = Planner(fabric, members, self.number).inside_leaves(0, lend=False)
-        return [pairs, [(dst, src) for src, dst in pairs]][: 1 if self.exchange else 2] if pairs else []
+        return [way.groups for way in both_ways(pairs, "retest")[: 1 if self.exchange else 2]]
 
     def _with_their_company(self, rows: Ints) -> list[list[Pair]]:
         """Repeat all that the same nodes ran in that round: a node's flows share its NICs."""

@@ -1,5 +1,6 @@
 """Load the uplinks again with new partners, where the figures so far settle nothing."""
 
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from random import Random
 
@@ -8,7 +9,7 @@ import numpy as np
 from topodiag.analysis.judge.diagnosis import Diagnosis
 from topodiag.analysis.judge.parts import measured_endpoints
 from topodiag.arrays import Bools, Ints
-from topodiag.schedule.diagnose import PAIRINGS_OF_EACH_KIND, Planner
+from topodiag.schedule.diagnose import PAIRINGS_OF_EACH_KIND, Planner, both_ways
 from topodiag.schedule.diagnose_matching import Pair
 from topodiag.topology.tiers import tiers_of
 
@@ -22,11 +23,11 @@ _GROUPS = 32
 """Other leaves or pods join the doubted ones, as partners and peers, up to this many in all."""
 
 
-def more_load(diagnosis: Diagnosis, batch: int) -> list[list[Pair]]:
+def more_load(diagnosis: Diagnosis, batch: int) -> list[Sequence[tuple[int, ...]]]:
     """Return the one-way rounds of a batch, counted from 1, that load the uplinks in doubt."""
     load = _Load(diagnosis, batch)
     pairings = load.with_a_third_leaf() or load.through_the_hashes() or load.everywhere()
-    return [way for pairs in pairings if pairs for way in (pairs, [(dst, src) for src, dst in pairs])]
+    return [way.groups for pairs in pairings for way in both_ways(pairs, "retest")]
 
 
 class _Load:

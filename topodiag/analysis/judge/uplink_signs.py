@@ -1,5 +1,7 @@
 """The signs of bad uplinks: too little got through, less than elsewhere, or slow flows keep coming."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy.special import betainc, pdtrc
 
@@ -44,6 +46,7 @@ class Signs:
         )
         looks = _LOOKS if (crossings.crowded & evidence.samples.retest[crossings.flow]).any() else 1
         self._limit = np.log(_FALSE_ALARM / looks / max(1, self._present.sum()))
+        self._doubt_limit = self._limit + np.log(_DOUBT / _FALSE_ALARM)
         present = self._present[:, None]
         self.all_slow = present & _nearly_all_slow(crossings, self.standing.share)
         too_little = present & ~self.standing.unlucky[:, None] & _total_too_low(crossings)
@@ -60,14 +63,13 @@ class Signs:
         """Tell whether more rounds could turn some group's evidence into a finding."""
         doubt = _HASHED_DOUBT if self.crossings.crowded.mean() > 0.5 else _DOUBT
         pooled = self.standing.log_chance.min(axis=1) < self._limit + np.log(doubt / _FALSE_ALARM)
-        either = self._log_chance < self._limit + np.log(_DOUBT / _FALSE_ALARM)
+        either = self._log_chance < self._doubt_limit
         return bool((pooled | either)[self._present].any())
 
     @property
     def trailing(self) -> Bools:
         """Tell which groups do worse than their peers, as chance seldom has any group do."""
-        rare = self.standing.log_chance[:, BOTH] < self._limit + np.log(_DOUBT / _FALSE_ALARM)
-        return np.asarray(self._present & rare)
+        return np.asarray(self._present & (self.standing.log_chance[:, BOTH] < self._doubt_limit))
 
     @property
     def sound_elsewhere(self) -> bool:
@@ -78,7 +80,7 @@ class Signs:
         enough = self.all_slow.any() and avoids.sum() / 2 >= _FEW_FLOWS
         return bool(enough and slow.sum() < 0.1 * avoids.sum())
 
-    @property
+    @cached_property
     def _wholly_slow(self) -> Bools:
         """Tell which ends lie in a group that is plainly slow in their direction."""
         return np.asarray((self.all_slow[:, :BOTH] | self.all_slow[:, BOTH:]).ravel()[self.crossings.key])
