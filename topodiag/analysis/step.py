@@ -176,5 +176,5 @@ def _figures(
     levels = quantiles(np.r_[2 * seen.src[own], 2 * seen.dst[own] + 1], alone, MOST, 2 * fabric.n_endpoints)
     levels = levels.reshape(-1, 2).min(axis=1)
     if seen.by_node[rows].any():
-        levels = levels[np.searchsorted(fabric.node_of, fabric.node_of)]
+        levels = levels[fabric.first_of_node]
     return StepFigures(flows, bisection_of(rounds, samples, flows), levels)

@@ -31,10 +31,10 @@ def endpoints_phrase(result: Result) -> str:
 
 def cables_tested(view: View) -> str | None:
     """Return `N of M` described cables; None if no pair ran, or if nobody described any."""
-    if not view.described.any() or not len(view.result.flows.src):
+    if not view.fabric.described.any() or not len(view.result.flows.src):
         return None
-    tested = view.described & (view.result.links.status != LinkStatus.UNTESTED)
-    return f"{tested.sum()} of {view.described.sum()}"
+    tested = view.fabric.described & (view.result.links.status != LinkStatus.UNTESTED)
+    return f"{tested.sum()} of {view.fabric.described.sum()}"
 
 
 def findings_phrase(result: Result) -> str:

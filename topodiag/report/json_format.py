@@ -136,7 +136,7 @@ def _links(result: Result) -> list[Document]:
         a_port=[cable.a_port for cable in cables],
         b_port=[cable.b_port for cable in cables],
         pooled=view.pooled[rows].tolist(),
-        assumed=(~view.described[rows]).tolist(),
+        assumed=(~view.fabric.described[rows]).tolist(),
     )
 
 

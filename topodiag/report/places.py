@@ -29,9 +29,9 @@ def cables_of(view: View, finding: Finding) -> list[int]:
     if finding.kind in ("cluster", "rail", "node", "group") or is_inside_node(view, finding):
         return []
     if finding.kind == "path":  # it blames neither end, and so neither's own cable
-        return [cable for cable in finding.cables if view.between_switches[cable]]
+        return [cable for cable in finding.cables if view.fabric.between_switches[cable]]
     if finding.cables:
-        return [cable for cable in finding.cables if view.described[cable]]
+        return [cable for cable in finding.cables if view.fabric.described[cable]]
     if switch is not None:
         at = np.flatnonzero((fabric.cable_a == switch) | (fabric.cable_b == switch))
         far = fabric.cable_a[at] + fabric.cable_b[at] - switch
@@ -41,4 +41,4 @@ def cables_of(view: View, finding: Finding) -> list[int]:
     if finding.kind not in AT_A_NIC or view.result.launch.command == "audit":
         return []
     own = (cable for endpoint in finding.endpoints for cable in view.endpoint_cables.get(endpoint, ()))
-    return [cable for cable in own if view.described[cable]]
+    return [cable for cable in own if view.fabric.described[cable]]

@@ -125,7 +125,10 @@ def _smallest_losses(view: View) -> list[str]:
     lines = [f"Smallest loss that this run could have seen: {losses}."] if seen else []
     if not (result.flows.crosses != Crosses.NODE).any():
         return lines
-    kinds = ["endpoint", *(("uplinks", "spine") if (view.described & view.between_switches).any() else ())]
+    kinds = [
+        "endpoint",
+        *(("uplinks", "spine") if (view.fabric.described & view.fabric.between_switches).any() else ()),
+    ]
     if blind := [PART_WORDS.get(kind, "one endpoint") for kind in kinds if kind not in seen]:
         lines.append(f"This run could have missed a loss of any size in: {', '.join(blind)}.")
     return lines

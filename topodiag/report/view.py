@@ -108,20 +108,10 @@ class View:
         return {switch.name: self.fabric.n_endpoints + i for i, switch in enumerate(switches)}
 
     @cached_property
-    def described(self) -> Bools:
-        """Return whether each cable is a real one, and not a stand-in for wiring that nobody described."""
-        return ~(self.fabric.assumed[self.fabric.cable_a] | self.fabric.assumed[self.fabric.cable_b])
-
-    @cached_property
-    def between_switches(self) -> Bools:
-        """Return whether each cable joins two switches."""
-        return np.minimum(self.fabric.cable_a, self.fabric.cable_b) >= self.fabric.n_endpoints
-
-    @cached_property
     def pooled(self) -> Bools:
         """Return whether each cable's figure is a share of several cables': an uplink's, or a bond's."""
         bonded = [cable for cables in self.endpoint_cables.values() if len(cables) > 1 for cable in cables]
-        pooled = self.between_switches.copy()
+        pooled = self.fabric.between_switches.copy()
         pooled[bonded] = True
         return pooled
 

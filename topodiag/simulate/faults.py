@@ -94,8 +94,8 @@ def targets_of(fabric: Fabric, kind: str) -> Sequence[str]:
     if kind == "switch":
         return [switch.name for switch in topology.switches]
     if kind == "trunk":
-        return list(dict.fromkeys(_trunk_names(fabric)[_between_switches(fabric)].tolist()))
-    ends = np.r_[fabric.cable_a, fabric.cable_b][np.tile(_between_switches(fabric), 2)]
+        return list(dict.fromkeys(_trunk_names(fabric)[fabric.between_switches].tolist()))
+    ends = np.r_[fabric.cable_a, fabric.cable_b][np.tile(fabric.between_switches, 2)]
     return [fabric.names[vertex] for vertex in np.unique(ends[fabric.tier[ends] == 1])]
 
 
@@ -134,7 +134,7 @@ def health_with(fabric: Fabric, faults: Sequence[Fault]) -> Health:
             continue
         hit: Ints = np.flatnonzero(inside[fabric.cable_a] | inside[fabric.cable_b])
         if fault.kind in ("uplinks", "uplink"):
-            hit = hit[_between_switches(fabric)[hit]]
+            hit = hit[fabric.between_switches[hit]]
         if fault.kind == "trunk":
             hit = np.flatnonzero(_trunk_names(fabric) == fault.target)
         if fault.kind == "uplink":
@@ -145,10 +145,6 @@ def health_with(fabric: Fabric, faults: Sequence[Fault]) -> Health:
         health.b_to_a[hit] *= np.minimum(np.where(at_b, tx, 1), np.where(at_a, rx, 1))
         health.linked[hit] &= not fault.down
     return health
-
-
-def _between_switches(fabric: Fabric) -> Bools:
-    return np.asarray(np.minimum(fabric.cable_a, fabric.cable_b) >= fabric.n_endpoints)
 
 
 def _trunk_names(fabric: Fabric) -> NDArray[np.str_]:

@@ -27,7 +27,7 @@ def bisection_gbytes_per_s(topology: Topology) -> float | None:
     fabric = Fabric(topology)
     speed = fabric.cable_gbytes_per_s
     unknown = np.isnan(speed)
-    at_host = np.minimum(fabric.cable_a, fabric.cable_b) < fabric.n_endpoints
+    at_host = ~fabric.between_switches
     if len(np.unique(fabric.node_of)) < 2 or not at_host.any() or (unknown & at_host).any():
         return None
     widest = _Network(fabric, np.where(unknown, speed[at_host].sum(), speed)).narrowest()

@@ -53,6 +53,21 @@ class Fabric:
         return np.r_[self.cable_a, self.cable_b], np.r_[self.cable_b, self.cable_a]
 
     @cached_property
+    def between_switches(self) -> Bools:
+        """Return whether each cable joins two switches."""
+        return np.minimum(self.cable_a, self.cable_b) >= self.n_endpoints
+
+    @cached_property
+    def described(self) -> Bools:
+        """Return whether each cable is a real one, and not a stand-in for wiring that nobody described."""
+        return ~(self.assumed[self.cable_a] | self.assumed[self.cable_b])
+
+    @cached_property
+    def first_of_node(self) -> Ints:
+        """Return, for each endpoint, the first endpoint of its node."""
+        return np.searchsorted(self.node_of, self.node_of)
+
+    @cached_property
     def leaf_of(self) -> Ints:
         """Return the vertex of each endpoint's switch (the last listed, of several), or -1."""
         near, far = self._ends

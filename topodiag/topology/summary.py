@@ -17,11 +17,11 @@ FORMAT = 1
 def summarise(topology: Topology) -> dict[str, Any]:
     """Return what `topology show --json` prints. Assumed switches and their cables are not counted."""
     fabric = Fabric(topology)
-    real = ~(fabric.assumed[fabric.cable_a] | fabric.assumed[fabric.cable_b])
+    real = fabric.described
     tier_of = switch_tiers(topology)
     tier = np.array([tier_of.get(name, -1) for name in fabric.names], int)
     tiers = tier[fabric.n_endpoints :][~fabric.assumed[fabric.n_endpoints :]]
-    at_host = np.minimum(fabric.cable_a, fabric.cable_b) < fabric.n_endpoints
+    at_host = ~fabric.between_switches
     uncabled = np.setdiff1d(np.arange(fabric.n_endpoints), np.r_[fabric.cable_a, fabric.cable_b])
     return {
         "format": FORMAT,

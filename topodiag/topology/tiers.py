@@ -48,7 +48,7 @@ def tiers_of(fabric: Fabric) -> tuple[Tier, ...]:
 
 
 def _tier(fabric: Fabric, height: int) -> Tier:
-    cable = np.flatnonzero(np.minimum(fabric.cable_a, fabric.cable_b) >= fabric.n_endpoints)
+    cable = np.flatnonzero(fabric.between_switches)
     a, b = fabric.cable_a[cable], fabric.cable_b[cable]
     cable, near, far = np.tile(cable, 2), np.r_[a, b], np.r_[b, a]
     group, n_groups = _group_switches(fabric, height, near, far)

@@ -154,23 +154,26 @@ def _all_its_flows(scorer: Scorer, cause: Cause) -> bool:
 
 def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
     """Join the two directions of one flaky part, of which one may by chance have been slow every time."""
-    kept: dict[tuple[int, ...], Fault] = {}
-    for place, fault in enumerate(sorted(faults, key=lambda fault: -fault.score)):
+    kept: list[Fault] = []
+    place_of: dict[int, int] = {}
+    for fault in sorted(faults, key=lambda fault: -fault.score):
         assert fault.cause
-        first = kept.setdefault((fault.cause.best.part,), fault)
-        if first is fault:
-            continue
-        opposite = {first.direction, fault.direction} == {"tx", "rx"}
-        if opposite and abs(first.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * first.ratio:
-            kept[fault.cause.best.part,] = replace(
+        place = place_of.setdefault(fault.cause.best.part, len(kept))
+        first = kept[place] if place < len(kept) else fault
+        if {first.direction, fault.direction} == {"tx", "rx"} and _as_deep(fault, first):
+            kept[place] = replace(
                 first,
                 rows=np.union1d(first.rows, fault.rows),
                 direction="both",
                 intermittent=first.intermittent or fault.intermittent,
             )
         else:
-            kept[fault.cause.best.part, place] = fault
-    return list(kept.values())
+            kept.append(fault)
+    return kept
+
+
+def _as_deep(fault: Fault, stronger: Fault) -> bool:
+    return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
 
 
 def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
@@ -180,11 +183,7 @@ def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     for fault in sorted(faults, key=lambda fault: (fault.kind == "uplinks", -fault.score)):
         assert fault.cause
         kind = scorer.parts.kind(fault.cause.best.part)
-        alike = (
-            flows
-            for other, flows in switches
-            if abs(other.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * other.ratio
-        )
+        alike = (flows for other, flows in switches if _as_deep(fault, other))
         if not (
             kind.trunks
             and not fault.cause.best.lasting

@@ -58,10 +58,7 @@ def endpoint_parts(diagnosis: Diagnosis, sides: Sides, findings: Sequence[Findin
     side = _slower_sides(measured, expected)
     parts = Parts(measured[side], expected[side], (sides.best(cleared) > 0).astype(np.uint8))
     if seen.by_node.any():  # nobody knows which of a node's NICs such a transport used
-        first, alone = (
-            np.searchsorted(fabric.node_of, fabric.node_of),
-            np.bincount(fabric.node_of)[fabric.node_of] == 1,
-        )
+        first, alone = fabric.first_of_node, np.bincount(fabric.node_of)[fabric.node_of] == 1
         parts = Parts(parts.measured[first], parts.expected[first], parts.status[first] * alone)
     weak = np.bincount(sides.side[diagnosis.pairs.weak[seen.same_as[flow]]] // 2, minlength=len(side)) > 0
     parts.status[weak & (parts.status == LinkStatus.UNTESTED)] = LinkStatus.SUSPECT
@@ -124,5 +121,4 @@ def status_of(finding: Finding) -> int:
 
 def lies_in_trunks(fabric: Fabric, finding: Finding) -> bool:
     """Tell whether a finding is about cables between switches, so that its endpoints are only its victims."""
-    first = finding.cables[:1]
-    return any(min(fabric.cable_a[cable], fabric.cable_b[cable]) >= fabric.n_endpoints for cable in first)
+    return bool(finding.cables and fabric.between_switches[finding.cables[0]])

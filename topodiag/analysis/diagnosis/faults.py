@@ -72,7 +72,7 @@ class Fault:
 
 def middle_flow(seen: Observations, rows: Ints, pooled: bool = False) -> int:
     """Return the median flow among those least disturbed by others."""
-    for disturbed in (seen.collided, seen.crowded & (not pooled), seen.loaded & (not pooled)):
+    for disturbed in (seen.collided,) if pooled else (seen.collided, seen.crowded, seen.loaded):
         rows = rows if disturbed[rows].all() else rows[~disturbed[rows]]
     return int(rows[np.argsort(np.nan_to_num(seen.rate[rows] / seen.fair[rows]))[(len(rows) - 1) // 2]])
 

@@ -69,7 +69,7 @@ def sort_media(fabric: Fabric, launch: Launch, samples: Samples) -> Media:
     several = ((nics[src] > 1) | (nics[dst] > 1)) & ~local
     by_node = ~local & (not launch.rails_chosen and (fabric.topology.rails == (ANY_RAIL,) or several.any()))
     if len(rows := np.flatnonzero(by_node)):
-        first = np.searchsorted(fabric.node_of, fabric.node_of)
+        first = fabric.first_of_node
         src[rows], dst[rows], line[several] = first[src[rows]], first[dst[rows]], np.nan
         rate[rows], busy, bundle = _evened(samples.round[rows], src[rows], dst[rows], rate[rows])
         like[rows] = combine(like[rows], busy * several[rows])

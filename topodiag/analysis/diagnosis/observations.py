@@ -6,6 +6,7 @@ A flow shows that every link it crossed has at least some level, and that one of
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -96,12 +97,12 @@ class Observations:
     def __len__(self) -> int:
         return len(self.src)
 
-    @property
+    @cached_property
     def dead(self) -> Bools:
         """Tell which transfers never finished."""
         return np.asarray(self.rate == 0)
 
-    @property
+    @cached_property
     def under(self) -> Bools:
         """Tell which flows are under their threshold, for whatever reason."""
         return (self.rate < self.warn * self.fair) | self.dead

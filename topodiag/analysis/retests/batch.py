@@ -67,9 +67,8 @@ class _Batch:
         self.exchange = model.op == EXCHANGE
         # A bisection asks whether its own pairs are sound. It takes other partners only where it must.
         self.localises = all(round_.role not in ("bisection", "extra") for round_ in rounds)
-        self.under = seen.under
         self.fine, self.alive = (
-            seen.sides(medium & rows, self.fabric.n_endpoints) for rows in (~self.under, ~seen.dead)
+            seen.sides(medium & rows, self.fabric.n_endpoints) for rows in (~self.seen.under, ~seen.dead)
         )
         self.faults = [fault for fault in diagnosis.faults if medium[fault.rows[0]]]
 
@@ -113,7 +112,10 @@ class _Batch:
         most = len(self.diagnosis.launch.endpoints) // _LIGHT_LOAD if self.number < MAX_BATCHES else 1
         room = max(1, min(most, -(-len(pairs) // max_rounds)))
         inside = (
-            self.medium & self.under & (self.seen.n_links == 0) & self.diagnosis.scorer.rules.single_paths
+            self.medium
+            & self.seen.under
+            & (self.seen.n_links == 0)
+            & self.diagnosis.scorer.rules.single_paths
         )
         apart = set() if self.local else set(self._pairs(np.flatnonzero(inside)))
         if self.local:  # pairs of one node may share a PCIe link
@@ -123,17 +125,19 @@ class _Batch:
 
     def _open_pairs(self) -> Ints:
         """Return a row for each slow pair that a repeat could settle, the most suspicious first."""
-        seen, unsettled, proven = self.seen, self.diagnosis.unexplained.copy(), self.seen.dead
+        seen, unsettled, proven = self.seen, self.diagnosis.unexplained.copy(), self.seen.dead.copy()
         for fault in self.faults:
             if fault.kind == "path" and (len(fault.endpoints) == 2 or not self.localises):
                 unsettled[fault.rows] = True
                 proven[fault.rows] |= fault.score >= tuning.PROOF
         cleared = self.fine[0, seen.src] & self.fine[1, seen.dst]
         again = seen.counts & seen.retest
-        repeats, recovered = (total(seen.pair, again & rows, 0)[seen.pair] for rows in (True, ~self.under))
+        repeats, recovered = (
+            total(seen.pair, again & rows, 0)[seen.pair] for rows in (True, ~self.seen.under)
+        )
         # Every repeat of a dead pair costs a deadline, and it fails whatever they show.
         wanted = np.where(seen.dead, 1, np.where(proven, _REPEATS, np.inf))
-        slow = self.medium & seen.counts & self.under & unsettled & ~(seen.may_have_collided & cleared)
+        slow = self.medium & seen.counts & self.seen.under & unsettled & ~(seen.may_have_collided & cleared)
         rows = np.flatnonzero(slow & (recovered == 0) & (repeats < wanted))
         rows = rows[np.lexsort((seen.level[rows], -repeats[rows], seen.may_have_collided[rows]))]
         return np.asarray(rows[np.sort(np.unique(seen.pair[rows], return_index=True)[1])])
@@ -144,7 +148,7 @@ class _Batch:
         for cause in self.diagnosis.suspects:
             best = cause.best
             if self.medium[best.explains[0]] and (
-                self.under[middle_flow(seen, best.at_level, best.pooled)]
+                self.seen.under[middle_flow(seen, best.at_level, best.pooled)]
                 or (best.pooled and self.parts.is_leaf_uplinks(best.part))
             ):
                 doubted.append(cause)
@@ -253,7 +257,7 @@ class _Batch:
             self.medium
             & seen.counts
             & seen.collided
-            & self.under
+            & self.seen.under
             & ~seen.blind
             & self.diagnosis.unexplained
             & ~repeated
@@ -272,7 +276,9 @@ class _Batch:
         )
         if self.number > 1 or not low.any():
             return np.zeros(0, int)
-        rows = np.flatnonzero(low & ~self.under) if (low & ~self.under).any() else np.flatnonzero(low)
+        rows = (
+            np.flatnonzero(low & ~self.seen.under) if (low & ~self.seen.under).any() else np.flatnonzero(low)
+        )
         return np.asarray(rows[np.unique(np.linspace(0, len(rows) - 1, FEWEST_ALONE + 1).astype(int))])
 
     def _with_their_company(self, rows: Ints) -> list[list[Pair]]:

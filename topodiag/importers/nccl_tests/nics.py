@@ -48,9 +48,7 @@ class NicUse:
         for log in trial.nccl_logs:
             for connection in log.connections:
                 if log.host and connection.nics and (connection.network or "").startswith("IB"):
-                    # NCCL adds _dma to the name of a NIC that has a direct link to the GPU.
-                    nics = (nic.removesuffix("_dma") for nic in connection.nics)
-                    used[self._node_of.get(log.host, log.host)].update(nics)
+                    used[self._node_of.get(log.host, log.host)].update(connection.sysfs_nics)
         return used
 
     def off_path(self, trial: Trial) -> bool:

@@ -22,7 +22,6 @@ _GPUDIRECT_ACTION = (
 
 _KNOWN_NETWORK = re.compile(r"Socket|IB(ext.*)?|(AWS )?Libfabric|OFI")
 _RDMA_NETWORK = re.compile(r"IB(ext.*)?|(AWS )?Libfabric|OFI|gIB|NCCL RDMA Plugin.*")
-_SOCKET_PROVIDERS = ("tcp", "sockets", "udp")
 FEWEST_BYTES = 2**20
 """Under this, a host's background traffic can pass for ours."""
 _MOST = 0.9
@@ -57,7 +56,7 @@ def check_path(
     notices = list(_check_log(binding, profile, log, network)) if log else []
     if any(notice.level == "incomplete" for notice in notices):
         return label, notices
-    own = (binding.interface or "",) if binding.nic_kind == "ethernet" else binding.nics
+    own = binding.devices
     counted, strays = check_counters(own, before, after, sent_bytes, received_bytes)
     named = bool(network) and all(c.nics and _is_known(c) for c in network) and binding.named_in_log
     if strays and binding.nic_kind == "ethernet":
@@ -91,7 +90,7 @@ def path_label(log: NcclLog) -> str:
 
 def used_sockets(log: NcclLog) -> bool:
     """Tell whether NCCL connected over TCP, by its own transport or through libfabric."""
-    emulated = (log.provider or "").lower().partition(";")[0] in _SOCKET_PROVIDERS
+    emulated = log.provider_is_sockets
     return any(c.network == "Socket" or (emulated and c.transport == "NET") for c in log.connections)
 
 
@@ -138,8 +137,7 @@ def _check_log(
 def _other_nics(binding: Binding, network: Sequence[Connection]) -> list[str]:
     """Return the NICs that the log names and that are not the binding's."""
     own = {binding.interface, *(nic.partition(":")[0] for nic in binding.nics)}
-    # NCCL adds _dma to the name of a NIC that has a direct link to the GPU.
-    used = {nic.removesuffix("_dma") for connection in network for nic in connection.nics}
+    used = {nic for connection in network for nic in connection.sysfs_nics}
     return sorted(used.difference(own)) if binding.named_in_log else []
 
 

@@ -34,10 +34,10 @@ def check_own_rail(
     binding: Binding, log: NcclLog, before: Traffic, after: Traffic, moved_bytes: int
 ) -> Iterator[Notice]:
     """Confirm that a member of a rail's group used that rail. NCCL may use any that the site allows."""
-    own = (binding.interface or "",) if binding.nic_kind == "ethernet" else binding.nics
+    own = binding.devices
     if not binding.nics or binding.interface == LOOPBACK:
         return
-    used = {nic.removesuffix("_dma") for connection in log.connections for nic in connection.nics}
+    used = {nic for connection in log.connections for nic in connection.sysfs_nics}
     counts = [sum(after[nic]) - sum(before[nic]) for nic in own if nic in before and nic in after]
     if len(counts) == len(own) and min(counts) >= 0 and moved_bytes >= FEWEST_BYTES:
         carried = sum(counts) >= _LEAST_SHARE * moved_bytes

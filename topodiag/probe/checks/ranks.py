@@ -114,7 +114,7 @@ def check_own_nics(placement: Placement) -> Iterator[Notice]:
     """Find endpoints whose names lead to one NIC, so that another goes untested."""
     owners: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for binding in placement.bindings if placement.uses_rails else ():
-        for nic in (binding.interface or "",) if binding.nic_kind == "ethernet" else binding.nics:
+        for nic in binding.devices:
             owners[binding.host, nic][binding.label] = None
     if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
         (_, nic), labels = next(iter(clashes.items()))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 # NCCL cuts its own lines at 1,024 bytes, so nothing longer needs to reach a pattern.
+DATA_DIRECT = "_dma"
+"""NCCL adds this to the name of a NIC that has a direct link to the GPU."""
 _LONGEST_LINE = 2048
 
 SPEAKER = re.compile(r"(?<![\w.-])(?P<host>[\w.-]+):(?P<pid>\d{1,10}):\d{1,10} \[-?\d{1,9}\] ")
@@ -58,6 +60,11 @@ class Connection:
         """Return the rank at the other end."""
         return self.dst if self.direction == "send" else self.src
 
+    @property
+    def sysfs_nics(self) -> set[str]:
+        """Return the NICs as sysfs names them."""
+        return {nic.removesuffix(DATA_DIRECT) for nic in self.nics}
+
 
 @dataclass(slots=True)
 class NcclLog:
@@ -77,6 +84,11 @@ class NcclLog:
     variables: Mapping[str, str] = field(default_factory=dict)
     """Those that NCCL says it took from the environment."""
     warnings: tuple[str, ...] = ()
+
+    @property
+    def provider_is_sockets(self) -> bool:
+        """Tell whether libfabric only emulates RDMA, over TCP or UDP."""
+        return (self.provider or "").lower().partition(";")[0] in ("tcp", "sockets", "udp")
 
 
 def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:

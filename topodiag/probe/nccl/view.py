@@ -6,17 +6,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from topodiag.probe.nccl.log import parse_nccl_log
+from topodiag.probe.nccl.log import DATA_DIRECT, parse_nccl_log
 
 PATHS = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS", "NET", "DIS")
 """NCCL's words for the way from a GPU to a NIC, from near to far."""
 
-_DATA_DIRECT = "_dma"
 _SHUNNED_MBIT = "1000"
 _DEVICE_NAME = re.compile(r"GPU Direct RDMA \w+ for HCA (\d+) '([^']+)'")
 _GPU_PATHS = re.compile(r"NCCL INFO GPU/\S+ :(.*)\n")
 _NET_PATH = re.compile(r"NET/(?:[0-9a-fA-F]+-)?([0-9a-fA-F]+) \(\d+/([\d.]+)/(\w+)\)")
-_SOCKET_PROVIDERS = ("tcp", "sockets", "udp")
 
 
 class Device(NamedTuple):
@@ -84,24 +82,23 @@ def read_view(gpu_uuid: str, log_text: str, dump: str, site: Mapping[str, str]) 
         able = net.get("gdr") == "1" and gpu.get("gdr") != "0"
         devices += [
             Device(
-                name=sys.intern(name.removesuffix(_DATA_DIRECT)),
+                name=sys.intern(name.removesuffix(DATA_DIRECT)),
                 bus_ids=next((group for group in groups if bus_id in group), (bus_id,) if bus_id else ()),
                 gbytes_per_s=_number(net.get("speed")) / 8000 / len(names) or None,
                 gpudirect=able,
                 path=kind_of.get(name),
                 direct=able and kind_of.get(name) in direct_paths,
                 preferred=name in preferred,
-                data_direct=name.endswith(_DATA_DIRECT),
+                data_direct=name.endswith(DATA_DIRECT),
             )
             for name in names
         ]
-    emulated = (log.provider or "").lower().partition(";")[0] in _SOCKET_PROVIDERS
     by_verbs = not is_libfabric(log.network) and (log.network == "IB" or bool(log.devices.get("IB")))
     return NcclView(
         gpu_uuid,
         log.network,
         tuple(devices),
-        sockets=log.network == "Socket" or (emulated and is_libfabric(log.network)),
+        sockets=log.network == "Socket" or (log.provider_is_sockets and is_libfabric(log.network)),
         hca_list=variables.get("NCCL_IB_HCA"),
         dump="" if log.network == "Socket" or by_verbs else dump,
     )

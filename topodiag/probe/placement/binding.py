@@ -48,6 +48,11 @@ class Binding:
     """For `NCCL_TOPO_FILE`, where nothing else would hold a plugin to these NICs."""
 
     @property
+    def devices(self) -> tuple[str, ...]:
+        """Return what its bytes pass through: the interface on Ethernet, and else the NICs."""
+        return (self.interface or "",) if self.nic_kind == "ethernet" else self.nics
+
+    @property
     def avoids_sockets(self) -> bool:
         """Tell whether traffic over NCCL's sockets would have left its path."""
         return self.nic_kind in ("rdma", "efa", "plugin")
