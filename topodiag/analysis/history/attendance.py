@@ -17,8 +17,8 @@ CHECKS_ONLY = ("preflight", "audit")
 class Attendance:
     """The launches of a run, and the endpoints that each began with."""
 
-    def __init__(self, fabric: Fabric, first: Launch) -> None:
-        self._fabric = fabric
+    def __init__(self, fabric: Fabric, first: Launch, running: bool = False) -> None:
+        self._fabric, self._running = fabric, running
         self.launch = first
         self.launched = self._mask(first)
         self.ended = False
@@ -50,7 +50,9 @@ class Attendance:
     def incomplete(self, measured: Bools, crossed_a_cable: bool, explained: bool) -> list[str]:
         """Return the reasons why the run cannot pass. `explained`: the job has given some of its own."""
         reasons = []
-        if not self.ended:
+        if not self.ended and self._running:
+            reasons.append("the run is still going; `topodiag status` says how far it has come")
+        elif not self.ended:
             remedy = "continue it with --resume" if self.launch.command == "burnin" else "run it again"
             reasons.append(f"the run was cut off before its end; {remedy}")
         elif self.launch.command not in CHECKS_ONLY and (crossed_a_cable or not explained):
