@@ -32,7 +32,7 @@ def analyze(run: Run) -> Result:
     items = in_steps(run.topology, run.records())
     first = next(items)
     assert isinstance(first, Launch), "a run begins with a launch"
-    analysis = _Analysis(Fabric(run.topology), first)
+    analysis = _Analysis(Fabric(run.topology), first, run.running)
     for item in items:
         analysis.add(item)
     return replace(analysis.result(), folder=run.folder)
@@ -41,9 +41,9 @@ def analyze(run: Run) -> Result:
 class _Analysis:
     """All that is kept of the records read so far."""
 
-    def __init__(self, fabric: Fabric, first: Launch) -> None:
+    def __init__(self, fabric: Fabric, first: Launch, running: bool) -> None:
         self._fabric = fabric
-        self._attendance = Attendance(fabric, first)
+        self._attendance = Attendance(fabric, first, running)
         self._continuity = Continuity(fabric, first)
         self._board = NoticeBoard(fabric.topology)
         self._ledger = Ledger(fabric)

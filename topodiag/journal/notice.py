@@ -24,3 +24,6 @@ class Notice:
     measured: float | None = None
     """In GB/s, like `expected`."""
     expected: float | None = None
+    confirmed: bool | None = None
+    """Whether it proves its target faulty; by default, its kind decides."""
+    candidates: tuple[str, ...] = ()

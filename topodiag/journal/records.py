@@ -171,3 +171,5 @@ class Run:
     records: Callable[[], Iterable[Record]]
     """Each call starts again from the first record, which is a `Launch`."""
     folder: Path | None = None
+    running: bool = False
+    """A job was at work on the folder when it was opened."""

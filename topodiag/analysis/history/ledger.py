@@ -17,7 +17,7 @@ from topodiag.arrays import Bools
 from topodiag.plurals import counted
 from topodiag.topology.fabric import Fabric
 
-CUT_OFF = "the run was cut off before this could be tested again, so it is only a warning"
+CUT_OFF = "this has not been tested again, so it is only a warning"
 COMMON = 0.1
 """A slow group that is seen in this share of the cycles that tested it is no passing dip."""
 
