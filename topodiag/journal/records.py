@@ -173,3 +173,5 @@ class Run:
     folder: Path | None = None
     running: bool = False
     """A job was at work on the folder when it was opened."""
+    counters: tuple[Path, ...] = ()
+    """Readings of ports' counters, in the order taken, besides those that the folder holds."""

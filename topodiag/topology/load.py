@@ -11,7 +11,7 @@ from topodiag.topology.hosts import read_hosts, unknown_endpoint
 from topodiag.topology.layout import Layout, wire_layout, wire_undescribed
 from topodiag.topology.limits import check_count
 from topodiag.topology.links import names_in, read_links
-from topodiag.topology.model import Endpoint, Marks, Node, Switch, Topology
+from topodiag.topology.model import Endpoint, LinkLimits, Marks, Node, Switch, Topology
 from topodiag.topology.schema import TopologyFile
 from topodiag.yamlfile import Document, load_yaml, validate_yaml
 
@@ -35,7 +35,11 @@ def _build(document: Document[TopologyFile]) -> Topology:
     name = Path(document.file).stem if file.name is None else file.name
     wired = _from_layout(document, name) if file.fabric.links is None else _from_links(document, name)
     return replace(
-        wired, routing=file.fabric.routing, marks=_marks(document), nvlink_gbytes_per_s=file.nvlink_speed
+        wired,
+        routing=file.fabric.routing,
+        marks=_marks(document),
+        nvlink_gbytes_per_s=file.nvlink_speed,
+        link_health=LinkLimits(**file.link_health.model_dump(exclude_none=True)),
     )
 
 

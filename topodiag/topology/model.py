@@ -72,6 +72,22 @@ class Marks:
     line_fail: float = 0.70
 
 
+@dataclass(frozen=True, slots=True)
+class LinkLimits:
+    """What a port may show before its link fails. docs/link-health.md gives each default's source."""
+
+    link_downs: float = 0
+    """In a whole run. The counts below are for any one hour."""
+    link_recoveries: float = 10
+    symbol_errors: float = 120
+    receive_errors: float = 120
+    retransmissions: float = 3600
+    raw_ber: float = 1e-5
+    raw_ber_copper: float = 1e-6
+    effective_ber: float = 1e-11
+    symbol_ber: float = 1e-14
+
+
 @dataclass(frozen=True)
 class Topology:
     """A cluster. Endpoints are ordered by node, then rail; plans and samples name them by that index."""
@@ -87,6 +103,9 @@ class Topology:
     """What NVLink allows one GPU, in one direction."""
     notes: tuple[str, ...] = field(default=(), compare=False)
     """What an import inferred or left out."""
+    link_health: LinkLimits = field(default_factory=LinkLimits)
+    lids: Mapping[int, str] = field(default_factory=dict, compare=False)
+    """The GUID at each LID, in a topology that was read from a dump. LIDs change, so YAML has none."""
 
     @cached_property
     def labels(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """What a topology file may hold."""
 
+import math
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -39,6 +40,16 @@ def _share(text: str) -> float:
     return share
 
 
+def _limit(text: str) -> float:
+    try:
+        limit = math.inf if text.lower() in ("off", "none") else float(text)
+    except ValueError:
+        limit = -1
+    if not limit >= 0:
+        raise InputError(f"{text[:20]!r} is not a threshold", "write a number such as 120 or 1e-12, or `off`")
+    return limit
+
+
 def _arrangement(text: str) -> str:
     return text.lower().replace("_", "-").replace(" ", "-").replace("optimised", "optimized")
 
@@ -59,6 +70,7 @@ def _node_list(value: Any) -> Any:
 
 Speed = Annotated[float | None, parsed_by(_speed)]
 Share = Annotated[float | None, parsed_by(_share)]
+Limit = Annotated[float | None, parsed_by(_limit)]
 Names = Annotated[list[str], ONE_OR_MANY]
 _OR_NAME = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
 
@@ -138,6 +150,20 @@ class MarksEntry(FileModel):
     line_fail: Share = None
 
 
+class LinkHealthEntry(FileModel):
+    """The thresholds for ports' counters that differ from the defaults."""
+
+    link_downs: Limit = None
+    link_recoveries: Limit = None
+    symbol_errors: Limit = None
+    receive_errors: Limit = None
+    retransmissions: Limit = None
+    raw_ber: Limit = None
+    raw_ber_copper: Limit = None
+    effective_ber: Limit = None
+    symbol_ber: Limit = None
+
+
 class TopologyFile(FileModel):
     """The whole file."""
 
@@ -149,6 +175,7 @@ class TopologyFile(FileModel):
     nvlink_speed: Speed = None
     endpoints: list[EndpointEntry] = Field(default_factory=list)
     marks: MarksEntry = MarksEntry()
+    link_health: LinkHealthEntry = LinkHealthEntry()
     fabric: FabricEntry = FabricEntry()
 
     @model_validator(mode="before")

@@ -13,7 +13,7 @@ from topodiag.hostrange import escape, fold
 from topodiag.terminal import printable
 from topodiag.topology.flowstyle import flow
 from topodiag.topology.layout import Arrangement, Layout, wire_layout, wire_undescribed
-from topodiag.topology.model import Endpoint, Marks, Switch, Topology
+from topodiag.topology.model import Endpoint, LinkLimits, Marks, Switch, Topology
 from topodiag.topology.schema import VERSION
 from topodiag.topology.write_links import link_entries, ranges
 from topodiag.units import format_line_rate
@@ -28,6 +28,7 @@ def dump_topology(topology: Topology) -> str:
     speed = layout.gbytes_per_s if layout else _usual_speed(topology)
     nvlink = topology.nvlink_gbytes_per_s
     marks = {key: mark for key, mark in asdict(topology.marks).items() if mark != getattr(Marks(), key)}
+    limits = {k: v for k, v in asdict(topology.link_health).items() if v != getattr(LinkLimits(), k)}
     devices = _usual_devices(topology.endpoints)
     fabric = [
         *_key("routing", None if topology.routing == "unknown" else topology.routing),
@@ -41,6 +42,7 @@ def dump_topology(topology: Topology) -> str:
         *_key("speed", speed and format_line_rate(speed)),
         *_key("nvlink_speed", nvlink and f"{nvlink!r} GB/s"),
         *_key("marks", marks or None),
+        *_key("link_health", limits or None),
         *(["fabric:", *(f"  {line}" for line in fabric)] if fabric else []),
         *_items("endpoints", _endpoint_entries(topology.endpoints, devices)),
     ]
