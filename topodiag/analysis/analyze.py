@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from topodiag.analysis.collectives import judge_collectives
+from topodiag.analysis.contract import hold_to_contract
 from topodiag.analysis.diagnosis.samples import off_path
 from topodiag.analysis.history.attendance import Attendance
 from topodiag.analysis.history.causes import with_seen_causes
@@ -35,7 +36,7 @@ def analyze(run: Run) -> Result:
     analysis = _Analysis(Fabric(run.topology), first, run.running)
     for item in items:
         analysis.add(item)
-    return replace(analysis.result(), folder=run.folder)
+    return hold_to_contract(replace(analysis.result(), folder=run.folder))
 
 
 class _Analysis:

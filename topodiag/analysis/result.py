@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from enum import IntEnum
 from pathlib import Path
 from typing import Literal
@@ -40,11 +41,25 @@ class Finding:
     intermittent: bool = False
     times: tuple[float, ...] = ()
     """When it was seen in a burn-in, in seconds since the epoch."""
+    waived: bool = False
+    """A waiver accepts it, so it does not decide the verdict."""
 
     @property
     def id(self) -> str:
         """Return a name that is the same in every run that finds it."""
         return f"{self.kind}:{self.target}"
+
+
+@dataclass(frozen=True)
+class Waiver:
+    """Someone's acceptance of the finding with this id, through the day `until`."""
+
+    finding: str
+    reason: str
+    until: date | None = None
+    expired: bool = False
+    matched: bool = False
+    """The result has such a finding."""
 
 
 @dataclass(frozen=True)
@@ -153,10 +168,11 @@ class Result:
     timeline: tuple[TimePoint, ...] = ()
     collectives: tuple[CollectiveRow, ...] = ()
     folder: Path | None = None
+    waivers: tuple[Waiver, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
-        """Return `fail` if a finding fails, or else `incomplete` if something was missed."""
-        if any(finding.severity == "fail" for finding in self.findings):
+        """Return `fail` if a failure is not waived, or else `incomplete` if something was missed."""
+        if any(finding.severity == "fail" and not finding.waived for finding in self.findings):
             return "fail"
         return "incomplete" if self.incomplete else "pass"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from topodiag.analysis.waivers import load_waivers
 from topodiag.errors import InputError
 from topodiag.schedule.pairings import PAIRINGS
 
@@ -43,6 +44,12 @@ def add_topology(parser: argparse.ArgumentParser, required: bool = False) -> Non
 def add_json(parser: argparse.ArgumentParser) -> None:
     """Add --json."""
     parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
+
+
+def add_waivers(parser: argparse.ArgumentParser) -> None:
+    """Add --waivers. The file is read at once, so that a mistake in it shows before a long run."""
+    about = "findings that are accepted: they are listed, and do not decide the verdict"
+    parser.add_argument("--waivers", type=load_waivers, default=(), metavar="FILE", help=about)
 
 
 def add_out(parser: argparse.ArgumentParser, about: str = "the run folder to write") -> None:

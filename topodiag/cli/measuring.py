@@ -4,13 +4,14 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.result import Result
+from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.waivers import waive
 from topodiag.cli.measuring_flags import launch_options
 from topodiag.cli.verdict import conclude
 from topodiag.importers.topology import load_topology
@@ -34,7 +35,7 @@ def run_one_step(
     started = start_job(args, coordinator, options)
     coordinator.while_busy(lambda: step.check(started))
     with new_journal(args, started) as journal:
-        result = measure(started, journal, lambda session: session.run_step(step, Position()))
+        result = measure(started, journal, lambda session: session.run_step(step, Position()), args.waivers)
     return coordinator.while_busy(lambda: conclude(result, args.json))
 
 
@@ -51,7 +52,8 @@ def start_job(
 
 def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that say how a run measured, for its launch record."""
-    flags = {name: value for name, value in vars(args).items() if name not in ("command", "json", "out")}
+    no_settings = ("command", "json", "out", "waivers")
+    flags = {name: value for name, value in vars(args).items() if name not in no_settings}
     # A file's name says which was used, without the user's folders.
     flags |= {name: value.name for name, value in flags.items() if isinstance(value, Path)}
     return {
@@ -66,7 +68,9 @@ def new_journal(args: argparse.Namespace, started: Started) -> Journal:
     )
 
 
-def measure(started: Started, journal: Journal, work: Callable[[Session], None]) -> Result:
+def measure(
+    started: Started, journal: Journal, work: Callable[[Session], None], waivers: Sequence[Waiver] = ()
+) -> Result:
     """Do the work, however it ends; analyse the journal, and leave the result beside it."""
     session, launch = Session(started, journal), started.launch
     count = f"{len(launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
@@ -75,7 +79,7 @@ def measure(started: Started, journal: Journal, work: Callable[[Session], None])
 
     def finish() -> Result:
         with log.timed(_log, "the analysis"):
-            result = analyze(open_run(journal.folder))
+            result = waive(analyze(open_run(journal.folder)), waivers)
         _log.info("the verdict is %s", result.verdict)
         files = {
             "result.json": json.dumps(to_document(result), allow_nan=False) + "\n",

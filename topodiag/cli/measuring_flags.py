@@ -2,7 +2,7 @@
 
 import argparse
 
-from topodiag.cli.flags import add_json, add_out, add_topology, parsed_by, whole_number
+from topodiag.cli.flags import add_json, add_out, add_topology, add_waivers, parsed_by, whole_number
 from topodiag.errors import InputError
 from topodiag.runner.coordinator.startup import LaunchOptions
 from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, parse_timeout
@@ -18,6 +18,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     """Add the flags that hold for a whole job."""
     add_topology(parser)
     add_json(parser)
+    add_waivers(parser)
     add_out(parser, "the run folder (default: a new one under topodiag-runs/)")
     flag = parser.add_argument
     flag(

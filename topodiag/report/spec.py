@@ -36,6 +36,7 @@ Kind = Literal[
     "group",
     "drift",
     "placement",
+    "contract",
 ]
 
 

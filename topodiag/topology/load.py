@@ -40,6 +40,7 @@ def _build(document: Document[TopologyFile]) -> Topology:
         marks=_marks(document),
         nvlink_gbytes_per_s=file.nvlink_speed,
         link_health=LinkLimits(**file.link_health.model_dump(exclude_none=True)),
+        contract=file.contract.build(),
     )
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from topodiag.topology.contract import Contract
+
 Routing = Literal["adaptive", "ecmp", "static", "unknown"]
 
 
@@ -106,6 +108,7 @@ class Topology:
     link_health: LinkLimits = field(default_factory=LinkLimits)
     lids: Mapping[int, str] = field(default_factory=dict, compare=False)
     """The GUID at each LID, in a topology that was read from a dump. LIDs change, so YAML has none."""
+    contract: Contract = field(default_factory=Contract)
 
     @cached_property
     def labels(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from topodiag.errors import InputError
+from topodiag.topology.contract_schema import ContractEntry
 from topodiag.topology.layout import Arrangement
 from topodiag.topology.model import Routing
 from topodiag.units import parse_speed
@@ -176,6 +177,7 @@ class TopologyFile(FileModel):
     endpoints: list[EndpointEntry] = Field(default_factory=list)
     marks: MarksEntry = MarksEntry()
     link_health: LinkHealthEntry = LinkHealthEntry()
+    contract: ContractEntry = ContractEntry()
     fabric: FabricEntry = FabricEntry()
 
     @model_validator(mode="before")

@@ -11,6 +11,7 @@ from topodiag.errors import InputError
 from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import escape, fold
 from topodiag.terminal import printable
+from topodiag.topology.contract_schema import contract_entry
 from topodiag.topology.flowstyle import flow
 from topodiag.topology.layout import Arrangement, Layout, wire_layout, wire_undescribed
 from topodiag.topology.model import Endpoint, LinkLimits, Marks, Switch, Topology
@@ -43,6 +44,7 @@ def dump_topology(topology: Topology) -> str:
         *_key("nvlink_speed", nvlink and f"{nvlink!r} GB/s"),
         *_key("marks", marks or None),
         *_key("link_health", limits or None),
+        *_key("contract", contract_entry(topology.contract)),
         *(["fabric:", *(f"  {line}" for line in fabric)] if fabric else []),
         *_items("endpoints", _endpoint_entries(topology.endpoints, devices)),
     ]

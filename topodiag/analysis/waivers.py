@@ -1,0 +1,97 @@
+"""Waivers: findings that someone has accepted, for a reason and until a date.
+
+A waived finding stays in the result and no longer decides the verdict. Waivers know nothing of the reasons
+for `incomplete`, so they cannot turn that into a pass.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from os import PathLike
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from topodiag.analysis.result import Finding, Result, Waiver
+from topodiag.errors import InputError
+from topodiag.yamlfile import ONE_OR_MANY, FileModel, load_yaml, parsed_by
+
+
+def _version(text: str) -> int:
+    if text.removesuffix(".0") != "1":
+        raise InputError(f"this topodiag reads version 1, not {text[:20]!r}", "upgrade, or write 1")
+    return 1
+
+
+def _finding_id(text: str) -> str:
+    kind, _, target = (part.strip() for part in text.partition(":"))
+    if not target or not kind.replace("-", "").replace("_", "").isalpha():
+        remedy = "write its kind and its target, such as endpoint:gpu007/mlx5_3"
+        raise InputError(f"{text[:60]!r} is not a finding's id", remedy)
+    return f"{kind.lower()}:{' '.join(target.split())}"
+
+
+def _reason(text: str) -> str:
+    if not text.strip():
+        raise InputError("it is empty", "say why the finding is accepted")
+    return " ".join(text.split())
+
+
+def _day(text: str) -> date:
+    """Take the year first and nothing else: 01/02/2027 is two different days."""
+    with suppress(ValueError):
+        return datetime.strptime(text.strip().replace("/", "-"), "%Y-%m-%d").date()
+    raise InputError(f"{text[:40]!r} is not a date", "write year-month-day, such as 2027-02-01")
+
+
+class _WaiverEntry(FileModel):
+    finding: Annotated[str, parsed_by(_finding_id)]
+    reason: Annotated[str, parsed_by(_reason)]
+    until: Annotated[date | None, parsed_by(_day)] = None
+
+
+class _WaiverFile(FileModel):
+    version: Annotated[Literal[1], parsed_by(_version)] = 1
+    waivers: Annotated[list[_WaiverEntry], ONE_OR_MANY] = Field(default_factory=list)
+
+
+def load_waivers(path: str | PathLike[str]) -> tuple[Waiver, ...]:
+    """Read a file of waivers."""
+    return tuple(Waiver(e.finding, e.reason, e.until) for e in load_yaml(path, _WaiverFile).value.waivers)
+
+
+def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) -> Result:
+    """Return the result under these waivers alone. Each holds to the end of its last day, in UTC."""
+    if not waivers and not result.waivers:
+        return result
+    today = today or datetime.now(UTC).date()
+    found = {_key(finding.id) for finding in result.findings}
+    judged = tuple(
+        replace(w, expired=w.until is not None and w.until < today, matched=_key(w.finding) in found)
+        for w in waivers
+    )
+    in_force = {_key(waiver.finding) for waiver in judged if not waiver.expired}
+    findings = [replace(finding, waived=_key(finding.id) in in_force) for finding in result.findings]
+    findings.sort(key=lambda finding: finding.waived)
+    return replace(result, findings=tuple(findings), waivers=judged)
+
+
+def waivers_of(result: Result, finding: Finding) -> list[Waiver]:
+    """Return the waivers that name a finding, those in force first."""
+    own = (waiver for waiver in result.waivers if _key(waiver.finding) == _key(finding.id))
+    return sorted(own, key=lambda waiver: waiver.expired)
+
+
+def without_waived(result: Result) -> Result:
+    """Return the result with only the findings that still call for work."""
+    if not any(finding.waived for finding in result.findings):
+        return result
+    return replace(result, findings=tuple(finding for finding in result.findings if not finding.waived))
+
+
+def _key(finding_id: str) -> tuple[str, ...]:
+    """Return what two spellings of an id share: host names have no case, and a cable has no first end."""
+    kind, _, target = finding_id.casefold().partition(":")
+    words = target.split()
+    return kind, *(sorted(words) if kind == "cable" else words)
