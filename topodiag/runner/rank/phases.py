@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from topodiag.control import slurm, witness
 from topodiag.control.deadline import Deadline
 from topodiag.errors import InputError
 from topodiag.probe.checks.path_check import FELL_BACK
@@ -104,6 +105,14 @@ class Phases:
     def inventory(self, deadline: Deadline) -> Inventory:
         """Describe this host."""
         return take_inventory(self._rank)
+
+    def slurm_name(self, deadline: Deadline) -> str | None:
+        """Return Slurm's name for this host."""
+        return slurm.node_name()
+
+    def watch(self, deadline: Deadline, run_folder: str, host: str, first_of_host: bool) -> None:
+        """See to it that this rank's death leaves a note in the run folder."""
+        witness.watch(run_folder, host, first_of_host)
 
     def ask_nccl(self, deadline: Deadline, gpu_uuids: Sequence[str]) -> None:
         """Start asking NCCL for its view from these GPUs."""
