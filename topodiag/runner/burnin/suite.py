@@ -18,7 +18,17 @@ from topodiag.yamltree import plain_key
 VERSION = 1
 MOST_STEPS = 1_000
 LONGEST_S = 366 * 86400
-WHOLE_JOB = ("topology", "transport", "out", "json", "require_all", "share_gpu", "nccl_env", "verbose")
+WHOLE_JOB = (
+    "topology",
+    "transport",
+    "out",
+    "json",
+    "require_all",
+    "share_gpu",
+    "nccl_env",
+    "verbose",
+    "waivers",
+)
 """The flags that hold for a job, and cannot change from step to step."""
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXAMPLE = "write a step as `- bisection: {agg_iters: 8}`"
