@@ -7,6 +7,7 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
+from topodiag.analysis.latency.table import Latencies
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.model import Topology
@@ -43,6 +44,8 @@ class Finding:
     """When it was seen in a burn-in, in seconds since the epoch."""
     waived: bool = False
     """A waiver accepts it, so it does not decide the verdict."""
+    latency_us: float | None = None
+    """One way, where it is latency that shows the fault. It then has no `ratio`."""
 
     @property
     def id(self) -> str:
@@ -169,6 +172,7 @@ class Result:
     collectives: tuple[CollectiveRow, ...] = ()
     folder: Path | None = None
     waivers: tuple[Waiver, ...] = ()
+    latencies: Latencies | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from topodiag.arrays import Floats, Ints
+from topodiag.journal.latency import LatencyColumns
 from topodiag.journal.notice import Notice
 from topodiag.schedule.rounds import PINNED, Role
 from topodiag.topology.model import Topology
@@ -87,6 +88,8 @@ class PairRound:
     details: Mapping[int, str] = field(default_factory=dict)
     """What went wrong, by row."""
     notices: tuple[Notice, ...] = ()
+    latency: LatencyColumns | None = None
+    """Of a round of `latency`. `gbytes_per_s` is then one message over its time, and is never judged."""
 
 
 @dataclass(frozen=True)

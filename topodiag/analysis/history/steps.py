@@ -104,4 +104,5 @@ def _without_lost_flows(round_: PairRound, stalled: Bools) -> PairRound:
         curve=tuple((size, column[keep]) for size, column in round_.curve),
         paths={path: row[rows[keep[rows]]] for path, rows in round_.paths.items()},
         details={int(row[old]): text for old, text in round_.details.items() if keep[old]},
+        latency=round_.latency and round_.latency.rows(keep),
     )

@@ -33,9 +33,11 @@ def rails_are_used(hosts: Sequence[Host], transport: str) -> bool:
     return transport != "mpi" and len(hosts) > 1
 
 
-def find_ports(hosts: Sequence[Host], topology: Topology, transport: str) -> dict[str, list[HostPort]]:
-    """Return each host's endpoints in the topology, with their NICs."""
-    sockets = transport == "tcp"
+def find_ports(
+    hosts: Sequence[Host], topology: Topology, transport: str, all_rails: bool = False
+) -> dict[str, list[HostPort]]:
+    """Return each host's endpoints in the topology, with their NICs; with `all_rails`, even unused ones."""
+    sockets, used = transport == "tcp", all_rails or rails_are_used(hosts, transport)
     endpoints, cables = defaultdict(list), defaultdict(list)
     for endpoint in topology.endpoints:
         endpoints[endpoint.node].append(endpoint)
@@ -50,7 +52,7 @@ def find_ports(hosts: Sequence[Host], topology: Topology, transport: str) -> dic
         for position, endpoint in enumerate(own):
             if is_counted(endpoint):
                 rail = _nth(discovered[host.name], position, len(own))
-                port = (_from_rail if rails_are_used(hosts, transport) else _unused)(endpoint, rail)
+                port = (_from_rail if used else _unused)(endpoint, rail)
             else:
                 port = _by_name(host, endpoint, sockets)
             rates = [cable.gbytes_per_s for cable in cables[endpoint.label]]
@@ -117,7 +119,9 @@ def _prefer_rdma(host: Host, nic: Nic) -> Nic:
     return next((n for n in host.nics.values() if n.kind == "rdma" and n.interface == nic.name), nic)
 
 
-def assume_ports(hosts: Sequence[Host], transport: str, every_rank: bool) -> dict[str, list[HostPort]]:
+def assume_ports(
+    hosts: Sequence[Host], transport: str, every_rank: bool, all_rails: bool = False
+) -> dict[str, list[HostPort]]:
     """Return endpoints named after each host's rails, or numbered where no rail can be chosen."""
     discovered, used = discover_rails(hosts, transport == "tcp"), rails_are_used(hosts, transport)
     if used and (bare := [name for name, rails in discovered.items() if not rails]):
@@ -130,9 +134,9 @@ def assume_ports(hosts: Sequence[Host], transport: str, every_rank: bool) -> dic
     for host in hosts:
         rails, count = discovered[host.name], len(host.ranks if every_rank else host.gpus)
         one_each = not every_rank and len(rails) == count and all(r[0].kind != "ethernet" for r in rails)
-        if used and transport == "nccl":
+        if (used or all_rails) and transport == "nccl":
             rails = [port for rail in rails for port in _single_ports(rail)]
-        if used or one_each:
+        if used or one_each or (all_rails and rails):
             own = [_from_rail(_name_endpoint(host, rail), rail) for rail in rails]
         else:
             padded = [*rails, *[()] * count]
