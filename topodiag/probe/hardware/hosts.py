@@ -12,6 +12,7 @@ from topodiag.probe.hardware.gpus import Gpu
 from topodiag.probe.hardware.inventory import Inventory
 from topodiag.probe.hardware.nics import Nic
 from topodiag.probe.nccl.view import NcclView
+from topodiag.probe.unfit import UnfitHosts
 from topodiag.topology.model import Topology
 
 T = TypeVar("T", bound=Hashable)
@@ -96,7 +97,7 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
         reason = f"the GPUs of {hidden} were not given to this job" if hidden else "no host has a GPU"
         return "mpi", [Notice("note", "transport", "", f"Using the mpi transport: {reason}.")]
     if without:
-        raise InputError(
+        raise UnfitHosts(
             f"no GPU is available on {name_hosts(host.name for host in without)}"
             + ("" if len(without) == len(hosts) else ", though the other hosts have them"),
             (
@@ -105,7 +106,7 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
                 else "check nvidia-smi there, "
             )
             + WITHOUT_GPUS,
-        )
+        ).on(host.name for host in without)
     chosen = Notice("note", "transport", "", "Using the nccl transport: every host has a GPU.")
     return "nccl", [chosen] if asked == "auto" else []
 
@@ -117,7 +118,7 @@ def _refuse_broken_gpus(hosts: Sequence[Host]) -> None:
             broken[problem].append(host.name)
     if broken:
         cases = [f"on {name_hosts(names)}, {problem}" for problem, names in broken.items()]
-        raise InputError(
+        raise UnfitHosts(
             f"GPUs are present but unusable: {'; '.join(cases)}",
             f"check nvidia-smi there, leave those hosts out, {WITHOUT_GPUS}",
-        )
+        ).on(name for names in broken.values() for name in names)
