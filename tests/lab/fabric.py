@@ -12,6 +12,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -112,6 +113,20 @@ class Lab:
         for _, port in self._ways(a, b, one_way=False):
             # An ARP request that was lost in the cut would go on to fail the next connection.
             self._batch("ip", port.namespace, [f"neigh flush dev {port.device}"])
+
+    def drop_carrier(self, a, b, seconds):
+        """Take a cable's link down for a moment, as `a` sees it: `b` shuts its port."""
+        port = self._ports[b, a]
+        self._batch("ip", port.namespace, [f"link set {port.device} down"])
+        time.sleep(seconds)
+        self._batch("ip", port.namespace, [f"link set {port.device} up"])
+
+    def switch_counters(self):
+        """Return a counter CSV of the bytes that the switches have sent. Ports go by their far ends."""
+        rows = (
+            f"{time.time():.0f},{a},{b},tx_bytes,{n}" for (a, b), n in self.counters().items() if "/" not in a
+        )
+        return "\n".join(["time,device,port,counter,value", *rows, ""])
 
     def counters(self):
         """Return the bytes sent so far over each cable, by `(from, to)`."""

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from topodiag.probe.hardware import nvml
-from topodiag.probe.hardware.counters import read_errors, read_gpu_celsius, read_traffic
+from topodiag.probe.hardware.counters import read_errors, read_gpu_celsius, read_traffic, rises
 from topodiag.probe.placement.binding import Binding
 
 BINDING = Binding(
@@ -77,3 +77,18 @@ def test_the_temperature_is_that_of_the_bindings_gpu_or_unknown(node):
     assert read_gpu_celsius(replace(BINDING, gpu_uuid="GPU-1-gpu1")) is None
     node.nvml_error = "Driver Not Loaded"
     assert read_gpu_celsius(BINDING) is None
+
+
+def test_a_bonds_members_are_read_and_an_infiniband_ports_interface_is_not(node):
+    node.write("sys/class/net/ib0", carrier_down_count=1)
+    node.write("sys/class/net/ib0/bonding", slaves="eth7")
+    node.write("sys/class/net/eth7", carrier_down_count=4)
+    assert read_errors(BINDING, node.root) == {"ib0 carrier_down_count": 1, "eth7 carrier_down_count": 4}
+    count(node, "mlx5_0", "counters", link_downed=2)
+    assert read_errors(BINDING, node.root) == {"mlx5_0 link_downed": 2}
+
+
+def test_a_rise_allows_for_a_reset_and_says_which_counters_are_stuck():
+    before = {"a link_downed": 9, "a symbol_error": 65535, "a port_rcv_errors": 5, "b rx_errors": 255}
+    now = before | {"a link_downed": 2, "c symbol_error": 70}
+    assert rises(before, now) == {"a link_downed": 2, "a symbol_error at maximum": 0}

@@ -64,6 +64,7 @@ def read(text: str, file: str | PathLike[str]) -> Topology:
         owners[row.near, row.far].add(row.guid)
         owners[row.near.lid, row.near.description].add(row.guid)
     for row in rows:
+        subnet.lids[End(row.guid, row.near.port)] = int(row.near.lid[:5])
         if row.far:
             far = row.far_guid or _far_device(subnet, row, row.far, owners)
             rate = _RATE.match(row.state)

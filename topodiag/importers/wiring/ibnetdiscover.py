@@ -20,11 +20,11 @@ _PORT = re.compile(
     r"\[(?P<port>\d{1,3})\](?:\[ext \d+\])?(?:\((?P<port_guid>[0-9a-f]{1,16})\))?\s*"
     + _ID
     + r"\[(?P<far_port>\d{1,3})\](?:\[ext \d+\])?\s*+(?:\((?P<far_guid>[0-9a-f]{1,16})\))?\s*+"
-    r'(?:#[^"]*+"(?P<description>.*)"\s*+lid \d+\s*+(?P<rate>.*))?',
+    r'(?:#[^"]*+"(?P<description>.*)"\s*+lid (?P<far_lid>\d+)\s*+(?P<rate>.*))?',
     _FLAGS,
 )
 _RATE = r"(?:(?P<lanes>\d{1,2})x|\?\?) *(?P<generation>[a-z]dr(?:10)?\b|\?\?\?)"
-_HALF = r"(?P<{0}kind>sw|ca|rt)\s+\d+\s+(?P<{0}port>\d{{1,3}})\s+0x(?P<{0}guid>[0-9a-f]{{16}})\s+"
+_HALF = r"(?P<{0}kind>sw|ca|rt)\s+(?P<{0}lid>\d+)\s+(?P<{0}port>\d{{1,3}})\s+0x(?P<{0}guid>[0-9a-f]{{16}})\s+"
 _PORT_REPORT = re.compile(
     _HALF.format("")
     + _RATE
@@ -65,6 +65,8 @@ def _add_port(subnet: Subnet, device: str, match: re.Match[str], number: int) ->
     for end, digits in (near, match["port_guid"]), (far, match["far_guid"]):
         if digits:
             subnet.port_guids[end] = guid(digits)
+    if match["far_lid"]:
+        subnet.lids[far] = int(match["far_lid"][:5])
     rate = re.match(_RATE, match["rate"] or "", _FLAGS)
     if match["rate"] and not rate:
         raise subnet.broken_line("ibnetdiscover", number)
@@ -86,6 +88,7 @@ def read_ports(text: str, file: str | PathLike[str]) -> Topology:
                 raise subnet.broken_line("ibnetdiscover -p", number)
             continue
         near = End(guid(match["guid"]), str(int(match["port"])))
+        subnet.lids[near] = int(match["lid"][:5])
         description = match["alone"] or match["unquoted"] or match["description"]
         subnet.devices[near.device] = _device(match["kind"], description)
         if match["far_guid"]:

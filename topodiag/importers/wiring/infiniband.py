@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from topodiag.hostrange import abridge, natural_key
@@ -40,6 +40,7 @@ class Subnet(Survey):
     devices: dict[str, Device] = field(default_factory=dict)
     port_guids: dict[End, str] = field(default_factory=dict)
     """Of hosts' ports, where they are not the device's own."""
+    lids: dict[End, int] = field(default_factory=dict)
 
 
 def guid(digits: str) -> str:
@@ -70,7 +71,8 @@ def to_topology(subnet: Subnet) -> Topology:
             subnet.notes.append(f"Left out: {counted(len(keys), what)}.")
     left_out = inside | routers
     subnet.wires = [w for w in subnet.wires if w.a.device not in left_out and w.b.device not in left_out]
-    return assemble(subnet, _switches(subnet), _adapters(subnet))
+    lids = {lid: subnet.port_guids.get(end, end.device) for end, lid in subnet.lids.items() if lid}
+    return replace(assemble(subnet, _switches(subnet), _adapters(subnet)), lids=lids)
 
 
 def _check_complete(subnet: Subnet) -> None:

@@ -1,12 +1,13 @@
 """The running counts that NICs and GPUs keep. One that cannot be read is left out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from topodiag.probe.hardware import nvml
+from topodiag.probe.hardware.counter_kinds import AT_MAXIMUM, is_at_maximum, rise
 from topodiag.probe.hardware.nics import NET_CLASS, port_folders
-from topodiag.probe.hardware.sysfs import REAL_ROOT, driver_of, find_root, list_names, read_int
+from topodiag.probe.hardware.sysfs import REAL_ROOT, driver_of, find_root, list_names, read_int, read_text
 from topodiag.probe.placement.binding import Binding
 
 _BYTES_PER_WORD = 4
@@ -29,6 +30,7 @@ _RDMA_ERRORS = (
     "hw_counters/out_of_sequence",
     "hw_counters/rx_icrc_encapsulated",
     "hw_counters/rx_drops",
+    "hw_counters/retrans_pkts",
     "hw_counters/retrans_timeout_events",
     "hw_counters/unresponsive_remote_events",
 )
@@ -79,8 +81,8 @@ def read_errors(binding: Binding, root: Path = REAL_ROOT) -> dict[str, int]:
     sources: list[tuple[str, Path, tuple[str, ...]]] = [
         (nic, ports[nic], _RDMA_ERRORS) for nic in binding.nics if nic in ports
     ]
-    if binding.nics and binding.interface:
-        sources.append((binding.interface, root / NET_CLASS / binding.interface, _ETHERNET_ERRORS))
+    if not any(_counts_its_own_link_downs(folder) for _, folder, _ in sources):
+        sources += [(name, root / NET_CLASS / name, _ETHERNET_ERRORS) for name in _interfaces(binding, root)]
     counts = {
         f"{device} {Path(file).name}": count
         for device, folder, files in sources
@@ -92,6 +94,30 @@ def read_errors(binding: Binding, root: Path = REAL_ROOT) -> dict[str, int]:
             if count is not None:
                 counts[name] = counts.get(name, 0) + count
     return counts
+
+
+def _counts_its_own_link_downs(port: Path) -> bool:
+    """Tell an InfiniBand port, whose IPoIB interface also loses its carrier when its LID changes."""
+    return (
+        read_text(port / "link_layer") == "InfiniBand" and read_int(port / "counters/link_downed") is not None
+    )
+
+
+def _interfaces(binding: Binding, root: Path) -> list[str]:
+    """Return the binding's interfaces and a bond's members, since a bond stays up while one of them flaps."""
+    own = [*filter(None, [binding.interface]), *binding.nics] if binding.nics else []
+    members = (read_text(root / NET_CLASS / name / "bonding/slaves") or "" for name in own)
+    return list(dict.fromkeys([*own, *" ".join(members).split()]))
+
+
+def rises(before: Mapping[str, int], now: Mapping[str, int]) -> dict[str, int]:
+    """Return by how much the counts of `read_errors` rose, if they did or are stuck at their maximum."""
+    risen = {}
+    for name in now.keys() & before.keys():
+        stuck = is_at_maximum(name.rpartition(" ")[2], now[name])
+        if (amount := int(rise(before[name], now[name]))) or stuck:
+            risen[name + AT_MAXIMUM * stuck] = amount
+    return dict(sorted(risen.items()))
 
 
 def _gpu_errors(library: Any, handle: Any) -> Iterator[tuple[str, int | None]]:

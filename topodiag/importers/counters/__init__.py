@@ -1,0 +1,1 @@
+"""Readings of ports' counters and link quality, as switches' and NICs' tools print them."""

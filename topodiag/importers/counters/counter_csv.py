@@ -1,0 +1,89 @@
+"""The counter CSV, for any switch whose own format is not read: `time,device,port,counter,value`."""
+
+import re
+from datetime import UTC, datetime
+from functools import lru_cache
+from os import PathLike
+
+from topodiag.csvfile import Table, find_table, parse_number
+from topodiag.errors import InputError
+from topodiag.importers.counters.reading import Port, Reading
+from topodiag.probe.hardware.counter_kinds import Kind, kind_of
+
+HEADER = "time,device,port,counter,value"
+TOOL = "CSV"
+_COLUMNS = {
+    "time": ("time", "timestamp"),
+    "device": ("device", "switch"),
+    "port": ("port", "interface"),
+    "counter": ("counter", "metric"),
+    "value": ("value",),
+}
+_GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u202f])\d{3}(?:\1\d{3}){0,5}", re.A)
+_NOT_READ = ("", "-", "n/a", "na", "nan", "null")
+_LATEST_S = 1e11
+"""A larger number of seconds since the epoch is one of milliseconds, or of something finer."""
+
+
+def find_counters(text: str, file: str | PathLike[str]) -> Table | None:
+    """Return the table of counters in a file, if it has one."""
+    return find_table(text, file, _COLUMNS, _COLUMNS)
+
+
+def read(table: Table) -> list[Reading]:
+    """Return a reading for each time. If any time is no number or date, they are in the file's order."""
+    readings: list[Reading] = []
+    by_time: dict[str, Reading] = {}
+    for line, row in table.rows():
+        if not (row["device"] and row["counter"]):
+            raise InputError(
+                "this row lacks its device or its counter", f"fill in {HEADER}", table.file, line
+            )
+        if row["value"].lower() in _NOT_READ:
+            continue
+        port, counter = Port(row["device"], row["port"]), row["counter"]
+        try:
+            value = _value(row["value"], counter)
+        except InputError as error:
+            raise error.at(table.file, line) from None
+        reading = by_time.get(row["time"])
+        if reading is None or reading.ports.get(port, {}).get(counter, value) != value:
+            reading = by_time[row["time"]] = Reading(table.file, TOOL, time=parse_time(row["time"]))
+            readings.append(reading)
+        reading.ports.setdefault(port, {})[counter] = value
+    if not readings:
+        raise InputError("the table holds no counter's value", f"add rows of {HEADER}", table.file)
+    if any(reading.time is None for reading in readings):
+        for reading in readings:
+            reading.time = None
+    return sorted(readings, key=lambda reading: reading.time or 0)
+
+
+def _value(cell: str, counter: str) -> float:
+    kind = kind_of(counter)
+    if kind is not Kind.GAUGE and (re.fullmatch(r"\d{1,20}", cell, re.A) or _GROUPED.fullmatch(cell)):
+        return int(re.sub(r"\D", "", cell))  # a count is whole, so 1.200 is 1200
+    value = parse_number(cell.replace("−", "-"))
+    if kind not in (None, Kind.GAUGE) and not 0 <= value <= 2**64:
+        raise InputError(f"{cell[:40]!r} is not a count", "give the counter as the device shows it")
+    return value
+
+
+@lru_cache(maxsize=1024)
+def parse_time(text: str) -> float | None:
+    """Return the seconds in a number, or since the epoch at an ISO 8601 time, which is UTC unless it says."""
+    try:
+        seconds = (
+            float(re.sub(r"\D", "", text))
+            if _GROUPED.fullmatch(text) and len(text) > 8
+            else parse_number(text)
+        )
+    except InputError:
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            return None
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    while abs(seconds) > _LATEST_S:
+        seconds /= 1000
+    return seconds

@@ -1,0 +1,169 @@
+"""Load readings of counters in any format, recognised by content, and keep them in a run folder.
+
+A run folder holds each tool's own output as `counters/NUMBER/NAME`, in the order of the numbers. A first line
+`# topodiag reading {JSON}` adds what the tool does not say: the time, and which device had which LID.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel, FiniteFloat, ValidationError
+
+from topodiag.errors import InputError
+from topodiag.hostrange import natural_key
+from topodiag.importers.counters import counter_csv, ibqueryerrors, mlxlink, perfquery
+from topodiag.importers.counters.ports import Ports
+from topodiag.importers.counters.reading import Port, Reading
+from topodiag.textfile import read_text
+from topodiag.topology.model import Topology
+
+FOLDER = "counters"
+VERSION = 1
+_MARK = "# topodiag reading "
+_SNIFFED = 2**18
+_FORMATS = f"the output of ibqueryerrors, perfquery or mlxlink, or a CSV with the header {counter_csv.HEADER}"
+
+
+class Heading(BaseModel):
+    """What is known of a stored reading besides the tool's output."""
+
+    version: int = VERSION
+    time: FiniteFloat | None = None
+    begins_job: bool = False
+    ports: list[tuple[Port, Port]] = []
+    """Those that went by a LID or by the file's name, each with a name that lasts."""
+
+
+def load_readings(paths: Iterable[Path], ports: Ports) -> list[Reading]:
+    """Return the readings in files, or in folders of them, in the order given."""
+    return [
+        reading for path in paths for reading in _joined([r for f in _files(path) for r in _load(f, ports)])
+    ]
+
+
+def stored_readings(folder: Path | None) -> list[Path]:
+    """Return the readings that a run folder holds."""
+    if folder is None or not (folder / FOLDER).is_dir():
+        return []
+    own = (path for path in (folder / FOLDER).iterdir() if not path.name.startswith("."))
+    return sorted(own, key=lambda path: natural_key(path.name))
+
+
+def next_reading(folder: Path) -> Path:
+    """Return the place for a run folder's next reading."""
+    numbers = (int(path.name) for path in stored_readings(folder) if path.name.isdecimal())
+    return folder / FOLDER / f"{max(numbers, default=0) + 1:03d}"
+
+
+def store(path: Path, text: str, heading: Heading) -> None:
+    """Write a tool's output under its heading."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"{_MARK}{heading.model_dump_json()}\n{text}", encoding="utf-8")
+
+
+def copy_readings(paths: Sequence[Path], topology: Topology, folder: Path) -> None:
+    """Add readings to a run folder. Its topology has no LIDs, so each port that needs one is named anew."""
+    ports = Ports(topology)
+    for path in paths:
+        place = next_reading(folder)
+        for number, file in enumerate(_files(path), 1):
+            heading, text = _split(read_text(file), file)
+            lasting = dict(heading.ports)
+            for port in (port for reading in parse_readings(text, file) for port in reading.ports):
+                name = _named(port, file, ports)
+                if (port.device.startswith("lid ") or name != port) and (end := ports.find(name)):
+                    lasting.setdefault(port, Port(end.device, name.number))
+            heading.ports = list(lasting.items())
+            store(place / (f"{number}-{file.name}" if path.is_dir() else file.name), text, heading)
+
+
+def parse_readings(text: str, file: Path) -> list[Reading]:
+    """Return the readings in a file's text, with their ports as the tool names them."""
+    start = text[:_SNIFFED]
+    for module in ibqueryerrors, perfquery, mlxlink:
+        if module.SIGN.search(start) and (readings := module.read(text, file)):
+            return list(readings)
+    if table := counter_csv.find_counters(text, file):
+        return counter_csv.read(table)
+    said = re.search(r"^(?:-E-|ibwarn|\w+: iberror).{0,200}", start, re.M)
+    problem = (
+        f"the tool failed: {said[0]!r}" if said else "this is not a reading of counters, or it is cut short"
+    )
+    raise InputError(problem, f"give {_FORMATS}", file)
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = [f for f in (*path.glob("*"), *path.glob("*/*")) if f.is_file() and not f.name.startswith(".")]
+    if not files:
+        raise InputError("the folder holds no file", f"give {_FORMATS}", path)
+    return sorted(files, key=lambda file: natural_key(str(file)))
+
+
+def _split(text: str, file: Path) -> tuple[Heading, str]:
+    if not text.startswith(_MARK):
+        return Heading(), text
+    first, _, rest = text.partition("\n")
+    try:
+        heading = Heading.model_validate_json(first.removeprefix(_MARK))
+    except ValidationError:
+        raise InputError("the reading's first line is damaged", "give an unchanged file", file, 1) from None
+    if heading.version != VERSION:
+        raise InputError(f"this topodiag reads readings of version {VERSION}", "upgrade topodiag", file, 1)
+    return heading, f"\n{rest}"
+
+
+def _load(file: Path, ports: Ports) -> Iterator[Reading]:
+    heading, text = _split(read_text(file), file)
+    readings = parse_readings(text, file)
+    lasting = dict(heading.ports)
+    for reading in readings:
+        reading.ports = {
+            _named(lasting.get(port, port), file, ports): values for port, values in reading.ports.items()
+        }
+        reading.time = heading.time if reading.time is None else reading.time
+    readings[0].begins_job = heading.begins_job
+    listed = [port for reading in readings for port in reading.ports]
+    # A sweep of the fabric may rightly list only ports outside the topology, such as a storage host's.
+    if listed and not readings[0].sweep and not any(map(ports.find, listed)):
+        raise _unplaced(listed[0], file)
+    yield from readings
+
+
+def _named(port: Port, file: Path, ports: Ports) -> Port:
+    """Return a port that the tool did not name, or only by an unknown LID, as the file's name has it."""
+    if port == mlxlink.UNNAMED or (port.device.startswith("lid ") and not ports.find(port)):
+        return ports.in_file_name(file, port.number) or port
+    return port
+
+
+def _unplaced(port: Port, file: Path) -> InputError:
+    if port == mlxlink.UNNAMED:
+        remedy = "name the file after a port of the topology, such as leaf3_17.txt or gpu007_mlx5_3.json"
+        return InputError("mlxlink does not say which port it read", remedy, file)
+    problem = (
+        f"the topology has none of these ports, such as port {port.number[:40]!r} of {port.device[:80]!r}"
+    )
+    if port.device.startswith("lid "):
+        remedy = (
+            "give ibnetdiscover's own output as the topology, or name the file after the switch or its GUID"
+        )
+        return InputError(problem, remedy, file)
+    return InputError(problem, "give this fabric's topology, with the same names and ports", file)
+
+
+def _joined(readings: Sequence[Reading]) -> list[Reading]:
+    """Make one sweep of those that were taken at the same time, one in each subnet."""
+    sweeps = [(reading, reading.sweep) for reading in readings if reading.sweep]
+    times = {reading.time for reading, _ in sweeps}
+    if len(times) != 1 or None in times:
+        return list(readings)
+    whole = replace(
+        sweeps[0][0],
+        ports={port: values for reading, _ in sweeps for port, values in reading.ports.items()},
+        sweep=replace(sweeps[0][1], ports=sum(sweep.ports for _, sweep in sweeps)),
+    )
+    return [whole, *(reading for reading in readings if not reading.sweep)]
