@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from topodiag.journal.columns import pack_floats, pack_ints, unpack_floats, unpack_ints
+from topodiag.journal.latency import LatencyColumns
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import CollectiveRound, End, Key, Launch, Notices, PairRound, Record, StepEnd
 
@@ -34,6 +35,8 @@ _INT_COLUMNS = ("src", "dst", "status")
 def encode(record: Record) -> bytes:
     """Return a record's line."""
     line = {"record": _NAMES[type(record)], **_plain(record)}
+    if line.get("latency", ()) is None:  # so that rounds of bandwidth open in every release
+        del line["latency"]
     return json.dumps(line, default=_plain, separators=(",", ":")).encode() + b"\n"
 
 
@@ -79,9 +82,10 @@ def _pair_round(stored: dict[str, Any]) -> PairRound:
         "details": {int(row): str(text) for row, text in stored["details"].items()},
         "notices": _adapter(tuple[Notice, ...]).validate_python(stored["notices"]),
     }
-    record = PairRound(**stored)
+    times = {name: unpack_floats(column) for name, column in stored.pop("latency", {}).items()}
+    record = PairRound(**stored, latency=LatencyColumns(**times) if times else None)
     columns = (record.src, record.dst, record.status, record.gbytes_per_s, *(c for _, c in record.curve))
-    if len(set(map(len, columns))) > 1:
+    if len(set(map(len, (*columns, *times.values())))) > 1:
         raise ValueError("its columns differ in length")
     return record
 

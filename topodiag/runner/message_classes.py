@@ -11,12 +11,13 @@ from topodiag.probe.nccl.view import Device, NcclView
 from topodiag.probe.placement.binding import Binding
 from topodiag.runner.messages import Failure, Order, Reply
 from topodiag.runner.rank.path_evidence import Teardown
+from topodiag.runner.rank.ping_pong import RoundTrips
 from topodiag.schedule.cases import Case
 from topodiag.transport.collective.work import Outcome, Work
 from topodiag.transport.protocol import Load, Part, Readiness
 
 _ORDERS = (Order, Binding, Part, Load, Work, Case)
-_REPLIES = (Reply, Failure, Readiness, Outcome, Teardown, Notice)
+_REPLIES = (Reply, Failure, Readiness, Outcome, RoundTrips, Teardown, Notice)
 _INVENTORY = (Inventory, Gpus, Gpu, Nic, Bond, Pci, Link, NcclView, Device)
 
 CODEC = Codec((*_ORDERS, *_REPLIES, *_INVENTORY))

@@ -17,3 +17,5 @@ class Settings:
     timeout_s: float | None = None
     plant_wrong_byte: int | None = None
     """The rank that sends one wrong byte, to show that the check can fail."""
+    ping_pong: bool = False
+    """Time round trips of the last size, in place of bandwidth."""

@@ -17,6 +17,7 @@ from topodiag.transport.collective.work import Outcome, Work
 from topodiag.transport.host_buffers import RING_LIMIT_BYTES, HostBuffers
 from topodiag.transport.mpi_collectives import MpiCollectives
 from topodiag.transport.protocol import Load, Part, Readiness, TransferError, TransferTimeout
+from topodiag.transport.round_trips import Burst, time_on_host, with_cpu_wait
 
 _SOCKET_GBYTES_PER_S = 1.5
 _SOCKET_PIECE_BYTES = 32 * 1024
@@ -25,6 +26,8 @@ halves one direction of an exchange. Pieces this small need no answer."""
 _LARGEST_PIECE_BYTES = 2**30
 _WINDOW = 16
 _SPIN_S = 0.0005
+_EAGER_TESTS = 20
+"""A round trip over RDMA is over within this many tests of its request, so nothing else is in its time."""
 
 
 class _Direction:
@@ -100,6 +103,38 @@ class MpiTransport:
         buffers = self._buffers
         arrived = self._move(buffers.outgoing, buffers.incoming, self._load, self._load.messages, deadline)
         return arrived - started if self._part.receives else 0.0
+
+    def ping_pong(self, deadline: Deadline) -> Burst:
+        """Time the staged exchange as round trips."""
+        size, outgoing, incoming = (
+            self._load.size_bytes,
+            self._buffers.outgoing.data,
+            self._buffers.incoming.data,
+        )
+        send, receive, peer, tag = MPI.COMM_WORLD.Isend, MPI.COMM_WORLD.Irecv, self._part.peer, self._tag
+        answers = self._part.position == 1
+
+        def finish(request: MPI.Request) -> None:
+            tests = 0
+            while not request.Test():
+                if (tests := tests + 1) > _EAGER_TESTS:
+                    if deadline.passed():
+                        self._abandoned.append((request, outgoing, incoming))
+                        raise TransferTimeout(deadline)
+                    os.sched_yield()
+
+        def trip(at: int) -> None:
+            if answers:
+                finish(receive(incoming[at : at + size], peer, tag))
+            finish(send(outgoing[at : at + size], peer, tag))
+            if not answers:
+                finish(receive(incoming[at : at + size], peer, tag))
+
+        try:
+            return with_cpu_wait(lambda: time_on_host(trip, size, len(outgoing), self._load.iters))
+        except MPI.Exception as error:
+            self._abandoned.append((outgoing, incoming))
+            raise TransferError(error.Get_error_string()) from error
 
     def pad(self, stop: Callable[[], bool], new_deadline: Callable[[], Deadline]) -> None:
         """Move further groups, into a spare buffer, while both ends agree to."""

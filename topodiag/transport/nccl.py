@@ -15,6 +15,7 @@ from topodiag.schedule.rounds import PINNED
 from topodiag.schedule.variants import split_profile
 from topodiag.transport.collective.work import Outcome, Work
 from topodiag.transport.protocol import Load, Part, Readiness, TransferError
+from topodiag.transport.round_trips import Burst
 from topodiag.transport.worker import Worker
 
 _ENGINE = "topodiag.transport.gpu.engine:Engine"
@@ -143,6 +144,11 @@ class NcclTransport:
     def transfer(self, deadline: Deadline) -> float:
         """Move the staged load; return the seconds that it took to arrive."""
         return float(self._call("transfer", deadline))
+
+    def ping_pong(self, deadline: Deadline) -> Burst:
+        """Time the staged exchange as round trips."""
+        burst: Burst = self._call("ping_pong", deadline)
+        return burst
 
     def pad(self, stop: Callable[[], bool], new_deadline: Callable[[], Deadline]) -> None:
         """Move further groups while both ends agree to."""

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from topodiag.control.deadline import Deadline
 from topodiag.schedule.rounds import EXCHANGE
+from topodiag.transport.round_trips import Burst
 
 
 class TransferError(Exception):
@@ -126,6 +127,9 @@ class Transport(Protocol):
 
     def transfer(self, deadline: Deadline) -> float:
         """Move the staged load. Return the seconds that it took to arrive, which only a receiver knows."""
+
+    def ping_pong(self, deadline: Deadline) -> Burst:
+        """Time the staged exchange as round trips: the pair's second rank answers each message."""
 
     def pad(self, stop: Callable[[], bool], new_deadline: Callable[[], Deadline]) -> None:
         """After a padded load, keep the path busy until either end says stop."""

@@ -16,7 +16,8 @@ from topodiag.control.deadline import Deadline
 from topodiag.probe.placement.binding import Binding
 from topodiag.transport.host_buffers import RING_LIMIT_BYTES, HostBuffers
 from topodiag.transport.protocol import Load, Part, Readiness, SoftwareError, TransferError, TransferTimeout
-from topodiag.transport.tcp_stream import Stream, swap, wait_until_ready
+from topodiag.transport.round_trips import Burst, time_on_host, with_cpu_wait
+from topodiag.transport.tcp_stream import Messages, Stream, swap, wait_until_ready
 
 _LOOPBACK = "127.0.0.1"
 _SLOW_GBYTES_PER_S = 0.125
@@ -133,6 +134,25 @@ class TcpTransport:
         if not stream.finished():
             raise TransferTimeout(deadline)
         return stream.arrived_at - started if self._part.receives else 0.0
+
+    def ping_pong(self, deadline: Deadline) -> Burst:
+        """Time the staged exchange as round trips."""
+        size, outgoing, incoming = (
+            self._load.size_bytes,
+            self._buffers.outgoing.data,
+            self._buffers.incoming.data,
+        )
+        messages, answers = Messages(self._sock, deadline), self._part.position == 1
+
+        def trip(at: int) -> None:
+            if answers:
+                messages.receive(incoming[at : at + size])
+            messages.send(outgoing[at : at + size])
+            if not answers:
+                messages.receive(incoming[at : at + size])
+
+        with _as_transfer_error():
+            return with_cpu_wait(lambda: time_on_host(trip, size, len(outgoing), self._load.iters))
 
     def pad(self, stop: Callable[[], bool], new_deadline: Callable[[], Deadline]) -> None:
         """Keep streaming until `stop`, or until the peer hangs up."""

@@ -39,6 +39,31 @@ def _poll(sock: socket.socket, events: int) -> int:
     return sum(ready for _, ready in poller.poll(_LOOK_MS))
 
 
+class Messages:
+    """Whole small messages, with as few system calls as a deadline allows."""
+
+    def __init__(self, sock: socket.socket, deadline: Deadline) -> None:
+        self._sock, self._deadline = sock, deadline
+        self._readable = select.poll()
+        self._readable.register(sock, select.POLLIN)
+
+    def send(self, message: memoryview) -> None:
+        """Hand a message to the kernel."""
+        while message := message[self._sock.send(message) :]:
+            wait_until_ready(self._sock, select.POLLOUT, self._deadline)
+
+    def receive(self, message: memoryview) -> None:
+        """Sleep until a message has arrived."""
+        if self._deadline.passed():
+            raise TransferTimeout(self._deadline)
+        while message:
+            if not self._readable.poll(_LOOK_MS):
+                wait_until_ready(self._sock, select.POLLIN, self._deadline)
+            if not (count := self._sock.recv_into(message)):
+                raise TransferError("the peer closed the connection")
+            message = message[count:]
+
+
 class Stream:
     """`total_bytes` through each ring that is not empty; if `endless`, padding follows them."""
 

@@ -11,7 +11,8 @@ import numpy as np
 from topodiag.arrays import Floats
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Key, PairRound, Status
-from topodiag.runner.coordinator import sizing
+from topodiag.probe.checks.path_check import FEWEST_BYTES
+from topodiag.runner.coordinator import ping_pong, sizing
 from topodiag.runner.coordinator.communicators import Communicators, Group, Workers
 from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, round_timeout_s
 from topodiag.runner.rank.path_evidence import Teardown
@@ -37,7 +38,8 @@ class PairMeasurement:
         self._damage: dict[tuple[Group, int], str] = {}
         self._began = time.time()
         self._measured: list[tuple[int, Rates]] = []
-        self.saturating = True
+        self.latencies: dict[Group, ping_pong.Latency] = {}
+        self.saturating = not settings.ping_pong
         self.notices = self._comms.notices
         self.teardowns: dict[int, Teardown] = {}
 
@@ -45,6 +47,10 @@ class PairMeasurement:
         """Measure the pairs, and bring each profile's pace up to date."""
         comms, settings = self._comms, self._settings
         comms.connect()
+        if settings.ping_pong:
+            self._time_small_messages()
+            self.teardowns = comms.close()
+            return
         earlier, rates = self._find_rates(paces)
         known = _new_paces(earlier, rates) | paces
         if rates:
@@ -69,6 +75,21 @@ class PairMeasurement:
         """Return the rate of each pair that finished, in its slower direction."""
         rates = self._measured[-1][1] if self._measured else {}
         return {pair: min(both[at] for at in self._receivers) for pair, both in rates.items()}
+
+    def _time_small_messages(self) -> None:
+        comms, size_bytes = self._comms, self._settings.sizes[-1]
+        latencies = ping_pong.time_pairs(comms, self._settings)
+        self._verify(list(latencies))
+        if self._workers.transport != "tcp":  # its sockets are bound to their NIC
+            # Small messages are lost among a host's other traffic, so the byte counters need more to go on.
+            self._try({pair: Load(FEWEST_BYTES) for pair in comms.live if pair.crosses_network})
+        self.latencies = {pair: latencies[pair] for pair in comms.live}
+        rates = {pair: [size_bytes / times.median_us / 1e3] * 2 for pair, times in self.latencies.items()}
+        self._measured = [(size_bytes, rates)]
+
+    def _verify(self, pairs: Sequence[Group]) -> None:
+        for pair, damages in self._comms.each("verify", pairs).items():
+            self._damage |= {(pair, position): damage for position, damage in enumerate(damages) if damage}
 
     def _ring_limit_bytes(self) -> int:
         ready = self._workers.ready
@@ -142,8 +163,7 @@ class PairMeasurement:
         if any(load.size_bytes < size_bytes or load.iters < (settings.iters or 0) for load in loads.values()):
             comms.notices.append(_CUT_SHORT)
         taken_s = self._run(loads)
-        for pair, damages in comms.each("verify", list(taken_s)).items():
-            self._damage |= {(pair, position): damage for position, damage in enumerate(damages) if damage}
+        self._verify(list(taken_s))
         return {
             pair: [loads[pair].total_bytes / s / 1e9 if s else 0.0 for s in taken_s[pair]]
             for pair in comms.live
@@ -169,6 +189,7 @@ class PairMeasurement:
                 status[row] = status[row] or Status.CORRUPT
                 details.setdefault(row, damage)
                 notices.append(_corruption(pair, receiver, damage))
+        latency = ping_pong.as_columns(self.latencies, [pair for pair, _ in rows if self._settings.ping_pong])
         return PairRound(
             key,
             self._began,
@@ -185,6 +206,7 @@ class PairMeasurement:
             paths={path: np.array(numbers, np.int32) for path, numbers in paths.items()},
             details=details,
             notices=tuple(dict.fromkeys(notices)),
+            latency=latency if self._settings.ping_pong else None,
         )
 
 

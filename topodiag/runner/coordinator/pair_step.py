@@ -1,4 +1,4 @@
-"""The step behind `bisection` and `diagnose`: a plan of pairs, then its retests."""
+"""The step behind `bisection`, `diagnose` and `latency`: a plan of pairs, then its retests."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from topodiag.runner.coordinator.set_aside import SetAside
 from topodiag.runner.coordinator.startup import Started
 from topodiag.runner.coordinator.turns import split_by_plane
 from topodiag.runner.settings import Settings
-from topodiag.runner.steps import run_plan
+from topodiag.runner.steps import PlanRetests, run_plan
 from topodiag.schedule.rounds import Round
 from topodiag.topology.fabric import Fabric
 
@@ -26,6 +26,7 @@ class PairStep:
 
     plan: Callable[[Fabric, Sequence[int], int], Sequence[Round]]
     settings: Settings
+    retests: PlanRetests = plan_retests
 
     def check(self, started: Started) -> None:
         """Raise InputError if no plan fits this launch."""
@@ -51,7 +52,7 @@ class PairStep:
             return record
 
         def retests(fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
-            return busy(partial(plan_retests, fabric, launch, records))
+            return busy(partial(self.retests, fabric, launch, records))
 
         for turn, own in enumerate(session.turns):
             # A resumed step keeps its plan, though some of those that began it have gone.

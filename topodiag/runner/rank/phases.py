@@ -15,6 +15,7 @@ from topodiag.probe.nccl.view import NcclView
 from topodiag.probe.placement.binding import Binding
 from topodiag.runner.messages import Failure, Order
 from topodiag.runner.rank.path_evidence import PathEvidence, Teardown
+from topodiag.runner.rank.ping_pong import RoundTrips, play
 from topodiag.transport.choose import make_transport
 from topodiag.transport.collective.work import Collectives, Outcome, Work
 from topodiag.transport.nccl import NcclTransport
@@ -175,6 +176,11 @@ class Phases:
         """Stage a load and move it, where it matters little that all pairs start together."""
         self.stage(deadline, load)
         return self.transfer(deadline)
+
+    def ping_pong(self, deadline: Deadline, load: Load, n_bursts: int) -> RoundTrips:
+        """Stage an exchange, and time it as round trips."""
+        self.stage(deadline, load)
+        return play(self.transport, load, n_bursts, deadline)
 
     def verify(self, deadline: Deadline) -> str | None:
         """Describe the wrong bytes received. The order also ends the padding."""

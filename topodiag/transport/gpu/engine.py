@@ -10,6 +10,7 @@ from topodiag.transport.gpu.device import Device
 from topodiag.transport.gpu.lifetime import Disposal, Watch
 from topodiag.transport.gpu.sendrecv import SendRecv
 from topodiag.transport.protocol import Load, Part
+from topodiag.transport.round_trips import Burst, with_cpu_wait
 
 
 class Engine:
@@ -61,6 +62,10 @@ class Engine:
     def transfer(self) -> float:
         """Time the staged load."""
         return self._pair.transfer()
+
+    def ping_pong(self) -> Burst:
+        """Time the staged exchange as round trips."""
+        return with_cpu_wait(self._pair.ping_pong)
 
     def pad(self, willing: bool) -> bool:
         """Queue padding if both ends are willing."""

@@ -1,6 +1,7 @@
 """A pair's timed loop of NCCL sends and receives."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from topodiag.arrays import Bytes
@@ -11,6 +12,7 @@ from topodiag.transport.protocol import Load, Part
 
 _HELD_MESSAGES = 256
 """How many are queued before the stream is let go: well within CUDA's launch queue."""
+_HELD_TRIPS = 64
 _BRIEF_S = 0.002
 
 
@@ -72,6 +74,35 @@ class SendRecv:
         device.stop.synchronize()
         self._comm.check_async_error()
         return float(cupy.cuda.get_elapsed_time(device.start, device.stop)) / 1e3
+
+    def ping_pong(self) -> list[float]:
+        """Run the staged exchange as round trips, each held back until all are queued; return their seconds.
+
+        An event follows each send, so it is recorded while the message is in flight.
+        """
+        device, load, seconds = self._device, self._load, list[float]()
+        events = [cupy.cuda.Event() for _ in range(1 + min(load.iters, _HELD_TRIPS))]
+        for first in range(0, load.iters, _HELD_TRIPS):
+            trips = range(first, min(first + _HELD_TRIPS, load.iters))
+            with device.gate.held():
+                self._swap_flags()  # both streams are running from here on
+                for trip, event in zip((first, *trips), events, strict=False):
+                    self._round_trip(trip * load.size_bytes % self._ring_bytes, event)
+            device.stream.synchronize()
+            self._comm.check_async_error()
+            used = events[: 1 + len(trips)]
+            seconds += [float(cupy.cuda.get_elapsed_time(a, b)) / 1e3 for a, b in pairwise(used)]
+        return seconds
+
+    def _round_trip(self, at: int, sent: Any) -> None:
+        device, comm = self._device, self._comm
+        message = self._load.size_bytes, nccl.NCCL_UINT8, self._peer, device.stream.ptr
+        if self._part.position:
+            comm.recv(device.incoming.pointer + at, *message)
+        comm.send(device.outgoing.pointer + at, *message)
+        sent.record(device.stream)
+        if not self._part.position:
+            comm.recv(device.incoming.pointer + at, *message)
 
     def pad(self, willing: bool) -> bool:
         """Queue about one more group if both ends are willing; tell whether they were."""
