@@ -5,6 +5,7 @@ import numpy as np
 from topodiag.arrays import Ints
 from topodiag.journal.records import Status
 from topodiag.report.figures import figure, percent
+from topodiag.report.latency import latency_tables
 from topodiag.report.layout import Section, Table
 from topodiag.report.routes import Routes
 from topodiag.report.view import View
@@ -21,11 +22,16 @@ ENDINGS = {
 
 
 def pairs_section(view: View) -> Section:
+    """List the pairs' bandwidth, and then their latency."""
+    return Section("Pairs", tables=[*_bandwidth_tables(view), *latency_tables(view)])
+
+
+def _bandwidth_tables(view: View) -> list[Table]:
     """List pairs, each with both its directions where one round measured both."""
     flows = view.result.flows
     rows = np.flatnonzero(view.shown_flows)
     if not len(rows):
-        return Section("Pairs")
+        return []
     low, high = np.minimum(flows.src, flows.dst), np.maximum(flows.src, flows.dst)
     pair = low.astype(np.int64) * len(view.shown) + high
     if len(rows) <= 2 * FEW_PAIRS and len(chosen := _first_of_each_round(view, rows, pair)) <= FEW_PAIRS:
@@ -45,7 +51,7 @@ def pairs_section(view: View) -> Section:
         if not row[headers.index("status")].startswith(("ok", "not compared"))
     }
     table = Table(caption, headers, "rllrrrrll", cells, alarming=alarming)
-    return Section("Pairs", tables=[table.without_blank_columns()])
+    return [table.without_blank_columns()]
 
 
 def _first_of_each_round(view: View, rows: Ints, pair: Ints) -> list[int]:
