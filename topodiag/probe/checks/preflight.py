@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
+from tabulate import tabulate
+
 from topodiag.journal.notice import Notice
 from topodiag.probe.checks.links import check_pcie, check_rates
 from topodiag.probe.checks.network import (
@@ -24,6 +26,7 @@ from topodiag.probe.checks.software import check_settings, check_versions
 from topodiag.probe.hardware.inventory import Inventory
 from topodiag.probe.notices import merge_findings
 from topodiag.probe.placement.place import Placement
+from topodiag.terminal import printable
 
 State = Literal["ok", "warn", "fail", "unknown"]
 
@@ -113,10 +116,16 @@ def describe_checks(inventories: Sequence[Inventory], placement: Placement) -> l
     rows = []
     for check in _CHECKS:
         if notices := list(check.run(placement)):
-            rows.append(_summarise(check.name, notices))
+            rows.append(summarise(check.name, notices))
         elif check.applies(placement):
             rows.append(Row(check.name, "ok", check.when_sound.format_map(counts)))
     return rows
+
+
+def as_table(rows: Iterable[Row]) -> str:
+    """Return the checks as aligned text."""
+    cells = [(row.check, row.state, printable(row.detail)) for row in rows]
+    return tabulate(cells, Row._fields, disable_numparse=True)
 
 
 def _state_of(notice: Notice) -> State:
@@ -127,7 +136,8 @@ def _state_of(notice: Notice) -> State:
     return "unknown" if notice.kind == "unknown" else "ok"
 
 
-def _summarise(name: str, notices: Sequence[Notice]) -> Row:
+def summarise(name: str, notices: Sequence[Notice]) -> Row:
+    """Return the row of a check that found something."""
     worst_first = sorted(
         notices, key=lambda notice: ("fail", "warn", "unknown", "ok").index(_state_of(notice))
     )

@@ -1,0 +1,88 @@
+"""`topodiag preflight --node`: is this host fit for a job? It needs no launcher, and leaves no file.
+
+It runs before every job, so it has a parser of its own, and loads the analysis and its numerical libraries
+only for the flags that need a whole result.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Container, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from topodiag.errors import Exit, InputError
+from topodiag.probe.checks.node import NodeCheck, check_node
+from topodiag.probe.checks.preflight import as_table
+from topodiag.probe.hardware.inventory import take_inventory
+from topodiag.terminal import printable
+
+if TYPE_CHECKING:
+    from topodiag.analysis.result import Result
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's flags."""
+    parser.description = "check every GPU and rail of this host, with no launcher and no MPI"
+    flag = parser.add_argument
+    flag("--node", action="store_true", required=True, help="this host alone, for a Slurm prolog or NHC")
+    flag("--topology", type=Path, metavar="FILE", help="the rails and speed that this host should have")
+    flag("--gpus", type=int, metavar="N", help="the number of GPUs that it should have")
+    flag("--waivers", type=Path, metavar="FILE", help="findings that do not decide the verdict")
+    flag("--json", action="store_true", help="print one JSON document and nothing else")
+    flag("--out", type=Path, metavar="DIR", help="a run folder to write (default: none)")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Print the verdict with its first cause, and then each check."""
+    if args.gpus is not None and args.gpus < 0:
+        raise InputError(f"--gpus {args.gpus} is no number of GPUs", "give 0 or more")
+    topology = None
+    if args.topology:
+        from topodiag.importers.topology import load_topology
+
+        topology = load_topology(args.topology)
+    # Slurm gives a prolog the job's CUDA_VISIBLE_DEVICES, but it is the whole host that is checked.
+    environ = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    inventory = take_inventory(0, environ=environ)
+    found = check_node(inventory, topology, args.gpus)
+    if not (args.json or args.out or args.waivers):
+        return _print(found, waived=())
+    result = _as_result(args, found, inventory.versions)
+    if not args.json:
+        return _print(found, {finding.id for finding in result.findings if finding.waived})
+    from topodiag.cli.verdict import conclude
+
+    return conclude(result, True, checks=[row._asdict() for row in found.rows])
+
+
+def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str, str]) -> "Result":
+    from topodiag.analysis.analyze import analyze
+    from topodiag.analysis.waivers import load_waivers, waive
+    from topodiag.journal.records import End, Launch, Notices, Record, Run
+    from topodiag.journal.writer import save_run
+
+    waivers, now = load_waivers(args.waivers) if args.waivers else (), time.time()
+    given = {"node": True, "gpus": args.gpus, "topology": args.topology and args.topology.name}
+    settings = {name: value for name, value in given.items() if value}
+    launch = Launch(now, "preflight", "none", found.endpoints, settings=settings, versions=versions)
+    records: tuple[Record, ...] = launch, Notices(now, found.notices), End(now)
+    stored = Run(found.topology, lambda: records)
+    return waive(analyze(save_run(stored, args.out) if args.out else stored), waivers)
+
+
+def _print(found: NodeCheck, waived: Container[str]) -> Exit:
+    """Lead with one line that can stand as a drain reason or in NHC's log."""
+    standing = [notice for notice in found.notices if f"{notice.kind}:{notice.target}" not in waived]
+    status, causes = Exit.PASS, ["every GPU and rail is fit"]
+    if len(standing) < len(found.notices):
+        causes = ["every fault is waived"]
+    for level, its_status in (("warn", Exit.PASS), ("incomplete", Exit.INCOMPLETE), ("fail", Exit.FAIL)):
+        if said := ["Warning: " * (level == "warn") + n.message for n in standing if n.level == level]:
+            status, causes = its_status, said
+    more = f" (and {len(causes) - 1} more)" if len(causes) > 1 else ""
+    actions = dict.fromkeys(
+        f"Next: {printable(n.action)}" for n in standing if n.action and n.level != "note"
+    )
+    print(printable(f"{status.name}: {causes[0]}{more}"), "", as_table(found.rows), *actions, sep="\n")
+    return status
