@@ -30,7 +30,7 @@ def test_steps_take_their_commands_long_flags(read, tmp_path):
     )
     assert (suite.topology, suite.transport, suite.duration_s) == (tmp_path / "pod-a.yaml", "nccl", 86400)
     assert [step.command for step in suite.steps] == ["diagnose", "bisection", "diagnose"]
-    settings = [step.work.settings for step in suite.steps]
+    settings = [step.work.step.settings for step in suite.steps]
     assert (settings[1].agg_iters, settings[1].sizes) == (8, (32 * 2**20,))
     assert [each.timeout_s for each in settings] == [9, 5, 9]
 
@@ -43,14 +43,14 @@ def test_the_command_line_replaces_the_length_and_the_transport(read):
 @pytest.mark.parametrize("word, placements", [("no", (False,)), ("false", (False,)), ("true", (True,))])
 def test_no_narrows_a_sweep_as_it_does_on_the_command_line(read, word, placements):
     suite = read(f"cycles: 1\nsteps:\n- collectives: {{sweep: true, in_place: {word}}}")
-    assert suite.steps[0].work.in_place == placements
+    assert suite.steps[0].work.step.in_place == placements
 
 
 def test_a_switch_takes_true_or_false(read):
     suite = read(
         "cycles: 1\nsteps:\n- bisection: {graph_launches: true}\n- bisection: {graph_launches: false}"
     )
-    assert [step.work.settings.graph_launches for step in suite.steps] == [1, 0]
+    assert [step.work.step.settings.graph_launches for step in suite.steps] == [1, 0]
 
 
 @pytest.mark.parametrize(

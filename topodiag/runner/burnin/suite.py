@@ -3,13 +3,14 @@
 import argparse
 import difflib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
 from topodiag.errors import InputError
+from topodiag.runner.burnin.left_out import WhereItCan
 from topodiag.runner.coordinator.session import Step
 from topodiag.units import parse_duration
 from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by
@@ -100,9 +101,16 @@ def load_suite(path: Path, commands: Mapping[str, StepCommand]) -> Suite:
     if file.version != VERSION:
         problem = f"this topodiag reads suites of version {VERSION}, not {file.version}"
         raise document.error(problem, "upgrade topodiag", "version")
-    steps = tuple(_step(document, number, commands) for number in range(len(file.steps)))
+    steps = _where_they_can([_step(document, number, commands) for number in range(len(file.steps))])
     topology = path.parent / Path(file.topology).expanduser() if file.topology else None
     return Suite(steps, topology, file.transport, file.duration, file.cycles, file.report, document)
+
+
+def _where_they_can(steps: Sequence[SuiteStep]) -> tuple[SuiteStep, ...]:
+    works: list[WhereItCan] = []
+    for number, step in enumerate(steps, 1):
+        works.append(WhereItCan(step.work, f"step {number} ({step.command})", works))
+    return tuple(replace(step, work=work) for step, work in zip(steps, works, strict=True))
 
 
 def _step(document: Document[_SuiteFile], number: int, commands: Mapping[str, StepCommand]) -> SuiteStep:
