@@ -1,5 +1,6 @@
 """The Python API. `import topodiag` offers these names, and imports this module at their first use."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import networkx as nx
 from topodiag.analysis import analyze as analysis
 from topodiag.analysis.result import Finding as Finding
 from topodiag.analysis.result import Result
+from topodiag.analysis.waivers import load_waivers, waive
 from topodiag.errors import InputError
 from topodiag.importers import measurements
 from topodiag.importers.topology import load_topology as read_topology
@@ -34,9 +36,10 @@ def load_run(path: StrPath, *more: StrPath, topology: Topology | StrPath | None 
     return measurements.load_run([Path(each) for each in (path, *more)], topology)
 
 
-def analyze(run: Run | StrPath) -> Result:
+def analyze(run: Run | StrPath, *, waivers: StrPath | None = None) -> Result:
     """Return the verdict on a run, or on whatever `load_run` finds at a path."""
-    return analysis.analyze(run if isinstance(run, Run) else load_run(run))
+    accepted = load_waivers(waivers) if waivers else ()
+    return waive(analysis.analyze(run if isinstance(run, Run) else load_run(run)), accepted)
 
 
 def to_graph(source: Topology | Run | Result) -> nx.MultiGraph:
@@ -52,15 +55,24 @@ def to_dict(result: Result) -> dict[str, Any]:
 
 
 def render_report(
-    source: Run | Result | StrPath,
+    source: Run | Result | StrPath | Mapping[str, Run | Result | StrPath],
     format: formats.Format = "html",
     *,
     spec: StrPath | None = None,
     redact: bool = False,
+    waivers: StrPath | None = None,
 ) -> str:
-    """Return the text that `topodiag report --format` writes."""
+    """Return the text that `topodiag report --format` writes. Runs by name give one sign-off."""
     if format not in formats.RENDERERS:
         raise InputError(f"there is no format {format!r}", f"choose one of {', '.join(formats.RENDERERS)}")
-    if not isinstance(source, Run | Result):
-        source = load_run(source)
-    return formats.render(selection.make_view(source, load_spec(spec) if spec else None, redact), format)
+    choices = load_spec(spec) if spec else None, redact, load_waivers(waivers) if waivers else ()
+    if not isinstance(source, Mapping):
+        return formats.render(selection.make_view(_opened(source), *choices), format)
+    if not source:
+        raise InputError("there is no run to report on", "give at least one")
+    runs = {name: _opened(each) for name, each in source.items()}
+    return formats.render(selection.make_signoff_view(runs, *choices), format)
+
+
+def _opened(source: Run | Result | StrPath) -> Run | Result:
+    return source if isinstance(source, Run | Result) else load_run(source)

@@ -100,7 +100,7 @@ def test_a_fault_seen_under_another_name_is_still_bad_and_not_new(before, after)
 def test_a_part_that_is_no_faster_is_still_bad_though_it_has_no_better_peer():
     after = one_step("cluster=50%", held_to_line_rate=False)
     assert result_of(after).verdict == "pass"
-    assert [outcome for outcome, _ in outcomes(one_step(HALF), after)] == ["still bad"]
+    assert [outcome for outcome, _ in outcomes(one_step(HALF), after)] == ["still bad", "new"]
 
 
 def test_uplinks_are_fixed_only_if_the_retest_loads_them():

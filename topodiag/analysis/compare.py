@@ -1,18 +1,24 @@
 """Compare two runs. A fault is fixed only if the later run could have seen it, and did not."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
+from topodiag.analysis.contract import readings
+from topodiag.analysis.drift import find_drift
 from topodiag.analysis.group_retests import group_gaps, rows_behind, weak_crossings
 from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip
 from topodiag.analysis.history.wording import name_endpoints
 from topodiag.analysis.repair import OUR_TRANSPORTS
-from topodiag.analysis.result import Finding, Result, Verdict
+from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict, Waiver
+from topodiag.analysis.waivers import waive
+from topodiag.arrays import Ints
 from topodiag.journal.records import LOGS, Launch
 from topodiag.plurals import counted
+from topodiag.topology.cable_names import cables_in
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_duration
 
@@ -21,7 +27,9 @@ OUTCOMES: tuple[Outcome, ...] = ("still bad", "new", "not retested", "fixed")
 LEAST_GAIN = 1.05
 MISSED_RETURNS = 3
 """A fault that comes at random stays away for three of its mean gaps once in twenty times."""
-_NEED_TRAFFIC = (*WIDTH, "group", "stall", "corruption")
+_NEED_TRAFFIC = (*WIDTH, "cable", "routing", "group", "stall", "corruption")
+_NO_SETTINGS = ("slurm", "supervised", "resume", "suite_file", "topology", "require_all", "timeout")
+"""What a launch records that has no bearing on its figures."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,8 @@ class Change:
     before: Finding | None
     after: Finding | None = None
     reason: str = ""
+    conclusive: bool = False
+    """It is still bad, and the later run was a whole test of it, so `after` says all that is left of it."""
 
     @property
     def finding(self) -> Finding:
@@ -49,43 +59,90 @@ class Comparison:
     incomplete: tuple[str, ...] = ()
     """The later run's own reasons."""
     differences: tuple[str, ...] = ()
-    """The versions and NCCL settings that changed between the runs."""
+    """The versions, settings and thresholds that changed between the runs."""
+    notes: tuple[str, ...] = ()
+    waivers: tuple[Waiver, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
         """Return `fail` while a failure remains, and `incomplete` while one has not been retested."""
-        grave = {c.outcome for c in self.changes if (c.after or c.finding).severity == "fail"}
+        latest = ((change.outcome, change.after or change.finding) for change in self.changes)
+        grave = {outcome for outcome, finding in latest if finding.severity == "fail" and not finding.waived}
         if grave & {"still bad", "new"}:
             return "fail"
         return "incomplete" if "not retested" in grave or self.incomplete else "pass"
 
 
-def compare(before: Result, after: Result) -> Comparison:
-    """Sort the findings of two runs, whose topologies need only share names."""
+def compare(before: Result, after: Result, waivers: Sequence[Waiver] = ()) -> Comparison:
+    """Sort two runs' findings, and add the parts that slowed. The topologies need only share names."""
+    drift = find_drift(before, after)
     retest = _Retest(before, after)
-    changes, known = [], set()
-    for finding in before.findings:
-        again = sorted(retest.successors(finding), key=lambda other: other.severity != "fail")
-        known |= {other.id for other in again}
-        if again:
-            now = "" if again[0].id == finding.id else f"now seen as {again[0].id}"
-            changes.append(Change("still bad", finding, again[0], now))
-        elif reason := next(retest.gaps(finding), ""):
-            changes.append(Change("not retested", finding, reason=reason))
-        elif reason := retest.no_faster(finding):
-            changes.append(Change("still bad", finding, reason=reason))
-        else:
-            changes.append(Change("fixed", finding))
+    changes = [retest.change(finding) for finding in before.findings]
+    known = {other.id for finding in before.findings for other in retest.successors(finding)}
     changes += [Change("new", None, finding) for finding in after.findings if finding.id not in known]
+    changes = _with_drift(changes, drift.findings, after)
+    # A waiver is held against the name that a fault has now.
+    waived = waive(replace(after, findings=tuple(c.after or c.finding for c in changes)), waivers)
+    accepted = {finding.id for finding in waived.findings if finding.waived}
+    changes = [_waived(c) if (c.after or c.finding).id in accepted else c for c in changes]
     changes.sort(key=lambda change: OUTCOMES.index(change.outcome))
-    return Comparison(tuple(changes), after.incomplete, tuple(_differences(before.launch, after.launch)))
+    differences = tuple(_differences(before, after))
+    return Comparison(tuple(changes), after.incomplete, differences, drift.notes, waived.waivers)
 
 
-def _differences(before: Launch, after: Launch) -> Iterator[str]:
-    for was, now in ((before.versions, after.versions), (before.nccl_settings, after.nccl_settings)):
-        for name in sorted(was.keys() | now.keys()):
-            if was.get(name) != now.get(name):
-                yield f"{name}: {was.get(name, 'none')}, then {now.get(name, 'none')}"
+def follow_up(before: Result, after: Result) -> list[Change]:
+    """Return what became of each of the earlier run's findings."""
+    retest = _Retest(before, after)
+    return [retest.change(finding) for finding in before.findings]
+
+
+def _with_drift(changes: Sequence[Change], falls: Sequence[Finding], after: Result) -> list[Change]:
+    """Add each fall that the later run's own failures do not account for."""
+    failures = [f for f in after.findings if f.severity == "fail" and f.kind != "path"]
+    failed = {end for finding in failures for end in finding.endpoints}
+    news = {
+        fall.id: fall
+        for fall in falls
+        if not failed.issuperset(fall.endpoints) and not (fall.kind == "group" and failed & {*fall.endpoints})
+    }
+    kept = []
+    for change in changes:
+        fall = news.pop(change.after.id, None) if change.after else None
+        worse = fall and change.after and change.after.severity == "warn"
+        kept.append(replace(change, after=fall, reason=fall.summary) if fall and worse else change)
+    return [*kept, *(Change("new", None, fall, fall.summary) for fall in news.values())]
+
+
+def _waived(change: Change) -> Change:
+    if change.after:
+        return replace(change, after=replace(change.after, waived=True))
+    return replace(change, before=replace(change.finding, waived=True))
+
+
+def _differences(before: Result, after: Result) -> Iterator[str]:
+    was, now = before.launch, after.launch
+    yield from _changed(was.versions, now.versions)
+    yield from _changed(was.nccl_settings, now.nccl_settings)
+    yield from _changed(*(_setup(run) for run in (before, after)))
+    if was.command == now.command:  # each command has flags of its own
+        yield from _changed(_flags(was), _flags(now))
+
+
+def _setup(result: Result) -> dict[str, object]:
+    launch, topology = result.launch, result.topology
+    marks = {name: f"{share * 100:g}%" for name, share in asdict(topology.marks).items()}
+    return {"command": launch.command, "transport": launch.transport, "routing": topology.routing, **marks}
+
+
+def _flags(launch: Launch) -> dict[str, object]:
+    given = {name: value for name, value in launch.settings.items() if value is not None}
+    return {name: value for name, value in given.items() if name not in (*_NO_SETTINGS, "transport")}
+
+
+def _changed(was: Mapping[str, object], now: Mapping[str, object]) -> Iterator[str]:
+    for name in sorted(was.keys() | now.keys()):
+        if was.get(name) != now.get(name):
+            yield f"{name}: {was.get(name, 'none')}, then {now.get(name, 'none')}"
 
 
 class _Retest:
@@ -103,6 +160,19 @@ class _Retest:
         self._local = np.zeros(self._fabric.n_endpoints, bool)
         for column in (flows.src, flows.dst):
             self._local[column[flows.crosses == Crosses.NODE]] = True
+
+    def change(self, finding: Finding) -> Change:
+        """Return what became of an earlier finding."""
+        again = min(self.successors(finding), key=lambda other: other.severity != "fail", default=None)
+        gap = next(self.gaps(finding), "")
+        if again:
+            now = "" if again.id == finding.id else f"now seen as {again.id}"
+            return Change("still bad", finding, again, now, conclusive=not gap)
+        if gap:
+            return Change("not retested", finding, reason=gap)
+        if reason := self.no_faster(finding):
+            return Change("still bad", finding, reason=reason)
+        return Change("fixed", finding)
 
     def successors(self, finding: Finding) -> Iterator[Finding]:
         """Yield the later findings that are this one, under its own name or another."""
@@ -130,6 +200,9 @@ class _Retest:
         if was.command == "audit":
             yield from self._audit_gaps(finding)
             return
+        if finding.kind == "contract":
+            yield from self._contract_gaps(finding)
+            return
         ends = self._ends(finding)
         inspected = was.command == "preflight" or finding.kind not in _NEED_TRAFFIC
         seen = self._after.coverage.launched if inspected else self._after.coverage.measured
@@ -148,8 +221,9 @@ class _Retest:
             yield "the later run did not check its data"
         if rows := rows_behind(self._before, finding):
             yield from group_gaps(finding, rows, ends, self._after.collectives)
-        elif finding.kind in WIDTH and not inspected:
+        elif finding.kind in (*WIDTH, "cable", "routing") and not inspected:
             yield from self._bandwidth_gaps(finding, ends)
+            yield from self._trunk_gaps(finding)
         if finding.intermittent:
             yield from self._duration_gaps(finding)
 
@@ -169,10 +243,52 @@ class _Retest:
         """Return an earlier finding's endpoints in the later topology; -1 for those it lacks."""
         return [int(self._index[end]) for end in finding.endpoints]
 
+    def _contract_gaps(self, finding: Finding) -> Iterator[str]:
+        """Hold the later run to the earlier one's contract: a lower figure in the file mends nothing."""
+        for reading in readings(self._after, self._before.topology.contract):
+            if reading.name == finding.target and not reading.met:
+                why = reading.shortfall or "it falls short of the earlier contract"
+                yield f"the later run does not show the figure: {why}"
+        if not self._after.topology.index.keys() >= self._before.topology.index.keys():
+            yield "the later run's topology is only a part of the cluster"
+        if self._after.incomplete:
+            yield f"the later run is incomplete: {self._after.incomplete[0]}"
+
+    def _trunk_gaps(self, finding: Finding) -> Iterator[str]:
+        """Yield why the later run was no test of the cables between switches on which a finding lies."""
+        before, after = self._before, self._after
+        if finding.kind == "routing":
+            if (
+                not after.launch.settings.get("routes")
+                or after.coverage.launched.sum() < before.coverage.launched.sum()
+            ):
+                yield "it takes the forwarding tables and as many endpoints to clear it"
+            return
+        cables, was = before.topology.cables, before.links.status
+        trunks = [
+            i for i in finding.cables if before.topology.index.keys().isdisjoint((cables[i].a, cables[i].b))
+        ]
+        if finding.kind not in ("cable", "switch") or not trunks:
+            return
+        now = np.append(after.links.status, LinkStatus.UNTESTED)[self._cables[trunks]]
+        if ((now == LinkStatus.UNTESTED) & (was[trunks] != LinkStatus.UNTESTED)).any():
+            yield f"the later run sent nothing over {'it' if len(trunks) == 1 else 'some of its cables'}"
+        elif finding.kind == "cable" and after.coverage.smallest_loss.get("cable") is None:
+            yield "the later run could not have seen a loss in one cable between switches"
+
+    @cached_property
+    def _cables(self) -> Ints:
+        return cables_in(self._before.topology, self._after.topology)
+
     def _audit_gaps(self, finding: Finding) -> Iterator[str]:
-        if self._after.launch.command != "audit":
+        was, now = self._before.launch, self._after.launch
+        if now.command != "audit":
             yield "only another audit can clear a finding about the cabling"
-        elif not {finding.target, finding.target.rpartition(":")[0]} & {
+        elif was.settings.get("against") and not now.settings.get("against"):
+            yield "it was found against a plan, and the later audit had none"
+        elif self._after.incomplete:
+            yield f"the later audit is incomplete: {self._after.incomplete[0]}"
+        elif not {finding.target, finding.target.partition(" ")[0].rpartition(":")[0]} & {
             *self._fabric.names,
             *(node.name for node in self._after.topology.nodes),
         }:

@@ -15,14 +15,14 @@ from topodiag.topology.contract import BusBandwidth, Contract
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_size
 
-BISECTION = "bisection"
+BISECTION, LATENCY = "bisection", "latency"
 _MOST_EVIDENCE = 6
 _ACTION = "mend the other findings; if there are none, run `topodiag diagnose` and check NCCL's settings"
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What one run shows of one figure of a contract, in GB/s."""
+    """What one run shows of one figure of a contract."""
 
     name: str
     """`bisection`, or such as `all_reduce world`."""
@@ -36,9 +36,26 @@ class Reading:
     evidence: tuple[str, ...] = ()
 
     @property
+    def is_ceiling(self) -> bool:
+        """Tell a latency, which must stay under its figure, from a bandwidth."""
+        return self.name == LATENCY
+
+    @property
+    def unit(self) -> str:
+        """Return the unit of both figures."""
+        return "us" if self.is_ceiling else "GB/s"
+
+    @property
+    def met(self) -> bool | None:
+        """Tell whether the whole cluster meets the figure; None if the run does not settle it."""
+        return False if self.breached else None if self.shortfall else True
+
+    @property
     def breached(self) -> bool:
         """Tell whether the run shows that the figure is not met."""
-        return self.conclusive and self.measured is not None and self.measured < self.required
+        if not self.conclusive or self.measured is None:
+            return False
+        return self.measured > self.required if self.is_ceiling else self.measured < self.required
 
 
 def readings(result: Result, contract: Contract | None = None) -> Iterator[Reading]:
@@ -55,7 +72,7 @@ def hold_to_contract(result: Result) -> Result:
     all_read = list(readings(result))
     if not all_read:
         return result
-    breaches = [_finding(reading) for reading in all_read if reading.breached]
+    breaches = [breach(reading) for reading in all_read if reading.breached]
     notes = [
         f"the contract's {reading.name} is not settled by this run: {reading.shortfall}"
         for reading in all_read
@@ -65,7 +82,8 @@ def hold_to_contract(result: Result) -> Result:
     return replace(result, findings=tuple(findings), notes=(*result.notes, *notes))
 
 
-def _finding(reading: Reading) -> Finding:
+def breach(reading: Reading) -> Finding:
+    """Return the finding for a figure that is not met."""
     assert reading.measured is not None
     what = "the bisection bandwidth" if reading.name == BISECTION else "the bus bandwidth"
     return Finding(

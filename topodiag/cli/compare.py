@@ -1,7 +1,8 @@
-"""`topodiag compare`: what was fixed between two runs."""
+"""`topodiag compare`: what was fixed between two runs, and what became slower."""
 
 import argparse
 import json
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import OUTCOMES, Change, Comparison, compare
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import Finding
-from topodiag.cli.flags import add_json, add_topology
+from topodiag.cli.flags import add_json, add_topology, add_waivers
 from topodiag.errors import Exit
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import is_run_folder
 from topodiag.journal.records import LOGS
+from topodiag.report.json_format import plain
+from topodiag.report.record import waiver_line
 from topodiag.terminal import printable
 
 FORMAT = 1
@@ -27,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("after", type=Path, metavar="AFTER", help=about.format("after"))
     add_topology(parser)
     add_json(parser)
+    add_waivers(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -36,9 +40,9 @@ def run(args: argparse.Namespace) -> int:
         analyze(load_run([path], None if is_run_folder(path) else topology))
         for path in (args.before, args.after)
     )
-    comparison = compare(before, after)
+    comparison = compare(before, after, args.waivers)
     simulated = before.launch.simulated or after.launch.simulated
-    untested = [change.finding for change in comparison.changes if change.outcome == "not retested"]
+    untested = [c.finding for c in comparison.changes if c.outcome == "not retested" and not c.finding.waived]
     # No command of ours can clear what another tool's logs showed.
     retest = None if before.launch.transport in LOGS else retest_command(before, untested)
     if args.json:
@@ -57,6 +61,10 @@ def _lines(comparison: Comparison, simulated: bool, retest: str | None) -> list[
             lines += ["", f"{outcome.capitalize()}:", *map(_line, changes)]
     if comparison.differences:
         lines += ["", "The runs differ in:", *(f"  {line}" for line in comparison.differences)]
+    if comparison.notes:
+        lines += ["", "Notes:", *(f"  {note}" for note in comparison.notes)]
+    if comparison.waivers:
+        lines += ["", "Waivers:", *(f"  {waiver_line(waiver)}" for waiver in comparison.waivers)]
     if comparison.incomplete:
         lines += ["", "The later run is incomplete:", *(f"  {reason}" for reason in comparison.incomplete)]
     if retest:
@@ -70,6 +78,7 @@ def _line(change: Change) -> str:
         for word, finding in (("was", change.before), ("now", change.after))
         if finding
     ]
+    states += ["waived"] * (change.after or change.finding).waived
     return f"  {change.finding.id}  ({', '.join(states)})  {change.reason}".rstrip()
 
 
@@ -79,7 +88,9 @@ def _document(comparison: Comparison) -> dict[str, Any]:
         for outcome in OUTCOMES
     }
     remarks = {"incomplete": comparison.incomplete, "differences": comparison.differences}
-    return {"format": FORMAT, "verdict": comparison.verdict, **groups, **remarks}
+    remarks |= {"notes": comparison.notes}
+    waivers = plain([asdict(waiver) for waiver in comparison.waivers])
+    return {"format": FORMAT, "verdict": comparison.verdict, **groups, **remarks, "waivers": waivers}
 
 
 def _entry(change: Change) -> dict[str, Any]:
@@ -91,6 +102,7 @@ def _entry(change: Change) -> dict[str, Any]:
         "before": _state(change.before),
         "after": _state(change.after),
         "reason": change.reason or None,
+        "waived": (change.after or finding).waived,
     }
 
 

@@ -1,29 +1,38 @@
-"""`topodiag report`: write a run as HTML, Markdown, JSON and more."""
+"""`topodiag report`: write a run, or one sign-off of several, as HTML, Markdown, JSON and more."""
 
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+from topodiag.cli.flags import add_waivers
 from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, render
-from topodiag.report.selection import make_view
+from topodiag.report.headline import verdict_line
+from topodiag.report.selection import make_signoff_view, make_view
 from topodiag.report.spec import SHIPPED, Spec, load_spec
 from topodiag.report.write import write_whole
 from topodiag.terminal import printable
 
-DEFAULT_FILE = "report.html"
+DEFAULT_FILE, SIGNOFF_FILE = "report.html", "sign-off.html"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments."""
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "folders",
+        nargs="+",
+        type=Path,
+        metavar="RUN",
+        help="a run folder; several give one sign-off",
+    )
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument(
         "--format",
         choices=RENDERERS,
-        help=f"write this one format (default: by -o's suffix, or RUN/{DEFAULT_FILE})",
+        help=f"write this one format (default: by -o's suffix, or RUN/{DEFAULT_FILE}, or ./{SIGNOFF_FILE})",
     )
     formats.add_argument("--json", dest="format", action="store_const", const="json", help="--format json")
     parser.add_argument(
@@ -35,7 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="PATH",
-        help="the file to write (default: standard output), or the folder for --spec's (default: RUN)",
+        help="the file to write (default: standard output), or the folder for --spec's (default: RUN, or .)",
     )
     parser.add_argument(
         "--redact", action="store_true", help="replace host and switch names, addresses and GUIDs"
@@ -46,6 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="redact, and write what each stand-in means, as JSON",
     )
+    add_waivers(parser)
     parser.add_argument(
         "--exit-status", action="store_true", help="exit with the verdict's status, not with 0"
     )
@@ -59,23 +69,42 @@ def run(args: argparse.Namespace) -> int:
     key = args.redaction_key
     if key and key.resolve() in {path.resolve() for path in files}:
         raise InputError("the key would replace the report, which leaves the site", "name another file", key)
-    view = make_view(open_run(args.folder), spec, args.redact or key is not None)
+    runs = {name: open_run(folder) for name, folder in _named(args.folders).items()}
+    redacted = args.redact or key is not None
+    if len(args.folders) > 1:
+        view = make_signoff_view(runs, spec, redacted, args.waivers)
+    else:
+        view = make_view(next(iter(runs.values())), spec, redacted, args.waivers)
     if format and not files:
         sys.stdout.buffer.write(render(view, format).encode(errors="backslashreplace"))
     for path, its_format in files.items():
         write_whole(path, render(view, its_format))
         print(printable(f"Wrote {path}"), file=sys.stderr)
+    if view.signoff and files:
+        for line in verdict_line(view.result), *(f"  Incomplete: {why}" for why in view.result.incomplete):
+            print(printable(line), file=sys.stderr)
     if key:
         write_whole(key, json.dumps(view.redaction_key, indent=1) + "\n")
     return Exit[view.result.verdict.upper()] if args.exit_status else Exit.PASS
+
+
+def _named(folders: Sequence[Path]) -> dict[str, Path]:
+    """Return each folder once, under as much of its path's end as tells it from the others."""
+    whole = {folder.resolve(): folder for folder in folders}
+    depth = 1
+    while len({path.parts[-depth:] for path in whole}) < len(whole):
+        depth += 1
+    return {str(Path(*path.parts[-depth:])): folder for path, folder in whole.items()}
 
 
 def _files(args: argparse.Namespace, spec: Spec | None, format: Format | None) -> dict[Path, Format]:
     """Return the files to write; none for standard output."""
     if format:
         return {} if args.output in (None, Path("-")) else {args.output: format}
-    folder = args.output or args.folder
-    return {folder / o.file: o.format for o in spec.outputs} if spec else {folder / DEFAULT_FILE: "html"}
+    # A sign-off belongs to none of its runs, and must not replace one's own report.
+    own, name = (Path(), SIGNOFF_FILE) if len(args.folders) > 1 else (args.folders[0], DEFAULT_FILE)
+    folder = args.output or own
+    return {folder / o.file: o.format for o in spec.outputs} if spec else {folder / name: "html"}
 
 
 def _one_format(args: argparse.Namespace) -> Format | None:

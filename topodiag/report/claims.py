@@ -3,7 +3,10 @@
 import numpy as np
 
 from topodiag.analysis.result import Result
+from topodiag.analysis.signoff.model import STAGES
+from topodiag.analysis.signoff.stages import stages_of
 from topodiag.report.headline import is_inspection
+from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 
 
@@ -33,6 +36,26 @@ def limits(result: Result) -> list[str]:
         lines.append("The network's figures had nothing to be compared with.")
     elif network.any() and not result.launch.held_to_line_rate:
         lines.append("The network's figures were compared with each other, and not with a line rate.")
+    return lines
+
+
+def stages_left_out(view: View) -> list[str]:
+    """Say which stages of an acceptance the verdict does without, and on which transports it rests."""
+    if view.signoff:
+        lacking = [
+            stage.name for stage in view.signoff.stages if not stage.required and stage.state != "done"
+        ]
+        lines = [f"Not required for this verdict, and not done: {', '.join(lacking)}."] * bool(lacking)
+    else:
+        lacking = [stage for stage in STAGES if stage not in stages_of(view.result)]
+        lines = [f"This verdict is that of one run, and does not include: {', '.join(lacking)}."] * bool(
+            lacking
+        )
+    transports = {source.launch.transport for source in view.sources if not is_inspection(source)}
+    if transports and transports <= {"mpi", "tcp"}:
+        lines.append(
+            f"Only {' and '.join(sorted(transports))} carried traffic, so NCCL and the GPUs were not tested."
+        )
     return lines
 
 

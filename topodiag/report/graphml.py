@@ -19,6 +19,8 @@ def annotated_graph(result: Result) -> nx.MultiGraph:
     graph.graph.update(
         verdict=result.verdict, transport=result.launch.transport, simulated=result.launch.simulated
     )
+    if waived := [finding.id for finding in result.findings if finding.waived]:
+        graph.graph["waived"] = "; ".join(waived)
     edges = [graph.edges[cable.a, cable.b, key] for key, cable in enumerate(topology.cables)]
     _annotate(edges, result.links)
     for edge, pooled in zip(edges, View(result).pooled.tolist(), strict=True):
@@ -28,9 +30,10 @@ def annotated_graph(result: Result) -> nx.MultiGraph:
     on_vertex, on_edge = defaultdict(list), defaultdict(list)
     for finding in result.findings:
         at_switch = finding.kind in ("switch", "uplinks") and finding.target in graph
-        for vertex in [finding.target] if at_switch else [topology.labels[i] for i in finding.endpoints]:
+        hosts = () if finding.kind == "cable" else finding.endpoints  # a cable's are only its victims
+        for vertex in [finding.target] if at_switch else [topology.labels[i] for i in hosts]:
             on_vertex[vertex].append(finding.id)
-        for cable in finding.cables:
+        for cable in () if finding.kind == "routing" else finding.cables:
             on_edge[cable].append(finding.id)
     nx.set_node_attributes(graph, {vertex: "; ".join(ids) for vertex, ids in on_vertex.items()}, "findings")
     for cable, ids in on_edge.items():
@@ -56,6 +59,8 @@ def render_graphml(view: View) -> str:
     graph = annotated_graph(view.result)
     if view.original:
         graph.graph["original_verdict"] = view.original.verdict
+    if view.signoff:
+        graph.graph["missing"] = "; ".join(view.signoff.missing)
     if renamed := {vertex: printable(vertex) for vertex in graph if not vertex.isprintable()}:
         graph = nx.relabel_nodes(graph, renamed)
     for attributes in (graph.graph, *graph.nodes.values(), *graph.edges.values()):

@@ -37,10 +37,16 @@ def cables_tested(view: View) -> str | None:
     return f"{tested.sum()} of {view.fabric.described.sum()}"
 
 
+def standing(finding: Finding) -> str:
+    """Return `waived`, or else the finding's severity."""
+    return "waived" if finding.waived else finding.severity
+
+
 def findings_phrase(result: Result) -> str:
-    """Count the failures and the warnings."""
-    failures = sum(finding.severity == "fail" for finding in result.findings)
-    counts = ((failures, "failure"), (len(result.findings) - failures, "warning"))
+    """Count the failures, the warnings and the waived findings."""
+    states = [standing(finding) for finding in result.findings]
+    nouns = {"fail": "failure", "warn": "warning", "waived": "waived finding"}
+    counts = ((states.count(state), noun) for state, noun in nouns.items())
     return ", ".join(counted(number, noun) for number, noun in counts if number) or "no findings"
 
 

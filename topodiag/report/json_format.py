@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.analysis.contract import readings
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import covered, verdict_line
+from topodiag.report.record import contract_document, signoff_document
+from topodiag.report.repair import repair_lines
 from topodiag.report.view import STATUS_WORDS, View
 from topodiag.topology.fabric import Crosses
 
@@ -49,11 +51,7 @@ def to_document(result: Result) -> Document:
         "notes": result.notes,
         "marks": asdict(result.topology.marks),
         "coverage": _coverage(result),
-        "repair": {
-            "drain": drain_commands(result),
-            "exclude": exclude_list(result),
-            "retest": retest_command(result),
-        },
+        "repair": repair_lines([result]),
         "curves": [asdict(point) for point in result.curves],
         "timeline": [asdict(point) for point in result.timeline],
         "settings": launch.settings,
@@ -66,12 +64,20 @@ def to_document(result: Result) -> Document:
     }
     if result.collectives or launch.command == "collectives":
         document["collectives"] = [_collective(row) for row in result.collectives]
+    if contract := tuple(readings(result)):
+        document["contract"] = contract_document(contract)
+    if result.waivers:
+        document["waivers"] = [asdict(waiver) for waiver in result.waivers]
     return {**plain(document), "pairs": pairs, "links": links}
 
 
 def render_json(view: View) -> str:
     """Return the document as text, with what the report changed."""
     document = to_document(view.result)
+    if signoff := view.signoff:
+        document |= plain({"signoff": signoff_document(signoff), "repair": repair_lines(view.sources)})
+        if signoff.contract:
+            document["contract"] = plain(contract_document(signoff.contract))
     if view.original:
         document["original"] = asdict(view.original)
     if view.redaction_key is not None:
@@ -142,7 +148,7 @@ def _links(result: Result) -> list[Document]:
 
 def _finding(finding: Finding) -> Document:
     keys = ("id", "kind", "target", "severity", "direction", "ratio", "measured", "expected")
-    keys_in_words = ("summary", "action", "evidence", "candidates", "confirmed")
+    keys_in_words = ("summary", "action", "evidence", "candidates", "confirmed", "waived")
     document = {key: getattr(finding, key) for key in keys + keys_in_words}
     if finding.intermittent:
         document["intermittent"] = True

@@ -5,8 +5,10 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from topodiag.analysis.result import Finding
+from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.waivers import waivers_of
 from topodiag.report import headline
+from topodiag.report.record import stage_words, waiver_line
 from topodiag.report.view import View
 from topodiag.terminal import printable
 
@@ -21,10 +23,14 @@ def render_junit(view: View) -> str:
         SubElement(properties, "property", name=key, value=printable(value))
     _verdict(_case(suite, "run", "verdict"), view)
     for finding in result.findings:
-        _finding(_case(suite, "findings", finding.id), finding)
+        _finding(_case(suite, "findings", finding.id), finding, result)
     for number, reason in enumerate(result.incomplete, 1):
         gap = _case(suite, "run", f"incomplete {number}")
         SubElement(gap, "error", type="incomplete", message=printable(reason))
+    for stage in view.signoff.stages if view.signoff else ():
+        case = _case(suite, "stages", stage.name)
+        if stage.state != "done":
+            SubElement(case, "error" if stage.required else "skipped", message=stage_words(stage))
     _nodes(suite, view)
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     totals = {key: str(len(suite.findall(path))) for key, path in counts.items()}
@@ -56,17 +62,26 @@ def _verdict(case: Element, view: View) -> None:
         line,
         headline.bisection_line(result),
         headline.marks_line(result),
+        *(f"Waiver: {waiver_line(waiver)}" for waiver in result.waivers),
+        *(
+            f"Cleared by {c.cleared_by}: {c.finding.id}"
+            for c in (view.signoff.cleared if view.signoff else ())
+        ),
         *result.notes,
     )
 
 
-def _finding(case: Element, finding: Finding) -> None:
+def _finding(case: Element, finding: Finding, result: Result) -> None:
     details = (
         ", ".join(headline.finding_facts(finding)),
         *headline.finding_evidence(finding),
         finding.action,
     )
-    if finding.severity == "fail":
+    if finding.waived:
+        reasons = "; ".join(w.reason for w in waivers_of(result, finding) if not w.expired)
+        SubElement(case, "skipped", message=printable(f"waived: {reasons}"))
+        SubElement(case, "system-out").text = _text(finding.summary, *details)
+    elif finding.severity == "fail":
         failure = SubElement(
             case, "failure", type=printable(finding.kind), message=printable(finding.summary)
         )

@@ -9,6 +9,8 @@ from topodiag.report.collectives import collectives_section
 from topodiag.report.layout import Section, Table
 from topodiag.report.node_map import map_section
 from topodiag.report.pairs import pairs_section
+from topodiag.report.record import record_section
+from topodiag.report.repair import repair_section
 from topodiag.report.view import SectionName, View
 from topodiag.report.worklist.swaps import next_steps
 from topodiag.report.worklist.tables import worklist_section
@@ -22,7 +24,7 @@ SECTIONS: Mapping[SectionName, Callable[[View], Section]] = {
     "timeline": summaries.timeline_section,
     "collectives": collectives_section,
     "worklist": worklist_section,
-    "repair": summaries.repair_section,
+    "repair": repair_section,
     "coverage": summaries.coverage_section,
     "settings": summaries.settings_section,
     "signoff": summaries.signoff_section,
@@ -45,6 +47,7 @@ def render_markdown(view: View) -> str:
         f"**{headline.verdict_line(result)}**",
         "\n".join(f"- {escape(line)}" for line in facts if line),
         *_section(Section("Incomplete", result.incomplete)),
+        *(() if "signoff" in view.sections else _section(record_section(view))),
     ]
     notes = _section(Section("Notes", result.notes))
     for name in view.sections:
@@ -71,7 +74,7 @@ def _findings(view: View) -> list[str]:
     for finding, action in zip(view.findings, next_steps(view.findings), strict=True):
         lines = [", ".join(headline.finding_facts(finding)), *headline.finding_evidence(finding)]
         blocks += [
-            f"### {finding.severity.upper()} {escape(f'{finding.kind} {finding.target}')}",
+            f"### {headline.standing(finding).upper()} {escape(f'{finding.kind} {finding.target}')}",
             escape(finding.summary),
             "\n".join(f"- {escape(line)}" for line in lines if line),
             f"**Next:** {escape(action)}" if action else "",

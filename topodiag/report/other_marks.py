@@ -21,7 +21,8 @@ def judge_by(run: Run, marks: Marks) -> Result:
     own, topology = run.topology.marks, replace(run.topology, marks=marks)
     result = analyze(replace(run, topology=topology))
     stricter = marks.peer_fail > own.peer_fail or marks.line_fail > own.line_fail
-    if stricter and result.verdict == "pass" and _wants_more_retests(run, topology):
+    # Also beside a failure, which a waiver or a later run may yet set aside.
+    if stricter and not result.incomplete and _wants_more_retests(run, topology):
         return replace(result, incomplete=(UNSETTLED,))
     return result
 

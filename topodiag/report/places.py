@@ -26,7 +26,7 @@ def switch_of(view: View, finding: Finding) -> int | None:
 def cables_of(view: View, finding: Finding) -> list[int]:
     """Return the described cables among which a finding lies. One in a host or a route lies on none."""
     fabric, switch = view.fabric, switch_of(view, finding)
-    if finding.kind in ("cluster", "rail", "node", "group") or is_inside_node(view, finding):
+    if finding.kind in ("cluster", "rail", "node", "group", "routing") or is_inside_node(view, finding):
         return []
     if finding.kind == "path":  # it blames neither end, and so neither's own cable
         return [cable for cable in finding.cables if view.fabric.between_switches[cable]]

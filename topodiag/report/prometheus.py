@@ -5,7 +5,7 @@ from typing import get_args
 
 from topodiag.analysis.result import Result, Verdict
 from topodiag.report.figures import known
-from topodiag.report.headline import covered
+from topodiag.report.headline import covered, standing
 from topodiag.report.view import STATUS_WORDS, View
 from topodiag.terminal import printable
 
@@ -16,7 +16,8 @@ GAUGES = {
     "run_timestamp_seconds": "When the run's latest launch began.",
     "endpoints": "Endpoints in the topology, launched, and covered by the verdict.",
     "links": "Cables with each status.",
-    "findings": "Findings of each severity.",
+    "findings": "Findings of each severity that are not waived, and the waived ones.",
+    "stage_done": "1 if a stage of the sign-off has covered the whole cluster.",
     "finding": "1 for each finding.",
     "finding_ratio": "A finding's measured over expected.",
     "bisection_bytes_per_second": "Bisection bandwidth, in one direction.",
@@ -67,8 +68,10 @@ def _totals(view: View) -> Iterator[Sample]:
     yield "endpoints", {"state": "covered"}, covered(result).sum()
     for status, word in enumerate(STATUS_WORDS):
         yield "links", {"status": word}, (result.links.status == status).sum()
-    for severity in ("fail", "warn"):
-        yield "findings", {"severity": severity}, sum(f.severity == severity for f in result.findings)
+    for severity in ("fail", "warn", *["waived"] * bool(result.waivers)):
+        yield "findings", {"severity": severity}, sum(standing(f) == severity for f in result.findings)
+    for stage in view.signoff.stages if view.signoff else ():
+        yield "stage_done", {"stage": stage.name}, stage.state == "done"
     if bisection := result.bisection:
         yield "bisection_bytes_per_second", {}, _bytes(bisection.measured)
         yield "bisection_expected_bytes_per_second", {}, _bytes(bisection.expected)
@@ -76,7 +79,7 @@ def _totals(view: View) -> Iterator[Sample]:
 
 def _parts(result: Result) -> Iterator[Sample]:
     for finding in result.findings:
-        labels = {"kind": finding.kind, "target": finding.target, "severity": finding.severity}
+        labels = {"kind": finding.kind, "target": finding.target, "severity": standing(finding)}
         yield "finding", labels, 1
         yield "finding_ratio", labels, finding.ratio
     parts = result.endpoints

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from topodiag.analysis.signoff.model import STAGES, StageName
 from topodiag.errors import InputError
 from topodiag.hostrange import expand
 from topodiag.report.formats import Format
@@ -37,7 +38,13 @@ Kind = Literal[
     "drift",
     "placement",
     "contract",
+    "routing",
 ]
+
+
+def _stage(text: str) -> str:
+    """Take a stage's command for the stage."""
+    return {"diagnose": "diagnosis", "burnin": "burn-in"}.get(text.lower(), text.lower())
 
 
 class Filter(FileModel):
@@ -67,6 +74,7 @@ class Definition(FileModel):
     filter: Filter = Filter()
     group_by: Annotated[Grouping, ANY_CASE] | None = None
     marks: MarksEntry = MarksEntry()
+    requires: Annotated[tuple[Annotated[StageName, parsed_by(_stage)], ...], ONE_OR_MANY] = STAGES
     redact: bool = False
     outputs: Annotated[list[Output], ONE_OR_MANY] = Field(default=[])
 

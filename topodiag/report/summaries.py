@@ -5,18 +5,18 @@ from collections import defaultdict
 
 import numpy as np
 
-from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
 from topodiag.analysis.result import LinkStatus
 from topodiag.plurals import counted
-from topodiag.report.claims import limits
+from topodiag.report.claims import limits, stages_left_out
 from topodiag.report.figures import UNKNOWN, figure, known, moment, name_range, percent, some
 from topodiag.report.headline import cables_tested, cautions, is_inspection, verdict_line
 from topodiag.report.layout import Section, Table, first_rows
+from topodiag.report.record import record_tables
 from topodiag.report.view import View, group_of
 from topodiag.topology.fabric import Crosses
 from topodiag.units import format_size
 
-PART_WORDS = {"uplinks": "one leaf's uplinks", "spine": "the spines"}
+PART_WORDS = {"uplinks": "one leaf's uplinks", "spine": "the spines", "cable": "one cable between switches"}
 """For the keys of `Coverage.smallest_loss` that do not explain themselves."""
 
 
@@ -134,19 +134,6 @@ def _smallest_losses(view: View) -> list[str]:
     return lines
 
 
-def repair_section(view: View) -> Section:
-    """Give the commands that drain, exclude and retest. They are never run."""
-    result = view.result
-    commands = []
-    if drain := drain_commands(result):
-        commands.append(("Drain the nodes with confirmed faults", "\n".join(drain)))
-    if exclude := exclude_list(result):
-        commands.append(("Or exclude them from jobs", exclude))
-    if retest := retest_command(result):
-        commands.append(("Retest after the repair", retest))
-    return Section("Repair", commands=commands)
-
-
 def settings_section(view: View) -> Section:
     """List what a vendor would need to repeat the run."""
     launch = view.result.launch
@@ -170,5 +157,6 @@ def _setting(value: object) -> str:
 def signoff_section(view: View) -> Section:
     """Leave room for signatures under the verdict, and under what the run left undone."""
     rows = [(role, "", "", "") for role in ("Tested by", "Accepted by")]
-    lines = [*cautions(view), f"{verdict_line(view.result)}.", *limits(view.result)]
-    return Section("Sign-off", lines, [Table("", ("role", "name", "date", "signature"), "llll", rows)])
+    lines = [*cautions(view), f"{verdict_line(view.result)}.", *limits(view.result), *stages_left_out(view)]
+    signatures = Table("", ("role", "name", "date", "signature"), "llll", rows)
+    return Section("Sign-off", lines, [*record_tables(view), signatures])

@@ -11,11 +11,12 @@ from topodiag.report.collectives import collectives_section
 from topodiag.report.layout import Section, Table
 from topodiag.report.node_map import map_section
 from topodiag.report.pairs import ENDINGS, pairs_section
+from topodiag.report.record import record_tables
+from topodiag.report.repair import repair_section
 from topodiag.report.summaries import (
     coverage_section,
     curves_section,
     groups_section,
-    repair_section,
     timeline_section,
 )
 from topodiag.report.view import View
@@ -30,7 +31,7 @@ MAX_EVIDENCE = 8
 SCREEN_LINES = 24
 
 BOLD, RED, GREEN, YELLOW = "1", "1;31", "1;32", "1;33"
-STYLES = {"pass": GREEN, "fail": RED, "incomplete": YELLOW, "warn": YELLOW}
+STYLES = {"pass": GREEN, "fail": RED, "incomplete": YELLOW, "warn": YELLOW, "waived": BOLD}
 CELL_STYLES = {"X": RED, "?": YELLOW} | dict.fromkeys(("weak", *ENDINGS.values()), RED)
 
 
@@ -53,6 +54,7 @@ def render_text(result: Result, colour: bool = False) -> str:
         [*cautions, verdict, *(printable(line) for line in opening if line)],
         *_findings(pen, result.findings),
         pen.section(Section("Incomplete", result.incomplete)),
+        *map(pen.table, record_tables(view)),
         *(pen.table(table) for section in figures for table in section(view).tables),
         pen.section(coverage_section(view)),
         pen.section(Section("Notes", result.notes)),
@@ -119,7 +121,8 @@ def _findings(pen: Pen, findings: tuple[Finding, ...]) -> list[list[str]]:
 
 def _title(pen: Pen, finding: Finding) -> str:
     facts = ", ".join(headline.finding_facts(finding)) or finding.summary
-    severity = pen.styled(finding.severity.upper(), STYLES[finding.severity])
+    standing = headline.standing(finding)
+    severity = pen.styled(standing.upper(), STYLES[standing])
     return f"{severity}  {pen.styled(f'{finding.kind} {finding.target}', BOLD)}: {printable(facts)}"
 
 

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
+from topodiag.analysis.signoff.model import SignOff
 from topodiag.arrays import Bools, Floats
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.model import Marks
@@ -59,6 +60,13 @@ class View:
     """What each stand-in stands for, if the result is redacted. No report may show it."""
     max_rows: int = 200
     """Of each table but the work list."""
+    signoff: SignOff | None = None
+    """The runs behind the result, if it joins several."""
+
+    @property
+    def sources(self) -> tuple[Result, ...]:
+        """Return each run's own result, with those of its findings that stand."""
+        return tuple(run.result for run in self.signoff.runs) if self.signoff else (self.result,)
 
     @cached_property
     def fabric(self) -> Fabric:

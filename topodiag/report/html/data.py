@@ -15,6 +15,7 @@ from topodiag.report.node_map import columns
 from topodiag.report.pairs import ENDINGS
 from topodiag.report.view import View
 from topodiag.report.worklist.ends import Ends
+from topodiag.report.worklist.jobs import WorkList
 from topodiag.terminal import printable
 from topodiag.topology.fabric import Crosses
 
@@ -24,7 +25,7 @@ BINS = 60
 Data = dict[str, Any]
 
 
-def page_data(view: View) -> Data:
+def page_data(view: View, work: WorkList) -> Data:
     """Return the fabric, its measurements and the findings' places."""
     result, fabric = view.result, view.fabric
     topology = result.topology
@@ -65,7 +66,7 @@ def page_data(view: View) -> Data:
         "pairs": _pairs(view),
         "findings": [
             place | {key: _packed(place[key], "i4") for key in ("endpoints", "cables")}
-            for place in finding_places(view)
+            for place in finding_places(view, work)
         ],
         "spread": plain(_spread(view)),
         "curves": plain([asdict(point) for point in result.curves]),

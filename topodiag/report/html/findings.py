@@ -20,23 +20,25 @@ MAX_GROUPS = 16
 MAX_CANDIDATES = 16
 
 
-def finding_places(view: View) -> Iterator[dict[str, Any]]:
+def finding_places(view: View, work: WorkList) -> Iterator[dict[str, Any]]:
     """Yield the place of each finding that the page has a card for."""
     jobs = defaultdict(list)
-    for job in WorkList(view).jobs:
+    for job in work.jobs:
         for finding in job.findings:
             jobs[finding.id].append(job)
+    by_id = {finding.id: finding for finding in view.result.findings}
     for finding in view.findings[:MAX_FINDINGS]:
-        yield _place(view, finding, jobs[finding.id])
+        own = jobs[finding.id]
+        halves = [by_id[half.id] for half in own[0].findings] if finding.kind == "miswired" else []
+        yield _place(view, finding, own, halves)
 
 
-def _place(view: View, finding: Finding, jobs: Sequence[Job]) -> dict[str, Any]:
+def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[Finding]) -> dict[str, Any]:
     ratio = "" if known(finding.ratio) is None else f" at {percent(finding.ratio)}"
     name = finding.target if finding.kind == "endpoint" else f"{finding.kind} {finding.target}"
     switch = switch_of(view, finding)
     # Hosts whose traffic crossed a spine, or a cable between switches, are not where its fault lies.
     above_leaves = finding.kind == "cable" or (switch is not None and view.fabric.tier[switch] != 1)
-    halves = jobs[0].findings if finding.kind == "miswired" else (finding,)
     own_figure = len(jobs) == 1 and jobs[0].measured is not None
     return {
         "kind": finding.kind,
@@ -67,7 +69,7 @@ def _which_pairs(view: View, finding: Finding) -> str | None:
 
 
 def _tables(view: View, finding: Finding, jobs: Sequence[Job]) -> Iterator[Table]:
-    if finding.kind == "uplinks" and view.result.launch.command == "audit":
+    if finding.kind == "uplinks" and jobs and all(job.absent for job in jobs):
         rows = [(str(j.a), str(j.b), "missing (ends inferred)" if j.inferred else "missing") for j in jobs]
         yield Table("Missing uplinks", ("from", "to", "status"), "lll", rows, alarming=range(len(rows)))
     if groups := rows_behind(view.result, finding):

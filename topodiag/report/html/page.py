@@ -13,7 +13,9 @@ from topodiag.report.html.data import page_data
 from topodiag.report.html.findings import MAX_FINDINGS
 from topodiag.report.layout import Section
 from topodiag.report.markdown import SECTIONS
+from topodiag.report.record import record_section
 from topodiag.report.view import SectionName, View
+from topodiag.report.worklist.jobs import WorkList
 from topodiag.report.worklist.swaps import next_steps
 from topodiag.report.worklist.tables import worklist_section
 from topodiag.terminal import printable
@@ -50,7 +52,8 @@ def render_html(view: View) -> str:
     environment.globals["counted"] = counted  # imported macros see only globals
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     script = f'(() => {{\n"use strict";\n{_assets(SCRIPTS, "js")}}})();'
-    sections = {name: section for name in view.sections if (section := _section(view, name)) is not None}
+    work = WorkList(view)
+    sections = {name: each for name in view.sections if (each := _section(view, name, work)) is not None}
     return environment.get_template("page.html").render(
         view=view,
         result=view.result,
@@ -61,7 +64,8 @@ def render_html(view: View) -> str:
         findings=view.findings[:MAX_FINDINGS],
         actions=next_steps(view.findings[:MAX_FINDINGS]),
         sections=sections,
-        data=page_data(view),
+        data=page_data(view, work),
+        record=record_section(view),
         style=Markup(_assets(STYLES, "css")),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -73,7 +77,7 @@ def _assets(names: tuple[str, ...], suffix: str) -> str:
     return "\n".join((folder / f"{name}.{suffix}").read_text("utf-8") for name in names)
 
 
-def _section(view: View, name: SectionName) -> Section | None:
+def _section(view: View, name: SectionName, work: WorkList) -> Section | None:
     """Return a section's words, or None if the run gives it nothing to show. Scripts draw the pictures."""
     result = view.result
     measured = bool(view.shown_flows.any())
@@ -88,5 +92,5 @@ def _section(view: View, name: SectionName) -> Section | None:
         title, present = pictures[name]
         return Section(title) if present else None
     if name == "worklist":
-        return worklist_section(view, view.max_rows) if result.findings else None
+        return worklist_section(view, view.max_rows, work) if result.findings else None
     return SECTIONS[name](view) or None

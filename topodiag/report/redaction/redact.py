@@ -18,17 +18,23 @@ from topodiag.report.view import View
 FOLDER = Path("/path/to/run")
 """Absolute, or the retest command would put the working folder before it."""
 _KEYWORDS = {"kind", "severity", "direction", "crosses", "command", "transport", "routing", "op", "redop"}
+_KEYWORDS |= {"groups", "state", "verdict"}
 """Fields that hold one of our own keywords, which must stay even if a host is called `node`."""
+_DROPPED = {"description", "tables"}
+"""Whatever an administrator typed, and the forwarding tables, which hold every name."""
 _KEYED_BY_KEYWORDS = {"settings", "versions", "nccl_settings", "smallest_loss", "graphs"}
 
 
 def redact(view: View) -> View:
     """Return the view with its hosts, switches, addresses and GUIDs replaced, free text included."""
-    switches = dict.fromkeys(_switches(view.result))
-    hosts = (host for host in _hosts(view.result) if host not in switches)
+    results = [view.result, *(view.sources if view.signoff else ())]
+    if view.signoff:  # a host that is named only by a finding that was cleared is a host all the same
+        results.append(replace(view.result, findings=tuple(each.finding for each in view.signoff.cleared)))
+    switches = dict.fromkeys(switch for result in results for switch in _switches(result))
+    hosts = (host for result in results for host in _hosts(result) if host not in switches)
     names = Pseudonyms(hosts, switches, _kept(view))
-    result = _scrubbed(view.result, names)
-    return replace(view, result=result, title=_scrubbed(view.title, names), redaction_key=names.key)
+    result, title, signoff = _scrubbed((view.result, view.title, view.signoff), names)
+    return replace(view, result=result, title=title, signoff=signoff, redaction_key=names.key)
 
 
 def _switches(result: Result) -> Iterator[str]:
@@ -90,7 +96,7 @@ def _scrubbed(value: Any, names: Pseudonyms) -> Any:
 
 
 def _field(field: str, value: Any, names: Pseudonyms) -> Any:
-    if value is None or field == "description":  # that is whatever an administrator typed
+    if value is None or field in _DROPPED:
         return None
     if field in _KEYWORDS and isinstance(value, str):
         return _keyword(value, names)
@@ -117,6 +123,8 @@ def _setting(key: str, value: Any, names: Pseudonyms) -> Any:
     """Drop the settings that hold an address, and a path's folders, however they are spelt."""
     if key.endswith(("_COMM_ID", "_HOSTID", "_ADDR")):
         return "(redacted)"
+    if key == "slurm":  # the job, its user and account, and Slurm's own names for the nodes
+        return None
     if isinstance(value, str) and "/" in value and (value.startswith("/") or key.lower().endswith("_file")):
         value = f".../{Path(value).name}"
     return _scrubbed(value, names)

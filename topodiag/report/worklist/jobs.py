@@ -38,16 +38,54 @@ class Job:
     """Measured over expected, of all that the job covers."""
     inferred: bool = False
     """Its ends come from the fabric's pattern."""
+    absent: bool = False
+    """It is an uplink that an audit did not find."""
+    label: str = ""
+    """What is written on its cables."""
 
 
 class WorkList:
-    """The jobs that a view's findings call for."""
+    """The jobs that a view's findings call for. In a sign-off, each comes from the run that found it."""
+
+    def __init__(self, view: View) -> None:
+        self._runs = [_RunWork(view)]
+        if view.signoff:
+            shown = {finding.id for finding in view.findings}
+            self._runs = [
+                _RunWork(View(result, group_by=view.group_by, only_findings=rows))
+                for result in view.sources
+                if (rows := tuple(i for i, finding in enumerate(result.findings) if finding.id in shown))
+            ]
+        self._run_of = {id(job): run for run in self._runs for job in run.jobs}
+        jobs = (job for run in self._runs for job in run.jobs)
+        self.jobs = sorted(jobs, key=lambda job: (job.findings[0].waived, job.findings[0].severity != "fail"))
+        """Failures first, and what is waived last."""
+
+    def by_group(self) -> dict[str, list[Job]]:
+        """Return the jobs under the name of each group; without grouping that is ''."""
+        groups = defaultdict(list)
+        for job in self.jobs:
+            groups[self._run_of[id(job)].group(job)].append(job)
+        return {name: groups[name] for name in sorted(groups, key=natural_key)}
+
+    def retest(self, job: Job) -> str:
+        """Return the command that shows whether a job has worked."""
+        return self._run_of[id(job)].retests.of(*job.findings)
+
+    @property
+    def first_look(self) -> str | None:
+        """Say which spine to look at first, where many of the missing uplinks lead to one."""
+        return next(filter(None, (run.first_look for run in self._runs)), None)
+
+
+class _RunWork:
+    """The jobs of one run."""
 
     def __init__(self, view: View) -> None:
         self._view, self._result = view, view.result
         self._ends = Ends(view.result.topology)
         self._swaps = swaps(view.result.findings)
-        self._retests = Retests(view.result)
+        self.retests = Retests(view.result)
 
     @cached_property
     def jobs(self) -> list[Job]:
@@ -56,18 +94,11 @@ class WorkList:
         for finding in self._view.findings:
             for key, job in self._jobs_of(finding):
                 placed[key] = _joined(placed[key], job) if key in placed else job
-        return list(placed.values())
-
-    def by_group(self) -> dict[str, list[Job]]:
-        """Return the jobs under the name of each group; without grouping that is ''."""
-        groups = defaultdict(list)
-        for job in self.jobs:
-            groups[self._group(job)].append(job)
-        return {name: groups[name] for name in sorted(groups, key=natural_key)}
-
-    def retest(self, job: Job) -> str:
-        """Return the command that shows whether a job has worked."""
-        return self._retests.of(*job.findings)
+        cables = self._result.topology.cables
+        return [
+            replace(job, label=" ".join(filter(None, (cables[i].label for i in job.cables))))
+            for job in placed.values()
+        ]
 
     @cached_property
     def first_look(self) -> str | None:
@@ -115,6 +146,8 @@ class WorkList:
         cables = () if finding.kind == "switch" else tuple(cables_of(view, finding))
         if cables:
             a, b = self._ends.of_cables(cables, _device(finding.target)[0])
+        elif finding.kind == "cable" and finding.target.count(" ") == 1:  # the topology lacks it
+            a, b = (self._ends.at(*_device(end)) for end in finding.target.split(" "))
         elif finding.kind == "path" and len(finding.endpoints) == 2:
             a, b = (self._ends.at(self._result.topology.labels[end]) for end in finding.endpoints)
         elif finding.kind == "path" and finding.target.count(" ") == 1:  # one of its pairs names it
@@ -164,9 +197,10 @@ class WorkList:
         if self._common_spine and self._common_spine[0] == cable.spine:
             action = f"{self.first_look} {action}"
         a, b = self._ends.at(cable.switch, cable.port), self._ends.at(cable.spine, cable.spine_port)
-        return Job((finding,), action, a, b, inferred=cable.inferred)
+        return Job((finding,), action, a, b, inferred=cable.inferred, absent=True)
 
-    def _group(self, job: Job) -> str:
+    def group(self, job: Job) -> str:
+        """Return the name of a job's rail, node, leaf or rack."""
         view, grouping, finding = self._view, self._view.group_by, job.findings[0]
         if grouping is None:
             return ""

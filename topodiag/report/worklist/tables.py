@@ -4,6 +4,7 @@ import csv
 import io
 
 from topodiag.report.figures import figure, percent, some
+from topodiag.report.headline import standing
 from topodiag.report.layout import Section, Table
 from topodiag.report.view import View
 from topodiag.report.worklist.jobs import Job, WorkList
@@ -13,7 +14,7 @@ FORMULA_STARTS = tuple("=+-@")
 COLUMNS = (
     *("finding", "severity", "confirmed", "direction", "a", "a_rack", "a_port", "b", "b_rack", "b_port"),
     *("label", "measured_gbytes_per_s", "expected_gbytes_per_s", "action", "retest", "simulated"),
-    *("a_nic", "b_nic", "a_cage", "b_cage", "inferred", "cables", "ratio", "candidates"),
+    *("a_nic", "b_nic", "a_cage", "b_cage", "inferred", "cables", "ratio", "candidates", "waived"),
 )
 """Scripts may read these by position: add new ones at the end."""
 HEADERS = ("finding", "end A", "end B", "result", "action", "retest")
@@ -26,6 +27,9 @@ def render_csv(view: View) -> str:
     writer.writeheader()
     for jobs in work.by_group().values():
         writer.writerows({key: _inert(cell) for key, cell in _row(view, work, job).items()} for job in jobs)
+    for reason in view.result.incomplete if view.signoff else ():  # a run that is lacking is work too
+        simulated = _yes_or_no(view.result.launch.simulated)
+        writer.writerow({"severity": "incomplete", "action": _inert(reason), "simulated": simulated})
     return out.getvalue()
 
 
@@ -36,7 +40,7 @@ def _row(view: View, work: WorkList, job: Job) -> dict[str, str]:
         "severity": gravest.severity,
         "confirmed": _yes_or_no(gravest.confirmed),
         "direction": gravest.direction or "",
-        "label": _labels(view, job),
+        "label": job.label,
         "measured_gbytes_per_s": "" if job.measured is None else figure(job.measured),
         "expected_gbytes_per_s": "" if job.expected is None else figure(job.expected),
         "action": job.action,
@@ -46,6 +50,7 @@ def _row(view: View, work: WorkList, job: Job) -> dict[str, str]:
         "cables": str(len(job.cables) or ""),
         "ratio": "" if job.ratio is None else f"{job.ratio:.2f}",
         "candidates": "; ".join(gravest.candidates),
+        "waived": _yes_or_no(gravest.waived),
     }
     for side, end in ("a", job.a), ("b", job.b):
         row |= {side if key == "name" else f"{side}_{key}": text for key, text in end._asdict().items()}
@@ -56,18 +61,14 @@ def _yes_or_no(fact: bool) -> str:
     return "yes" if fact else "no"
 
 
-def _labels(view: View, job: Job) -> str:
-    return " ".join(filter(None, (view.result.topology.cables[cable].label for cable in job.cables)))
-
-
 def _inert(cell: str) -> str:
     cell = printable(cell)
     return f"'{cell}" if cell.lstrip().startswith(FORMULA_STARTS) else cell
 
 
-def worklist_section(view: View, max_rows: int | None = None) -> Section:
+def worklist_section(view: View, max_rows: int | None = None, work: WorkList | None = None) -> Section:
     """Lay the jobs out for reading, a table for each group."""
-    work = WorkList(view)
+    work = work or WorkList(view)
     if not work.jobs:
         return Section("Work list", ["No finding calls for work."])
     room = len(work.jobs) if max_rows is None else max_rows
@@ -75,7 +76,7 @@ def worklist_section(view: View, max_rows: int | None = None) -> Section:
     for name, jobs in work.by_group().items():
         if room > 0:
             caption = f"{(view.group_by or '').capitalize()}: {name}" if name else ""
-            rows = [_cells(view, work, job) for job in jobs[:room]]
+            rows = [_cells(work, job) for job in jobs[:room]]
             tables.append(Table(caption, HEADERS, "lllllc", rows).without_blank_columns())
         room -= len(jobs)
     lines = [work.first_look] if work.first_look else []
@@ -84,11 +85,11 @@ def worklist_section(view: View, max_rows: int | None = None) -> Section:
     return Section("Work list", lines, tables)
 
 
-def _cells(view: View, work: WorkList, job: Job) -> tuple[str, ...]:
-    gravest, label = job.findings[0], _labels(view, job)
+def _cells(work: WorkList, job: Job) -> tuple[str, ...]:
+    gravest, label = job.findings[0], job.label
     ids = "; ".join(finding.id for finding in job.findings)
     return (
-        f"{gravest.severity.upper()} {ids}{'' if gravest.confirmed else ' (not confirmed)'}",
+        f"{standing(gravest).upper()} {ids}{'' if gravest.confirmed else ' (not confirmed)'}",
         f"{job.a}, cable {label}" if label else str(job.a),
         str(job.b),
         _outcome(job),

@@ -1,0 +1,61 @@
+"""The four kinds of run of an acceptance, made from the flow model and called measured."""
+
+from dataclasses import replace
+from functools import cache
+
+from tests.analysis.burnin.runs import FABRIC, START, burn_in, launch_of, one_step
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.audit.run import audit
+from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Run, StepEnd
+
+POD = FABRIC.topology
+
+
+def run_of(records, topology=POD):
+    return Run(topology, lambda: records)
+
+
+def audited(topology=POD, plan=None):
+    run = audit(topology, plan)
+    launch, *rest = run.records()
+    return run_of([replace(launch, time=START), *rest], topology)
+
+
+def collective_run(busbw=45.0, groups=None, endpoints=None, topology=POD, size_bytes=2**28):
+    """Return an all_reduce on `groups`, by name; by default on the world."""
+    launch = launch_of(endpoints=endpoints, command="collectives")
+    rows = tuple(
+        CollectiveRow("all_reduce", name, ends, ends, size_bytes, 1e4, speed, speed, 0, judged=True)
+        for name, (ends, speed) in (groups or {"world": (launch.endpoints, busbw)}).items()
+    )
+    return run_of([launch, CollectiveRound(Key(), START, rows), StepEnd(0, 0, START), End(START)], topology)
+
+
+@cache
+def diagnosis(*faults, nodes=None):
+    endpoints = nodes and [i for i in range(FABRIC.n_endpoints) if FABRIC.node_of[i] + 1 in nodes]
+    return analyze(run_of(one_step(*faults, endpoints=endpoints)))
+
+
+@cache
+def burned_in(*faults):
+    return analyze(run_of(burn_in(lambda _: faults, cycles=2)))
+
+
+@cache
+def sound_runs():
+    """Return a passing run of each stage, by name."""
+    results = analyze(audited()), diagnosis(), analyze(collective_run()), burned_in()
+    return dict(zip(("audit", "diagnose", "collectives", "burn"), results, strict=True))
+
+
+def in_order(**results):
+    """Date the results an hour apart."""
+    return {
+        name: replace(result, launch=replace(result.launch, time=START + 3600 * hour))
+        for hour, (name, result) in enumerate(results.items())
+    }
+
+
+def with_topology(result, **changes):
+    return replace(result, topology=replace(result.topology, **changes))

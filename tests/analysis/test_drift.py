@@ -1,0 +1,58 @@
+"""Each part against its own earlier figure."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.analysis.burnin.runs import BAD, HALF, one_step
+from tests.analysis.signoff.runs import collective_run, diagnosis, run_of
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.compare import compare
+from topodiag.journal.records import PairRound
+
+
+def changes(before, after):
+    return [(c.outcome, c.after.id, c.after.severity) for c in compare(before, after).changes]
+
+
+def scaled(share, step="diagnose", **launch):
+    """Return a sound run in which every figure has this share left."""
+    records = one_step(step=step, **launch)
+    slower = [
+        replace(r, gbytes_per_s=r.gbytes_per_s * share) if isinstance(r, PairRound) else r for r in records
+    ]
+    return analyze(run_of(slower))
+
+
+@pytest.mark.parametrize("step", ["diagnose", "bisection"])
+def test_a_cluster_that_fell_everywhere_fails_though_each_run_passes(step):
+    before, after = scaled(1, step), scaled(40 / 48.5, step)
+    assert (before.verdict, after.verdict) == ("pass", "pass")
+    assert changes(before, after) == [("new", f"cluster:{before.topology.name}", "fail")]
+    assert compare(before, after).changes[0].after.ratio == pytest.approx(40 / 48.5, abs=0.005)
+    assert changes(after, before) == changes(before, scaled(0.95, step)) == []
+
+
+@pytest.mark.parametrize("part", [f"endpoint:{BAD}", "node:gpu005", "rail:mlx5_1"])
+def test_a_part_that_only_warns_among_its_peers_fails_against_its_own_past(part):
+    after = diagnosis(f"{part}=85%")
+    assert after.verdict == "pass"
+    assert changes(diagnosis(), after) == [("new", part, "fail")]
+
+
+def test_a_failure_is_not_reported_again_as_a_fall():
+    assert changes(diagnosis(), diagnosis(HALF)) == [("new", f"endpoint:{BAD}", "fail")]
+
+
+def test_runs_that_measured_differently_do_not_fail_and_say_how_they_differ():
+    smaller = compare(scaled(1), scaled(0.8, settings={"size": 65536, "slurm": {"job": "7"}}))
+    assert (smaller.verdict, smaller.differences) == ("pass", ("size: none, then 65536",))
+    assert smaller.changes[0].after.severity == "warn" and "--size" in smaller.notes[0]
+    sockets = compare(scaled(1), scaled(0.8, transport="tcp"))
+    assert (sockets.changes, sockets.differences) == ((), ("transport: nccl, then tcp",))
+
+
+def test_a_collective_is_held_to_its_own_bus_bandwidth_at_the_same_size():
+    before = analyze(collective_run(370.0))
+    assert changes(before, analyze(collective_run(300.0))) == [("new", "group:world", "fail")]
+    assert changes(before, analyze(collective_run(300.0, size_bytes=2**20))) == []

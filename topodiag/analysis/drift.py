@@ -1,0 +1,264 @@
+"""Hold each part against its own figure in an earlier run.
+
+One run compares a part with its peers, so it cannot see a loss that they all share. Here a part has drifted
+if it has less than `peer_warn` of its earlier bandwidth left, and the fall is well beyond the scatter between
+the two runs. The test is a z-test on the median logarithm of the ratios. It takes the scatter from the
+differences between neighbours, which a loss common to a rail or to the cluster leaves unchanged.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from topodiag.analysis.diagnosis.edges import lies_in_trunks
+from topodiag.analysis.group_speeds import family, has_failed
+from topodiag.analysis.history.causes import is_of_a_group
+from topodiag.analysis.result import Finding, LinkStatus, Result
+from topodiag.arrays import Bools, Floats, Ints
+from topodiag.grouping import quantiles
+from topodiag.journal.records import Launch
+from topodiag.topology.fabric import Crosses, Fabric
+
+SIGMAS = 6.0
+"""High enough for one endpoint in 100,000, with tails heavier than the normal distribution's."""
+MOST = 0.75
+"""A part is named in place of its members when more than this share of them fell."""
+FEWEST_HASHED_FLOWS = 256
+"""A bisection over hashed or fixed routes varies with its collisions; of this many endpoints, by about 3%."""
+_NEIGHBOURS_MEDIAN = 0.954
+"""The median distance between two normal samples, in standard deviations."""
+_FEWEST_BYTES = 2**16
+_LOAD_FLAGS = ("size", "max_size", "iters", "agg_iters", "share_gpu")
+_ACTION = "look at what changed between the runs: firmware, drivers, NCCL's settings, other traffic"
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The parts that have become slower, and what could not be compared."""
+
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def find_drift(before: Result, after: Result) -> Drift:
+    """Return a finding for each part that has fallen from its own earlier figure."""
+    was, now = before.launch, after.launch
+    if not all(len(run.flows.src) or run.collectives for run in (before, after)):
+        return Drift()
+    if was.transport != now.transport:
+        return Drift(
+            notes=(f"speeds were not compared: one run used {was.transport}, the other {now.transport}",)
+        )
+    runs = _Runs(before, after)
+    findings = [*runs.nics(), *runs.inside_nodes()]
+    if not findings and not any(finding.severity == "fail" for finding in after.findings):
+        findings += runs.bisection()  # any slow part lowers it, so it is news only if there is none
+    findings = list({finding.id: finding for finding in (*runs.groups(), *findings)}.values())
+    if findings and (unlike := _unlike_loads(was, now)):
+        note = f"a fall in speed only warns, since the runs differ in {', '.join(unlike)}"
+        return Drift(tuple(replace(finding, severity="warn") for finding in findings), (note,))
+    return Drift(tuple(findings))
+
+
+def _unlike_loads(was: Launch, now: Launch) -> list[str]:
+    """Return the differences in how two runs measured that would change a sound part's figure."""
+    unlike = [f"--{f.replace('_', '-')}" for f in _LOAD_FLAGS if _flag(was, f) != _flag(now, f)]
+    # A bisection loads both directions at once.
+    return ["their command"] * ((was.command == "bisection") != (now.command == "bisection")) + unlike
+
+
+def _flag(launch: Launch, name: str) -> object:
+    value = launch.settings.get(name)
+    return None if not value or (name == "agg_iters" and value == 1) else value
+
+
+class _Figures:
+    """Two figures for each of some parts, in an order in which neighbours are alike."""
+
+    def __init__(self, was: Floats, now: Floats, threshold: float, order: Ints | None = None) -> None:
+        self.was, self.now = was, now
+        self.known: Bools = (was > 0) & (now > 0)
+        self._change = np.log(np.where(self.known, now, 1) / np.where(self.known, was, 1))
+        self._limit = np.log(max(threshold, 1e-9))
+        in_order = self._change[self.known] if order is None else self._change[order][self.known[order]]
+        steps = np.abs(np.diff(in_order))
+        # With two or three parts, one that fell would be taken for scatter.
+        self._sigma = float(np.median(steps)) / _NEIGHBOURS_MEDIAN if len(steps) > 2 else 0.0
+
+    def fell(self, members: Ints) -> bool:
+        """Tell whether these parts fell together, by more than the threshold and the scatter allow."""
+        change = self._change[members]
+        beyond_scatter = -SIGMAS * self._sigma / np.sqrt(len(members))
+        return bool(
+            np.median(change) < min(self._limit, beyond_scatter) and self.lower(members).mean() > MOST
+        )
+
+    def lower(self, members: Ints) -> Bools:
+        """Return whether each part is at least half way to the threshold."""
+        return np.asarray(self._change[members] < self._limit / 2)
+
+    def finding(self, kind: str, target: str, members: Ints, what: str, endpoints: Sequence[int]) -> Finding:
+        """Word the fall of some parts as one finding."""
+        was, now = float(np.median(self.was[members])), float(np.median(self.now[members]))
+        return Finding(
+            kind,
+            target,
+            "fail",
+            f"{what} fell from {was:.3g} to {now:.3g} GB/s",
+            _ACTION,
+            ratio=now / was,
+            measured=now,
+            expected=was,
+            endpoints=tuple(endpoints),
+        )
+
+
+class _Runs:
+    """Two runs' figures, in the later one's topology."""
+
+    def __init__(self, before: Result, after: Result) -> None:
+        self._before, self._after, self._fabric = before, after, Fabric(after.topology)
+        self._threshold = after.topology.marks.peer_warn
+        self._earlier = np.array([before.topology.index.get(label, -1) for label in after.topology.labels])
+
+    def nics(self) -> Iterator[Finding]:
+        """Yield the fewest parts that account for the endpoints whose own bandwidth fell."""
+        fabric, topology = self._fabric, self._after.topology
+        was, now = self._of_earlier(_own_figures(self._before)), _own_figures(self._after)
+        figures = _Figures(was, now, self._threshold, np.argsort(fabric.rail_of, kind="stable"))
+        levels: list[tuple[str, Ints, Sequence[str]]] = [("cluster", fabric.node_of * 0, [topology.name])]
+        if self._after.launch.rails_chosen:
+            leaf = np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of)
+            levels += [("rail", fabric.rail_of, topology.rails), ("switch", leaf, fabric.names)]
+        levels.append(("node", fabric.node_of, [node.name for node in topology.nodes]))
+        if self._after.launch.rails_chosen:
+            levels.append(("endpoint", np.arange(fabric.n_endpoints), topology.labels))
+        # With one partner, either end could be the one that fell.
+        several_partners = _partners(self._after) > 1
+        left = figures.known.copy()
+        for kind, part_of, names in levels:
+            lower = np.flatnonzero(left & (part_of >= 0))
+            for part in np.unique(part_of[lower[figures.lower(lower)]]).tolist():
+                members = np.flatnonzero(left & (part_of == part))
+                if kind in ("node", "endpoint"):
+                    fits = several_partners[members].all() and (kind == "endpoint" or len(members) > 1)
+                else:
+                    fits = len(np.unique(fabric.node_of[members])) > 1
+                if fits and figures.fell(members):
+                    left[members] = False
+                    what = "its bandwidth" if kind == "endpoint" else "its endpoints' median bandwidth"
+                    yield figures.finding(kind, names[part], members, what, members.tolist())
+
+    def inside_nodes(self) -> Iterator[Finding]:
+        """Yield the cluster, or else each node, whose paths between its own GPUs became slower."""
+        fabric, topology = self._fabric, self._after.topology
+        columns = self._of_earlier(_local_figures(self._before)), _local_figures(self._after)
+        both = (columns[0] > 0) & (columns[1] > 0)
+        was, now = (quantiles(fabric.node_of[both], c[both], 0.5, len(topology.nodes)) for c in columns)
+        figures = _Figures(was, now, self._threshold)
+        for nodes in _all_or_each(figures):
+            kind, name = (
+                ("cluster", topology.name) if len(nodes) > 1 else ("node", topology.nodes[nodes[0]].name)
+            )
+            endpoints = np.flatnonzero(both & np.isin(fabric.node_of, nodes)).tolist()
+            yield figures.finding(kind, name, nodes, "the bandwidth between a node's own GPUs", endpoints)
+
+    def bisection(self) -> Iterator[Finding]:
+        """Yield the cluster, if the same endpoints in the same pairing carry less together."""
+        before, after = self._before, self._after
+        if not (before.bisection and after.bisection) or before.bisection.crosses != after.bisection.crosses:
+            return
+        launched = after.coverage.launched
+        same_job = (
+            launched.sum() == before.coverage.launched.sum()
+            and (self._of_earlier(before.coverage.launched)[launched] == 1).all()
+        )
+        same_pairs = before.launch.settings.get("pairing", "auto") == after.launch.settings.get(
+            "pairing", "auto"
+        )
+        collides = after.topology.routing != "adaptive" and after.bisection.crosses in ("spine", "network")
+        was, now = (np.array([figure.measured]) for figure in (before.bisection, after.bisection))
+        figures, only = _Figures(was, now, self._threshold), np.array([0])
+        if same_job and same_pairs and figures.fell(only):
+            what, ends = "the bisection bandwidth", np.flatnonzero(launched).tolist()
+            finding = figures.finding("cluster", after.topology.name, only, what, ends)
+            if collides and launched.sum() < FEWEST_HASHED_FLOWS:
+                summary = f"{finding.summary}, which colliding routes alone could explain"
+                finding = replace(finding, severity="warn", summary=summary)
+            yield finding
+
+    def groups(self) -> Iterator[Finding]:
+        """Yield the groups whose bus bandwidth fell, in a case that both runs timed on the same members."""
+        earlier, later = _bus_bandwidths(self._before), _bus_bandwidths(self._after)
+        index = self._after.topology.index
+        for case in (case for case in later if case in earlier):
+            shared = [group for group in later[case] if group in earlier[case]]
+            was, now = (np.array([side[case][group] for group in shared]) for side in (earlier, later))
+            figures = _Figures(was, now, self._threshold)
+            for rows in _all_or_each(figures):
+                name = f"every {case[0]}" if len(rows) > 1 else shared[rows[0]][0]
+                endpoints = sorted({index[label] for row in rows for label in shared[row][1]})
+                yield figures.finding("group", name, rows, f"the bus bandwidth of {case[1]}", endpoints)
+
+    def _of_earlier(self, column: Floats | Bools) -> Floats:
+        return np.asarray(np.append(column.astype(float), np.nan)[self._earlier])
+
+
+def _all_or_each(figures: _Figures) -> list[Ints]:
+    """Return all the parts as one, if they fell together, or else each that fell."""
+    known = np.flatnonzero(figures.known)
+    if len(known) and figures.fell(known):
+        return [known]
+    return [one for one in known[figures.lower(known)].reshape(-1, 1) if figures.fell(one)]
+
+
+def _own_figures(result: Result) -> Floats:
+    """Return each endpoint's GB/s, but NaN where a partner, a shared link or a collision may have set it."""
+    fabric, parts = Fabric(result.topology), result.endpoints
+    own = parts.status == LinkStatus.OK
+    if not result.launch.rails_chosen:  # such a run clears no single NIC, and gives each its node's figure
+        own = parts.status <= LinkStatus.OK
+    for finding in result.findings:
+        at_hosts = finding.kind in ("endpoint", "node", "rail", "switch", "cluster") and not is_of_a_group(
+            finding
+        )
+        if at_hosts and not lies_in_trunks(fabric, finding):
+            own[list(finding.endpoints)] = True
+    return np.where(own, parts.measured, np.nan)
+
+
+def _partners(result: Result) -> Ints:
+    """Return how many endpoints of other nodes each endpoint sent to."""
+    flows, size = result.flows, len(result.topology.endpoints)
+    rows = flows.crosses != Crosses.NODE
+    return np.bincount(
+        np.unique(flows.src[rows].astype(np.int64) * size + flows.dst[rows]) // size, minlength=size
+    )
+
+
+def _local_figures(result: Result) -> Floats:
+    """Return the median GB/s that each endpoint sent inside its node."""
+    flows = result.flows
+    rows = (flows.crosses == Crosses.NODE) & (flows.gbytes_per_s > 0) & ~flows.retest
+    return quantiles(flows.src[rows], flows.gbytes_per_s[rows], 0.5, len(result.topology.endpoints))
+
+
+_Group = tuple[str, frozenset[str]]
+
+
+def _bus_bandwidths(result: Result) -> dict[tuple[object, ...], dict[_Group, float]]:
+    """Return, for each case that was timed, the best bus bandwidth of each group, known by its members."""
+    labels = result.topology.labels
+    cases: dict[tuple[object, ...], dict[_Group, float]] = {}
+    largest = max((row.size_bytes for row in result.collectives), default=0)
+    for row in result.collectives:
+        timed = row.judged or row.size_bytes == largest
+        if timed and row.size_bytes >= _FEWEST_BYTES and not has_failed(row):
+            case = family(row), row.op, row.dtype, row.redop, row.in_place, row.variant, row.size_bytes
+            group, groups = (
+                (row.group, frozenset(labels[i] for i in row.endpoints)),
+                cases.setdefault(case, {}),
+            )
+            groups[group] = max(row.busbw, groups.get(group, 0.0))
+    return cases

@@ -1,0 +1,1 @@
+"""Several runs of one cluster, joined into one verdict."""
