@@ -1,9 +1,11 @@
 # For whoever accepts the cluster: the verdict, what was covered, and room to sign.
-#   topodiag report RUN --spec acceptance
+#   topodiag report RUN... --spec acceptance
 version: 1
 title: Network acceptance
-sections: [findings, fabric, heatmap, summary, spread, curves, timeline, collectives, coverage, settings, signoff]
+sections: [findings, fabric, heatmap, summary, spread, curves, timeline, collectives, latency, coverage, settings, signoff]
 group_by: rail
+# Of several runs, the stages that a pass needs. The page names any that is left out here.
+requires: [audit, diagnosis, collectives, burn-in]
 # A contract's own marks go here. The report then says that they are not the run's.
 # marks: {line_warn: 90%, line_fail: 85%}
 outputs:

@@ -219,7 +219,9 @@ class _Retest:
             yield f"it was found with {was.transport}, and the later run used {now.transport}"
         if finding.kind == "corruption" and now.settings.get("check") == 0:
             yield "the later run did not check its data"
-        if rows := rows_behind(self._before, finding):
+        if finding.latency_us is not None:
+            yield from self._latency_gaps(finding, ends)
+        elif rows := rows_behind(self._before, finding):
             yield from group_gaps(finding, rows, ends, self._after.collectives)
         elif finding.kind in (*WIDTH, "cable", "routing") and not inspected:
             yield from self._bandwidth_gaps(finding, ends)
@@ -253,6 +255,18 @@ class _Retest:
             yield "the later run's topology is only a part of the cluster"
         if self._after.incomplete:
             yield f"the later run is incomplete: {self._after.incomplete[0]}"
+
+    def _latency_gaps(self, finding: Finding, ends: list[int]) -> Iterator[str]:
+        table = self._after.latencies
+        was, now = (run.topology.contract.max_latency_us or np.inf for run in (self._before, self._after))
+        if table is None or not np.isin(ends, np.r_[table.src, table.dst]).all():
+            yield "it showed in latency, which the later run did not measure there"
+        elif now > was:
+            yield f"it was held to {was:g} us, and the later run was not"
+        elif finding.kind in ("uplinks", "cable", "switch", "path") and _farthest(self._after) < _farthest(
+            self._before
+        ):
+            yield "the later run's pairs crossed fewer switches"
 
     def _trunk_gaps(self, finding: Finding) -> Iterator[str]:
         """Yield why the later run was no test of the cables between switches on which a finding lies."""
@@ -296,6 +310,8 @@ class _Retest:
 
     def _bandwidth_gaps(self, finding: Finding, ends: list[int]) -> Iterator[str]:
         before, after = self._before, self._after
+        if after.latencies and not len(after.flows.src) and finding.ratio:
+            yield "the later run measured only latency"
         was_of_pairs = np.isfinite(before.endpoints.measured[list(finding.endpoints)]).any()
         if before.launch.rails_chosen and not after.launch.rails_chosen and finding.kind != "node":
             yield "the later run could not choose its rail"
@@ -329,6 +345,11 @@ class _Retest:
         if cycles_now < share * cycles and not seconds_now >= 0.9 * share * seconds > 0:
             needed = f"{counted(int(np.ceil(share * cycles)), 'cycle')} or {format_duration(share * seconds)}"
             yield f"it came and went, so it takes a burn-in of {needed} to clear it"
+
+
+def _farthest(result: Result) -> int:
+    """Return the most switches that any pair crossed in a round of latency."""
+    return int(result.latencies.hops.max(initial=0)) if result.latencies else 0
 
 
 def _length(result: Result) -> tuple[int, float]:

@@ -1,6 +1,7 @@
 """Hold a run's bisection and collectives to the absolute thresholds in its topology's `contract`.
 
 A figure that falls short is a `contract` finding. It names no part: the other findings do that.
+Latency is only read here: `analysis.latency` holds each pair to its threshold, and names the part.
 """
 
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 
 from topodiag.analysis.group_speeds import family, has_failed
 from topodiag.analysis.result import Finding, Result
+from topodiag.grouping import combine, dense, quantiles
 from topodiag.journal.records import CollectiveRow
 from topodiag.topology.contract import BusBandwidth, Contract
 from topodiag.topology.fabric import Crosses, Fabric
@@ -59,17 +61,19 @@ class Reading:
 
 
 def readings(result: Result, contract: Contract | None = None) -> Iterator[Reading]:
-    """Yield a reading for each bandwidth that a contract names; by default, the result's own contract."""
+    """Yield a reading for each figure that a contract names; by default, the result's own contract."""
     contract = contract or result.topology.contract
     if contract.min_bisection:
         yield _bisection(result, contract.min_bisection)
     for term in contract.min_busbw:
         yield _collective(result, term)
+    if contract.max_latency_us:
+        yield _latency(result, contract.max_latency_us)
 
 
 def hold_to_contract(result: Result) -> Result:
     """Return the result with a finding for each figure that is not met, and a note for each left open."""
-    all_read = list(readings(result))
+    all_read = [reading for reading in readings(result) if not reading.is_ceiling]
     if not all_read:
         return result
     breaches = [breach(reading) for reading in all_read if reading.breached]
@@ -113,6 +117,18 @@ def _bisection(result: Result, required: float) -> Reading:
         shortfall = f"its pairs crossed no more than a {bisection.crosses}"
     evidence = f"the sum over all pairs at once, on {result.launch.transport}"
     return Reading(BISECTION, required, bisection.measured, shortfall, not shortfall, (evidence,))
+
+
+def _latency(result: Result, most_us: float) -> Reading:
+    """Take the slowest pair that crosses the network, each at its best."""
+    table = result.latencies
+    if table is None or not (rows := (table.crosses != Crosses.NODE) & np.isfinite(table.latency_us)).any():
+        return Reading(LATENCY, most_us, shortfall="it measured no latency across the network")
+    pair, n_pairs = dense(combine(table.src[rows], table.dst[rows]))
+    slowest = float(quantiles(pair, table.latency_us[rows], 0, n_pairs).max())
+    named = any(finding.latency_us is not None and finding.severity == "fail" for finding in result.findings)
+    shortfall = f"a pair took {slowest:.3g} us" if slowest > most_us and not named else _absent(result)
+    return Reading(LATENCY, most_us, slowest, shortfall, conclusive=named)
 
 
 def _too_near(fabric: Fabric) -> list[str]:

@@ -18,6 +18,8 @@ def what_was_not_measured(result: Result) -> str | None:
     if result.launch.simulated:
         return "No traffic was sent, so no network link was measured."
     if not (len(result.flows.src) or result.collectives):
+        if result.latencies:
+            return "Only latency was measured, so the bandwidth of no link was."
         return "No traffic was measured, so no network link was measured."
     if not _crossed_the_network(result):
         return "No network link was measured: all the traffic stayed inside its node."

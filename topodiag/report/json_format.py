@@ -13,6 +13,7 @@ from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import covered, verdict_line
+from topodiag.report.latency import latency_rows
 from topodiag.report.record import contract_document, signoff_document
 from topodiag.report.repair import repair_lines
 from topodiag.report.view import STATUS_WORDS, View
@@ -29,6 +30,7 @@ def to_document(result: Result) -> Document:
     """Return the verdict and all behind it as plain data, with None for what is unknown."""
     launch = result.launch
     pairs, links = _pairs(result), _links(result)
+    timed, untold = latency_rows(result, MAX_ROWS)
     document = {
         "format": FORMAT,
         "verdict": result.verdict,
@@ -58,7 +60,7 @@ def to_document(result: Result) -> Document:
         "nccl_settings": launch.nccl_settings,
         "versions": launch.versions,
         "omitted": {
-            "pairs": len(result.flows.src) - len(pairs),
+            "pairs": len(result.flows.src) - len(pairs) + untold,
             "links": len(result.topology.cables) - len(links),
         },
     }
@@ -68,7 +70,7 @@ def to_document(result: Result) -> Document:
         document["contract"] = contract_document(contract)
     if result.waivers:
         document["waivers"] = [asdict(waiver) for waiver in result.waivers]
-    return {**plain(document), "pairs": pairs, "links": links}
+    return {**plain(document), "pairs": pairs + timed, "links": links}
 
 
 def render_json(view: View) -> str:
@@ -126,6 +128,7 @@ def _pairs(result: Result) -> list[Document]:
         expected=_numbers(flows.expected[rows]),
         crosses=[tiers[tier] for tier in flows.crosses[rows].tolist()],
         status=[endings[status] for status in flows.status[rows].tolist()],
+        latency_us=[None] * len(rows),
     )
 
 
@@ -152,6 +155,8 @@ def _finding(finding: Finding) -> Document:
     document = {key: getattr(finding, key) for key in keys + keys_in_words}
     if finding.intermittent:
         document["intermittent"] = True
+    if finding.latency_us is not None:
+        document["latency_us"] = finding.latency_us
     if finding.times:
         document["times"] = finding.times
     return document

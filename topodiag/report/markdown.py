@@ -23,6 +23,7 @@ SECTIONS: Mapping[SectionName, Callable[[View], Section]] = {
     "curves": summaries.curves_section,
     "timeline": summaries.timeline_section,
     "collectives": collectives_section,
+    "latency": summaries.latency_section,
     "worklist": worklist_section,
     "repair": repair_section,
     "coverage": summaries.coverage_section,

@@ -10,6 +10,7 @@ from topodiag.plurals import counted
 from topodiag.report.claims import limits, stages_left_out
 from topodiag.report.figures import UNKNOWN, figure, known, moment, name_range, percent, some
 from topodiag.report.headline import cables_tested, cautions, is_inspection, verdict_line
+from topodiag.report.latency import latency_tables
 from topodiag.report.layout import Section, Table, first_rows
 from topodiag.report.record import record_tables
 from topodiag.report.view import View, group_of
@@ -65,6 +66,11 @@ def curves_section(view: View) -> Section:
         "Pairs at each message size, in GB/s; only the large sizes are judged", headers, "lrrrr", rows
     )
     return Section("Bandwidth over message size", tables=[table] if swept else [])
+
+
+def latency_section(view: View) -> Section:
+    """Give the latencies, unless the section of pairs has them already."""
+    return Section("Latency", tables=[] if "pairs" in view.sections else latency_tables(view))
 
 
 def timeline_section(view: View) -> Section:

@@ -24,6 +24,7 @@ SectionName = Literal[
     "curves",
     "timeline",
     "collectives",
+    "latency",
     "worklist",
     "repair",
     "coverage",

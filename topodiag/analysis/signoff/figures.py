@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 import numpy as np
 
 from topodiag.analysis.diagnosis.edges import untested
+from topodiag.analysis.latency.table import Latencies
 from topodiag.analysis.result import Coverage, Finding, Flows, LinkStatus, Parts, Result
 from topodiag.analysis.signoff.model import SignedRun
 from topodiag.arrays import Bools, Ints
@@ -20,7 +21,7 @@ COMMAND = "sign-off"
 def joined_result(cluster: Topology, runs: Sequence[SignedRun]) -> Result:
     """Return the findings that stand, with each part's latest figures. `runs` has the earliest first."""
     placed = [_Placed(run.result, cluster) for run in runs]
-    sending = [each for each in placed if len(each.result.flows.src) or each.result.collectives]
+    sending = [each for each in placed if each.result.coverage.measured.any()]
     main = _widest([each for each in sending if len(each.result.flows.src)] or sending or placed)
     launch = replace(
         main.result.launch,
@@ -31,6 +32,7 @@ def joined_result(cluster: Topology, runs: Sequence[SignedRun]) -> Result:
     coverage = _coverage(sending or placed, main)
     findings = [each.finding(finding) for each in placed for finding in each.result.findings]
     timed = [each for each in placed if each.result.timeline]
+    with_latency = [each for each in placed if each.result.latencies]
     bisections = [each for each in sending if each.result.bisection]
     return Result(
         cluster,
@@ -44,6 +46,7 @@ def joined_result(cluster: Topology, runs: Sequence[SignedRun]) -> Result:
         curves=next((each.result.curves for each in reversed(placed) if each.result.curves), ()),
         timeline=_widest(timed).result.timeline if timed else (),
         collectives=_collectives(placed),
+        latencies=_widest(with_latency).latencies() if with_latency else None,
     )
 
 
@@ -60,6 +63,14 @@ class _Placed:
         return replace(
             finding, endpoints=tuple(ends[ends >= 0].tolist()), cables=tuple(cables[cables >= 0].tolist())
         )
+
+    def latencies(self) -> Latencies:
+        """Return the run's latencies, less the weak ones of findings that no longer stand."""
+        table, blamed = self.result.latencies, self.blamed("endpoints")
+        assert table
+        moved = replace(table, src=self.endpoints[table.src], dst=self.endpoints[table.dst])
+        rows = (~table.weak | blamed[table.src] | blamed[table.dst]) & (moved.src >= 0) & (moved.dst >= 0)
+        return Latencies(*(getattr(moved, field.name)[rows] for field in fields(Latencies)))
 
     def mask(self, chosen: Bools) -> Bools:
         return np.isin(np.arange(self._size), self.endpoints[chosen])

@@ -49,13 +49,21 @@ def sign_off(
     incomplete = [
         *(lack for stage, lack in judged if lack and stage.required),
         *(f"{run.name}: {reason}" for run in runs if not run.replaced_by for reason in run.result.incomplete),
-        *(f"no run on the whole cluster shows the contract's {r.name}" for r in contract if r.shortfall),
+        *(
+            f"no run on the whole cluster meets the contract's {r.name}; add one"
+            for r in contract
+            if r.met is None
+        ),
         *(() if has_topology_file(whole) else strangers),
     ]
     notes = [*(strangers if has_topology_file(whole) else ()), *[_UNDATED] * (not dated), *_notes(runs)]
     joined = joined_result(cluster, runs)
     known = {finding.id for finding in joined.findings}
-    breaches = [finding for finding in (breach(r) for r in contract if r.breached) if finding.id not in known]
+    breaches = [
+        finding
+        for finding in (breach(r) for r in contract if r.breached and not r.is_ceiling)
+        if finding.id not in known
+    ]
     joined = replace(
         joined, findings=(*breaches, *joined.findings), incomplete=tuple(incomplete), notes=tuple(notes)
     )
@@ -69,7 +77,8 @@ def _contract(cluster: Topology, runs: Sequence[SignedRun]) -> list[Reading]:
     for run in runs:
         whole = run.result.topology.index.keys() >= cluster.index.keys() and not run.result.launch.simulated
         for reading in readings(run.result, cluster.contract):
-            if whole and not reading.shortfall:
+            too_late = reading.is_ceiling and (reading.measured or 0) > reading.required
+            if whole and (too_late or not reading.shortfall):
                 latest[reading.name] = reading
             else:
                 latest.setdefault(reading.name, replace(reading, measured=None, shortfall="no run shows it"))
