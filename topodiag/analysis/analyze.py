@@ -9,7 +9,6 @@ from topodiag.analysis.collectives import judge_collectives
 from topodiag.analysis.contract import hold_to_contract
 from topodiag.analysis.diagnosis.samples import off_path
 from topodiag.analysis.history.attendance import Attendance
-from topodiag.analysis.history.causes import with_seen_causes
 from topodiag.analysis.history.continuity import Continuity
 from topodiag.analysis.history.figures import Figures
 from topodiag.analysis.history.health import Health
@@ -33,7 +32,7 @@ def analyze(run: Run) -> Result:
     items = in_steps(run.topology, run.records())
     first = next(items)
     assert isinstance(first, Launch), "a run begins with a launch"
-    analysis = _Analysis(Fabric(run.topology), first, run.running)
+    analysis = _Analysis(Fabric(run.topology), first, run)
     for item in items:
         analysis.add(item)
     return hold_to_contract(replace(analysis.result(), folder=run.folder))
@@ -42,14 +41,15 @@ def analyze(run: Run) -> Result:
 class _Analysis:
     """All that is kept of the records read so far."""
 
-    def __init__(self, fabric: Fabric, first: Launch, running: bool) -> None:
+    def __init__(self, fabric: Fabric, first: Launch, run: Run) -> None:
         self._fabric = fabric
-        self._attendance = Attendance(fabric, first, running)
+        self._attendance = Attendance(fabric, first, run.running)
         self._continuity = Continuity(fabric, first)
         self._board = NoticeBoard(fabric.topology)
         self._ledger = Ledger(fabric)
         self._figures = Figures(fabric)
-        self._health = Health(fabric.topology)
+        self._health = Health(fabric, run)
+        self._health.add(first)
         self._window: list[Turn] = []
         self._n_flows = self._n_rounds = 0
         self._notes: dict[int | None, Sequence[str]] = {}
@@ -59,6 +59,7 @@ class _Analysis:
     def add(self, item: Step | Launch | Notices | StepEnd | End) -> None:
         if notices := self._continuity.add(item):
             self._board.add(notices)
+        self._health.add(item)
         match item:
             case Step():
                 self._add_step(item)
@@ -71,7 +72,6 @@ class _Analysis:
                     if notice.level in ("fail", "incomplete"):
                         self._attendance.excuse(self._board.endpoints_of(notice))
             case StepEnd():
-                self._health.add(item)
                 self._ledger.timeline.add_heat(item)
             case End():
                 self._attendance.ended = True
@@ -121,8 +121,8 @@ class _Analysis:
         tracks, by_chance = self._ledger.tracks()
         inferred = [track.dated(timeline) if timed else track.finding for track in tracks]
         reported = self._board.findings(attendance.launch, timed)
-        findings = _ordered(self._health.with_evidence(with_seen_causes(inferred, reported)))
         coverage = figures.coverage(attendance.launched)
+        findings = _ordered(self._health.findings(inferred, reported, coverage))
         links, endpoints = figures.parts(findings, attendance.dropped)
         reasons = self._board.lines("incomplete")
         incomplete = (
@@ -144,7 +144,7 @@ class _Analysis:
             self._fabric.topology,
             attendance.launch,
             figures.flows.flows(),
-            links,
+            self._health.with_narrowed(links, findings),
             endpoints,
             coverage,
             findings,
@@ -154,6 +154,7 @@ class _Analysis:
             figures.curves,
             timeline.points(seen_at) if timed else (),
             figures.groups.rows(),
+            watched_cables=self._health.watched_cables,
         )
 
 

@@ -46,6 +46,8 @@ class Finding:
     """A waiver accepts it, so it does not decide the verdict."""
     latency_us: float | None = None
     """One way, where it is latency that shows the fault. It then has no `ratio`."""
+    from_readings: bool = False
+    """It rests on --counters or --collect, so only a run that reads the same ports can clear it."""
 
     @property
     def id(self) -> str:
@@ -173,6 +175,8 @@ class Result:
     folder: Path | None = None
     waivers: tuple[Waiver, ...] = ()
     latencies: Latencies | None = None
+    watched_cables: Bools | None = None
+    """By cable, where the switches were read: a fault at one of its ports would have shown."""
 
     @property
     def verdict(self) -> Verdict:

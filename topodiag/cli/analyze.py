@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 
 from topodiag.analysis.analyze import analyze
-from topodiag.cli.flags import add_json, add_out, add_topology
+from topodiag.analysis.waivers import waive
+from topodiag.cli.counter_flags import add_counters, with_counters
+from topodiag.cli.flags import add_json, add_out, add_topology, add_waivers
 from topodiag.cli.verdict import conclude
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
-from topodiag.journal.writer import save_run
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a run folder; or files or folders of round,src,dst,GB/s CSV, nccl-tests or perftest output",
     )
     add_topology(parser)
+    add_counters(parser)
     add_json(parser)
+    add_waivers(parser)
     add_out(parser, "also save the measurements as a run folder, for `report` and `compare`")
     parser.add_argument(
         "--require-all",
@@ -34,6 +37,4 @@ def run(args: argparse.Namespace) -> int:
     """Print the verdict and return its exit status."""
     topology = load_topology(args.topology) if args.topology else None
     measurements = load_run(args.inputs, topology, args.require_all)
-    if args.out:
-        measurements = save_run(measurements, args.out)
-    return conclude(analyze(measurements), args.json)
+    return conclude(waive(analyze(with_counters(measurements, args)), args.waivers), args.json)

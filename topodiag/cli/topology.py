@@ -10,13 +10,14 @@ from typing import Any
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
-from topodiag.cli.flags import add_json, add_out, parsed_by
+from topodiag.analysis.waivers import waive
+from topodiag.cli.counter_flags import add_counters, with_counters
+from topodiag.cli.flags import add_json, add_out, add_waivers, parsed_by
 from topodiag.cli.verdict import conclude
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, expand, natural_key
 from topodiag.importers.topology import load_plan, load_topology, load_with_rails
 from topodiag.importers.wiring.nvidia_smi import read_distances, with_gpus
-from topodiag.journal.writer import save_run
 from topodiag.terminal import printable
 from topodiag.textfile import read_text
 from topodiag.topology.summary import summarise
@@ -47,7 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     check = add("audit", "find swapped, slow and missing cables")
     about = "the intended cabling, in any of those formats (default: the fabric's own prevailing pattern)"
     check.add_argument("--against", type=Path, metavar="PLAN", help=about)
+    add_counters(check)
     add_json(check)
+    add_waivers(check)
     add_out(check, "write a run folder, for `report` and `compare`")
 
 
@@ -129,4 +132,4 @@ def _import(args: argparse.Namespace) -> int:
 def _audit(args: argparse.Namespace) -> int:
     plan = load_plan(args.against) if args.against else None
     findings = audit(load_topology(args.file), plan)
-    return conclude(analyze(save_run(findings, args.out) if args.out else findings), args.json)
+    return conclude(waive(analyze(with_counters(findings, args)), args.waivers), args.json)

@@ -181,17 +181,17 @@ def test_scatter_is_not_a_trend():
     assert result_of(burn_in(cycles=12, noise=0.025)).findings == ()
 
 
-def test_counters_and_temperatures_are_evidence_and_never_a_finding():
+def test_temperatures_and_counters_within_their_thresholds_are_only_evidence():
     def counted(record):
         celsius = dict.fromkeys(range(32), 60.0) | {END: 88.0}
-        rises = {END: {"symbol_error": 40}, 0: {"link_downed": 1}}
+        rises = {END: {"symbol_error": 4}, 0: {"port_rcv_errors": 1}}
         return replace(record, counters=rises, gpu_celsius=celsius) if isinstance(record, StepEnd) else record
 
     result = result_of(list(map(counted, burn_in(one_in_five, cycles=3))))
     (finding,) = result.findings
-    assert f"error counters rose on {BAD} (symbol_error +120)" in finding.evidence
+    assert f"error counters rose on {BAD} (symbol_error +12)" in finding.evidence
     assert f"the GPU of {BAD} peaked at 88 °C, and the median GPU at 60 °C" in finding.evidence
-    assert any("gpu001/mlx5_0 (link_downed +3)" in note for note in result.notes)
+    assert any("gpu001/mlx5_0 (port_rcv_errors +3)" in note for note in result.notes)
     assert result.timeline[0].max_gpu_celsius == 88
 
 

@@ -9,8 +9,10 @@ from topodiag.analysis.result import Finding
 from topodiag.plurals import counted
 from topodiag.topology.fabric import Fabric
 
-WIDTH = {"path": 0, "endpoint": 1, "node": 2, "uplinks": 2, "switch": 3, "rail": 4, "cluster": 5}
+WIDTH = {"path": 0, "endpoint": 1, "node": 2, "uplinks": 2, "cable": 2, "switch": 3, "rail": 4, "cluster": 5}
 """The kinds that bandwidth shows. A finding can be a symptom of a wider one."""
+ABOVE_LEAVES = ("uplinks", "cable")
+"""The kinds whose endpoints are only their victims."""
 SLOWING = ("degraded", "missing", "node", "rail", "cluster")
 """The kinds in which the hosts report what costs bandwidth."""
 
@@ -33,10 +35,14 @@ def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
         return False
     if is_of_a_group(symptom):
         return cause.kind in WIDTH and not set(symptom.endpoints).isdisjoint(cause.endpoints)
+    inside = set(symptom.endpoints).intersection(cause.endpoints)
+    if (cause.kind, symptom.kind) == ("cable", "uplinks"):
+        return 0 < len(inside) == len(symptom.endpoints)
     if symptom.kind not in WIDTH or WIDTH.get(cause.kind, -1) <= WIDTH[symptom.kind]:
         return False
-    inside = set(symptom.endpoints).intersection(cause.endpoints)
-    if cause.kind == "uplinks":
+    if symptom.kind == "cable":  # named by both its ends, it is no symptom of anything wider
+        return False
+    if cause.kind in ABOVE_LEAVES:
         leaves = {int(fabric.leaf_of[end]) for end in symptom.endpoints}
         return symptom.kind == "path" and _holds_a_side(inside, symptom) and len(leaves) > 1
     if symptom.kind == "path":
@@ -128,7 +134,7 @@ def _slowed_by(report: Finding, near: Sequence[Finding]) -> list[Finding]:
         finding
         for finding in near
         if (finding.kind == "path" and _holds_a_side(ours.intersection(finding.endpoints), finding))
-        or (finding.kind != "uplinks" and ours.issuperset(finding.endpoints))
+        or (finding.kind not in ABOVE_LEAVES and ours.issuperset(finding.endpoints))
         or (finding.kind == "node" and ours.issubset(finding.endpoints))
     ]
     if report.severity == "warn":  # what merely costs bandwidth stops no transfer

@@ -1,55 +1,142 @@
-"""Error counters and GPU temperatures: evidence for a finding, and never a finding themselves."""
+"""What ports and GPUs counted during a run: findings for unhealthy links, and evidence for the others."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from topodiag.analysis.history.wording import listed
-from topodiag.analysis.result import Finding
-from topodiag.journal.records import StepEnd
-from topodiag.topology.model import Topology
+from topodiag.analysis.history.causes import with_seen_causes
+from topodiag.analysis.history.steps import Step
+from topodiag.analysis.link_health.counts import HOSTS, Count
+from topodiag.analysis.link_health.links import SickLinks
+from topodiag.analysis.link_health.narrowing import narrow
+from topodiag.analysis.link_health.readings import PortEvidence, weigh_readings
+from topodiag.analysis.link_health.remarks import Remarks
+from topodiag.analysis.link_health.retransmissions import retransmitters
+from topodiag.analysis.link_health.siblings import Siblings
+from topodiag.analysis.result import Coverage, Finding, LinkStatus, Parts
+from topodiag.arrays import Bools, Floats
+from topodiag.errors import InputError
+from topodiag.importers.counters.files import load_readings, stored_readings
+from topodiag.importers.counters.ports import End as PortEnd
+from topodiag.importers.counters.ports import Ports
+from topodiag.journal.records import End, Launch, Notices, Run, StepEnd
+from topodiag.probe.hardware.counter_kinds import AT_MAXIMUM
+from topodiag.topology.fabric import Crosses, Fabric
 
-MOST_SHOWN = 3
+_TIMED = ("nccl", "mpi", "tcp")
+"""The transports of runs whose records say when the load really ran."""
 
 
 class Health:
-    """What the hosts counted over a run."""
+    """The hosts' own counts, and any readings of the switches."""
 
-    def __init__(self, topology: Topology) -> None:
-        self._labels = topology.labels
-        self._errors: dict[int, Counter[str]] = {}
+    def __init__(self, fabric: Fabric, run: Run) -> None:
+        self._fabric, self._labels, self._ports = fabric, fabric.topology.labels, Ports(fabric.topology)
+        self._unread: list[str] = []
+        self._readings = load_readings(run.counters, self._ports)
+        for path in reversed(stored_readings(run.folder)):
+            try:
+                self._readings[:0] = load_readings([path], self._ports)
+            except InputError as error:  # the run still has its verdict
+                self._unread.insert(0, f"reading {path.name} of the counters was left out: {error.problem}")
+        self._counts: dict[tuple[int, str], Count] = {}
         self._celsius = np.full(len(self._labels), np.nan)
+        self._flows = np.zeros((2, len(fabric.names)))
+        self._during: tuple[float, float] | None = None
+        self._looked_at = 0.0
+        self._remarks = Remarks(fabric, [], PortEvidence())
+        self._explained: list[Finding] = []
+        self.watched_cables: Bools | None = None
 
-    def add(self, end: StepEnd) -> None:
-        """Take in what was counted during a step."""
+    def add(self, item: Step | Launch | Notices | StepEnd | End) -> None:
+        """Take in the next part of the run."""
+        if isinstance(item, Step):
+            if self._readings:
+                self._count_flows(item)
+            time = max((round_.time for rounds in item.turns.values() for round_ in rounds), default=0)
+        else:
+            time = item.time
+        if isinstance(item, Launch):
+            self._looked_at = time
+            if not self._during and item.transport in _TIMED and not item.simulated:
+                self._during = time, time
+        elif isinstance(item, StepEnd):
+            self._add_counts(item)
+        self._during = self._during and (self._during[0], max(self._during[1], time))
+
+    def _add_counts(self, end: StepEnd) -> None:
         for endpoint, rises in end.counters.items():
-            if any(rises.values()):
-                self._errors.setdefault(endpoint, Counter()).update(rises)
+            for reported, rise in rises.items():
+                name = reported.removesuffix(AT_MAXIMUM)
+                new = Count(PortEnd(self._labels[endpoint]), HOSTS, name)
+                count = self._counts.setdefault((endpoint, name), new)
+                count.add(max(rise, 0), max(end.time - self._looked_at, 0), end.time)
+                count.at_maximum |= name != reported
+        self._looked_at = end.time
         warm = list(end.gpu_celsius)
         self._celsius[warm] = np.fmax(self._celsius[warm], list(end.gpu_celsius.values()))
 
-    def with_evidence(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Add to each finding what its own endpoints counted."""
+    def _count_flows(self, step: Step) -> None:
+        fabric = self._fabric
+        for round_ in (round_ for rounds in step.turns.values() for round_ in rounds):
+            far = fabric.crosses(round_.src, round_.dst) == Crosses.SPINE
+            for way, ends in enumerate((round_.src[far], round_.dst[far])):
+                self._flows[way] += np.bincount(fabric.leaf_of[ends], minlength=len(fabric.names))
+
+    def findings(
+        self, inferred: Sequence[Finding], reported: Iterable[Finding], coverage: Coverage
+    ) -> list[Finding]:
+        """Join what bandwidth showed, what ports counted and what hosts reported, cause by cause."""
+        fabric, reported = self._fabric, list(reported)
+        n_ports = 2 * int(fabric.described.sum())
+        evidence = weigh_readings(self._readings, self._ports, n_ports, self._during)
+        counts = [*self._counts.values(), *evidence.counts]
+        links = SickLinks(fabric, counts, evidence.gauges, coverage.launched)
+        # A port that went down once and was found so is `missing`. One that came back to go down again flaps.
+        gone = {
+            e for f in reported if f.kind == "missing" for e in f.endpoints if 0 < links.link_downs(e) < 2
+        }
+        at_ports = [f for f in links.findings() if f.kind == "cable" or not _only_at(f, gone)]
+        siblings = Siblings(fabric, evidence.counts, self._flows_by_switch())
+        narrowed, standing, self._explained = narrow(fabric, inferred, at_ports, siblings)
+        findings = with_seen_causes([*narrowed, *standing], reported)
+        if not any(finding.severity == "fail" for finding in findings):  # or these may be only its victims
+            others = *retransmitters(fabric, counts, coverage.launched), *siblings.alone(coverage.uplink_load)
+            findings = with_seen_causes(findings, others)
+        self._remarks = Remarks(fabric, counts, evidence)
+        self.watched_cables = evidence.watched_cables(fabric) if self._readings else None
         known = self._celsius[np.isfinite(self._celsius)]
         usual = float(np.median(known)) if len(known) else np.nan
         return [
-            replace(f, evidence=(*f.evidence, *self._rises(f.endpoints), *self._heat(f.endpoints, usual)))
+            replace(f, evidence=(*f.evidence, *self._remarks.on(f), *self._heat(f.endpoints, usual)))
             for f in findings
         ]
 
-    def notes(self, findings: Iterable[Finding]) -> list[str]:
-        """Remark on the counters that rose where no finding lies."""
-        accused = {endpoint for finding in findings for endpoint in finding.endpoints}
-        return [f"with no finding there, {text}" for text in self._rises(self._errors.keys() - accused)]
+    def _flows_by_switch(self) -> Floats:
+        """Add to the leaves' own flows an even share of them for each switch above: half leave their pod."""
+        tier = self._fabric.tier
+        peers = np.bincount(np.maximum(tier, 0))[np.maximum(tier, 0)]
+        return np.where(tier > 1, self._flows.sum(axis=1, keepdims=True) / 2 / peers, self._flows)
 
-    def _rises(self, endpoints: Collection[int]) -> list[str]:
-        noisy = sorted(
-            (i for i in endpoints if i in self._errors), key=lambda i: (-self._errors[i].total(), i)
-        )
-        each = [f"{self._labels[i]} ({_counts(self._errors[i])})" for i in noisy]
-        return [f"error counters rose on {listed(each, MOST_SHOWN)}"] if each else []
+    def with_narrowed(self, links: Parts, findings: Iterable[Finding]) -> Parts:
+        """Take the blame that uplinks shared off all but the cables that the findings now name."""
+        named: Mapping[int, Finding] = {c: f for f in findings if f.kind == "cable" for c in f.cables}
+        blamed = {cable for finding in findings for cable in finding.cables}
+        for finding in self._explained:
+            if own := [cable for cable in finding.cables if cable in named]:
+                sure = all(named[cable].confirmed for cable in own)
+                others = [cable for cable in finding.cables if cable not in blamed]
+                links.status[others] = LinkStatus.UNTESTED if sure else LinkStatus.SUSPECT
+                links.measured[others] = np.nan
+        for cable, finding in named.items():
+            if finding.confirmed and finding.severity == "fail":
+                links.status[cable] = LinkStatus.WEAK
+        return links
+
+    def notes(self, findings: Iterable[Finding]) -> list[str]:
+        """Remark on the counters that rose where no finding lies, and on those that could not be judged."""
+        return [*self._unread, *self._remarks.notes(findings)]
 
     def _heat(self, endpoints: Collection[int], usual: float) -> list[str]:
         known = [i for i in endpoints if np.isfinite(self._celsius[i])]
@@ -60,5 +147,5 @@ class Health:
         return [f"the GPU of {self._labels[hottest]} peaked at {peak}, and the median GPU at {usual:.0f} °C"]
 
 
-def _counts(rises: Counter[str]) -> str:
-    return listed([f"{name} +{rise:,}" for name, rise in rises.most_common() if rise], MOST_SHOWN)
+def _only_at(finding: Finding, endpoints: set[int]) -> bool:
+    return bool(finding.endpoints) and endpoints.issuperset(finding.endpoints)

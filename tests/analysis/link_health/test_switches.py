@@ -1,0 +1,154 @@
+"""Readings of the switches, beside simulated bandwidths."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.link_health.counts import Count
+from topodiag.analysis.link_health.siblings import Siblings
+from topodiag.analysis.link_health.watched import was_watched
+from topodiag.analysis.result import LinkStatus
+from topodiag.importers.counters.ports import End
+from topodiag.journal.records import Run
+from topodiag.topology.fabric import Fabric
+
+CABLES = tuple(
+    replace(cable, a_port=None if "/" in cable.a else str(i), b_port=str(i))
+    for i, cable in enumerate(FABRIC.topology.cables)
+)
+TOPOLOGY = replace(FABRIC.topology, cables=CABLES)
+UPLINKS = [i for i, cable in enumerate(CABLES) if cable.a == "leaf1"]
+PORT = UPLINKS[5]
+CABLE = f"cable:leaf1:{PORT} spine1:{PORT}"
+run_of = cache(one_step)
+
+
+@pytest.fixture
+def judged(saved):
+    """Return the result of a diagnosis with rows of `(device, port, counter, value, ...)` read around it."""
+
+    def judge(rows, *faults, routing="adaptive", times=(START - 5, START + 70)):
+        lines = (
+            f"{time},{device},{port},{counter},{value}"
+            for device, port, counter, *values in rows
+            for time, value in zip(times, values, strict=False)
+        )
+        file = saved("\n".join(["time,device,port,counter,value", *lines]))
+        return analyze(Run(replace(TOPOLOGY, routing=routing), lambda: run_of(*faults), counters=(file,)))
+
+    return judge
+
+
+def traffic(share, port=PORT):
+    return [
+        (c.a, i, "tx_bytes", 0, int(3e12 * (share if i == port else 1)))
+        for i, c in enumerate(CABLES)
+        if "/" not in c.a
+    ]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("leaf1", PORT, "SymbolErrorCounter", 7, 1207)],
+        [("spine1", PORT, "rx_crc_errors", 0, 900)],
+        [("leaf1", PORT, "raw_ber", "3e-4")],
+        [("leaf1", PORT, "rx_power_dbm", -14), ("leaf1", PORT, "rx_power_low_dbm", -9.9)],
+        traffic(0.2),
+    ],
+    ids=["errors", "errors at the far end", "BER", "optical power", "less traffic"],
+)
+def test_a_port_narrows_slow_uplinks_to_its_cable_and_the_finding_shows_both_sides(judged, rows):
+    (uplinks,) = judged([("leaf1", PORT, "symbol_error", 0, 0)], "uplinks:leaf1=70%").findings
+    result = judged(rows, "uplinks:leaf1=70%")
+    (finding,) = result.findings
+    assert (uplinks.id, finding.id, finding.severity, finding.confirmed) == (
+        "uplinks:leaf1",
+        CABLE,
+        "fail",
+        True,
+    )
+    assert finding.ratio == uplinks.ratio and finding.summary.endswith(uplinks.summary)
+    assert np.flatnonzero(result.links.status > LinkStatus.OK).tolist() == [PORT]
+
+
+@pytest.mark.parametrize(
+    "rows, said",
+    [
+        (
+            [("leaf1", PORT, "PortXmitWait", 0, 10**9), ("leaf1", PORT, "PortXmitDiscards", 0, 999)],
+            "congestion",
+        ),
+        ([("leaf1", PORT, "symbol_error", 5000)], "only one reading"),
+        ([("leaf1", PORT, "symbol_error", 65535, 65535)], "stuck at their maximum"),
+        ([("leaf1", PORT, "symbol_error", 5000, 0)], "they were reset"),
+        ([("leaf1", PORT, "wobble", 0, 5000)], "not known"),
+        ([("leaf1", PORT, "symbol_error", 0, 0), ("leaf1", 999, "symbol_error", 0, 5000)], "leaf1 port 999"),
+    ],
+)
+def test_what_is_no_rise_in_a_links_errors_fails_nothing_and_narrows_nothing(judged, rows, said):
+    result = judged(rows)
+    assert ids(result) == [] and any(said in note for note in result.notes)
+    assert ids(judged(rows, "uplinks:leaf1=70%")) == ["uplinks:leaf1"]
+
+
+def test_a_bad_cable_elsewhere_hides_no_other_fault(judged):
+    assert sorted(ids(judged([("leaf1", PORT, "link_downed", 0, 2)], "uplinks:leaf2=70%", HALF))) == [
+        CABLE,
+        f"endpoint:{BAD}",
+        "uplinks:leaf2",
+    ]
+
+
+def test_only_what_rose_during_the_run_counts(judged):
+    rows, times = (
+        [("leaf1", PORT, "link_downed", 0, 4, 4, 4, 9)],
+        [START + s for s in (-900, -600, 30, 600, 900)],
+    )
+    assert ids(judged(rows, times=times)) == []
+    (old,) = judged(rows, times=times[:2]).findings
+    assert (old.severity, old.confirmed) == ("warn", False)
+
+
+def test_errors_after_a_reset_count_but_confirm_nothing(judged):
+    (finding,) = judged([("leaf1", PORT, "symbol_error", 5000, 900)]).findings
+    assert (finding.id, finding.severity, finding.confirmed) == (CABLE, "fail", False)
+
+
+def test_a_leafs_port_to_a_host_is_that_endpoint_unless_the_host_may_have_rebooted(judged):
+    own = [
+        (cable.b, i, "link_downed", 0, 2) for i, cable in enumerate(CABLES) if cable.a.startswith("gpu003/")
+    ]
+    assert [(f.id, f.severity) for f in judged(own[1:]).findings] == [(f"endpoint:{BAD}", "fail")]
+    assert [(f.id, f.severity) for f in judged(own).findings] == [("node:gpu003", "warn")]
+
+
+def test_a_spine_whose_links_all_went_down_is_one_finding(judged):
+    rows = [(cable.a, i, "link_downed", 0, 1) for i, cable in enumerate(CABLES) if cable.b == "spine1"]
+    assert ids(judged(rows)) == ["switch:spine1"]
+
+
+def test_less_traffic_alone_only_warns_and_under_fixed_routes_confirms_nothing(judged):
+    assert [(f.id, f.severity) for f in judged(traffic(0.5)).findings] == [(CABLE, "warn")]
+    assert ids(judged(traffic(0.95), "uplinks:leaf1=70%")) == ["uplinks:leaf1"]
+    assert ids(judged(traffic(0.2), routing="static")) == []
+
+
+def test_only_a_run_that_read_its_ports_can_clear_a_cable(judged):
+    before = judged([("leaf1", PORT, "link_downed", 0, 2)])
+    same, other = (judged([("leaf1", port, "link_downed", 2, 2)]) for port in (PORT, PORT + 1))
+    assert [was_watched(before.findings[0], before, after) for after in (same, other)] == [True, False]
+
+
+def test_hashing_alone_seldom_names_a_cable():
+    fabric, rng, named = Fabric(replace(TOPOLOGY, routing="ecmp")), np.random.default_rng(0), []
+    for _ in range(200):
+        counts = [Count(End("leaf1", str(port), port), "CSV", "tx_bytes") for port in UPLINKS]
+        for count, flows in zip(counts, rng.multinomial(160, [1 / 8] * 8), strict=True):
+            count.add(flows * 1e10, 60)
+        named += Siblings(fabric, counts, np.full((2, len(fabric.names)), 160)).among(UPLINKS, True)
+    assert len(named) <= 10 and sum(finding.confirmed for finding in named) <= 1

@@ -1,0 +1,184 @@
+"""Each tool's readings, through `topology audit`."""
+
+import gzip
+import json
+import random
+from contextlib import suppress
+
+import pytest
+
+from tests.importers.wiring.test_mutated_topologies import mutate
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.audit.run import audit
+from topodiag.errors import InputError
+from topodiag.importers.topology import parse_topology
+from topodiag.journal.records import Run
+
+DUMP = """
+Switch 40 "S-00000000000000a1" # "MF0;leaf1:MQM9700/U1" enhanced port 0 lid 7 lmc 0
+[1] "H-00000000000000b1"[1](b1) # "gpu1 mlx5_0" lid 11 4xNDR
+[2] "H-00000000000000b2"[1](b2) # "gpu1 mlx5_1" lid 12 4xNDR
+[31] "S-00000000000000a2"[4] # "MF0;spine1:MQM9700/U1" lid 8 4xNDR
+Switch 40 "S-00000000000000a2" # "MF0;spine1:MQM9700/U1" enhanced port 0 lid 8 lmc 0
+[4] "S-00000000000000a1"[31] # "MF0;leaf1:MQM9700/U1" lid 7 4xNDR
+Ca 1 "H-00000000000000b1" # "gpu1 mlx5_0"
+[1](b1) "S-00000000000000a1"[1] # lid 11 lmc 0 "MF0;leaf1:MQM9700/U1" lid 7 4xNDR
+Ca 1 "H-00000000000000b2" # "gpu1 mlx5_1"
+[1](b2) "S-00000000000000a1"[2] # lid 12 lmc 0 "MF0;leaf1:MQM9700/U1" lid 7 4xNDR
+"""
+CABLE, HOST = ("cable:leaf1:31 spine1:4", "fail"), ("endpoint:gpu1/mlx5_1", "fail")
+
+
+def sweep(counters="", heading='0xa1 "MF0;leaf1:MQM9700/U1"', port="0xa1 port 31", ports=6, more=""):
+    listed = f"Errors for {heading}\n   GUID 0xa1 port ALL: {counters}\n   GUID {port}: {counters}\n"
+    return (
+        f"{listed * bool(counters)}\n## Summary: 4 nodes checked, 1 bad nodes found\n"
+        f"##          {ports} ports checked, 1 ports have errors beyond threshold\n"
+        f"{more or '## Thresholds: '}\n## Suppressed:\n"
+    )
+
+
+def perfquery(errors, lid=7, port=31):
+    return (
+        f"# Port extended counters: Lid {lid} port {port} (CapMask: 0x5A00 CapMask2: 0x0000000)\n"
+        f"PortSelect:......................{port}\nCounterSelect:...................0x0000\n"
+        f"SymbolErrorCounter:..............{errors}\nPortXmitWait:....................0\n"
+    )
+
+
+def mlxlink(as_json=False, **changes):
+    sections = {
+        "Operational Info": {"State": "Active", "Speed": "IB-NDR", "Width": changes.get("width", "4x")},
+        "Physical Counters and BER Info": {
+            "Effective Physical BER": changes.get("effective", "15E-255"),
+            "Raw Physical BER": changes.get("raw", "5E-10"),
+            "Link Down Counter": "3",
+        },
+        "Module Info": {
+            "Cable Type": changes.get("cable", "Optical Module (separated)"),
+            "Rx Power Current [dBm]": f"{changes.get('power', '1.5,1.6,2,1.7')} [-9.914..6.999]",
+        },
+    }
+    if as_json:
+        return json.dumps({"result": {"output": sections}, "status": {"code": 0}}, indent=1)
+    return "".join(
+        f"{title}\n-----\n" + "".join(f"{name:<32}: {value}\n" for name, value in fields.items())
+        for title, fields in sections.items()
+    )
+
+
+def table(*rows, header="time,device,port,counter,value"):
+    return "\n".join([header, *rows])
+
+
+MANY = "[SymbolErrorCounter == 1200 (1.172K)]"
+CASES = {
+    "ibqueryerrors": ([sweep(), sweep(MANY)], [CABLE]),
+    "both in one file": ([sweep() + "$ ibqueryerrors\n" + sweep(MANY)], [CABLE]),
+    "an adapter": ([sweep(), sweep(MANY, '"gpu1 mlx5_1"', "0xb2 port 1")], [HOST]),
+    "no rise": ([sweep(MANY), sweep(MANY)], []),
+    "one reading": ([sweep(MANY)], []),
+    "unread in between": ([sweep(MANY), sweep(), sweep(MANY)], []),
+    "unread before": ([sweep(ports=2), sweep(MANY)], [(CABLE[0], "warn")]),
+    "a failed query before": ([sweep(more="##   1 PMA query failures"), sweep(MANY)], [(CABLE[0], "warn")]),
+    "under the tool's threshold": (
+        [sweep(more="## Thresholds: [SymbolErrorCounter = 1190]"), sweep(MANY)],
+        [],
+    ),
+    "perfquery": ([perfquery(5), perfquery(900)], [CABLE]),
+    "perfquery of a host": ([perfquery(5, 12, 1), perfquery(900, 12, 1)], [HOST]),
+    "perfquery named by its file": (
+        {"0xa1.before": perfquery(5, 99), "leaf1.after": perfquery(900, 99)},
+        [CABLE],
+    ),
+    "mlxlink, sound": ({"leaf1_31.txt": mlxlink()}, []),
+    "mlxlink, raw": ({"leaf1-p31.txt": mlxlink(raw="2E-4")}, [CABLE]),
+    "mlxlink, copper": ({"leaf1:31": mlxlink(raw="2E-6", cable="Passive copper cable")}, [CABLE]),
+    "mlxlink, JSON": ({"mlxlink_gpu1_mlx5_1.json": mlxlink(True, effective="3E-9")}, [HOST]),
+    "mlxlink, dim": (["# mlxlink -d lid-7 -p 16/1 -m -c\n" + mlxlink(power="1,-12.5,1,1")], [CABLE]),
+    "mlxlink, unused lanes": ({"leaf1_31": mlxlink(power="1,1,-40,-40", width="2x")}, []),
+    "mlxlink, on a host": (
+        ["root@gpu1:~# mlxlink -d mlx5_1 -c --json\n" + mlxlink(True, raw="1E-3")],
+        [HOST],
+    ),
+    "CSV": (
+        [table("2027-01-05T10:09:00Z,leaf1,31,CRC errors,900", "2027-01-05 10:00,LEAF1,31,CRC errors,5")],
+        [CABLE],
+    ),
+    "CSV, a week apart": (
+        [table("0,leaf1,31,symbol_error,0"), table("604800,leaf1,31,symbol_error,900")],
+        [],
+    ),
+    "CSV, by a spreadsheet": (
+        [
+            "Time;Device;Port;Counter;Value\nbefore;gpu1;mlx5_1;symbol_error;5\nafter;gpu1;mlx5_1;symbol_error;1.200"
+        ],
+        [HOST],
+    ),
+}
+
+
+def save_all(saved, files):
+    named = files if isinstance(files, dict) else {f"reading{i}": text for i, text in enumerate(files)}
+    return [saved(text, name) for name, text in named.items()]
+
+
+@pytest.mark.parametrize("files, expected", CASES.values(), ids=CASES)
+def test_readings_name_their_link_and_the_run_folder_keeps_them(cli, saved, tmp_path, files, expected):
+    flags = [word for file in save_all(saved, files) for word in ("--counters", file)]
+    audited = cli("topology", "audit", saved(DUMP), *flags, "--out", tmp_path / "run", "--json")
+    for file in flags[1::2]:
+        file.unlink()
+    for _, out, _ in audited, cli("report", tmp_path / "run", "--json"):
+        assert [(finding["id"], finding["severity"]) for finding in json.loads(out)["findings"]] == expected
+
+
+@pytest.mark.parametrize(
+    "text, said",
+    [
+        (mlxlink(), "name the file after a port"),
+        (mlxlink() * 2, "several outputs"),
+        (mlxlink(True)[:-40], "cut short"),
+        (perfquery(5, 99), "'lid 99'"),
+        (sweep(MANY).replace("K)]", "K"), "reading:2: this line of ibqueryerrors"),
+        (table("0,leaf9,1,symbol_error,3"), "none of these ports"),
+        (table("0,leaf1,31,symbol_error,many"), "reading:2: 'many' is not a number"),
+        ("ibwarn: [7] mad_rpc_open_port: can't open UMAD port", "the tool failed"),
+        (DUMP, "not a reading of counters"),
+    ],
+)
+def test_a_bad_reading_is_refused_with_its_cause_before_anything_is_written(cli, saved, tmp_path, text, said):
+    flags = "--counters", saved(text, "reading"), "--out", tmp_path / "run"
+    status, _, error = cli("topology", "audit", saved(DUMP), *flags)
+    assert (status, said in error, (tmp_path / "run").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    "case", ["both in one file", "perfquery", "mlxlink, dim", "mlxlink, on a host", "CSV"]
+)
+def test_a_damaged_reading_gives_a_result_or_a_clear_error(saved, case):
+    run, rng, read = audit(parse_topology(DUMP, "pod")), random.Random(0), 0
+    for _ in range(60):
+        file = saved(mutate("".join(CASES[case][0]), rng))
+        with suppress(InputError):
+            result = analyze(Run(run.topology, run.records, counters=(file,)))
+            assert all(len(finding.summary) < 1000 for finding in result.findings)
+            read += 1
+    assert 0 < read < 60
+
+
+@pytest.mark.parametrize("tool", ["ibqueryerrors-report-port", "perfquery"])
+def test_the_real_tools_files_name_the_cable_that_had_errors(cli, saved, samples, tool):
+    dump = saved(gzip.decompress((samples / "routes/rail256-ftree/ibnetdiscover.txt.gz").read_bytes()))
+    flags = [
+        w for when in ("before", "after") for w in ("--counters", samples / f"counters/{tool}-{when}.txt")
+    ]
+    found = json.loads(cli("topology", "audit", dump, *flags, "--json")[1])["findings"]
+    assert [finding["id"] for finding in found] == ["cable:leaf3r3:17 spine0:31"]
+
+
+@pytest.mark.parametrize("name", ["mft-4.34.1-400g-dr4.json", "module-excerpt.txt"])
+def test_sound_ports_of_real_sites_pass_and_fail_once_dimmed(cli, saved, samples, name):
+    text = (samples / "mlxlink" / name).read_text()
+    for reading, status in (text, 0), (text.replace("3.253", "-13").replace("1.989", "-13"), 1):
+        assert cli("topology", "audit", saved(DUMP), "--counters", saved(reading, "leaf1_31"))[0] == status

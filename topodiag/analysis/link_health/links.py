@@ -1,0 +1,203 @@
+"""A finding for each link whose ports show a fault, or for a switch or host whose links all went down."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from topodiag.analysis.history.parts import MOST, placed, widest_parts
+from topodiag.analysis.history.wording import listed
+from topodiag.analysis.link_health.counts import HOSTS, Count
+from topodiag.analysis.link_health.symptoms import Symptom, count_symptoms, gauge_symptoms, gravest_first
+from topodiag.analysis.result import Finding
+from topodiag.arrays import Bools
+from topodiag.importers.counters.ports import End
+from topodiag.plurals import counted
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.cable_names import cable_name, reversed_names
+
+_FEWEST_TOGETHER = 3
+"""This many of a switch's links must go down before the switch is the likelier cause."""
+REPAIR = "Clean and reseat the cable at both ends; if that does not cure it, replace it and its transceivers."
+LOOK = "Read both its ports again under load, with `mlxlink -m -c` or the like, and replace nothing yet."
+_TOGETHER = "Links that go down together share a cause: check the {}, and replace no cable yet."
+_SHARED = {"switch": "switch's uptime, log and power", "node": "host's kernel log, NIC driver and power"}
+_REBOOT = "only the switch counted it, and the host has no link that stayed up, so it may have been a reboot"
+
+
+class Link(NamedTuple):
+    """A host's cable is its endpoint. A port whose cable the topology does not number is a link by itself."""
+
+    kind: str
+    target: str
+    endpoint: int | None = None
+    cable: int | None = None
+
+
+def link_at(fabric: Fabric, end: End) -> Link:
+    """Return the link of which a port is one end."""
+    cable = None if end.cable is None else fabric.topology.cables[end.cable]
+    for name in (cable.a, cable.b) if cable else (end.device,):
+        if name in fabric.topology.index:
+            return Link("endpoint", name, endpoint=fabric.topology.index[name])
+    if end.cable is None:
+        return Link("degraded", str(end))
+    return Link("cable", cable_name(fabric, end.cable), cable=end.cable)
+
+
+def lower_switch(fabric: Fabric, cable: int) -> int:
+    """Return the vertex of a cable's end that is nearer to the hosts."""
+    return int((fabric.cable_b if reversed_names(fabric, np.array([cable]))[0] else fabric.cable_a)[cable])
+
+
+def on_cable(fabric: Fabric, cable: int, like: Finding) -> Finding:
+    """Return a finding like another, about a cable between switches. Its endpoints are those under it."""
+    below = np.array([lower_switch(fabric, cable)])
+    while len(below) and fabric.tier[below[0]] > 1:
+        near, far = np.r_[fabric.cable_a, fabric.cable_b], np.r_[fabric.cable_b, fabric.cable_a]
+        below = np.unique(far[np.isin(near, below) & (fabric.tier[far] == fabric.tier[below[0]] - 1)])
+    endpoints = tuple(np.flatnonzero(np.isin(fabric.leaf_of, below)).tolist())
+    return replace(like, kind="cable", target=cable_name(fabric, cable), cables=(cable,), endpoints=endpoints)
+
+
+class SickLinks:
+    """The links that have symptoms, whether hosts or switches counted them."""
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        counts: Iterable[Count],
+        gauges: Mapping[End, Mapping[str, float]],
+        launched: Bools,
+    ) -> None:
+        self._fabric, self._launched, limits = fabric, launched, fabric.topology.link_health
+        by_end = defaultdict(list)
+        for count in counts:
+            by_end[count.end].append(count)
+        self._counts: dict[Link, list[Count]] = defaultdict(list)
+        for end, own in by_end.items():
+            self._counts[link_at(fabric, end)] += own
+        symptoms = {link: list(count_symptoms(own, limits)) for link, own in self._counts.items()}
+        for end, levels in gauges.items():
+            symptoms.setdefault(link_at(fabric, end), []).extend(gauge_symptoms(end, levels, limits))
+        self._symptoms = {link: own for link, own in symptoms.items() if own}
+
+    def link_downs(self, endpoint: int) -> float:
+        """Return how often an endpoint's link went down, if that was too often."""
+        link = Link("endpoint", self._fabric.topology.labels[endpoint], endpoint)
+        return max((symptom.link_downs for symptom in self._symptoms.get(link, ())), default=0)
+
+    def findings(self) -> Iterator[Finding]:
+        """Yield a finding for each cause."""
+        left = dict(self._symptoms)
+        for kind, target, links in self._down_together():
+            if own := {link: left.pop(link) for link in links if link in left}:
+                yield self._shared(kind, target, own)
+        for link, symptoms in left.items():
+            alone = link.endpoint is not None and self._rails[self._fabric.node_of[link.endpoint]] == 1
+            yield self._finding(link, self._allowing_for_a_reboot(link, symptoms) if alone else symptoms)
+
+    @cached_property
+    def _rails(self) -> Mapping[int, int]:
+        return Counter(self._fabric.node_of.tolist())
+
+    def _allowing_for_a_reboot(self, link: Link, symptoms: Sequence[Symptom]) -> list[Symptom]:
+        """Doubt the link-downs of a host that did not count them too. A reboot clears the host's counters."""
+        counted_by_host = any(
+            "/" in count.end.device and count.total and not count.was_reset
+            for count in self._counts.get(link, ())
+            if any(
+                count.kind is symptom.count.kind
+                for symptom in symptoms
+                if symptom.count and symptom.link_downs
+            )
+        )
+        return [
+            replace(symptom, fails=False, doubt=_REBOOT)
+            if symptom.link_downs and not counted_by_host
+            else symptom
+            for symptom in symptoms
+        ]
+
+    def _down_together(self) -> Iterator[tuple[str, str, list[Link]]]:
+        """Yield the switches, and then the nodes, rails or cluster, nearly all of whose links went down."""
+        fabric = self._fabric
+        down = [link for link, own in self._symptoms.items() if any(symptom.link_downs for symptom in own)]
+        at_hosts = {link.endpoint: link for link in down if link.endpoint is not None}
+        at_switch: dict[int, list[Link]] = defaultdict(list)
+        for link in down:
+            if link.cable is not None:
+                at_switch[int(fabric.cable_a[link.cable])].append(link)
+                at_switch[int(fabric.cable_b[link.cable])].append(link)
+            elif link.endpoint is not None and fabric.leaf_of[link.endpoint] >= 0:
+                at_switch[int(fabric.leaf_of[link.endpoint])].append(link)
+        for switch, links in at_switch.items():
+            if len(links) >= _FEWEST_TOGETHER and not fabric.assumed[switch] and self._is_most(switch, links):
+                yield "switch", fabric.names[switch], links
+                for link in links:
+                    at_hosts.pop(-1 if link.endpoint is None else link.endpoint, None)
+        affected = np.isin(np.arange(fabric.n_endpoints), list(at_hosts))
+        for kind, target, members in widest_parts(fabric, affected, self._launched | affected):
+            if kind == "node" or len(members) >= _FEWEST_TOGETHER:
+                yield kind, target, [at_hosts[member] for member in members]
+
+    def _is_most(self, switch: int, links: Sequence[Link]) -> bool:
+        """Tell whether these are nearly all of a switch's cables to hosts, or to several other switches."""
+        fabric = self._fabric
+        hosts = [link.endpoint for link in links if link.endpoint is not None]
+        n_hosts = np.sum((fabric.leaf_of == switch) & self._launched)
+        if len(set(fabric.node_of[hosts].tolist())) > 1 and len(hosts) > MOST * max(
+            n_hosts, _FEWEST_TOGETHER
+        ):
+            return True
+        cables = [link.cable for link in links if link.cable is not None]
+        own = fabric.between_switches & ((fabric.cable_a == switch) | (fabric.cable_b == switch))
+        neighbours = set((fabric.cable_a[cables] + fabric.cable_b[cables]).tolist())
+        return len(neighbours) > 1 and len(cables) > MOST * max(own.sum(), _FEWEST_TOGETHER)
+
+    def _finding(self, link: Link, symptoms: Sequence[Symptom]) -> Finding:
+        first, *others = gravest_first(symptoms)
+        sure = first.fails and not first.doubt
+        counts = [symptom.count for symptom in symptoms if symptom.count]
+        flaps = any(symptom.link_downs for symptom in symptoms)
+        finding = Finding(
+            link.kind,
+            link.target,
+            "fail" if first.fails else "warn",
+            f"{first.text}.",
+            REPAIR if sure else LOOK,
+            evidence=(
+                *(f"{symptom.text}." for symptom in others),
+                *([] if sure else dict.fromkeys(f"Unsure: {s.doubt}." for s in symptoms if s.doubt)),
+            ),
+            confirmed=sure,
+            intermittent=flaps,
+            from_readings=not (first.count and first.count.source == HOSTS),
+            times=tuple(sorted({time for count in counts if count.source == HOSTS for time in count.times})),
+        )
+        if link.endpoint is not None:
+            return placed(self._fabric, link.kind, link.target, [link.endpoint], finding)
+        return finding if link.cable is None else on_cable(self._fabric, link.cable, finding)
+
+    def _shared(self, kind: str, target: str, links: Mapping[Link, Sequence[Symptom]]) -> Finding:
+        if kind != "switch":
+            links = {link: self._allowing_for_a_reboot(link, own) for link, own in links.items()}
+        each = [self._finding(link, own) for link, own in links.items()]
+        fails = any(finding.severity == "fail" for finding in each)
+        return Finding(
+            kind,
+            target,
+            "fail" if fails else "warn",
+            f"{counted(len(links), 'link')} went down: {listed([link.target for link in links], 4)}.",
+            _TOGETHER.format(_SHARED.get(kind, "switches' uptime and logs, and the subnet manager's log")),
+            evidence=(*(finding.summary for finding in each[:3]), *each[0].evidence),
+            confirmed=kind == "node" and all(finding.confirmed for finding in each),
+            endpoints=tuple(sorted({end for finding in each for end in finding.endpoints})),
+            cables=tuple(cable for finding in each for cable in finding.cables),
+            intermittent=True,
+            from_readings=all(finding.from_readings for finding in each),
+            times=tuple(sorted({time for finding in each for time in finding.times})),
+        )

@@ -1,0 +1,138 @@
+"""From readings of running totals to what rose between them. One reading alone shows no rise."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from topodiag.analysis.link_health.counts import HOUR_S, Count
+from topodiag.arrays import Bools
+from topodiag.importers.counters.ports import End, Ports
+from topodiag.importers.counters.reading import Port, Reading
+from topodiag.probe.hardware.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise
+from topodiag.topology.fabric import Fabric
+
+TRAFFIC = (Kind.SENT, Kind.RECEIVED)
+_OUTSIDE_THE_RUN = "the readings' times lie outside the run"
+_UNREAD = "the earlier ibqueryerrors may not have read this port"
+_WHOLE_FABRIC = 0.6
+"""A sweep of this share of the topology's ports is not one of a single switch, or of one plane of two."""
+
+_Point = tuple[int, float]
+"""A reading's place among those of its tool, and a counter's value in it."""
+
+
+@dataclass
+class PortEvidence:
+    """What some readings say of a topology's ports."""
+
+    counts: list[Count] = field(default_factory=list)
+    gauges: dict[End, dict[str, float]] = field(default_factory=dict)
+    """Each port's latest levels."""
+    read_once: dict[End, dict[str, float]] = field(default_factory=dict)
+    """The counters that only one reading has."""
+    outside: dict[Port, None] = field(default_factory=dict)
+    """The ports that the topology lacks."""
+    swept: bool = False
+    """Every port was read twice, though those with no errors are not listed."""
+
+    def watched_cables(self, fabric: Fabric) -> Bools:
+        """Tell, by cable, whether one of its ports has a rise or a level that could be judged."""
+        ends = {count.end for count in self.counts if not count.at_maximum} | self.gauges.keys()
+        hosts = [fabric.topology.index[end.device] for end in ends if end.device in fabric.topology.index]
+        watched = np.isin(fabric.cable_a, hosts) | np.isin(fabric.cable_b, hosts) | self.swept
+        watched[[end.cable for end in ends if end.cable is not None]] = True
+        return np.asarray(watched)
+
+
+def weigh_readings(
+    readings: Sequence[Reading], ports: Ports, n_ports: int, during: tuple[float, float] | None
+) -> PortEvidence:
+    """Work out each counter's rise. `during` is the run's first and last time, where it has real ones."""
+    evidence, by_tool = PortEvidence(), defaultdict[str, list[Reading]](list)
+    for reading in readings:
+        by_tool[reading.tool].append(reading)
+    for own in by_tool.values():
+        if all(reading.time is not None for reading in own):
+            own.sort(key=lambda reading: reading.time or 0)
+        _Series(own, ports, n_ports, during, evidence).weigh()
+    return evidence
+
+
+class _Series:
+    """The readings of one tool, in the order taken."""
+
+    def __init__(
+        self,
+        readings: Sequence[Reading],
+        ports: Ports,
+        n_ports: int,
+        during: tuple[float, float] | None,
+        evidence: PortEvidence,
+    ) -> None:
+        self._readings, self._ports, self._during, self._evidence = readings, ports, during, evidence
+        self._n_ports = n_ports
+        self._first_listed: dict[str, int] = {}
+        """By device, the first reading that lists one of its ports."""
+
+    def weigh(self) -> None:
+        whole = [r for r in self._readings if r.sweep and r.sweep.ports >= _WHOLE_FABRIC * self._n_ports]
+        self._evidence.swept |= len(whole) > 1
+        for (end, counter), points in self._points().items():
+            if gauge := gauge_of(counter):
+                self._evidence.gauges.setdefault(end, {})[gauge] = points[-1][1]
+                continue
+            count = Count(end, self._readings[0].tool, counter)
+            if kind_of(counter) not in TRAFFIC:
+                points = [*self._left_out(count, *points[0]), *points]
+            if len(points) > 1:
+                self._add_rises(count, points)
+                self._evidence.counts.append(count)
+            elif points[0][0] == len(self._readings) - 1 or not self._readings[0].sweep:
+                self._evidence.read_once.setdefault(end, {})[counter] = points[0][1]
+
+    def _points(self) -> Mapping[tuple[End, str], list[_Point]]:
+        points = defaultdict(list)
+        for place, reading in enumerate(self._readings):
+            for port, counters in reading.ports.items():
+                if (end := self._ports.find(port)) is None:
+                    self._evidence.outside[port] = None
+                    continue
+                self._first_listed.setdefault(end.device, place)
+                for counter, value in counters.items():
+                    # An endpoint may have several NICs, each with counters of its own.
+                    points[end._replace(port=port.number) if "/" in end.device else end, counter].append(
+                        (place, value)
+                    )
+        return points
+
+    def _left_out(self, count: Count, place: int, value: float) -> Iterator[_Point]:
+        """Yield the value that a sweep implies for a counter that is first listed in the next one."""
+        before, now = self._readings[place - 1].sweep, self._readings[place].sweep
+        if place and before and now and count.name not in before.suppressed:
+            covered = before.ports >= max(now.ports, _WHOLE_FABRIC * self._n_ports)
+            if not covered and self._first_listed[count.end.device] == place:
+                count.doubt = _UNREAD
+            yield place - 1, min(before.thresholds.get(count.name, 0), value)
+
+    def _add_rises(self, count: Count, points: Sequence[_Point]) -> None:
+        readings = self._readings
+        spans = [(a, b) for a, b in pairwise(points) if not readings[b[0]].begins_job]
+        if not (inside := [(a, b) for a, b in spans if self._in_the_run(a[0], b[0])]) and spans:
+            count.doubt = _OUTSIDE_THE_RUN
+        run_s = self._during[1] - self._during[0] if self._during else 0
+        for (first, before), (last, now) in inside or spans:
+            start, end = readings[first].time, readings[last].time
+            seconds = max(run_s / len(spans), HOUR_S) if start is None or end is None else max(end - start, 0)
+            count.add(rise(before, now), seconds, end)
+            count.was_reset |= now < before
+            count.at_maximum |= is_at_maximum(count.name, now)
+
+    def _in_the_run(self, first: int, last: int) -> bool:
+        """Tell whether the span between two readings overlaps the run, or nothing says otherwise."""
+        start, end = self._readings[first].time, self._readings[last].time
+        if self._during is None or start is None or end is None or end < self._during[0] / 2:
+            return True  # such small times do not count from the epoch
+        return start <= self._during[1] and end >= self._during[0]

@@ -1,0 +1,98 @@
+"""Hold what the ports of a link counted and measured against the thresholds."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from topodiag.analysis.link_health.counts import HOSTS, Count
+from topodiag.importers.counters.ports import End
+from topodiag.plurals import counted
+from topodiag.probe.hardware.counter_kinds import Kind
+from topodiag.topology.model import LinkLimits
+
+WARN = 0.5
+"""A figure warns above this share of its threshold, as in NVIDIA's table of bit error rates."""
+PHYSICAL = {
+    Kind.LINK_DOWNS: "link_downs",
+    Kind.LINK_RECOVERIES: "link_recoveries",
+    Kind.SYMBOL_ERRORS: "symbol_errors",
+    Kind.RECEIVE_ERRORS: "receive_errors",
+    Kind.INPUT_ERRORS: "receive_errors",
+}
+"""The kinds of counter that only the link itself makes rise, each with the key of its threshold."""
+_BIT_ERROR_RATES = {
+    "raw_ber": "raw",
+    "raw_ber_copper": "raw",
+    "effective_ber": "effective",
+    "symbol_ber": "symbol",
+}
+_RESET = "the counter fell, so it was reset, or the readings are not in the order taken"
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """A figure of one port that is near or past its threshold."""
+
+    fails: bool
+    text: str
+    count: Count | None = None
+    doubt: str = ""
+    """Why it confirms nothing."""
+
+    @property
+    def link_downs(self) -> float:
+        """Return how often it says that the link went down."""
+        return self.count.amount if self.count and self.count.kind is Kind.LINK_DOWNS else 0
+
+
+def count_symptoms(counts: Sequence[Count], limits: LinkLimits) -> Iterator[Symptom]:
+    """Yield, for each kind of error on one link, the counter that rose the most if it rose too much."""
+    for kind, key in PHYSICAL.items():
+        own = [count for count in counts if count.kind is kind and count.total]
+        if kind is Kind.INPUT_ERRORS:  # where CRC errors are counted apart, as hosts do, those decide
+            apart = {count.end for count in counts if count.kind is Kind.RECEIVE_ERRORS}
+            own = [count for count in own if count.source != HOSTS and count.end not in apart]
+        limit = getattr(limits, key)
+        symptoms = [_symptom(count, kind, limit) for count in own if _figure(count) > WARN * limit]
+        if symptoms:
+            yield max(symptoms, key=lambda s: (s.fails, not s.doubt, s.count and _figure(s.count)))
+
+
+def _figure(count: Count) -> float:
+    return count.amount if count.kind is Kind.LINK_DOWNS else count.worst_hour
+
+
+def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
+    over = _figure(count) > limit or count.at_maximum
+    if kind is Kind.LINK_DOWNS:
+        text = f"went down {counted(max(round(count.amount), 1), 'time')} ({count})"
+        text += f", where the threshold is {limit:,g}" * bool(limit)
+    else:
+        hour = f", {count.worst_hour:,.0f} of them in one hour" * (count.worst_hour < count.total)
+        text = f"counted {kind.value.replace('recovery', 'recoverie')}s ({count}{hour})"
+        text += f", where the threshold is {limit:,g} an hour"
+    doubt = count.doubt or _RESET * count.was_reset
+    return Symptom(over and not count.doubt, f"{port_name(count.end)} {text}", count, doubt)
+
+
+def gauge_symptoms(end: End, gauges: Mapping[str, float], limits: LinkLimits) -> Iterator[Symptom]:
+    """Yield a port's bit error rates that are too high, and optical power outside its module's limits."""
+    for key, which in _BIT_ERROR_RATES.items():
+        if (rate := gauges.get(key, 0)) > WARN * (limit := getattr(limits, key)):
+            text = f"has a {which} bit error rate of {rate:.2g}, where the threshold is {limit:.2g}"
+            yield Symptom(rate > limit, f"{port_name(end)} {text.replace('a eff', 'an eff')}")
+    for way, verb in ("rx", "receives"), ("tx", "sends"):
+        if (dbm := gauges.get(f"{way}_power_dbm")) is not None:
+            low, high = (gauges.get(f"{way}_power_{level}_dbm", dbm) for level in ("low", "high"))
+            if not low <= dbm <= high:
+                bound = f"under its module's limit of {low:g}" if dbm < low else f"over its module's {high:g}"
+                yield Symptom(True, f"{port_name(end)} {verb} light at {dbm:g} dBm, {bound}")
+
+
+def port_name(end: End) -> str:
+    """Return a port's name for a sentence."""
+    return end.device if "/" in end.device or not end.port else f"{end.device} port {end.port}"
+
+
+def gravest_first(symptoms: Iterable[Symptom]) -> list[Symptom]:
+    """Put failures first, and sure ones before the doubtful."""
+    return sorted(symptoms, key=lambda symptom: (not symptom.fails, bool(symptom.doubt)))
