@@ -15,6 +15,7 @@ from topodiag.analysis.history.health import Health
 from topodiag.analysis.history.ledger import Ledger
 from topodiag.analysis.history.notices import NoticeBoard
 from topodiag.analysis.history.steps import Step, Turn, in_steps
+from topodiag.analysis.latency.step import judge_latency
 from topodiag.analysis.result import Finding, Result
 from topodiag.analysis.step import judge_steps
 from topodiag.hostrange import natural_key
@@ -85,7 +86,12 @@ class _Analysis:
             for round_ in rounds:
                 on_path = ~off_path(self._fabric.topology, round_) | (round_.gbytes_per_s == 0)
                 tested[round_.src[on_path]] = tested[round_.dst[on_path]] = True
-            if any(len(round_.src) for round_ in rounds):
+            if rounds[0].latency and any(len(round_.src) for round_ in rounds):
+                late = judge_latency(self._fabric, step.launch, rounds)
+                self._figures.add_latencies(late.rows, step.cycle, len(rounds))
+                self._ledger.add_groups(step, late.findings, tested, rounds[0].time)
+                self._add_remarks(step, step.number, late.notes, late.incomplete)
+            elif any(len(round_.src) for round_ in rounds):
                 place = self._ledger.timeline.add(
                     rounds[0].time, step.cycle, step.number, tested if step.finished else None
                 )
@@ -94,7 +100,8 @@ class _Analysis:
                 self._n_rounds += len(rounds)
         if step.collectives:
             groups = judge_collectives(self._fabric, step.launch, step.collectives)
-            self._ledger.add_groups(step, groups.findings, self._figures.add_groups(step))
+            tested = self._figures.add_groups(step)
+            self._ledger.add_groups(step, groups.findings, tested, step.collectives[0].time)
             self._add_remarks(step, step.number, groups.notes, groups.incomplete)
 
     def _judge_window(self) -> None:
@@ -155,6 +162,7 @@ class _Analysis:
             timeline.points(seen_at) if timed else (),
             figures.groups.rows(),
             watched_cables=self._health.watched_cables,
+            latencies=figures.latencies.rows(),
         )
 
 

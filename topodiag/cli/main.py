@@ -31,6 +31,7 @@ OFFLINE = {
 MEASURING = {
     "bisection": "measure all pairs of one pairing at once",
     "diagnose": "name the faulty part in a fixed number of rounds",
+    "latency": "time small messages, and name the part that delays them",
     "preflight": "check that this launch is fit to measure",
     "burnin": "repeat a suite of steps for hours",
     "collectives": "run and check collectives by node, rail and more",
@@ -70,8 +71,20 @@ def make_parser(loaded: Container[str]) -> Parser:
     return parser
 
 
+def _is_node_check(argv: Sequence[str]) -> bool:
+    return "preflight" in argv[:1] and "--node" in argv
+
+
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line; `args.run` is then the command's function."""
+    if _is_node_check(argv):
+        module, parser = (
+            importlib.import_module("topodiag.cli.preflight_node"),
+            _CommandParser(prog="topodiag preflight"),
+        )
+        module.configure(parser)
+        parser.set_defaults(command="preflight", run=module.run)
+        return parser.parse_args(argv[1:])
     return make_parser(argv[:1]).parse_args(argv)
 
 
@@ -91,11 +104,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name must not lose the verdict in a C locale
     try:
-        if argv and argv[0] in MEASURING and not {"-h", "--help"} & set(argv):
+        alone = bool(argv) and (argv[0] in OFFLINE or _is_node_check(argv))
+        if argv and argv[0] in MEASURING and not alone and not {"-h", "--help"} & set(argv):
             from topodiag.runner.job import run_job
 
             return run_job(argv, _begin, explain)
-        if launcher_rank() and not (argv and argv[0] in OFFLINE):
+        if launcher_rank() and not alone:
             return Exit.PASS  # help and misspelt commands are rank 0's to answer
         args = _begin(argv)
         with log.timed(_log, args.command):

@@ -8,6 +8,7 @@ from topodiag.analysis.diagnosis.edges import lies_in_trunks, status_of
 from topodiag.analysis.history.causes import is_lone_dip, is_of_a_group
 from topodiag.analysis.history.steps import Step, Turn
 from topodiag.analysis.history.tables import FlowTable, GroupTable, PartTable
+from topodiag.analysis.latency.table import Latencies, LatencyTable
 from topodiag.analysis.result import Bisection, Coverage, CurvePoint, Finding, Parts
 from topodiag.analysis.step import Judgement
 from topodiag.arrays import Bools, Floats
@@ -20,7 +21,7 @@ class Figures:
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric = fabric
-        self.flows, self.groups = FlowTable(), GroupTable()
+        self.flows, self.groups, self.latencies = FlowTable(), GroupTable(), LatencyTable()
         self.crossed_a_cable = False
         self._links, self._endpoints = PartTable(len(fabric.cable_a)), PartTable(fabric.n_endpoints)
         self._measured = np.zeros(fabric.n_endpoints, bool)
@@ -47,6 +48,12 @@ class Figures:
             self._smallest_loss[kind] = min(loss, self._smallest_loss.get(kind, loss))
         for leaf, load in coverage.uplink_load.items():
             self._uplink_load[leaf] = max(load, self._uplink_load.get(leaf, load))
+
+    def add_latencies(self, rows: Latencies, cycle: int, n_rounds: int) -> None:
+        """Take in a step of latency."""
+        self.latencies.add(rows, cycle, n_rounds)
+        self._measured[rows.src] = self._measured[rows.dst] = True
+        self.crossed_a_cable |= bool((rows.crosses != Crosses.NODE).any())
 
     def add_groups(self, step: Step) -> Bools:
         """Take in a step of collectives; return the endpoints that took part."""

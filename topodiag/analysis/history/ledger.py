@@ -56,9 +56,8 @@ class Ledger:
                 trend = self._trends.setdefault((step.number, step.launch.endpoints), Trend(self._fabric))
                 trend.add(rounds[0].time, step.cycle, figures.levels)
 
-    def add_groups(self, step: Step, findings: Iterable[Finding], tested: Bools) -> None:
-        """Take in a step of collectives."""
-        time = step.collectives[0].time
+    def add_groups(self, step: Step, findings: Iterable[Finding], tested: Bools, time: float) -> None:
+        """Take in a step that is judged by itself: of collectives, or of latency."""
         place = self.timeline.add(time, step.cycle, step.number, tested if step.finished else None)
         for finding in findings:
             first = finding.id not in self._tracks
