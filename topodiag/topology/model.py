@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from topodiag.topology.contract import Contract
+
+if TYPE_CHECKING:
+    from topodiag.topology.routes.tables import Tables
 
 Routing = Literal["adaptive", "ecmp", "static", "unknown"]
 
@@ -109,6 +112,8 @@ class Topology:
     lids: Mapping[int, str] = field(default_factory=dict, compare=False)
     """The GUID at each LID, in a topology that was read from a dump. LIDs change, so YAML has none."""
     contract: Contract = field(default_factory=Contract)
+    tables: "Tables | None" = field(default=None, compare=False, repr=False)
+    """The switches' forwarding tables, from `--routes`. They are no part of the YAML."""
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
