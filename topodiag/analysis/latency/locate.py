@@ -7,7 +7,7 @@ import numpy as np
 from topodiag.analysis.diagnosis.faults import Fault, assess, pair_fault
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.pairs import LISTED, judge_pairs
-from topodiag.analysis.diagnosis.parts import parts_of
+from topodiag.analysis.diagnosis.parts import CLUSTER, parts_of
 from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tuning import MOST
@@ -15,6 +15,9 @@ from topodiag.analysis.latency.observations import Delays
 from topodiag.arrays import Bools
 from topodiag.grouping import split, total
 from topodiag.topology.fabric import Fabric
+
+_FEWEST_PAIRS = 3
+"""Fewer pairs over the threshold may share a part by chance."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ def locate(fabric: Fabric, delays: Delays) -> Located:
     left = always_over & ~np.isin(seen.pair, seen.pair[named])
     return Located(
         [*faults, *pairs.faults],
-        _beyond_limit(fabric, delays, left),
+        _beyond_limit(fabric, scorer, delays, left),
         always_over,
         ~explained & ~cleared,
         weak,
@@ -90,14 +93,21 @@ def _without_sums(scorer: Scorer, delays: Delays, faults: list[Fault]) -> list[F
     return kept
 
 
-def _beyond_limit(fabric: Fabric, delays: Delays, over: Bools) -> list[Fault]:
-    """Return a fault for each pair, or one for the cluster where they are many or most of their hop count."""
-    seen = delays.seen
+def _beyond_limit(fabric: Fabric, scorer: Scorer, delays: Delays, over: Bools) -> list[Fault]:
+    """Name the part that all these pairs cross; else the cluster if they are many, or else each pair."""
+    seen, parts = delays.seen, scorer.parts
     rows = np.flatnonzero(over & (seen.same_as == np.arange(len(seen))))
     pairs = [rows[own] for _, own in split(seen.pair[rows])]
     hops = delays.hops + 1
-    most = 2 * total(hops, over, 0) > total(hops, delays.limited, 0)
-    if len(pairs) > LISTED[False] or (len(pairs) > 1 and most.any()):
+    everywhere = len(pairs) > 1 and (2 * total(hops, over, 0) > total(hops, delays.limited, 0)).any()
+    if len(pairs) >= _FEWEST_PAIRS and not everywhere:
+        crossed = np.unique(parts.by_link[seen.uses.link[scorer.uses_of(rows[:1])]].indices)
+        for part in crossed[~parts.of_kind(CLUSTER)[crossed]].tolist():
+            flows = scorer.flows(part)
+            if np.isin(rows, flows).all() and over[flows[np.isin(hops[flows], hops[rows])]].mean() >= 0.5:
+                kind, target = parts.heading(part)
+                return [Fault(kind, target, rows, 1.0, 1.0, True, parts.endpoints(part), parts.links(part))]
+    if everywhere or len(pairs) > LISTED[False]:
         members = np.unique(np.r_[delays.src[over], delays.dst[over]])
         return [Fault("cluster", fabric.topology.name, rows, 1.0, 1.0, True, members)]
     return [replace(pair_fault(fabric, seen, own, proven=False), fails=True) for own in pairs]
