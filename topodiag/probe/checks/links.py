@@ -68,13 +68,18 @@ def _is_narrow(nic: Nic, lanes: int | None) -> bool:
     return nic.lanes is not None and nic.lanes < (lanes or 2)
 
 
-def check_pcie(placement: Placement) -> Iterator[Notice]:
-    """Compare the PCIe links of the NICs and GPUs, and of the switches above them, with their maximum."""
+def check_pcie(placement: Placement, slow_slots: bool = True) -> Iterator[Notice]:
+    """Compare the PCIe links of the NICs and GPUs, and of the switches above them, with their maximum.
+
+    With `slow_slots`, also warn of a link that is at its maximum and still too slow for its NIC.
+    """
     faults: dict[tuple[str, str], Notice] = {}
     unknown, idle = [], []
     for port, gpu, *_ in placement.active_ranks:
         node, label = port.endpoint.node, port.endpoint.label
         for link, level, message in _find_pcie_faults(port, gpu):
+            if not (slow_slots or link.is_reduced):
+                continue
             # A card's functions share a link, and so do the devices behind a switch.
             place = node, link.bus_id.partition(".")[0]
             faults.setdefault(place, Notice(level, "degraded", label, message, _RESEAT_CARD))

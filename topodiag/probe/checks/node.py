@@ -57,6 +57,8 @@ def check_node(inventory: Inventory, topology: Topology | None, n_gpus: int | No
     names = abridge(nic.name for port in live for nic in port.nics)
     counted_rails = bool(named) and all(is_counted(port.endpoint) for port in ports)
     fully_described = named and n_gpus and not counted_rails
+    # Only NCCL knows whether Data Direct takes a NIC's traffic past its slot, and it is not asked here.
+    pcie = check_pcie(_with_every_device(placement, ports), slow_slots=False)
     checks = (
         ("GPUs", _check_gpus(host, ports, n_gpus), f"{len(gpus)} answer" if gpus else "this host has none"),
         ("port state", _check_ports(placement, ports), f"up: {names}"),
@@ -64,7 +66,7 @@ def check_node(inventory: Inventory, topology: Topology | None, n_gpus: int | No
         ("NICs", check_own_nics(placement), None),
         ("GPU to NIC", check_affinity(placement), has_rdma and "each on its nearest"),
         ("port rate and width", check_rates(placement), live and "none under its expected rate"),
-        ("PCIe", check_pcie(_with_every_device(placement, ports)), has_pci and "every link at its maximum"),
+        ("PCIe", pcie, has_pci and "every link at its maximum"),
         (
             "GPUDirect",
             _about(host, check_gpudirect(placement)),
