@@ -64,10 +64,12 @@ def judge_stage(
         return Stage(
             stage, "simulated" if names else "missing", names, stage in required
         ), f"{lack}; {remedy}"
+    # While it stands, the finding that a NIC is down speaks for that NIC, as it does in the run itself.
+    absent = {run.name: _out_of_service(run.result) for run in runs}
     passed: set[str] = set()
     mended: set[str] = set()
     for name in real:
-        passed |= _covered(stage, results[name], cluster)
+        passed |= _covered(stage, results[name], cluster) | absent[name]
         if stage == "burn-in":  # a short retest shows that a repair works, but not that it lasts
             faults = (c.finding for c in cleared if c.found_by == name and c.finding.severity == "fail")
             labels = {results[name].topology.labels[end] for finding in faults for end in finding.endpoints}
@@ -83,7 +85,7 @@ def judge_stage(
 
 
 def _covered(stage: StageName, result: Result, cluster: Topology) -> set[str]:
-    """Return the labels of the endpoints that a run took through a stage, or found to be out of service."""
+    """Return the labels of the endpoints that a run took through a stage."""
     if stage == "audit":  # a dump may call the NICs by other names, so nodes are matched
         named = [node.name for node in result.topology.nodes]
         named += [f.target.partition("/")[0] for f in result.findings if f.kind == "missing"]
@@ -100,6 +102,11 @@ def _covered(stage: StageName, result: Result, cluster: Topology) -> set[str]:
         nodes = {label.partition("/")[0] for label in labels}
         labels |= {endpoint.label for endpoint in cluster.endpoints if endpoint.node in nodes}
     return labels
+
+
+def _out_of_service(result: Result) -> set[str]:
+    down = (f for f in result.findings if f.kind == "missing" and f.severity == "fail")
+    return {result.topology.labels[end] for finding in down for end in finding.endpoints}
 
 
 def _labels(result: Result, chosen: Bools) -> set[str]:
