@@ -40,6 +40,13 @@ def test_a_part_that_only_warns_among_its_peers_fails_against_its_own_past(part)
     assert changes(diagnosis(), after) == [("new", part, "fail")]
 
 
+def test_an_endpoint_that_only_lost_its_lead_over_its_peers_has_not_fallen():
+    before = diagnosis()
+    measured = before.endpoints.measured.copy()
+    measured[5] *= 1.13
+    assert changes(replace(before, endpoints=replace(before.endpoints, measured=measured)), before) == []
+
+
 def test_a_failure_is_not_reported_again_as_a_fall():
     assert changes(diagnosis(), diagnosis(HALF)) == [("new", f"endpoint:{BAD}", "fail")]
 

@@ -126,7 +126,11 @@ class _Runs:
         """Yield the fewest parts that account for the endpoints whose own bandwidth fell."""
         fabric, topology = self._fabric, self._after.topology
         was, now = self._of_earlier(_own_figures(self._before)), _own_figures(self._after)
-        figures = _Figures(was, now, self._threshold, np.argsort(fabric.rail_of, kind="stable"))
+        order = np.argsort(fabric.rail_of, kind="stable")
+        wide = _Figures(was, now, self._threshold, order)
+        # Sound pairs can differ by 10% for good, so an endpoint's lead over its peers may have been luck.
+        unflattered = np.fmin(was, self._of_earlier(self._before.endpoints.expected))
+        narrow = _Figures(np.where(np.isnan(was), np.nan, unflattered), now, self._threshold, order)
         levels: list[tuple[str, Ints, Sequence[str]]] = [("cluster", fabric.node_of * 0, [topology.name])]
         if self._after.launch.rails_chosen:
             leaf = np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of)
@@ -136,8 +140,9 @@ class _Runs:
             levels.append(("endpoint", np.arange(fabric.n_endpoints), topology.labels))
         # With one partner, either end could be the one that fell.
         several_partners = _partners(self._after) > 1
-        left = figures.known.copy()
+        left = wide.known.copy()
         for kind, part_of, names in levels:
+            figures = narrow if kind in ("node", "endpoint") else wide
             lower = np.flatnonzero(left & (part_of >= 0))
             for part in np.unique(part_of[lower[figures.lower(lower)]]).tolist():
                 members = np.flatnonzero(left & (part_of == part))

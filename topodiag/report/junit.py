@@ -93,7 +93,7 @@ def _finding(case: Element, finding: Finding, result: Result) -> None:
 def _nodes(suite: Element, view: View) -> None:
     result, node_of = view.result, view.fabric.node_of
     failures = [finding for finding in result.findings if finding.severity == "fail"]
-    failed = {int(node_of[endpoint]) for finding in failures for endpoint in finding.endpoints}
+    failed = {int(node_of[endpoint]) for f in failures if f.kind != "cable" for endpoint in f.endpoints}
     named = {finding.target.partition("/")[0] for finding in failures}
     missed = np.bincount(node_of[~headline.covered(result)], minlength=len(result.topology.nodes))
     for index, node in enumerate(result.topology.nodes):

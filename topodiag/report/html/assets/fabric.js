@@ -5,6 +5,7 @@ const MAX_ALARM_LINES = 8;
 const MAX_SWITCHES_IN_ROW = 128;
 
 const tierOf = (vertex) => (isSwitch(vertex) ? switches.tier[vertex - nEndpoints] : 0);
+const bundleKey = (cable) => [cables.a[cable], cables.b[cable]].sort().join();
 
 class FabricPicture {
   constructor(parent, width) {
@@ -14,8 +15,7 @@ class FabricPicture {
     this.tiles = new Map(); // by leaf: the switch with its endpoints
     this.rows = []; // of switches' vertices, from the top
     const trunks = range(cables.a.length).filter((c) => isSwitch(cables.a[c]) && isSwitch(cables.b[c]));
-    const key = (c) => [cables.a[c], cables.b[c]].sort().join();
-    this.bundles = [...groupBy(trunks, key).values()];
+    this.bundles = [...groupBy(trunks, bundleKey).values()];
     this.uplinks = groupBy(trunks, (c) => (tierOf(cables.a[c]) <= tierOf(cables.b[c]) ? cables.a[c] : cables.b[c]));
     this.blamed = new Map(findings.filter((f) => f.kind === "switch").map((f) => [f.target, f.severity]));
     const count = endpointsOfLeaf.size;
@@ -133,15 +133,27 @@ class FabricPicture {
     const alarming = toned.filter(([, tone]) => isAlarming(tone));
     const drawn = !this.dense ? toned : alarming.length <= MAX_ALARM_LINES ? alarming : [];
     for (const [cable, tone] of drawn) {
-      const ends = [cables.a[cable], cables.b[cable]].map((vertex) => this.boxes.get(vertex));
-      if (!ends.every(Boolean)) continue;
-      const [upper, lower] = ends.sort((a, b) => a.y - b.y);
-      const [from, to] = [[centre(upper)[0], upper.y + upper.h], [centre(lower)[0], lower.y]];
-      this.plot.line(tone + (drawn.length > 64 ? " thin" : ""), from, to);
+      const ends = this.lineOf(cable);
+      if (ends) this.plot.line(tone + (drawn.length > 64 && !isAlarming(tone) ? " thin" : ""), ...ends);
     }
+    this.lined = new Set(drawn.map(([cable]) => bundleKey(cable)));
+  }
+
+  // The upper and the lower end of the line for a cable between switches.
+  lineOf(cable) {
+    const ends = [cables.a[cable], cables.b[cable]].map((vertex) => this.boxes.get(vertex));
+    if (!ends.every(Boolean)) return null;
+    const [upper, lower] = ends.sort((a, b) => a.y - b.y);
+    return [[centre(upper)[0], upper.y + upper.h], [centre(lower)[0], lower.y]];
   }
 
   boxesOf(place) {
+    // A cable is ringed on its line, off the middle, where many cross. Its switches are not at fault.
+    if (place.kind === "cable" && place.cables.length && place.cables.every((c) => this.lined.has(bundleKey(c)))) {
+      const along = ([from, to], axis) => from[axis] + 0.62 * (to[axis] - from[axis]);
+      const lines = place.cables.map((cable) => this.lineOf(cable)).filter(Boolean);
+      return lines.map((line) => ({ x: along(line, 0), y: along(line, 1), w: 0, h: 0 }));
+    }
     const whole = (vertex) => (place.kind === "uplinks" ? null : this.tiles.get(vertex)) ?? this.boxes.get(vertex);
     if (place.switches.length) return place.switches.map(whole).filter(Boolean);
     if (place.endpoints.length > MAX_RINGS) {
