@@ -182,6 +182,25 @@ def test_a_spine_shows_its_own_cables_and_leads_to_its_candidates(show, healthy)
     expect(page.locator("#closeup h3")).to_have_text("spine0")
 
 
+def test_a_cable_between_switches_is_ringed_and_listed_alone(show):
+    sound = result_of(quantum_2())
+    (cable,) = (i for i, c in enumerate(sound.topology.cables) if (c.a, c.a_port) == ("leaf3", "35"))
+    victims = tuple(range(3, 16, 4))
+    finding = Finding("cable", "leaf3:35 spine1:7", "fail", "Slow.", endpoints=victims, cables=(cable,))
+    page = show(replace(sound, findings=(finding,)))
+    ring = page.locator("#fabric .pins .ring")
+    expect(ring).to_have_count(1)
+    expect(page.locator("#heatmap .pin")).to_have_count(0)
+    spine, leaf = (
+        page.locator("#fabric text", has_text=name).first.bounding_box() for name in ("spine1", "leaf3")
+    )
+    assert spine["y"] < ring.bounding_box()["y"] < leaf["y"] - ring.bounding_box()["height"]
+    ends = ["leaf3 port 35 (cage IB1/18/1)", "spine1 port 7 (cage IB1/4/1)"]
+    assert page.locator("#worklist tbody td").all_text_contents()[1:3] == ends
+    page.click("#finding-1 summary")
+    assert [[row["from"], row["to"]] for row in table(page, "cables")] == [ends]
+
+
 def test_a_pair_with_nothing_to_compare_with_is_not_called_ok(show):
     result = result_of(pod())
     page = show(replace(result, flows=replace(result.flows, expected=result.flows.expected * np.nan)))
