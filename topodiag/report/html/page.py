@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
+from functools import cache
 from importlib.resources import files
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from topodiag.plurals import counted
@@ -41,20 +42,10 @@ SCRIPTS = (
 
 def render_html(view: View) -> str:
     """Return the page."""
-    environment = Environment(
-        loader=PackageLoader(__package__, "assets"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    environment.globals["counted"] = counted  # imported macros see only globals
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     script = f'(() => {{\n"use strict";\n{_assets(SCRIPTS, "js")}}})();'
     work = WorkList(view)
     sections = {name: each for name in view.sections if (each := _section(view, name, work)) is not None}
-    return environment.get_template("page.html").render(
+    return _template().render(
         view=view,
         result=view.result,
         headline=headline,
@@ -72,6 +63,22 @@ def render_html(view: View) -> str:
     )
 
 
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "assets"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    environment.globals["counted"] = counted  # imported macros see only globals
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    return environment.get_template("page.html")
+
+
+@cache
 def _assets(names: tuple[str, ...], suffix: str) -> str:
     folder = files(__package__) / "assets"
     return "\n".join((folder / f"{name}.{suffix}").read_text("utf-8") for name in names)
