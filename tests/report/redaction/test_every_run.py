@@ -14,7 +14,17 @@ from tests.report.examples import bisection_of, collective, pod, run_of
 from topodiag.analysis.audit.run import audit
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
-from topodiag.journal.records import CollectiveRound, End, Key, Notices, PairRound, Status, StepEnd
+from topodiag.journal.records import (
+    CollectiveRound,
+    End,
+    Key,
+    Launch,
+    Notices,
+    PairRound,
+    Run,
+    Status,
+    StepEnd,
+)
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.selection import make_view
 
@@ -43,10 +53,10 @@ def complaint(names):
     return f"{names[1]}: NCCL WARN connect to {names[8]}<4000> failed, via {abridge(names[9:])}"
 
 
-def with_records(run, command, records):
-    launch = next(iter(run.records()))
-    launch = replace(launch, command=command, settings={"hosts": run.topology.labels[:2]})
-    return replace(run, records=lambda: [launch, *records, End(launch.time)])
+def with_records(topology, command, records):
+    everyone = tuple(range(len(topology.endpoints)))
+    launch = Launch(1.8e9, command, "nccl", everyone, ranks=everyone, settings={"hosts": topology.labels[:2]})
+    return Run(topology, lambda: [launch, *records, End(launch.time)])
 
 
 def diagnosis(names, _):
@@ -58,13 +68,13 @@ def bisection(names, _):
 
 
 def burn_in(names, _):
-    records = []
-    for cycle, slow in enumerate([{}, {f"{names[0]}/mlx5_1": 0.5}, {}]):
-        run, time = run_of(cluster(names), slow), 1.8e9 + 600 * cycle
+    records, sound = [], run_of(cluster(names))
+    for cycle, run in enumerate([sound, run_of(sound.topology, {f"{names[0]}/mlx5_1": 0.5}), sound]):
+        time = 1.8e9 + 600 * cycle
         rounds = (record for record in run.records() if isinstance(record, PairRound))
         records += [replace(r, key=r.key._replace(cycle=cycle), time=time) for r in rounds]
         records += [StepEnd(cycle, 0, time), Notices(time, (Notice("note", "log", "", complaint(names)),))]
-    return with_records(run, "burnin", records)
+    return with_records(sound.topology, "burnin", records)
 
 
 def collectives(names, _):
@@ -72,9 +82,7 @@ def collectives(names, _):
         collective(f"node:{names[0]}", status=Status.FAILED, detail=complaint(names), variant=names[9]),
         collective(f"leaf:{names[6]}", endpoints=(0, 2), wrong=3, wrong_endpoints=(2,)),
     )
-    return with_records(
-        run_of(cluster(names)), "collectives", [CollectiveRound(Key(), 0, rows), StepEnd(0, 0, 0)]
-    )
+    return with_records(cluster(names), "collectives", [CollectiveRound(Key(), 0, rows), StepEnd(0, 0, 0)])
 
 
 def preflight(names, _):
@@ -87,7 +95,7 @@ def preflight(names, _):
             ("note", "surplus", ""),
         )
     ]
-    return with_records(run_of(cluster(names)), "preflight", [Notices(0, tuple(notices))])
+    return with_records(cluster(names), "preflight", [Notices(0, tuple(notices))])
 
 
 def saved(path, lines):
@@ -148,7 +156,8 @@ def nccl_tests_log(names, folder):
 def test_no_name_is_left(make_run, stems, forms):
     with tempfile.TemporaryDirectory() as folder:
         run = make_run([form.format(stem) for form, stem in zip(forms, stems, strict=True)], Path(folder))
-    plain, redacted = make_view(run), make_view(run, redacted=True)
+    plain = make_view(run)
+    redacted = make_view(plain.result, redacted=True)
 
     def named(view, format):
         text = re.sub(r'"base64":"[^"]*"', "", render(view, format)).lower()
