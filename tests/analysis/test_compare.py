@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.analysis.burnin.runs import (
@@ -16,10 +17,13 @@ from tests.analysis.burnin.runs import (
     one_step,
     result_of,
 )
+from tests.analysis.signoff.runs import diagnosis, sound_runs
 from topodiag.analysis.compare import compare
+from topodiag.analysis.result import Finding
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Notices, Run
 from topodiag.journal.writer import save_run
+from topodiag.topology.routes.cable_names import cable_name
 
 
 @pytest.fixture
@@ -141,3 +145,34 @@ def test_the_versions_and_settings_that_changed_are_named():
         one_step(versions={"nccl": "2.21.5", "python": "3.11"}, nccl_settings={"NCCL_IB_TC": "106"})
     )
     assert compare(before, after).differences == ("nccl: 2.18.3, then 2.21.5", "NCCL_IB_TC: none, then 106")
+
+
+TRUNK = int(np.flatnonzero(FABRIC.between_switches)[0])
+CABLE = Finding("cable", cable_name(FABRIC, TRUNK), "fail", "Bad.", cables=(TRUNK,))
+
+
+def outcome_of(finding, after):
+    (change,) = compare(replace(diagnosis(), findings=(finding,)), after).changes
+    return change.outcome
+
+
+def test_a_slow_cable_between_switches_is_cleared_only_by_a_run_that_could_single_it_out():
+    slow, sound, one_leaf = replace(CABLE, ratio=0.5), diagnosis(), diagnosis(nodes=(9, 10, 11, 12))
+
+    def with_routes(result):
+        return replace(result, coverage=replace(result.coverage, smallest_loss={"cable": 0.2}))
+
+    later = sound, with_routes(one_leaf), with_routes(sound)
+    assert [outcome_of(slow, each) for each in later] == ["not retested", "not retested", "fixed"]
+
+
+def test_what_counters_showed_under_load_takes_counters_and_load_to_clear():
+    erring, everywhere = replace(CABLE, from_readings=True), np.ones(len(FABRIC.cable_a), bool)
+    idle, loaded = (replace(run, watched_cables=everywhere) for run in (sound_runs()["audit"], diagnosis()))
+    later = diagnosis(), idle, loaded
+    assert [outcome_of(erring, each) for each in later] == ["not retested", "not retested", "fixed"]
+
+
+def test_bandwidth_does_not_clear_a_latency():
+    late = Finding("endpoint", BAD, "fail", "Late.", endpoints=(FABRIC.topology.index[BAD],), latency_us=90.0)
+    assert outcome_of(late, diagnosis()) == "not retested"

@@ -18,7 +18,7 @@ _STATES = {"done": "done", "partial": "done on part of the cluster", "simulated"
 
 def record_section(view: View) -> Section:
     """Return the record as a section of its own, for a report that has no room for signatures."""
-    return Section("Runs" if view.signoff else "Contract and waivers", tables=record_tables(view))
+    return Section("What the verdict rests on", tables=record_tables(view))
 
 
 def record_tables(view: View) -> list[Table]:

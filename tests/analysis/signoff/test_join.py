@@ -21,6 +21,8 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import LinkStatus, Waiver
 from topodiag.analysis.signoff.join import sign_off
 from topodiag.errors import InputError
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notices
 from topodiag.topology.contract import BusBandwidth, Contract
 
 AROUND_THE_FAULT, ELSEWHERE = (1, 2, 3, 4), (5, 6, 7, 8)
@@ -115,12 +117,26 @@ def test_an_incomplete_run_holds_the_sign_off_until_it_is_done_again_and_no_waiv
     assert signed(**runs, again=diagnosis()).result.verdict == "pass"
 
 
+def test_a_waived_nic_that_is_down_needs_no_stage_but_one_left_out_for_another_reason_does():
+    others = [i for i, label in enumerate(POD.labels) if label != BAD]
+    launch, *rest = collective_run(endpoints=others).records()
+    down = Notices(0.0, (Notice("fail", "missing", BAD, "its port is down"),))
+    waiver = Waiver(f"missing:{BAD}", "RMA")
+    runs = {"diagnose": None, "collectives": None, "early": diagnosis()}
+    assert signed(waiver, **runs, last=analyze(run_of([launch, down, *rest]))).result.verdict == "pass"
+    assert signed(waiver, **runs, last=analyze(run_of([launch, *rest]))).result.verdict == "incomplete"
+
+
 def test_each_figure_of_the_contract_needs_a_run_on_the_whole_cluster():
     def verdict(*terms):
         return signed(burn=with_topology(burned_in(), contract=Contract(min_busbw=terms))).result
 
     assert verdict(BusBandwidth("all_reduce", "world", 45.0)).verdict == "pass"
     assert ids(verdict(BusBandwidth("all_reduce", "world", 45.1))) == ["contract:all_reduce world"]
+    assert (
+        "contract's latency"
+        in signed(burn=with_topology(burned_in(), contract=Contract(max_latency_us=5))).result.incomplete[0]
+    )
     assert "contract's all_gather world" in verdict(BusBandwidth("all_gather", "world", 1.0)).incomplete[0]
 
 

@@ -1,8 +1,10 @@
 """The command that shows whether a job has worked, for every kind of run."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 
+from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.repair import OUR_TRANSPORTS, retest_command
 from topodiag.analysis.result import Finding, Result
 from topodiag.journal.codec import TOPOLOGY_FILE
@@ -20,7 +22,7 @@ class Retests:
         """Return the command for one job's findings."""
         if self._result.launch.command == "audit":
             return self._audit_again()
-        return self._prefix + (retest_command(self._result, findings) or self._on_every_node())
+        return self._prefix + (retest_command(self._result, findings) or self._on_every_node(findings))
 
     def _audit_again(self) -> str:
         """A run does not record its input files, so capitals stand for them."""
@@ -30,12 +32,22 @@ class Retests:
             return f"ibnetdiscover > after.txt && topodiag topology audit after.txt{against}"
         return f"topodiag topology audit NEW_CABLING{against}"
 
-    def _on_every_node(self) -> str:
+    def _on_every_node(self, findings: Sequence[Finding]) -> str:
         """Return the retest of a part that lies on no few hosts, such as a spine."""
         result, launch = self._result, self._result.launch
-        words = ["mpirun", "topodiag", "preflight" if launch.command == "preflight" else "diagnose"]
+        words = ["mpirun", "topodiag", *_command(findings[0], launch.command)]
         if result.folder and not all(switch.assumed for switch in result.topology.switches):
             words += ["--topology", str(result.folder.absolute() / TOPOLOGY_FILE)]
         if launch.transport in OUR_TRANSPORTS:
             words += ["--transport", launch.transport]
         return f"{shlex.join(map(printable, words))}  # on every node"
+
+
+def _command(finding: Finding, found_by: str) -> list[str]:
+    """Return the command, with its own flags, that could show a finding again."""
+    if finding.kind == "contract":
+        op, _, groups = finding.target.partition(" ")
+        return [BISECTION] if op == BISECTION else ["collectives", "--ops", op, "--groups", groups]
+    if finding.latency_us is not None:
+        return ["latency"]
+    return ["preflight" if found_by == "preflight" else "diagnose"]
