@@ -10,6 +10,7 @@ from random import Random
 
 import numpy as np
 
+from topodiag.schedule.cables import filling_every_cable
 from topodiag.schedule.diagnose_matching import Pair, match, match_halves, round_robin, split_by, unpaired
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, Role, Round
 from topodiag.topology.fabric import Fabric
@@ -41,6 +42,8 @@ def diagnosis_rounds(fabric: Fabric, endpoints: Sequence[int], seed: int = 0) ->
             planner.inside_leaves(PAIRINGS_OF_EACH_KIND + turn), "leaf"
         )
         rounds += both_ways(inside, "leaf")
+    if fabric.forwarding:
+        rounds = filling_every_cable(fabric, endpoints, rounds, seed)
     local = dict.fromkeys(tuple(planner.inside_domains(turn)) for turn in range(LOCAL_PAIRINGS))
     return rounds + [Round(EXCHANGE, pairs, "local", LOCAL) for pairs in local if pairs]
 

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.errors import InputError
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.cable_names import cable_ends, cable_name
 
-KINDS = ("endpoint", "node", "switch", "rail", "cluster", "uplinks", "uplink", "trunk", "nvlink")
+KINDS = ("endpoint", "node", "switch", "rail", "cluster", "uplinks", "uplink", "cable", "trunk", "nvlink")
 _FORM = re.compile(
     r"(?P<kind>\w+)(?::(?P<target>.+?))?(?:=(?P<share>[^=,@]*)(?:@(?P<duty>[^=,]*))?)?(?:,(?P<way>tx|rx|both))?"
 )
@@ -27,7 +28,7 @@ class Fault:
 
     `uplinks` is all of a leaf's, and `uplink` one of them: the next one each time it is repeated.
     `nvlink` is that of a node, or of one endpoint's GPU. `trunk` is all the cables between two switches,
-    named as `leaf0+spine1`.
+    named as `leaf0+spine1`. `cable` is one between switches, named as in a finding or by one end: `leaf0:33`.
     """
 
     kind: str
@@ -93,6 +94,8 @@ def targets_of(fabric: Fabric, kind: str) -> Sequence[str]:
         return {"endpoint": topology.labels, "rail": topology.rails, "cluster": [topology.name]}[kind]
     if kind == "switch":
         return [switch.name for switch in topology.switches]
+    if kind == "cable":
+        return [cable_name(fabric, cable) for cable in np.flatnonzero(fabric.between_switches).tolist()]
     if kind == "trunk":
         return list(dict.fromkeys(_trunk_names(fabric)[fabric.between_switches].tolist()))
     ends = np.r_[fabric.cable_a, fabric.cable_b][np.tile(fabric.between_switches, 2)]
@@ -125,7 +128,8 @@ def health_with(fabric: Fabric, faults: Sequence[Fault]) -> Health:
     uplinks_taken: Counter[str | None] = Counter()
     for fault in faults:
         inside = np.zeros(len(fabric.names), bool)
-        inside[_vertices(fabric, fault)] = True
+        cable, end = _cable(fabric, fault.target or "") if fault.kind == "cable" else (None, None)
+        inside[_vertices(fabric, fault) if cable is None else end] = True
         tx = fault.share if fault.direction != "rx" else 1
         rx = fault.share if fault.direction != "tx" else 1
         if fault.kind == "nvlink":
@@ -137,6 +141,8 @@ def health_with(fabric: Fabric, faults: Sequence[Fault]) -> Health:
             hit = hit[fabric.between_switches[hit]]
         if fault.kind == "trunk":
             hit = np.flatnonzero(_trunk_names(fabric) == fault.target)
+        if cable is not None:
+            hit = np.array([cable])
         if fault.kind == "uplink":
             hit = hit[[uplinks_taken[fault.target] % len(hit)]]
             uplinks_taken[fault.target] += 1
@@ -145,6 +151,21 @@ def health_with(fabric: Fabric, faults: Sequence[Fault]) -> Health:
         health.b_to_a[hit] *= np.minimum(np.where(at_b, tx, 1), np.where(at_a, rx, 1))
         health.linked[hit] &= not fault.down
     return health
+
+
+def _cable(fabric: Fabric, target: str) -> tuple[int, int]:
+    """Return the cable that has the ends named, and the switch that is named first."""
+    named, between = target.replace("+", " ").split(), np.flatnonzero(fabric.between_switches)
+    first = named[0].rpartition(":")[0] or named[0] if named else ""
+    vertex = fabric.names.index(first) if first in fabric.names else -1
+    own = between[(fabric.cable_a[between] == vertex) | (fabric.cable_b[between] == vertex)].tolist()
+    for cable in own:
+        if set(named) <= set(cable_ends(fabric, cable)):
+            return cable, vertex
+    if not len(between):
+        raise InputError("this fabric has no cable between switches", "choose another fault or fabric")
+    example = cable_ends(fabric, own[0] if own else int(between[0]))[0]
+    raise InputError(f"{target!r} is no cable between switches", f"name one by an end, such as {example}")
 
 
 def _trunk_names(fabric: Fabric) -> NDArray[np.str_]:

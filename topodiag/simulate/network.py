@@ -16,7 +16,7 @@ class Network:
     """Directed links: each endpoint's way to and from each of its switches, then those between switches."""
 
     def __init__(self, fabric: Fabric, health: Health, routing: str) -> None:
-        first_switch, speed = fabric.n_endpoints, _speeds(fabric)
+        first_switch, speed = fabric.n_endpoints, cable_speeds(fabric)
         linked = np.tile(health.linked, 2)
         near = np.r_[fabric.cable_a, fabric.cable_b][linked].astype(np.int64)
         far = np.r_[fabric.cable_b, fabric.cable_a][linked].astype(np.int64)
@@ -78,7 +78,7 @@ class Network:
         return flow[way[nearest]], out[way[nearest]], into[nearest]
 
 
-def _speeds(fabric: Fabric) -> Floats:
+def cable_speeds(fabric: Fabric) -> Floats:
     """Return each cable's GB/s. Where uplinks have none, they are just enough for what lies below them."""
     speed = fabric.cable_gbytes_per_s.copy()
     a_is_lower = fabric.tier[fabric.cable_a] <= fabric.tier[fabric.cable_b]

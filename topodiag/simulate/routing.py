@@ -12,6 +12,8 @@ from topodiag.topology.routes.paths import Paths, alike_switches
 
 ROUTINGS = ("adaptive", "ecmp", "ecmp-pair", "static")
 """`ecmp` hashes each connection anew, `ecmp-pair` each pair once; `static` goes by destination."""
+TABLES = "tables"
+"""The routing of switches that follow the topology's forwarding tables."""
 
 
 class Trunks(NamedTuple):
@@ -52,11 +54,15 @@ class SinglePath:
     def loads(self, legs: Legs) -> Iterator[Loads]:
         """Yield each hop's loads."""
         while len((legs := legs.unfinished()).flow):
-            start, count, links = self.paths.next_links(legs.at, legs.target)
-            pick = mix(legs.steer, legs.at) if self._stride is None else legs.steer // self._stride[legs.at]
-            link = links[start + pick % count]
+            link = self.next_link(legs.at, legs.target, legs.steer)
             yield Loads(legs.flow, link, legs.part)
             legs = legs._replace(at=self.paths.head[link])
+
+    def next_link(self, at: Ints, target: Ints, steer: Ints) -> Ints:
+        """Return the link that each switch chooses."""
+        start, count, links = self.paths.next_links(at, target)
+        pick = mix(steer, at) if self._stride is None else steer // self._stride[at]
+        return np.asarray(links[start + pick % count])
 
 
 def _strides(tier: Ints, trunks: Trunks) -> Ints:

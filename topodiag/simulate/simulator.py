@@ -11,7 +11,8 @@ from topodiag.journal.records import Key, Launch, PairRound, Status
 from topodiag.schedule.rounds import EXCHANGE, PINNED, Round
 from topodiag.simulate.faults import Fault, Health, choose_targets, health_with
 from topodiag.simulate.network import Network
-from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.routing import ROUTINGS, TABLES
+from topodiag.simulate.tables import TableNetwork
 from topodiag.simulate.worlds import TIGHT, World
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.hashing import mix
@@ -32,16 +33,20 @@ class Simulator:
         routing: str | None = None,
     ) -> None:
         self.fabric, self.world = fabric, world
-        self.routing = routing or fabric.topology.routing.replace("unknown", "ecmp")
-        if self.routing not in ROUTINGS:
+        described = TABLES if fabric.forwarding else fabric.topology.routing.replace("unknown", "ecmp")
+        self.routing = routing or described
+        if self.routing not in (*ROUTINGS, TABLES):
             raise InputError(f"unknown routing {routing!r}", f"choose from {', '.join(ROUTINGS)}")
         self._seed = seed % 2**62
         self.faults = choose_targets(fabric, faults, self._seed)
         self._with = lru_cache(maxsize=8)(self._build)
         self._with(tuple(self.faults))  # a fault that fits no part is refused here
 
-    def _build(self, faults: tuple[Fault, ...]) -> tuple[Health, Network]:
-        health = health_with(self.fabric, faults)
+    def _build(self, faults: tuple[Fault, ...]) -> tuple[Health, Network | TableNetwork]:
+        health, tables = health_with(self.fabric, faults), self.fabric.topology.tables
+        if self.routing == TABLES:
+            assert tables, "the topology must have the tables to follow"
+            return health, TableNetwork(self.fabric, health, tables)
         return health, Network(self.fabric, health, self.routing)
 
     def launch(

@@ -1,5 +1,6 @@
 """A topology as columns of indices, for the loops that must stay linear."""
 
+from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from scipy.sparse.csgraph import connected_components
 
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.model import Topology
+from topodiag.topology.routes.forwarding import Forwarding, why_unusable
 
 
 class Crosses(IntEnum):
@@ -46,6 +48,17 @@ class Fabric:
         self.assumed: Bools = np.array(
             [False] * self.n_endpoints + [switch.assumed for switch in topology.switches], bool
         )
+
+    @cached_property
+    def forwarding(self) -> Forwarding | None:
+        """Return the exact routes, if the topology has forwarding tables that can be followed."""
+        tables = self.topology.tables
+        return Forwarding(self, tables) if tables and not why_unusable(self.topology) else None
+
+    @cached_property
+    def without_tables(self) -> "Fabric":
+        """Return the same fabric with its routes unknown."""
+        return Fabric(replace(self.topology, tables=None)) if self.topology.tables else self
 
     @cached_property
     def _ends(self) -> tuple[Ints, Ints]:

@@ -20,6 +20,7 @@ class Links:
     - one for each island's undescribed wiring, from `first_undescribed`.
 
     Each leaf is a group. Switches that lead to the same leaves, such as a pod's spines, are one group.
+    With forwarding tables each switch is a group, and each cable a trunk of its own.
     """
 
     def __init__(self, fabric: Fabric) -> None:
@@ -28,7 +29,8 @@ class Links:
         speed, between = np.tile(fabric.cable_gbytes_per_s, 2), (near >= 0) & (far >= 0)
         tiers, assumed = switch_tiers(fabric.topology), fabric.assumed[n:]
         tier = np.array([tiers.get(name, 1) for name in fabric.names[n:]], int)
-        apart = np.flatnonzero((fabric.tier[n:] == 1) | assumed)
+        self.exact = fabric.forwarding is not None
+        apart = np.flatnonzero((fabric.tier[n:] == 1) | assumed | self.exact)
         self.group_of: Ints = alike_switches(len(tier), near[between], far[between], apart)
         """By switch, in the topology's order."""
         self.n_groups = groups = int(self.group_of.max(initial=-1)) + 1
@@ -37,12 +39,16 @@ class Links:
 
         between[between] = self.group_of[near[between]] != self.group_of[far[between]]
         ends = self.group_of[near[between]] * groups + self.group_of[far[between]]
-        trunks, trunk = np.unique(ends, return_inverse=True)
+        trunks, trunk = (ends, np.arange(len(ends))) if self.exact else np.unique(ends, return_inverse=True)
         self.tail, self.head = np.divmod(trunks, max(groups, 1))
         """By trunk, the groups that it leaves and enters."""
         self.first_local, self.first_trunk = 2 * n, 4 * n
         self.first_undescribed = self.first_trunk + len(trunks)
         self.size = self.first_undescribed + int(fabric.island_of.max(initial=0)) + 1
+
+        self.trunk_of_hop: Ints = np.full(2 * n_cables, -1)
+        """The link that holds each hop between switches; -1 for the others. `forwarding` numbers hops."""
+        self.trunk_of_hop[between] = self.first_trunk + trunk
 
         access = (near < 0) & (far >= 0)
         ports, port = np.unique(

@@ -1,4 +1,4 @@
-"""Routes where the switches' tables are not known: traffic may take any shortest path."""
+"""The links that flows cross: by the forwarding tables, or else over any shortest path."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import numpy as np
 from topodiag.arrays import Floats, Ints
 from topodiag.grouping import combine, lowest, total
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.forwarding import NO_HOP
 from topodiag.topology.routes.links import Links, links_of
 from topodiag.topology.routes.paths import UNREACHABLE, spread
 
@@ -26,6 +27,11 @@ def route(fabric: Fabric, src: Ints, dst: Ints) -> Routes:
     """Return the links that flows between endpoints cross."""
     links, flows, whole = links_of(fabric), np.arange(len(src)), np.ones(len(src))
     pieces = [Routes(flows, 2 * src, whole, whole), Routes(flows, 2 * dst + 1, whole, whole)]
+    if fabric.forwarding:
+        hops = fabric.forwarding.between(src, dst).hops
+        on, place = np.nonzero(hops != NO_HOP)
+        pieces.append(Routes(on, links.trunk_of_hop[hops[on, place]], whole[on], whole[on]))
+        return Routes(*map(np.concatenate, zip(*pieces, strict=True)))
     flow, first, last, part = _legs(links, fabric.n_endpoints, src, dst)
     undescribed = total(flow, links.assumed[first] | links.assumed[last], len(src)) > 0
     if len(far := np.flatnonzero(first != last)):

@@ -28,6 +28,8 @@ class Tables:
     """A row for each switch, and a column for each endpoint."""
     flaw: str = ""
     """Why they must not be used, if that is known without measuring."""
+    read_again: bool = False
+    """A reading after the run was the same."""
 
     def beside(self, later: "Tables") -> "Tables":
         """Return these tables, flawed if a later reading for the same topology differs."""
@@ -39,7 +41,7 @@ class Tables:
         in_both = (self.ports != NO_ROUTE).any(axis=0) & (later.ports != NO_ROUTE).any(axis=0)
         changed = (self.ports != later.ports) & in_both
         if not changed.any():
-            return self
+            return replace(self, read_again=True)
         where = abridge(self.switches[row] for row in np.flatnonzero(changed.any(axis=1)))
         return replace(self, flaw=f"they changed during the run, on {where}")
 
@@ -59,6 +61,7 @@ def save_tables(tables: Tables | None, folder: Path) -> None:
             endpoints=np.array(tables.endpoints, str),
             ports=tables.ports,
             flaw=tables.flaw,
+            read_again=tables.read_again,
         )
     draft.replace(path)
 
@@ -78,6 +81,6 @@ def load_tables(folder: Path) -> Tables | None:
                 raise InputError(problem, "upgrade topodiag", path)
             switches, endpoints = (tuple(map(str, stored[name])) for name in ("switches", "endpoints"))
             ports = stored["ports"].astype(np.uint8).reshape(len(switches), len(endpoints))
-            return Tables(switches, endpoints, ports, str(stored["flaw"]))
+            return Tables(switches, endpoints, ports, str(stored["flaw"]), bool(stored["read_again"]))
     except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error):
         raise InputError("is damaged", "delete it, and give the tables again with --routes", path) from None

@@ -1,0 +1,163 @@
+"""Check forwarding tables against the flows, before anything is confirmed on their word.
+
+Tables make two kinds of prediction. Flows that they put on one cable must share its rate, and flows that
+they keep apart must not slow each other. Stale tables and adaptive routing break one or both.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from topodiag.analysis.diagnosis import tuning
+from topodiag.analysis.diagnosis.faults import Doubt, Fault
+from topodiag.analysis.diagnosis.loads import loads_of
+from topodiag.analysis.diagnosis.observations import Observations, joined, observe
+from topodiag.analysis.diagnosis.samples import Samples
+from topodiag.arrays import Bools
+from topodiag.grouping import combine, dense, distinct, total
+from topodiag.journal.records import Launch
+from topodiag.plurals import counted
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.cable_names import cable_name
+from topodiag.topology.routes.forwarding import why_unusable
+from topodiag.topology.routes.links import links_of
+
+_FAR_OVER = 1.25
+"""One round this far over a cable's rate is no rounding or buffering."""
+_OVERBOOKED = 1.4
+"""Flows that could alone have carried this share of a cable's rate show whether they shared it."""
+_RECURRING = 3
+"""Passing dips do not look like collisions on one cable in this many rounds."""
+_MANY, _MANY_SHARE = 6, 0.05
+"""Nor do this many of them, if they are this share of the flows between leaves."""
+_PLAIN_SHARE = 0.15
+"""This share of seeming collisions needs no search for faults, which they would make slow."""
+WITNESSES = 2
+"""The slow flows that no collision could explain, whatever the routes, that it takes to confirm a part."""
+
+
+@dataclass(frozen=True)
+class TablesFit:
+    """What some flows show of the tables."""
+
+    misfit: str = ""
+    """Why they are set aside."""
+    borne_out: bool = False
+    """Flows that they put on one cable were seen to share it."""
+    unwitnessed: tuple[Fault, ...] = ()
+    """Faults between switches whose slow flows may only have collided, should the tables be stale."""
+
+
+def lies_between_switches(fabric: Fabric, fault: Fault) -> bool:
+    """Tell whether a fault is in cables between switches, and in no host's."""
+    return bool(len(fault.links) and fault.links.min() >= links_of(fabric).first_trunk)
+
+
+def unconfirmed_across(seen: Observations, faults: Sequence[Fault]) -> list[Fault]:
+    """Confirm nothing that showed only between leaves, where the rounds were planned by wrong tables."""
+    return [replace(f, confirmed=False) if seen.n_links[f.rows].all() else f for f in faults]
+
+
+class TablesCheck:
+    """The flows of some steps, held against a fabric's tables."""
+
+    def __init__(self, fabric: Fabric, launch: Launch, steps: Sequence[Samples]) -> None:
+        self._fabric, self._launch, self._steps, self._links = fabric, launch, steps, links_of(fabric)
+
+    @cached_property
+    def _seen(self) -> Observations:
+        return joined([observe(self._fabric, self._launch, step) for step in self._steps])
+
+    @cached_property
+    def _could_collide(self) -> Bools:
+        """Tell which slow flows could have filled a cable with another, had they left the tables' routes."""
+        seen, unrouted = self._seen, self._fabric.without_tables
+        slow = seen.counts & seen.under & (seen.n_links > 0)
+        if slow.any():
+            slow &= np.concatenate([observe(unrouted, self._launch, step).collided for step in self._steps])
+        return slow
+
+    def misfit(self) -> str:
+        """Say why the tables do not fit, as far as that is plain before any fault is looked for."""
+        if not self._fabric.forwarding:
+            return why_unusable(self._fabric.topology)
+        if self._seen.by_node.any():
+            return "this transport chooses its own NICs, so no flow's route is known"
+        return self._arrived_with_no_route() or self._beat_a_cable() or self._collided_everywhere()
+
+    def judge(self, judged_on: Fabric, faults: Sequence[Fault]) -> tuple[TablesFit, list[Fault]]:
+        """Return how the tables fit beside the faults, and those with none confirmed that is not proven."""
+        if judged_on is not self._fabric:
+            return TablesFit("the wiring is not the topology's"), list(faults)
+        if misfit := self._collided_beside(faults):
+            return TablesFit(misfit), list(faults)
+        above = [fault for fault in faults if lies_between_switches(self._fabric, fault)]
+        unwitnessed = [f for f in above if np.count_nonzero(~self._could_collide[f.rows]) < WITNESSES]
+        fit = TablesFit("", self._shared_as_predicted(), tuple(unwitnessed))
+        unproven = unwitnessed if fit.borne_out else above
+        return fit, [replace(fault, confirmed=False) if fault in unproven else fault for fault in faults]
+
+    def _arrived_with_no_route(self) -> str:
+        fabric, seen = self._fabric, self._seen
+        assert fabric.forwarding
+        rows = np.flatnonzero(seen.counts & ~seen.dead & ~seen.local)
+        rows = rows[~fabric.forwarding.between(seen.src[rows], seen.dst[rows]).arrived]
+        if not len(rows):
+            return ""
+        src, dst = (fabric.names[end[rows[0]]] for end in (seen.src, seen.dst))
+        return f"they have no route from {src} to {dst}, yet the traffic arrived"
+
+    def _beat_a_cable(self) -> str:
+        links, loads = self._links, loads_of(self._seen, self._links)
+        load = np.nan_to_num(loads.carried / links.gbytes_per_s[loads.link]) * (loads.n_flows > 1)
+        if load.max(initial=0) <= _FAR_OVER and np.count_nonzero(load > tuning.OVER_LINE_RATE) < 2:
+            return ""
+        over = links.cables_of(loads.link[load > tuning.OVER_LINE_RATE])
+        worst = cable_name(self._fabric, int(links.cables_of(loads.link[[np.argmax(load)]])[0]))
+        return (
+            f"by them {counted(len(over), 'cable')} carried more than the line rate ({worst}: "
+            f"{load.max():.0%}), so they are stale or routing is adaptive"
+        )
+
+    def _collided_everywhere(self) -> str:
+        """Look for a mass of seeming collisions, on links that were all fast at other times."""
+        seen, uses = self._seen, self._seen.uses
+        cleared = total(uses.link, ~seen.under[uses.flow], self._links.size) > 0
+        odd = self._could_collide & ~seen.crowded & (total(uses.flow, ~cleared[uses.link], len(seen)) == 0)
+        return _slowed_each_other(odd) if self._are_many(odd, _PLAIN_SHARE) else ""
+
+    def _collided_beside(self, faults: Sequence[Fault]) -> str:
+        """Look for seeming collisions that no fault explains, too many or too regular to be dips."""
+        seen, odd = self._seen, self._could_collide & ~self._seen.crowded
+        for fault in (f for f in faults if f.kind != "path" and f.doubt is not Doubt.OTHER_TRAFFIC):
+            steady = fault.cause is None or (fault.cause.best.lasting and not fault.cause.best.erratic)
+            if steady or np.mean(self._could_collide[fault.rows]) < tuning.MOST:
+                odd[fault.rows] = False
+        uses = np.flatnonzero(odd[seen.uses.flow] & (seen.uses.link >= self._links.first_trunk))
+        flow = seen.uses.flow[uses]
+        # A long run has more chances, so recurrence is counted within each step.
+        rounds = distinct(dense(combine(seen.uses.link[uses], seen.step[flow]))[0], seen.round[flow], 1)
+        return (
+            _slowed_each_other(odd) if rounds.max() >= _RECURRING or self._are_many(odd, _MANY_SHARE) else ""
+        )
+
+    def _are_many(self, flows: Bools, share: float) -> bool:
+        across = np.count_nonzero(self._seen.counts & (self._seen.n_links > 0))
+        return bool(flows.sum() >= max(_MANY, share * across))
+
+    def _shared_as_predicted(self) -> bool:
+        """Tell whether some cables were overbooked. Had their flows not shared them, that is a misfit."""
+        seen, links, uses = self._seen, self._links, self._seen.uses
+        own = np.flatnonzero(uses.hashed & ~seen.dead[uses.flow])
+        slot, size = dense(combine(seen.round[uses.flow[own]], uses.link[own]))
+        alone = total(slot, seen.healthy[uses.flow[own]] / links.gbytes_per_s[uses.link[own]], size)
+        return bool(np.count_nonzero(alone > _OVERBOOKED) >= WITNESSES)
+
+
+def _slowed_each_other(flows: Bools) -> str:
+    return (
+        f"{counted(int(flows.sum()), 'flow')} that they keep apart slowed each other, so they are stale or "
+        "other jobs use the fabric"
+    )
