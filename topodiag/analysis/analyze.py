@@ -14,6 +14,7 @@ from topodiag.analysis.history.figures import Figures
 from topodiag.analysis.history.health import Health
 from topodiag.analysis.history.ledger import Ledger
 from topodiag.analysis.history.notices import NoticeBoard
+from topodiag.analysis.history.routing import Routing
 from topodiag.analysis.history.steps import Step, Turn, in_steps
 from topodiag.analysis.latency.step import judge_latency
 from topodiag.analysis.result import Finding, Result
@@ -51,6 +52,7 @@ class _Analysis:
         self._figures = Figures(fabric)
         self._health = Health(fabric, run)
         self._health.add(first)
+        self._routing = Routing(fabric)
         self._window: list[Turn] = []
         self._n_flows = self._n_rounds = 0
         self._notes: dict[int | None, Sequence[str]] = {}
@@ -111,6 +113,7 @@ class _Analysis:
             judgement = judge_steps(self._fabric, last.launch, [turn.rounds for turn in turns], first_cycle)
             self._figures.add_pairs(turns, judgement, last.finished or None not in self._notes)
             self._ledger.add_pairs(turns, judgement)
+            self._routing.add(judgement.tables)
             self._add_remarks(last, None, judgement.notes, judgement.incomplete)
 
     def _add_remarks(
@@ -127,6 +130,7 @@ class _Analysis:
         timed = attendance.launch.command == "burnin" or timeline.n_cycles > 1
         tracks, by_chance = self._ledger.tracks()
         inferred = [track.dated(timeline) if timed else track.finding for track in tracks]
+        inferred = self._routing.with_findings(inferred, attendance.launched)
         reported = self._board.findings(attendance.launch, timed)
         coverage = figures.coverage(attendance.launched)
         findings = _ordered(self._health.findings(inferred, reported, coverage))
@@ -141,6 +145,7 @@ class _Analysis:
             *attendance.notes(coverage.measured, figures.crossed_a_cable),
             *self._board.lines("note"),
             *(line for lines in self._notes.values() for line in lines),
+            *self._routing.notes(),
             *by_chance,
             *self._health.notes(findings),
             *figures.flows.notes(),

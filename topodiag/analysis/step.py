@@ -12,6 +12,7 @@ from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.edges import Sides, endpoint_parts, link_parts
 from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.samples import Samples, gather
+from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.analysis.diagnosis.wording import Wording, reason_for
 from topodiag.analysis.result import Bisection, Coverage, Finding, Flows, Parts
@@ -54,6 +55,7 @@ class Judgement:
     coverage: Coverage
     notes: tuple[str, ...] = ()
     incomplete: tuple[str, ...] = ()
+    tables: TablesFit | None = None
 
     @property
     def flows(self) -> Flows:
@@ -101,6 +103,7 @@ def judge_steps(
         coverage=coverage_of(diagnosis, sides, measured),
         notes=tuple(notes_on(diagnosis, sides)),
         incomplete=tuple(dict.fromkeys(reasons)),
+        tables=diagnosis.tables,
     )
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.waivers import waive
 from topodiag.cli.measuring_flags import launch_options
+from topodiag.cli.routes import routed, say_if_set_aside
 from topodiag.cli.verdict import conclude
+from topodiag.importers.forwarding.load import check_readings
 from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import open_run
 from topodiag.journal.writer import Journal, new_folder
@@ -23,6 +26,7 @@ from topodiag.runner.coordinator.dispatch import Coordinator
 from topodiag.runner.coordinator.session import Position, Session, Step
 from topodiag.runner.coordinator.shutdown import run_to_end
 from topodiag.runner.coordinator.startup import LaunchOptions, Started, start
+from topodiag.runner.table_readings import keep_reading
 from topodiag.terminal import printable
 
 _log = logging.getLogger(__name__)
@@ -32,10 +36,23 @@ def run_one_step(
     args: argparse.Namespace, coordinator: Coordinator, step: Step, options: LaunchOptions | None = None
 ) -> int:
     """Run a command that is a single step, and return its exit status."""
+    routes: list[Path] = getattr(args, "routes", [])
+    check_readings(routes)
     started = start_job(args, coordinator, options)
+    if routes:
+        started = replace(
+            started, topology=coordinator.while_busy(lambda: routed(started.topology, routes[:1]))
+        )
+        say_if_set_aside(started.topology)
     coordinator.while_busy(lambda: step.check(started))
+
+    def work(session: Session) -> None:
+        session.run_step(step, Position())
+        if routes[1:]:
+            coordinator.while_busy(lambda: keep_reading(session.journal.folder, started.topology, routes[1]))
+
     with new_journal(args, started) as journal:
-        result = measure(started, journal, lambda session: session.run_step(step, Position()), args.waivers)
+        result = measure(started, journal, work, args.waivers)
     return coordinator.while_busy(lambda: conclude(result, args.json))
 
 
@@ -56,6 +73,7 @@ def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     flags = {name: value for name, value in vars(args).items() if name not in no_settings}
     # A file's name says which was used, without the user's folders.
     flags |= {name: value.name for name, value in flags.items() if isinstance(value, Path)}
+    flags["routes"] = [path.name for path in flags.get("routes", ())] or None
     return {
         name: value for name, value in flags.items() if isinstance(value, int | float | str | list | tuple)
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 from topodiag.csvfile import Table
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
+from topodiag.importers.forwarding.load import with_tables
 from topodiag.importers.measurement_csv import HEADER, csv_run, explain_header, find_measurements
 from topodiag.importers.nccl_tests.files import settle
 from topodiag.importers.nccl_tests.json_report import is_json_report, read_json_trials
@@ -64,7 +65,7 @@ def _rewired(run: Run, topology: Topology | None) -> Run:
     if topology and topology.labels != run.topology.labels:
         problem = f"the topology {topology.name!r} does not have the run's endpoints in the run's order"
         raise InputError(problem, "leave out --topology, or edit a copy of the run's own", run.folder)
-    return replace(run, topology=topology or run.topology)
+    return replace(run, topology=with_tables(topology, run.topology.tables) if topology else run.topology)
 
 
 def _import(paths: Sequence[Path], topology: Topology | None, require_all: bool) -> Run:

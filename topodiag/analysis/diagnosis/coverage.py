@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from topodiag.analysis.diagnosis.cable_coverage import unfilled_cables
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.edges import Sides
 from topodiag.analysis.diagnosis.sensitivity import smallest_losses
@@ -29,7 +30,7 @@ def coverage_of(diagnosis: Diagnosis, sides: Sides, measured: Bools) -> Coverage
     if seen.local.all():
         return Coverage(launched, measured)
     load, remarks = ({}, [_BY_NODE]) if seen.by_node.any() else _uplink_load(diagnosis)
-    remarks += shortfalls(diagnosis, sides)
+    remarks += [*unfilled_cables(diagnosis), *shortfalls(diagnosis, sides)]
     return Coverage(launched, measured, smallest_losses(diagnosis, sides), load, tuple(remarks))
 
 

@@ -18,6 +18,7 @@ from topodiag.analysis.diagnosis.parts import LEAF, RAIL, parts_of
 from topodiag.analysis.diagnosis.samples import Samples, count_pairs
 from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
+from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
 from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, HEALTHY_SPREAD, OVER_LINE_RATE
 from topodiag.arrays import Bools, Ints
@@ -46,6 +47,8 @@ class Diagnosis:
     unexplained: Bools
     pairs: PairVerdict
     incomplete: list[str]
+    tables: TablesFit | None = None
+    """Where forwarding tables were given."""
 
     @property
     def seen(self) -> Observations:
@@ -62,6 +65,21 @@ class Diagnosis:
 
 
 def diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dips: bool = True) -> Diagnosis:
+    """Find the faults. If the flows contradict the forwarding tables, do without those."""
+    if not fabric.topology.tables:
+        return _on_wiring(fabric, launch, steps, list_dips)
+    check = TablesCheck(fabric, launch, steps)
+    fit = TablesFit(check.misfit())
+    if not fit.misfit:
+        found = _on_wiring(fabric, launch, steps, list_dips)
+        fit, faults = check.judge(found.fabric, found.faults)
+    if fit.misfit:
+        found = _on_wiring(fabric.without_tables, launch, steps, list_dips)
+        faults = unconfirmed_across(found.seen, found.faults)
+    return replace(found, faults=faults, tables=fit)
+
+
+def _on_wiring(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dips: bool) -> Diagnosis:
     """Find the faults. If the flows contradict the file, do without it and confirm none."""
     found = _diagnose(fabric, launch, steps, list_dips)
     unproven = np.ones(len(found.seen), bool)
@@ -94,11 +112,11 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     seen, routing = joined(tables), fabric.topology.routing
     used = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
     parts, whole = parts_of(fabric, used, bool(seen.by_node.any())), bool(used.all())
-    from_logs = launch.transport in LOGS
+    from_logs, exact = launch.transport in LOGS, links_of(fabric).exact
     rules = Rules(
-        pooled=bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum()),
-        single_paths=routing != "adaptive",
-        fixed_routes=routing in ("static", "unknown"),
+        pooled=exact or bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum()),
+        single_paths=routing != "adaptive" and not exact,
+        fixed_routes=routing in ("static", "unknown") and not exact,
         timed=not from_logs,
     )
     scorer = Scorer(seen, parts, Noise(seen, routing == "ecmp", dips=not from_logs), rules)
@@ -118,7 +136,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
         for f in found
     ]
     totals = Totals(fabric, scorer, _slowed(scorer, found), used)
-    short, maybe_short = totals.search()
+    short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
     # A part that was never once fast is no pass, however few its flows.
     found += [

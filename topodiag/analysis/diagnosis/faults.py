@@ -9,7 +9,7 @@ import numpy as np
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Cause, Hypothesis
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
-from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, NODE
+from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEAF, NODE
 from topodiag.analysis.diagnosis.samples import count_pairs
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.result import Direction
@@ -114,6 +114,9 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     # A leaf that is slow only when its uplinks are full has lost capacity, however little.
     lost_capacity = best.pooled and best.lasting and not best.erratic and parts.is_leaf_uplinks(best.part)
     lost_capacity &= all(parts.kind(rival.part).trunks for rival in cause.rivals)
+    # Cables are alike, so among its siblings one stands out by half of what an endpoint needs.
+    if parts.kind(best.part) == CABLE and best.lasting and not best.erratic and warn:
+        warn = (1 + warn) / 2
     if measured and measured >= warn * expected and not lost_capacity:
         return None
     names = tuple(

@@ -10,6 +10,7 @@ from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import distinct, split, total
 from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.cable_names import cable_name, reversed_names
 from topodiag.topology.routes.links import Links, links_of
 
 
@@ -27,6 +28,8 @@ class Kind:
 
 ENDPOINT, NODE, RAIL = Kind("endpoint"), Kind("node"), Kind("rail")
 GPU, NODE_INSIDE = Kind("endpoint", local=True), Kind("node", local=True)
+CABLE = Kind("cable", trunks=True)
+"""One cable between switches, which only forwarding tables tell from its neighbours."""
 LEAF = Kind("switch")
 UPLINKS = Kind("uplinks", trunks=True)
 UPPER_SWITCH = Kind("switch", trunks=True, directed=False)
@@ -85,6 +88,11 @@ class Parts:
 
     def _add_switches(self, links: Links, used: Bools) -> None:
         tail, head, trunk = links.tail, links.head, np.arange(links.first_trunk, links.first_undescribed)
+        if links.exact:
+            cable = np.flatnonzero(links.trunk_of_hop[: len(self._fabric.cable_a)] >= 0)
+            ways = links.trunk_of_hop.reshape(2, -1)[:, cable]
+            out, back = np.where(reversed_names(self._fabric, cable), ways[::-1], ways)
+            self._add(CABLE, (cable, out), (cable, back))
         ports = used[links.port_endpoint] & ~links.assumed[links.port_leaf]
         leaf, sending = links.port_leaf[ports], 2 * links.port_endpoint[ports]
         described = ~links.assumed[tail] & ~links.assumed[head]
@@ -158,6 +166,8 @@ class Parts:
             return np.flatnonzero(
                 self._links.tier > 1 if (self._links.tier > 1).any() else self._links.tier > 0
             )
+        if self.kind(part) == CABLE:
+            return self._links.tail[self.links(part, (0,)) - self.first_trunk]
         key = self._key[part]
         return np.array(divmod(key, self._links.n_groups) if self.kind(part) == TRUNK else [key])
 
@@ -166,6 +176,8 @@ class Parts:
         topology, kind, key = self._fabric.topology, self.kind(part), int(self._key[part])
         if kind == CLUSTER:
             return [topology.name]
+        if kind == CABLE:
+            return [cable_name(self._fabric, key)]
         if kind in (ENDPOINT, GPU):
             return [topology.labels[key]]
         if kind in (NODE, NODE_INSIDE, RAIL):

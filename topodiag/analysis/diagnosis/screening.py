@@ -6,7 +6,7 @@ from scipy.special import xlogy
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.observations import DEAD
-from topodiag.analysis.diagnosis.parts import ALL_TRUNKS, CLUSTER, LEAF, TRUNK, UPLINKS, UPPER_SWITCH
+from topodiag.analysis.diagnosis.parts import ALL_TRUNKS, CABLE, CLUSTER, LEAF, TRUNK, UPLINKS, UPPER_SWITCH
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import highest, total
@@ -50,7 +50,7 @@ class Screen:
         rough = (self._by_part(gain) * self._never_fast).sum(axis=0)
         telling = unsettled & noise.telling
         # Within the thresholds only switches matter: they may have lost capacity, or differ by design.
-        switches = self._parts.of_kind(LEAF, UPLINKS, UPPER_SWITCH)
+        switches = self._parts.of_kind(CABLE, LEAF, UPLINKS, UPPER_SWITCH)
         for flows, kinds in ((telling & seen.under, True), (telling & ~seen.under, switches)):
             uses = np.flatnonzero(flows[seen.uses.flow])
             for when in (0 * seen.step, seen.step) if seen.step[-1] else (seen.step,):

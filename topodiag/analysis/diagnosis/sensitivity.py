@@ -7,9 +7,19 @@ losing capacity: cables that are slow, or cables that are gone and routed around
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
+from topodiag.analysis.diagnosis.cable_coverage import least_load
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.edges import Sides
-from topodiag.analysis.diagnosis.parts import ALL_TRUNKS, ENDPOINT, LEAF, NODE, RAIL, UPLINKS, UPPER_SWITCH
+from topodiag.analysis.diagnosis.parts import (
+    ALL_TRUNKS,
+    CABLE,
+    ENDPOINT,
+    LEAF,
+    NODE,
+    RAIL,
+    UPLINKS,
+    UPPER_SWITCH,
+)
 from topodiag.analysis.diagnosis.sharing import mean_share
 from topodiag.arrays import Ints
 from topodiag.grouping import highest, quantile_of, total
@@ -30,7 +40,7 @@ def smallest_losses(diagnosis: Diagnosis, sides: Sides) -> dict[str, float]:
     if not (~diagnosis.seen.under[sides.flow]).any():
         return {}
     model = _Sensitivity(diagnosis)
-    left = model.of_hosts(sides) | model.of_trunks()
+    left = model.of_hosts(sides) | model.of_trunks() | model.of_cables()
     return {kind: float(np.ceil(100 * (1 - share)) / 100) for kind, share in left.items() if share > 0}
 
 
@@ -91,6 +101,14 @@ class _Sensitivity:
         if (np.bincount(self.links.port_endpoint) > 1).any():  # the other plane may take up a leaf's traffic
             left.pop(LEAF.finding, None)
         return left
+
+    def of_cables(self) -> dict[str, float]:
+        """Return the share for one cable between switches. One that is slow in its rounds gets retests."""
+        if not (load := least_load(self.diagnosis)):
+            return {}
+        cost = self.parts.cost[self.parts.of_kind(CABLE)].max() + tuning.CHOICE_COST
+        flows = self.network[(self.seen.n_links[self.network] > 0) & ~self.seen.crowded[self.network]]
+        return {"cable": load * self._visible(self.warn, flows, 2 * tuning.FEWEST_ROUNDS, cost)}
 
     def of_trunks(self) -> dict[str, float]:
         """Return the shares for one leaf's uplinks, and for all leaves' at once."""
@@ -166,7 +184,7 @@ class _Sensitivity:
         """Return the share of a leaf's uplinks that could be left, for the total of `part` to show it."""
         own, loads, seen = self.parts.links(leaf, (0,)), self.diagnosis.loads, self.seen
         cables = int(self.links.n_cables[own].sum())
-        if self.diagnosis.fabric.topology.routing == "adaptive" or cables == 1:
+        if self.diagnosis.fabric.topology.routing == "adaptive" or cables == 1 or self.links.exact:
             return 1
         found, flows = self.diagnosis.totals.total(part), self.diagnosis.scorer.flows(leaf, (0,))
         if found is None or not len(flows):

@@ -13,6 +13,8 @@ from topodiag.topology.routes.shortest import Routes
 
 _TIDY, _UNTIDY = (EVEN_SHARING, FILLED, OVER_LINE_RATE), (UNEVEN_SHARING, 0.5, 1.3)
 """For flows that collide: how far they may differ, and the least and the most of a cable that they carry."""
+_KNOWN = (UNEVEN_SHARING, FILLED, np.inf)
+"""The same where forwarding tables say that they share a cable, however they divide it."""
 _FILLING_PASSES = 12
 LIGHT_LOAD = 0.5
 """A link that is asked for at most this share of its capacity holds no flow back."""
@@ -35,7 +37,7 @@ class Sharing:
         self.capacity: Floats = np.where(held, links.gbytes_per_s[link], np.nan)
         self.cable: Floats = np.where(self.trunk & held, links.slowest_cable[link], self.capacity)
         self._cables, self._adaptive = links.n_cables[link], adaptive
-        self._parallel = links.parallel[link]
+        self._parallel, self._exact = links.parallel[link], links.exact
         self._alive = rate[flow] > 0
         self.company: Floats = self._by_slot(self._alive * self.share / self.leg)
         """The number of flows in its slot."""
@@ -142,7 +144,7 @@ class Sharing:
         slowest_other = own[np.minimum(ranked.start + (place == ranked.start), len(own) - 1)]
         least = (own + slowest_other) * self._cables[uses] / self.capacity[uses]
         found = np.zeros((2, self._size), bool)
-        for row, (unevenness, filled, room) in enumerate([_TIDY, _UNTIDY]):
+        for row, (unevenness, filled, room) in enumerate([_KNOWN if self._exact else _TIDY, _UNTIDY]):
             fits = ~(least > room)
             end = ranked.after(unevenness * own)
             # A slower one may have had as much here, and lost it further on.

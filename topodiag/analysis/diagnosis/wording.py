@@ -29,6 +29,8 @@ _ACTIONS = {
     "path": "Run `topodiag diagnose` with other nodes as partners, to see which of the candidates it is.",
 }
 _TRUNK_ACTIONS = {
+    "cable": "Read the link rate and error counters of both ports; then reseat or replace the cable and its "
+    "transceivers.",
     "uplinks": _ACTIONS["uplinks"],
     "switch": "Read the link state, error counters and logs of these switches.",
     "path": "Read the link state and error counters of the links between the candidates.",
@@ -121,7 +123,9 @@ class Wording:
         n, way = len(fault.endpoints), _WAYS.get(fault.direction, "through")
         if self._above_hosts(fault):
             which = "one or more of these switches" if len(fault.candidates) > 1 else "this switch"
+            ends = fault.target.split()[:: -1 if fault.direction == "rx" else 1]
             where = {
+                "cable": "over this cable" + f" from {' to '.join(ends)}" * (fault.direction in _WAYS),
                 "uplinks": f"{_UPLINK_WAYS.get(fault.direction, 'over')} its uplinks",
                 "switch": f"through {which}",
                 "cluster": "between leaves",
@@ -152,6 +156,8 @@ class Wording:
             return _DOUBTS[fault.doubt][1]
         if self._is_local(fault):
             return _LOCAL_ACTION
+        if fault.kind == "cable" and not fault.confirmed:
+            return _UNSURE_ACTION if fault.candidates else _TRUNK_ACTIONS["cable"].partition(";")[0] + "."
         if self._above_hosts(fault):
             return _TRUNK_ACTIONS[fault.kind]
         if self._is_dip(fault) and not fault.fails:

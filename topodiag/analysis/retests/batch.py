@@ -10,8 +10,9 @@ from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import middle_flow, solo_flows
 from topodiag.analysis.diagnosis.hypothesis import Cause
-from topodiag.analysis.diagnosis.parts import NODE
+from topodiag.analysis.diagnosis.parts import CABLE, NODE
 from topodiag.analysis.diagnosis.samples import gather
+from topodiag.analysis.retests.cables import cable_retests
 from topodiag.analysis.retests.packing import pack
 from topodiag.analysis.retests.partners import GoodPartners
 from topodiag.analysis.retests.trunks import TrunkRetests
@@ -80,7 +81,9 @@ class _Batch:
             return self._as_rounds(self._with_their_company(np.concatenate([rows, *again])))
         above = [cause for cause in doubted if self.parts.kind(cause.best.part).trunks]
         probes, solo = self._with_good_partners(rows, doubted)
-        lone, loads = self._across_trunks(above)
+        lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
+        if self.localises and not self.local:
+            loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
         repeats = self._pairs(np.r_[rows, self._sample_alone()])
         twice = repeats if len(rows) >= _MANY_DIPS and not self.seen.dead[rows].any() else []
         if self.number == MAX_BATCHES and not self.localises:  # the last chance to run the slowest alone
