@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from topodiag.cli.verdict import conclude
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, expand, natural_key
 from topodiag.importers.topology import load_plan, load_topology, load_with_rails
+from topodiag.importers.wiring import lldp
 from topodiag.importers.wiring.nvidia_smi import read_distances, with_gpus
 from topodiag.terminal import printable
 from topodiag.textfile import read_text
+from topodiag.topology.model import Topology
 from topodiag.topology.summary import summarise
 from topodiag.topology.supplement import with_speed
 from topodiag.topology.write import dump_topology
@@ -27,7 +29,7 @@ from topodiag.units import format_line_rate, format_speed, parse_speed
 
 _FORMATS = (
     "topodiag's YAML, ibnetdiscover, iblinkinfo, Slurm's topology, a cut sheet (CSV or .xlsx), DOT "
-    "or a host file"
+    "or a host file; or lldpctl's output, as a folder or several files, each named after its host"
 )
 
 
@@ -37,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     def add(name: str, about: str) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=about, description=about)
-        action.add_argument("file", type=Path, metavar="FILE", help=_FORMATS)
+        action.add_argument("files", nargs="+", type=Path, metavar="FILE", help=_FORMATS)
         return action
 
     add_json(add("show", "summarise a topology, with its theoretical bisection bandwidth"))
@@ -66,8 +68,17 @@ def run(args: argparse.Namespace) -> int:
     return {"show": _show, "import": _import, "audit": _audit}[args.action](args)
 
 
+def _by_host(files: Sequence[Path]) -> bool:
+    """Tell whether these can only be lldpctl's output, the one format that comes as a file for each host."""
+    return len(files) > 1 or files[0].is_dir()
+
+
+def _load(files: Sequence[Path], load: Callable[[Path], Topology], rails: Sequence[str] = ()) -> Topology:
+    return lldp.read_files(files, rails) if _by_host(files) else load(files[0])
+
+
 def _show(args: argparse.Namespace) -> int:
-    summary = summarise(load_plan(args.file))
+    summary = summarise(_load(args.files, load_plan))
     if args.json:
         print(json.dumps(summary))
         return Exit.PASS
@@ -111,10 +122,10 @@ def _describe(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _import(args: argparse.Namespace) -> int:
-    if args.rails:
-        topology = load_with_rails(args.file, args.rails, args.speed)
+    if args.rails and not _by_host(args.files):
+        topology = load_with_rails(args.files[0], args.rails, args.speed)
     else:
-        topology = load_topology(args.file)
+        topology = _load(args.files, load_topology, args.rails or ())
         topology = with_speed(topology, args.speed) if args.speed else topology
     if args.gpus:
         distances = read_distances(read_text(args.gpus), args.gpus)
@@ -131,5 +142,5 @@ def _import(args: argparse.Namespace) -> int:
 
 def _audit(args: argparse.Namespace) -> int:
     plan = load_plan(args.against) if args.against else None
-    findings = audit(load_topology(args.file), plan)
+    findings = audit(_load(args.files, load_topology), plan)
     return conclude(waive(analyze(with_counters(findings, args)), args.waivers), args.json)

@@ -8,7 +8,17 @@ from pathlib import Path
 from topodiag.errors import InputError
 from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import abridge
-from topodiag.importers.wiring import cutsheet, dot, hostfile, iblinkinfo, ibnetdiscover, nvidia_smi, slurm
+from topodiag.importers.wiring import (
+    cutsheet,
+    dot,
+    hostfile,
+    iblinkinfo,
+    ibnetdiscover,
+    lldp,
+    lldp_syntax,
+    nvidia_smi,
+    slurm,
+)
 from topodiag.importers.wiring.headings import find_sheet
 from topodiag.importers.workbook import is_workbook, read_sheets
 from topodiag.textfile import read_text
@@ -27,6 +37,7 @@ _READERS: tuple[tuple[re.Pattern[str], Callable[[str, str | PathLike[str]], Topo
     (ibnetdiscover.RECORDS, ibnetdiscover.read_records),
     (ibnetdiscover.PORTS, ibnetdiscover.read_ports),
     (iblinkinfo.SIGN, iblinkinfo.read),
+    (lldp_syntax.SIGN, lldp.read),
     (slurm.CONF, slurm.read_conf),
     (slurm.YAML, slurm.read_yaml),
     (dot.SIGN, dot.read),
@@ -48,6 +59,8 @@ def load_plan(path: str | PathLike[str]) -> Topology:
 
 
 def _load(path: str | PathLike[str], needs_hosts: bool) -> Topology:
+    if Path(path).is_dir():
+        return lldp.read_files([Path(path)])
     if is_workbook(Path(path)):
         return _read_workbook(Path(path), needs_hosts)
     return parse_topology(read_text(path), path, needs_hosts)
@@ -58,11 +71,12 @@ def load_with_rails(path: Path, rails: Sequence[str], gbytes_per_s: float | None
     if is_workbook(path):
         return with_rails(load_topology(path), rails)
     text = read_text(path)
-    is_matrix = nvidia_smi.SIGN.search(text[:_SNIFFED])
-    topology = nvidia_smi.read(text, path, rails) if is_matrix else parse_topology(text, path)
+    choosers = (nvidia_smi.SIGN, nvidia_smi.read), (lldp_syntax.SIGN, lldp.read)  # they list other NICs too
+    choose = next((read for sign, read in choosers if sign.search(text[:_SNIFFED])), None)
+    topology = choose(text, path, rails) if choose else parse_topology(text, path)
     # The speed comes first: once rails are named, nothing shows that one cable stands for several.
     topology = with_speed(topology, gbytes_per_s) if gbytes_per_s else topology
-    return topology if is_matrix else with_rails(topology, rails)
+    return topology if choose else with_rails(topology, rails)
 
 
 @collector_paused()
@@ -116,6 +130,6 @@ def _parse(text: str, file: str | PathLike[str], needs_hosts: bool) -> Topology:
         return parse_yaml_topology(text, file)
     raise InputError(
         "this is not a topology in any known format, or it is cut short",
-        "give topodiag's YAML, the output of ibnetdiscover or iblinkinfo, a Slurm topology, a DOT plan, "
-        f"a host file, or a CSV or workbook with {_COLUMNS}",
+        "give topodiag's YAML, the output of ibnetdiscover, iblinkinfo or lldpctl, a Slurm topology, "
+        f"a DOT plan, a host file, or a CSV or workbook with {_COLUMNS}",
     )
