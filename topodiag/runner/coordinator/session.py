@@ -4,7 +4,8 @@ import gc
 import logging
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -12,7 +13,9 @@ from topodiag import log
 from topodiag.journal.records import Key, Launch, Notices, PairRound, Record, StepEnd
 from topodiag.journal.writer import Journal
 from topodiag.plurals import counted
+from topodiag.runner.coordinator.collection import Collector, subnet_flags
 from topodiag.runner.coordinator.communicators import Group
+from topodiag.runner.coordinator.dispatch import Stall
 from topodiag.runner.coordinator.first_contact import FirstContact
 from topodiag.runner.coordinator.pair_round import PairMeasurement
 from topodiag.runner.coordinator.sizing import Pace
@@ -61,6 +64,7 @@ class Session:
         """Whether to leave out the line for each round."""
         self._paces: dict[str, Pace] = {}
         self.first_contact = FirstContact(self.workers, self.fabric, self.launch_of(0), self._pair)
+        self._collector: Collector | None = None
         self._began = time.monotonic()
         gc.freeze()  # or every full collection would walk all the ranks' inventories again
         log.keep_in(journal.folder)
@@ -92,8 +96,34 @@ class Session:
 
         self.coordinator.while_busy(write)
 
+    @contextmanager
+    def between_readings(self) -> Iterator[None]:
+        """With --collect, read the switches before and after the load, even one that ends in a stall."""
+        if self.launch.settings.get("collect"):
+            subnets = subnet_flags(self.fabric, self.bindings)
+            self._collector = Collector(self.journal.folder, subnets, self.options.timeout_s)
+        self._collect(tables=True)
+        try:
+            yield
+        except Stall:
+            self._collect(tables=True)
+            raise
+        self._collect(tables=True)
+
+    def _collect(self, tables: bool) -> None:
+        if collector := self._collector:
+            self.say("reading the switches")
+            self.coordinator.while_busy(collector.read_counters)
+            if tables:
+                topology = self.coordinator.while_busy(lambda: collector.read_tables(self.fabric.topology))
+                self.fabric = self.fabric if topology is self.fabric.topology else Fabric(topology)
+            if notes := collector.take_notes():
+                self.record(Notices(time.time(), notes))
+
     def run_step(self, step: Step, position: Position) -> None:
         """Run a step, then record its end with the hosts' error counters and temperatures."""
+        if self._collector and self._collector.is_due:
+            self._collect(tables=False)
         with log.timed(_log, f"cycle {position.cycle + 1}, step {position.step + 1}"):
             step.run(self, position)
         bindings = self.bindings

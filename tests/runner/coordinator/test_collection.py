@@ -1,0 +1,84 @@
+"""--collect, with the real tools on ibsim, and with stand-ins for tools that fail."""
+
+import json
+import os
+
+import pytest
+
+from tests.lab.ibsim import Subnet, two_tiers, why_no_ibsim
+from tests.measuring import command, failures, verdict
+from tests.needs import unavailable
+from topodiag.importers.topology import parse_topology
+from topodiag.probe.placement.binding import Binding
+from topodiag.runner.coordinator.collection import Collector, subnet_flags
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.tables import load_tables
+
+POD = "nodes: n[1-2]\nrails: [mlx5_0, mlx5_1]\nfabric: {spines: %d}"
+
+
+def install(folder, name, script):
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+    (folder / name).chmod(0o755)
+
+
+@pytest.mark.untimed
+def test_a_suite_collects_with_the_real_tools_and_errors_on_one_port_name_that_cable(lab, cli, tmp_path):
+    if reason := why_no_ibsim():
+        unavailable(reason)
+    fabric = lab(nodes=2, rails=2, spines=2, uplink_mbit=400)
+    hosts = [(f"node{node} rail{rail}", f"leaf{rail}") for node in (0, 1) for rail in (0, 1)]
+    with Subnet([*hosts, *two_tiers(leaves=2, hosts=0, parallel=1)]) as subnet:
+        subnet.route("minhop")
+        subnet.set_counter("leaf0", 3, "PortCounters.SymbolErrorCounter", 5000)  # from before the run
+        # ibsim's socket is in this network namespace, and only the tools may be sent to it.
+        variables = " ".join(f"{name}='{value}'" for name, value in subnet.env.items())
+        for tool in "ibqueryerrors", "dump_fts":
+            enter = f"nsenter --net=/proc/{os.getpid()}/ns/net env {variables}"
+            install(tmp_path, tool, f'echo {tool} "$@" >>{tmp_path}/calls; cd {subnet.folder}; exec {enter} {tool} "$@"')
+        topology = tmp_path / "pod.yaml"
+        topology.write_text(cli("topology", "import", subnet.save("ibnetdiscover"))[1].replace("200G", "100M"))
+        suite, run = tmp_path / "suite.yaml", tmp_path / "run"
+        suite.write_text(f"topology: {topology}\ncollect: true\ncycles: 1\nsteps: [{{diagnose: {{size: 1M, iters: 2}}}}]")
+        job = fabric.start(command("burnin", "tcp", suite, "--out", run), env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+        job.wait_until(lambda: "cycle 1" in job.output()[1], timeout=120)
+        subnet.set_counter("leaf1", 4, "PortCounters.SymbolErrorCounter", 1200)
+        result = verdict(job.finish(), 1)
+        assert "[SymbolErrorCounter == 1200]" in subnet.run("ibqueryerrors", "--skip-sl")
+    assert ("cable", "leaf1:4 spine1:2") in failures(result)
+    assert not any("leaf0:3" in finding["target"] for finding in result["findings"])
+    calls = ["ibqueryerrors --skip-sl", "ibqueryerrors --skip-sl --counters --switch", "dump_fts"]
+    assert (tmp_path / "calls").read_text().splitlines() == 2 * calls
+    assert load_tables(run) and len(list((run / "forwarding").iterdir())) == 2
+    for again in "analyze", "report":
+        assert json.loads(cli(again, run, "--json")[1])["findings"] == result["findings"]
+
+
+@pytest.mark.parametrize(
+    "script, said",
+    [
+        (None, "is not on rank 0's PATH"),
+        ("echo 'iberror: failed: Failed to open port' >&2; exit 255", "Failed to open port"),
+        ("/bin/sleep 60", "did not end in 0.3 s"),
+    ],
+)
+def test_a_tool_that_is_missing_refused_or_stuck_is_one_note(tmp_path, monkeypatch, script, said):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for tool in ("ibqueryerrors", "dump_fts") if script else ():
+        install(tmp_path, tool, script)
+    (tmp_path / "run").mkdir()
+    collector, topology = Collector(tmp_path / "run", [()], 0.3), parse_topology(POD % 2, "pod")
+    for _ in "before", "after":
+        collector.read_counters()
+        assert collector.read_tables(topology) is topology
+    assert [(note.level, said in note.message) for note in collector.take_notes()] == [("note", True)] * 2
+    assert list((tmp_path / "run").iterdir()) == []
+
+
+@pytest.mark.parametrize("spines, nics", [(2, ["mlx5_0"]), (0, ["mlx5_0", "mlx5_1"])])
+def test_each_subnet_is_read_through_one_of_the_jobs_own_nics(spines, nics):
+    topology = parse_topology(POD % spines, "pod")
+    bindings = [
+        Binding(i, e.node, i, e.label, nics=(e.rail,), nic_kind="rdma") for i, e in enumerate(topology.endpoints)
+    ]
+    assert subnet_flags(Fabric(topology), bindings) == [("-C", nic) for nic in nics]
