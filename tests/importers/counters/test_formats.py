@@ -144,6 +144,8 @@ def test_readings_name_their_link_and_the_run_folder_keeps_them(cli, saved, tmp_
         (table("0,leaf9,1,symbol_error,3"), "none of these ports"),
         (table("0,leaf1,31,symbol_error,many"), "reading:2: 'many' is not a number"),
         ("ibwarn: [7] mad_rpc_open_port: can't open UMAD port", "the tool failed"),
+        (table("05/01/2027 10:00,leaf1,31,symbol_error,3"), "is not ISO 8601"),
+        (table("46392.41,leaf1,31,symbol_error,3", "46392.54,leaf1,31,symbol_error,9"), "count of days"),
         (DUMP, "not a reading of counters"),
     ],
 )

@@ -21,6 +21,7 @@ _COLUMNS = {
 }
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u202f])\d{3}(?:\1\d{3}){0,5}", re.A)
 _NOT_READ = ("", "-", "n/a", "na", "nan", "null")
+_TIMES = "write times such as 2027-01-05T10:00:00Z, or seconds"
 _LATEST_S = 1e11
 """A larger number of seconds since the epoch is one of milliseconds, or of something finer."""
 
@@ -31,7 +32,7 @@ def find_counters(text: str, file: str | PathLike[str]) -> Table | None:
 
 
 def read(table: Table) -> list[Reading]:
-    """Return a reading for each time. If any time is no number or date, they are in the file's order."""
+    """Return a reading for each time. Times that are words, such as `before`, are in the file's order."""
     readings: list[Reading] = []
     by_time: dict[str, Reading] = {}
     for line, row in table.rows():
@@ -41,18 +42,21 @@ def read(table: Table) -> list[Reading]:
             )
         if row["value"].lower() in _NOT_READ:
             continue
-        port, counter = Port(row["device"], row["port"]), row["counter"]
+        port, counter = Port(row["device"], re.sub(r"^(\d+)[.,]0$", r"\1", row["port"])), row["counter"]
         try:
-            value = _value(row["value"], counter)
+            value, time = _value(row["value"], counter), _parse_time(row["time"])
         except InputError as error:
             raise error.at(table.file, line) from None
         reading = by_time.get(row["time"])
         if reading is None or reading.ports.get(port, {}).get(counter, value) != value:
-            reading = by_time[row["time"]] = Reading(table.file, TOOL, time=parse_time(row["time"]))
+            reading = by_time[row["time"]] = Reading(table.file, TOOL, time=time)
             readings.append(reading)
         reading.ports.setdefault(port, {})[counter] = value
     if not readings:
         raise InputError("the table holds no counter's value", f"add rows of {HEADER}", table.file)
+    times = [reading.time or 0 for reading in readings]
+    if 40_000 < min(times) < max(times) < min(min(times) + 4, 60_000) and any(time % 1 for time in times):
+        raise InputError("the times look like a spreadsheet's count of days", _TIMES, table.file)
     if any(reading.time is None for reading in readings):
         for reading in readings:
             reading.time = None
@@ -70,7 +74,7 @@ def _value(cell: str, counter: str) -> float:
 
 
 @lru_cache(maxsize=1024)
-def parse_time(text: str) -> float | None:
+def _parse_time(text: str) -> float | None:
     """Return the seconds in a number, or since the epoch at an ISO 8601 time, which is UTC unless it says."""
     try:
         seconds = (
@@ -82,6 +86,8 @@ def parse_time(text: str) -> float | None:
         try:
             moment = datetime.fromisoformat(text)
         except ValueError:
+            if re.search(r"\d[/.-]\d+[/.-]\d|[a-z]{3}.*\b20\d\d\b|\d-[a-z]{3}-\d", text[:100], re.I):
+                raise InputError(f"the date {text[:40]!r} is not ISO 8601", _TIMES) from None
             return None
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     while abs(seconds) > _LATEST_S:
