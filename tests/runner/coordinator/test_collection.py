@@ -35,12 +35,22 @@ def test_a_suite_collects_with_the_real_tools_and_errors_on_one_port_name_that_c
         variables = " ".join(f"{name}='{value}'" for name, value in subnet.env.items())
         for tool in "ibqueryerrors", "dump_fts":
             enter = f"nsenter --net=/proc/{os.getpid()}/ns/net env {variables}"
-            install(tmp_path, tool, f'echo {tool} "$@" >>{tmp_path}/calls; cd {subnet.folder}; exec {enter} {tool} "$@"')
+            install(
+                tmp_path,
+                tool,
+                f'echo {tool} "$@" >>{tmp_path}/calls; cd {subnet.folder}; exec {enter} {tool} "$@"',
+            )
         topology = tmp_path / "pod.yaml"
-        topology.write_text(cli("topology", "import", subnet.save("ibnetdiscover"))[1].replace("200G", "100M"))
+        topology.write_text(
+            cli("topology", "import", subnet.save("ibnetdiscover"))[1].replace("200G", "100M")
+        )
         suite, run = tmp_path / "suite.yaml", tmp_path / "run"
-        suite.write_text(f"topology: {topology}\ncollect: true\ncycles: 1\nsteps: [{{diagnose: {{size: 1M, iters: 2}}}}]")
-        job = fabric.start(command("burnin", "tcp", suite, "--out", run), env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+        suite.write_text(
+            f"topology: {topology}\ncollect: true\ncycles: 1\nsteps: [{{diagnose: {{size: 1M, iters: 2}}}}]"
+        )
+        job = fabric.start(
+            command("burnin", "tcp", suite, "--out", run), env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        )
         job.wait_until(lambda: "cycle 1" in job.output()[1], timeout=120)
         subnet.set_counter("leaf1", 4, "PortCounters.SymbolErrorCounter", 1200)
         result = verdict(job.finish(), 1)
@@ -79,6 +89,7 @@ def test_a_tool_that_is_missing_refused_or_stuck_is_one_note(tmp_path, monkeypat
 def test_each_subnet_is_read_through_one_of_the_jobs_own_nics(spines, nics):
     topology = parse_topology(POD % spines, "pod")
     bindings = [
-        Binding(i, e.node, i, e.label, nics=(e.rail,), nic_kind="rdma") for i, e in enumerate(topology.endpoints)
+        Binding(i, e.node, i, e.label, nics=(e.rail,), nic_kind="rdma")
+        for i, e in enumerate(topology.endpoints)
     ]
     assert subnet_flags(Fabric(topology), bindings) == [("-C", nic) for nic in nics]

@@ -41,7 +41,7 @@ _BY_HAND = "read them where that works, and give the files to `topodiag analyze`
 
 
 def subnet_flags(fabric: Fabric, bindings: Sequence[Binding]) -> list[tuple[str, ...]]:
-    """Return the flags that point a tool at each subnet of rank 0's host. Its first HCA may be for storage."""
+    """Return the flags that point a tool at each subnet of rank 0's host. The first HCA may be storage's."""
     host = min(bindings, key=lambda binding: binding.rank).host if bindings else None
     flags = {}
     for binding in reversed(bindings):
@@ -90,7 +90,10 @@ class Collector:
             complaint = self._run(argv, output)
             text = read_text(output.name)
         with suppress(InputError):  # its exit status is 1 when it merely finds errors
-            if any(reading.ports or (reading.sweep and reading.sweep.ports) for reading in parse_readings(text, Path())):
+            if any(
+                reading.ports or (reading.sweep and reading.sweep.ports)
+                for reading in parse_readings(text, Path())
+            ):
                 return text
         raise InputError(f"read no port: {complaint}")
 
@@ -134,7 +137,9 @@ class Collector:
                 with suppress(OSError, subprocess.TimeoutExpired):  # a site's wrapper may run it as root
                     os.killpg(tool.pid, signal.SIGKILL)
                     tool.wait(1)
-                raise InputError(f"did not end in {self._deadline_s:g} s (--timeout gives it longer)") from None
+                raise InputError(
+                    f"did not end in {self._deadline_s:g} s (--timeout gives it longer)"
+                ) from None
             errors.seek(max(errors.seek(0, os.SEEK_END) - 1000, 0))
             lines = errors.read().decode(errors="replace").strip().splitlines()
         return f'it said "{lines[-1][:200]}", and usually needs root' if lines else f"exit status {status}"
