@@ -133,8 +133,9 @@ class _Analysis:
         inferred = self._routing.with_findings(inferred, attendance.launched)
         reported = self._board.findings(attendance.launch, timed)
         coverage = figures.coverage(attendance.launched)
-        findings = _ordered(self._health.findings(inferred, reported, coverage))
+        findings = _ordered(self._health.findings(inferred, reported, coverage, figures.flows.flows()))
         links, endpoints = figures.parts(findings, attendance.dropped)
+        self._health.clear_victims(links, endpoints, findings)
         reasons = self._board.lines("incomplete")
         incomplete = (
             *reasons,
@@ -156,7 +157,7 @@ class _Analysis:
             self._fabric.topology,
             attendance.launch,
             figures.flows.flows(),
-            self._health.with_narrowed(links, findings),
+            links,
             endpoints,
             coverage,
             findings,

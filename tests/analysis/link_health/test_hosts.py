@@ -7,9 +7,10 @@ import pytest
 
 from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step, result_of
 from topodiag.analysis.repair import drain_commands
+from topodiag.analysis.result import LinkStatus
 from topodiag.importers.topology import parse_topology
 from topodiag.journal.notice import Notice
-from topodiag.journal.records import Notices, StepEnd
+from topodiag.journal.records import Notices, PairRound, Status, StepEnd
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.write import dump_topology
 
@@ -83,6 +84,20 @@ def test_a_flap_settles_which_end_of_a_slow_path_is_at_fault():
         and "went down 2 times" in finding.summary
         and path.summary in finding.summary
     )
+
+
+def test_the_transfers_that_a_flap_lost_blame_nothing_else():
+    def lose(record):
+        if not isinstance(record, PairRound) or record.key.round not in (0, 1, 4):
+            return record
+        lost = (record.src == INDEX[BAD]) | (record.dst == INDEX[BAD])
+        return replace(record, gbytes_per_s=record.gbytes_per_s * ~lost, status=lost * Status.NO_CONNECTION)
+
+    *records, end, last = map(lose, run_of(step="diagnose"))
+    assert graded(result_of([*records, end, last])) != [(f"endpoint:{BAD}", "fail", True)]
+    result = result_of([*records, replace(end, counters={INDEX[BAD]: {"link_downed": 3}}), last])
+    assert graded(result) == [(f"endpoint:{BAD}", "fail", True)]
+    assert [label for label, i in INDEX.items() if result.endpoints.status[i] != LinkStatus.OK] == [BAD]
 
 
 def test_a_flap_does_not_take_the_blame_for_another_endpoints_fault():

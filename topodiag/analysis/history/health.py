@@ -1,20 +1,21 @@
 """What ports and GPUs counted during a run: findings for unhealthy links, and evidence for the others."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 
 import numpy as np
 
-from topodiag.analysis.history.causes import with_seen_causes
+from topodiag.analysis.history.causes import ABOVE_LEAVES, with_seen_causes
 from topodiag.analysis.history.steps import Step
 from topodiag.analysis.link_health.counts import HOSTS, Count
 from topodiag.analysis.link_health.links import SickLinks
-from topodiag.analysis.link_health.narrowing import narrow
+from topodiag.analysis.link_health.narrowing import WeakFlows, clear_victims, narrow
 from topodiag.analysis.link_health.readings import PortEvidence, weigh_readings
 from topodiag.analysis.link_health.remarks import Remarks
 from topodiag.analysis.link_health.retransmissions import retransmitters
 from topodiag.analysis.link_health.siblings import Siblings
-from topodiag.analysis.result import Coverage, Finding, LinkStatus, Parts
+from topodiag.analysis.result import Coverage, Finding, Flows, LinkStatus, Parts
 from topodiag.arrays import Bools, Floats
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import load_readings, stored_readings
@@ -44,7 +45,7 @@ class Health:
         self._celsius = np.full(len(self._labels), np.nan)
         self._flows = np.zeros((2, len(fabric.names)))
         self._during: tuple[float, float] | None = None
-        self._looked_at = 0.0
+        self._looked_at, self._rails_chosen = 0.0, True
         self._remarks = Remarks(fabric, [], PortEvidence())
         self._explained: list[Finding] = []
         self.watched_cables: Bools | None = None
@@ -58,7 +59,7 @@ class Health:
         else:
             time = item.time
         if isinstance(item, Launch):
-            self._looked_at = time
+            self._looked_at, self._rails_chosen = time, item.rails_chosen
             if not self._during and item.transport in _TIMED and not item.simulated:
                 self._during = time, time
         elif isinstance(item, StepEnd):
@@ -85,7 +86,7 @@ class Health:
                 self._flows[way] += np.bincount(fabric.leaf_of[ends], minlength=len(fabric.names))
 
     def findings(
-        self, inferred: Sequence[Finding], reported: Iterable[Finding], coverage: Coverage
+        self, inferred: Sequence[Finding], reported: Iterable[Finding], coverage: Coverage, flows: Flows
     ) -> list[Finding]:
         """Join what bandwidth showed, what ports counted and what hosts reported, cause by cause."""
         fabric, reported = self._fabric, list(reported)
@@ -99,7 +100,8 @@ class Health:
         }
         at_ports = [f for f in links.findings() if f.kind == "cable" or not _only_at(f, gone)]
         siblings = Siblings(fabric, evidence.counts, self._flows_by_switch())
-        narrowed, standing, self._explained = narrow(fabric, inferred, at_ports, siblings)
+        weak = WeakFlows(fabric, flows, self._rails_chosen)
+        narrowed, standing, self._explained = narrow(fabric, inferred, at_ports, siblings, weak)
         findings = with_seen_causes([*narrowed, *standing], reported)
         if not any(finding.severity == "fail" for finding in findings):  # or these may be only its victims
             others = *retransmitters(fabric, counts, coverage.launched), *siblings.alone(coverage.uplink_load)
@@ -119,20 +121,17 @@ class Health:
         peers = np.bincount(np.maximum(tier, 0))[np.maximum(tier, 0)]
         return np.where(tier > 1, self._flows.sum(axis=1, keepdims=True) / 2 / peers, self._flows)
 
-    def with_narrowed(self, links: Parts, findings: Iterable[Finding]) -> Parts:
-        """Take the blame that uplinks shared off all but the cables that the findings now name."""
-        named: Mapping[int, Finding] = {c: f for f in findings if f.kind == "cable" for c in f.cables}
-        blamed = {cable for finding in findings for cable in finding.cables}
-        for finding in self._explained:
-            if own := [cable for cable in finding.cables if cable in named]:
-                sure = all(named[cable].confirmed for cable in own)
-                others = [cable for cable in finding.cables if cable not in blamed]
-                links.status[others] = LinkStatus.UNTESTED if sure else LinkStatus.SUSPECT
-                links.measured[others] = np.nan
-        for cable, finding in named.items():
-            if finding.confirmed and finding.severity == "fail":
-                links.status[cable] = LinkStatus.WEAK
-        return links
+    def clear_victims(self, links: Parts, endpoints: Parts, findings: Sequence[Finding]) -> None:
+        """Leave the blame that a wider finding spread only on the parts that the findings now name."""
+        warn = self._fabric.topology.marks.peer_warn
+        for parts, members in (links, attrgetter("cables")), (endpoints, attrgetter("endpoints")):
+            named = (f for f in findings if parts is links or f.kind not in ABOVE_LEAVES)
+            victims = {row for finding in self._explained for row in members(finding)}
+            clear_victims(parts, victims.difference(*map(members, named)), warn)
+        for finding in findings if self._explained else ():
+            if finding.kind in ("cable", "endpoint") and finding.confirmed and finding.severity == "fail":
+                links.status[list(finding.cables)] = LinkStatus.WEAK
+                endpoints.status[list(finding.endpoints) * (finding.kind == "endpoint")] = LinkStatus.WEAK
 
     def notes(self, findings: Iterable[Finding]) -> list[str]:
         """Remark on the counters that rose where no finding lies, and on those that could not be judged."""

@@ -11,23 +11,48 @@ from topodiag.analysis.history.tracks import gravity
 from topodiag.analysis.history.wording import listed
 from topodiag.analysis.link_health.links import lower_switch
 from topodiag.analysis.link_health.siblings import Siblings
-from topodiag.analysis.result import Finding
-from topodiag.topology.fabric import Fabric
+from topodiag.analysis.result import Finding, Flows, LinkStatus, Parts
+from topodiag.topology.fabric import Crosses, Fabric
 
 _FEW_CABLES = 4
 """A finding of whole switches comes down to one cable only where it has no more than these."""
+_NEARLY_ALL = 0.9
 _TOO_MUCH = "More was lost than this cable's share of the uplinks: retest them all after the repair."
 
 
+class WeakFlows:
+    """The ends of the flows that were slow or lost: endpoints, or nodes if the transport chose the NIC."""
+
+    def __init__(self, fabric: Fabric, flows: Flows, rails_chosen: bool) -> None:
+        self._part = np.arange(fabric.n_endpoints) if rails_chosen else fabric.node_of
+        weak = flows.weak & (flows.crosses != Crosses.NODE)
+        self._ends = self._part[np.stack([flows.src[weak], flows.dst[weak]])]
+
+    def all_touch(self, cause: Finding, effect: Finding) -> bool:
+        """Tell whether a failed endpoint was an end of nearly every weak flow of an unconfirmed finding."""
+        if cause.kind != "endpoint" or cause.severity != "fail" or effect.confirmed or effect.ratio is None:
+            return False
+        its = self._ends[:, np.isin(self._ends, self._part[list(effect.endpoints)]).any(axis=0)]
+        return bool(its.size and (its == self._part[cause.endpoints[0]]).any(axis=0).mean() >= _NEARLY_ALL)
+
+
 def narrow(
-    fabric: Fabric, inferred: Iterable[Finding], at_ports: Sequence[Finding], siblings: Siblings
+    fabric: Fabric,
+    inferred: Iterable[Finding],
+    at_ports: Sequence[Finding],
+    siblings: Siblings,
+    weak: WeakFlows,
 ) -> tuple[list[Finding], list[Finding], list[Finding]]:
-    """Return the findings of ports, those of bandwidth that still stand, and those that they explain."""
+    """Return the findings of ports, those of bandwidth that still stand, and those now surely explained."""
     causes = {finding.id: finding for finding in at_ports}
     effects: dict[str, list[Finding]] = {}
     standing, explained = list[Finding](), list[Finding]()
     for finding in inferred:
-        own = [cause for cause in causes.values() if _explains(fabric, cause, finding)]
+        own = [
+            cause
+            for cause in causes.values()
+            if _explains(fabric, cause, finding) or weak.all_touch(cause, finding)
+        ]
         if siblings.has_suspects and not any(cause.severity == "fail" for cause in own):
             for cause in siblings.among(_uplinks_of(fabric, finding), _is_of_uplinks(fabric, finding)):
                 if _explains(fabric, cause, finding):
@@ -36,9 +61,20 @@ def narrow(
         own = [cause for cause in own if cause.severity == "fail" or cause.id == finding.id] or own
         for name in dict.fromkeys(cause.id for cause in own):
             effects.setdefault(name, []).append(finding)
-        (explained if own else standing).append(finding)
+        if not own:
+            standing.append(finding)
+        elif all(cause.confirmed for cause in own):
+            explained.append(finding)
     joined = [_both_sides(fabric, cause, effects.get(name, ())) for name, cause in causes.items()]
     return joined, standing, explained
+
+
+def clear_victims(parts: Parts, victims: Collection[int], warn: float) -> None:
+    """Take the blame off parts that only shared a finding's cause. One that read low is not shown sound."""
+    rows = np.array([row for row in victims if parts.status[row] > LinkStatus.OK], int)
+    sound = parts.measured[rows] >= warn * parts.expected[rows]
+    parts.status[rows] = np.where(sound, LinkStatus.OK, LinkStatus.UNTESTED)
+    parts.measured[rows[~sound]] = np.nan
 
 
 def _is_of_uplinks(fabric: Fabric, finding: Finding) -> bool:
@@ -58,6 +94,8 @@ def _uplinks_of(fabric: Fabric, finding: Finding) -> Collection[int]:
 
 def _explains(fabric: Fabric, cause: Finding, effect: Finding) -> bool:
     if cause.id == effect.id:
+        return True
+    if cause.severity == "fail" and not effect.confirmed and cause.target in effect.candidates:
         return True
     if cause.kind == "cable" and _is_of_uplinks(fabric, effect):
         few = effect.kind in ("uplinks", "path") or len(effect.cables) <= _FEW_CABLES

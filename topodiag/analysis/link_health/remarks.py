@@ -14,6 +14,7 @@ from topodiag.probe.hardware.counter_kinds import Kind, kind_of
 from topodiag.topology.fabric import Fabric
 
 MOST_SHOWN = 3
+_STUCK = "counters are stuck at their maximum, and can show no rise: {}"
 _ONCE = "with only one reading, these errors may be old, and decide nothing: {}"
 
 
@@ -26,6 +27,10 @@ class Remarks:
         for count in sorted(counts, key=lambda count: (count.kind not in PHYSICAL, -count.total)):
             if count.total and (count.source == HOSTS or count.kind not in (*TRAFFIC, Kind.OTHER, None)):
                 self._risen[link_at(fabric, count.end)].append(count)
+        self._stuck: dict[Link, list[str]] = defaultdict(list)
+        for count in counts:
+            if count.at_maximum and count.kind is not Kind.CONGESTION:
+                self._stuck[link_at(fabric, count.end)].append(count.name)
         self._old: dict[Link, list[str]] = defaultdict(list)
         for end, counters in evidence.read_once.items():
             for name, value in counters.items():
@@ -35,7 +40,12 @@ class Remarks:
     def on(self, finding: Finding) -> list[str]:
         """Return what the ports of a finding counted."""
         risen, old = (_links_of([finding], links) for links in (self._risen, self._old))
-        return [*self._rises(risen), *([_ONCE.format(_each(old, self._old))] if old else [])]
+        stuck = _links_of([finding], self._stuck)
+        return [
+            *self._rises(risen),
+            *([_ONCE.format(_each(old, self._old))] if old else []),
+            *([_STUCK.format(_each(stuck, self._stuck))] if stuck else []),
+        ]
 
     def notes(self, findings: Iterable[Finding]) -> Iterator[str]:
         """Yield the notes on the run."""
@@ -47,11 +57,8 @@ class Remarks:
             yield "one reading of the counters shows no rise; give one from before the load, and one after"
         if self._old:
             yield f"{_ONCE.format(_each(self._old, self._old))}; give a second reading, taken after some load"
-        if stuck := [f"{count.end} ({count.name})" for count in self._counts if count.at_maximum]:
-            yield (
-                f"counters are stuck at their maximum, and can show no rise: {listed(stuck, MOST_SHOWN)}; "
-                "clear them, and run again"
-            )
+        if self._stuck:
+            yield f"{_STUCK.format(_each(self._stuck, self._stuck))}; clear them, and run again"
         if reset := list(dict.fromkeys(str(count.end) for count in self._counts if count.was_reset)):
             yield (
                 f"counters fell on {listed(reset, MOST_SHOWN)}: they were reset, and count only from then, "
