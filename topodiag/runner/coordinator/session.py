@@ -172,4 +172,6 @@ def _summary(record: PairRound, n_pairs: int) -> str:
         else f"round {record.key.round}"
     )
     spread = f"{rates.min():.3g} to {rates.max():.3g} GB/s" if len(rates) else "none measured"
+    if record.latency and len(times := record.latency.median_us):
+        spread = f"{times.min():.4g} to {times.max():.4g} µs" if times.all() else "some never finished"
     return f"{name}: {counted(n_pairs, record.op + ' pair')}, {spread}"
