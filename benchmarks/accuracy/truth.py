@@ -88,7 +88,10 @@ class Referee:
         truth = judges.get(fault.kind, self._ports)(fault)
         if truth.standing == NO_YARDSTICK or fault.down:
             return truth
-        if fault.kind == "uplinks" and (rewired or len(self.faults) > 1) and not self._is_felt(fault):
+        unsure = fault.kind == "uplinks" and (rewired or len(self.faults) > 1)
+        # Fixed routes may take none of a partial job's flows over one cable.
+        unsure |= fault.kind == "uplink" and truth.standing == TWO_ENDS and self.case.routing == "static"
+        if unsure and not self._is_felt(fault):
             return replace(truth, standing=UNFELT)
         if rewired or fault.duty < 1:
             deep = fault.share <= TARGET_DEPTH[self.case.world] + 1e-9

@@ -82,7 +82,8 @@ def _class_rate(readings: Readings, rows: Ints, marks: Marks) -> tuple[float, bo
         return np.nan, False, False
     rest, inside = ~alone, alone & readings.near[rows]
     if 4 * inside.sum() > alone.sum() > FEWEST_ALONE**2:  # those that cross trunks may all be slower
-        alone = inside
+        near, any_ = (typical(rate[these], src[these], dst[these]) for these in (inside, alone))
+        alone = inside if near >= HEALTHY_SPREAD * any_ else alone
     by_itself, in_company = (
         typical(rate[these], src[these], dst[these]) if these.any() else 0.0 for these in (alone, rest)
     )

@@ -132,7 +132,8 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     if len(heads) > 1:
         kind, target = "path", " ".join(parts.heading(head.part)[1] for head in heads)
     others = () if cause.rivals or best.from_totals else _never_cleared(scorer, best)
-    own, telling = parts.kind(heads[0].part), rows[~seen.collided[rows]]
+    own = parts.kind(heads[0].part)
+    telling = rows[~(seen.may_have_collided if best.pooled else seen.collided)[rows]]
     fault = Fault(
         kind,
         target,
@@ -152,13 +153,10 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     sure = not (fault.candidates or best.from_totals or (best.erratic and own.trunks))
     if sure and own not in (ENDPOINT, GPU) and not own.trunks:
         sure = _members_alike(scorer, best)
-    if (
-        not own.trunks
-        and not best.lasting
-        and np.mean(seen.n_links[telling] > 0 if len(telling) else 1) > tuning.NOMINAL
-    ):
-        # Slow only across the spines, though it also ran under its leaf: the trunks could be at fault.
-        sure &= bool(seen.n_links[scorer.flows(best.part, best.ways)].all())
+    if not own.trunks and np.mean(seen.n_links[telling] > 0 if len(telling) else 1) > tuning.NOMINAL:
+        # Slow only across the spines, and fine under its leaf: the trunks could be at fault.
+        flows = scorer.flows(best.part, best.ways)
+        sure &= bool(scorer.noise.slow[flows[seen.n_links[flows] == 0]].all())
     fault = replace(fault, confirmed=sure and len(np.unique(seen.round[telling])) >= _ROUNDS_TO_CONFIRM)
     if best.score < tuning.PROOF:
         return fault.doubted(Doubt.FEW_FLOWS) if measured else replace(fault, confirmed=False)

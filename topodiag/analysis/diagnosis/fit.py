@@ -15,7 +15,7 @@ import numpy as np
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Hypothesis
 from topodiag.analysis.diagnosis.observations import DEAD
-from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, UPLINKS
+from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.spells import best_spells, when_on
 from topodiag.arrays import Bools, Floats, Ints
@@ -44,7 +44,8 @@ class _Pattern(NamedTuple):
     duty: float
     on: Bools | None = None
     """By flow, for a spell."""
-    destination: Ints | None = None
+    group: Ints | None = None
+    """By flow, a number for those that take the same cables, and so are all touched or all spared."""
 
 
 def fit_part(scorer: Scorer, part: int, among: Ints | None = None) -> Hypothesis | None:
@@ -66,10 +67,11 @@ class _Fit:
         self.seen, self.kind, noise = scorer.seen, scorer.parts.kind(part), scorer.noise
         self.slow = np.flatnonzero(noise.slow[flows])
         rows = flows[self.slow]
-        # However many transfers are lost between switches or everywhere, they are never the run's noise.
-        lost = self.seen.dead[rows] & (self.kind.trunks or self.kind == CLUSTER)
-        own = np.where(lost, 1, noise.own_share(rows, len(flows)))
+        # However many transfers a switch, a rail or the cluster loses, they are never the run's noise.
+        lost = self.seen.dead[rows] & (self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER))
+        own = np.where(lost, 1, noise.own_share(rows, flows))
         self.hazard = noise.steady[rows] + noise.dips(rows, own) + scorer.accepted[rows]
+        self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)
         self.open = (scorer.settled[rows] == 0) & np.isfinite(self.hazard)
         self.telling = noise.telling[rows]
         self.scatter = float(noise.scatter[rows[0]])
@@ -100,6 +102,7 @@ class _Fit:
         patterns = [
             _best_of(np.log(np.where(narrow & fullest, ratio, clipped)) @ self.weight - cost, 1.0),
             *self._in_time(clipped, thinned, cost),
+            *self._by_round(clipped, cost),
             *self._by_destination(thinned, cost),
         ]
         chosen = max(patterns, key=lambda pattern: pattern.score)
@@ -148,14 +151,14 @@ class _Fit:
         uses = self.seen.uses
         may_pool = self.scorer.rules.pooled and (self.kind.trunks or self.kind == LEAF)
         unsettled = self.flows[self.slow[self.open]]
-        for pooled in (False, True) if may_pool and self.seen.loaded[unsettled].any() else (False,):
+        may_pool &= self.kind == LEAF or bool(self.seen.loaded[unsettled].any())
+        for pooled in (False, True) if may_pool else (False,):
             levels = np.full((2, len(self.flows)), -np.inf, np.float32)
             for way, own in enumerate(self.uses):
                 column = np.searchsorted(self.flows, uses.flow[own])
                 np.maximum.at(levels[way], column, (uses.pooled if pooled else uses.single)[own])
             shown = self.open & (levels[:, self.slow] > -np.inf)
             directed = self.kind.directed and not self.seen.two_way[self.flows].all()
-            directed &= not (pooled and self.kind == LEAF)  # what enters a switch also leaves it
             views = [(way,) for way in BOTH_WAYS if directed and shown[way].any()]
             for ways in views if len(views) == 1 else [BOTH_WAYS, *views]:
                 view, rows = levels[list(ways)].max(axis=0), shown[list(ways)].any(axis=0)
@@ -194,9 +197,7 @@ class _Fit:
         marked[0] = marked[period[self.slow]] = marked[period[self.slow] + 1] = True
         starts = np.searchsorted(period, np.flatnonzero(marked[:-1]))
         some = self._once_a_pair
-        by_duty = (
-            np.log1p(q * (thinned - 1)) * some if q < 1 else np.log(ratio) * self.weight for q in _DUTIES
-        )
+        by_duty = (np.log1p(q * (thinned - 1)) * some if q < 1 else np.log(ratio) * some for q in _DUTIES)
         gains = np.concatenate([np.add.reduceat(logs, starts, 1) for logs in by_duty])
         # A part that dips a little more than the rest is healthy, and a flaky one must beat that.
         dipped = float(some[self.slow[self.open & self.telling]].sum())
@@ -225,6 +226,18 @@ class _Fit:
             if on.any():
                 yield _Pattern(float(scores.max()), best % len(cost), float(_DUTIES[best // len(cost)]), on)
 
+    def _by_round(self, ratio: Floats, cost: Floats) -> Iterator[_Pattern]:
+        """Yield the best pattern in which the fault is on in a random share of the rounds, for all flows."""
+        starts = np.flatnonzero(np.diff(self.seen.round[self.flows], prepend=-1))
+        if self.kind == CLUSTER or 2 * len(starts) > len(self.flows):
+            return
+        sums = np.add.reduceat(np.log(ratio) * self._once_a_pair, starts, 1)
+        for duty in tuning.DUTIES[1:3]:
+            best = _best_of(np.logaddexp(np.log1p(-duty), np.log(duty) + sums).sum(axis=1) - cost, 1.0)
+            if (on := sums[best.limit] > np.log(1 / duty - 1)).sum() >= tuning.FEWEST_ROUNDS:
+                on = np.repeat(on, np.diff(starts, append=len(self.flows)))
+                yield best._replace(score=best.score - float(_DUTY_COST[-1]), on=on)
+
     def _by_destination(self, ratio: Floats, cost: Floats) -> Iterator[_Pattern]:
         """Yield the best pattern in which one cable of many slows all the flows to some destinations."""
         if not (self.kind.trunks and self.scorer.rules.fixed_routes):
@@ -243,13 +256,16 @@ class _Fit:
             sums = np.add.reduceat((logs * weight)[:, order], starts, 1)
             for duty in tuning.DUTIES[1:]:
                 scores = np.logaddexp(np.log1p(-duty), np.log(duty) + sums).sum(axis=1)
-                yield _best_of(scores - cost - _DUTY_COST[-1], duty)._replace(destination=end)
+                yield _best_of(scores - cost - _DUTY_COST[-1], duty)._replace(group=end)
 
     def _hypothesis(self, tried: _Limit, pattern: _Pattern, survival: Floats, density: Floats) -> Hypothesis:
         rows, duty = self.flows[self.slow], np.full(len(self.slow), pattern.duty)
-        if pattern.destination is not None:  # the odds against a destination are paid once for its flows
-            _, end, count = np.unique(pattern.destination[self.slow], return_inverse=True, return_counts=True)
-            duty **= 1 / count[end]
+        group = pattern.group
+        if group is None and self.kind.trunks and self.scorer.rules.single_paths:
+            group = self.seen.pair[self.flows]
+        if group is not None:  # the odds against a group are paid once for its flows
+            _, same, count = np.unique(group[self.slow], return_inverse=True, return_counts=True)
+            duty **= 1 / count[same]
         hazard = duty * density / (1 - duty + duty * survival)
         excess = tried.levels[self.slow] - tried.level
         if (self.kind.trunks or self.kind == LEAF) and tried.level < _DEEP:

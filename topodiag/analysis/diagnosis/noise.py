@@ -123,11 +123,12 @@ class Noise:
         ) / self._at_risk[rows]
         return np.asarray(np.maximum(share, self._in_round[rows] * (own_share < 1)) / tuning.DIP_WINDOW)
 
-    def own_share(self, rows: Ints, n_flows: int) -> Floats:
+    def own_share(self, rows: Ints, flows: Ints) -> Floats:
         """Let each of a part's slow flows count only those before it as dips, as in Pólya's urn.
 
-        That lapses as its `n_flows` become all there are, for then its fault and the dips are one thing.
+        That lapses as its `flows` become all of their class, for then its fault and the dips are one thing.
         """
+        n_flows = np.bincount(self._class[flows], self._sampled[flows])[self._class[rows]]
         later = _alike(self._class[rows], self._seen.level[rows], self._weight[rows])[1] - self._weight[rows]
         return np.asarray(
             np.maximum(1 - n_flows / self._exposure[rows], 0)

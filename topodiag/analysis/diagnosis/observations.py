@@ -15,7 +15,7 @@ from topodiag.analysis.diagnosis.baseline import Readings, find_baseline
 from topodiag.analysis.diagnosis.media import Media, routes_of, sort_media
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.sharing import Sharing
-from topodiag.analysis.diagnosis.tuning import LASTING_DIFFERENCE, MOST
+from topodiag.analysis.diagnosis.tuning import LASTING_DIFFERENCE, MOST, NOMINAL
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import combine, dense, highest, quantile_of, quantiles, total
 from topodiag.journal.records import Launch
@@ -107,6 +107,13 @@ class Observations:
         """Tell which flows are under their threshold, for whatever reason."""
         return (self.rate < self.warn * self.fair) | self.dead
 
+    @cached_property
+    def recovered(self) -> Bools:
+        """Tell which flows' pairs were retested, and were fine in more than three quarters of the retests."""
+        again = self.counts & self.retest
+        fine, repeats = (total(self.pair, rows, 0)[self.pair] for rows in (again & ~self.under, again))
+        return np.asarray(fine > MOST * repeats)
+
     def sides(self, rows: Bools, n_endpoints: int) -> Bools:
         """Tell which endpoints sent one of these flows, and which received one."""
         return np.array([np.bincount(end[rows], minlength=n_endpoints) > 0 for end in (self.src, self.dst)])
@@ -155,6 +162,10 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples) -> Observations:
     collided, may_have_collided = (found | found[reverse] for found in sharing.collided(standard))
     ways = np.where(samples.exchange, 2, 1)
     fair_share = np.minimum(sharing.fair_share, sharing.fair_share[reverse])
+    if topology.routing == "unknown" and (held := collided & (rate < warn * healthy * fair_share)).any():
+        even = sharing.spread_evenly(held)
+        if even[held].mean() > NOMINAL:  # the routing is adaptive, then
+            collided &= ~even
     hashed = healthy * np.minimum(sharing.hashed_share(ways), fair_share)
     keep = evidence[flow]
     fixed = np.bincount(samples.round, ~samples.retest) > 0

@@ -29,7 +29,7 @@ def with_other_traffic(fabric: Fabric, scorer: Scorer, faults: Sequence[Fault], 
         if fault.measured and (best := fault.cause and fault.cause.best)
         if parts.kind(best.part).trunks or (not best.lasting and seen.n_links[fault.rows].all())
     }
-    free = scorer.noise.telling & seen.under & ~seen.dead & ~seen.crowded
+    free = scorer.noise.telling & seen.under & ~seen.dead & (~seen.crowded | scorer.rules.pooled)
     for fault in (fault for fault in faults if fault not in above):
         free[fault.rows] = False
     rows = _on_changing_trunks(scorer, links, free) if seen.n_links[free].any() else np.zeros(0, int)

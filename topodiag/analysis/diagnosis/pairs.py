@@ -10,7 +10,7 @@ from topodiag.analysis.diagnosis.fit import fit_part
 from topodiag.analysis.diagnosis.samples import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.arrays import Bools, Ints
-from topodiag.grouping import dense, split, total
+from topodiag.grouping import dense, split
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 
@@ -29,7 +29,7 @@ class PairVerdict:
     faults: list[Fault]
     weak: Bools
     recovered: int
-    """The number of slow pairs that were fine on every retest."""
+    """The number of slow pairs that were fine when repeated."""
     unlisted: int
 
 
@@ -37,10 +37,8 @@ def judge_pairs(fabric: Fabric, scorer: Scorer, unexplained: Bools, list_dips: b
     """Fail pairs that never finished or were slow too often for dips; warn of a dip that no retest clears."""
     seen = scorer.seen
     slow = seen.counts & seen.under & unexplained
-    again = seen.counts & seen.retest
-    fine, not_fine = (total(seen.pair, again & rows, 0)[seen.pair] for rows in (~seen.under, seen.under))
-    recovered = len(np.unique(seen.pair[slow & ~seen.dead & ~seen.retest & (fine > 0) & (not_fine == 0)]))
-    weak = slow & ~seen.may_have_collided & (seen.dead | (fine == 0))
+    recovered = len(np.unique(seen.pair[slow & ~seen.dead & ~seen.retest & seen.recovered]))
+    weak = slow & ~seen.may_have_collided & (seen.dead | ~seen.recovered)
     if weak.any() and len(seen) < 1000 and count_pairs(seen.src, seen.dst) < _FEW_PAIRS:
         weak &= ~(seen.rate >= tuning.HEALTHY_SPREAD * seen.fair) | (
             seen.warn > fabric.topology.marks.peer_warn

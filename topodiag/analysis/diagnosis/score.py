@@ -37,6 +37,8 @@ class Scorer:
         """The hazard of the accepted causes, by flow."""
         self.settled = np.zeros(len(seen), np.int16)
         """How many of them leave no doubt about it."""
+        self.faulty = np.zeros(len(seen), np.int16)
+        """How many of their parts it crossed."""
         self._by_link = np.argsort(seen.uses.link, kind="stable")
         self._count = np.bincount(seen.uses.link, minlength=parts.ways[0].shape[1])
         self._start = np.cumsum(self._count) - self._count

@@ -27,7 +27,11 @@ class Screen:
         self._n_links = self._parts.ways[0].shape[1]
         self.exposure: Floats = self._by_part(self._seen.counts & ~self._seen.collided)
         """By way and part, the flows that could show a fault."""
-        self._never_fast = self._by_part(self._seen.counts & ~self._noise.slow) == 0
+        self._fast = self._by_part(self._seen.counts & ~self._noise.slow)
+
+    def seldom_fast(self, part: int) -> bool:
+        """Tell whether a part was slow for nearly every flow, in at least one direction."""
+        return bool((self._fast[:, part] <= tuning.PRIOR_DIPS * self.exposure[:, part]).any())
 
     def _by_part(self, values: Floats | Bools) -> Floats:
         by_link = total(self._seen.uses.link, values[self._seen.uses.flow], self._n_links)
@@ -47,7 +51,7 @@ class Screen:
         )
         gain[rows] = np.log1p(noise.peak[rows] / hazard)
         # Where every flow may have collided, a part stands out by never once being fast.
-        rough = (self._by_part(gain) * self._never_fast).sum(axis=0)
+        rough = (self._by_part(gain) * (self._fast == 0)).sum(axis=0)
         telling = unsettled & noise.telling
         # Within the thresholds only switches matter: they may have lost capacity, or differ by design.
         switches = self._parts.of_kind(CABLE, LEAF, UPLINKS, UPPER_SWITCH)
@@ -74,6 +78,10 @@ class Screen:
         inside = total(seen.round, network & (seen.n_links == 0), 0) > 0
         whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
+        # One cable or switch of many slows a few flows of every leaf, which pass for dips until tried together.
+        if self._scorer.rules.single_paths and np.count_nonzero(telling & seen.under & (seen.n_links > 0)) > 2:
+            wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
+            rough[wide] = np.maximum(rough, self._by_part(gain * (telling & seen.under)).sum(axis=0) / 2)[wide]
         rough -= self._parts.cost + tuning.LEVEL_COST
         chosen = np.flatnonzero(rough > tuning.SUSPICION)
         return dict(zip(chosen.tolist(), rough[chosen].tolist(), strict=True))

@@ -14,7 +14,7 @@ from topodiag.analysis.diagnosis.hypothesis import Cause, Hypothesis
 from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, LEAF, NODE, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.screening import Screen
-from topodiag.arrays import Bools, Floats
+from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import quantile_of
 from topodiag.topology.routes.paths import spread
 
@@ -62,6 +62,7 @@ class Search:
     def _apply(self, hypothesis: Hypothesis, sign: int) -> None:
         accepted = self._scorer.accepted
         accepted[hypothesis.flows] = np.maximum(accepted[hypothesis.flows] + sign * hypothesis.hazard, 0)
+        self._scorer.faulty[self._scorer.flows(hypothesis.part)] += sign
         if hypothesis.duty == 1 and not hypothesis.erratic:
             self._scorer.settled[hypothesis.explains] += sign
 
@@ -69,9 +70,12 @@ class Search:
         """Put those that touch only some flows last, or many faulty parts would pass for one flaky whole.
 
         All the trunks together come later still, once several leaves' are known to be that slow for good.
+        Hosts that are slow only across trunks come after those.
         """
+        if self._only_across_trunks(hypothesis):
+            return 3
         if hypothesis.duty == 1 or not self._parts.is_whole_network(hypothesis.part):
-            return int(hypothesis.duty < 1)
+            return int(hypothesis.duty < 1 and self._parts.kind(hypothesis.part) != ENDPOINT)
         leaves = [h.level for h in self._accepted if h.lasting and self._parts.kind(h.part) == UPLINKS]
         return 1 + (sum(abs(level - hypothesis.level) < tuning.DIP_WINDOW for level in leaves) > 1)
 
@@ -125,17 +129,17 @@ class Search:
                 self._apply(again, 1)
 
     def _widen(self) -> None:
-        """Put a node or a rail in place of its members, where all of them are slow at about one level."""
-        parts, members = self._parts, dict[int, list[Hypothesis]]()
-        for hypothesis in (h for h in self._accepted if h.lasting and parts.kind(h.part) in (ENDPOINT, LEAF)):
-            for part in parts.by_link[[2 * int(parts.endpoints(hypothesis.part)[0])]].indices.tolist():
-                if parts.kind(part) in (NODE, RAIL):
-                    members.setdefault(part, []).append(hypothesis)
-        for part, found in members.items():
+        """Put a node, a leaf or a rail in place of the causes within it, if one lasting fault explains them."""
+        parts, within = self._parts, dict[int, list[Hypothesis]]()
+        wide = parts.of_kind(NODE, LEAF, RAIL)
+        for hypothesis in self._accepted:
+            for part in self._crossed_by_most(hypothesis).tolist():
+                if wide[part]:
+                    within.setdefault(part, []).append(hypothesis)
+        for part, found in sorted(within.items()):
             usual = quantile_of(np.array([h.level for h in found]), 0.5)
             alike = [h for h in found if h in self._accepted and abs(h.level - usual) < tuning.DIP_WINDOW]
-            ends = [parts.endpoints(h.part) for h in alike]
-            if len(alike) < 2 or not np.array_equal(np.unique(np.concatenate(ends)), parts.endpoints(part)):
+            if len(alike) < 2 or not self._screen.seldom_fast(part):
                 continue
             for hypothesis in alike:
                 self._apply(hypothesis, -1)
@@ -144,7 +148,7 @@ class Search:
                 whole
                 and whole.lasting
                 and whole.score >= tuning.PROOF
-                and {h.ways for h in alike} == {whole.ways}
+                and all(np.isin(h.explains, whole.explains).mean() >= tuning.MOST for h in alike)
             )
             self._accepted = [h for h in self._accepted if h not in alike]
             for hypothesis in [whole] if whole and fits else alike:
@@ -171,8 +175,8 @@ class Search:
 
         return [hypothesis for hypothesis in self._accepted if not is_overlap(hypothesis)]
 
-    def _others_crossed(self, hypothesis: Hypothesis) -> list[int]:
-        """Return the other parts that most of a hypothesis's flows crossed, and that could rival it."""
+    def _crossed_by_most(self, hypothesis: Hypothesis) -> Ints:
+        """Return the parts that most of a hypothesis's flows crossed, its own included."""
         flows, index = hypothesis.explains[:: 1 + len(hypothesis.explains) // _SAMPLE], self._parts.by_link
         uses = self._scorer.uses_of(flows)
         link = self._seen.uses.link[uses]
@@ -181,16 +185,17 @@ class Search:
             index.indices[place].astype(np.int64) * len(self._seen) + self._seen.uses.flow[uses[use]]
         )
         parts, count = np.unique(crossings // len(self._seen), return_counts=True)
+        return np.asarray(parts[count >= tuning.MOST * len(flows)])
+
+    def _others_crossed(self, hypothesis: Hypothesis) -> list[int]:
+        """Return the other parts that could rival a hypothesis."""
         size = max(self._exposure[:, hypothesis.part].sum(), len(hypothesis.explains))
         return [
             part
-            for part in parts[
-                (count >= tuning.MOST * len(flows))
-                & (parts != hypothesis.part)
-                & ~self._parts.of_kind(CLUSTER)[parts]
-            ].tolist()
-            if self._exposure[:, part].sum()
-            <= size * (_WIDER_TRUNKS if self._parts.kind(part).trunks else _WIDER_HOSTS)
+            for part in self._crossed_by_most(hypothesis).tolist()
+            if part != hypothesis.part
+            and (kind := self._parts.kind(part)) != CLUSTER
+            and self._exposure[:, part].sum() <= size * (_WIDER_TRUNKS if kind.trunks else _WIDER_HOSTS)
         ]
 
     def _with_rivals(self, hypothesis: Hypothesis) -> Cause:
@@ -215,14 +220,14 @@ class Search:
     def _only_across_trunks(self, hypothesis: Hypothesis) -> bool:
         """Tell whether hosts were often slow but never under their leaf: fixed routes can do that."""
         if (
-            hypothesis.lasting
-            or not self._scorer.rules.single_paths
+            not self._scorer.rules.single_paths
             or self._parts.kind(hypothesis.part).trunks
             or len(hypothesis.explains) < _OFTEN
         ):
             return False
-        inside = self._seen.n_links[self._scorer.flows(hypothesis.part, hypothesis.ways)] == 0
-        return bool(self._seen.n_links[hypothesis.explains].all() and inside.mean() > 1 - tuning.MOST)
+        flows = self._scorer.flows(hypothesis.part, hypothesis.ways)
+        fine_inside = np.count_nonzero((self._seen.n_links[flows] == 0) & ~self._noise.slow[flows])
+        return bool(self._seen.n_links[hypothesis.explains].all() and fine_inside > 2)
 
     def _contested(self, hypothesis: Hypothesis) -> Cause:
         self._apply(hypothesis, -1)

@@ -5,9 +5,9 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy.special import bdtr
 
-from topodiag.analysis.diagnosis.tuning import EVEN_SHARING, FILLED, NOMINAL, OVER_LINE_RATE, UNEVEN_SHARING
+from topodiag.analysis.diagnosis.tuning import EVEN_SHARING, FILLED, HEALTHY_SPREAD, MOST, NOMINAL, OVER_LINE_RATE, UNEVEN_SHARING
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import Ranked, combine, dense, highest, lowest, row_of_highest, running, split, total
+from topodiag.grouping import Ranked, combine, dense, highest, lowest, quantiles, row_of_highest, running, split, total
 from topodiag.topology.routes.links import Links
 from topodiag.topology.routes.shortest import Routes
 
@@ -16,6 +16,7 @@ _TIDY, _UNTIDY = (EVEN_SHARING, FILLED, OVER_LINE_RATE), (UNEVEN_SHARING, 0.5, 1
 _KNOWN = (UNEVEN_SHARING, FILLED, np.inf)
 """The same where forwarding tables say that they share a cable, however they divide it."""
 _FILLING_PASSES = 12
+_FEWEST_SPREAD = 4
 LIGHT_LOAD = 0.5
 """A link that is asked for at most this share of its capacity holds no flow back."""
 
@@ -151,6 +152,19 @@ class Sharing:
             most = sums[end] - (sums[place] - own * (place - ranked.start) if row else sums[ranked.start])
             found[row, flow[fits & (end - ranked.start > 1) & (most >= filled * full)]] = True
         return found[0], found[0] | found[1]
+
+    def spread_evenly(self, slow: Bools) -> Bools:
+        """Tell which flows shared a trunk on which nearly all were slow, and at one rate.
+
+        Collisions slow some flows and spare others. A switch that spreads its traffic slows all alike.
+        """
+        uses = np.flatnonzero(self.hashed & (self.company >= _FEWEST_SPREAD))
+        slot, rate = self.slot[uses], (self._rate / self._line)[self.flow[uses]]
+        middle = quantiles(slot, rate, 0.5, self.n_slots)[slot]
+        alike = slow[self.flow[uses]] & (np.abs(np.log(rate / middle)) < -np.log(HEALTHY_SPREAD))
+        spared = total(slot, ~alike & (rate > middle), self.n_slots)[slot]
+        even = (spared == 0) & (total(slot, alike, self.n_slots) > MOST * total(slot, None, self.n_slots))[slot]
+        return np.bincount(self.flow[uses[even]], minlength=self._size) > 0
 
     def tightest(self, values: Floats) -> Floats:
         """Return each flow's highest value over its uses, leaving out NaN."""

@@ -43,6 +43,8 @@ PRIOR_FLOWS_OF_A_ROUND = 20
 """The same for one round, so that a small round with a few slow flows is not taken for a hiccup."""
 DIP_WINDOW = 0.1
 """Dips are counted as alike within this range of log rate."""
+UNSTEADY = 0.1
+"""The hazard of any low rate on a part that is known to be faulty, which need not keep to one level."""
 PRONENESS = 3.0
 """A healthy part may dip this many times as often as the rest, which a long run would prove."""
 

@@ -35,8 +35,8 @@ _MEMBERS_TRIED = 8
 """Of a part in doubt, this many flows have their ends tried with other partners."""
 _REPEATS = 2
 """A pair that is proven slow is still repeated this often."""
-_MANY_DIPS = 8
-"""Of this many slow pairs some will dip again by chance, so each is repeated twice in a batch."""
+_TRIES = 3
+"""A pair that dipped is repeated this often in a batch, as a flaky part is often fine the next time."""
 _LIGHT_LOAD = 16
 """In undescribed wiring, a retest round has at most one flow for this many endpoints."""
 
@@ -85,10 +85,11 @@ class _Batch:
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
         repeats = self._pairs(np.r_[rows, self._sample_alone()])
-        twice = repeats if len(rows) >= _MANY_DIPS and not self.seen.dead[rows].any() else []
+        again = self._pairs(rows[~self.seen.may_have_collided[rows]]) * (_TRIES - 1)
+        again = [] if self.seen.dead[rows].any() else again
         if self.number == MAX_BATCHES and not self.localises:  # the last chance to run the slowest alone
             probes += self._pairs(rows[self.seen.collided[rows]][:_PARTNERS])
-        rounds, placed = self._pack([*probes, *repeats, *lone], twice, solo, MAX_ROUNDS)
+        rounds, placed = self._pack([*probes, *repeats, *lone], again, solo, MAX_ROUNDS)
         rounds += self._pack(self._pairs(self._collisions(bool(above))), [], set(), _COLLISION_ROUNDS)[0]
         left = rows[~np.array(placed[len(probes) : len(probes) + len(rows)], bool)]
         if self.number == 1 and self.seen.may_have_collided[left].any():
@@ -134,14 +135,11 @@ class _Batch:
                 unsettled[fault.rows] = True
                 proven[fault.rows] |= fault.score >= tuning.PROOF
         cleared = self.fine[0, seen.src] & self.fine[1, seen.dst]
-        again = seen.counts & seen.retest
-        repeats, recovered = (
-            total(seen.pair, again & rows, 0)[seen.pair] for rows in (True, ~self.seen.under)
-        )
+        repeats = total(seen.pair, seen.counts & seen.retest, 0)[seen.pair]
         # Every repeat of a dead pair costs a deadline, and it fails whatever they show.
         wanted = np.where(seen.dead, 1, np.where(proven, _REPEATS, np.inf))
         slow = self.medium & seen.counts & self.seen.under & unsettled & ~(seen.may_have_collided & cleared)
-        rows = np.flatnonzero(slow & (recovered == 0) & (repeats < wanted))
+        rows = np.flatnonzero(slow & ~seen.recovered & (repeats < wanted))
         rows = rows[np.lexsort((seen.level[rows], -repeats[rows], seen.may_have_collided[rows]))]
         return np.asarray(rows[np.sort(np.unique(seen.pair[rows], return_index=True)[1])])
 
@@ -169,12 +167,12 @@ class _Batch:
     def _with_good_partners(self, rows: Ints, doubted: list[Cause]) -> tuple[list[Pair], set[int]]:
         """Return pairs that try each doubtful side with good partners, and the nodes to try NIC by NIC."""
         seen, wanted, solo = self.seen, dict[tuple[int, int], int](), set[int]()
+        slow_again = total(seen.pair, seen.retest & seen.under, 0)[seen.pair] > 0
 
         def try_ends(flows: Ints, count: int, members: Ints | None = None) -> None:
             for way, ends in enumerate((seen.src[flows], seen.dst[flows])):
-                doubtful = (
-                    seen.dead[flows] | ~self.fine[way, ends] if members is None else np.isin(ends, members)
-                )
+                unknown = seen.dead[flows] | ~self.fine[way, ends] | slow_again[flows]
+                doubtful = unknown if members is None else np.isin(ends, members)
                 for end in ends[doubtful].tolist():
                     wanted.setdefault((end, 0 if self.exchange else way), count)
 
