@@ -19,7 +19,7 @@ from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.spells import best_spells, when_on
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import distinct, quantile_of, running
+from topodiag.grouping import Ranked, distinct, quantile_of, running
 
 _DUTIES = np.array(tuning.DUTIES, np.float32)
 _DUTY_COST = np.where(_DUTIES < 1, np.log(len(_DUTIES)), 0)
@@ -184,9 +184,22 @@ class _Fit:
                 break
             yield float(levels[start[top] : end[top]].mean()), self.scatter
             weights[start[start[top]] : end[end[top] - 1]] = 0
+        if self.kind.trunks and (shared := self._level_of_a_shared_cable(self.slow[rows][order], levels)):
+            yield shared, self.scatter
         alive = levels[(levels > DEAD) & telling]
         if self.kind != CLUSTER and len(alive) > 2 and (scatter := float(alive.std())) > 2 * self.scatter:
             yield quantile_of(alive, 0.5), scatter
+
+    def _level_of_a_shared_cable(self, columns: Ints, levels: Floats) -> float | None:
+        """Return what flows add up to that ran at one rate in one round, too slowly for a sound cable."""
+        flows = self.flows[columns]
+        rows = np.flatnonzero(self.scorer.noise.telling[flows] & self.seen.crowded[flows] & (levels > DEAD))
+        if len(rows) < 2:
+            return None
+        ranked = Ranked(self.seen.round[flows[rows]], levels[rows])
+        count = ranked.after(ranked.values + tuning.DIP_WINDOW / 2) - np.arange(len(rows))
+        sums = (ranked.values + np.log(count))[np.isin(count, list(_SHARING_A_CABLE))]
+        return quantile_of(sums, 0.5) if len(sums) and sums.min() < _DEEP else None
 
     def _in_time(self, ratio: Floats, thinned: Floats, cost: Floats) -> Iterator[_Pattern]:
         """Yield the best patterns in which the fault touches some of the flows, or lasts for spells."""

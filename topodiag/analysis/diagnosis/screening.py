@@ -67,6 +67,10 @@ class Screen:
             rough, self._at_best_level(uses, gain, seen.round) / tuning.FEWEST_ROUNDS * switches
         )
         if self._scorer.rules.single_paths:
+            far_down = telling & seen.crowded & (seen.level < tuning.FAR_DOWN)
+            rough = np.maximum(
+                rough, self._by_part(gain * far_down).max(axis=0) * self._parts.of_kind(UPLINKS)
+            )
             rough += (
                 _AMONG_COLLISIONS
                 * self._parts.of_kind(UPLINKS, UPPER_SWITCH, TRUNK, ALL_TRUNKS)
@@ -79,9 +83,14 @@ class Screen:
         whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
         # One cable or switch of many slows a few flows of every leaf, which pass for dips until tried together.
-        if self._scorer.rules.single_paths and np.count_nonzero(telling & seen.under & (seen.n_links > 0)) > 2:
+        if (
+            self._scorer.rules.single_paths
+            and np.count_nonzero(telling & seen.under & (seen.n_links > 0)) > 2
+        ):
             wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
-            rough[wide] = np.maximum(rough, self._by_part(gain * (telling & seen.under)).sum(axis=0) / 2)[wide]
+            rough[wide] = np.maximum(rough, self._by_part(gain * (telling & seen.under)).sum(axis=0) / 2)[
+                wide
+            ]
         rough -= self._parts.cost + tuning.LEVEL_COST
         chosen = np.flatnonzero(rough > tuning.SUSPICION)
         return dict(zip(chosen.tolist(), rough[chosen].tolist(), strict=True))

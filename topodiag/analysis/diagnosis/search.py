@@ -79,6 +79,13 @@ class Search:
         leaves = [h.level for h in self._accepted if h.lasting and self._parts.kind(h.part) == UPLINKS]
         return 1 + (sum(abs(level - hypothesis.level) < tuning.DIP_WINDOW for level in leaves) > 1)
 
+    def _suspicion(self, hypothesis: Hypothesis) -> float:
+        """Ask less of a trunk that holds a colliding flow far down: collisions hide most of such a fault."""
+        rows = hypothesis.explains
+        hidden = self._parts.is_leaf_uplinks(hypothesis.part) and not self._seen.retest[rows].any()
+        hidden = hidden and self._seen.crowded[rows].any() and hypothesis.level < tuning.FAR_DOWN
+        return tuning.SUSPICION - tuning.RIVAL * bool(hidden)
+
     def _forward(self) -> bool:
         """Accept hypotheses, best first, and tell whether any was. A score is renewed when its turn comes."""
         self._count_dips()
@@ -96,7 +103,7 @@ class Search:
                 continue
             if hypothesis is None or self._scorer.accepted[hypothesis.flows].sum() > beside + 1:
                 hypothesis = fit_part(self._scorer, part)
-                if hypothesis and len(hypothesis.explains) and hypothesis.score > tuning.SUSPICION:
+                if hypothesis and len(hypothesis.explains) and hypothesis.score > self._suspicion(hypothesis):
                     rank = self._lateness(hypothesis), -hypothesis.score
                     heapq.heappush(
                         queue, (*rank, part, self._scorer.accepted[hypothesis.flows].sum(), hypothesis)

@@ -5,9 +5,28 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy.special import bdtr
 
-from topodiag.analysis.diagnosis.tuning import EVEN_SHARING, FILLED, HEALTHY_SPREAD, MOST, NOMINAL, OVER_LINE_RATE, UNEVEN_SHARING
+from topodiag.analysis.diagnosis.tuning import (
+    EVEN_SHARING,
+    FILLED,
+    HEALTHY_SPREAD,
+    MOST,
+    NOMINAL,
+    OVER_LINE_RATE,
+    UNEVEN_SHARING,
+)
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import Ranked, combine, dense, highest, lowest, quantiles, row_of_highest, running, split, total
+from topodiag.grouping import (
+    Ranked,
+    combine,
+    dense,
+    highest,
+    lowest,
+    quantiles,
+    row_of_highest,
+    running,
+    split,
+    total,
+)
 from topodiag.topology.routes.links import Links
 from topodiag.topology.routes.shortest import Routes
 
@@ -163,7 +182,9 @@ class Sharing:
         middle = quantiles(slot, rate, 0.5, self.n_slots)[slot]
         alike = slow[self.flow[uses]] & (np.abs(np.log(rate / middle)) < -np.log(HEALTHY_SPREAD))
         spared = total(slot, ~alike & (rate > middle), self.n_slots)[slot]
-        even = (spared == 0) & (total(slot, alike, self.n_slots) > MOST * total(slot, None, self.n_slots))[slot]
+        even = (spared == 0) & (total(slot, alike, self.n_slots) > MOST * total(slot, None, self.n_slots))[
+            slot
+        ]
         return np.bincount(self.flow[uses[even]], minlength=self._size) > 0
 
     def tightest(self, values: Floats) -> Floats:

@@ -6,6 +6,8 @@ PROOF = 7.0
 """The score of a finding. By Markov's inequality, chance reaches it in under 1 healthy run of 1,000."""
 SUSPICION = 0.0
 """The score at which a part is worth retests: it is as likely faulty as not."""
+FAR_DOWN = -1.0
+"""A level, 37% of healthy, to which sound links seldom dip."""
 RIVAL = 6.0
 """A part that scores within this of the best, 400 to 1, stays a candidate."""
 LEVEL_COST = 2.3
