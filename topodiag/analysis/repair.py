@@ -82,6 +82,8 @@ def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> li
             return [*suite, "--cycles=1"]
     if command == "collectives":
         return [command, *_given(settings, COLLECTIVE_FLAGS)]
+    if findings[0].latency_us is not None:  # a test of bandwidth would pass it
+        return ["latency", *_given(settings, ["size", "iters"])]
     return [command if command == "preflight" else "diagnose"]
 
 

@@ -41,7 +41,7 @@ from topodiag.runner.coordinator.startup import Started, start
 from topodiag.terminal import printable
 from topodiag.topology.model import Topology
 
-STEPS = ("bisection", "diagnose", "collectives")
+STEPS = ("bisection", "diagnose", "latency", "collectives")
 """The commands that can be steps. Each one's module has `configure(parser)` and `make_step(args)`."""
 
 

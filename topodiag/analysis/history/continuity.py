@@ -12,7 +12,7 @@ from topodiag.schedule.diagnose import NETWORK_ROUNDS, diagnosis_rounds
 from topodiag.schedule.rounds import LOCAL
 from topodiag.topology.fabric import Fabric
 
-_KEEPS_A_JOURNAL = ("bisection", "diagnose", "collectives", "burnin")
+_KEEPS_A_JOURNAL = ("bisection", "diagnose", "latency", "collectives", "burnin")
 """The commands whose rounds are numbered without gaps. Other tools' need not be."""
 
 

@@ -49,6 +49,8 @@ def locate(fabric: Fabric, delays: Delays) -> Located:
     scorer = Scorer(seen, parts, Noise(seen, rehashed=False, dips=True), rules)
     causes = Search(scorer, np.zeros(len(seen), bool)).causes
     faults = [fault for cause in causes if (fault := assess(fabric, scorer, cause))]
+    # What is late only now and then, and while its ranks wait for a CPU, is the hosts' noise.
+    faults = [f for f in faults if not (f.measured and f.intermittent and delays.busy[f.rows].mean() >= 0.5)]
     faults = _without_sums(scorer, delays, faults)
     explained = np.zeros(len(seen), bool)
     for fault in faults:

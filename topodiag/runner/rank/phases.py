@@ -215,7 +215,7 @@ class Phases:
         health = {}
         for plane, (binding, before) in self._errors.items():
             counts = counters.read_errors(binding)
-            risen = {name: now - before[name] for name, now in counts.items() if now > before.get(name, now)}
+            risen = counters.rises(before, counts)
             self._errors[plane], health[plane] = (
                 (binding, counts),
                 (risen, counters.read_gpu_celsius(binding)),

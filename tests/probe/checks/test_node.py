@@ -1,0 +1,140 @@
+"""`preflight --node`, on hosts made of files."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pynvml
+import pytest
+
+from tests.probe.machines import DGX_RAILS, HDR, efa_node, eight_nic_node, four_nic_node, namespace_node
+from tests.probe.real_machines import shapes
+from topodiag.probe.hardware import nics, nvml
+
+
+@pytest.fixture
+def check(cli, monkeypatch, tmp_path):
+    """Run the command on a machine, as a prolog would; return its status and output."""
+
+    def run(machine, *flags, rails=None):
+        monkeypatch.setattr(nvml, "library", machine.library)
+        monkeypatch.setattr(nics, "ipv4_address", machine.addresses.get)
+        monkeypatch.setenv("TOPODIAG_SYSFS_ROOT", str(machine.root))
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        monkeypatch.setenv("PMI_RANK", "3")
+        if rails:
+            (tmp_path / "pod.yaml").write_text(f"nodes: gpu[1-4]\nrails: {rails}\nspeed: 400G\n")
+            flags += ("--topology", tmp_path / "pod.yaml")
+        status, out, err = cli("preflight", "--node", *flags)
+        return status, out + err
+
+    return run
+
+
+NAMED = f"[{', '.join(DGX_RAILS)}]"
+
+
+@pytest.mark.parametrize(
+    "shape, rails",
+    [
+        (eight_nic_node, None),
+        (eight_nic_node, NAMED),
+        (eight_nic_node, 8),
+        (four_nic_node, None),
+        (efa_node, None),
+        (shapes.gb200, None),
+        (shapes.bonds, None),
+        (namespace_node, None),
+    ],
+)
+def test_a_sound_host_passes(build, check, shape, rails):
+    status, out = check(*build(shape, ["gpu1"]), rails=rails)
+    assert (status, out.splitlines()[0]) == (0, "PASS: every GPU and rail is fit")
+
+
+def lose_gpu(machine):
+    machine.gpus[7].error = pynvml.NVML_ERROR_GPU_IS_LOST
+
+
+def stop_driver(machine):
+    machine.nvml_error = "Driver Not Loaded"
+    machine.write("dev", nvidia0="")
+
+
+def remove_gpu(machine):
+    (machine.root / "sys/bus/pci/devices" / machine.gpus.pop().bus_id).unlink()
+
+
+def remove_nic(machine):
+    shutil.rmtree(machine.root / "sys/class/infiniband/mlx5_11")
+    shutil.rmtree(machine.root / "sys/class/net/ib7")
+
+
+@pytest.mark.parametrize("rails", [None, NAMED])
+@pytest.mark.parametrize(
+    "fault, words",
+    [
+        (lambda machine: machine.take_down("mlx5_11"), "mlx5_11 is not up"),
+        (lambda machine: machine.set_port("mlx5_9", rate=HDR), "mlx5_9 runs at 200G"),
+        (lambda machine: machine.write(machine.card("mlx5_6"), current_link_width=4), "PCIe link of mlx5_6"),
+        (lambda machine: machine.write(machine.gpu_folder(7), current_link_width=4), "PCIe link of GPU"),
+        (lose_gpu, "a GPU does not answer"),
+        (stop_driver, "NVML does not start"),
+        (remove_gpu, "has 7 GPUs, not 8"),
+    ],
+)
+def test_a_fault_of_any_gpu_or_rail_fails_in_the_first_line(build, check, fault, words, rails):
+    (machine,) = build(hosts=["gpu1"])
+    fault(machine)
+    status, out = check(machine, "--gpus", 8, rails=rails)
+    assert status == 1
+    assert out.startswith("FAIL: ") and words in out.splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    "rails, status, words",
+    [(NAMED, 1, "has no mlx5_11"), (8, 1, "no NIC is behind"), (None, 0, "no NIC is behind")],
+)
+def test_a_nic_that_left_the_bus_fails_by_the_topology_and_else_warns(build, check, rails, status, words):
+    (machine,) = build(hosts=["gpu1"])
+    remove_nic(machine)
+    done = check(machine, rails=rails)
+    assert done[0] == status and words in done[1].splitlines()[0]
+
+
+def test_a_gpu_that_the_driver_does_not_list_is_no_pass(build, check):
+    (machine,) = build(hosts=["gpu1"])
+    machine.gpus.pop()
+    assert check(machine)[0] == check(machine, "--json")[0] == 3
+
+
+def test_a_host_without_gpus_fails_for_a_rail_that_is_down_or_absent(build, check):
+    (machine,) = build(namespace_node, ["gpu1"])
+    assert check(machine, rails="[ib0, ib1]")[0] == 1
+    machine.write("sys/class/net/rail1", operstate="down")
+    assert check(machine)[0] == check(machine, rails="[rail0, rail1]")[0] == 1
+
+
+def test_a_host_that_the_topology_lacks_is_a_mistake_and_not_a_fault(build, check):
+    assert check(*build(hosts=["login1"]), rails=NAMED)[0] == 2
+
+
+def test_a_waiver_lets_a_known_fault_pass_and_the_run_can_be_stored(build, check, cli, tmp_path):
+    (machine,) = build(hosts=["gpu1"])
+    machine.take_down("mlx5_3")
+    (tmp_path / "w.yaml").write_text('waivers: [{finding: "missing:gpu1/mlx5_3", reason: RMA}]')
+    status, out = check(machine, "--json", "--waivers", tmp_path / "w.yaml", "--out", tmp_path / "run")
+    assert (status, [f["id"] for f in json.loads(out)["findings"]]) == (0, ["missing:gpu1/mlx5_3"])
+    assert check(machine, "--waivers", tmp_path / "w.yaml")[0] == 0
+    assert check(machine, "--json")[0] == 1
+    assert "missing gpu1/mlx5_3" in cli("analyze", tmp_path / "run")[1]
+
+
+def test_it_loads_no_mpi_and_no_numerical_library_and_leaves_no_file(tmp_path):
+    program = "import sys; sys.modules.update(mpi4py=None, numpy=None)\n"
+    program += "from topodiag.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "preflight", "--node"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "\nGPUs " in done.stdout, done.stderr
+    assert not list(tmp_path.iterdir())
