@@ -11,6 +11,7 @@ import numpy as np
 from topodiag.analysis.history.steps import Step, in_steps
 from topodiag.analysis.retests import plan_retests
 from topodiag.cli.flags import add_json, add_pairing, add_topology, whole_number
+from topodiag.cli.routes import add_routes, routed, say_if_set_aside
 from topodiag.errors import Exit, InputError
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
@@ -47,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "inputs", nargs="*", type=Path, metavar="INPUT", help="for `retest`: the measurements so far"
     )
     add_topology(parser)
+    add_routes(parser)
     parser.add_argument(
         "--ranks", type=whole_number(1, MAX_RANKS), metavar="N", help="plan for N ranks, each on its own host"
     )
@@ -62,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         fabric = _fabric(args)
         rounds = _rounds(fabric, args)
+    say_if_set_aside(fabric.topology)
     names: Sequence[str | int] = range(args.ranks) if args.ranks else fabric.topology.labels
     if args.json:
         print(json.dumps({"format": 1, "rounds": [_document(fabric, names, round_) for round_ in rounds]}))
@@ -78,7 +81,7 @@ def _retests(args: argparse.Namespace) -> tuple[Fabric, list[Round]]:
     if args.ranks or args.rounds is not None or args.pairing != "auto":
         raise InputError("retests choose their own pairs", "leave out --ranks, --pairing and --rounds")
     run = load_run(args.inputs, load_topology(args.topology) if args.topology else None)
-    fabric = Fabric(run.topology)
+    fabric = Fabric(routed(run.topology, args.routes))
     steps = (item for item in in_steps(run.topology, run.records()) if isinstance(item, Step))
     turns = ((step, rounds) for step in steps for rounds in step.turns.values())
     # Of several steps, the longest of the last cycle has the most to go on.
@@ -92,9 +95,13 @@ def _fabric(args: argparse.Namespace) -> Fabric:
         raise InputError(f"plan {args.planned} takes no measurements", "give a topology with --topology FILE")
     if (args.topology is None) == (args.ranks is None):
         raise InputError("a plan needs one description of the cluster", "give --topology FILE or --ranks N")
-    if args.topology:
-        return Fabric(load_topology(args.topology))
-    return Fabric(assume_wiring("ranks", [Endpoint(str(rank), "0") for rank in range(args.ranks)]))
+    if args.routes and args.planned == "bisection":
+        raise InputError(
+            "a bisection's pairs do not depend on the routes", "leave out --routes, or plan diagnose"
+        )
+    ranks = [Endpoint(str(rank), "0") for rank in range(args.ranks or 0)]
+    topology = load_topology(args.topology) if args.topology else assume_wiring("ranks", ranks)
+    return Fabric(routed(topology, args.routes))
 
 
 def _rounds(fabric: Fabric, args: argparse.Namespace) -> list[Round]:

@@ -7,24 +7,29 @@ from dataclasses import replace
 from typing import get_args
 
 from topodiag.analysis.analyze import analyze
-from topodiag.cli.flags import add_json, add_out, add_topology, parsed_by, whole_number
+from topodiag.analysis.waivers import waive
+from topodiag.cli.flags import add_json, add_out, add_topology, add_waivers, parsed_by, whole_number
+from topodiag.cli.routes import add_routes, routed
 from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
 from topodiag.journal.writer import save_run
 from topodiag.runner.simulation import simulate_diagnosis
-from topodiag.simulate.faults import KINDS, parse_fault
-from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.faults import KINDS, choose_targets, health_with, parse_fault
+from topodiag.simulate.routing import ROUTINGS, TABLES
 from topodiag.simulate.shapes import shape_for
 from topodiag.simulate.simulator import Simulator
+from topodiag.simulate.tables import dump_fts, make_tables, with_port_numbers
 from topodiag.simulate.worlds import WORLDS
 from topodiag.terminal import printable
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import Arrangement
-from topodiag.topology.model import Topology
+from topodiag.topology.model import Routing, Topology
 
 DEFAULT_GPUS = 1024
 MAX_GPUS = 262_144
+TABLES_DUMP = "dump_fts.txt"
+_DESCRIBED_AS: dict[str, Routing] = {TABLES: "static", "ecmp-pair": "ecmp"}
 SHAPE_FLAGS = ("gpus", "rails", "layout", "oversubscription")
 
 
@@ -43,8 +48,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--routing",
-        choices=ROUTINGS,
-        help="ecmp hashes each connection, ecmp-pair each pair (default: the topology's, or adaptive)",
+        choices=(*ROUTINGS, TABLES),
+        help="ecmp hashes each connection, ecmp-pair each pair; tables is static, and the analysis gets "
+        "the forwarding tables (default: tables with --routes; else the topology's; else tables for a "
+        "fault of a cable, or adaptive)",
     )
     parser.add_argument(
         "--world", choices=WORLDS, default="tight", help="how much healthy pairs differ (default: tight)"
@@ -53,7 +60,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--seed", type=whole_number(0, 2**63), default=0, help="chooses all that is random (default: 0)"
     )
     add_topology(parser)
+    add_routes(parser)
     add_json(parser)
+    add_waivers(parser)
     add_out(parser, "write a run folder, for `topodiag report`")
     shape = parser.add_argument_group("without --topology, a fat tree of 400G cables")
     shape.add_argument("--gpus", type=whole_number(2, MAX_GPUS), metavar="N", help=f"default: {DEFAULT_GPUS}")
@@ -66,9 +75,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Simulate, analyse and print; the exit status is the verdict's."""
-    simulator = Simulator(Fabric(_topology(args)), args.fault, WORLDS[args.world], args.seed, args.routing)
+    simulator = _simulator(args)
     simulated = simulate_diagnosis(simulator, seed=args.seed, time=time.time())
     result = analyze(save_run(simulated, args.out) if args.out else simulated)
+    if args.out and (tables := simulator.fabric.topology.tables) and not args.routes:
+        with (args.out / TABLES_DUMP).open("w", encoding="utf-8") as file:
+            file.writelines(dump_fts(tables, simulator.fabric.topology))
     faults = "  ".join(map(str, simulator.faults)) or "none (add one with --fault)"
     print(
         f"Simulated: {simulator.routing} routing, {args.world} world, seed {args.seed}.",
@@ -76,7 +88,25 @@ def run(args: argparse.Namespace) -> int:
         sep="\n",
         file=sys.stderr if args.json else sys.stdout,
     )
-    return conclude(result, args.json)
+    return conclude(waive(result, args.waivers), args.json)
+
+
+def _simulator(args: argparse.Namespace) -> Simulator:
+    topology, routing = _topology(args), args.routing
+    one_cable = any(fault.kind == "cable" for fault in args.fault)
+    if not routing and (args.routes or (one_cable and not args.topology)):
+        routing = TABLES
+    if args.routes:
+        # The analysis is not told of another routing: it must find out that the tables do not fit.
+        topology = routed(topology if args.topology else replace(topology, routing="unknown"), args.routes)
+    elif routing:
+        topology = replace(topology, routing=_DESCRIBED_AS.get(routing, routing))
+    fabric = Fabric(topology)
+    faults = choose_targets(fabric, args.fault, args.seed % 2**62)
+    if routing == TABLES and not args.routes:
+        linked = health_with(fabric, [fault for fault in faults if fault.duty == 1]).linked
+        fabric = Fabric(replace(topology, tables=make_tables(fabric, linked)))
+    return Simulator(fabric, faults, WORLDS[args.world], args.seed, routing)
 
 
 def _topology(args: argparse.Namespace) -> Topology:
@@ -87,4 +117,5 @@ def _topology(args: argparse.Namespace) -> Topology:
         topology = load_topology(args.topology)
     else:
         topology = shape_for(shape.pop("gpus", DEFAULT_GPUS), **shape).build()
-    return replace(topology, routing=args.routing.removesuffix("-pair")) if args.routing else topology
+    needs_ports = args.routing == TABLES or any(fault.kind == "cable" for fault in args.fault)
+    return with_port_numbers(topology) if needs_ports or (args.routes and not args.topology) else topology

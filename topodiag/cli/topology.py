@@ -13,6 +13,7 @@ from topodiag.analysis.audit.run import audit
 from topodiag.analysis.waivers import waive
 from topodiag.cli.counter_flags import add_counters, with_counters
 from topodiag.cli.flags import add_json, add_out, add_waivers, parsed_by
+from topodiag.cli.routes import add_routes, routed
 from topodiag.cli.verdict import conclude
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, expand, natural_key
@@ -50,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     check = add("audit", "find swapped, slow and missing cables")
     about = "the intended cabling, in any of those formats (default: the fabric's own prevailing pattern)"
     check.add_argument("--against", type=Path, metavar="PLAN", help=about)
+    add_routes(check)
     add_counters(check)
     add_json(check)
     add_waivers(check)
@@ -142,5 +144,5 @@ def _import(args: argparse.Namespace) -> int:
 
 def _audit(args: argparse.Namespace) -> int:
     plan = load_plan(args.against) if args.against else None
-    findings = audit(_load(args.files, load_topology), plan)
+    findings = audit(routed(_load(args.files, load_topology), args.routes), plan)
     return conclude(waive(analyze(with_counters(findings, args)), args.waivers), args.json)

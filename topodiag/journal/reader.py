@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from topodiag.errors import InputError
@@ -9,6 +10,7 @@ from topodiag.journal.codec import FORMAT, JOURNAL_FILE, TOPOLOGY_FILE, decode
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch, Notices, Record, Run
 from topodiag.topology.load import load_yaml_topology
+from topodiag.topology.routes.tables import load_tables
 
 MAX_LINE_BYTES = 2**28
 
@@ -25,7 +27,7 @@ def open_run(folder: Path) -> Run:
         raise InputError(problem, "give the folder that a run named when it started", folder)
     journal = folder / JOURNAL_FILE
     _check_format(journal)
-    topology = load_yaml_topology(folder / TOPOLOGY_FILE)
+    topology = replace(load_yaml_topology(folder / TOPOLOGY_FILE), tables=load_tables(folder))
     run = Run(topology, lambda: _records(journal, len(topology.endpoints)), folder)
     if not isinstance(next(iter(run.records()), None), Launch):
         remedy = "the job ended before it measured anything, or the folder was changed; run it again"

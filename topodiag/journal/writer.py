@@ -16,6 +16,7 @@ from topodiag.journal.codec import HEADER, JOURNAL_FILE, TOPOLOGY_FILE, encode
 from topodiag.journal.reader import is_run_folder, open_run
 from topodiag.journal.records import Record, Run
 from topodiag.topology.model import Topology
+from topodiag.topology.routes.tables import save_tables
 from topodiag.topology.write import dump_topology
 
 RUNS_FOLDER = Path("topodiag-runs")
@@ -89,6 +90,7 @@ class Journal:
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())
+                save_tables(topology.tables, folder)
                 journal._file.truncate(0)
                 journal._write(HEADER)
         except BaseException:

@@ -1,0 +1,1 @@
+"""How often forwarding tables name the exact cable, and how long they take to read."""
