@@ -1,6 +1,5 @@
 """Commands for the repair loop. They are printed for a person to run, and never run by us."""
 
-import re
 import shlex
 import weakref
 from collections import Counter
@@ -12,12 +11,13 @@ import numpy as np
 
 from topodiag.analysis.group_retests import rows_behind
 from topodiag.analysis.result import Finding, LinkStatus, Result
+from topodiag.analysis.slurm_commands import ONE_HOST, resume_lines, retest_lines, short_reason, slurm_job_of
 from topodiag.hostrange import compress
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.terminal import printable
 from topodiag.topology.fabric import Fabric
 
-HOST_SIDE = ("endpoint", "node", "degraded", "missing")
+HOST_SIDE = ("endpoint", "node", "degraded", "missing", "stall")
 """The kinds of fault that leave the cluster with their node."""
 OUR_TRANSPORTS = ("nccl", "mpi", "tcp")
 COLLECTIVE_FLAGS = (
@@ -29,45 +29,77 @@ _USUAL = {"step_factor": 2, "agg_iters": 1, "graph_launches": 0}
 GOOD_PARTNERS = 3
 """Sound nodes wanted beside a suspect, so that none of them can be mistaken for it."""
 MOST_REASON_CHARS = 200
-# Quotes hold off the shell, but Slurm and MPI would still read `a,b`, `n[1-9]`, `n:4` or `ALL` as more.
-_ONE_HOST = re.compile(r"(?!all\Z)\w[\w.-]*", re.ASCII | re.IGNORECASE)
 
 
 def drain_commands(result: Result) -> list[str]:
     """Return a `scontrol` line for each node with a confirmed fault of its own."""
-    lines = []
-    for node, findings in _faulty_nodes(result).items():
-        reason = printable(f"topodiag: {', '.join(finding.id for finding in findings)}")
-        settings = (f"NodeName={node}", "State=DRAIN", f"Reason={reason[:MOST_REASON_CHARS]}")
-        lines.append(shlex.join(("scontrol", "update", *settings)))
-    return lines
+    return [_drain(result, node, findings) for node, findings in _faulty_nodes(result).items()]
 
 
 def exclude_list(result: Result) -> str:
     """Return those nodes as a host range for `sbatch --exclude`, unquoted; empty if there are none."""
-    return compress(_faulty_nodes(result))
+    return compress(map(slurm_job_of(result.launch).name_of, _faulty_nodes(result)))
 
 
 def retest_command(result: Result, findings: Sequence[Finding] | None = None) -> str | None:
-    """Return the command that tests the findings again, on their nodes and a few sound ones.
+    """Return `retest_commands` as one line of shell; None if there are none."""
+    return "; ".join(retest_commands(result, findings)).replace("\n", " ") or None
 
-    There is none for a simulation, for an audit of files, or for findings that lie on no host.
+
+def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -> list[str]:
+    """Return the lines that test the findings again, on their nodes and a few sound ones.
+
+    There are none for a simulation, for an audit of files, or for findings that lie on no host.
     """
     launch = result.launch
     findings = [f for f in (result.findings if findings is None else findings) if f.endpoints]
     if launch.simulated or launch.command == "audit" or not findings:
-        return None
+        return []
+    if launch.settings.get("node") is True:
+        return ["topodiag preflight --node"]
     in_groups = launch.command == "collectives" or (
         launch.command == "burnin" and any(rows_behind(result, finding) for finding in findings)
     )
     # Groups are the same only among the same ranks.
     everywhere = [replace(findings[0], kind="cluster", endpoints=launch.endpoints)]
     hosts = _hosts(result).for_retest([*findings, *everywhere] if in_groups else findings)
-    if not all(map(_ONE_HOST.fullmatch, hosts)):
-        return None
+    job = slurm_job_of(launch)
+    if not all(ONE_HOST.fullmatch(job.name_of(host)) for host in hosts):
+        return []
+    command = ["topodiag", *_command(result, findings, in_groups), *_job_flags(result)]
+    if job.id:
+        faulty = {node: own for node, own in _faulty_nodes(result).items() if node in hosts}
+        drained = {node: _drain(result, node, own) for node, own in faulty.items()}
+        lost = [node for node, own in faulty.items() if any(finding.kind == "stall" for finding in own)]
+        return retest_lines(job, hosts, drained, lost, command)
     places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
-    words = ("mpirun", "-n", str(sum(hosts.values())), "-host", places, "topodiag")
-    return shlex.join(map(printable, (*words, *_command(result, findings, in_groups), *_job_flags(result))))
+    words = ("mpirun", "-n", str(sum(hosts.values())), "-host", places, *command)
+    return [shlex.join(map(printable, words))]
+
+
+def resume_commands(result: Result) -> list[str]:
+    """Return the line that puts drained nodes back in service, if this is their retest and they passed it."""
+    job, endpoints = slurm_job_of(result.launch), result.topology.endpoints
+    if not job.retest_of or result.verdict != "pass":
+        return []
+    tested = result.coverage.launched if result.launch.command == "preflight" else result.coverage.measured
+    doubtful = {
+        *np.flatnonzero(~tested),
+        *(end for f in result.findings if not f.waived for end in f.endpoints),
+    }
+    sound = {end.node for end in endpoints} - {endpoints[end].node for end in doubtful}
+    return resume_lines(job, sound)
+
+
+def _drain(result: Result, node: str, findings: Sequence[Finding]) -> str:
+    job = slurm_job_of(result.launch)
+    reason = short_reason(findings) if job.id else f"topodiag: {', '.join(f.id for f in findings)}"
+    settings = (
+        f"NodeName={job.name_of(node)}",
+        "State=DRAIN",
+        f"Reason={printable(reason)[:MOST_REASON_CHARS]}",
+    )
+    return shlex.join(("scontrol", "update", *settings))
 
 
 def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> list[str]:
@@ -78,7 +110,7 @@ def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> li
         if any(finding.intermittent for finding in findings):  # one short run could not clear it
             duration = [f"--duration={settings['duration']:.10g}s"] if "duration" in settings else []
             return [*suite, *duration, *_given(settings, ["cycles"])]
-        if in_groups:
+        if in_groups or len({finding.latency_us is None for finding in findings}) > 1:
             return [*suite, "--cycles=1"]
     if command == "collectives":
         return [command, *_given(settings, COLLECTIVE_FLAGS)]
@@ -116,11 +148,14 @@ def _job_flags(result: Result) -> Iterator[str]:
 def _faulty_nodes(result: Result) -> dict[str, list[Finding]]:
     """Return, in the topology's order, the nodes that are surely at fault themselves."""
     nodes: dict[str, list[Finding]] = {}
-    findings = [f for f in result.findings if f.kind in HOST_SIDE and not result.launch.simulated]
+    findings = [
+        f for f in result.findings if f.kind in HOST_SIDE and not (f.waived or result.launch.simulated)
+    ]
+    job = slurm_job_of(result.launch)
     for finding in sorted(findings, key=lambda finding: finding.endpoints[:1]):
         where = {result.topology.endpoints[i].node for i in finding.endpoints}
         certain = finding.severity == "fail" and finding.confirmed and len(finding.candidates) < 2
-        if certain and len(where) == 1 and _ONE_HOST.fullmatch(node := where.pop()):
+        if certain and len(where) == 1 and ONE_HOST.fullmatch(job.name_of(node := where.pop())):
             nodes.setdefault(node, []).append(finding)
     return nodes
 

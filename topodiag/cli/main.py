@@ -24,6 +24,8 @@ OFFLINE = {
     "analyze": "give the verdict for a run folder, a measurement CSV or nccl-tests logs",
     "report": "write a run as HTML, Markdown, JSON and more",
     "compare": "show what was fixed between two runs",
+    "supervise": "run a burn-in's launch line, and restart it when it loses a rank or a node",
+    "status": "say whether a run is still going, how far it has come and what it has found",
     "topology": "show, import or audit a topology",
     "completion": "print a script for your shell's tab completion",
 }

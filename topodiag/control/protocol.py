@@ -3,6 +3,8 @@
 import time
 from typing import Any, NoReturn, Protocol
 
+from topodiag.control import witness
+
 _LAST_WORDS_S = 0.3
 
 
@@ -13,6 +15,10 @@ class Control(Protocol):
     size: int
     description: str
     """The library and its version."""
+    interface: str | None
+    """The one that we hold these messages to, if any."""
+    remedy: str
+    """What to do if they do not get through."""
 
     def send(self, rank: int, message: Any) -> None:
         """Start sending a message."""
@@ -32,5 +38,6 @@ class Control(Protocol):
 
 def abort_after_output(control: Control, status: int) -> NoReturn:
     """End every rank after a pause: a launcher drops output that it has not yet passed on."""
+    witness.dismiss()
     time.sleep(_LAST_WORDS_S)
     control.abort(status)

@@ -17,6 +17,11 @@ def node_name() -> str | None:
     return os.environ.get("SLURMD_NODENAME") or None
 
 
+def was_requeued() -> bool:
+    """Tell whether Slurm has run this job before. It has then made sure that the earlier run is over."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
 def under_srun() -> bool:
     """Tell whether srun itself started this rank. mpirun also uses srun, but only for its daemons."""
     by_mpirun = {"OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS", "TORCHELASTIC_RUN_ID"} & os.environ.keys()

@@ -9,6 +9,7 @@ from datetime import timedelta
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
+from topodiag.control import witness
 from topodiag.control.codec import Codec
 from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import launcher_rank, launcher_size
@@ -25,10 +26,16 @@ _END = b"end"
 class TorchStoreControl:
     """Numbered keys as mailboxes. Every call of the store may block, so two threads make them all."""
 
+    interface: str | None = None
+    remedy = "check that every host reaches torchrun's --rdzv-endpoint over the management network"
+
     def __init__(self, timeout_s: float, codec: Codec) -> None:
         self._codec = codec
         self.rank, self.size = launcher_rank(), launcher_size()
-        message = f"torchrun's store did not answer within {timeout_s:g} s, so nothing was measured"
+        message = (
+            f"torchrun's store on {os.environ.get('MASTER_ADDR')} did not answer within {timeout_s:g} s, "
+            f"so nothing was measured; {self.remedy}"
+        )
         with exit_after(timeout_s, Exit.INCOMPLETE, "" if self.rank else message):
             torch = _load()
             self._writing, self._reading = _connect(torch, self.rank), _connect(torch, None)
@@ -98,6 +105,7 @@ class TorchStoreControl:
                 task = self._tasks.get(timeout=_LOOK_FOR_ABORT_S)
             except Empty:
                 if self._writing.check([_ABORT]):
+                    witness.dismiss()
                     os._exit(int(self._writing.get(_ABORT)))
                 continue
             if task is None:
@@ -144,6 +152,7 @@ class TorchStoreControl:
                 print(
                     f"topodiag: incomplete: torchrun's store is gone ({reason})", file=sys.stderr, flush=True
                 )
+            witness.dismiss()
             os._exit(Exit.INCOMPLETE)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from topodiag.errors import InputError
 from topodiag.journal.codec import FORMAT, JOURNAL_FILE, TOPOLOGY_FILE, decode
+from topodiag.journal.heartbeat import is_running
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch, Notices, Record, Run
 from topodiag.topology.load import load_yaml_topology
@@ -28,7 +29,7 @@ def open_run(folder: Path) -> Run:
     journal = folder / JOURNAL_FILE
     _check_format(journal)
     topology = replace(load_yaml_topology(folder / TOPOLOGY_FILE), tables=load_tables(folder))
-    run = Run(topology, lambda: _records(journal, len(topology.endpoints)), folder)
+    run = Run(topology, lambda: _records(folder, len(topology.endpoints)), folder, is_running(folder))
     if not isinstance(next(iter(run.records()), None), Launch):
         remedy = "the job ended before it measured anything, or the folder was changed; run it again"
         raise InputError("does not begin with a launch that fits its topology", remedy, journal, 2)
@@ -47,7 +48,9 @@ def _check_format(journal: Path) -> None:
         raise InputError(problem, "upgrade topodiag", journal, 1)
 
 
-def _records(journal: Path, n_endpoints: int) -> Iterator[Record]:
+def read_lines(folder: Path, n_endpoints: int) -> Iterator[tuple[int, bytes, Record | None]]:
+    """Yield each whole line after the header: its number, its bytes, and its record unless it is damaged."""
+    journal = folder / JOURNAL_FILE
     with journal.open("rb") as file:
         file.readline()
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):
@@ -57,7 +60,18 @@ def _records(journal: Path, n_endpoints: int) -> Iterator[Record]:
             if not line.endswith(b"\n"):
                 return  # torn by a kill or a full disk: no End follows, so the run counts as cut off
             try:
-                yield decode(line, n_endpoints)
+                record = decode(line, n_endpoints)
             except ValueError:
-                message = f"line {number} of {JOURNAL_FILE} is damaged, and what it held is lost"
-                yield Notices(0.0, (Notice("incomplete", "journal", "", message, "measure again"),))
+                record = None
+            yield number, line, record
+
+
+def _records(folder: Path, n_endpoints: int) -> Iterator[Record]:
+    remedy = "measure again"
+    for number, _, record in read_lines(folder, n_endpoints):
+        if isinstance(record, Launch) and record.command == "burnin":
+            remedy = "--resume measures it again, if it was a round"
+        if record is None:
+            message = f"line {number} of {JOURNAL_FILE} is damaged, and what it held is lost"
+            record = Notices(0.0, (Notice("incomplete", "journal", "", message, remedy),))
+        yield record

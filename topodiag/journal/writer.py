@@ -5,9 +5,10 @@ import fcntl
 import itertools
 import mmap
 import os
+import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,6 +21,12 @@ from topodiag.topology.routes.tables import save_tables
 from topodiag.topology.write import dump_topology
 
 RUNS_FOLDER = Path("topodiag-runs")
+_DRAFT = ".journal.new"
+_LOCK_TRIES, _LOCK_PAUSE_S = 10, 0.5
+
+
+class InUse(InputError):
+    """Another process is writing the journal."""
 
 
 class JournalError(InputError):
@@ -62,9 +69,10 @@ def save_run(run: Run, folder: Path) -> Run:
 class Journal:
     """A locked, open journal."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, name: str = JOURNAL_FILE) -> None:
         self.folder = folder
-        self._file = (folder / JOURNAL_FILE).open("a+b", buffering=0)
+        self._file = (folder / name).open("a+b", buffering=0)
+        self._diversion: list[Record] | None = None
         self._length = 0
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -108,8 +116,49 @@ class Journal:
         journal._file.truncate(journal._length)
         return journal
 
+    @classmethod
+    def take_over(cls, folder: Path) -> Self:
+        """Continue a run whose job is known to be over, though a hung or dead host may still hold its lock.
+
+        The journal is then replaced by a copy, so that the old writer can do no harm if it wakes.
+        """
+        for _ in range(_LOCK_TRIES):
+            with suppress(InUse):
+                return cls.reopen(folder)
+            time.sleep(_LOCK_PAUSE_S)
+        with _writing(folder):
+            draft = Path(shutil.copyfile(folder / JOURNAL_FILE, folder / _DRAFT))
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(folder / JOURNAL_FILE)
+        return cls.reopen(folder)
+
+    def rewrite(self, lines: Iterable[bytes]) -> None:
+        """Replace all that follows the header, in one step."""
+        draft = self.folder / _DRAFT
+        with _writing(self.folder):
+            draft.unlink(missing_ok=True)
+            with Journal(self.folder, _DRAFT) as new:
+                for line in itertools.chain([HEADER], lines):
+                    new._write(line)
+                os.fsync(new._file.fileno())
+                draft.replace(self.folder / JOURNAL_FILE)
+                self._file, new._file, self._length = new._file, self._file, new._length
+
+    @contextmanager
+    def diverted(self, records: list[Record]) -> Iterator[None]:
+        """Have `append` add to a list, and not to the file."""
+        self._diversion = records
+        try:
+            yield
+        finally:
+            self._diversion = None
+
     def append(self, record: Record, sync: bool = True) -> None:
         """Add a record."""
+        if self._diversion is not None:
+            self._diversion.append(record)
+            return
         with _writing(self.folder):
             self._write(encode(record))
             if sync:
@@ -130,7 +179,7 @@ class Journal:
             return not HEADER.startswith(file.readline(len(HEADER))) or file.readline().endswith(b"\n")
 
     def _in_use(self) -> InputError:
-        return InputError("another job is writing this run", "wait for it, or use another --out", self.folder)
+        return InUse("another job is writing this run", "wait for it, or use another --out", self.folder)
 
     def __enter__(self) -> Self:
         return self

@@ -36,7 +36,10 @@ def write_whole(path: Path, text: str) -> None:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(data)
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())  # or a crash of this host could leave the new name on an empty file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

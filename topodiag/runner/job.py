@@ -4,18 +4,25 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
+from topodiag.control import witness
+from topodiag.control.absentees import absent_hosts, describe_absent
 from topodiag.control.connect import connect
 from topodiag.control.launcher import is_on_one_host, launcher_rank
+from topodiag.control.mpi_network import choose_interface
 from topodiag.control.protocol import abort_after_output
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge
+from topodiag.probe.unfit import UnfitHosts
 from topodiag.runner.coordinator.askers import begin_asking
 from topodiag.runner.coordinator.dispatch import Coordinator, Errands, Stall
 from topodiag.runner.deadlines import flag_words, startup_timeout_s
 from topodiag.runner.message_classes import CODEC
 from topodiag.runner.rank.loop import RankLoop
 from topodiag.runner.signals import Signals
+from topodiag.terminal import printable
 from topodiag.transport.nccl import start_spare_worker
 from topodiag.transport.nccl_question import Questions
 
@@ -30,8 +37,9 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     spare = None if {"tcp", "mpi"} & set(flag_words(argv)) else start_spare_worker()
     questions = Questions(early=spare is not None and not is_on_one_host())
     parsing = None if launcher_rank() else Errands().submit(lambda: parse(argv))  # its imports take a second
+    blame = partial(_blame, flag_words(argv))
     try:
-        control = connect(startup_s, CODEC)
+        control = connect(startup_s, CODEC, choose_interface(flag_words(argv)), blame)
     except InputError:
         if parsing is None:
             return Exit.PASS
@@ -43,6 +51,7 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
             RankLoop(control, signals, startup_s, spare, questions).serve()
         except Exception as error:
             abort_after_output(control, explain(error))
+        witness.dismiss()
         # Rank 0 has the status. It must be the first to give up on a rank that never leaves.
         control.close(Exit.PASS, 4 * startup_s)
         return Exit.PASS
@@ -54,14 +63,36 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         args = coordinator.while_busy(parsing.result if parsing else lambda: parse(argv))
         status = int(args.run(args, coordinator))
     except Stall as stall:
-        ranks = abridge(f"rank{rank}" for rank in stall.ranks)
-        silence = f"no reply from {ranks} for {stall.waited_s:.0f} s in phase `{stall.phase}`"
-        print(f"topodiag: incomplete: stall: {silence}; nothing was measured", file=sys.stderr, flush=True)
+        hosts, who = _who_stalled(coordinator, stall)
+        silence = f"no reply from {who} for {stall.waited_s:.0f} s in phase `{stall.phase}`"
+        remedy = f"check those hosts or leave them out, and {control.remedy}"
+        message = f"topodiag: incomplete: stall: {silence}; nothing was measured; {remedy}"
+        print(printable(message), file=sys.stderr, flush=True)
+        blame(hosts, f"its ranks did not reply in phase `{stall.phase}`")
         status = Exit.INCOMPLETE
     except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, UnfitHosts):
+            blame(error.hosts, error.problem)
         status = explain(error)
+    witness.dismiss()
     coordinator.end_job(status)
     return status
+
+
+def _who_stalled(coordinator: Coordinator, stall: Stall) -> tuple[list[str], str]:
+    """Return the hosts of ranks that stalled during start-up, where they are known, and words for them."""
+    if coordinator.inventories:
+        hosts = list(dict.fromkeys(coordinator.inventories[rank].host for rank in stall.ranks))
+        return hosts, f"{abridge(f'rank{rank}' for rank in stall.ranks)} on {abridge(hosts)}"
+    present = {rank: reply.host for rank, reply in stall.replies.items()}
+    return absent_hosts(present, coordinator.size), describe_absent(present, coordinator.size)
+
+
+def _blame(words: Sequence[str], hosts: Sequence[str], reason: str) -> None:
+    """Tell a supervisor, if there is one, which hosts kept the job from starting."""
+    if "--supervised" in words and "--out" in words[:-1]:
+        for host in hosts:
+            witness.note_unfit(Path(words[words.index("--out") + 1]), host, reason)
 
 
 def _reserve_standard_output() -> None:

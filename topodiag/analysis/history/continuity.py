@@ -70,7 +70,8 @@ class Continuity:
             yield f"rounds of {_name(*at)}"
 
     def _is_whole(self, step: Step) -> bool:
-        for rounds in step.turns.values():
+        for written in step.turns.values():
+            rounds = sorted(written, key=lambda round_: round_.key)  # one that was damaged comes again later
             for attempt, (number, batch) in enumerate(groupby(rounds, lambda round_: round_.key.attempt)):
                 if number != attempt or any(round_.key.round != n for n, round_ in enumerate(batch)):
                     return False

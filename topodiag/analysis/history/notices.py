@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from topodiag.analysis.history.wording import listed, name_endpoints
@@ -36,6 +36,9 @@ class _Fault:
 
     notices: list[Notice] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
+    confirmed: bool = False
+    """Some notice says that it proves the fault, whatever its kind."""
+    candidates: dict[str, None] = field(default_factory=dict)
 
 
 class NoticeBoard:
@@ -70,7 +73,7 @@ class NoticeBoard:
     def findings(self, launch: Launch, timed: bool) -> Iterator[Finding]:
         """Yield a finding for each target, or one for the cluster where most of it says the same."""
         alike: dict[tuple[str, ...], list[Finding]] = {}
-        for fault in self._faults.values():
+        for fault in self._with_ranks_in_their_nodes():
             finding = self._finding(fault, timed)
             words = (finding.kind, finding.severity, *map(_wording, fault.notices))
             alike.setdefault(words, []).append(finding)
@@ -84,6 +87,16 @@ class NoticeBoard:
             else:
                 yield from group
 
+    def _with_ranks_in_their_nodes(self) -> Iterable[_Fault]:
+        """Return the faults, with the stalls of a lost node's ranks as evidence of that loss."""
+        faults = dict(self._faults)
+        for kind, target in self._faults:
+            node = kind, target.partition("/")[0]
+            if kind == "stall" and "/" in target and node in faults:
+                notices = [*faults[node].notices, *faults.pop((kind, target)).notices]
+                faults[node] = replace(faults[node], notices=notices)
+        return faults.values()
+
     def _add_remark(self, notice: Notice) -> None:
         wordings = self._remarks.setdefault((notice.level, notice.kind), {})
         wording = _wording(notice)
@@ -96,6 +109,8 @@ class NoticeBoard:
         fault = self._faults.setdefault((notice.kind, notice.target), _Fault())
         if notice not in fault.notices:
             fault.notices = sorted([*fault.notices, notice], key=lambda n: n.level != "fail")[:MOST_WORDINGS]
+        fault.confirmed |= bool(notice.confirmed)
+        fault.candidates |= dict.fromkeys(notice.candidates)
         if len(fault.times) < MOST_TIMES and time not in fault.times[-1:]:
             fault.times.append(time)
 
@@ -126,7 +141,13 @@ class NoticeBoard:
             gravest.action,
             evidence=tuple(notice.message for notice in fault.notices[1:]),
             # A stall may be the job's doing, and wrong bytes the sender's: neither proves a host faulty.
-            confirmed=gravest.kind not in ("stall", "corruption"),
+            confirmed=fault.confirmed
+            or (
+                gravest.confirmed is None
+                and gravest.kind not in ("stall", "corruption")
+                and not fault.candidates
+            ),
+            candidates=tuple(fault.candidates),
             ratio=gravest.ratio,
             measured=gravest.measured,
             expected=gravest.expected,

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from topodiag.errors import InputError
 from topodiag.probe.hardware.gpus import Gpu
 from topodiag.probe.hardware.hosts import Host
 from topodiag.probe.hardware.inventory import Inventory
 from topodiag.probe.hardware.pci import normal_bus_id
 from topodiag.probe.placement.gpu_nic_affinity import assign_gpus, nearer_port, rail_distance
 from topodiag.probe.placement.host_ports import HostPort
+from topodiag.probe.unfit import UnfitHosts
 
 
 class Slot(NamedTuple):
@@ -50,10 +50,10 @@ def named_gpus(host: Host, port: HostPort) -> list[int]:
     names = [normal_bus_id(name) or name for name in port.endpoint.gpus]
     # Without sysfs, the GPUs that the job was not given leave no trace.
     if (unknown := set(names) - positions.keys()) and len(host.ranks) > host.usable_gpus:
-        raise InputError(
+        raise UnfitHosts(
             f"the topology gives {port.endpoint.label} GPU {min(unknown)}, which {host.name} lacks",
             f"correct its gpus, or check nvidia-smi there: it has {len(host.gpus)}",
-        )
+        ).on([host.name])
     return [positions[name] for name in names if name in positions]
 
 

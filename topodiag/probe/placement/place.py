@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from topodiag.errors import InputError
 from topodiag.journal.notice import Notice
 from topodiag.probe.hardware.hosts import (
     WITHOUT_GPUS,
@@ -32,6 +31,7 @@ from topodiag.probe.placement.make_bindings import ActiveRank, link_planes, make
 from topodiag.probe.placement.nccl_facts import with_nccl_facts
 from topodiag.probe.placement.planes import split_into_planes
 from topodiag.probe.placement.ports_down import find_outages
+from topodiag.probe.unfit import UnfitHosts
 from topodiag.topology.model import Topology
 from topodiag.topology.supplement import lacks_rails
 
@@ -141,10 +141,10 @@ def _refuse_lost_gpus(hosts: Sequence[Host], ports: Mapping[str, Sequence[HostPo
     for group in alike.values():
         usual = commonest(len(host.gpus) for host in group)
         if short := [host.name for host in group if len(host.gpus) < min(usual, len(host.ranks))]:
-            raise InputError(
+            raise UnfitHosts(
                 f"GPUs are missing on {name_hosts(short)}: hosts like them have {usual}",
                 f"check nvidia-smi there, leave those hosts out, {WITHOUT_GPUS}",
-            )
+            ).on(short)
 
 
 def _note_planes(active_ranks: Sequence[ActiveRank]) -> list[Notice]:

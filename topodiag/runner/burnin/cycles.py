@@ -22,6 +22,7 @@ class BurnIn:
     suite: Suite
     progress: Progress
     clock: Callable[[], float] = time.monotonic
+    after_step: Callable[[Session], None] | None = None
 
     def run(self, session: Session) -> None:
         """Run the steps that are left. One that has begun is finished, and so is the first cycle."""
@@ -37,6 +38,8 @@ class BurnIn:
             if self._steps_done(position) == logged_until:
                 log.stop_keeping_rounds()
             session.run_step(self.suite.steps[position.step].work, position)
+            if self.after_step:
+                self.after_step(session)
             gc.collect()  # among all that rank 0 has imported, Python would put a full one off for hours
             position = Position(*divmod(self._steps_done(position) + 1, len(self.suite.steps)))
 
@@ -50,13 +53,19 @@ class BurnIn:
         return duration_s is None or spent_s < duration_s or position.cycle == 0 or bool(position.finished)
 
     def _line(self, position: Position, spent_s: float) -> str:
-        cycles, duration_s, done = self.suite.cycles, self.suite.duration_s, self._steps_done(position)
-        left_s = [] if duration_s is None else [max(duration_s - spent_s, 0.0)]
-        if cycles is not None and done:
-            left_s.append((cycles * len(self.suite.steps) - done) * spent_s / done)
+        cycles, done = self.suite.cycles, self._steps_done(position)
+        left_s = seconds_left(self.suite.duration_s, cycles and cycles * len(self.suite.steps), done, spent_s)
         cycle = f"cycle {position.cycle + 1:,}" + (f" of {cycles:,}" if cycles else "")
         step = (
             f"step {position.step + 1} of {len(self.suite.steps)} ({self.suite.steps[position.step].command})"
         )
-        left = f", about {format_duration(round(min(left_s)))} left" if left_s else ""
+        left = "" if left_s is None else f", about {format_duration(round(left_s))} left"
         return f"{cycle}, {step}: {format_duration(round(spent_s))} spent{left}"
+
+
+def seconds_left(duration_s: float | None, steps: int | None, done: int, spent_s: float) -> float | None:
+    """Return the time to the nearer of a run's limits, its duration and its steps in all; None if unknown."""
+    left_s = [] if duration_s is None else [max(duration_s - spent_s, 0.0)]
+    if steps is not None and done:
+        left_s.append((steps - done) * spent_s / done)
+    return min(left_s, default=None)

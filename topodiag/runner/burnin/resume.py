@@ -6,11 +6,24 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from topodiag.analysis.history.notices import ENDINGS
 from topodiag.analysis.history.wording import listed
+from topodiag.analysis.slurm_commands import slurm_job_of
 from topodiag.errors import InputError
 from topodiag.journal.codec import JOURNAL_FILE
+from topodiag.journal.notice import Notice
 from topodiag.journal.reader import MAX_LINE_BYTES, is_run_folder
-from topodiag.journal.records import CollectiveRound, End, Key, Launch, PairRound, Record, Run, StepEnd
+from topodiag.journal.records import (
+    CollectiveRound,
+    End,
+    Key,
+    Launch,
+    Notices,
+    PairRound,
+    Record,
+    Run,
+    StepEnd,
+)
 from topodiag.probe.placement.make_bindings import link_planes
 from topodiag.runner.coordinator.session import Position
 from topodiag.runner.coordinator.startup import Started
@@ -22,6 +35,26 @@ TERMS = "suite"
 MOST_CHANGES_NAMED = 3
 
 
+@dataclass
+class LastJob:
+    """The latest launch of a run, and what the journal holds of its end."""
+
+    launch: Launch
+    last_time: float
+    """That of its last round."""
+    notices: list[Notice] = field(default_factory=list)
+    """What was said of its end."""
+
+    def nodes(self, topology: Topology) -> tuple[str, ...]:
+        """Return the nodes that it ran on."""
+        return tuple(dict.fromkeys(topology.endpoints[end].node for end in self.launch.endpoints))
+
+    def leader(self, topology: Topology) -> str | None:
+        """Return the node of rank 0, unless that rank sat out."""
+        by_rank = dict(zip(self.launch.ranks, self.launch.endpoints, strict=False))
+        return topology.endpoints[by_rank[0]].node if 0 in by_rank else None
+
+
 @dataclass(frozen=True)
 class Progress:
     """How far a burn-in has come."""
@@ -31,26 +64,38 @@ class Progress:
     spent_s: float = 0.0
     """The time that jobs have spent on it, without the waits between them."""
     ended: bool = False
+    damaged: bool = False
+    """Some line of the journal cannot be read."""
+    last_job: LastJob | None = None
 
 
 def read_progress(run: Run, n_steps: int) -> Progress:
     """Read a journal through, keeping only the rounds of its unfinished step."""
-    at, spent_s, clock, ended = (0, 0), 0.0, 0.0, False
-    launched: Sequence[int] = ()
+    at, earlier_s, ended, damaged = (0, 0), 0.0, False, False
+    job: LastJob | None = None
     began_with: Sequence[int] | None = None
     finished: dict[Key, Record] = {}
     for record in run.records():
         if isinstance(record, Launch):
-            launched, clock = record.endpoints, record.time
-        spent_s, clock = spent_s + max(record.time - clock, 0.0), max(record.time, clock)
-        ended = isinstance(record, End)
+            earlier_s, job, ended = earlier_s + _span_s(job), LastJob(record, record.time), False
+        elif job is None:
+            continue
+        elif isinstance(record, Notices):
+            damaged |= any(notice.kind == "journal" for notice in record.notices)
+            job.notices += (notice for notice in record.notices if notice.kind in (*ENDINGS, "stall"))
+        else:
+            job.last_time, job.notices, ended = record.time, [], isinstance(record, End)
         if isinstance(record, StepEnd):
             at, finished, began_with = divmod(record.cycle * n_steps + record.step + 1, n_steps), {}, None
         elif isinstance(record, PairRound | CollectiveRound):
             if record.key[:2] != at or not finished:
-                at, finished, began_with = record.key[:2], {}, launched
+                at, finished, began_with = record.key[:2], {}, job.launch.endpoints
             finished[record.key] = record
-    return Progress(Position(*at, began_with, finished), spent_s, ended)
+    return Progress(Position(*at, began_with, finished), earlier_s + _span_s(job), ended, damaged, job)
+
+
+def _span_s(job: LastJob | None) -> float:
+    return max(job.last_time - job.launch.time, 0.0) if job else 0.0
 
 
 def has_begun(folder: Path) -> bool:
@@ -63,7 +108,7 @@ def has_begun(folder: Path) -> bool:
 
 def check_same_run(run: Run, terms: Mapping[str, Any], topology: Topology | None) -> None:
     """Raise InputError unless the suite and the topology are those that the run began with."""
-    launch = _first_launch(run)
+    launch = first_launch(run)
     if TERMS not in launch.settings:
         raise InputError(f"holds a run of {launch.command}, not a burn-in", "check --out", run.folder)
     _refuse(run, "suite", _suite_changes(launch.settings[TERMS], terms))
@@ -73,9 +118,9 @@ def check_same_run(run: Run, terms: Mapping[str, Any], topology: Topology | None
         _refuse(run, "topology", _topology_changes(run.topology, topology))
 
 
-def rejoin(run: Run, started: Started) -> Started:
+def rejoin(run: Run, started: Started, last_job: LastJob | None) -> Started:
     """Number a new job's endpoints as the run does, whose topology the first job's hosts may have shaped."""
-    was, index = _first_launch(run), run.topology.index
+    was, index = first_launch(run), run.topology.index
     _refuse(
         run, "launch", _changes("", {"transport": was.transport}, {"transport": started.launch.transport})
     )
@@ -83,15 +128,22 @@ def rejoin(run: Run, started: Started) -> Started:
     _refuse(run, "launch", (f"endpoint {label} was added" for label in labels if label not in index))
     bindings = link_planes([replace(b, endpoint=index[b.label]) for b in started.placement.bindings])
     ranks = dict(sorted(zip((index[label] for label in labels), started.launch.ranks, strict=True)))
+    settings = dict(started.launch.settings)
+    if "slurm" in settings and last_job:  # a node that has gone may still need its drain line
+        known = slurm_job_of(last_job.launch).nodes
+        settings["slurm"] = settings["slurm"] | {"nodes": {**known, **settings["slurm"]["nodes"]}}
     return replace(
         started,
         topology=run.topology,
         placement=replace(started.placement, topology=run.topology, bindings=bindings),
-        launch=replace(started.launch, endpoints=tuple(ranks), ranks=tuple(ranks.values())),
+        launch=replace(
+            started.launch, endpoints=tuple(ranks), ranks=tuple(ranks.values()), settings=settings
+        ),
     )
 
 
-def _first_launch(run: Run) -> Launch:
+def first_launch(run: Run) -> Launch:
+    """Return the launch that began a run."""
     return next(record for record in run.records() if isinstance(record, Launch))
 
 
@@ -125,7 +177,7 @@ def _topology_changes(was: Topology, now: Topology) -> Iterator[str]:
 
 
 def _settings(topology: Topology) -> dict[str, Any]:
-    whole = {name: getattr(topology, name) for name in ("name", "routing", "nvlink_gbytes_per_s")}
+    whole = {name: getattr(topology, name) for name in ("name", "routing", "nvlink_gbytes_per_s", "contract")}
     return whole | _values(topology.marks)
 
 

@@ -13,6 +13,7 @@ from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import under_torchrun
 from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import InputError
+from topodiag.hostrange import abridge
 from topodiag.probe.hardware.inventory import Inventory
 from topodiag.runner.deadlines import reply_timeout_s
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Order
@@ -39,6 +40,10 @@ class Stall(Exception):
     def __init__(self, ranks: Collection[int], phase: str, waited_s: float) -> None:
         super().__init__(ranks, phase, waited_s)
         self.ranks, self.phase, self.waited_s = sorted(ranks), phase, waited_s
+        self.replies: Mapping[int, Any] = {}
+        """Those that did come."""
+        self.unheard: Collection[int] = ()
+        """Ranks that had no part in the phase, and did not answer when they were asked afterwards."""
 
 
 class Errands:
@@ -96,6 +101,8 @@ class Coordinator:
         self.askers: Collection[int] = ()
         """The ranks that have put a question to NCCL."""
         self._phase_s: dict[str, float] = {}
+        self._phase = "", 0.0
+        """The latest, and when it began."""
 
     def gather_inventories(self) -> None:
         """Have every rank describe its host. From then on, one that stops can be named with it."""
@@ -121,6 +128,7 @@ class Coordinator:
         told = [rank for rank in args if rank] if heard_lately and timeout_s == self._timeout_s else None
         n_told = len(self._others if told is None else told)
         self._timeout_s, self._awaited, self._replies = timeout_s, set(args) - {0}, {}
+        self._phase = method, began
         self._group_of, self._called_off = group_of, set()
         start = began + min(1.25 * self._order_s * n_told, _FLUSH_S) * together
         idle = Order(WAIT, timeout_s)
@@ -139,13 +147,22 @@ class Coordinator:
         deadline = Deadline(reply_timeout_s(timeout_s))
         self._phases.keep_padding(lambda: self._gather() or deadline.passed())
         if not deadline.wait_for(self._gather):
-            raise Stall(self._find_stalled(), method, deadline.seconds)
+            raise self._stall(method, deadline.seconds, args.keys())
         self._phase_s[method] = self._phase_s.get(method, 0.0) + time.monotonic() - began
         replies, self._replies = self._replies, {}
         for reply in replies.values():
             if isinstance(reply, InputError):
                 raise reply
         return replies
+
+    def overdue(self) -> str:
+        """Name the hosts whose replies are late, if any. Another thread may ask."""
+        (phase, began), awaited = self._phase, self._awaited.copy()
+        waited_s = time.monotonic() - began
+        if not awaited or not self.inventories or waited_s < self._timeout_s + _ROLL_CALL_S:
+            return ""
+        hosts = abridge(dict.fromkeys(self.inventories[rank].host for rank in sorted(awaited)))
+        return f"no reply from {hosts} for {waited_s:.0f} s in phase `{phase}`"
 
     def take_phase_times(self) -> str:
         """Return, for the log, the time that each phase has taken since the last call."""
@@ -190,6 +207,16 @@ class Coordinator:
         self._scatter(lambda _: Order(LEAVE, self._timeout_s))
         self._phases.close()
         self.control.close(status, self.startup_s)
+
+    def _stall(self, phase: str, waited_s: float, asked: Collection[int]) -> Stall:
+        """Describe a stall. The idle ranks' answers tell a silent host from a rank 0 that is cut off."""
+        replies = dict(self._replies)
+        stall = Stall(self._find_stalled(), phase, waited_s)
+        self._awaited, self._group_of = set(self._others).difference(asked, stall.ranks), None
+        self._hub.send(self._awaited, lambda _: Order("ping", self._timeout_s))
+        Deadline(_ROLL_CALL_S).wait_for(self._gather)
+        stall.replies, stall.unheard, self._awaited = replies, self._awaited, set(stall.ranks)
+        return stall
 
     def _find_stalled(self) -> set[int]:
         """Tell a relay that has stopped from the ranks behind it, by asking each of them directly."""

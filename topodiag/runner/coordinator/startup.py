@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from topodiag import log
+from topodiag.control import slurm
 from topodiag.control.launcher import under_torchrun
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
@@ -19,10 +20,12 @@ from topodiag.probe.hardware.inventory import Inventory
 from topodiag.probe.placement.binding import Binding
 from topodiag.probe.placement.describe import describe_placement
 from topodiag.probe.placement.place import Placement, place
+from topodiag.probe.unfit import UnfitHosts
 from topodiag.runner.coordinator.askers import with_nccl_views
 from topodiag.runner.coordinator.communicators import Workers
 from topodiag.runner.coordinator.dispatch import Coordinator, Stall
 from topodiag.runner.coordinator.joined_rails import find_joined_rails
+from topodiag.runner.coordinator.slurm_job import ask_slurm_names, describe_job, named_as_in
 from topodiag.runner.coordinator.turns import split_by_plane
 from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S
 from topodiag.schedule.rounds import LOCAL, PINNED
@@ -85,10 +88,17 @@ def start(
     if options.transport in ("auto", "nccl"):
         with log.timed(_log, "waiting for NCCL's view"):
             inventories = with_nccl_views(coordinator)
+    slurm_names = ask_slurm_names(coordinator)
+    inventories = coordinator.while_busy(lambda: named_as_in(topology, inventories, slurm_names))
     with log.timed(_log, "placement"):
         placement = coordinator.while_busy(lambda: _place(inventories, topology, options))
     coordinator.while_busy(lambda: _log_placement(placement, options))
     notices = (*placement.notices, *coordinator.while_busy(lambda: check_launch(inventories, placement)))
+    if placement.transport == "mpi" and (interface := coordinator.control.interface) and placement.hosts[1:]:
+        message = f"MPI was held to {interface}, so the mpi transport measured that and not the rails"
+        notices += (Notice("incomplete", "mpi-interface", "", message, "give --transport mpi or tcp"),)
+    if slurm.job_id():
+        settings = {**settings, "slurm": describe_job(placement.hosts, slurm_names)}
     launch = _launch_record(coordinator, placement, options, settings)
     workers = Workers(coordinator, placement.transport, options.timeout_s or DEFAULT_TIMEOUT_S)
     placed = Started(options, workers, inventories, placement, placement.topology, launch, notices)
@@ -178,7 +188,7 @@ def _start_workers(workers: Workers, bindings: Sequence[Binding], profile: str) 
         hosts = dict.fromkeys(binding.host for binding in bindings if binding.rank in failures)
         reason = failures[min(failures)].reason
         remedy = "fix that, leave those hosts out, or measure without GPUs by --transport tcp or mpi"
-        raise InputError(f"a GPU is present but unusable on {abridge(hosts)}: {reason}", remedy)
+        raise UnfitHosts(f"a GPU is present but unusable on {abridge(hosts)}: {reason}", remedy).on(hosts)
 
 
 def _odd_versions(workers: Workers, bindings: Sequence[Binding]) -> list[Notice]:
