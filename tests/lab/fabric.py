@@ -128,6 +128,15 @@ class Lab:
         )
         return "\n".join(["time,device,port,counter,value", *rows, ""])
 
+    def next_hop(self, switch, endpoint):
+        """Ask a switch's kernel where it sends an endpoint's packets; return that neighbour's name."""
+        (route,) = json.loads(
+            _call("ip", "-n", self._full(switch), "-j", "route", "get", self.address(endpoint))
+        )
+        return next(
+            far for (near, far), port in self._ports.items() if (near, port.device) == (switch, route["dev"])
+        )
+
     def counters(self):
         """Return the bytes sent so far over each cable, by `(from, to)`."""
         sent = {

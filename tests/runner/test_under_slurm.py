@@ -101,7 +101,9 @@ def test_a_burn_in_loses_a_rank_and_then_a_node_and_ends_by_itself(slurm):
 
     result = json.loads((run / "result.json").read_text())
     lost = {f["target"]: f for f in result["findings"] if f["kind"] == "stall"}
-    assert {node: f["confirmed"] for node, f in lost.items()} == {"node1": False, "node2": True}, output(cluster)
+    assert {node: f["confirmed"] for node, f in lost.items()} == {"node1": False, "node2": True}, output(
+        cluster
+    )
     assert (result["verdict"], result["incomplete"]) == ("fail", [])
     assert [len(launch.endpoints) for launch in launches(run)] == [8, 8, 6]
     assert_every_round_once(run, cycles=12)

@@ -202,6 +202,7 @@ def _start(
     options = replace(launch_options(args), transport=suite.transport, probe_rails=not stored)
     settings = given_flags(args) | {"suite_file": str(args.suite.absolute()), TERMS: _terms(args, suite)}
     del settings["supervised"]
+    settings["collect"] = args.collect or suite.collect
     if suite.topology:
         settings.setdefault("topology", suite.topology.name)
     started = start(coordinator, topology, options, settings)

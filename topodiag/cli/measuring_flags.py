@@ -36,6 +36,11 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     flag("--share-gpu", action="store_true", help="let ranks share one GPU, for trying things out")
     flag("--require-all", action="store_true", help="an endpoint not launched makes the run incomplete")
     flag(
+        "--collect",
+        action="store_true",
+        help="read the switches' counters and forwarding tables around the load, with infiniband-diags",
+    )
+    flag(
         "--timeout",
         type=parsed_by(parse_timeout),
         metavar="SECONDS",

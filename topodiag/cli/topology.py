@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.audit.as_design import with_cabling_warning
 from topodiag.analysis.audit.run import audit
 from topodiag.analysis.waivers import waive
 from topodiag.cli.counter_flags import add_counters, with_counters
@@ -135,6 +136,7 @@ def _import(args: argparse.Namespace) -> int:
             topology = with_gpus(topology, distances)
         except InputError as error:
             raise error.at(args.gpus) from None
+    topology = with_cabling_warning(topology)
     print(dump_topology(topology), end="")
     if not sys.stdout.isatty():  # on a terminal, the YAML's own comments have just said it
         for note in topology.notes:

@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from topodiag.analysis.repair import drain_commands, exclude_list, resume_commands, retest_command, retest_commands
+from topodiag.analysis.repair import (
+    drain_commands,
+    exclude_list,
+    resume_commands,
+    retest_command,
+    retest_commands,
+)
 from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import without_waived
 from topodiag.report.layout import Section

@@ -1,9 +1,15 @@
-"""Ports' counters beside real packets."""
+"""Ports' counters and switches' routes, beside real packets."""
 
 import json
 import time
 
+import numpy as np
+
 from tests.measuring import command, failures, verdict
+from topodiag.importers.topology import load_topology
+from topodiag.simulate.tables import dump_fts, with_port_numbers
+from topodiag.topology.routes.tables import Tables
+from topodiag.topology.write import dump_topology
 
 LOAD = ("--size", "512K", "--iters", "2")
 
@@ -36,3 +42,19 @@ def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under
     assert (status, failures(result)) == (1, [("cable", "leaf1 spine1")])
     finding = result["findings"][0]
     assert "as much over this cable" in finding["summary"] and finding["ratio"] < 0.8
+
+
+def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_routes_under_static_routing(lab):
+    fabric = lab(nodes=4, rails=3, spines=2)
+    topology = with_port_numbers(load_topology(fabric.topology))
+    port = {ends: n for c in topology.cables for ends, n in (((c.a, c.b), c.a_port), ((c.b, c.a), c.b_port))}
+    switches = tuple(switch.name for switch in topology.switches)
+    ports = [[int(port[at, fabric.next_hop(at, to)]) for to in topology.labels] for at in switches]
+    routes = fabric.folder / "routes.txt"
+    routes.write_text("".join(dump_fts(Tables(switches, topology.labels, np.array(ports)), topology)))
+    fabric.topology.write_text(dump_topology(topology))
+    fabric.set_rate("leaf1", "spine1", 40, one_way=True)
+    flags = "--topology", fabric.topology, "--routes", routes, *LOAD
+    result = verdict(fabric.run(command("diagnose", "tcp", *flags), timeout=300), 1)
+    assert failures(result) == [("cable", "leaf1:6 spine1:2")]
+    assert (result["findings"][0]["direction"], result["findings"][0]["confirmed"]) == ("tx", True)

@@ -27,7 +27,9 @@ def supervise(fabric, mpi, *flags):
     wrapper = ["sh", "-c", '[ ! -e "$(hostname).off" ] && echo $$ > "$(hostname).pid" && exec "$@"', "-"]
     line = [*launcher.command(nodes), *remote, *wrapper, *command("burnin", "tcp", *BURNIN)]
     words = shlex.join(map(str, [*TOPODIAG, "supervise", *flags, *line]))
-    return Job(fabric.inside("head", ["sh", "-c", f"exec {words}"]), [], launcher.env | variables, fabric.folder)
+    return Job(
+        fabric.inside("head", ["sh", "-c", f"exec {words}"]), [], launcher.env | variables, fabric.folder
+    )
 
 
 def wait_for_rounds(job, run, launch):
@@ -52,7 +54,11 @@ def test_rank_0_is_lost_twice_and_another_node_once_and_the_burn_in_ends_by_itse
     run = fabric.folder / "run"
     write_suite(fabric.folder, cycles=14)
     with supervise(fabric, mpi) as job:
-        for launch, strike, node in ((1, kill_rank, "node0"), (2, kill_node, "node3"), (3, kill_rank, "node0")):
+        for launch, strike, node in (
+            (1, kill_rank, "node0"),
+            (2, kill_node, "node3"),
+            (3, kill_rank, "node0"),
+        ):
             wait_for_rounds(job, run, launch)
             strike(fabric, node)
         done = job.finish()

@@ -82,7 +82,7 @@ class Screen:
         inside = total(seen.round, network & (seen.n_links == 0), 0) > 0
         whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
-        # One cable or switch of many slows a few flows of every leaf, which pass for dips until tried together.
+        # One cable or switch of many slows a few flows of every leaf: dips, until they are tried together.
         if (
             self._scorer.rules.single_paths
             and np.count_nonzero(telling & seen.under & (seen.n_links > 0)) > 2

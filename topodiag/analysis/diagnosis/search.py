@@ -83,7 +83,7 @@ class Search:
         """Ask less of a trunk that holds a colliding flow far down: collisions hide most of such a fault."""
         rows = hypothesis.explains
         hidden = self._parts.is_leaf_uplinks(hypothesis.part) and not self._seen.retest[rows].any()
-        hidden = hidden and self._seen.crowded[rows].any() and hypothesis.level < tuning.FAR_DOWN
+        hidden = hidden and bool(self._seen.crowded[rows].any()) and hypothesis.level < tuning.FAR_DOWN
         return tuning.SUSPICION - tuning.RIVAL * bool(hidden)
 
     def _forward(self) -> bool:
@@ -136,7 +136,7 @@ class Search:
                 self._apply(again, 1)
 
     def _widen(self) -> None:
-        """Put a node, a leaf or a rail in place of the causes within it, if one lasting fault explains them."""
+        """Put a node, a leaf or a rail in place of the causes within it, if one lasting fault will do."""
         parts, within = self._parts, dict[int, list[Hypothesis]]()
         wide = parts.of_kind(NODE, LEAF, RAIL)
         for hypothesis in self._accepted:

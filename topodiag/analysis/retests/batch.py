@@ -77,8 +77,8 @@ class _Batch:
         """Return the batch's rounds."""
         rows, doubted = self._open_pairs(), self._in_doubt()
         if self.by_node:
-            again = [cause.best.explains for cause in doubted]
-            return self._as_rounds(self._with_their_company(np.concatenate([rows, *again])))
+            theirs = [cause.best.explains for cause in doubted]
+            return self._as_rounds(self._with_their_company(np.concatenate([rows, *theirs])))
         above = [cause for cause in doubted if self.parts.kind(cause.best.part).trunks]
         probes, solo = self._with_good_partners(rows, doubted)
         lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])

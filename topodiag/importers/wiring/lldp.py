@@ -84,7 +84,7 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
     survey = Survey(source)
     seen = {device: _one_for_each_port(device, own, survey) for device, own in seen.items()}
     switch_files = _switch_files(seen)
-    hosts = {device: own for device, own in seen.items() if device not in switch_files}
+    hosts: _Seen = {device: own for device, own in seen.items() if device not in switch_files}
     if silent := [host for host, own in hosts.items() if not own]:
         survey.notes.append(f"{INCOMPLETE}: no neighbour is listed for {abridge(silent)}. Is lldpd running?")
     hosts = _on_the_fabric({h: list(filter(_is_switch, own)) for h, own in hosts.items()}, interfaces, survey)

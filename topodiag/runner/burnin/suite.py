@@ -29,6 +29,7 @@ WHOLE_JOB = (
     "nccl_env",
     "verbose",
     "waivers",
+    "collect",
 )
 """The flags that hold for a job, and cannot change from step to step."""
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -62,6 +63,7 @@ class _SuiteFile(FileModel):
     cycles: Annotated[int, Field(ge=1, le=10**9)] | None = None
     steps: Annotated[list[Any], Field(min_length=1, max_length=MOST_STEPS)]
     report: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
+    collect: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class Suite:
     reports: tuple[str, ...]
     document: Document[Any]
     """For placing later errors at their lines."""
+    collect: bool = False
 
     @property
     def terms(self) -> dict[str, Any]:
@@ -103,7 +106,9 @@ def load_suite(path: Path, commands: Mapping[str, StepCommand]) -> Suite:
         raise document.error(problem, "upgrade topodiag", "version")
     steps = _where_they_can([_step(document, number, commands) for number in range(len(file.steps))])
     topology = path.parent / Path(file.topology).expanduser() if file.topology else None
-    return Suite(steps, topology, file.transport, file.duration, file.cycles, file.report, document)
+    return Suite(
+        steps, topology, file.transport, file.duration, file.cycles, file.report, document, file.collect
+    )
 
 
 def _where_they_can(steps: Sequence[SuiteStep]) -> tuple[SuiteStep, ...]:

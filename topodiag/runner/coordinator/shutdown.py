@@ -24,7 +24,7 @@ def _run_to_end(session: Session, work: Callable[[Session], None]) -> None:
     try:
         if session.early_stall:
             raise session.early_stall
-        with session.coordinator.signals.interruptible():
+        with session.coordinator.signals.interruptible(), session.between_readings():
             work(session)
         session.record(End(time.time()))
         return
