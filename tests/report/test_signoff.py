@@ -61,7 +61,7 @@ def test_the_json_has_the_stages_the_repair_and_the_waivers(report):
         (f"endpoint:{BAD}", "burn")
     ]
     assert [(w["expired"], w["until"]) for w in document["waivers"]] == [(False, None), (True, "2020-01-01")]
-    assert document["repair"] == {"drain": [], "exclude": "", "retest": None}
+    assert document["repair"] == {"drain": [], "exclude": "", "retest": None, "resume": []}
 
 
 @pytest.mark.parametrize("format, heading", [("html", "<h2>Sign-off"), ("markdown", "## Sign-off")])

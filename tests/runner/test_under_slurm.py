@@ -49,18 +49,19 @@ def wait_for_state(cluster, job, *states):
     def reached():
         return cluster.ask(f"squeue -h -t all -j {job} -o %T") in states
 
-    wait_until(reached, explain=lambda: output(cluster))
+    wait_until(reached, explain=lambda: f"{output(cluster)[-3000:]}{cluster.ask(f'scontrol show job {job}')}")
 
 
 def printed(text, heading):
     """Return the commands under a heading of a result's Repair section."""
-    return re.search(rf"^  {heading}.*:\n((?:    .*\n)+)", text, re.MULTILINE)[1]
+    return re.search(rf"^  {heading}.*:\n((?:    .*\n?)+)", text, re.MULTILINE)[1]
 
 
 def drained(cluster):
     return cluster.ask("sinfo -h -t drain -o '%N %E'")
 
 
+@pytest.mark.untimed
 def test_the_srun_line_names_a_dead_cable_and_the_printed_lines_drain_retest_and_resume(slurm):
     cluster = slurm(nodes=4, rails=1, spines=1)
     lab = cluster.lab
@@ -117,7 +118,7 @@ def test_a_burn_in_loses_a_rank_and_then_a_node_and_ends_by_itself(slurm):
 def test_a_burn_in_requeues_at_its_time_limit_and_when_rank_0_s_node_dies(slurm, cli):
     cluster = slurm(nodes=3, rails=1, spines=1)
     run = cluster.lab.folder / "run"
-    write_suite(cluster.lab.folder, duration="40s")
+    write_suite(cluster.lab.folder, duration="45s")
     job = submit(cluster, "--time 1")
     wait_for_rounds(cluster, 1)
     assert cli("status", run)[1].startswith("RUNNING")
@@ -128,7 +129,7 @@ def test_a_burn_in_requeues_at_its_time_limit_and_when_rank_0_s_node_dies(slurm,
     wait_for_rounds(cluster, 2)
     kill_node(cluster.lab, "node0")
     cluster.ask("scontrol update NodeName=gpu0 State=DOWN Reason=silent")  # as after SlurmdTimeout
-    wait_for_state(cluster, job, "PENDING")
+    wait_until(lambda: cluster.ask(f"squeue -h -j {job} -o '%T %n'") == "PENDING gpu[1-2]")
     cluster.ask(f"scontrol update JobId={job} StartTime=now")
     wait_for_state(cluster, job, "FAILED", "COMPLETED")
 

@@ -142,7 +142,7 @@ def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_if_its_levels_are_t
         slow = [scaled(r, touching(r, END), share) for r, share in zip(rounds, shares, strict=True)]
         return result_of([*records[:-1], *slow, end, records[-1]]).verdict
 
-    assert (verdict(1, 1, 1), verdict(0.9, 1.5, 1.2)) == ("fail", "pass")
+    assert (verdict(1, 1, 1, 1), verdict(0.9, 1.5, 1.2, 1.7)) == ("fail", "pass")
 
 
 @pytest.mark.parametrize("rails_chosen, part", [(True, f"endpoint:{BAD}"), (False, "node:gpu003")])

@@ -24,5 +24,9 @@ def assert_every_round_once(run, cycles=None):
     keys = [record.key for record in records if isinstance(record, PairRound)]
     ends = [record.cycle for record in records if isinstance(record, StepEnd)]
     assert len(set(keys)) == len(keys)
-    assert ends == [key.cycle for key in keys if not key.attempt] == list(range(cycles or len(ends)))
+    assert (
+        ends
+        == [key.cycle for key in keys if not (key.attempt or key.round)]
+        == list(range(cycles or len(ends)))
+    )
     assert any(isinstance(record, End) for record in records)

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from tests.lab.fabric import _remote_launch
-from tests.lab.slurm import kill_node
+from tests.lab.slurm import kill_node, wait_until
 from tests.launching import TOPODIAG, Job, find_launcher
 from tests.measuring import command, verdict
 from tests.runner.supervisor.runs import assert_every_round_once, journal_text, launches, write_suite
@@ -94,7 +94,9 @@ def test_a_resume_by_hand_names_the_killed_rank_and_measures_damaged_lines_again
     job.wait_until(lambda: journal_text(run).count('"record":"step-end"') >= 3)
     os.kill(job.rank_pid(2), signal.SIGKILL)
     job.finish()
-    assert "node2 was lost" in cli("status", run)[1]
+    wait_until(
+        lambda: "node2 was lost" in cli("status", run)[1], 10
+    )  # rank 0 may outlive its launcher a little
     text = journal_text(run).replace('"key":[0,0,0,0,0]', "\0" * 9).replace('"cycle":1,', "\0" * 9)
     (run / "journal.jsonl").write_text(text)
     result = verdict(fabric.run([*line, "--resume"]), 1)

@@ -57,10 +57,15 @@ def find_baseline(readings: Readings, peers: Ints, marks: Marks) -> Baseline:
     by_line = ~low & (healthy < marks.line_warn * line)
     healthy[by_line] = max(NOMINAL, marks.line_warn) * line[by_line]
     # What a full trunk carries says little of what a host can do alone.
-    by_line |= from_load & ~low & ~readings.loaded & np.isfinite(line)
-    line_warn, line_fail = (mark * line / healthy for mark in (marks.line_warn, marks.line_fail))
-    fail = np.where(by_line, line_fail, _stricter(marks.peer_fail, line_fail))
-    warn = np.where(by_line, line_warn, _stricter(marks.peer_warn, line_warn))
+    alone = from_load & ~low & ~readings.loaded
+
+    def threshold(of_peers: float, of_line_rate: float) -> Floats:
+        of_line = of_line_rate * line / healthy
+        return np.select(
+            [by_line, alone], [of_line, np.fmax(of_line, of_peers)], _stricter(of_peers, of_line)
+        )
+
+    warn, fail = threshold(marks.peer_warn, marks.line_warn), threshold(marks.peer_fail, marks.line_fail)
     return Baseline(healthy, np.maximum(warn, fail), fail, low, from_load)
 
 

@@ -209,7 +209,7 @@ def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         ):
             kept.append(fault)
             if kind.trunks or kind in (LEAF, RAIL):
-                switches.append((fault, scorer.flows(fault.cause.best.part)))
+                switches += [(fault, scorer.flows(h.part)) for h in (fault.cause.best, *fault.cause.rivals)]
     return kept
 
 

@@ -112,10 +112,10 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         measured = float(seen.rate[rows].mean())
         expected = measured / float(np.exp(best.level))
     # A leaf that is slow only when its uplinks are full has lost capacity, however little.
-    lost_capacity = best.pooled and best.lasting and not best.erratic and parts.is_leaf_uplinks(best.part)
-    lost_capacity &= all(parts.kind(rival.part).trunks for rival in cause.rivals)
+    lost_capacity = any(h.pooled and h.steady and parts.is_leaf_uplinks(h.part) for h in every)
+    lost_capacity &= all(parts.kind(h.part).trunks for h in every)
     # Cables are alike, so among its siblings one stands out by half of what an endpoint needs.
-    if parts.kind(best.part) == CABLE and best.lasting and not best.erratic and warn:
+    if parts.kind(best.part) == CABLE and best.steady and warn:
         warn = (1 + warn) / 2
     if measured and measured >= warn * expected and not lost_capacity:
         return None

@@ -27,6 +27,8 @@ _DEEP = np.log(tuning.HEALTHY_SPREAD)
 _LEVELS_TRIED = 3
 _SHARING_A_CABLE = {2: 1 / 2, 3: 1 / 4}
 """Flows that collide on a slow cable divide its level. These are the odds of so many, against one."""
+_SHARED_UNDER = np.log(tuning.MOST)
+"""Flows that add up to more than this level may have shared a sound cable untidily."""
 
 
 class _Limit(NamedTuple):
@@ -67,8 +69,9 @@ class _Fit:
         self.seen, self.kind, noise = scorer.seen, scorer.parts.kind(part), scorer.noise
         self.slow = np.flatnonzero(noise.slow[flows])
         rows = flows[self.slow]
-        # However many transfers a switch, a rail or the cluster loses, they are never the run's noise.
-        lost = self.seen.dead[rows] & (self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER))
+        # Lost transfers are never the run's noise to a switch, a rail, or a part that has most of them.
+        wide = self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER)
+        lost = self.seen.dead[rows] & (wide or noise.holds_most_losses(rows))
         own = np.where(lost, 1, noise.own_share(rows, flows))
         self.hazard = noise.steady[rows] + noise.dips(rows, own) + scorer.accepted[rows]
         self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)
@@ -90,7 +93,8 @@ class _Fit:
         density = density[:, self.slow] + self._when_shared(limits, excess[:, self.slow])
         ratio, narrow = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
         # A flow at the limit that may have collided is as likely either way.
-        either_way = (excess[:, self.slow] < self.scorer.noise.reach) & ~self.telling & narrow
+        at_the_limit = excess[:, self.slow] < self.scorer.noise.reach + tuning.SURE * self.scatter
+        either_way = at_the_limit & ~self.telling & narrow
         ratio[:, self.slow] = np.maximum(survival[:, self.slow] + density / self.hazard, either_way)
         # Collisions can make any few flows slow, so they count only towards one level that all flows keep.
         clipped, excused = ratio.copy(), self.slow[~self.telling]
@@ -112,12 +116,23 @@ class _Fit:
     def _when_shared(self, limits: list[_Limit], excess: Floats) -> Floats:
         """Return the density that each limit adds at the levels of flows which collide on a slow cable."""
         density = np.zeros(excess.shape, np.float32)
-        if self.kind.trunks and (crowded := self.telling & self.seen.crowded[self.flows[self.slow]]).any():
-            deep = np.array([[DEAD < tried.level < _DEEP and not tried.pooled] for tried in limits])
+        if self.kind.trunks and (crowded := self._at_one_rate > 1).any():
+            deep = np.array([[DEAD < tried.level < _SHARED_UNDER and not tried.pooled] for tried in limits])
             for flows, odds in _SHARING_A_CABLE.items():
                 shared = excess[:, crowded] + np.log(np.float32(flows))
                 density[:, crowded] += odds * deep * self.scorer.noise.limit(shared, self.scatter)[1]
         return density
+
+    @cached_property
+    def _at_one_rate(self) -> Ints:
+        """Return for each slow flow how many of its round were as slow, too slow to share a sound cable."""
+        seen, count = self.seen, np.zeros(len(self.slow), int)
+        columns = np.flatnonzero(self.telling & seen.crowded[self.flows[self.slow]])
+        flows = self.flows[self.slow[columns]]
+        ranked = Ranked(seen.round[flows], seen.level[flows])
+        low, high = (ranked.after(ranked.values + side * tuning.DIP_WINDOW / 2) for side in (-1, 1))
+        count[columns[ranked.order]] = high - low
+        return count
 
     def _thinned(self, ratio: Floats, excess: Floats) -> Floats:
         """Weaken the flows that could collide, as far as a fault of a few would pass for collisions there."""
@@ -130,12 +145,16 @@ class _Fit:
 
     @cached_property
     def _once_a_pair(self) -> Floats:
-        """Return weights under which a pair counts once: its repeats may take the same few links of many."""
+        """Return weights under which a pair counts once: its repeats may take the same few links of many.
+
+        They plainly do not if it was both slow and fine, each more than once.
+        """
         seen, flows = self.seen, self.flows
         if self.kind in (ENDPOINT, GPU) and not self.scorer.rules.single_paths:
             return np.asarray(self.weight)
         _, pair = np.unique(seen.pair[flows], return_inverse=True)
-        repeats = np.maximum(np.bincount(pair, ~seen.collided[flows]), 1)[pair]
+        slow, fine = (np.bincount(pair, ~seen.collided[flows] & (seen.under[flows] == was)) for was in (1, 0))
+        repeats = np.where(np.minimum(slow, fine) > 1, 1, np.maximum(slow + fine, 1))[pair]
         own_link = (seen.n_links[flows] == 0) & (self.kind in (ENDPOINT, GPU))
         return np.asarray(self.weight / np.where(own_link, 1, repeats), np.float32)
 
@@ -184,22 +203,14 @@ class _Fit:
                 break
             yield float(levels[start[top] : end[top]].mean()), self.scatter
             weights[start[start[top]] : end[end[top] - 1]] = 0
-        if self.kind.trunks and (shared := self._level_of_a_shared_cable(self.slow[rows][order], levels)):
-            yield shared, self.scatter
+        if self.kind.trunks:  # flows that share a slow cable add up to its level
+            count = self._at_one_rate[rows][order]
+            shared = np.isin(count, list(_SHARING_A_CABLE)) & (levels > DEAD)
+            if len(sums := levels[shared] + np.log(count[shared])) and sums.min() < _SHARED_UNDER:
+                yield quantile_of(sums, 0.5), self.scatter
         alive = levels[(levels > DEAD) & telling]
         if self.kind != CLUSTER and len(alive) > 2 and (scatter := float(alive.std())) > 2 * self.scatter:
             yield quantile_of(alive, 0.5), scatter
-
-    def _level_of_a_shared_cable(self, columns: Ints, levels: Floats) -> float | None:
-        """Return what flows add up to that ran at one rate in one round, too slowly for a sound cable."""
-        flows = self.flows[columns]
-        rows = np.flatnonzero(self.scorer.noise.telling[flows] & self.seen.crowded[flows] & (levels > DEAD))
-        if len(rows) < 2:
-            return None
-        ranked = Ranked(self.seen.round[flows[rows]], levels[rows])
-        count = ranked.after(ranked.values + tuning.DIP_WINDOW / 2) - np.arange(len(rows))
-        sums = (ranked.values + np.log(count))[np.isin(count, list(_SHARING_A_CABLE))]
-        return quantile_of(sums, 0.5) if len(sums) and sums.min() < _DEEP else None
 
     def _in_time(self, ratio: Floats, thinned: Floats, cost: Floats) -> Iterator[_Pattern]:
         """Yield the best patterns in which the fault touches some of the flows, or lasts for spells."""

@@ -46,6 +46,11 @@ class Hypothesis:
         """Tell whether it touched every flow, all along."""
         return self.duty == 1 and not self.spell
 
+    @property
+    def steady(self) -> bool:
+        """Tell whether it also kept to one level."""
+        return self.lasting and not self.erratic
+
 
 @dataclass(frozen=True, eq=False)
 class Cause:

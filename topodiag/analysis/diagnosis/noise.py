@@ -56,6 +56,7 @@ class Noise:
         lasts = total(seen.pair, again & self.slow, 0) == np.maximum(total(seen.pair, again, 0), 1)
         self._passing = self.telling & self._sampled & ~lasts[seen.pair]
         self._weight, self._alike, self._in_round = np.zeros((3, len(seen)))
+        self._lost = 0.0
         self.rate = np.zeros(len(seen))
         """How often flows like it dip."""
 
@@ -111,6 +112,11 @@ class Noise:
         flows = tuning.PRIOR_FLOWS_OF_A_ROUND + np.bincount(seen.round, seen.counts)[seen.round[rows]]
         self._in_round[rows] = in_round / flows
         self.rate = total(self._class, self._weight, 0)[self._class] / self._exposure
+        self._lost = float(self._weight[seen.dead].sum())
+
+    def holds_most_losses(self, rows: Ints) -> bool:
+        """Tell whether most of the lost transfers that no cause explains are among these flows."""
+        return bool(self._weight[rows] @ self._seen.dead[rows] >= tuning.MOST * self._lost)
 
     def dips(self, rows: Ints, own_share: Floats | float = 0) -> Floats:
         """Return the hazard of a dip for some slow flows.

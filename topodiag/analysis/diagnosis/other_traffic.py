@@ -7,6 +7,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.faults import Doubt, Fault, middle_flow
+from topodiag.analysis.diagnosis.hypothesis import Hypothesis
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import Ranked, combine, dense, distinct, highest, quantiles, total
@@ -33,12 +34,13 @@ def with_other_traffic(fabric: Fabric, scorer: Scorer, faults: Sequence[Fault], 
     for fault in (fault for fault in faults if fault not in above):
         free[fault.rows] = False
     rows = _on_changing_trunks(scorer, links, free) if seen.n_links[free].any() else np.zeros(0, int)
-    passing = [fault for fault, best in above.items() if best.erratic or best.spell]
+    erratic = {fault for fault, best in above.items() if best.erratic or _lone_flows_differ(scorer, best)}
+    passing = [fault for fault, best in above.items() if fault in erratic or best.spell]
     shared = any(
-        h.erratic and parts.kind(h.part).trunks and not (whole and parts.is_leaf_uplinks(h.part))
-        for h in above.values()
+        parts.kind(part := above[fault].part).trunks and not (whole and parts.is_leaf_uplinks(part))
+        for fault in erratic
     )
-    if shared or len({fault.target for fault in passing if fault.doubt or above[fault].erratic}) >= _SEVERAL:
+    if shared or len({fault.target for fault in passing if fault.doubt or fault in erratic}) >= _SEVERAL:
         rows = np.concatenate([rows, *(fault.rows for fault in passing)])
     rows = np.unique(rows[seen.under[rows]])
     if not len(rows):
@@ -54,6 +56,19 @@ def with_other_traffic(fabric: Fabric, scorer: Scorer, faults: Sequence[Fault], 
     load = Fault("cluster", fabric.topology.name, rows, seen.rate[row], seen.fair[row], False, ends, trunks)
     names = (name for fault in above if fault not in kept for name in fault.candidates or [fault.target])
     return [*kept, replace(load, candidates=tuple(dict.fromkeys(names))).doubted(Doubt.OTHER_TRAFFIC)]
+
+
+def _lone_flows_differ(scorer: Scorer, best: Hypothesis) -> bool:
+    """Tell whether all trunks were slow, but at no one level for the flows that could not collide."""
+    seen = scorer.seen
+    if best.duty < 1 or best.pooled or not scorer.parts.is_whole_network(best.part):
+        return False
+    lone = np.flatnonzero(seen.counts & (seen.n_links > 0) & ~seen.crowded & ~seen.dead)
+    if len(lone) < _SEVERAL**2:
+        return False
+    low, middle = np.quantile(seen.level[lone], (1 - tuning.NOMINAL, 0.5))
+    spread = tuning.SLOW_SCATTERS * scorer.noise.scatter[lone[0]]
+    return bool(middle < -spread and middle - low > spread + tuning.TAIL_SCATTER / 2)
 
 
 def _on_changing_trunks(scorer: Scorer, links: Links, slow: Bools) -> Ints:

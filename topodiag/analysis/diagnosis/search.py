@@ -19,7 +19,8 @@ from topodiag.grouping import quantile_of
 from topodiag.topology.routes.paths import spread
 
 _PASSES = 4
-_OFTEN = 8
+_SEVERAL, _OFTEN = 4, 8
+"""A host that is slow this many times, and only across trunks, yields to them: in turn, and as a rival."""
 _SAMPLE = 16
 """A cause's rivals are looked for on this many of its flows."""
 _WIDER_HOSTS, _WIDER_TRUNKS = 4, 128
@@ -72,7 +73,7 @@ class Search:
         All the trunks together come later still, once several leaves' are known to be that slow for good.
         Hosts that are slow only across trunks come after those.
         """
-        if self._only_across_trunks(hypothesis):
+        if self._only_across_trunks(hypothesis, _SEVERAL):
             return 3
         if hypothesis.duty == 1 or not self._parts.is_whole_network(hypothesis.part):
             return int(hypothesis.duty < 1 and self._parts.kind(hypothesis.part) != ENDPOINT)
@@ -136,7 +137,7 @@ class Search:
                 self._apply(again, 1)
 
     def _widen(self) -> None:
-        """Put a node, a leaf or a rail in place of the causes within it, if one lasting fault will do."""
+        """Put a node, a leaf or a rail in place of the causes within it, if one fault of it all will do."""
         parts, within = self._parts, dict[int, list[Hypothesis]]()
         wide = parts.of_kind(NODE, LEAF, RAIL)
         for hypothesis in self._accepted:
@@ -146,15 +147,18 @@ class Search:
         for part, found in sorted(within.items()):
             usual = quantile_of(np.array([h.level for h in found]), 0.5)
             alike = [h for h in found if h in self._accepted and abs(h.level - usual) < tuning.DIP_WINDOW]
-            if len(alike) < 2 or not self._screen.seldom_fast(part):
+            above = len(alike) == 1 and parts.kind(alike[0].part) == UPLINKS and parts.kind(part) == LEAF
+            flaky = len(alike) > 1 and not any(h.lasting for h in alike)
+            if not (flaky or ((len(alike) > 1 or above) and self._screen.seldom_fast(part))):
                 continue
             for hypothesis in alike:
                 self._apply(hypothesis, -1)
             whole = fit_part(self._scorer, part)
             fits = (
                 whole
-                and whole.lasting
+                and (whole.lasting or (flaky and whole.duty == 1))
                 and whole.score >= tuning.PROOF
+                and not (above and self._seen.n_links[whole.explains].all())
                 and all(np.isin(h.explains, whole.explains).mean() >= tuning.MOST for h in alike)
             )
             self._accepted = [h for h in self._accepted if h not in alike]
@@ -207,7 +211,9 @@ class Search:
 
     def _with_rivals(self, hypothesis: Hypothesis) -> Cause:
         """Score the other parts on the same flows. The hypothesis itself must not be applied."""
-        fits = [fit_part(self._scorer, part) for part in self._others_crossed(hypothesis)]
+        across = np.mean(self._seen.n_links[hypothesis.explains] > 0) >= tuning.MOST
+        others = (p for p in self._others_crossed(hypothesis) if across or not self._parts.kind(p).trunks)
+        fits = [fit_part(self._scorer, part) for part in others]
         same = [
             fit
             for fit in fits
@@ -217,19 +223,29 @@ class Search:
             hypothesis = again  # scored against the same causes and dips as they are
         best, *rest = sorted([hypothesis, *same], key=lambda fit: -fit.score)
         above = [fit for fit in rest if self._parts.kind(fit.part).trunks]
-        if above and self._only_across_trunks(best):
+        if above and self._only_across_trunks(best, _OFTEN):
             best, rest = (
                 above[0],
                 [fit for fit in rest if fit.score <= above[0].score and fit is not above[0]],
             )
-        return Cause(best, tuple(fit for fit in rest if fit.score > best.score - tuning.RIVAL))
+        near = (fit for fit in rest if fit.score > best.score - tuning.RIVAL or self._goes_beyond(fit, best))
+        return Cause(best, tuple(near))
 
-    def _only_across_trunks(self, hypothesis: Hypothesis) -> bool:
+    def _goes_beyond(self, wider: Hypothesis, best: Hypothesis) -> bool:
+        """Tell whether a wider trunk explains several more flows: luck can keep most to one leaf."""
+        if wider.score < tuning.PROOF or not all(self._parts.kind(h.part).trunks for h in (best, wider)):
+            return False
+        # A slight loss of all the spines shows only on the fullest leaves.
+        slight = best.pooled and best.level > np.log(tuning.MOST) and wider.duty == 1
+        further = np.setdiff1d(wider.covers if slight else wider.explains, best.explains)
+        return (slight or best.duty < 1) and len(further) >= _SEVERAL
+
+    def _only_across_trunks(self, hypothesis: Hypothesis, times: int) -> bool:
         """Tell whether hosts were often slow but never under their leaf: fixed routes can do that."""
         if (
             not self._scorer.rules.single_paths
             or self._parts.kind(hypothesis.part).trunks
-            or len(hypothesis.explains) < _OFTEN
+            or len(hypothesis.explains) < times
         ):
             return False
         flows = self._scorer.flows(hypothesis.part, hypothesis.ways)

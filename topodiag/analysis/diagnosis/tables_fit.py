@@ -132,7 +132,7 @@ class TablesCheck:
         """Look for seeming collisions that no fault explains, too many or too regular to be dips."""
         seen, odd = self._seen, self._could_collide & ~self._seen.crowded
         for fault in (f for f in faults if f.kind != "path" and f.doubt is not Doubt.OTHER_TRAFFIC):
-            steady = fault.cause is None or (fault.cause.best.lasting and not fault.cause.best.erratic)
+            steady = fault.cause is None or fault.cause.best.steady
             if steady or np.mean(self._could_collide[fault.rows]) < tuning.MOST:
                 odd[fault.rows] = False
         uses = np.flatnonzero(odd[seen.uses.flow] & (seen.uses.link >= self._links.first_trunk))

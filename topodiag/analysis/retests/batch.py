@@ -115,13 +115,9 @@ class _Batch:
         # In undescribed wiring as few run together as will fit, and in the last batch each runs by itself.
         most = len(self.diagnosis.launch.endpoints) // _LIGHT_LOAD if self.number < MAX_BATCHES else 1
         room = max(1, min(most, -(-len(pairs) // max_rounds)))
-        inside = (
-            self.medium
-            & self.seen.under
-            & (self.seen.n_links == 0)
-            & self.diagnosis.scorer.rules.single_paths
-        )
-        apart = set() if self.local else set(self._pairs(np.flatnonzero(inside)))
+        seen, may_collide = self.seen, self.diagnosis.scorer.rules.single_paths and not self.local
+        inside = np.flatnonzero(self.medium & seen.under & (seen.n_links == 0) & may_collide)
+        apart = set(self._pairs(inside))
         if self.local:  # pairs of one node may share a PCIe link
             max_rounds, solo = _LOCAL_ROUNDS, set(self.fabric.node_of.tolist())
         rounds, placed = pack(self.fabric, [*pairs, *if_room], max_rounds, self.exchange, room, solo, apart)

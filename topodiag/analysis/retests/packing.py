@@ -25,7 +25,8 @@ def pack(
 
     Links of unknown capacity give no such promise. On those `blind_room` flows may run together, and what
     they read tells whether they collided. The nodes in `solo` get one flow at a time, and so do the leaves
-    of the pairs in `apart`, in case those are not cabled as described.
+    of the pairs in `apart`, in case those are not cabled as described. Those pairs take the last rounds,
+    away from the flows that they may then have collided with.
     """
     used: list[Counter[int]] = [Counter() for _ in range(max_rounds)]
     rounds: list[list[Pair]] = [[] for _ in range(max_rounds)]
@@ -41,7 +42,7 @@ def pack(
         number = (
             min(free, key=lambda n: len(rounds[n]), default=None)
             if max(needs) >= undescribed
-            else next(free, None)
+            else (max if pair in apart else min)(free, default=None)
         )
         placed.append(number is not None)
         if number is not None:

@@ -1,6 +1,8 @@
 """The Slurm job that the supervisor runs in: its time limit, its nodes' states, and requeueing it."""
 
+import os
 import re
+import shlex
 import subprocess
 import time
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ WARNING_S = 600.0
 """The time that is kept back from the limit, for the reports."""
 _ANSWER_S = 60.0
 _REQUEUE_S = 10.0
+_INHERITED = {"partition": "SLURM_JOB_PARTITION", "account": "SLURM_JOB_ACCOUNT"}
 
 
 def is_running() -> bool:
@@ -51,15 +54,36 @@ def keep_to(nodes: Sequence[str], ranks_per_node: int) -> None:
     """If the job has been requeued, have it ask for those of these nodes that can run it, and no others."""
     deadline = time.monotonic() + _REQUEUE_S
     usable = [n for n, state in _of_nodes(nodes, "%T").items() if not re.search(r"down|dr|fail|\*", state)]
-    size = (f"NumNodes={len(usable)}-{len(usable)}", f"NumTasks={len(usable) * ranks_per_node}")
+    tasks = len(usable) * ranks_per_node
+    cpus = tasks * int(os.environ.get("SLURM_CPUS_PER_TASK") or 1)
+    size = (f"NumNodes={len(usable)}-{len(usable)}", f"NumTasks={tasks}", f"NumCPUs={cpus}")
     while usable and is_running() and time.monotonic() < deadline:
         time.sleep(0.5)
     if usable and not is_running():  # the same words would shrink a job that runs
-        _ask("scontrol", "update", f"JobId={slurm.job_id()}", *size, f"ReqNodeList={compress(usable)}")
+        update = ("scontrol", "update", f"JobId={slurm.job_id()}", *size, f"ReqNodeList={compress(usable)}")
+        if _ask(*update) is None:
+            _once_pending(update)
+
+
+def _once_pending(command: Sequence[str]) -> None:
+    """Leave a command to a small job of its own.
+
+    Slurm may refuse to change a job that lost a node until all its processes have ended, this one too.
+    """
+    state = f'"$({shlex.join(_question("%T"))})"'
+    script = (
+        f"while [ {state} = COMPLETING ]; do sleep 2; done; [ {state} = PENDING ] && {shlex.join(command)}"
+    )
+    own = (f"--{key}={os.environ[name]}" for key, name in _INHERITED.items() if os.environ.get(name))
+    _ask("sbatch", "--job-name=topodiag-requeue", "--time=10", "--output=/dev/null", *own, f"--wrap={script}")
+
+
+def _question(fields: str) -> tuple[str, ...]:
+    return "squeue", "--noheader", "--states=all", f"--jobs={slurm.job_id()}", f"--format={fields}"
 
 
 def _of_job(fields: str) -> str | None:
-    said = _ask("squeue", "--noheader", "--states=all", f"--jobs={slurm.job_id()}", f"--format={fields}")
+    said = _ask(*_question(fields))
     return said and said.strip()
 
 
