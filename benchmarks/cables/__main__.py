@@ -13,7 +13,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from benchmarks.cables.routings import capture_all
-from benchmarks.cables.trial import SCENARIOS, run_trial
+from benchmarks.cables.trial import SCENARIOS, run_trial, tables_and_truths
 from topodiag.simulate.worlds import WORLDS
 
 
@@ -29,12 +29,11 @@ def main() -> None:
         routings = capture_all(args.dumps or Path(scratch))
     rows = []
     for scenario in args.scenario or SCENARIOS:
+        choices = list(tables_and_truths(scenario, routings))
         for world in args.world or ["tight"]:
             counts = Counter()
             for seed in range(args.seed, args.seed + args.runs):
-                own = routings[seed % len(routings)]
-                others = [other for other in routings if other.shape == own.shape and other.differs_from(own)]
-                counts.update(run_trial(scenario, own, others, world, seed))
+                counts.update(run_trial(scenario, *choices[seed % len(choices)], world, seed))
             rows.append({"scenario": scenario, "world": world, **counts})
     print(tabulate(rows, headers="keys"))
 

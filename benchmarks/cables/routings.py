@@ -55,7 +55,7 @@ def capture(folder: Path, shape: str, engine: str) -> Routing:
             after.write_text(subnet.run("dump_fts"))
     topology = replace(load_topology(wiring), name=shape)
     return Routing(
-        shape, engine, *(Fabric(with_routes(topology, [path])) for path in (before, after)), pulled
+        shape, engine, *(Fabric(with_routes(topology, [path, path])) for path in (before, after)), pulled
     )
 
 

@@ -1,6 +1,7 @@
 """One diagnosis of a routed fabric with faulty cables, and how its findings compare with the truth."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +18,9 @@ from topodiag.topology.routes.cable_names import cable_name, reversed_names
 from topodiag.topology.routes.survey import survey_of
 
 SHARES = (0.9, 0.9, 0.85, 0.75, 0.5, 0.25, 0.0)
-SCENARIOS = ("right tables", "healthy", "bad spine", "another engine's", "stale", "adaptive")
+SCENARIOS = ("right tables", "healthy", "bad spine", "another engine's", "stale", "adaptive", "relabelled")
+"""The last is another engine's tables that put the same routes together on other cables. No flow can tell,
+so they count as read once. All others count as read twice, as if a second reading had been as wrong."""
 
 
 def draw_faults(fabric: Fabric, rng: np.random.Generator) -> list[Fault]:
@@ -32,12 +35,23 @@ def draw_faults(fabric: Fabric, rng: np.random.Generator) -> list[Fault]:
     return faults
 
 
-def run_trial(scenario: str, routing: Routing, others: list[Routing], world: str, seed: int) -> Counter:
-    """Return the counts of one run. `others` are the same shape under other engines."""
+def tables_and_truths(scenario: str, routings: list[Routing]) -> Iterator[tuple[Routing, Fabric]]:
+    """Yield each routing whose tables the analysis may get, with the fabric as its switches really route."""
+    for own in routings:
+        if scenario not in ("another engine's", "relabelled"):
+            yield own, own.rerouted if scenario == "stale" else own.fabric
+            continue
+        for other in (other for other in routings if other.shape == own.shape):
+            same = np.array_equal(own.fabric.topology.tables.ports, other.fabric.topology.tables.ports)
+            if not same and (own.sharing == other.sharing) == (scenario == "relabelled"):
+                yield own, other.fabric
+
+
+def run_trial(scenario: str, routing: Routing, real: Fabric, world: str, seed: int) -> Counter:
+    """Return the counts of one run."""
     rng, given = np.random.default_rng(seed), routing.fabric
-    real = {"stale": routing.rerouted, "another engine's": others[seed % len(others)].fabric}.get(
-        scenario, given
-    )
+    if scenario == "relabelled":
+        given = Fabric(replace(given.topology, tables=replace(given.topology.tables, read_again=False)))
     faults = [] if scenario == "healthy" else draw_faults(real, rng)
     if scenario == "bad spine":
         spines = [switch.name for switch in given.topology.switches if switch.name.startswith("spine")]
@@ -66,7 +80,8 @@ def run_trial(scenario: str, routing: Routing, others: list[Routing], world: str
         set_aside=any("tables were set aside" in note for note in result.notes),
         retests=sum(getattr(record, "role", "") == "retest" for record in run.records()),
     )
-    if (scenario in SCENARIOS[:3] and (wrong or len(right) < len(truth))) or counts["false_confirmed"]:
+    flawed = (wrong or len(right) < len(truth)) if scenario in SCENARIOS[:3] else counts["false_confirmed"]
+    if flawed:
         missed = [str(fault) for name, fault in truth.items() if name not in {f.id for f in right}]
         said = [(f.id, f.severity, f.confirmed) for f in wrong[:4]] + ["set aside"] * counts["set_aside"]
         print(scenario, routing.shape, routing.engine, world, seed, f"missed {missed}, false {said}")

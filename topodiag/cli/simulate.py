@@ -98,7 +98,8 @@ def _simulator(args: argparse.Namespace) -> Simulator:
         routing = TABLES
     if args.routes:
         # The analysis is not told of another routing: it must find out that the tables do not fit.
-        topology = routed(topology if args.topology else replace(topology, routing="unknown"), args.routes)
+        topology = topology if args.topology else replace(topology, routing="unknown")
+        topology = routed(topology, args.routes * (2 if len(args.routes) == 1 else 1))  # they never change
     elif routing:
         topology = replace(topology, routing=_DESCRIBED_AS.get(routing, routing))
     fabric = Fabric(topology)

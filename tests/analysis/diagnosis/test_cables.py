@@ -30,10 +30,10 @@ def routed(without=()):
 FABRIC = routed()
 
 
-def diagnosed(*faults, real=FABRIC, routing=None):
+def diagnosed(*faults, real=FABRIC, given=FABRIC, routing=None):
     simulator = Simulator(real, list(map(parse_fault, faults)), seed=1, routing=routing)
     launch = simulator.launch()
-    return analyze(simulate_plan(simulator, FABRIC, launch, diagnosis_rounds(FABRIC, launch.endpoints, 1)))
+    return analyze(simulate_plan(simulator, given, launch, diagnosis_rounds(given, launch.endpoints, 1)))
 
 
 def found(result):
@@ -68,6 +68,13 @@ def test_several_cables_are_each_named_with_their_direction():
         ("cable:leaf5:9", "both", True),
         ("cable:leaf6:12", "both", True),
     }
+
+
+def test_tables_that_were_read_only_once_name_a_cable_and_do_not_confirm_it():
+    once = Fabric(replace(POD, tables=replace(FABRIC.topology.tables, read_again=False)))
+    result = diagnosed("cable:leaf1:11=50%,tx", given=once)
+    assert found(result) == {("cable:leaf1:11 spine1:3", "tx", False)}
+    assert "replace" not in result.findings[0].action and "read only once" in str(result.notes)
 
 
 def test_a_bad_spine_is_one_finding_and_a_hosts_cable_stays_an_endpoint():

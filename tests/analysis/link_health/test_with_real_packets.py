@@ -54,7 +54,7 @@ def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_routes_under_static_rou
     routes.write_text("".join(dump_fts(Tables(switches, topology.labels, np.array(ports)), topology)))
     fabric.topology.write_text(dump_topology(topology))
     fabric.set_rate("leaf1", "spine1", 40, one_way=True)
-    flags = "--topology", fabric.topology, "--routes", routes, *LOAD
+    flags = "--topology", fabric.topology, "--routes", routes, "--routes", routes, *LOAD
     result = verdict(fabric.run(command("diagnose", "tcp", *flags), timeout=300), 1)
     assert failures(result) == [("cable", "leaf1:6 spine1:2")]
     assert (result["findings"][0]["direction"], result["findings"][0]["confirmed"]) == ("tx", True)

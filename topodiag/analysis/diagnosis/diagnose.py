@@ -124,17 +124,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     search = Search(scorer, known)
     found = [fault for cause in search.causes if (fault := assess(fabric, scorer, cause))]
     found = _without_repeats(scorer, _both_ways_as_one(found))
-    # Where two wider faults meet, an endpoint is slower than either though nothing is wrong with it.
-    within = np.bincount(
-        np.concatenate([[], *(f.endpoints for f in found if f.kind != "endpoint")]).astype(int),
-        minlength=fabric.n_endpoints,
-    )
-    found = [
-        replace(f, confirmed=False)
-        if f.kind == "endpoint" and f.measured and within[f.endpoints[0]] > 1
-        else f
-        for f in found
-    ]
+    found = _unsure_where_they_meet(fabric, found)
     totals = Totals(fabric, scorer, _slowed(scorer, found), used)
     short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
@@ -163,6 +153,27 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     loads = loads_of(seen, links_of(fabric))
     suspects = [*search.suspects, *maybe_short]
     return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
+
+
+def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+    """Confirm no host whose evidence lies where wider faults are."""
+    wider = (fault.endpoints for fault in faults if fault.kind != "endpoint")
+    within = np.bincount(np.concatenate([[], *wider]).astype(int), minlength=fabric.n_endpoints)
+    rails = np.concatenate([[], *(fault.endpoints for fault in faults if fault.kind == "rail")])
+
+    def judged(fault: Fault) -> Fault:
+        # Where two meet, an endpoint is slower than either though nothing is wrong with it.
+        if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
+            return replace(fault, confirmed=False)
+        # With its other NICs on faulty rails, a node shows no more than one endpoint would.
+        if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
+            fault.endpoints
+        ):
+            names = (*(fault.candidates or [fault.target]), fabric.names[own[0]])
+            return replace(fault, confirmed=False, candidates=tuple(dict.fromkeys(names)))
+        return fault
+
+    return list(map(judged, faults))
 
 
 def _all_its_flows(scorer: Scorer, cause: Cause) -> bool:

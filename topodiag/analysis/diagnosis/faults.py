@@ -28,6 +28,7 @@ class Doubt(Enum):
     BRIEF = auto()
     FEW_FLOWS = auto()
     IN_COMPANY = auto()
+    FINE_ALONE = auto()
     OTHER_TRAFFIC = auto()
 
 
@@ -94,6 +95,10 @@ def pair_fault(fabric: Fabric, seen: Observations, rows: Ints, proven: bool) -> 
     fails = not rate or (proven and rate < seen.fail[row] * fair)
     members = np.array(sorted(ends))
     fault = Fault("path", " ".join(fabric.names[end] for end in ends), rows, rate, fair, bool(fails), members)
+    if fails and rate and len(alone := seen.lone_retests[seen.pair[seen.lone_retests] == seen.pair[row]]):
+        fault = (
+            fault if seen.under[alone].any() or seen.blind[rows].any() else fault.doubted(Doubt.FINE_ALONE)
+        )
     node = fabric.node_of[members[0]]
     if seen.local[row] and proven and np.array_equal(members, np.flatnonzero(fabric.node_of == node)):
         return replace(fault, kind="node", target=fabric.topology.nodes[node].name, confirmed=True)

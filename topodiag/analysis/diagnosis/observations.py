@@ -114,6 +114,12 @@ class Observations:
         fine, repeats = (total(self.pair, rows, 0)[self.pair] for rows in (again & ~self.under, again))
         return np.asarray(fine > MOST * repeats)
 
+    @cached_property
+    def lone_retests(self) -> Ints:
+        """Return the retests that had the whole network to themselves."""
+        rows = np.flatnonzero(self.counts & self.retest & ~self.local)
+        return np.asarray(rows[np.bincount(self.round[rows])[self.round[rows]] == 1])
+
     def sides(self, rows: Bools, n_endpoints: int) -> Bools:
         """Tell which endpoints sent one of these flows, and which received one."""
         return np.array([np.bincount(end[rows], minlength=n_endpoints) > 0 for end in (self.src, self.dst)])

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.faults import Doubt, Fault
+from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.loads import loads_of
 from topodiag.analysis.diagnosis.observations import Observations, joined, observe
 from topodiag.analysis.diagnosis.samples import Samples
@@ -96,7 +96,9 @@ class TablesCheck:
         above = [fault for fault in faults if lies_between_switches(self._fabric, fault)]
         unwitnessed = [f for f in above if np.count_nonzero(~self._could_collide[f.rows]) < WITNESSES]
         fit = TablesFit("", self._shared_as_predicted(), tuple(unwitnessed))
-        unproven = unwitnessed if fit.borne_out else above
+        # Stale tables that only put the same routes on other cables fit every flow.
+        current = self._fabric.topology.tables and self._fabric.topology.tables.read_again
+        unproven = unwitnessed if fit.borne_out and current else above
         return fit, [replace(fault, confirmed=False) if fault in unproven else fault for fault in faults]
 
     def _arrived_with_no_route(self) -> str:
@@ -131,7 +133,9 @@ class TablesCheck:
     def _collided_beside(self, faults: Sequence[Fault]) -> str:
         """Look for seeming collisions that no fault explains, too many or too regular to be dips."""
         seen, odd = self._seen, self._could_collide & ~self._seen.crowded
-        for fault in (f for f in faults if f.kind != "path" and f.doubt is not Doubt.OTHER_TRAFFIC):
+        # Routes that crowd onto a few switches look just like a fault of all of them.
+        whole = [f for f in faults if f.kind == "cluster" and lies_between_switches(self._fabric, f)]
+        for fault in (f for f in faults if f.kind != "path" and f not in whole):
             steady = fault.cause is None or fault.cause.best.steady
             if steady or np.mean(self._could_collide[fault.rows]) < tuning.MOST:
                 odd[fault.rows] = False

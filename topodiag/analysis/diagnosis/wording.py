@@ -53,6 +53,11 @@ _DOUBTS = {
         "leaf than the topology says.",
         "Check its cabling with `topodiag topology audit`, then what its NICs share, such as PCIe switches.",
     ),
+    Doubt.FINE_ALONE: (
+        "It was slow beside flows that should not touch it, and fine alone: its ends may be cabled otherwise "
+        "than the topology says, or its fault comes and goes.",
+        "Check its cabling with `topodiag topology audit`, then run a burn-in.",
+    ),
     Doubt.OTHER_TRAFFIC: (
         "Its level changed from round to round, which a broken part's seldom does: other traffic is the "
         "likely cause.",

@@ -105,9 +105,9 @@ class Routing:
             yield "Traffic kept to the forwarding tables, so each routed cable was judged by itself."
             if (tables := self._fabric.topology.tables) and not tables.read_again:
                 yield (
-                    "The tables were read only once. Older ones that differ only in which spine or port "
-                    "serves a route would fit as well, and name another cable; give --routes twice, for "
-                    "readings before and after the run."
+                    "The tables were read only once, so they confirm nothing: older ones that put the same "
+                    "routes on other cables would fit as well. Read them again, and give both readings: "
+                    "`topodiag analyze RUN --routes BEFORE --routes AFTER`."
                 )
         elif self._measured:
             yield (

@@ -31,6 +31,7 @@ MAX_ROUNDS = 8
 _LOCAL_ROUNDS = 4
 _COLLISION_ROUNDS = 3
 _PARTNERS = 2
+_ALONE = 4
 _MEMBERS_TRIED = 8
 """Of a part in doubt, this many flows have their ends tried with other partners."""
 _REPEATS = 2
@@ -98,7 +99,23 @@ class _Batch:
             screens = [way.groups for way in both_ways(pairs, "retest")[: 1 if self.exchange else 2]]
             telling = self._pairs(np.r_[self._sample_alone(), rows[~self.seen.may_have_collided[rows]]])
             rounds = [*screens, *self._pack([*probes, *telling], [], solo, MAX_ROUNDS - len(screens))[0]]
-        return self._as_rounds([*rounds, *loads])
+        return self._as_rounds([*rounds, *([pair] for pair in self._pairs(self._never_alone())), *loads])
+
+    def _never_alone(self) -> Ints:
+        """Return a few pairs that stay slow between sound ends: on other wiring, they might collide."""
+        seen = self.seen
+        if self.local or not (self.localises and self.diagnosis.scorer.rules.single_paths):
+            return np.zeros(0, int)
+        again = self.medium & seen.retest & ~seen.dead & ~seen.crowded & (seen.rate < seen.fail * seen.fair)
+        again &= (
+            self.fine[0, seen.src]
+            & self.fine[1, seen.dst]
+            & ~np.isin(seen.pair, seen.pair[seen.lone_retests])
+        )
+        for fault in self.faults:
+            again[fault.rows] &= fault.kind == "path"
+        _, first, times = np.unique(seen.pair[again], return_index=True, return_counts=True)
+        return np.asarray(np.flatnonzero(again)[first[times > 1]][:_ALONE])
 
     def _as_rounds(self, pairings: Iterable[Sequence[tuple[int, ...]]]) -> list[Round]:
         return [replace(self.blank, groups=tuple(pairs)) for pairs in pairings if pairs]
