@@ -11,6 +11,8 @@ from topodiag.grouping import dense, highest, quantile_of, split
 from topodiag.topology.model import Marks
 
 _HIGHEST_THRESHOLD = 0.98
+_STRAY_SHARE = 0.02
+"""If more of its flows than this are fast, a class is not slow as a whole."""
 FEWEST_ALONE = 3
 """This many pairs, each run alone, show what the hosts can do."""
 
@@ -97,13 +99,16 @@ def _class_rate(readings: Readings, rows: Ints, marks: Marks) -> tuple[float, bo
     members, pairs = dense(np.r_[src, dst])[1], count_pairs(src, dst)
     # The flows that ran alone may all be retests of a faulty part, and company never makes a flow faster.
     if 2 * dense(np.r_[src[alone], dst[alone]])[1] > members and by_itself > HEALTHY_SPREAD * in_company:
+        sound = alone & (rate >= max(floor, by_itself / marks.peer_fail))
+        if by_itself < floor and sound.sum() > max(FEWEST_ALONE, _STRAY_SHARE * alone.sum()):
+            return quantile_of(rate[sound], 0.5), False, False
         return by_itself, by_itself < floor and members > 2, False
     # A few pairs may all lie at the top of the healthy spread.
     best = by_itself if in_company < HEALTHY_SPREAD * by_itself else in_company
     sampled = count_pairs(src[alone], dst[alone]) >= FEWEST_ALONE and by_itself >= HEALTHY_SPREAD * best
     # With no topology, some of many partners share a leaf.
     proven = sampled or not crowded.any() or 2 * pairs >= FEWEST_ALONE * members > 2 * np.sum(~crowded)
-    return best, bool(best < floor and proven and members > 2 and np.mean(rate >= floor) < 0.02), True
+    return best, bool(best < floor and proven and members > 2 and np.mean(rate >= floor) < _STRAY_SHARE), True
 
 
 def typical(rate: Floats, src: Ints, dst: Ints) -> float:

@@ -161,7 +161,19 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
     within = np.bincount(np.concatenate([[], *wider]).astype(int), minlength=fabric.n_endpoints)
     rails = np.concatenate([[], *(fault.endpoints for fault in faults if fault.kind == "rail")])
 
+    sound = np.ones(fabric.n_endpoints, bool)
+    sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
+    n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
+    all_faulty = (n_sound == 0) & (n_shared > 0) & (n_ends > 1)
+
+    def or_else(fault: Fault, name: str) -> Fault:
+        names = dict.fromkeys((*(fault.candidates or [fault.target]), name))
+        return replace(fault, confirmed=False, candidates=tuple(names))
+
     def judged(fault: Fault) -> Fault:
+        # A wider fault gives a faulty node's endpoints unlike levels, so that they are found one by one.
+        if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]:
+            return or_else(fault, fabric.topology.nodes[node].name)
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
         if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
             return replace(fault, confirmed=False)
@@ -169,8 +181,7 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
         if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
             fault.endpoints
         ):
-            names = (*(fault.candidates or [fault.target]), fabric.names[own[0]])
-            return replace(fault, confirmed=False, candidates=tuple(dict.fromkeys(names)))
+            return or_else(fault, fabric.names[own[0]])
         return fault
 
     return list(map(judged, faults))

@@ -125,8 +125,8 @@ class Observations:
         return np.array([np.bincount(end[rows], minlength=n_endpoints) > 0 for end in (self.src, self.dst)])
 
 
-def observe(fabric: Fabric, launch: Launch, samples: Samples) -> Observations:
-    """Hold the samples of one step against the wiring."""
+def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = False) -> Observations:
+    """Hold the samples of one step against the wiring. `fixed` rules out that unknown routing is adaptive."""
     topology, links, size = fabric.topology, links_of(fabric), len(samples)
     media, reverse = sort_media(fabric, launch, samples), reverse_rows(samples)
     routes, rate, line = routes_of(fabric, media), media.rate, media.line
@@ -168,17 +168,18 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples) -> Observations:
     collided, may_have_collided = (found | found[reverse] for found in sharing.collided(standard))
     ways = np.where(samples.exchange, 2, 1)
     fair_share = np.minimum(sharing.fair_share, sharing.fair_share[reverse])
-    if topology.routing == "unknown" and (held := collided & (rate < warn * healthy * fair_share)).any():
+    held = collided & (rate < warn * healthy * fair_share)
+    if topology.routing == "unknown" and not fixed and held.any():
         even = sharing.spread_evenly(held)
         if even[held].mean() > NOMINAL:  # the routing is adaptive, then
             collided &= ~even
     hashed = healthy * np.minimum(sharing.hashed_share(ways), fair_share)
     keep = evidence[flow]
-    fixed = np.bincount(samples.round, ~samples.retest) > 0
+    planned = np.bincount(samples.round, ~samples.retest) > 0
     return Observations(
         step=np.zeros(size, np.int32),
         round=samples.round,
-        period=np.maximum(np.cumsum(fixed) - 1, 0)[samples.round],
+        period=np.maximum(np.cumsum(planned) - 1, 0)[samples.round],
         src=media.src,
         dst=media.dst,
         pair=dense(combine(2 * media.src + media.local, media.dst))[0][media.same_as],

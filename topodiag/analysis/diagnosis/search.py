@@ -156,7 +156,9 @@ class Search:
             whole = fit_part(self._scorer, part)
             fits = (
                 whole
-                and (whole.lasting or (flaky and whole.duty == 1))
+                and (
+                    whole.lasting or (flaky and (whole.duty == 1 or len(alike) >= len(parts.endpoints(part))))
+                )
                 and whole.score >= tuning.PROOF
                 and not (above and self._seen.n_links[whole.explains].all())
                 and all(np.isin(h.explains, whole.explains).mean() >= tuning.MOST for h in alike)
@@ -214,10 +216,11 @@ class Search:
         across = np.mean(self._seen.n_links[hypothesis.explains] > 0) >= tuning.MOST
         others = (p for p in self._others_crossed(hypothesis) if across or not self._parts.kind(p).trunks)
         fits = [fit_part(self._scorer, part) for part in others]
+        evidence = hypothesis.explains, hypothesis.explains[self._noise.telling[hypothesis.explains]]
         same = [
             fit
             for fit in fits
-            if fit and 2 * np.isin(hypothesis.explains, fit.explains).sum() > len(hypothesis.explains)
+            if fit and any(2 * np.isin(own, fit.explains).sum() > len(own) for own in evidence)
         ]
         if same and (again := fit_part(self._scorer, hypothesis.part)) and len(again.explains):
             hypothesis = again  # scored against the same causes and dips as they are

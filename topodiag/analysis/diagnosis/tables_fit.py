@@ -76,7 +76,9 @@ class TablesCheck:
         seen, unrouted = self._seen, self._fabric.without_tables
         slow = seen.counts & seen.under & (seen.n_links > 0)
         if slow.any():
-            slow &= np.concatenate([observe(unrouted, self._launch, step).collided for step in self._steps])
+            slow &= np.concatenate(
+                [observe(unrouted, self._launch, step, fixed=True).collided for step in self._steps]
+            )
         return slow
 
     def misfit(self) -> str:
