@@ -69,9 +69,9 @@ class _Fit:
         self.seen, self.kind, noise = scorer.seen, scorer.parts.kind(part), scorer.noise
         self.slow = np.flatnonzero(noise.slow[flows])
         rows = flows[self.slow]
-        # Lost transfers are never the run's noise to a switch, a rail, or a part that has many of them.
+        # Lost transfers are never the run's noise to a switch, a rail, or a part that has most of them.
         wide = self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER)
-        lost = self.seen.dead[rows] & (wide or noise.holds_many_losses(rows))
+        lost = self.seen.dead[rows] & (wide or noise.holds_most_losses(rows))
         own = np.where(lost, 1, noise.own_share(rows, flows))
         self.hazard = noise.steady[rows] + noise.dips(rows, own) + scorer.accepted[rows]
         self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)

@@ -114,9 +114,9 @@ class Noise:
         self.rate = total(self._class, self._weight, 0)[self._class] / self._exposure
         self._lost = float(self._weight[seen.dead].sum())
 
-    def holds_many_losses(self, rows: Ints) -> bool:
-        """Tell whether a third of the lost transfers that no cause explains are among these flows."""
-        return bool(3 * (self._weight[rows] @ self._seen.dead[rows]) >= self._lost)
+    def holds_most_losses(self, rows: Ints) -> bool:
+        """Tell whether most of the lost transfers that no cause explains are among these flows."""
+        return bool(self._weight[rows] @ self._seen.dead[rows] >= tuning.MOST * self._lost)
 
     def dips(self, rows: Ints, own_share: Floats | float = 0) -> Floats:
         """Return the hazard of a dip for some slow flows.
