@@ -1,6 +1,6 @@
 """Time `plan diagnose --routes` on a large fat tree: python -m benchmarks.cables.scale.
 
-The tables are the simulator's, written out as `dump_fts` prints them. They take 2.4 GB of scratch space.
+The tables are the simulator's, written out as `dump_fts` prints them. They take 2.6 GB of scratch space.
 """
 
 import argparse

@@ -84,3 +84,25 @@ def test_scoring_counts_a_miss_a_wrong_direction_and_a_false_warning():
     )
     scored = score_findings(result, trial.truths, Referee(trial.case))
     assert (scored.condemned, scored.listed) == (["uplinks:leaf0"], [False])
+
+
+HARD_CASES = {
+    "a slow cable of four, between two hashing leaves": 9301054,
+    "a slow spine of a pod": 9300056,
+    "a flaky leaf": 9301120,
+    "a slow leaf of few nodes, under fixed routes": 9300388,
+    "a slow trunk between two leaves, in noise": 9302251,
+    "a slow spine, under leaves of unlike sizes": 9400940,
+    "a slow rail, whose two leaves differ": 9400778,
+    "a leaf of two nodes that is slow one way": 9401179,
+    "a few miscabled nodes, under fixed routes": 9400341,
+    "a miscabled node that looks flaky": 9400805,
+    "other traffic under hashing": 9300371,
+}
+
+
+@pytest.mark.parametrize("seed", HARD_CASES.values(), ids=HARD_CASES)
+def test_a_hard_case_lists_its_fault_and_condemns_nothing_sound(seed):
+    trial = run_trial(draw_case(seed), quick=True)
+    score = trial.scores["diagnose"]
+    assert (score.condemned, all(score.listed), score.passed) == ([], True, False)

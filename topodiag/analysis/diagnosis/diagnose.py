@@ -20,7 +20,7 @@ from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
-from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, HEALTHY_SPREAD, OVER_LINE_RATE
+from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, HEALTHY_SPREAD, MOST, OVER_LINE_RATE
 from topodiag.arrays import Bools, Ints
 from topodiag.grouping import split
 from topodiag.journal.records import LOGS, Launch
@@ -85,13 +85,19 @@ def _on_wiring(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_di
     unproven = np.ones(len(found.seen), bool)
     for fault in found.faults:
         unproven[fault.rows] = fault.doubt is not None or (fault.intermittent and not fault.confirmed)
-    wrong = doubts.beats_wiring(fabric, found.seen, found.loads) or doubts.groups_otherwise(
-        found.seen, unproven
+    wrong = (
+        doubts.beats_wiring(fabric, found.seen, found.loads)
+        or doubts.groups_otherwise(found.seen, unproven)
+        or doubts.fine_only_alone(found.seen)
     )
     if wrong:
         found = _diagnose(_undescribed(fabric), launch, steps, list_dips)
     elif np.count_nonzero(found.seen.rate > OVER_LINE_RATE * found.seen.line) < FEWEST_ROUNDS:
-        return found
+        if len(doubts.slow_only_in_company(found.seen)) < 2:
+            return found
+        # A miscabled host looks flaky: whether it collides depends on what else runs.
+        faults = [replace(f, confirmed=False) if f.intermittent and f.measured else f for f in found.faults]
+        return replace(found, faults=faults)
     faults = [replace(fault, confirmed=False) for fault in found.faults]
     return replace(found, faults=faults, incomplete=[*filter(None, [wrong]), *found.incomplete])
 
@@ -124,7 +130,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     search = Search(scorer, known)
     found = [fault for cause in search.causes if (fault := assess(fabric, scorer, cause))]
     found = _without_repeats(scorer, _both_ways_as_one(found))
-    found = _unsure_where_they_meet(fabric, found)
+    found = _unsure_where_they_meet(fabric, _unsure_within_a_rival(scorer, found))
     totals = Totals(fabric, scorer, _slowed(scorer, found), used)
     short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
@@ -153,6 +159,31 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     loads = loads_of(seen, links_of(fabric))
     suspects = [*search.suspects, *maybe_short]
     return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
+
+
+def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Confirm no part whose slow flows mostly crossed a candidate of another finding that is as deep."""
+    contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.rivals)
+    rivals = [
+        (fault, h.part, scorer.flows(h.part, h.ways))
+        for fault, cause in contested
+        for h in (cause.best, *cause.rivals)
+        if h.duty == 1
+    ]
+    crossed = np.zeros(len(scorer.seen), bool)
+    for *_, flows in rivals:
+        crossed[flows] = True
+
+    def judged(fault: Fault) -> Fault:
+        if not fault.confirmed or crossed[fault.rows].mean() < MOST:
+            return fault
+        wider = (
+            p for f, p, flows in rivals if _as_deep(fault, f) and np.isin(fault.rows, flows).mean() >= MOST
+        )
+        names = dict.fromkeys([fault.target, *(name for part in wider for name in scorer.parts.names(part))])
+        return replace(fault, confirmed=False, candidates=tuple(names)) if len(names) > 1 else fault
+
+    return list(map(judged, faults))
 
 
 def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:

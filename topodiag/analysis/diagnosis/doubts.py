@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import bdtr
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.loads import Loads
 from topodiag.analysis.diagnosis.media import line_rates
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.samples import Samples
-from topodiag.arrays import Bools
+from topodiag.arrays import Bools, Ints
 from topodiag.grouping import combine, dense, distinct, total
 from topodiag.importers.host_view import ANY_RAIL
 from topodiag.topology.fabric import Fabric
@@ -28,6 +29,8 @@ _FAR_OVER = 1.3
 _COLLIDING_INSIDE = 0.15
 """Flows under one leaf share nothing, so no more than this share of them dip, round after round."""
 _FEWEST_COLLIDING = 8
+_FEWEST_FINE_ALONE, _BY_CHANCE = 3, 0.02
+"""This many slow pairs must be fine alone, and faults that come and go must be this unlikely to do that."""
 _SHARED_BY_TWO = 0.4
 """A flow that shares a sound cable with one other still gets this share of what is expected of it."""
 
@@ -72,6 +75,32 @@ def groups_otherwise(seen: Observations, unexplained: Bools) -> str | None:
     return _WRONG_FILE.format(
         f"{slow.sum() / inside.sum():.0%} of the flows that should stay under one leaf were slow in company, "
         "between ends that are fine elsewhere"
+    )
+
+
+def _tried_alone(seen: Observations) -> tuple[Ints, float]:
+    """Return the lone retests of pairs that stayed slow where nothing could collide, and how often they were."""
+    lone = seen.lone_retests
+    beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(seen.pair, seen.pair[lone])
+    beside[lone] = False
+    slow = beside & (seen.rate < seen.fail * seen.fair)
+    often = total(seen.pair, slow, 0)[seen.pair] > 1
+    return lone[often[lone]], (np.count_nonzero(slow & often) + 1) / (np.count_nonzero(beside & often) + 2)
+
+
+def slow_only_in_company(seen: Observations) -> Ints:
+    """Return the pairs that stayed slow beside flows that should not touch them, and were fine alone."""
+    lone, _ = _tried_alone(seen)
+    return np.setdiff1d(seen.pair[lone], seen.pair[lone[seen.under[lone]]])
+
+
+def fine_only_alone(seen: Observations) -> str | None:
+    """Say so if more pairs were slow only in company than faults that come and go would explain."""
+    (lone, usual), n_fine = _tried_alone(seen), len(slow_only_in_company(seen))
+    if n_fine < _FEWEST_FINE_ALONE or bdtr(seen.under[lone].sum(), len(lone), usual) > _BY_CHANCE:
+        return None
+    return _WRONG_FILE.format(
+        f"{n_fine} pairs were slow beside flows that should share no cable with them, and fine alone"
     )
 
 

@@ -83,10 +83,10 @@ class Screen:
         whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
         # One cable or switch of many slows a few flows of every leaf: dips, until they are tried together.
-        if (
-            self._scorer.rules.single_paths
-            and np.count_nonzero(telling & seen.under & (seen.n_links > 0)) > 2
-        ):
+        # Where leaves share what the spines have left, each reads another rate, and so fills no one bin.
+        leaves = np.count_nonzero(rough[self._parts.of_kind(UPLINKS)] > tuning.PROOF)
+        across = np.count_nonzero(telling & seen.under & (seen.n_links > 0))
+        if (self._scorer.rules.single_paths or leaves > 2) and across > 2:
             wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
             rough[wide] = np.maximum(rough, self._by_part(gain * (telling & seen.under)).sum(axis=0) / 2)[
                 wide
