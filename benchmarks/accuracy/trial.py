@@ -153,7 +153,7 @@ def score_findings(result: Result, truths: list[Truth], referee: Referee) -> Sco
     faulty |= {
         ("endpoint", referee.site.wired.labels[end])
         for t in truths
-        if t.fault.kind == "node"
+        if t.fault.kind in ("node", "nvlink")
         for end in t.endpoints
     }
     if set(referee.site.launched) <= {end for truth in truths for end in truth.endpoints}:

@@ -138,6 +138,18 @@ def test_the_leaves_own_files_add_the_uplinks(folder):
     assert len(topology.endpoints) == 8
 
 
+@pytest.mark.parametrize("heard", [[], host(3)[:1]], ids=["nothing", "one rail"])
+def test_a_cable_that_only_the_leaf_has_heard_of_is_not_missing(cli, folder, heard):
+    leaves = {
+        f"leaf{rail}": [
+            (f"FourHundredGigE1/0/{n}", f"gpu{n}.site", f"eth{rail}", "Station") for n in range(1, 5)
+        ]
+        for rail in (0, 1)
+    }
+    assert cables(load_topology(folder(gpu3=heard, **leaves))) == cables(load_topology(folder()))
+    assert cli("topology", "audit", folder(gpu3=heard, **leaves))[0] == 0
+
+
 def test_rails_chooses_the_interfaces_and_a_copied_file_is_refused(cli, folder):
     status, out, _ = cli("topology", "import", folder(), "--rails", "eno1", "--speed", "1G")
     assert (status, parse_topology(out, "pod").rails) == (0, ("eno1",))

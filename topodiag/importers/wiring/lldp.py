@@ -85,8 +85,7 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
     seen = {device: _one_for_each_port(device, own, survey) for device, own in seen.items()}
     switch_files = _switch_files(seen)
     hosts: _Seen = {device: own for device, own in seen.items() if device not in switch_files}
-    if silent := [host for host, own in hosts.items() if not own]:
-        survey.notes.append(f"{INCOMPLETE}: no neighbour is listed for {abridge(silent)}. Is lldpd running?")
+    silent = [host for host, own in hosts.items() if not own]
     hosts = _on_the_fabric({h: list(filter(_is_switch, own)) for h, own in hosts.items()}, interfaces, survey)
     known_hosts = {_short(host) for host in hosts}
     above = {
@@ -113,6 +112,22 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
             survey.add(Wire(here, far, 1))
             if device in hosts:
                 adapters[here] = Adapter(device, _plain(neighbour.interface) or None)
+    # LLDP is heard at each end apart: a switch may list a host that has not yet heard from it.
+    host_of, nics = {_short(host): host for host in hosts}, {end.port for end in adapters}
+    for device in switch_files:
+        for neighbour in seen[device]:
+            if (host := host_of.get(_short(neighbour.name))) and (nic := _port(neighbour)) in nics:
+                here, far = (
+                    End(f"host {host}", nic),
+                    End(as_seen.get(_short(device), device), neighbour.interface),
+                )
+                if here not in taken and far not in taken:
+                    taken |= {here: far, far: here}
+                    survey.add(Wire(here, far, 1))
+                    adapters[here] = Adapter(host, _plain(nic) or None)
+    cabled = {end.device for end in adapters}
+    if silent := [host for host in silent if f"host {host}" not in cabled]:
+        survey.notes.append(f"{INCOMPLETE}: no neighbour is listed for {abridge(silent)}. Is lldpd running?")
     if not adapters:
         raise survey.error(
             "no host's file lists a switch",
