@@ -65,7 +65,7 @@ def _fault(finding: Finding) -> str:
     if finding.kind in ("degraded", "missing"):
         return f"{part} {finding.kind}"
     direction = f" {finding.direction}" if finding.direction in ("tx", "rx") and finding.ratio != 0 else ""
-    if finding.ratio is None:
+    if finding.ratio is None and not finding.intermittent:
         return f"{part}{direction} {'faulty' if finding.latency_us is None else 'latency'}"
     level = f"at {finding.ratio:.0%}" if finding.ratio else "dead"
     return f"{part}{direction} {'flaps' if finding.intermittent else level}"

@@ -13,15 +13,16 @@ from topodiag.analysis.diagnosis.loads import Loads, loads_of
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations, joined, observe
 from topodiag.analysis.diagnosis.other_traffic import with_other_traffic
+from topodiag.analysis.diagnosis.overlaps import as_whole_nodes, reconcile
 from topodiag.analysis.diagnosis.pairs import PairVerdict, judge_pairs
-from topodiag.analysis.diagnosis.parts import LEAF, RAIL, parts_of
+from topodiag.analysis.diagnosis.parts import parts_of
 from topodiag.analysis.diagnosis.samples import Samples, count_pairs
 from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
-from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, HEALTHY_SPREAD, MOST, OVER_LINE_RATE
-from topodiag.arrays import Bools, Ints
+from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
+from topodiag.arrays import Bools
 from topodiag.grouping import split
 from topodiag.journal.records import LOGS, Launch
 from topodiag.topology.fabric import Fabric
@@ -129,8 +130,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     faults, known = _slow_cluster(fabric, seen)
     search = Search(scorer, known)
     found = [fault for cause in search.causes if (fault := assess(fabric, scorer, cause))]
-    found = _without_repeats(scorer, _both_ways_as_one(found))
-    found = _unsure_where_they_meet(fabric, _unsure_within_a_rival(scorer, found))
+    found = reconcile(fabric, scorer, found)
     totals = Totals(fabric, scorer, _slowed(scorer, found), used)
     short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
@@ -153,7 +153,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     if any(fault.doubt is Doubt.OTHER_TRAFFIC for fault in found):
         unexplained &= seen.dead | (seen.n_links == 0)
     pairs = judge_pairs(fabric, scorer, unexplained, list_dips)
-    faults += [*found, *pairs.faults]
+    faults += [*as_whole_nodes(fabric, found), *pairs.faults]
     if not any(fault.fails for fault in faults):
         reasons += doubts.nothing_shown_sound(seen, unexplained)
     loads = loads_of(seen, links_of(fabric))
@@ -161,109 +161,9 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
 
 
-def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Confirm no part whose slow flows mostly crossed a candidate of another finding that is as deep."""
-    contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.rivals)
-    rivals = [
-        (fault, h.part, scorer.flows(h.part, h.ways))
-        for fault, cause in contested
-        for h in (cause.best, *cause.rivals)
-        if h.duty == 1
-    ]
-    crossed = np.zeros(len(scorer.seen), bool)
-    for *_, flows in rivals:
-        crossed[flows] = True
-
-    def judged(fault: Fault) -> Fault:
-        if not fault.confirmed or crossed[fault.rows].mean() < MOST:
-            return fault
-        wider = (
-            p for f, p, flows in rivals if _as_deep(fault, f) and np.isin(fault.rows, flows).mean() >= MOST
-        )
-        names = dict.fromkeys([fault.target, *(name for part in wider for name in scorer.parts.names(part))])
-        return replace(fault, confirmed=False, candidates=tuple(names)) if len(names) > 1 else fault
-
-    return list(map(judged, faults))
-
-
-def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
-    """Confirm no host whose evidence lies where wider faults are."""
-    wider = (fault.endpoints for fault in faults if fault.kind != "endpoint")
-    within = np.bincount(np.concatenate([[], *wider]).astype(int), minlength=fabric.n_endpoints)
-    rails = np.concatenate([[], *(fault.endpoints for fault in faults if fault.kind == "rail")])
-
-    sound = np.ones(fabric.n_endpoints, bool)
-    sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
-    n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
-    all_faulty = (n_sound == 0) & (n_shared > 0) & (n_ends > 1)
-
-    def or_else(fault: Fault, name: str) -> Fault:
-        names = dict.fromkeys((*(fault.candidates or [fault.target]), name))
-        return replace(fault, confirmed=False, candidates=tuple(names))
-
-    def judged(fault: Fault) -> Fault:
-        # A wider fault gives a faulty node's endpoints unlike levels, so that they are found one by one.
-        if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]:
-            return or_else(fault, fabric.topology.nodes[node].name)
-        # Where two meet, an endpoint is slower than either though nothing is wrong with it.
-        if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
-            return replace(fault, confirmed=False)
-        # With its other NICs on faulty rails, a node shows no more than one endpoint would.
-        if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
-            fault.endpoints
-        ):
-            return or_else(fault, fabric.names[own[0]])
-        return fault
-
-    return list(map(judged, faults))
-
-
 def _all_its_flows(scorer: Scorer, cause: Cause) -> bool:
     flows = scorer.flows(cause.best.part, cause.best.ways)
     return bool(scorer.seen.under[flows].all() and len(np.unique(scorer.seen.round[flows])) > 1)
-
-
-def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
-    """Join the two directions of one flaky part, of which one may by chance have been slow every time."""
-    kept: list[Fault] = []
-    place_of: dict[int, int] = {}
-    for fault in sorted(faults, key=lambda fault: -fault.score):
-        assert fault.cause
-        place = place_of.setdefault(fault.cause.best.part, len(kept))
-        first = kept[place] if place < len(kept) else fault
-        if {first.direction, fault.direction} == {"tx", "rx"} and _as_deep(fault, first):
-            kept[place] = replace(
-                first,
-                rows=np.union1d(first.rows, fault.rows),
-                direction="both",
-                intermittent=first.intermittent or fault.intermittent,
-            )
-        else:
-            kept.append(fault)
-    return kept
-
-
-def _as_deep(fault: Fault, stronger: Fault) -> bool:
-    return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
-
-
-def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Leave out what lies between switches and only shows a stronger fault again, at the same depth."""
-    kept: list[Fault] = []
-    switches: list[tuple[Fault, Ints]] = []
-    for fault in sorted(faults, key=lambda fault: (fault.kind == "uplinks", -fault.score)):
-        assert fault.cause
-        kind = scorer.parts.kind(fault.cause.best.part)
-        alike = (flows for other, flows in switches if _as_deep(fault, other))
-        if not (
-            kind.trunks
-            and not fault.cause.best.lasting
-            and any(np.isin(fault.rows, flows).all() for flows in alike)
-        ):
-            kept.append(fault)
-            if kind.trunks or kind in (LEAF, RAIL):
-                switches += [(fault, scorer.flows(h.part)) for h in (fault.cause.best, *fault.cause.rivals)]
-    return kept
 
 
 def _slowed(scorer: Scorer, faults: Sequence[Fault]) -> Bools:

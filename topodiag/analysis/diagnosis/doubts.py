@@ -79,7 +79,7 @@ def groups_otherwise(seen: Observations, unexplained: Bools) -> str | None:
 
 
 def _tried_alone(seen: Observations) -> tuple[Ints, float]:
-    """Return the lone retests of pairs that stayed slow where nothing could collide, and how often they were."""
+    """Return the lone retests of pairs that stayed slow where nothing could collide, and how often."""
     lone = seen.lone_retests
     beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(seen.pair, seen.pair[lone])
     beside[lone] = False

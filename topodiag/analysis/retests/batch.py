@@ -161,6 +161,8 @@ class _Batch:
         seen, doubted = self.seen, []
         for cause in self.diagnosis.suspects:
             best = cause.best
+            if best.score < tuning.SUSPICION and self.number > 1:  # the first batch did not bear it out
+                continue
             if self.medium[best.explains[0]] and (
                 self.seen.under[middle_flow(seen, best.at_level, best.pooled)]
                 or (best.pooled and self.parts.is_leaf_uplinks(best.part))

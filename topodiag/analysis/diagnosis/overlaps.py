@@ -1,0 +1,150 @@
+"""Reconcile faults that were found one by one, but share a part or its flows."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from topodiag.analysis.diagnosis.faults import Fault
+from topodiag.analysis.diagnosis.parts import LEAF, RAIL
+from topodiag.analysis.diagnosis.score import Scorer
+from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
+from topodiag.arrays import Ints
+from topodiag.topology.fabric import Fabric
+
+
+def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Keep each fault once, and confirm none that another could account for."""
+    faults = _without_repeats(scorer, _both_ways_as_one(faults))
+    return _unsure_where_they_meet(fabric, _unsure_within_a_rival(scorer, faults))
+
+
+def as_whole_nodes(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+    """Make one finding of a node whose endpoints are all slow alike, or slower within a wider fault."""
+    within, own = _wider_faults(fabric, faults), dict[int, list[Fault]]()
+    for fault in (f for f in faults if f.kind == "endpoint" and f.measured and f.candidates and not f.doubt):
+        own.setdefault(int(fabric.node_of[fault.endpoints[0]]), []).append(fault)
+    sizes, kept = np.bincount(fabric.node_of), dict(zip(faults, faults, strict=True))
+    for node, its in own.items():
+        ends = np.unique([fault.endpoints[0] for fault in its])
+        clear = [fault for fault in its if not within[fault.endpoints[0]]]
+        if not (clear and 1 < len(ends) == sizes[node]):
+            continue
+        first, name = clear[0], fabric.topology.nodes[node].name
+        if all(_as_deep(f, first) or (f not in clear and f.ratio < first.ratio) for f in its):
+            kept = {old: new for old, new in kept.items() if old is first or old not in its}
+            kept[first] = replace(
+                first,
+                kind="node",
+                target=name,
+                rows=np.unique(np.concatenate([fault.rows for fault in its])),
+                fails=any(fault.fails for fault in clear),
+                endpoints=ends,
+                links=np.concatenate([fault.links for fault in its]),
+                candidates=tuple(dict.fromkeys([name, *(other for f in its for other in f.candidates)])),
+            )
+    return list(kept.values())
+
+
+def _wider_faults(fabric: Fabric, faults: list[Fault]) -> Ints:
+    """Return for each endpoint how many faults of wider parts hold it."""
+    wider = (fault.endpoints for fault in faults if fault.kind != "endpoint")
+    return np.bincount(np.concatenate([[], *wider]).astype(int), minlength=fabric.n_endpoints)
+
+
+def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Confirm no part whose slow flows mostly crossed a candidate of another finding that is as deep."""
+    contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.rivals)
+    rivals = [
+        (fault, h.part, scorer.flows(h.part, h.ways))
+        for fault, cause in contested
+        for h in (cause.best, *cause.rivals)
+        if h.duty == 1
+    ]
+    crossed = np.zeros(len(scorer.seen), bool)
+    for *_, flows in rivals:
+        crossed[flows] = True
+
+    def judged(fault: Fault) -> Fault:
+        if not fault.confirmed or crossed[fault.rows].mean() < MOST:
+            return fault
+        wider = (
+            p for f, p, flows in rivals if _as_deep(fault, f) and np.isin(fault.rows, flows).mean() >= MOST
+        )
+        names = dict.fromkeys([fault.target, *(name for part in wider for name in scorer.parts.names(part))])
+        return replace(fault, confirmed=False, candidates=tuple(names)) if len(names) > 1 else fault
+
+    return list(map(judged, faults))
+
+
+def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+    """Confirm no host whose evidence lies where wider faults are."""
+    within = _wider_faults(fabric, faults)
+    rails = np.concatenate([[], *(fault.endpoints for fault in faults if fault.kind == "rail")])
+
+    sound = np.ones(fabric.n_endpoints, bool)
+    sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
+    n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
+    all_faulty = (n_sound == 0) & (n_shared > 0) & (n_ends > 1)
+
+    def or_else(fault: Fault, name: str) -> Fault:
+        names = dict.fromkeys((*(fault.candidates or [fault.target]), name))
+        return replace(fault, confirmed=False, candidates=tuple(names))
+
+    def judged(fault: Fault) -> Fault:
+        # A wider fault gives a faulty node's endpoints unlike levels, so that they are found one by one.
+        if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]:
+            return or_else(fault, fabric.topology.nodes[node].name)
+        # Where two meet, an endpoint is slower than either though nothing is wrong with it.
+        if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
+            return replace(fault, confirmed=False)
+        # With its other NICs on faulty rails, a node shows no more than one endpoint would.
+        if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
+            fault.endpoints
+        ):
+            return or_else(fault, fabric.names[own[0]])
+        return fault
+
+    return list(map(judged, faults))
+
+
+def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
+    """Join the two directions of one flaky part, of which one may by chance have been slow every time."""
+    kept: list[Fault] = []
+    place_of: dict[int, int] = {}
+    for fault in sorted(faults, key=lambda fault: -fault.score):
+        assert fault.cause
+        place = place_of.setdefault(fault.cause.best.part, len(kept))
+        first = kept[place] if place < len(kept) else fault
+        if {first.direction, fault.direction} == {"tx", "rx"} and _as_deep(fault, first):
+            kept[place] = replace(
+                first,
+                rows=np.union1d(first.rows, fault.rows),
+                direction="both",
+                intermittent=first.intermittent or fault.intermittent,
+            )
+        else:
+            kept.append(fault)
+    return kept
+
+
+def _as_deep(fault: Fault, stronger: Fault) -> bool:
+    return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
+
+
+def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Leave out what lies between switches and only shows a stronger fault again, at the same depth."""
+    kept: list[Fault] = []
+    switches: list[tuple[Fault, Ints]] = []
+    for fault in sorted(faults, key=lambda fault: (fault.kind == "uplinks", -fault.score)):
+        assert fault.cause
+        kind = scorer.parts.kind(fault.cause.best.part)
+        alike = (flows for other, flows in switches if _as_deep(fault, other))
+        if not (
+            kind.trunks
+            and not fault.cause.best.lasting
+            and any(np.isin(fault.rows, flows).all() for flows in alike)
+        ):
+            kept.append(fault)
+            if kind.trunks or kind in (LEAF, RAIL):
+                switches += [(fault, scorer.flows(h.part)) for h in (fault.cause.best, *fault.cause.rivals)]
+    return kept
