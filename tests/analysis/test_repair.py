@@ -19,6 +19,8 @@ from tests.analysis.burnin.runs import (
 )
 from topodiag.analysis.compare import compare
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.analysis.result import Finding
+from topodiag.analysis.slurm_commands import short_reason
 from topodiag.cli.collectives import make_step
 from topodiag.cli.main import parse
 from topodiag.cli.measuring import given_flags
@@ -58,6 +60,21 @@ def test_no_node_is_drained_for_a_doubt_a_warning_or_a_fault_of_the_fabric(fault
     result = result_of(one_step(fault, step=step))
     assert result.findings
     assert (drain_commands(result), exclude_list(result)) == ([], "")
+
+
+@pytest.mark.parametrize(
+    "how, reason",
+    [
+        ({"ratio": 0.5, "direction": "tx"}, "mlx5_3 tx at 50%"),
+        ({"ratio": 0.0, "direction": "rx"}, "mlx5_3 dead"),
+        ({"ratio": 0.3, "intermittent": True}, "mlx5_3 flaps"),
+        ({"intermittent": True}, "mlx5_3 flaps"),
+        ({"latency_us": 90.0}, "mlx5_3 latency"),
+    ],
+)
+def test_slurms_reason_leads_with_the_fault(how, reason):
+    finding = Finding("endpoint", "gpu007/mlx5_3", "fail", "", **how)
+    assert short_reason([finding]) == f"{reason} (topodiag)"
 
 
 def test_a_simulation_gives_no_commands():
