@@ -97,7 +97,15 @@ HARD_CASES = {
     "a leaf of two nodes that is slow one way": 9401179,
     "a few miscabled nodes, under fixed routes": 9400341,
     "a miscabled node that looks flaky": 9400805,
+    "a miscabled node at half rate": 9500530,
+    "a wrong file of a dragonfly": 9700167,
     "other traffic under hashing": 9300371,
+    "a flaky leaf, whose uplinks fit as well": 9500565,
+    "a flaky node with no topology": 9501332,
+    "both nodes of a slow leaf": 9501132,
+    "the slowest endpoint of a slow leaf": 9700407,
+    "missing cables that slow the partners too": 9700122,
+    "a dead trunk under unknown routing": 9500001,
 }
 
 

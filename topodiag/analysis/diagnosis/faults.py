@@ -162,6 +162,10 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         # Slow only across the spines, and fine under its leaf: the trunks could be at fault.
         flows = scorer.flows(best.part, best.ways)
         sure &= bool(scorer.noise.slow[flows[seen.n_links[flows] == 0]].all())
+    if own in (ENDPOINT, NODE) and measured and fault.intermittent:
+        sure &= not _could_be_miscabled(scorer, best)
+    # On single paths, the luck of routing makes a lasting fault further up come and go.
+    sure &= not (own.trunks and fault.intermittent and scorer.rules.single_paths)
     fault = replace(fault, confirmed=sure and len(np.unique(seen.round[telling])) >= _ROUNDS_TO_CONFIRM)
     if best.score < tuning.PROOF:
         return fault.doubted(Doubt.FEW_FLOWS) if measured else replace(fault, confirmed=False)
@@ -197,6 +201,17 @@ def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
         h for h in fitting if h.lasting or parts.kind(h.part).trunks or (h.level <= DEAD and h.duty == 1)
     ]
     return (likely or fitting)[:1]
+
+
+def _could_be_miscabled(scorer: Scorer, flaky: Hypothesis) -> bool:
+    """Tell whether a flaky host may only be colliding where the file says that it cannot.
+
+    Then it is fine alone, and mostly at half rate.
+    """
+    alone = np.intersect1d(scorer.seen.lone_retests, scorer.flows(flaky.part, flaky.ways))
+    halved = not flaky.spell and abs(flaky.level + np.log(2)) < -np.log(tuning.HEALTHY_SPREAD)
+    suspect = len(alone) >= _ROUNDS_TO_CONFIRM or (halved and scorer.rules.single_paths)
+    return bool(suspect and not scorer.seen.under[alone].any())
 
 
 def _members_alike(scorer: Scorer, hypothesis: Hypothesis) -> bool:

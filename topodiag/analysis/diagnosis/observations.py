@@ -153,8 +153,10 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     np.maximum.at(fullest, media.same_as, fullest.copy())
     fullest = fullest[media.same_as] * media.judged
     n_links = np.bincount(flow, sharing.trunk * routes.share, size).round().astype(np.int32)
+    # Flows that beat their share took paths that are not in the file: no host is faster than its link.
+    possible = np.fmin(fullest, np.maximum(line, rate))
     baseline = find_baseline(
-        Readings(media.src, media.dst, fullest, line, crowded, loaded, n_links == 0),
+        Readings(media.src, media.dst, possible, line, crowded, loaded, n_links == 0),
         media.peers,
         topology.marks,
     )

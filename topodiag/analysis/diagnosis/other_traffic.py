@@ -96,6 +96,9 @@ def _on_changing_trunks(scorer: Scorer, links: Links, slow: Bools) -> Ints:
     step = highest(trunk, seen.step[flow], n_trunks).astype(int)
     n_changing, n_slow = (total(step, trunks, seen.step[-1] + 1) for trunks in (changing, rounds >= _SEVERAL))
     many = distinct(seen.step[flow], flow, len(n_slow)) >= _SEVERAL**2
+    across = seen.counts & (seen.n_links > 0) & (~seen.crowded | scorer.rules.pooled)
+    n_held, n_across = (total(seen.step, rows, len(n_slow)) for rows in (slow & across, across))
+    many &= n_held > tuning.PRONENESS * tuning.PRIOR_DIPS * n_across  # fewer are passing dips
     steps = np.flatnonzero((n_changing >= _SEVERAL) & (2 * n_changing > n_slow) & many).tolist()
     spread = [n for n in steps if _is_spread(ranked.values[step[ranked.keys] == n], float(np.median(reach)))]
     return np.asarray(flow[np.isin(seen.step[flow], spread)])

@@ -9,13 +9,17 @@ from topodiag.analysis.diagnosis.parts import LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
 from topodiag.arrays import Ints
+from topodiag.grouping import split
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.links import links_of
 
 
 def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Keep each fault once, and confirm none that another could account for."""
-    faults = _without_repeats(scorer, _both_ways_as_one(faults))
-    return _unsure_where_they_meet(fabric, _unsure_within_a_rival(scorer, faults))
+    faults = _without_partners(scorer, _without_repeats(scorer, _both_ways_as_one(faults)))
+    return _unsure_where_they_meet(
+        fabric, _unsure_of_a_whole_leaf(fabric, _unsure_within_a_rival(scorer, faults))
+    )
 
 
 def as_whole_nodes(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
@@ -76,6 +80,30 @@ def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     return list(map(judged, faults))
 
 
+def _unsure_of_a_whole_leaf(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+    """Confirm no host where all those under a leaf are about as slow: it may be the leaf."""
+    hosts = [fault for fault in faults if fault.kind in ("endpoint", "node") and not fault.doubt]
+    if len(hosts) < 2:
+        return faults
+    links, fault_at = links_of(fabric), np.full(fabric.n_endpoints, -1)
+    for number, fault in enumerate(hosts):
+        fault_at[fault.endpoints] = number
+    changed: dict[Fault, Fault] = {}
+    for leaf, ports in split(links.port_leaf):
+        numbers = np.unique(fault_at[links.port_endpoint[ports]])
+        if links.assumed[leaf] or numbers[0] < 0 or len(numbers) < 2:
+            continue
+        name = fabric.topology.switches[int(np.argmax(links.group_of == leaf))].name
+        if all(_as_deep(hosts[number], hosts[numbers[0]]) for number in numbers):
+            changed |= {hosts[n]: _or_else(changed.get(hosts[n], hosts[n]), name) for n in numbers}
+    return [changed.get(fault, fault) for fault in faults]
+
+
+def _or_else(fault: Fault, name: str) -> Fault:
+    names = dict.fromkeys((*(fault.candidates or [fault.target]), name))
+    return replace(fault, confirmed=False, candidates=tuple(names))
+
+
 def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
     """Confirm no host whose evidence lies where wider faults are."""
     within = _wider_faults(fabric, faults)
@@ -84,16 +112,18 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
     sound = np.ones(fabric.n_endpoints, bool)
     sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
     n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
+    whole = [fault for fault in faults if fault.kind in ("switch", "rail") and not fault.intermittent]
     all_faulty = (n_sound == 0) & (n_shared > 0) & (n_ends > 1)
-
-    def or_else(fault: Fault, name: str) -> Fault:
-        names = dict.fromkeys((*(fault.candidates or [fault.target]), name))
-        return replace(fault, confirmed=False, candidates=tuple(names))
 
     def judged(fault: Fault) -> Fault:
         # A wider fault gives a faulty node's endpoints unlike levels, so that they are found one by one.
         if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]:
-            return or_else(fault, fabric.topology.nodes[node].name)
+            return _or_else(fault, fabric.topology.nodes[node].name)
+        # Members of a slow part differ as healthy ones do.
+        if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]]:
+            wider = (f for f in whole if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints)
+            if (part := next(wider, None)) and fault.direction in (part.direction, None):
+                return _or_else(fault, part.target)
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
         if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
             return replace(fault, confirmed=False)
@@ -101,7 +131,7 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
         if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
             fault.endpoints
         ):
-            return or_else(fault, fabric.names[own[0]])
+            return _or_else(fault, fabric.names[own[0]])
         return fault
 
     return list(map(judged, faults))
@@ -129,6 +159,24 @@ def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
 
 def _as_deep(fault: Fault, stronger: Fault) -> bool:
     return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
+
+
+def _without_partners(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Fold in the uplinks that were short only in rounds in which they also served a leaf that always is.
+
+    Traffic for a leaf with missing cables crowds onto the spines that it has left, at the sender too.
+    """
+    pooled = {f: best for f in faults if (best := f.cause and f.cause.best) and best.pooled}
+    flows = {f: scorer.flows(h.part) for f, h in pooled.items() if scorer.parts.kind(h.part).trunks}
+    lasting = [f for f in flows if pooled[f].lasting and scorer.parts.is_leaf_uplinks(pooled[f].part)]
+    rounds, rows = scorer.seen.round, {fault: fault.rows for fault in faults}
+    for fault in (fault for fault in flows if not pooled[fault].lasting):
+        for cause in lasting:
+            together = rounds[np.intersect1d(flows[fault], flows[cause])]
+            if pooled[cause].level < pooled[fault].level and np.isin(rounds[fault.rows], together).all():
+                rows[cause] = np.union1d(rows[cause], rows.pop(fault))
+                break
+    return [replace(fault, rows=own) for fault, own in rows.items()]
 
 
 def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:

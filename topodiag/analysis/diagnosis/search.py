@@ -148,7 +148,7 @@ class Search:
             usual = quantile_of(np.array([h.level for h in found]), 0.5)
             alike = [h for h in found if h in self._accepted and abs(h.level - usual) < tuning.DIP_WINDOW]
             above = len(alike) == 1 and parts.kind(alike[0].part) == UPLINKS and parts.kind(part) == LEAF
-            flaky = len(alike) > 1 and not any(h.lasting for h in alike)
+            flaky = (len(alike) > 1 or above) and not any(h.lasting for h in alike)
             if not (flaky or ((len(alike) > 1 or above) and self._screen.seldom_fast(part))):
                 continue
             for hypothesis in alike:
@@ -160,7 +160,9 @@ class Search:
                     whole.lasting or (flaky and (whole.duty == 1 or len(alike) >= len(parts.endpoints(part))))
                 )
                 and whole.score >= tuning.PROOF
-                and not (above and self._seen.n_links[whole.explains].all())
+                and not (
+                    above and np.sum(self._seen.n_links[whole.explains] == 0) < (_SEVERAL if flaky else 1)
+                )
                 and all(np.isin(h.explains, whole.explains).mean() >= tuning.MOST for h in alike)
             )
             self._accepted = [h for h in self._accepted if h not in alike]
@@ -224,6 +226,14 @@ class Search:
         ]
         if same and (again := fit_part(self._scorer, hypothesis.part)) and len(again.explains):
             hypothesis = again  # scored against the same causes and dips as they are
+        # A smaller part may fit its own flows better, but is no rival if it leaves many others unexplained.
+        own = hypothesis.explains[self._noise.telling[hypothesis.explains]]
+        same = [
+            fit
+            for fit in same
+            if fit.score <= hypothesis.score
+            or len(np.setdiff1d(own, fit.explains)) < max(_OFTEN, len(own) / _OFTEN)
+        ]
         best, *rest = sorted([hypothesis, *same], key=lambda fit: -fit.score)
         above = [fit for fit in rest if self._parts.kind(fit.part).trunks]
         if above and self._only_across_trunks(best, _OFTEN):

@@ -181,7 +181,7 @@ class Sharing:
         slot, rate = self.slot[uses], (self._rate / self._line)[self.flow[uses]]
         middle = quantiles(slot, rate, 0.5, self.n_slots)[slot]
         alike = slow[self.flow[uses]] & (np.abs(np.log(rate / middle)) < -np.log(HEALTHY_SPREAD))
-        spared = total(slot, ~alike & (rate > middle), self.n_slots)[slot]
+        spared = total(slot, rate > EVEN_SHARING * middle, self.n_slots)[slot]
         even = (spared == 0) & (total(slot, alike, self.n_slots) > MOST * total(slot, None, self.n_slots))[
             slot
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -82,6 +83,7 @@ class _Batch:
             return self._as_rounds(self._with_their_company(np.concatenate([rows, *theirs])))
         above = [cause for cause in doubted if self.parts.kind(cause.best.part).trunks]
         probes, solo = self._with_good_partners(rows, doubted)
+        solo |= set(self.fabric.node_of[self._collide_too_often].tolist())
         lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
@@ -99,7 +101,32 @@ class _Batch:
             screens = [way.groups for way in both_ways(pairs, "retest")[: 1 if self.exchange else 2]]
             telling = self._pairs(np.r_[self._sample_alone(), rows[~self.seen.may_have_collided[rows]]])
             rounds = [*screens, *self._pack([*probes, *telling], [], solo, MAX_ROUNDS - len(screens))[0]]
-        return self._as_rounds([*rounds, *([pair] for pair in self._pairs(self._never_alone())), *loads])
+        alone = self._pairs(np.r_[self._never_alone(), self._flaky_alone()])
+        return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
+
+    def _flaky_alone(self) -> Ints:
+        """Return slow pairs of a flaky host that was never slow alone, and so may only be miscabled."""
+        seen = self.seen
+        if self.localises and self.diagnosis.scorer.rules.single_paths and not self.local:
+            for fault in (f for f in self.faults if f.kind in ("endpoint", "node") and f.intermittent):
+                if fault.measured and not np.isin(fault.rows, seen.lone_retests).any():
+                    return np.resize(fault.rows, _ALONE)
+        return np.zeros(0, int)
+
+    @cached_property
+    def _collide_too_often(self) -> Bools:
+        """Tell which endpoints seem to collide far more often than the rest, in undescribed wiring.
+
+        No round there is known to be free of collisions, so only running alone can show that they are flaky.
+        """
+        seen, size = self.seen, self.fabric.n_endpoints
+        flows = self.medium & seen.counts & seen.blind & ~seen.retest & self.localises
+        slow = flows & seen.under & seen.may_have_collided & self.diagnosis.unexplained
+        n_slow, n_flows = (
+            total(seen.src, rows, size) + total(seen.dst, rows, size) for rows in (slow, flows)
+        )
+        usual = n_flows * slow.sum() / max(flows.sum(), 1)
+        return np.asarray((n_slow >= tuning.FEWEST_ROUNDS) & (n_slow > 2 * tuning.PRONENESS * usual))
 
     def _never_alone(self) -> Ints:
         """Return a few pairs that stay slow between sound ends: on other wiring, they might collide."""
@@ -147,7 +174,8 @@ class _Batch:
             if fault.kind == "path" and (len(fault.endpoints) == 2 or not self.localises):
                 unsettled[fault.rows] = True
                 proven[fault.rows] |= fault.score >= tuning.PROOF
-        cleared = self.fine[0, seen.src] & self.fine[1, seen.dst]
+        sound = self.fine & ~self._collide_too_often
+        cleared = sound[0, seen.src] & sound[1, seen.dst]
         repeats = total(seen.pair, seen.counts & seen.retest, 0)[seen.pair]
         # Every repeat of a dead pair costs a deadline, and it fails whatever they show.
         wanted = np.where(seen.dead, 1, np.where(proven, _REPEATS, np.inf))
@@ -203,14 +231,15 @@ class _Batch:
         for best in (
             fault.cause.best for fault in self.faults if fault.cause and fault.measured and self.localises
         ):
-            if (
-                self.parts.kind(best.part) == NODE
-                and len(solo_flows(self.diagnosis.scorer, best)) < _PARTNERS
-            ):
+            if self.parts.kind(best.part) != NODE:
+                continue
+            # A flaky node is often fine alone by chance, so it gets more tries.
+            alone, tries = solo_flows(self.diagnosis.scorer, best), 1 if best.lasting else _TRIES
+            if len(alone) < _PARTNERS or (not best.lasting and not seen.under[alone].any()):
                 members = self.parts.endpoints(best.part)
                 solo.add(int(self.fabric.node_of[members[0]]))
                 wanted |= {
-                    (end, best.ways[0] * (not self.exchange)): 1 for end in members[:_PARTNERS].tolist()
+                    (end, best.ways[0] * (not self.exchange)): tries for end in members[:_PARTNERS].tolist()
                 }
         if not wanted:
             return [], solo
