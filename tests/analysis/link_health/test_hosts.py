@@ -100,6 +100,15 @@ def test_the_transfers_that_a_flap_lost_blame_nothing_else():
     assert [label for label, i in INDEX.items() if result.endpoints.status[i] != LinkStatus.OK] == [BAD]
 
 
+def test_a_link_that_went_down_for_good_is_dead_and_does_not_flap():
+    down = {BAD: {"link_downed": 1}}
+    results = counting(down, f"endpoint:{BAD}=dead", step="diagnose"), counting(down, step="diagnose")
+    assert [(f.ratio, f.intermittent) for result in results for f in result.findings] == [
+        (0, False),
+        (None, True),
+    ]
+
+
 def test_a_flap_does_not_take_the_blame_for_another_endpoints_fault():
     result = counting({"gpu009/mlx5_0": {"link_downed": 2}}, HALF, step="diagnose")
     assert sorted(ids(result)) == [f"endpoint:{BAD}", "endpoint:gpu009/mlx5_0"]

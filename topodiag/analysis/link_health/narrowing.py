@@ -153,7 +153,8 @@ def _both_sides(fabric: Fabric, cause: Finding, effects: Sequence[Finding]) -> F
         evidence=tuple(evidence),
         candidates=candidates,
         confirmed=confirmed,
-        intermittent=cause.intermittent or worst.intermittent,
+        # A link that went down and carried nothing from then on is dead, and does not flap.
+        intermittent=worst.intermittent or (cause.intermittent and not (same and worst.ratio == 0)),
         times=cause.times or worst.times,
     )
 
