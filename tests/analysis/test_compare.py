@@ -21,7 +21,7 @@ from tests.analysis.signoff.runs import diagnosis, sound_runs
 from topodiag.analysis.compare import compare
 from topodiag.analysis.result import Finding
 from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Notices, Run
+from topodiag.journal.records import End, Notices, PairRound, Run
 from topodiag.journal.writer import save_run
 from topodiag.topology.routes.cable_names import cable_name
 
@@ -118,6 +118,20 @@ def test_a_slow_path_inside_a_node_is_not_cleared_by_pairs_that_leave_it():
     assert outcomes(before, one_step()) == [("fixed", "")]
 
 
+@pytest.mark.parametrize("way, column, verb", [("tx", "src", "sent"), ("rx", "dst", "received")])
+def test_a_slow_direction_is_not_cleared_by_a_run_that_measured_only_the_other(way, column, verb):
+    def without(record):
+        if not isinstance(record, PairRound):
+            return record
+        keep = getattr(record, column) != FABRIC.topology.index[BAD]
+        columns = "src", "dst", "gbytes_per_s", "status"
+        return replace(record, **{name: getattr(record, name)[keep] for name in columns})
+
+    before = result_of(one_step(f"endpoint:{BAD}=50%,{way}"))
+    (change,) = compare(before, result_of(list(map(without, one_step())))).changes
+    assert (change.outcome, f"{BAD} {verb} nothing" in change.reason) == ("not retested", True)
+
+
 def test_an_intermittent_fault_takes_a_burn_in_to_clear():
     before = burn_in(lambda cycle: [HALF] * (cycle % 3 == 1), cycles=18)
     ((outcome, reason),) = outcomes(before, burn_in(cycles=4))
@@ -167,7 +181,10 @@ def test_a_slow_cable_between_switches_is_cleared_only_by_a_run_that_could_singl
 
 
 def test_what_counters_showed_under_load_takes_counters_and_load_to_clear():
-    erring, everywhere = replace(CABLE, from_readings=True), np.ones(len(FABRIC.cable_a), bool)
+    erring, everywhere = (
+        replace(CABLE, from_readings=("symbol errors",)),
+        {"symbol errors": np.ones(len(FABRIC.cable_a), bool)},
+    )
     idle, loaded = (replace(run, watched_cables=everywhere) for run in (sound_runs()["audit"], diagnosis()))
     later = diagnosis(), idle, loaded
     assert [outcome_of(erring, each) for each in later] == ["not retested", "not retested", "fixed"]

@@ -10,7 +10,7 @@ from topodiag.analysis.contract import readings
 from topodiag.analysis.group_retests import group_gaps, rows_behind, weak_crossings
 from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip
 from topodiag.analysis.history.wording import name_endpoints
-from topodiag.analysis.link_health.watched import was_watched
+from topodiag.analysis.link_health.watched import unwatched
 from topodiag.analysis.repair import OUR_TRANSPORTS
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Ints
@@ -65,8 +65,9 @@ class LaterRun:
         was, now = self._before.launch, self._after.launch
         if now.simulated and not was.simulated:
             yield "the later run is simulated"
-        if not was_watched(finding, self._before, self._after):
-            yield "the later run did not read its ports' counters; give it --collect or --counters"
+        if subjects := unwatched(finding, self._before, self._after):
+            unread = ", ".join(subjects)
+            yield f"the later run did not read its ports' {unread}; give it --collect or --counters"
         if finding.from_readings and finding.ratio is None:
             yield from self._counter_gaps(finding)
             return
@@ -213,6 +214,8 @@ class LaterRun:
                 yield "the later run did not test the paths inside its node"
         elif np.isnan(after.endpoints.measured[ends]).all() and was_of_pairs:
             yield "the later run did not measure its cables"
+        elif finding.kind in ("endpoint", "node", "rail", "switch", "path") and was_of_pairs:
+            yield from self._direction_gaps(finding)
         if finding.kind == "uplinks":
             was, now = (run.coverage.uplink_load.get(finding.target, 0.0) for run in (before, after))
             if now <= was * LEAST_GAIN:
@@ -222,6 +225,16 @@ class LaterRun:
         least = after.coverage.smallest_loss.get(finding.kind, 0.0)
         if finding.ratio is not None and 1 - finding.ratio < least:
             yield f"the later run could not have seen a loss of under {least:.0%}"
+
+    def _direction_gaps(self, finding: Finding) -> Iterator[str]:
+        """Yield a direction in which one of a finding's endpoints was slow, and was not measured again."""
+        old, new = self._before.flows, self._after.flows
+        weak, across = old.weak & (old.crosses != Crosses.NODE), new.crosses != Crosses.NODE
+        for verb, was, now in ("sent", old.src, new.src), ("received", old.dst, new.dst):
+            slow = np.intersect1d(was[weak], finding.endpoints)
+            if len(idle := slow[~np.isin(self._index[slow], now[across])]):
+                names = name_endpoints(self._before.topology, idle.tolist())
+                yield f"{names} {verb} nothing in the later run"
 
     def _retraced(self, ends: list[int]) -> bool:
         flows = self._after.flows

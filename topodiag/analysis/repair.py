@@ -67,6 +67,8 @@ def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -
     if not all(ONE_HOST.fullmatch(job.name_of(host)) for host in hosts):
         return []
     command = ["topodiag", *_command(result, findings, in_groups), *_job_flags(result)]
+    if any(finding.from_readings or finding.kind in ("cable", "routing") for finding in findings):
+        command.append("--collect")  # only the switches' counters and tables can clear those
     if job.id:
         faulty = {node: own for node, own in _faulty_nodes(result).items() if node in hosts}
         drained = {node: _drain(result, node, own) for node, own in faulty.items()}

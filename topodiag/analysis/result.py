@@ -46,8 +46,8 @@ class Finding:
     """A waiver accepts it, so it does not decide the verdict."""
     latency_us: float | None = None
     """One way, where it is latency that shows the fault. It then has no `ratio`."""
-    from_readings: bool = False
-    """It rests on --counters or --collect, so only a run that reads the same ports can clear it."""
+    from_readings: tuple[str, ...] = ()
+    """What --counters or --collect showed of it. Only a run that reads the same at its ports can clear it."""
 
     @property
     def id(self) -> str:
@@ -175,8 +175,8 @@ class Result:
     folder: Path | None = None
     waivers: tuple[Waiver, ...] = ()
     latencies: Latencies | None = None
-    watched_cables: Bools | None = None
-    """By cable, where the switches were read: a fault at one of its ports would have shown."""
+    watched_cables: Mapping[str, Bools] = field(default_factory=dict)
+    """For each subject of the switches' readings, such as link-downs, the cables on which it was read."""
 
     @property
     def verdict(self) -> Verdict:

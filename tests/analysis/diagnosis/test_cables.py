@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.compare import compare
 from topodiag.runner.simulation import simulate_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import parse_fault
@@ -14,6 +15,7 @@ from topodiag.simulate.shapes import Shape
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.tables import make_tables, with_port_numbers
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.cable_names import cable_name
 from topodiag.topology.routes.survey import survey_of
 
 POD = replace(
@@ -52,6 +54,13 @@ def test_no_flows_collide_and_every_routed_cable_is_filled_both_ways_in_16_round
         fullest = np.maximum(fullest, np.bincount(hops[hops >= 0], minlength=len(fullest)))
     assert sum(round_.role != "local" for round_ in rounds) <= 16
     assert np.array_equal(fullest, survey_of(FABRIC).routed)
+
+
+def test_a_cable_at_the_smallest_loss_is_named_and_a_sound_run_then_clears_it():
+    sound = diagnosed()
+    loss, cable = sound.coverage.smallest_loss["cable"], cable_name(FABRIC, len(POD.cables) - 1)
+    (change,) = compare(diagnosed(f"cable:{cable}={0.99 - loss}"), sound).changes
+    assert (loss < 0.2, change.before.id, change.outcome) == (True, f"cable:{cable}", "fixed")
 
 
 def test_a_sound_fabric_passes():

@@ -10,7 +10,8 @@ from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.link_health.counts import Count
 from topodiag.analysis.link_health.siblings import Siblings
-from topodiag.analysis.link_health.watched import was_watched
+from topodiag.analysis.link_health.watched import unwatched
+from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.counters.ports import End
 from topodiag.journal.records import Run
@@ -125,6 +126,9 @@ def test_a_leafs_port_to_a_host_is_that_endpoint_unless_the_host_may_have_reboot
     ]
     assert [(f.id, f.severity) for f in judged(own[1:]).findings] == [(f"endpoint:{BAD}", "fail")]
     assert [(f.id, f.severity) for f in judged(own).findings] == [("node:gpu003", "warn")]
+    flapping = judged([own[0], (*own[1][:4], 200)]).findings
+    assert (f"endpoint:{BAD}", "fail", True) in [(f.id, f.severity, f.confirmed) for f in flapping]
+    assert judged([(*row[:4], 70) for row in own]).verdict == "fail"
 
 
 def test_a_spine_whose_links_all_went_down_is_one_finding(judged):
@@ -141,7 +145,21 @@ def test_less_traffic_alone_only_warns_and_under_fixed_routes_confirms_nothing(j
 def test_only_a_run_that_read_its_ports_can_clear_a_cable(judged):
     before = judged([("leaf1", PORT, "link_downed", 0, 2)])
     same, other = (judged([("leaf1", port, "link_downed", 2, 2)]) for port in (PORT, PORT + 1))
-    assert [was_watched(before.findings[0], before, after) for after in (same, other)] == [True, False]
+    traffic_only, errors_only = (
+        judged([("leaf1", PORT, name, 2, 2)]) for name in ("tx_bytes", "symbol_error")
+    )
+    later = same, other, traffic_only, errors_only
+    assert [unwatched(before.findings[0], before, after) for after in later] == [[]] + [["link-downs"]] * 3
+    assert retest_command(before).endswith(" --collect")
+
+
+def test_an_uplink_that_was_read_over_a_shorter_span_did_not_carry_less(saved):
+    lines = ["time,device,port,counter,value"]
+    for port in UPLINKS:
+        seconds = 30 if port == PORT else 60
+        lines += [f"{START + s},leaf1,{port},tx_bytes,{s * 5 * 10**10}" for s in (0, seconds)]
+    run = Run(TOPOLOGY, lambda: run_of("uplinks:leaf1=70%"), counters=(saved("\n".join(lines)),))
+    assert ids(analyze(run)) == ["uplinks:leaf1"]
 
 
 def test_hashing_alone_seldom_names_a_cable():

@@ -48,7 +48,11 @@ def perfquery(errors, lid=7, port=31):
 
 def mlxlink(as_json=False, **changes):
     sections = {
-        "Operational Info": {"State": "Active", "Speed": "IB-NDR", "Width": changes.get("width", "4x")},
+        "Operational Info": {
+            "State": changes.get("state", "Active"),
+            "Speed": changes.get("speed", "IB-NDR"),
+            "Width": changes.get("width", "4x"),
+        },
         "Physical Counters and BER Info": {
             "Effective Physical BER": changes.get("effective", "15E-255"),
             "Raw Physical BER": changes.get("raw", "5E-10"),
@@ -96,7 +100,10 @@ CASES = {
     "mlxlink, copper": ({"leaf1:31": mlxlink(raw="2E-6", cable="Passive copper cable")}, [CABLE]),
     "mlxlink, JSON": ({"mlxlink_gpu1_mlx5_1.json": mlxlink(True, effective="3E-9")}, [HOST]),
     "mlxlink, dim": (["# mlxlink -d lid-7 -p 16/1 -m -c\n" + mlxlink(power="1,-12.5,1,1")], [CABLE]),
-    "mlxlink, unused lanes": ({"leaf1_31": mlxlink(power="1,1,-40,-40", width="2x")}, []),
+    "mlxlink, unused lanes": ({"leaf1_31": mlxlink(power="1,1,-40,-40", width="2x", speed="IB-XDR")}, []),
+    "mlxlink, one lane": ({"leaf1_31": mlxlink(width="1x")}, [CABLE]),
+    "mlxlink, slow Ethernet": ({"leaf1_31": mlxlink(speed="100GbE")}, [CABLE]),
+    "mlxlink, no link": ({"leaf1_31": mlxlink(state="Polling", speed="N/A", width="N/A")}, [CABLE]),
     "mlxlink, on a host": (
         ["root@gpu1:~# mlxlink -d mlx5_1 -c --json\n" + mlxlink(True, raw="1E-3")],
         [HOST],
@@ -131,6 +138,21 @@ def test_readings_name_their_link_and_the_run_folder_keeps_them(cli, saved, tmp_
         file.unlink()
     for _, out, _ in audited, cli("report", tmp_path / "run", "--json"):
         assert [(finding["id"], finding["severity"]) for finding in json.loads(out)["findings"]] == expected
+
+
+def swept(saved, *texts):
+    run = audit(parse_topology(DUMP, "pod"))
+    return analyze(Run(run.topology, run.records, counters=tuple(save_all(saved, texts))))
+
+
+def test_sweeps_in_the_wrong_order_are_said_to_be(saved):
+    assert any("not in the order taken" in note for note in swept(saved, sweep(MANY), sweep()).notes)
+
+
+def test_the_sweeps_of_another_fabric_watch_no_cable(saved):
+    foreign = sweep(MANY, heading='0xf1 "MF0;edge9:MQM9700/U1"', port="0xf1 port 31")
+    assert swept(saved, sweep(), sweep()).watched_cables["link-downs"].all()
+    assert swept(saved, sweep(), foreign).watched_cables == {}
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ class _Sensitivity:
             return {}
         cost = self.parts.cost[self.parts.of_kind(CABLE)].max() + tuning.CHOICE_COST
         flows = self.network[(self.seen.n_links[self.network] > 0) & ~self.seen.crowded[self.network]]
-        return {"cable": load * self._visible(self.warn, flows, 2 * tuning.FEWEST_ROUNDS, cost)}
+        n_flows = 2 * tuning.FEWEST_ROUNDS
+        return {"cable": load * self._visible(self.warn, flows[:n_flows], n_flows, cost)}
 
     def of_trunks(self) -> dict[str, float]:
         """Return the shares for one leaf's uplinks, and for all leaves' at once."""

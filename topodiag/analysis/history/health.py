@@ -48,7 +48,7 @@ class Health:
         self._looked_at, self._rails_chosen = 0.0, True
         self._remarks = Remarks(fabric, [], PortEvidence())
         self._explained: list[Finding] = []
-        self.watched_cables: Bools | None = None
+        self.watched_cables: dict[str, Bools] = {}
 
     def add(self, item: Step | Launch | Notices | StepEnd | End) -> None:
         """Take in the next part of the run."""
@@ -107,7 +107,7 @@ class Health:
             others = *retransmitters(fabric, counts, coverage.launched), *siblings.alone(coverage.uplink_load)
             findings = with_seen_causes(findings, others)
         self._remarks = Remarks(fabric, counts, evidence)
-        self.watched_cables = evidence.watched_cables(fabric) if self._readings else None
+        self.watched_cables = evidence.watched_cables(fabric)
         known = self._celsius[np.isfinite(self._celsius)]
         usual = float(np.median(known)) if len(known) else np.nan
         return [

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from topodiag.analysis.history.parts import MOST, placed, widest_parts
 from topodiag.analysis.history.wording import listed
 from topodiag.analysis.link_health.counts import HOSTS, Count
 from topodiag.analysis.link_health.symptoms import Symptom, count_symptoms, gauge_symptoms, gravest_first
+from topodiag.analysis.link_health.watched import subject_of
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools
 from topodiag.importers.counters.ports import End
@@ -21,6 +23,8 @@ from topodiag.topology.routes.cable_names import cable_name, reversed_names
 
 _FEWEST_TOGETHER = 3
 """This many of a switch's links must go down before the switch is the likelier cause."""
+_IN_A_REBOOT = 4
+"""A link may go down this often in one reboot: with the power, the firmware and the driver."""
 REPAIR = "Clean and reseat the cable at both ends; if that does not cure it, replace it and its transceivers."
 LOOK = "Read both its ports again under load, with `mlxlink -m -c` or the like, and replace nothing yet."
 _TOGETHER = "Links that go down together share a cause: check the {}, and replace no cable yet."
@@ -63,6 +67,17 @@ def on_cable(fabric: Fabric, cable: int, like: Finding) -> Finding:
     return replace(like, kind="cable", target=cable_name(fabric, cable), cables=(cable,), endpoints=endpoints)
 
 
+def _subjects(symptoms: Iterable[Symptom]) -> tuple[str, ...]:
+    """Return what the switches' readings showed of a link, leaving out warnings beside a failure."""
+    read = [s for s in symptoms if not (s.count and s.count.source == HOSTS)]
+    grave = [symptom for symptom in read if symptom.fails] or read
+    return tuple(dict.fromkeys(subject_of(s.count.name if s.count else s.gauge) for s in grave))
+
+
+def _link_downs(symptoms: Iterable[Symptom]) -> float:
+    return max((symptom.link_downs for symptom in symptoms), default=0)
+
+
 class SickLinks:
     """The links that have symptoms, whether hosts or switches counted them."""
 
@@ -82,19 +97,23 @@ class SickLinks:
             self._counts[link_at(fabric, end)] += own
         symptoms = {link: list(count_symptoms(own, limits)) for link, own in self._counts.items()}
         for end, levels in gauges.items():
-            symptoms.setdefault(link_at(fabric, end), []).extend(gauge_symptoms(end, levels, limits))
+            cable = None if end.cable is None else fabric.topology.cables[end.cable]
+            symptoms.setdefault(link_at(fabric, end), []).extend(gauge_symptoms(end, levels, limits, cable))
         self._symptoms = {link: own for link, own in symptoms.items() if own}
 
     def link_downs(self, endpoint: int) -> float:
         """Return how often an endpoint's link went down, if that was too often."""
         link = Link("endpoint", self._fabric.topology.labels[endpoint], endpoint)
-        return max((symptom.link_downs for symptom in self._symptoms.get(link, ())), default=0)
+        return _link_downs(self._symptoms.get(link, ()))
 
     def findings(self) -> Iterator[Finding]:
         """Yield a finding for each cause."""
         left = dict(self._symptoms)
         for kind, target, links in self._down_together():
-            if own := {link: left.pop(link) for link in links if link in left}:
+            # One that went down far more often than the others has a fault of its own.
+            most = 2 * median_low(_link_downs(self._symptoms[link]) for link in links) + _IN_A_REBOOT
+            alike = [link for link in links if link in left and _link_downs(left[link]) <= most]
+            if own := {link: left.pop(link) for link in alike}:
                 yield self._shared(kind, target, own)
         for link, symptoms in left.items():
             alone = link.endpoint is not None and self._rails[self._fabric.node_of[link.endpoint]] == 1
@@ -117,7 +136,7 @@ class SickLinks:
         )
         return [
             replace(symptom, fails=False, doubt=_REBOOT)
-            if symptom.link_downs and not counted_by_host
+            if 0 < symptom.link_downs <= _IN_A_REBOOT and not counted_by_host
             else symptom
             for symptom in symptoms
         ]
@@ -175,7 +194,7 @@ class SickLinks:
             ),
             confirmed=sure,
             intermittent=flaps,
-            from_readings=not (first.count and first.count.source == HOSTS),
+            from_readings=() if first.count and first.count.source == HOSTS else _subjects(symptoms),
             times=tuple(sorted({time for count in counts if count.source == HOSTS for time in count.times})),
         )
         if link.endpoint is not None:
@@ -198,6 +217,6 @@ class SickLinks:
             endpoints=tuple(sorted({end for finding in each for end in finding.endpoints})),
             cables=tuple(cable for finding in each for cable in finding.cables),
             intermittent=True,
-            from_readings=all(finding.from_readings for finding in each),
+            from_readings=each[0].from_readings if all(finding.from_readings for finding in each) else (),
             times=tuple(sorted({time for finding in each for time in finding.times})),
         )

@@ -8,6 +8,8 @@ from itertools import pairwise
 import numpy as np
 
 from topodiag.analysis.link_health.counts import HOUR_S, Count
+from topodiag.analysis.link_health.symptoms import PHYSICAL
+from topodiag.analysis.link_health.watched import subject_of
 from topodiag.arrays import Bools
 from topodiag.importers.counters.ports import End, Ports
 from topodiag.importers.counters.reading import Port, Reading
@@ -15,6 +17,7 @@ from topodiag.probe.hardware.counter_kinds import Kind, gauge_of, is_at_maximum,
 from topodiag.topology.fabric import Fabric
 
 TRAFFIC = (Kind.SENT, Kind.RECEIVED)
+_SWEPT = "LinkDownedCounter", "LinkErrorRecoveryCounter", "SymbolErrorCounter", "PortRcvErrors"
 _OUTSIDE_THE_RUN = "the readings' times lie outside the run"
 _UNREAD = "the earlier ibqueryerrors may not have read this port"
 _WHOLE_FABRIC = 0.6
@@ -35,16 +38,24 @@ class PortEvidence:
     """The counters that only one reading has."""
     outside: dict[Port, None] = field(default_factory=dict)
     """The ports that the topology lacks."""
-    swept: bool = False
-    """Every port was read twice, though those with no errors are not listed."""
+    swept: set[str] = field(default_factory=set)
+    """The subjects that were read twice on every port, though those with no errors are not listed."""
 
-    def watched_cables(self, fabric: Fabric) -> Bools:
-        """Tell, by cable, whether one of its ports has a rise or a level that could be judged."""
-        ends = {count.end for count in self.counts if not count.at_maximum} | self.gauges.keys()
-        hosts = [fabric.topology.index[end.device] for end in ends if end.device in fabric.topology.index]
-        watched = np.isin(fabric.cable_a, hosts) | np.isin(fabric.cable_b, hosts) | self.swept
-        watched[[end.cable for end in ends if end.cable is not None]] = True
-        return np.asarray(watched)
+    def watched_cables(self, fabric: Fabric) -> dict[str, Bools]:
+        """Tell, by subject and cable, whether one of its ports has a rise or a level that could be judged."""
+        ends, index = defaultdict[str, set[End]](set), fabric.topology.index
+        for count in (count for count in self.counts if not count.at_maximum):
+            ends[subject_of(count.name)].add(count.end)
+        for end, levels in self.gauges.items():
+            for gauge in levels:
+                ends[subject_of(gauge)].add(end)
+        watched = {}
+        for subject in (ends.keys() | self.swept) - {""}:
+            hosts = [index[end.device] for end in ends[subject] if end.device in index]
+            watched[subject] = np.isin(fabric.cable_a, hosts) | np.isin(fabric.cable_b, hosts)
+            watched[subject][[end.cable for end in ends[subject] if end.cable is not None]] = True
+            watched[subject] |= subject in self.swept
+        return watched
 
 
 def weigh_readings(
@@ -78,20 +89,37 @@ class _Series:
         """By device, the first reading that lists one of its ports."""
 
     def weigh(self) -> None:
-        whole = [r for r in self._readings if r.sweep and r.sweep.ports >= _WHOLE_FABRIC * self._n_ports]
-        self._evidence.swept |= len(whole) > 1
-        for (end, counter), points in self._points().items():
+        sweeps, by_counter = (
+            [r.sweep for r in self._readings if r.sweep and self._is_whole(r)],
+            self._points(),
+        )
+        # Sweeps that list ports, but none of ours, may be of another fabric.
+        if len(sweeps) > 1 and (by_counter or not any(reading.ports for reading in self._readings)):
+            suppressed = {name for sweep in sweeps for name in sweep.suppressed}
+            self._evidence.swept |= {subject_of(name) for name in _SWEPT if name not in suppressed}
+        for (end, counter), points in by_counter.items():
             if gauge := gauge_of(counter):
                 self._evidence.gauges.setdefault(end, {})[gauge] = points[-1][1]
                 continue
             count = Count(end, self._readings[0].tool, counter)
             if kind_of(counter) not in TRAFFIC:
                 points = [*self._left_out(count, *points[0]), *points]
+            if kind_of(counter) in PHYSICAL and len(points) == 1 and self._is_gone(counter, *points[0]):
+                points.append((points[0][0] + 1, 0))
             if len(points) > 1:
                 self._add_rises(count, points)
                 self._evidence.counts.append(count)
             elif points[0][0] == len(self._readings) - 1 or not self._readings[0].sweep:
                 self._evidence.read_once.setdefault(end, {})[counter] = points[0][1]
+
+    def _is_whole(self, reading: Reading) -> bool:
+        return bool(reading.sweep and reading.sweep.ports >= _WHOLE_FABRIC * self._n_ports)
+
+    def _is_gone(self, counter: str, place: int, value: float) -> bool:
+        """Tell whether the next sweep would have listed a counter, had it not fallen."""
+        later = next(iter(self._readings[place + 1 :]), None)
+        sweep = later and self._is_whole(later) and not later.begins_job and later.sweep
+        return bool(sweep and counter not in sweep.suppressed and value > sweep.thresholds.get(counter, 0))
 
     def _points(self) -> Mapping[tuple[End, str], list[_Point]]:
         points = defaultdict(list)

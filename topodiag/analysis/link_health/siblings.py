@@ -10,6 +10,7 @@ from scipy.special import stdtr
 
 from topodiag.analysis.link_health.counts import Count
 from topodiag.analysis.link_health.links import LOOK, REPAIR, lower_switch, on_cable
+from topodiag.analysis.link_health.watched import TRAFFIC_READ
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Floats
 from topodiag.probe.hardware.counter_kinds import Kind
@@ -28,6 +29,8 @@ _ALIKE = 0.8
 """Of two cables of one switch, one that lacks this share of what the other lacks could be the cause."""
 _LEAST_BYTES, _LEAST_S = 1e6, 0.01
 """Uplinks that carried less than these, the second at their line rate, were idle."""
+_SAME_SPAN = 0.05
+"""Ports are polled one after another, so their spans differ by up to this share."""
 _UNROUTED = 1e-3
 """Under fixed routes, a cable with less than this share of the traffic is on no route."""
 _WAYS = ("sent", "received", "carried")
@@ -116,7 +119,9 @@ class Siblings:
 
     def _test(self, way: str, counts: Mapping[int, Sequence[Count]], n_flows: float) -> Iterator[Shortfall]:
         fabric = self._fabric
-        # Only cables of one speed that were read equally often are alike.
+        # Only cables of one speed that were read equally often, and for as long, are alike.
+        span = np.median([own[0].seconds for own in counts.values()] or [0])
+        counts = {c: own for c, own in counts.items() if abs(own[0].seconds - span) <= _SAME_SPAN * span}
         kinds = {c: (own[0].n_spans, fabric.topology.cables[c].gbytes_per_s) for c, own in counts.items()}
         usual = Counter(kinds.values()).most_common(1)
         carried = {c: sum(count.amount for count in counts[c]) for c in counts if kinds[c] == usual[0][0]}
@@ -189,7 +194,7 @@ class Siblings:
             f"Check both ports' speed, width and error counters. {REPAIR}" if sure else LOOK,
             candidates=tuple(cable_name(fabric, cable) for cable in (short.cable, *rivals) if rivals),
             confirmed=sure,
-            from_readings=True,
+            from_readings=(TRAFFIC_READ,),
         )
         if not self._is_spread:
             finding = replace(finding, evidence=("Unsure: fixed routes may send less over a sound cable.",))

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 
 from topodiag.analysis.link_health.counts import HOSTS, Count
 from topodiag.importers.counters.ports import End
 from topodiag.plurals import counted
 from topodiag.probe.hardware.counter_kinds import Kind
-from topodiag.topology.model import LinkLimits
+from topodiag.topology.model import Cable, LinkLimits
+from topodiag.units import format_line_rate
 
 WARN = 0.5
 """A figure warns above this share of its threshold, as in NVIDIA's table of bit error rates."""
@@ -25,6 +27,8 @@ _BIT_ERROR_RATES = {
     "effective_ber": "effective",
     "symbol_ber": "symbol",
 }
+_FULL_SPEED = 0.9
+"""Tools round a line rate, and differ in whether they count the encoding."""
 _RESET = "the counter fell, so it was reset, or the readings are not in the order taken"
 
 
@@ -37,6 +41,7 @@ class Symptom:
     count: Count | None = None
     doubt: str = ""
     """Why it confirms nothing."""
+    gauge: str = ""
 
     @property
     def link_downs(self) -> float:
@@ -74,18 +79,28 @@ def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
     return Symptom(over and not count.doubt, f"{port_name(count.end)} {text}", count, doubt)
 
 
-def gauge_symptoms(end: End, gauges: Mapping[str, float], limits: LinkLimits) -> Iterator[Symptom]:
-    """Yield a port's bit error rates that are too high, and optical power outside its module's limits."""
+def gauge_symptoms(
+    end: End, gauges: Mapping[str, float], limits: LinkLimits, cable: Cable | None
+) -> Iterator[Symptom]:
+    """Yield a port's speed under its cable's, high bit error rates, and optical power out of bounds."""
+    speed, wanted = gauges.get("link_gbits", inf) / 8, cable and cable.gbytes_per_s
+    if cable and not speed:
+        yield Symptom(True, f"{port_name(end)} has no link", gauge="link_gbits")
+    elif wanted and speed < _FULL_SPEED * wanted:
+        text = f"runs at {format_line_rate(speed)}, where the topology has {format_line_rate(wanted)}"
+        yield Symptom(True, f"{port_name(end)} {text}", gauge="link_gbits")
     for key, which in _BIT_ERROR_RATES.items():
         if (rate := gauges.get(key, 0)) > WARN * (limit := getattr(limits, key)):
             text = f"has a {which} bit error rate of {rate:.2g}, where the threshold is {limit:.2g}"
-            yield Symptom(rate > limit, f"{port_name(end)} {text.replace('a eff', 'an eff')}")
+            yield Symptom(rate > limit, f"{port_name(end)} {text.replace('a eff', 'an eff')}", gauge=key)
     for way, verb in ("rx", "receives"), ("tx", "sends"):
         if (dbm := gauges.get(f"{way}_power_dbm")) is not None:
             low, high = (gauges.get(f"{way}_power_{level}_dbm", dbm) for level in ("low", "high"))
             if not low <= dbm <= high:
                 bound = f"under its module's limit of {low:g}" if dbm < low else f"over its module's {high:g}"
-                yield Symptom(True, f"{port_name(end)} {verb} light at {dbm:g} dBm, {bound}")
+                yield Symptom(
+                    True, f"{port_name(end)} {verb} light at {dbm:g} dBm, {bound}", gauge=f"{way}_power_dbm"
+                )
 
 
 def port_name(end: End) -> str:

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from os import PathLike
 from typing import Any
 
 from topodiag.errors import InputError
 from topodiag.importers.counters.reading import Port, Reading
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
+from topodiag.units import parse_speed
 
 _FLAGS = re.I | re.A
 SIGN = re.compile(
@@ -86,6 +88,19 @@ def _leaves(section: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield name, str(value)
 
 
+def _link_gbits(fields: Mapping[str, str], width: str) -> float | None:
+    """Return the line rate, from `400G` or from `IB-NDR` and its width; 0 for a link that is down."""
+    if fields.get("state", "").lower() in ("polling", "disable", "disabled", "down"):
+        return 0
+    speed = fields.get("speed", "")
+    if ethernet := re.fullmatch(r"(\d{1,4})G(?:bE)?", speed, _FLAGS):
+        return int(ethernet[1])
+    with suppress(InputError):  # a generation that we do not know
+        if width and (infiniband := re.fullmatch(r"(?:IB-)?([A-Z]DR)", speed, _FLAGS)):
+            return 8 * parse_speed(f"{width} {infiniband[1]}")
+    return None
+
+
 def _counters(fields: Mapping[str, str]) -> dict[str, float]:
     counters = {
         name: float(fields[field])
@@ -98,6 +113,8 @@ def _counters(fields: Mapping[str, str]) -> dict[str, float]:
     if is_copper_ndr and "raw_ber" in counters:
         counters["raw_ber_copper"] = counters.pop("raw_ber")
     width = re.match(r"(\d{1,2})x", fields.get("width", ""), _FLAGS)
+    if (gbits := _link_gbits(fields, width[0] if width else "")) is not None:
+        counters["link_gbits"] = gbits
     for way in "rx", "tx":
         power = _POWER.fullmatch(fields.get(f"{way} power current [dbm]", ""))
         if power and (low := float(power[2])) < (high := float(power[3])):

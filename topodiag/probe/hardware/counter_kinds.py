@@ -55,6 +55,7 @@ _GAUGES = {
     "raw_ber_copper": "",
     "effective_ber": "EffectivePhysicalBER post_fec_ber",
     "symbol_ber": "",
+    "link_gbits": "",
     **{
         f"{way}_power{level}_dbm": f"{way}_power{level}"
         for way in ("rx", "tx")
