@@ -105,6 +105,9 @@ HARD_CASES = {
     "both nodes of a slow leaf": 9501132,
     "the slowest endpoint of a slow leaf": 9700407,
     "missing cables that slow the partners too": 9700122,
+    "the only spine": 9800765,
+    "a leaf on a slow rail": 9800727,
+    "a slow leaf of two nodes, one of them slower still": 9800503,
     "a dead trunk under unknown routing": 9500001,
 }
 

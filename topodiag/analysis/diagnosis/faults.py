@@ -138,6 +138,7 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         kind, target = "path", " ".join(parts.heading(head.part)[1] for head in heads)
     others = () if cause.rivals or best.from_totals else _never_cleared(scorer, best)
     own = parts.kind(heads[0].part)
+    only_spine = own.trunks and kind == "cluster"  # it cannot be told from all the cables that lead to it
     telling = rows[~(seen.may_have_collided if best.pooled else seen.collided)[rows]]
     fault = Fault(
         kind,
@@ -149,7 +150,7 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         endpoints=np.unique(np.concatenate([parts.endpoints(head.part) for head in heads])),
         links=np.concatenate([parts.links(head.part) for head in heads]),
         direction=_direction(seen, heads[0]) if own.directed and len(heads) == 1 else None,
-        candidates=(*names, *others) if len(every) > 1 or len(names) > 1 or others else (),
+        candidates=(*names, *others) if len(every) > 1 or len(names) > 1 or others or only_spine else (),
         unwitnessed=bool(others),
         intermittent=best.recovered or (best.duty < 1 and not own.trunks),
         score=best.score,
@@ -164,6 +165,8 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         sure &= bool(scorer.noise.slow[flows[seen.n_links[flows] == 0]].all())
     if own in (ENDPOINT, NODE) and measured and fault.intermittent:
         sure &= not _could_be_miscabled(scorer, best)
+    # Healthy pairs differ, so a slight loss seems to come and go with the partner, on any part.
+    sure &= not (fault.intermittent and fault.ratio > tuning.HEALTHY_SPREAD)
     # On single paths, the luck of routing makes a lasting fault further up come and go.
     sure &= not (own.trunks and fault.intermittent and scorer.rules.single_paths)
     fault = replace(fault, confirmed=sure and len(np.unique(seen.round[telling])) >= _ROUNDS_TO_CONFIRM)

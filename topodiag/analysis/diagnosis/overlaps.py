@@ -81,8 +81,9 @@ def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 
 
 def _unsure_of_a_whole_leaf(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
-    """Confirm no host where all those under a leaf are about as slow: it may be the leaf."""
+    """Where all the hosts under a leaf are slow, do not confirm the least slow: it may be the leaf."""
     hosts = [fault for fault in faults if fault.kind in ("endpoint", "node") and not fault.doubt]
+    hosts.sort(key=lambda fault: fault.ratio)
     if len(hosts) < 2:
         return faults
     links, fault_at = links_of(fabric), np.full(fabric.n_endpoints, -1)
@@ -94,8 +95,8 @@ def _unsure_of_a_whole_leaf(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
         if links.assumed[leaf] or numbers[0] < 0 or len(numbers) < 2:
             continue
         name = fabric.topology.switches[int(np.argmax(links.group_of == leaf))].name
-        if all(_as_deep(hosts[number], hosts[numbers[0]]) for number in numbers):
-            changed |= {hosts[n]: _or_else(changed.get(hosts[n], hosts[n]), name) for n in numbers}
+        for fault in (hosts[number] for number in numbers if _as_deep(hosts[number], hosts[numbers[-1]])):
+            changed[fault] = _or_else(changed.get(fault, fault), name)
     return [changed.get(fault, fault) for fault in faults]
 
 
@@ -120,9 +121,10 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
         if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]:
             return _or_else(fault, fabric.topology.nodes[node].name)
         # Members of a slow part differ as healthy ones do.
-        if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]]:
-            wider = (f for f in whole if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints)
-            if (part := next(wider, None)) and fault.direction in (part.direction, None):
+        if fault.kind in ("endpoint", "node", "switch") and fault.measured and within[fault.endpoints[0]]:
+            alike = (f for f in whole if len(f.endpoints) > len(fault.endpoints) and _as_deep(fault, f))
+            part = next((f for f in alike if np.isin(fault.endpoints, f.endpoints).all()), None)
+            if part and fault.direction in (part.direction, None):
                 return _or_else(fault, part.target)
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
         if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
