@@ -11,7 +11,7 @@ demo: .venv/demo.stamp
 	$(BIN)/mpiexec -n 4 $(BIN)/topodiag bisection --agg-iters 8 --transport mpi
 
 quick: bytecode
-	$(PARALLEL) -m "$(NO_RANKS)" $(ARGS)
+	$(PARALLEL) -m "$(NO_RANKS) and not browser and not slow" $(ARGS)
 
 # Tests that measure a speed have the machine to themselves.
 test: bytecode

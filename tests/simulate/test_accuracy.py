@@ -11,6 +11,8 @@ from benchmarks.accuracy.trial import run_trial, score_findings
 from benchmarks.accuracy.truth import TARGET, WIDER, Referee
 from topodiag.analysis.result import Finding
 
+pytestmark = pytest.mark.slow
+
 
 def cases(scenario, standings=(TARGET, WIDER)):
     """Yield a scenario's cases that the target covers, in order of seed."""
@@ -108,6 +110,9 @@ HARD_CASES = {
     "the only spine": 9800765,
     "a leaf on a slow rail": 9800727,
     "a slow leaf of two nodes, one of them slower still": 9800503,
+    "a slow rail with a slower leaf": 9802202,
+    "a slow uplink that alone leads to one endpoint": 9802689,
+    "other traffic on a few leaves": 9903587,
     "a dead trunk under unknown routing": 9500001,
 }
 
@@ -117,3 +122,7 @@ def test_a_hard_case_lists_its_fault_and_condemns_nothing_sound(seed):
     trial = run_trial(draw_case(seed), quick=True)
     score = trial.scores["diagnose"]
     assert (score.condemned, all(score.listed), score.passed) == ([], True, False)
+
+
+def test_uplinks_that_were_far_down_in_a_few_rounds_are_named_and_not_taken_for_hiccups():
+    assert run_trial(draw_case(9802044), quick=True).scores["diagnose"].listed == [True]

@@ -26,6 +26,8 @@ from topodiag.journal.records import End, PairRound, StepEnd
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.fabric import Fabric
 
+pytestmark = pytest.mark.slow
+
 END = FABRIC.topology.index[BAD]
 BOTH = ("diagnose", "bisection")
 

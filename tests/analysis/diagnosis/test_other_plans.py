@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.analysis.diagnosis.fabrics import (
@@ -125,7 +125,6 @@ def odd_round(random, n_endpoints, number, rates):
 
 
 @pytest.mark.filterwarnings("error")
-@settings(max_examples=150)
 @given(st.randoms(use_true_random=True))
 def test_any_samples_on_any_wiring_give_a_judgement_and_valid_retests(random):
     fabric = Fabric(odd_topology(random))

@@ -14,6 +14,8 @@ from topodiag.importers.forwarding.load import with_routes
 from topodiag.importers.topology import load_topology
 from topodiag.topology.fabric import Fabric
 
+pytestmark = pytest.mark.slow
+
 HOP = re.compile(r"^\[(\d+)\] -> (?:switch|ca) port", re.M)
 SWITCH = re.compile(r'^\[\d+\] -> switch port .*"MF0;([^:]+):', re.M)
 

@@ -94,10 +94,13 @@ def _on_wiring(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_di
     if wrong:
         found = _diagnose(_undescribed(fabric), launch, steps, list_dips)
     elif np.count_nonzero(found.seen.rate > OVER_LINE_RATE * found.seen.line) < FEWEST_ROUNDS:
-        if len(doubts.slow_only_in_company(found.seen)) < 2:
+        if doubts.slow_only_in_company(found.seen)[0] < 2:
             return found
-        # A miscabled host looks flaky: whether it collides depends on what else runs.
-        faults = [replace(f, confirmed=False) if f.intermittent and f.measured else f for f in found.faults]
+        # Miscabling looks like a fault of some flows: whether they collide depends on what else runs.
+        faults = [
+            replace(f, confirmed=False) if (f.intermittent or f.partial) and f.measured else f
+            for f in found.faults
+        ]
         return replace(found, faults=faults)
     faults = [replace(fault, confirmed=False) for fault in found.faults]
     return replace(found, faults=faults, incomplete=[*filter(None, [wrong]), *found.incomplete])

@@ -10,7 +10,7 @@ from topodiag.analysis.diagnosis.loads import Loads
 from topodiag.analysis.diagnosis.media import line_rates
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.samples import Samples
-from topodiag.arrays import Bools, Ints
+from topodiag.arrays import Bools
 from topodiag.grouping import combine, dense, distinct, total
 from topodiag.importers.host_view import ANY_RAIL
 from topodiag.topology.fabric import Fabric
@@ -78,26 +78,31 @@ def groups_otherwise(seen: Observations, unexplained: Bools) -> str | None:
     )
 
 
-def _tried_alone(seen: Observations) -> tuple[Ints, float]:
-    """Return the lone retests of pairs that stayed slow where nothing could collide, and how often."""
-    lone = seen.lone_retests
-    beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(seen.pair, seen.pair[lone])
+def slow_only_in_company(seen: Observations) -> tuple[int, float]:
+    """Count the pairs of one step that stayed slow where nothing could collide, and were then fine alone.
+
+    Return the most that any step had, and the chance that faults which come and go would do that.
+    """
+    if not len(lone := seen.lone_retests):
+        return 0, 1
+    pair = dense(combine(seen.step, seen.pair))[0]
+    beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(pair, pair[lone])
     beside[lone] = False
     slow = beside & (seen.rate < seen.fail * seen.fair)
-    often = total(seen.pair, slow, 0)[seen.pair] > 1
-    return lone[often[lone]], (np.count_nonzero(slow & often) + 1) / (np.count_nonzero(beside & often) + 2)
-
-
-def slow_only_in_company(seen: Observations) -> Ints:
-    """Return the pairs that stayed slow beside flows that should not touch them, and were fine alone."""
-    lone, _ = _tried_alone(seen)
-    return np.setdiff1d(seen.pair[lone], seen.pair[lone[seen.under[lone]]])
+    often = total(pair, slow, 0)[pair] > 1
+    lone = lone[often[lone]]
+    fine = lone[~np.isin(pair[lone], pair[lone[seen.under[lone]]])]
+    by_step = distinct(seen.step[fine], pair[fine], seen.step[-1] + 1)
+    often &= seen.step == np.argmax(by_step)
+    usual = (np.count_nonzero(slow & often) + 1) / (np.count_nonzero(beside & often) + 2)
+    chance = bdtr(np.count_nonzero((seen.under & often)[lone]), np.count_nonzero(often[lone]), usual)
+    return int(by_step.max()), float(chance) * len(by_step)
 
 
 def fine_only_alone(seen: Observations) -> str | None:
-    """Say so if more pairs were slow only in company than faults that come and go would explain."""
-    (lone, usual), n_fine = _tried_alone(seen), len(slow_only_in_company(seen))
-    if n_fine < _FEWEST_FINE_ALONE or bdtr(seen.under[lone].sum(), len(lone), usual) > _BY_CHANCE:
+    """Say so if more pairs were slow only in company than chance would explain."""
+    n_fine, chance = slow_only_in_company(seen)
+    if n_fine < _FEWEST_FINE_ALONE or chance > _BY_CHANCE:
         return None
     return _WRONG_FILE.format(
         f"{n_fine} pairs were slow beside flows that should share no cable with them, and fine alone"

@@ -73,7 +73,8 @@ class _Fit:
         wide = self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER)
         lost = self.seen.dead[rows] & (wide or noise.holds_most_losses(rows))
         own = np.where(lost, 1, noise.own_share(rows, flows))
-        self.hazard = noise.steady[rows] + noise.dips(rows, own) + scorer.accepted[rows]
+        hiccups = noise.could_be_hiccups(rows, flows) if self.kind == UPLINKS else True
+        self.hazard = noise.steady[rows] + noise.dips(rows, own, hiccups) + scorer.accepted[rows]
         self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)
         self.open = (scorer.settled[rows] == 0) & np.isfinite(self.hazard)
         self.telling = noise.telling[rows]

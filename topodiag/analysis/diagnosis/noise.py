@@ -57,6 +57,7 @@ class Noise:
         self._passing = self.telling & self._sampled & ~lasts[seen.pair]
         self._weight, self._alike, self._in_round = np.zeros((3, len(seen)))
         self._lost = 0.0
+        self._by_round = [np.bincount(seen.round, rows) for rows in (seen.counts, self.telling & seen.under)]
         self.rate = np.zeros(len(seen))
         """How often flows like it dip."""
 
@@ -118,7 +119,19 @@ class Noise:
         """Tell whether most of the lost transfers that no cause explains are among these flows."""
         return bool(self._weight[rows] @ self._seen.dead[rows] >= tuning.MOST * self._lost)
 
-    def dips(self, rows: Ints, own_share: Floats | float = 0) -> Floats:
+    def could_be_hiccups(self, rows: Ints, flows: Ints) -> Bools:
+        """Tell which of a part's slow flows lie in rounds that may have been slow as a whole.
+
+        A round was not, if most of its flows were not the part's and hardly any of those were slow.
+        """
+        rounds, (n_flows, n_slow) = self._seen.round, self._by_round
+        own, own_slow = (
+            np.bincount(rounds[flows], of)[rounds[rows]]
+            for of in (None, self.telling[flows] & self._seen.under[flows])
+        )
+        return np.asarray((2 * own > n_flows[rounds[rows]]) | (own_slow < tuning.MOST * n_slow[rounds[rows]]))
+
+    def dips(self, rows: Ints, own_share: Floats | float = 0, hiccups: Bools | bool = True) -> Floats:
         """Return the hazard of a dip for some slow flows.
 
         `own_share` is how much of the dips like each to leave out, as those of the part being scored.
@@ -127,7 +140,9 @@ class Noise:
         share = (
             np.maximum(alike, 0) + self._prior_count(self._seen.level[rows], self._seen.crowded[rows])
         ) / self._at_risk[rows]
-        return np.asarray(np.maximum(share, self._in_round[rows] * (own_share < 1)) / tuning.DIP_WINDOW)
+        return np.asarray(
+            np.maximum(share, self._in_round[rows] * (own_share < 1) * hiccups) / tuning.DIP_WINDOW
+        )
 
     def own_share(self, rows: Ints, flows: Ints) -> Floats:
         """Let each of a part's slow flows count only those before it as dips, as in Pólya's urn.

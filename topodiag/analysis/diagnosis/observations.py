@@ -15,7 +15,7 @@ from topodiag.analysis.diagnosis.baseline import Readings, find_baseline
 from topodiag.analysis.diagnosis.media import Media, routes_of, sort_media
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.sharing import Sharing
-from topodiag.analysis.diagnosis.tuning import LASTING_DIFFERENCE, MOST, NOMINAL
+from topodiag.analysis.diagnosis.tuning import EVEN_SHARING, LASTING_DIFFERENCE, MOST, NOMINAL
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import combine, dense, highest, quantile_of, quantiles, total
 from topodiag.journal.records import Launch
@@ -173,7 +173,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     held = collided & (rate < warn * healthy * fair_share)
     if topology.routing == "unknown" and not fixed and held.any():
         even = sharing.spread_evenly(held)
-        if even[held].mean() > NOMINAL:  # the routing is adaptive, then
+        lucky = crowded & (rate > EVEN_SHARING * healthy * fair_share)  # only fixed paths spare a flow
+        if even[held].mean() > NOMINAL and lucky.sum() < (1 - MOST) * held.sum():  # the routing is adaptive
             collided &= ~even
     hashed = healthy * np.minimum(sharing.hashed_share(ways), fair_share)
     keep = evidence[flow]

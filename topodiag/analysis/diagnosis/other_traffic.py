@@ -40,11 +40,18 @@ def with_other_traffic(fabric: Fabric, scorer: Scorer, faults: Sequence[Fault], 
         parts.kind(part := above[fault].part).trunks and not (whole and parts.is_leaf_uplinks(part))
         for fault in erratic
     )
-    if shared or len({fault.target for fault in passing if fault.doubt or fault in erratic}) >= _SEVERAL:
+    levels = [above[fault].level for fault in passing if above[fault].pooled]
+    unlike = max(levels, default=0) - min(levels, default=0) > tuning.DIP_WINDOW
+    changing = (f for f in passing if f.doubt or f in erratic or (unlike and above[f].pooled))
+    if shared or len({fault.target for fault in changing}) >= _SEVERAL:
         rows = np.concatenate([rows, *(fault.rows for fault in passing)])
     rows = np.unique(rows[seen.under[rows]])
     if not len(rows):
-        return list(faults)
+        # Several trunks at once, of which some keep no level, may still be a load.
+        doubtful = len({fault.target for fault in above}) >= _SEVERAL and not all(
+            h.steady for h in above.values()
+        )
+        return [replace(fault, confirmed=False) if doubtful and fault in above else fault for fault in faults]
     # Beside a changing load, only what is clearly slower than it and never lets up still counts.
     row, floor = (
         middle_flow(seen, rows, pooled=True),

@@ -7,6 +7,7 @@ import numpy as np
 from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.parts import LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
+from topodiag.analysis.diagnosis.tables_fit import lies_between_switches
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
 from topodiag.arrays import Ints
 from topodiag.grouping import split
@@ -17,9 +18,8 @@ from topodiag.topology.routes.links import links_of
 def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Keep each fault once, and confirm none that another could account for."""
     faults = _without_partners(scorer, _without_repeats(scorer, _both_ways_as_one(faults)))
-    return _unsure_where_they_meet(
-        fabric, _unsure_of_a_whole_leaf(fabric, _unsure_within_a_rival(scorer, faults))
-    )
+    faults = _unsure_of_whole_groups(fabric, _unsure_within_a_rival(scorer, faults))
+    return _unsure_where_they_meet(fabric, scorer, faults)
 
 
 def as_whole_nodes(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
@@ -80,23 +80,28 @@ def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     return list(map(judged, faults))
 
 
-def _unsure_of_a_whole_leaf(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
-    """Where all the hosts under a leaf are slow, do not confirm the least slow: it may be the leaf."""
-    hosts = [fault for fault in faults if fault.kind in ("endpoint", "node") and not fault.doubt]
-    hosts.sort(key=lambda fault: fault.ratio)
-    if len(hosts) < 2:
-        return faults
-    links, fault_at = links_of(fabric), np.full(fabric.n_endpoints, -1)
-    for number, fault in enumerate(hosts):
-        fault_at[fault.endpoints] = number
+def _unsure_of_whole_groups(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+    """Where all the members of a leaf or a rail are slow, the least slow may only show the whole."""
+    links, topology = links_of(fabric), fabric.topology
+    name_of = dict(zip(links.group_of.tolist(), (switch.name for switch in topology.switches), strict=True))
+    leaves = (
+        (name_of[leaf], links.port_endpoint[ports])
+        for leaf, ports in split(links.port_leaf)
+        if not links.assumed[leaf]
+    )
+    rails = ((topology.rails[rail], ends) for rail, ends in split(fabric.rail_of) if len(topology.rails) > 1)
     changed: dict[Fault, Fault] = {}
-    for leaf, ports in split(links.port_leaf):
-        numbers = np.unique(fault_at[links.port_endpoint[ports]])
-        if links.assumed[leaf] or numbers[0] < 0 or len(numbers) < 2:
-            continue
-        name = fabric.topology.switches[int(np.argmax(links.group_of == leaf))].name
-        for fault in (hosts[number] for number in numbers if _as_deep(hosts[number], hosts[numbers[-1]])):
-            changed[fault] = _or_else(changed.get(fault, fault), name)
+    for kinds, groups in (("endpoint", "node"), leaves), (("switch",), rails):
+        members = [f for f in faults if f.kind in kinds and not (f.doubt or lies_between_switches(fabric, f))]
+        members.sort(key=lambda fault: fault.ratio)
+        fault_at = np.full(fabric.n_endpoints, -1)
+        for number, fault in enumerate(members):
+            fault_at[fault.endpoints] = number
+        for name, ends in groups if len(members) > 1 else ():
+            numbers = np.unique(fault_at[ends])
+            for fault in (members[n] for n in numbers) if numbers[0] >= 0 and len(numbers) > 1 else ():
+                if _as_deep(fault, members[numbers[-1]]):
+                    changed[fault] = _or_else(changed.get(fault, fault), name)
     return [changed.get(fault, fault) for fault in faults]
 
 
@@ -105,7 +110,7 @@ def _or_else(fault: Fault, name: str) -> Fault:
     return replace(fault, confirmed=False, candidates=tuple(names))
 
 
-def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Confirm no host whose evidence lies where wider faults are."""
     within = _wider_faults(fabric, faults)
     rails = np.concatenate([[], *(fault.endpoints for fault in faults if fault.kind == "rail")])
@@ -114,6 +119,11 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
     sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
     n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
     whole = [fault for fault in faults if fault.kind in ("switch", "rail") and not fault.intermittent]
+    uplinks = [fault for fault in faults if fault.kind == "uplinks"]
+    named = {name for fault in faults if fault.kind in ("endpoint", "node") for name in fault.candidates}
+    maybe_within = within + np.isin(
+        fabric.leaf_of, [i for i, name in enumerate(fabric.names) if name in named]
+    )
     all_faulty = (n_sound == 0) & (n_shared > 0) & (n_ends > 1)
 
     def judged(fault: Fault) -> Fault:
@@ -127,8 +137,13 @@ def _unsure_where_they_meet(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
             if part and fault.direction in (part.direction, None):
                 return _or_else(fault, part.target)
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
-        if fault.kind == "endpoint" and fault.measured and within[fault.endpoints[0]] > 1:
+        if fault.kind == "endpoint" and fault.measured and maybe_within[fault.endpoints[0]] > 1:
             return replace(fault, confirmed=False)
+        # Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink.
+        if fault.kind == "endpoint" and scorer.rules.fixed_routes and scorer.seen.n_links[fault.rows].all():
+            above = (f for f in uplinks if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints)
+            if part := next(above, None):
+                return _or_else(fault, part.target)
         # With its other NICs on faulty rails, a node shows no more than one endpoint would.
         if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
             fault.endpoints

@@ -9,7 +9,7 @@ import numpy as np
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
-from topodiag.analysis.diagnosis.faults import middle_flow, solo_flows
+from topodiag.analysis.diagnosis.faults import Doubt, middle_flow, solo_flows
 from topodiag.analysis.diagnosis.hypothesis import Cause
 from topodiag.analysis.diagnosis.parts import CABLE, NODE
 from topodiag.analysis.diagnosis.samples import gather
@@ -203,7 +203,14 @@ class _Batch:
                     len({self.parts.kind(h.part).trunks for h in (fault.cause.best, *fault.cause.rivals)}) > 1
                 )
                 excusable = seen.collided[fault.rows].all() and not fault.cause.best.from_totals
-                if two_ends or excusable or fault.unwitnessed or (above_or_below and self.number == 1):
+                brief = fault.doubt is Doubt.BRIEF and fault.cause.best.level < tuning.FAR_DOWN
+                if (
+                    two_ends
+                    or excusable
+                    or brief
+                    or fault.unwitnessed
+                    or (above_or_below and self.number == 1)
+                ):
                     doubted.append(fault.cause)
         return doubted
 
