@@ -113,6 +113,9 @@ HARD_CASES = {
     "a slow rail with a slower leaf": 9802202,
     "a slow uplink that alone leads to one endpoint": 9802689,
     "other traffic on a few leaves": 9903587,
+    "a slow rail with a dead endpoint": 10000340,
+    "a slow spine of two, under hashing": 10000765,
+    "a slow rail of oversubscribed leaves": 10002546,
     "a dead trunk under unknown routing": 9500001,
 }
 

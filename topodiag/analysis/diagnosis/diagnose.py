@@ -13,7 +13,7 @@ from topodiag.analysis.diagnosis.loads import Loads, loads_of
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations, joined, observe
 from topodiag.analysis.diagnosis.other_traffic import with_other_traffic
-from topodiag.analysis.diagnosis.overlaps import as_whole_nodes, reconcile
+from topodiag.analysis.diagnosis.overlaps import as_whole_nodes, reconcile, unsure_under_slow_spines
 from topodiag.analysis.diagnosis.pairs import PairVerdict, judge_pairs
 from topodiag.analysis.diagnosis.parts import parts_of
 from topodiag.analysis.diagnosis.samples import Samples, count_pairs
@@ -137,6 +137,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     totals = Totals(fabric, scorer, _slowed(scorer, found), used)
     short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
+    found = unsure_under_slow_spines(fabric, found)
     # A part that was never once fast is no pass, however few its flows.
     found += [
         fault

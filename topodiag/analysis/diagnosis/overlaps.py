@@ -1,6 +1,7 @@
 """Reconcile faults that were found one by one, but share a part or its flows."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -20,6 +21,18 @@ def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault
     faults = _without_partners(scorer, _without_repeats(scorer, _both_ways_as_one(faults)))
     faults = _unsure_of_whole_groups(fabric, _unsure_within_a_rival(scorer, faults))
     return _unsure_where_they_meet(fabric, scorer, faults)
+
+
+def unsure_under_slow_spines(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
+    """Confirm no fault in some of a leaf's uplinks under faulty spines: one slow spine looks the same."""
+    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(fabric, f)]
+
+    def judged(fault: Fault) -> Fault:
+        over_it = (f for f in upper if fault.kind == "uplinks" and fault.endpoints[0] in f.endpoints)
+        spines = next(over_it, None) if fault.partial else None
+        return reduce(_or_else, spines.candidates or [spines.target], fault) if spines else fault
+
+    return list(map(judged, faults))
 
 
 def as_whole_nodes(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
@@ -91,7 +104,7 @@ def _unsure_of_whole_groups(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
     )
     rails = ((topology.rails[rail], ends) for rail, ends in split(fabric.rail_of) if len(topology.rails) > 1)
     changed: dict[Fault, Fault] = {}
-    for kinds, groups in (("endpoint", "node"), leaves), (("switch",), rails):
+    for kinds, groups in (("endpoint", "node"), leaves), (("endpoint", "switch"), rails):
         members = [f for f in faults if f.kind in kinds and not (f.doubt or lies_between_switches(fabric, f))]
         members.sort(key=lambda fault: fault.ratio)
         fault_at = np.full(fabric.n_endpoints, -1)
@@ -134,7 +147,7 @@ def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault])
         if fault.kind in ("endpoint", "node", "switch") and fault.measured and within[fault.endpoints[0]]:
             alike = (f for f in whole if len(f.endpoints) > len(fault.endpoints) and _as_deep(fault, f))
             part = next((f for f in alike if np.isin(fault.endpoints, f.endpoints).all()), None)
-            if part and fault.direction in (part.direction, None):
+            if part and (fault.kind == "switch" or fault.direction in (part.direction, None)):
                 return _or_else(fault, part.target)
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
         if fault.kind == "endpoint" and fault.measured and maybe_within[fault.endpoints[0]] > 1:
@@ -145,9 +158,8 @@ def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault])
             if part := next(above, None):
                 return _or_else(fault, part.target)
         # With its other NICs on faulty rails, a node shows no more than one endpoint would.
-        if fault.kind == "node" and len(own := np.setdiff1d(fault.endpoints, rails)) == 1 < len(
-            fault.endpoints
-        ):
+        own = np.setdiff1d(fault.endpoints, rails) if fault.kind == "node" else fault.endpoints
+        if len(own) == 1 < len(fault.endpoints):
             return _or_else(fault, fabric.names[own[0]])
         return fault
 
