@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -112,14 +113,21 @@ class Job(subprocess.Popen):
         return subprocess.CompletedProcess(self.args, self.returncode, *self.output())
 
     def kill_all(self):
-        """Send SIGKILL to every rank and to the launcher, if it still runs."""
-        if self.poll() is None:
-            for file in self._folder.glob("rank*"):
-                with suppress(ProcessLookupError, ValueError):
-                    os.kill(int(file.read_text()), signal.SIGKILL)
+        """Kill the launcher and every rank at one moment, if the job still runs.
+
+        All are stopped first, and killed by process group. Otherwise the first to go could be seen to die
+        alone, and a burn-in would rightly name its node.
+        """
+        if self.poll() is not None:
+            return
+        groups = [self.pid]
+        for file in self._folder.glob("rank*"):
+            with suppress(ProcessLookupError, ValueError):
+                groups.append(os.getpgid(int(file.read_text())))
+        for number, group in product((signal.SIGSTOP, signal.SIGKILL), groups):
             with suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
-            self.wait()
+                os.killpg(group, number)
+        self.wait()
 
     def __exit__(self, *_):
         self.kill_all()
