@@ -21,6 +21,12 @@ def dense(keys: Ints) -> tuple[Ints, int]:
     return running[keys] - 1, int(running[-1])
 
 
+def in_order(keys: Ints) -> Ints:
+    """Return the distinct keys. On millions of them, this sort is much faster than `np.unique`'s hashing."""
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
 def total(keys: Ints, values: Floats | Ints | Bools | None, size: int) -> Floats:
     """Return each group's sum, or its number of rows."""
     return np.bincount(keys, values, size).astype(float, copy=False)

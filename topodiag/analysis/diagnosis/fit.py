@@ -19,7 +19,7 @@ from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.spells import best_spells, when_on
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import Ranked, distinct, quantile_of, running
+from topodiag.grouping import Ranked, distinct, in_order, quantile_of, running
 
 _DUTIES = np.array(tuning.DUTIES, np.float32)
 _DUTY_COST = np.where(_DUTIES < 1, np.log(len(_DUTIES)), 0)
@@ -58,7 +58,7 @@ def fit_part(scorer: Scorer, part: int, among: Ints | None = None) -> Hypothesis
     flows = scorer.seen.uses.flow[np.concatenate(uses)]
     if np.count_nonzero(scorer.noise.slow[flows] & (scorer.settled[flows] == 0)) < 2:
         return None
-    return _Fit(scorer, part, np.unique(flows), uses).best()
+    return _Fit(scorer, part, in_order(flows), uses).best()
 
 
 class _Fit:

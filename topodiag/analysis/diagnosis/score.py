@@ -10,7 +10,7 @@ from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.parts import Parts
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import highest
+from topodiag.grouping import highest, in_order
 from topodiag.topology.routes.paths import spread
 
 
@@ -72,4 +72,4 @@ class Scorer:
 
     def flows(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Ints:
         """Return the flows that crossed a part."""
-        return np.unique(self.seen.uses.flow[self.uses(self.parts.links(part, ways))])
+        return in_order(self.seen.uses.flow[self.uses(self.parts.links(part, ways))])
