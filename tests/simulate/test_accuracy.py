@@ -127,5 +127,23 @@ def test_a_hard_case_lists_its_fault_and_condemns_nothing_sound(seed):
     assert (score.condemned, all(score.listed), score.passed) == ([], True, False)
 
 
+LOOKALIKES = {
+    "an endpoint, for a node whose other NIC is on a slow leaf": 11000089,
+    "a trunk, for the endpoint that it alone leads to": 11000297,
+    "a flaky sender, for its leaf's uplinks": 11000585,
+    "a wrong file, for a flaky cluster": 11001013,
+    "a flaky leaf, for some of its nodes": 11002129,
+    "a wrong file, for a flaky rail": 11002205,
+    "a slow spine, for some of one leaf's uplinks": 11002665,
+    "a wrong file, for a slow cluster": 11002937,
+}
+
+
+@pytest.mark.parametrize("seed", LOOKALIKES.values(), ids=LOOKALIKES)
+def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed):
+    score = run_trial(draw_case(seed), quick=True).scores["diagnose"]
+    assert (score.condemned, score.passed) == ([], False)
+
+
 def test_uplinks_that_were_far_down_in_a_few_rounds_are_named_and_not_taken_for_hiccups():
     assert run_trial(draw_case(9802044), quick=True).scores["diagnose"].listed == [True]

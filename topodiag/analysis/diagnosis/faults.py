@@ -9,7 +9,7 @@ import numpy as np
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Cause, Hypothesis
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
-from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEAF, NODE
+from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEAF, NODE, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.samples import count_pairs
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.result import Direction
@@ -167,6 +167,12 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         sure &= not _could_be_miscabled(scorer, best)
     # Healthy pairs differ, so a slight loss seems to come and go with the partner, on any part.
     sure &= not (fault.intermittent and fault.ratio > tuning.HEALTHY_SPREAD)
+    # A rail or a cluster is many devices: if they slow down and recover together, a load is likelier.
+    sure &= not (fault.intermittent and own in (RAIL, CLUSTER))
+    # If every host was slow all along, the healthy rate was never seen, but worked out from the wiring.
+    sure &= not (own == CLUSTER and measured and best.lasting)
+    # Routes do not go by the sender, so what slows only one sender may be that endpoint.
+    sure &= not (own == UPLINKS and fault.partial and not np.ptp(seen.src[rows]))
     # On single paths, the luck of routing makes a lasting fault further up come and go.
     sure &= not (own.trunks and fault.intermittent and scorer.rules.single_paths)
     fault = replace(fault, confirmed=sure and len(np.unique(seen.round[telling])) >= _ROUNDS_TO_CONFIRM)

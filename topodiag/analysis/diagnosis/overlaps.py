@@ -72,10 +72,10 @@ def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Confirm no part whose slow flows mostly crossed a candidate of another finding that is as deep."""
     contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.rivals)
     rivals = [
-        (fault, h.part, scorer.flows(h.part, h.ways))
+        (fault, h, scorer.flows(h.part, h.ways))
         for fault, cause in contested
         for h in (cause.best, *cause.rivals)
-        if h.duty == 1
+        if h.duty == 1 or scorer.parts.kind(h.part).trunks
     ]
     crossed = np.zeros(len(scorer.seen), bool)
     for *_, flows in rivals:
@@ -85,7 +85,11 @@ def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         if not fault.confirmed or crossed[fault.rows].mean() < MOST:
             return fault
         wider = (
-            p for f, p, flows in rivals if _as_deep(fault, f) and np.isin(fault.rows, flows).mean() >= MOST
+            h.part
+            for f, h, flows in rivals
+            if (h.duty == 1 or fault.partial)
+            and _as_deep(fault, f)
+            and np.isin(fault.rows, flows).mean() >= MOST
         )
         names = dict.fromkeys([fault.target, *(name for part in wider for name in scorer.parts.names(part))])
         return replace(fault, confirmed=False, candidates=tuple(names)) if len(names) > 1 else fault
@@ -126,13 +130,12 @@ def _or_else(fault: Fault, name: str) -> Fault:
 def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Confirm no host whose evidence lies where wider faults are."""
     within = _wider_faults(fabric, faults)
-    rails = np.concatenate([[], *(fault.endpoints for fault in faults if fault.kind == "rail")])
-
     sound = np.ones(fabric.n_endpoints, bool)
     sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
     n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
     whole = [fault for fault in faults if fault.kind in ("switch", "rail") and not fault.intermittent]
-    uplinks = [fault for fault in faults if fault.kind == "uplinks"]
+    hidden = np.concatenate([[], *(f.endpoints for f in faults if f.kind == "rail" or _is_leaf(scorer, f))])
+    trunks = [f for f in faults if f.cause and scorer.parts.kind(f.cause.best.part).trunks]
     named = {name for fault in faults if fault.kind in ("endpoint", "node") for name in fault.candidates}
     maybe_within = within + np.isin(
         fabric.leaf_of, [i for i, name in enumerate(fabric.names) if name in named]
@@ -152,18 +155,26 @@ def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault])
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
         if fault.kind == "endpoint" and fault.measured and maybe_within[fault.endpoints[0]] > 1:
             return replace(fault, confirmed=False)
+        at_a_host = fault.kind in ("endpoint", "node")
+        above = [f for f in trunks if at_a_host and _as_deep(fault, f) and fault.endpoints[0] in f.endpoints]
         # Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink.
-        if fault.kind == "endpoint" and scorer.rules.fixed_routes and scorer.seen.n_links[fault.rows].all():
-            above = (f for f in uplinks if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints)
-            if part := next(above, None):
-                return _or_else(fault, part.target)
-        # With its other NICs on faulty rails, a node shows no more than one endpoint would.
-        own = np.setdiff1d(fault.endpoints, rails) if fault.kind == "node" else fault.endpoints
+        across = fault.kind == "endpoint" and scorer.seen.n_links[fault.rows].all()
+        if across and scorer.rules.fixed_routes and above:
+            return reduce(_or_else, above[0].candidates or [above[0].target], fault)
+        # A flaky leaf can pass for its uplinks and some of its hosts, all flaky alike.
+        if fault.intermittent and (flaky := [f for f in above if f.kind == "uplinks" and f.intermittent]):
+            return _or_else(fault, flaky[0].target)
+        # With its other NICs on faulty rails or leaves, a node shows no more than one endpoint would.
+        own = np.setdiff1d(fault.endpoints, hidden) if fault.kind == "node" else fault.endpoints
         if len(own) == 1 < len(fault.endpoints):
             return _or_else(fault, fabric.names[own[0]])
         return fault
 
     return list(map(judged, faults))
+
+
+def _is_leaf(scorer: Scorer, fault: Fault) -> bool:
+    return bool(fault.cause and scorer.parts.kind(fault.cause.best.part) == LEAF)
 
 
 def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
