@@ -133,9 +133,10 @@ def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault])
     sound = np.ones(fabric.n_endpoints, bool)
     sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
     n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
-    whole = [fault for fault in faults if fault.kind in ("switch", "rail") and not fault.intermittent]
-    hidden = np.concatenate([[], *(f.endpoints for f in faults if f.kind == "rail" or _is_leaf(scorer, f))])
-    trunks = [f for f in faults if f.cause and scorer.parts.kind(f.cause.best.part).trunks]
+    wide = [fault for fault in faults if fault.kind in ("switch", "rail")]
+    whole = [fault for fault in wide if not fault.intermittent]
+    trunks = [fault for fault in faults if lies_between_switches(fabric, fault)]
+    hidden = np.concatenate([[], *(fault.endpoints for fault in wide if fault not in trunks)])
     named = {name for fault in faults if fault.kind in ("endpoint", "node") for name in fault.candidates}
     maybe_within = within + np.isin(
         fabric.leaf_of, [i for i, name in enumerate(fabric.names) if name in named]
@@ -155,8 +156,9 @@ def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault])
         # Where two meet, an endpoint is slower than either though nothing is wrong with it.
         if fault.kind == "endpoint" and fault.measured and maybe_within[fault.endpoints[0]] > 1:
             return replace(fault, confirmed=False)
-        at_a_host = fault.kind in ("endpoint", "node")
-        above = [f for f in trunks if at_a_host and _as_deep(fault, f) and fault.endpoints[0] in f.endpoints]
+        if fault.kind not in ("endpoint", "node"):
+            return fault
+        above = [f for f in trunks if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints]
         # Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink.
         across = fault.kind == "endpoint" and scorer.seen.n_links[fault.rows].all()
         if across and scorer.rules.fixed_routes and above:
@@ -171,10 +173,6 @@ def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault])
         return fault
 
     return list(map(judged, faults))
-
-
-def _is_leaf(scorer: Scorer, fault: Fault) -> bool:
-    return bool(fault.cause and scorer.parts.kind(fault.cause.best.part) == LEAF)
 
 
 def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
