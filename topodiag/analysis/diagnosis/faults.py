@@ -16,6 +16,7 @@ from topodiag.analysis.result import Direction
 from topodiag.arrays import Ints
 from topodiag.grouping import dense
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.links import links_of
 
 _ROUNDS_TO_CONFIRM = 3
 _UNLIKE = 0.45
@@ -69,6 +70,11 @@ class Fault:
     def doubted(self, doubt: Doubt) -> "Fault":
         """Return it as a warning."""
         return replace(self, fails=False, confirmed=False, doubt=doubt)
+
+
+def lies_between_switches(fabric: Fabric, fault: Fault) -> bool:
+    """Tell whether a fault is in cables between switches, and in no host's."""
+    return bool(len(fault.links) and fault.links.min() >= links_of(fabric).first_trunk)
 
 
 def middle_flow(seen: Observations, rows: Ints, pooled: bool = False) -> int:

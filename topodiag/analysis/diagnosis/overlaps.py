@@ -5,10 +5,9 @@ from functools import reduce
 
 import numpy as np
 
-from topodiag.analysis.diagnosis.faults import Fault
+from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
 from topodiag.analysis.diagnosis.parts import LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.analysis.diagnosis.tables_fit import lies_between_switches
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
 from topodiag.arrays import Ints
 from topodiag.grouping import split

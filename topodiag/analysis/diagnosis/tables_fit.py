@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.faults import Fault
+from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
 from topodiag.analysis.diagnosis.loads import loads_of
 from topodiag.analysis.diagnosis.observations import Observations, joined, observe
 from topodiag.analysis.diagnosis.samples import Samples
@@ -48,11 +48,6 @@ class TablesFit:
     """Flows that they put on one cable were seen to share it."""
     unwitnessed: tuple[Fault, ...] = ()
     """Faults between switches whose slow flows may only have collided, should the tables be stale."""
-
-
-def lies_between_switches(fabric: Fabric, fault: Fault) -> bool:
-    """Tell whether a fault is in cables between switches, and in no host's."""
-    return bool(len(fault.links) and fault.links.min() >= links_of(fabric).first_trunk)
 
 
 def unconfirmed_across(seen: Observations, faults: Sequence[Fault]) -> list[Fault]:

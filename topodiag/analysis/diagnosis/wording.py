@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
-from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name
+from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name, lies_between_switches
 from topodiag.analysis.diagnosis.tuning import PROOF
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools, Ints
@@ -93,7 +93,7 @@ class Wording:
         seen, fabric, members = self._seen, self._fabric, fault.endpoints
         if seen.by_node[fault.rows[0]]:
             members = np.flatnonzero(np.isin(fabric.node_of, fabric.node_of[members]))
-        links = fault.links if self._above_hosts(fault) else 2 * members
+        links = fault.links if lies_between_switches(self._fabric, fault) else 2 * members
         names_a_nic = fault.kind in ("endpoint", "rail", "switch", "uplinks")
         site_path = names_a_nic and bool(seen.site_profile[fault.rows].any())
         remarks = [*_DOUBTS[fault.doubt][:1]] if fault.doubt else []
@@ -115,9 +115,6 @@ class Wording:
             intermittent=fault.intermittent,
         )
 
-    def _above_hosts(self, fault: Fault) -> bool:
-        return bool(len(fault.links) and fault.links.min() >= self._links.first_trunk)
-
     def _is_local(self, fault: Fault) -> bool:
         return bool(self._seen.local[fault.rows].all())
 
@@ -126,7 +123,7 @@ class Wording:
 
     def _subject(self, fault: Fault) -> str:
         n, way = len(fault.endpoints), _WAYS.get(fault.direction, "through")
-        if self._above_hosts(fault):
+        if lies_between_switches(self._fabric, fault):
             which = "one or more of these switches" if len(fault.candidates) > 1 else "this switch"
             ends = fault.target.split()[:: -1 if fault.direction == "rx" else 1]
             where = {
@@ -163,7 +160,7 @@ class Wording:
             return _LOCAL_ACTION
         if fault.kind == "cable" and not fault.confirmed:
             return _UNSURE_ACTION if fault.candidates else _TRUNK_ACTIONS["cable"].partition(";")[0] + "."
-        if self._above_hosts(fault):
+        if lies_between_switches(self._fabric, fault):
             return _TRUNK_ACTIONS[fault.kind]
         if self._is_dip(fault) and not fault.fails:
             return "Measure this pair again; change nothing unless it is slow again."

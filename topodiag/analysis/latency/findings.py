@@ -8,7 +8,7 @@ from enum import Enum
 
 import numpy as np
 
-from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name
+from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name, lies_between_switches
 from topodiag.analysis.latency.observations import Delays
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools, Ints
@@ -102,7 +102,7 @@ class Findings:
         over = self._always_over[rows].any()
         if seen.by_node[rows[0]]:
             members = np.flatnonzero(np.isin(fabric.node_of, fabric.node_of[members]))
-        above_hosts = bool(len(fault.links) and fault.links.min() >= self._links.first_trunk)
+        above_hosts = lies_between_switches(fabric, fault)
         host = self._host_in_doubt(fault) if fault.measured and not above_hosts else ()
         action = _TRUNK_ACTION if above_hosts else _ACTIONS.get(fault.kind, _TRUNK_ACTION)
         cables = self._links.cables_of(fault.links if above_hosts else 2 * members)

@@ -4,9 +4,9 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
+from topodiag.analysis.diagnosis.faults import lies_between_switches
 from topodiag.analysis.diagnosis.hypothesis import Cause
 from topodiag.analysis.diagnosis.parts import CABLE
-from topodiag.analysis.diagnosis.tables_fit import lies_between_switches
 from topodiag.arrays import Bools, Ints
 from topodiag.grouping import highest, total
 from topodiag.schedule.diagnose import Planner
