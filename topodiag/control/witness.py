@@ -11,6 +11,7 @@ do. Each waits for the end of a pipe that only its rank holds open, and then add
 
 import os
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -30,7 +31,7 @@ def watch(run_folder: str, host: str, first_of_host: bool) -> None:
     """Start this rank's witnesses. A host that cannot write to the run folder has none."""
     with suppress(OSError):
         _notes.append(_open(Path(run_folder), host))
-        _start_shell(f"{DIED} {launcher_rank()}", own_session=False)
+        _start_shell(f"{DIED} {launcher_rank()}", own_session=False, held=_pmi_socket())
         # Slurm and container runtimes end every process of a job, whatever its session.
         if first_of_host and "SLURM_JOB_ID" not in os.environ and not under_torchrun():
             _start_shell(OUTLIVED, own_session=True)
@@ -62,7 +63,16 @@ def _open(run_folder: Path, host: str) -> int:
     return os.open(run_folder / FOLDER / quote(host, safe=""), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
 
 
-def _start_shell(line: str, own_session: bool) -> None:
+def _pmi_socket() -> list[int]:
+    """Return the rank's socket to its launcher, if it has one. An outer launcher's variable may be stale.
+
+    MPICH kills a rank's group as soon as this closes, so the shell holds it open until its line is written.
+    """
+    number = os.environ.get("PMI_FD", "")
+    return [int(number)] if Path("/dev/fd", number).is_socket() else []
+
+
+def _start_shell(line: str, own_session: bool, held: Sequence[int] = ()) -> None:
     _shells.append(
         subprocess.Popen(
             ["/bin/sh", "-c", f"read _; echo {line}"],
@@ -70,5 +80,6 @@ def _start_shell(line: str, own_session: bool) -> None:
             stdout=_notes[0],
             stderr=subprocess.DEVNULL,
             start_new_session=own_session,
+            pass_fds=held,
         )
     )
