@@ -30,13 +30,15 @@ _TYPES: dict[str, type] = {
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 _LAST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _INT_COLUMNS = ("src", "dst", "status")
+_OPTIONAL_COLUMNS = ("latency", "queue_pairs")
 
 
 def encode(record: Record) -> bytes:
     """Return a record's line."""
     line = {"record": _NAMES[type(record)], **_plain(record)}
-    if line.get("latency", ()) is None:  # so that rounds of bandwidth open in every release
-        del line["latency"]
+    for name in _OPTIONAL_COLUMNS:
+        if line.get(name, ()) is None:
+            del line[name]
     return json.dumps(line, default=_plain, separators=(",", ":")).encode() + b"\n"
 
 
@@ -72,7 +74,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _pair_round(stored: dict[str, Any]) -> PairRound:
-    stored |= {name: unpack_ints(stored[name]) for name in _INT_COLUMNS}
+    stored |= {name: unpack_ints(stored[name]) for name in (*_INT_COLUMNS, *stored.keys() & {"queue_pairs"})}
     stored |= {
         "key": Key(*map(int, stored["key"])),
         "time": float(stored["time"]),
@@ -85,7 +87,8 @@ def _pair_round(stored: dict[str, Any]) -> PairRound:
     times = {name: unpack_floats(column) for name, column in stored.pop("latency", {}).items()}
     record = PairRound(**stored, latency=LatencyColumns(**times) if times else None)
     columns = (record.src, record.dst, record.status, record.gbytes_per_s, *(c for _, c in record.curve))
-    if len(set(map(len, (*columns, *times.values())))) > 1:
+    optional = (*times.values(), stored.get("queue_pairs", record.src))
+    if len(set(map(len, (*columns, *optional)))) > 1:
         raise ValueError("its columns differ in length")
     return record
 

@@ -90,6 +90,8 @@ class PairRound:
     notices: tuple[Notice, ...] = ()
     latency: LatencyColumns | None = None
     """Of a round of `latency`. `gbytes_per_s` is then one message over its time, and is never judged."""
+    queue_pairs: Ints | None = None
+    """By row, how many connections the flow was spread over, each hashed on its own; 0 where unknown."""
 
 
 @dataclass(frozen=True)
