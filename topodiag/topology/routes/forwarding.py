@@ -5,7 +5,7 @@ hop n + c leads back.
 """
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,13 +13,28 @@ from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.model import Topology
 from topodiag.topology.routes.tables import NO_ROUTE, Tables
 
-if TYPE_CHECKING:
-    from topodiag.topology.fabric import Fabric
-
 NO_HOP = -1
 _MAX_HOPS = 64
 """InfiniBand's limit on a directed route. A longer one is a loop."""
 _PORT = re.compile(r"[a-z ]{0,8}(\d{1,3})", re.I | re.A)
+
+
+class CableColumns(Protocol):
+    """The columns that routes are traced over. `Fabric` has them, and builds its `Forwarding` from them."""
+
+    topology: Topology
+    n_endpoints: int
+    cable_a: Ints
+    cable_b: Ints
+    cable_gbytes_per_s: Floats
+
+    @property
+    def leaf_of(self) -> Ints:
+        """Return the vertex of each endpoint's switch."""
+
+    @property
+    def line_gbytes_per_s(self) -> Floats:
+        """Return each endpoint's line rate."""
 
 
 class Traces(NamedTuple):
@@ -53,7 +68,7 @@ def why_unusable(topology: Topology) -> str:
     return ""
 
 
-def hops_by_port(fabric: "Fabric") -> Ints:
+def hops_by_port(fabric: CableColumns) -> Ints:
     """Return a matrix of switches by port numbers: the hop that leaves there, or NO_HOP."""
     cables = fabric.topology.cables
     switch = np.r_[fabric.cable_a, fabric.cable_b] - fabric.n_endpoints
@@ -69,7 +84,7 @@ def hops_by_port(fabric: "Fabric") -> Ints:
 class Forwarding:
     """The one route from each leaf to each endpoint. Switches are numbered in the topology's order."""
 
-    def __init__(self, fabric: "Fabric", tables: Tables) -> None:
+    def __init__(self, fabric: CableColumns, tables: Tables) -> None:
         self._topology, self._ports, self._hop_at = fabric.topology, tables.ports, hops_by_port(fabric)
         self._first_switch = n = fabric.n_endpoints
         self._head = np.r_[fabric.cable_b, fabric.cable_a, -1]
