@@ -56,7 +56,9 @@ def test_nccls_log_confirms_the_path_and_the_channels_for_a_400g_link(fabric):
     log = parse_nccl_log((f.folder / "run" / "nccl.log").read_text())
     assert len({c.channel for c in log.connections if c.direction == "send"}) == 8
     assert {(c.network, c.nics) for c in log.connections} == {("Socket", ("rail0",))}
-    assert all("Socket" in path for path in pair_rounds(f.folder / "run")[0].paths)
+    first = pair_rounds(f.folder / "run")[0]
+    assert all("Socket" in path for path in first.paths)
+    assert set(first.queue_pairs) == {8}
 
 
 @needs_gpu

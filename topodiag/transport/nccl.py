@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.control.deadline import Deadline
+from topodiag.probe.nccl.log import lasting_lines
 from topodiag.probe.nccl.profiles import nccl_settings, worker_profile
 from topodiag.probe.nccl.site_settings import site_variables
 from topodiag.probe.placement.binding import Binding
@@ -177,9 +178,7 @@ class NcclTransport:
             return preamble + self._retire(profile)
         self._call("disconnect", deadline)
         log = self._workers[profile].take_output()
-        if not preamble:
-            kept = (line for line in log.splitlines(True) if " via " not in line and " WARN " not in line)
-            self._preambles[profile] = "".join(kept)
+        self._preambles[profile] = preamble + lasting_lines(log, preamble)
         return preamble + log
 
     def close(self) -> None:

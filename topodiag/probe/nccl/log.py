@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-# NCCL cuts its own lines at 1,024 bytes, so nothing longer needs to reach a pattern.
 DATA_DIRECT = "_dma"
 """NCCL adds this to the name of a NIC that has a direct link to the GPU."""
 _LONGEST_LINE = 2048
+"""NCCL cuts its own lines at 1,024 bytes, so nothing longer needs to reach a pattern."""
 
 SPEAKER = re.compile(r"(?<![\w.-])(?P<host>[\w.-]+):(?P<pid>\d{1,10}):\d{1,10} \[-?\d{1,9}\] ")
 """How each of NCCL's lines begins, after any time stamp or launcher's tag."""
@@ -28,6 +28,8 @@ _VIRTUAL_DEVICE = re.compile(r"NET/IB ?: Made virtual device \[(\d{1,9})\] name=
 _OFI_DEVICE = re.compile(r"NET/OFI NIC group (\d{1,9}) device #\d+ (\S+)")
 _OFI_PROVIDER = re.compile(r"NET/OFI Selected provider is ([\w;-]+)", re.IGNORECASE)
 _CHANNELS = re.compile(r" (\d{1,9}) p2p channels, (\d{1,9}) p2p channels per peer")
+_CHUNK = re.compile(r"P2P Chunksize set to (\d{1,12})")
+_SOCKETS = re.compile(r"NET/Socket: Using (\d{1,4}) threads and (\d{1,4}) sockets per thread")
 _VARIABLE = re.compile(r"([A-Z]\w+) set (?:by environment )?to (.*)")
 _RESET = re.compile(r"Comm config \w+ reset to (?:\S+ by )?(NCCL_\w+)=(.*)")
 
@@ -81,6 +83,8 @@ class NcclLog:
     connections: tuple[Connection, ...] = ()
     p2p_channels: int | None = None
     p2p_channels_per_peer: int | None = None
+    p2p_chunk_bytes: int | None = None
+    sockets_per_channel: int | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     """Those that NCCL says it took from the environment."""
     warnings: tuple[str, ...] = ()
@@ -108,6 +112,22 @@ def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
 def split_nccl_log(text: str) -> tuple[NcclLog, ...]:
     """Read a log that mixes several processes, and return what each said."""
     return tuple(_read(text, NcclLog(version=_version(text))))
+
+
+def lasting_lines(text: str, kept: str) -> str:
+    """Return the lines of a round's log that later rounds of the process need, and that are not yet `kept`.
+
+    A process lists its devices as it starts, but names a variable only when it first needs it.
+    """
+    lines = []
+    for line in text.splitlines(keepends=True):
+        level = _LEVEL.search(line)
+        if (level and level[1] != "INFO") or " via " in line:
+            continue
+        message = line[level.end() :] if level else line
+        if not kept or (" set by environment to " in message and message not in kept):
+            lines.append(line)
+    return "".join(lines)
 
 
 def _version(text: str) -> str | None:
@@ -165,6 +185,8 @@ class _Process:
             "provider",
             "p2p_channels",
             "p2p_channels_per_peer",
+            "p2p_chunk_bytes",
+            "sockets_per_channel",
         ):
             setattr(self.log, name, getattr(other, name) or getattr(self.log, name))
         for family, devices in other.devices.items():
@@ -178,6 +200,10 @@ class _Process:
             self.warnings.append(message)
         elif found := _CONNECTION.match(message):
             self._connect(found)
+        elif found := _CHUNK.match(message):
+            self.log.p2p_chunk_bytes = int(found[1])
+        elif found := _SOCKETS.match(message):
+            self.log.sockets_per_channel = int(found[1]) * int(found[2])
         elif message.startswith("NET/"):
             self._list_devices(message)
         elif message.startswith("Using network "):

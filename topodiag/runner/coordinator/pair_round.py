@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from topodiag.arrays import Floats
+from topodiag.arrays import Floats, Ints
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Key, PairRound, Status
 from topodiag.probe.checks.path_check import FEWEST_BYTES
@@ -207,7 +207,22 @@ class PairMeasurement:
             details=details,
             notices=tuple(dict.fromkeys(notices)),
             latency=latency if self._settings.ping_pong else None,
+            queue_pairs=self._queue_pairs([pair for pair, _ in rows]),
         )
+
+    def _queue_pairs(self, pairs: Sequence[Group]) -> Ints | None:
+        """Return how many connections carried each pair's flow in one direction, if that is known of any."""
+
+        def count(pair: Group) -> int:
+            if pair.status != Status.OK or not pair.crosses_network or self._settings.ping_pong:
+                return 0
+            if self._workers.transport == "tcp":
+                return 1
+            # NCCL makes as many as the end with more ports needs.
+            return max(self.teardowns[rank].queue_pairs for rank in pair.ranks)
+
+        counts = np.array([count(pair) for pair in pairs], np.int32)
+        return counts if counts.any() else None
 
 
 def _speed(pace: sizing.Pace) -> float:

@@ -10,6 +10,7 @@ from topodiag.probe.checks.port_state import find_port_down
 from topodiag.probe.hardware.counters import read_traffic
 from topodiag.probe.nccl.errors import explain_failure
 from topodiag.probe.nccl.log import NcclLog, parse_nccl_log
+from topodiag.probe.nccl.queue_pairs import count_queue_pairs
 from topodiag.probe.placement.binding import Binding
 from topodiag.runner.rank.failure_cause import Cause, find_cause
 from topodiag.schedule.cases import COLLECTIVE
@@ -31,6 +32,8 @@ class Teardown:
     """Those that NCCL says it read, under a variant."""
     nics: tuple[str, ...] = ()
     """Those that NCCL says it used, where it was free to choose."""
+    queue_pairs: int = 0
+    """How many connections NCCL spread the last transfer over, in each direction; 0 if unknown."""
     cause: int = int(Cause.SILENCE)
     reason: Notice | None = None
     """What to tell the user, if `cause` is the one that stands in the group."""
@@ -45,6 +48,7 @@ class PathEvidence:
         self._before = read_traffic(binding)
         self._port_down: Notice | None = None
         self.moved_bytes = 0
+        self.last_size_bytes = 0
         self.error: TransferError | None = None
 
     def port_is_down(self) -> bool:
@@ -90,4 +94,5 @@ class PathEvidence:
             return Teardown(False, notices=tuple(check_mpi_path(binding, *counted, *moved)))
         path, notices = check_path(binding, part.profile, log, *counted, *moved)
         nics = {nic for c in log.connections for nic in c.nics} if log and part.profile == SITE else ()
-        return Teardown(False, path, tuple(notices), nics=tuple(sorted(nics)))
+        queue_pairs = count_queue_pairs(log, self.last_size_bytes) if log else 0
+        return Teardown(False, path, tuple(notices), nics=tuple(sorted(nics)), queue_pairs=queue_pairs)

@@ -168,6 +168,7 @@ class Phases:
         """Move the staged load."""
         seconds = self.transport.transfer(deadline)
         self.evidence.moved_bytes += self._load.total_bytes
+        self.evidence.last_size_bytes = self._load.size_bytes
         if self._load.padded:
             self._pad_timeout_s = deadline.seconds
         return seconds
