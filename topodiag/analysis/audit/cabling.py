@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
@@ -145,3 +145,13 @@ class Cabling:
 def stem(name: str) -> str:
     """Return a name without its numbers, or the GUID that was added to it."""
     return re.sub(r"[0-9a-f]{16}|\d+", "#", name.lower())
+
+
+def upward_links(cabling: Cabling) -> Iterator[Link]:
+    """Yield each cable once, seen from the end nearer to the hosts."""
+    seen = set()
+    for name in sorted(cabling.links, key=cabling.tier.__getitem__):
+        for link in cabling.links[name]:
+            if link.cable not in seen:
+                seen.add(link.cable)
+                yield link

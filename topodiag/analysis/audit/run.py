@@ -4,13 +4,10 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from topodiag.analysis.audit import moves
 from topodiag.analysis.audit.cabling import Cabling
-from topodiag.analysis.audit.hosts import HostPattern
-from topodiag.analysis.audit.moves import Move
+from topodiag.analysis.audit.faults import Move, fold_uniform, miswired
+from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_uplinks
 from topodiag.analysis.audit.plan import PlanComparison
-from topodiag.analysis.audit.speeds import check_speeds, fold_uniform
-from topodiag.analysis.audit.uplinks import check_uplinks
 from topodiag.analysis.result import Finding
 from topodiag.errors import InputError
 from topodiag.gc_pause import collector_paused
@@ -40,7 +37,7 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
     else:
         faults, notes = _against_switches(cabling, plan)
     found = fold_uniform(cabling, [fault for fault in faults if isinstance(fault, Finding)])
-    found += moves.findings(cabling, [fault for fault in faults if isinstance(fault, Move)])
+    found += miswired(cabling, [fault for fault in faults if isinstance(fault, Move)])
     notices = [*map(_notice, found), *_remarks([*notes, *topology.notes])]
     now = time.time()
     launch = Launch(

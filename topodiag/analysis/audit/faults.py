@@ -1,0 +1,143 @@
+"""Cabling faults as findings, whether a plan or the fabric's own pattern showed them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from topodiag.analysis.audit.cabling import Cabling, Link, most_common
+from topodiag.analysis.result import Finding, Severity
+from topodiag.hostrange import natural_key
+from topodiag.plurals import counted
+from topodiag.units import format_line_rate
+
+_NAMED = 8
+_FEWEST_FOLDED = 16
+
+
+class Move(NamedTuple):
+    """A cable whose far end belongs somewhere else."""
+
+    link: Link
+    to: str
+    to_port: str | None
+    reason: str
+    """Completes `..., but `."""
+    severity: Severity = "fail"
+
+
+def miswired(cabling: Cabling, moves: Sequence[Move]) -> Iterator[Finding]:
+    """Yield a finding for each cable. The two of a swap name each other."""
+    for move, partner in zip(moves, _partners(moves), strict=True):
+        link, name = move.link, _name(cabling, move.link)
+        if partner:
+            action = f"swap the cables in {link.far_place} and {partner.link.far_place}"
+            if "/" in link.near and link.near.partition("/")[0] == partner.link.near.partition("/")[0]:
+                action += f", or at the host, between {name} and {_name(cabling, partner.link)}"
+        else:
+            place = f"{move.to} port {move.to_port}" if move.to_port else move.to
+            action = f"move this cable from {link.far_place} to {place}"
+        swapped = f"; it is swapped with {_name(cabling, partner.link)}" if partner else ""
+        yield Finding(
+            "miswired",
+            link.near_place,
+            move.severity,
+            f"{name} is cabled to {link.far_place}, but {move.reason}{swapped}",
+            action,
+            endpoints=cabling.endpoints([link.near]),
+            cables=(link.cable,),
+        )
+
+
+def _name(cabling: Cabling, link: Link) -> str:
+    return cabling.named(link.near) if "/" in link.near else link.near_place.replace(":", " port ")
+
+
+def _partners(moves: Sequence[Move]) -> list[Move | None]:
+    """Pair moves that undo each other: by port, then within a host, then between any two."""
+    partners: list[Move | None] = [None] * len(moves)
+    for by in "port", "host", "switch":
+        waiting: dict[object, list[int]] = defaultdict(list)
+        for i, move in enumerate(moves):
+            if partners[i] or (by == "port") != bool(move.to_port and move.link.far_port):
+                continue
+            host = move.link.near.partition("/")[0] if by == "host" else None
+            here, there = (move.link.far, move.link.far_port), (move.to, move.to_port)
+            if by != "port":
+                here, there = (here[0], None), (there[0], None)
+            if waiting[host, there, here]:
+                other = waiting[host, there, here].pop()
+                partners[i], partners[other] = moves[other], move
+            else:
+                waiting[host, here, there].append(i)
+    return partners
+
+
+def short_of_uplinks(
+    cabling: Cabling, switch: str, usual: int, lacking: Mapping[str, int], source: str, severity: Severity
+) -> Finding:
+    """Return the finding for a switch with too few uplinks. `lacking` counts them by where they go."""
+    return too_few_uplinks(cabling, switch, len(cabling.uplinks(switch)), usual, lacking, severity, source)
+
+
+def too_few_uplinks(
+    cabling: Cabling,
+    switch: str,
+    has: int,
+    usual: int,
+    lacking: Mapping[str, int],
+    severity: Severity,
+    source: str = "its peers have",
+) -> Finding:
+    count = usual - has
+    places = [f"{lacking[name]} to {name}" for name in sorted(lacking, key=natural_key)]
+    where = f": {', '.join(places[:_NAMED])}{', ...' if len(places) > _NAMED else ''}" if places else ""
+    return Finding(
+        "uplinks",
+        switch,
+        severity,
+        f"{switch} has {counted(has, 'uplink')}, where {source} {usual}",
+        f"connect, reseat or replace the missing {'cable' if count == 1 else f'{count} cables'}{where}",
+        ratio=has / usual,
+        endpoints=cabling.below(switch),
+    )
+
+
+def degraded(
+    cabling: Cabling, link: Link, expected: float, lanes: int | None, source: str, severity: Severity
+) -> Finding:
+    """Return the finding for a slow cable."""
+    cable = cabling.cable(link)
+    speed = cable.gbytes_per_s or 0.0
+    narrow = cable.lanes and lanes and cable.lanes < lanes
+    width = f" on {cable.lanes} of {lanes} lanes" if narrow else ""
+    near = cabling.named(link.near) if "/" in link.near else link.near_place.replace(":", " port ")
+    return Finding(
+        "degraded",
+        link.near_place,
+        severity,
+        f"the link from {near} to {link.far_place} runs at {format_line_rate(speed)}{width}, "
+        f"where {source} {format_line_rate(expected)}",
+        "reseat the cable at both ends and clean its connectors; if it stays slow, "
+        + ("replace it" if narrow else "check both ports' enabled speeds, then replace it"),
+        ratio=speed / expected,
+        measured=speed,
+        expected=expected,
+        endpoints=cabling.endpoints([link.near]),
+        cables=(link.cable,),
+    )
+
+
+def fold_uniform(cabling: Cabling, findings: Sequence[Finding]) -> list[Finding]:
+    """Make one finding of links that are all equally slow: that is a setting or a wrong plan, not cables."""
+    ratio, count = most_common([f.ratio for f in findings if f.kind == "degraded"] or [None])
+    if ratio is None or count < max(_FEWEST_FOLDED, 0.9 * len(cabling.topology.cables)):
+        return list(findings)
+    cluster = Finding(
+        "cluster",
+        cabling.topology.name,
+        "fail",
+        f"{count:,} of {len(cabling.topology.cables):,} links run at {ratio:.0%} of the speed they should",
+        "check the switches' and NICs' enabled speeds and widths, the type of cable, and the plan's speed",
+        ratio=ratio,
+    )
+    return [cluster, *(f for f in findings if (f.kind, f.ratio) != ("degraded", ratio))]
