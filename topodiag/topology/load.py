@@ -1,21 +1,28 @@
-"""Load our own YAML topology, in either form."""
+"""Load our own YAML topology, from a layout or from a list of links."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from topodiag.errors import InputError
 from topodiag.gc_pause import collector_paused
-from topodiag.topology.hosts import read_hosts, unknown_endpoint
+from topodiag.hostrange import MAX_NAME_LENGTH, count_names, escape, expand
 from topodiag.topology.layout import Layout, wire_layout, wire_undescribed
 from topodiag.topology.limits import check_count
-from topodiag.topology.links import names_in, read_links
-from topodiag.topology.model import Endpoint, LinkLimits, Marks, Node, Switch, Topology
-from topodiag.topology.schema import TopologyFile
+from topodiag.topology.model import Cable, Endpoint, LinkLimits, Marks, Node, Switch, Topology
+from topodiag.topology.schema import LinkEntry, RailEntry, TopologyFile
 from topodiag.yamlfile import Document, load_yaml, validate_yaml
 
 _LAYOUT_KEYS = ("layout", "nodes_per_leaf", "spines", "links_per_spine", "uplink_speed")
+MAX_DEVICES = 256
+"""The NICs, or the GPUs, of one endpoint."""
+
+_Rails = Mapping[str, tuple[tuple[str, ...], tuple[str, ...]]]
+"""Each rail's NICs and GPUs, by name."""
+_RANGE = re.compile(r"\[[0-9]")
 
 
 @collector_paused()
@@ -124,3 +131,205 @@ def _marks(document: Document[TopologyFile]) -> Marks:
             problem = f"{kind}_fail ({fail:.0%}) is above {kind}_warn ({warn:.0%})"
             raise document.error(problem, "set both, with the warning at or above the failure", "marks")
     return marks
+
+
+def read_hosts(document: Document[TopologyFile], linked: Iterable[str]) -> tuple[list[Node], list[Endpoint]]:
+    """Return the nodes and endpoints. What the file leaves out comes from the names in its links."""
+    file = document.value
+    seen = _linked_rails(linked)
+    shared = _read_rails(document, file.rails, "rails")
+    nodes = _read_nodes(document) if file.nodes is not None else [(Node(name), None) for name in seen]
+    rails = [
+        next(known for known in (own, shared, seen.get(node.name, {})) if known is not None)
+        for node, own in nodes
+    ]
+    with document.at("rails"):
+        check_count(sum(map(len, rails)), "endpoints")
+    endpoints = [
+        Endpoint(node.name, rail, *devices)
+        for (node, _), own in zip(nodes, rails, strict=True)
+        for rail, devices in own.items()
+    ]
+    if not nodes:
+        raise document.error(
+            "there are no nodes", "add `nodes`, or links with an end like node/rail", "nodes"
+        )
+    if not endpoints:
+        raise document.error("there are no rails", "add `rails`: the NICs' names, or their count", "rails")
+    return [node for node, _ in nodes], _with_details(document, endpoints)
+
+
+def _linked_rails(linked: Iterable[str]) -> dict[str, _Rails]:
+    """Return each node's rails, all in the order in which the links first use them."""
+    order: dict[str, int] = {}
+    by_node: dict[str, list[str]] = {}
+    for name in linked:
+        node, _, rail = name.partition("/")
+        if node and rail:
+            order.setdefault(rail, len(order))
+            by_node.setdefault(node, []).append(rail)
+    return {n: dict.fromkeys(sorted(rails, key=order.__getitem__), ((), ())) for n, rails in by_node.items()}
+
+
+def _read_nodes(document: Document[TopologyFile]) -> list[tuple[Node, _Rails | None]]:
+    nodes: dict[str, tuple[Node, _Rails | None]] = {}
+    endpoints = 0
+    for i, entry in enumerate(document.value.nodes or ()):
+        rails = _read_rails(document, entry.rails, "nodes", i, "rails")
+        with document.at("nodes", i):
+            names = _names(entry.name, "nodes")
+            endpoints += len(names) * len(rails or ())
+            check_count(len(nodes) + len(names), "nodes")
+            check_count(endpoints, "endpoints")
+            for name in names:
+                if "/" in name:
+                    raise InputError(f"the node {name!r} has a / in its name", "give just the host name")
+                if name in nodes:
+                    raise InputError(f"the node {name} is listed twice", "list it once")
+                nodes[name] = Node(name, entry.rack, entry.nvlink_domain), rails
+    return list(nodes.values())
+
+
+def _names(text: str, what: str) -> list[str]:
+    """Return a range's names. Refuse `gpu1 gpu2`, which would otherwise be read as one."""
+    stems = [word.rstrip("0123456789[]-") for word in text.split() if word[-1] in "0123456789]"]
+    if 1 < len(stems) == len(text.split()) and len(set(stems)) == 1 and "\\" not in text:
+        raise InputError(f"{text[:60]!r} looks like several {what}", "separate them with commas")
+    if not (names := expand(text)):
+        raise InputError(f"one of the {what} has no name", "name it, or remove the entry")
+    return names
+
+
+def _read_rails(
+    document: Document[TopologyFile], entries: Sequence[RailEntry] | None, *path: str | int
+) -> _Rails | None:
+    if entries is None:
+        return None
+    rails = {}
+    for i, entry in enumerate(entries):
+        with document.at(*path, i):
+            devices = _devices(entry.nics), _devices(entry.gpus)
+            for name in _names(entry.name, "rails"):
+                if name in rails:
+                    raise InputError(f"the rail {name} is listed twice", "list it once")
+                rails[name] = devices
+            check_count(len(rails), "endpoints")
+    return rails
+
+
+def _devices(ranges: Sequence[str]) -> tuple[str, ...]:
+    names: list[str] = []
+    for text in ranges:
+        names += expand(text)
+        if len(names) > MAX_DEVICES:
+            raise InputError(f"an endpoint has more than {MAX_DEVICES} NICs or GPUs", "check the range")
+    if len(set(names)) < len(names):
+        raise InputError("a NIC or GPU is listed twice", "list it once")
+    return tuple(names)
+
+
+def _with_details(document: Document[TopologyFile], endpoints: list[Endpoint]) -> list[Endpoint]:
+    if not document.value.endpoints:
+        return endpoints
+    by_label = {endpoint.label: endpoint for endpoint in endpoints}
+    given = 0
+    for i, entry in enumerate(document.value.endpoints):
+        with document.at("endpoints", i):
+            details = {key: getattr(entry, key) for key in entry.model_fields_set - {"name"}}
+            details |= {key: _devices(details[key]) for key in ("nics", "gpus") if key in details}
+            labels = names_in(entry.name)
+            check_count(given := given + len(labels), "endpoints")
+            for label in labels:
+                if label not in by_label:
+                    raise unknown_endpoint(label, endpoints)
+                by_label[label] = replace(by_label[label], **details)
+    return list(by_label.values())
+
+
+def unknown_endpoint(label: str, endpoints: Sequence[Endpoint]) -> InputError:
+    """Return the error for a label that names no endpoint, saying which half is wrong."""
+    node, _, rail = label.partition("/")
+    if not node or not rail:
+        return InputError(f"{label!r} is not an endpoint", "write node/rail")
+    if rails := [endpoint.rail for endpoint in endpoints if endpoint.node == node]:
+        return InputError(
+            f"{node} has no rail {rail!r}", f"use {', '.join(rails[:16])}, or add it to `rails`"
+        )
+    nodes = list(dict.fromkeys(endpoint.node for endpoint in endpoints))
+    close = difflib.get_close_matches(node, nodes[:5000], 1)
+    remedy = f"did you mean {close[0]}? If not, add it" if close else "add it"
+    return InputError(f"the node {node!r} of {label} is not in `nodes`", remedy)
+
+
+def names_in(text: str) -> list[str]:
+    """Return what a range stands for. Text with no bracketed number is one name, commas and all."""
+    if "[" in text and _RANGE.search(text):
+        return expand(text)
+    if not 0 < len(text) <= 2 * MAX_NAME_LENGTH:
+        raise InputError("a name is empty or far too long", f"use 1 to {MAX_NAME_LENGTH} characters")
+    return [text]
+
+
+def literal(name: str) -> str:
+    """Return the text that `names_in` reads as just this name."""
+    return escape(name) if _RANGE.search(name) else name
+
+
+def read_links(document: Document[TopologyFile]) -> tuple[list[Cable], dict[str, int]]:
+    """Return the cables, and for each name at their ends the position of the first link that has it."""
+    _check_size(document)
+    cables: list[Cable] = []
+    first_use: dict[str, int] = {}
+    ports: dict[tuple[str, str], int] = {}
+    for i, link in enumerate(document.value.fabric.links or ()):
+        try:
+            made = _cables(link, document.value.speed)
+        except InputError as error:
+            raise error.at(document.file, document.line("fabric", "links", i)) from None
+        for cable in made:
+            for name, port in (cable.a, cable.a_port), (cable.b, cable.b_port):
+                first_use.setdefault(name, i)
+                if port is None:
+                    continue
+                if (name, port) in ports:
+                    other = document.line("fabric", "links", ports[name, port])
+                    problem = f"port {port} of {name} already has a cable, from line {other}"
+                    remedy = 'list each cable once, with a port of its own; "[1-4]" is a range of ports'
+                    raise document.error(problem, remedy, "fabric", "links", i)
+                ports[name, port] = i
+        cables += made
+    return cables, first_use
+
+
+def _check_size(document: Document[TopologyFile]) -> None:
+    """Refuse too many cables before making any."""
+    total = 0
+    for i, link in enumerate(document.value.fabric.links or ()):
+        try:
+            near, far = (count_names(end) if _RANGE.search(end) else 1 for end in (link.a, link.b))
+            check_count(total := total + near * far * link.count, "cables")
+        except InputError as error:
+            raise error.at(document.file, document.line("fabric", "links", i)) from None
+
+
+def _cables(link: LinkEntry, default_speed: float | None) -> Sequence[Cable]:
+    near, far = names_in(link.a), names_in(link.b)
+    total = len(near) * len(far) * link.count
+    is_loopback = link.a_port and link.b_port
+    if not is_loopback and (both := set(near).intersection(far)):
+        raise InputError(f"{min(both)} is linked to itself", "correct one end")
+    speed = link.speed if "speed" in link.model_fields_set else default_speed
+    ends = [(a, b) for a in near for b in far for _ in range(link.count)]
+    details = (_each(text, total) for text in (link.a_port, link.b_port, link.label))
+    return [
+        Cable(a, b, speed, a_port, b_port, link.lanes, label)
+        for (a, b), a_port, b_port, label in zip(ends, *details, strict=True)
+    ]
+
+
+def _each(text: str | None, total: int) -> Sequence[str | None]:
+    """Return a port or label for each cable, from one for all or a range with one for each."""
+    values: Sequence[str | None] = names_in(text) if text else [text]
+    if len(values) not in (1, total):
+        raise InputError(f"{text!r} has {len(values)} values for {total} cables", "give one for each cable")
+    return values if len(values) == total else list(values) * total

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from topodiag.hostrange import fold
-from topodiag.topology.links import literal
+from topodiag.topology.load import literal
 from topodiag.topology.model import Cable
 from topodiag.units import format_line_rate
 
