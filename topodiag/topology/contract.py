@@ -1,4 +1,4 @@
-"""Absolute thresholds: the figures that a contract names, whatever the peers and the line rate are."""
+"""Absolute thresholds: the values that a contract names, whatever the peers and the line rate are."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class BusBandwidth:
 
 @dataclass(frozen=True, slots=True)
 class Contract:
-    """None, or an empty tuple, means that the contract names no such figure."""
+    """None, or an empty tuple, means that the contract names no such threshold."""
 
     min_bisection: float | None = None
     """GB/s in one direction, with every endpoint of the topology running."""

@@ -29,7 +29,7 @@ def _microseconds(text: str) -> float:
 
 
 class BusBandwidthEntry(FileModel):
-    """One collective's figure."""
+    """One collective's threshold."""
 
     op: Annotated[Op, parsed_by(lambda text: text.lower().replace("-", "_"))]
     groups: Annotated[Literal["world", "node", "rail", "leaf"], ANY_CASE] = "world"
@@ -38,7 +38,7 @@ class BusBandwidthEntry(FileModel):
 
 
 class ContractEntry(FileModel):
-    """The figures that a contract names."""
+    """The thresholds that a contract names."""
 
     min_bisection: Annotated[float | None, parsed_by(_bandwidth)] = None
     min_busbw: Annotated[list[BusBandwidthEntry], ONE_OR_MANY] = Field(default_factory=list)

@@ -44,7 +44,7 @@ def _build(document: Document[TopologyFile]) -> Topology:
     return replace(
         wired,
         routing=file.fabric.routing,
-        marks=_marks(document),
+        marks=_thresholds(document),
         nvlink_gbytes_per_s=file.nvlink_speed,
         link_health=LinkLimits(**file.link_health.model_dump(exclude_none=True)),
         contract=file.contract.build(),
@@ -121,7 +121,7 @@ def _read_switches(document: Document[TopologyFile]) -> dict[Switch, int]:
     return switches
 
 
-def _marks(document: Document[TopologyFile]) -> Marks:
+def _thresholds(document: Document[TopologyFile]) -> Marks:
     marks = Marks(**document.value.marks.model_dump(exclude_none=True))
     for kind, warn, fail in (
         ("peer", marks.peer_warn, marks.peer_fail),

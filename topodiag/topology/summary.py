@@ -1,4 +1,4 @@
-"""A topology in a few figures."""
+"""A topology in a few numbers."""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,4 @@
-"""Warn when cabling that has faults is about to become the design that later runs are held to."""
+"""Warn when cabling that has faults is about to become the design that later runs are compared with."""
 
 from dataclasses import replace
 
@@ -21,6 +21,6 @@ def with_cabling_warning(topology: Topology) -> Topology:
     warning = (
         f"Warning: this cabling has {counted(len(faults), 'fault')}: {listed(faults)}. As a design it makes "
         "them look intended, so a slow or missing cable would pass. `topodiag topology audit` on the same "
-        "file says what to mend; then dump and import it again."
+        "file says what to repair; then dump and import it again."
     )
     return replace(topology, notes=(warning, *topology.notes))

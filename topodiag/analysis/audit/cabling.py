@@ -138,8 +138,8 @@ class Cabling:
         equipped = {node for node in equipped if stem(node) in stems or not stems}
         lacked = {node: frozenset(usual.difference(self.rails_of[node])) for node in named}
         kinds = {rails for rails, count in Counter(lacked.values()).items() if len(rails) > 1 and count > 2}
-        akin = {node for node in named if stem(node) in stems and lacked[node] not in kinds}
-        return {node: i for i, node in enumerate(named) if node in equipped or node in akin}
+        named_alike = {node for node in named if stem(node) in stems and lacked[node] not in kinds}
+        return {node: i for i, node in enumerate(named) if node in equipped or node in named_alike}
 
 
 def stem(name: str) -> str:

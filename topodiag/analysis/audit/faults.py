@@ -127,7 +127,7 @@ def degraded(
     )
 
 
-def fold_uniform(cabling: Cabling, findings: Sequence[Finding]) -> list[Finding]:
+def merge_equally_slow(cabling: Cabling, findings: Sequence[Finding]) -> list[Finding]:
     """Make one finding of links that are all equally slow: that is a setting or a wrong plan, not cables."""
     ratio, count = most_common([f.ratio for f in findings if f.kind == "degraded"] or [None])
     if ratio is None or count < max(_FEWEST_FOLDED, 0.9 * len(cabling.topology.cables)):

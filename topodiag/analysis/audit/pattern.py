@@ -32,7 +32,7 @@ class _Group:
     size: int
     """How many nodes are cabled exactly so."""
     span: range
-    """Where those nodes stand in the order of names."""
+    """The positions of those nodes in the order of names."""
     members: list[str] = field(default_factory=list)
     votes: Counter[tuple[str, _Leaves]] = field(default_factory=Counter)
     """How many members have each rail on which leaves."""
@@ -53,13 +53,15 @@ class HostPattern:
         for node, wiring in self.wiring.items():
             if wiring:
                 alike[frozenset(wiring.items())].append(node)
-        shapes = [_shape(wiring) for wiring in self.wiring.values() if len(wiring) > 1]
-        shape, count = most_common(shapes) if shapes else (0, 0)
+        leaf_counts = [_leaf_count(wiring) for wiring in self.wiring.values() if len(wiring) > 1]
+        usual, count = most_common(leaf_counts) if leaf_counts else (0, 0)
         # One swap makes two nodes of a two-rail fabric look as if they stood under a top-of-rack switch.
-        self._usual_shape = shape if 2 * count > len(shapes) and (shape > 1 or count > 2) else None
-        # Sound and common wirings come first, to found the groups that the others are held against.
-        for nodes in sorted(alike.values(), key=lambda nodes: (self._is_odd(nodes[0]), -len(nodes))):
-            for some in [[node] for node in nodes] if self._is_odd(nodes[0]) and len(nodes) < 3 else [nodes]:
+        self._usual_leaf_count = usual if 2 * count > len(leaf_counts) and (usual > 1 or count > 2) else None
+        # Regular and common wirings come first: they start the groups that the others are compared with.
+        for nodes in sorted(alike.values(), key=lambda nodes: (self._is_irregular(nodes[0]), -len(nodes))):
+            for some in (
+                [[node] for node in nodes] if self._is_irregular(nodes[0]) and len(nodes) < 3 else [nodes]
+            ):
                 self._place(some)
         agreeing = sum(map(self._vote, self.groups))
         self.prevails = 3 * agreeing >= 2 * sum(map(len, self.wiring.values())) > 0
@@ -69,10 +71,10 @@ class HostPattern:
         switches = {rail: frozenset(k.far for k in own if "/" not in k.far) for rail, own in links.items()}
         return {rail: leaves for rail, leaves in switches.items() if leaves}
 
-    def _is_odd(self, node: str) -> bool:
+    def _is_irregular(self, node: str) -> bool:
         """Tell whether a node has more leaves than most, or as many rails on fewer."""
-        wiring, usual = self.wiring[node], self._usual_shape
-        return usual is not None and not min(usual, len(wiring)) <= _shape(wiring) <= usual
+        wiring, usual = self.wiring[node], self._usual_leaf_count
+        return usual is not None and not min(usual, len(wiring)) <= _leaf_count(wiring) <= usual
 
     def _place(self, nodes: Sequence[str]) -> None:
         wiring = self.wiring[nodes[0]]
@@ -81,7 +83,7 @@ class HostPattern:
         near = dict.fromkeys(group for leaf in leaves for group in self._on_leaf[leaf])
 
         def fit(group: _Group) -> tuple[int, ...]:
-            """Go by the cables; where they are divided, by the names, and then fill the racks in order."""
+            """Rank by shared leaves; on a tie by the order of names, and then fill the racks in order."""
             theirs = frozenset().union(*group.wiring.values())
             shared = sum(bool(own & theirs) for own in wiring.values())
             same = sum(group.wiring.get(rail) == own for rail, own in wiring.items())
@@ -105,22 +107,24 @@ class HostPattern:
         wiring = self.wiring[nodes[0]]
         if all(own <= group.wiring.get(rail, own) for rail, own in wiring.items()):
             return True
-        outnumbered = group.size >= 2 * len(nodes) or (self._is_odd(nodes[0]) and len(nodes) <= group.size)
-        lone = len(nodes) == 1 and 2 * shared_rails > len(wiring)
-        return lone or shared_rails == len(wiring) or (outnumbered and 2 * shared_rails >= len(wiring))
+        outnumbered = group.size >= 2 * len(nodes) or (
+            self._is_irregular(nodes[0]) and len(nodes) <= group.size
+        )
+        single_node = len(nodes) == 1 and 2 * shared_rails > len(wiring)
+        return single_node or shared_rails == len(wiring) or (outnumbered and 2 * shared_rails >= len(wiring))
 
     def _vote(self, group: _Group) -> int:
         """Give each rail the leaves that most members have; return how many endpoints share theirs."""
         group.votes.update(item for node in group.members for item in self.wiring[node].items())
         for (rail, leaves), count in group.votes.items():
-            if count > group.votes[rail, group.wiring[rail]] and self._usual_shape != 1:
+            if count > group.votes[rail, group.wiring[rail]] and self._usual_leaf_count != 1:
                 group.wiring[rail] = leaves
         counts = [group.votes[item] for item in group.wiring.items()]
-        return sum(counts) if len(group.members) > 1 or self._usual_shape == 1 else 0
+        return sum(counts) if len(group.members) > 1 or self._usual_leaf_count == 1 else 0
 
     def moves(self) -> Iterator[Move]:
         """Yield the cables that are on another leaf than their group's."""
-        may_straddle = self._usual_shape == 1 and self._filled_port_by_port()
+        may_straddle = self._usual_leaf_count == 1 and self._filled_port_by_port()
         for group in self.groups if self.prevails else ():
             leaves = frozenset().union(*group.wiring.values())
             for node in group.members:
@@ -139,7 +143,7 @@ class HostPattern:
     def _moves_of(self, node: str, rail: str, group: _Group, elsewhere: bool) -> Iterator[Move]:
         own, usual = self.wiring[node][rail], group.wiring[rail]
         like, unlike = group.votes[rail, usual], group.votes[rail, own]
-        if like <= unlike and not self._is_odd(node):
+        if like <= unlike and not self._is_irregular(node):
             self.undecided.add(node)
             return
         leaf = min(usual - own or usual)
@@ -147,7 +151,7 @@ class HostPattern:
         reason = f"{rail} goes to {leaf} on {others} with the same leaves"
         agreeing = sum(group.wiring[other] == leaves for other, leaves in self.wiring[node].items())
         if elsewhere and 2 * agreeing <= len(self.wiring[node]):
-            reason += " (by the order of names; if the node stands in the other rack, move its other cables)"
+            reason += " (by the order of names; if the node is in the other rack, move its other cables)"
         # Several nodes in a row on one other leaf may be a design that we do not know.
         severity: Severity = "warn" if elsewhere and unlike > 2 else "fail"
         for link in self.cabling.links[f"{node}/{rail}"]:
@@ -157,14 +161,14 @@ class HostPattern:
                 yield Move(link, leaf, None, reason, severity)
 
     def missing(self) -> Iterator[Finding]:
-        """Yield absent leaves, absent endpoints, and endpoints with fewer cables than their like."""
+        """Yield absent leaves, absent endpoints, and endpoints with fewer cables than their peers."""
         cabling, usual_rails = self.cabling, self.cabling.usual_rails
         for group in self.groups:
             lacked = [rail for rail in usual_rails if rail not in group.wiring]
             if len(lacked) > 1 and 2 * len(lacked) >= len(usual_rails) and len(group.members) > 1:
                 continue  # another kind of node, with fewer NICs
             for rail in usual_rails:
-                if rail in lacked and len(group.members) > 1 and self._usual_shape != 1:
+                if rail in lacked and len(group.members) > 1 and self._usual_leaf_count != 1:
                     yield self._missing_leaf(group, rail)
                 else:
                     yield from self._missing_cables(group, rail)
@@ -231,7 +235,7 @@ class HostPattern:
         return None if name in self.cabling.links or len(cousins) < 2 else name
 
 
-def _shape(wiring: _Wiring) -> int:
+def _leaf_count(wiring: _Wiring) -> int:
     """Return how many different leaves, or pairs of leaves, a node's rails go to."""
     return len(set(wiring.values()))
 
@@ -286,8 +290,8 @@ def _kinds(cabling: Cabling, pod: Sequence[str], older: set[str]) -> Iterable[li
 def _usual_count(uplinks: Mapping[str, Sequence[Link]]) -> int:
     """Return the largest count that a third of the switches have, and two at least; or else the median."""
     counts = Counter(len(links) for links in uplinks.values() if links)
-    held = [count for count, switches in counts.items() if switches >= max(2, len(uplinks) / 3)]
-    return max(held) if held else sorted(counts.elements())[counts.total() // 2] if counts else 0
+    n_usual = [count for count, switches in counts.items() if switches >= max(2, len(uplinks) / 3)]
+    return max(n_usual) if n_usual else sorted(counts.elements())[counts.total() // 2] if counts else 0
 
 
 class _Peers:
@@ -300,10 +304,10 @@ class _Peers:
         voters = {switch: links for switch, links in uplinks.items() if self._load(switch)} or uplinks
         self.usual = _usual_count(voters)
         full = [switch for switch, links in voters.items() if len(links) == self.usual]
-        spread, held = most_common(frozenset(self.spreads[switch].items()) for switch in full)
-        self.wanted = Counter(dict(spread)) if 2 * held > len(full) else Counter[str]()
+        spread, n_usual = most_common(frozenset(self.spreads[switch].items()) for switch in full)
+        self.wanted = Counter(dict(spread)) if 2 * n_usual > len(full) else Counter[str]()
         # Uplinks that do not divide evenly among the spines have to differ from leaf to leaf.
-        self.is_rule = held > 1 and 3 * held >= 2 * len(full) and len(set(self.wanted.values())) == 1
+        self.is_rule = n_usual > 1 and 3 * n_usual >= 2 * len(full) and len(set(self.wanted.values())) == 1
         self.rate, _ = most_common(_rate(cabling, uplinks[switch]) for switch in full)
         self.load = statistics.median_high(map(self._load, full))
         self.stems = set(map(stem, full))
@@ -328,10 +332,10 @@ class _Peers:
                         self.cabling, switch, len(links), self.usual, self.wanted - spread, severity
                     )
             elif len(links) == self.usual and self.is_rule:
-                # Several cables that all keep to a pattern of their own are seldom slips.
+                # Several cables that all keep to a pattern of their own are seldom mistakes.
                 own_pattern = even and (spread - self.wanted).total() > 1
                 if not (own_pattern and stem(switch) != self.stem):
-                    yield from _misspread(links, spread, self.wanted, "warn" if own_pattern else "fail")
+                    yield from _on_wrong_spines(links, spread, self.wanted, "warn" if own_pattern else "fail")
 
     def _clearly_short(self, switch: str, thinner: bool) -> bool:
         """Tell whether no design explains a leaf's few uplinks. `thinner`: as many fewer to every spine."""
@@ -349,7 +353,7 @@ def _rate(cabling: Cabling, links: Sequence[Link]) -> float:
     return sum(cabling.cable(link).gbytes_per_s or 0 for link in links)
 
 
-def _misspread(
+def _on_wrong_spines(
     links: Sequence[Link], spread: Counter[str], wanted: Counter[str], severity: Severity
 ) -> Iterator[Move]:
     surplus, lacking = spread - wanted, sorted((wanted - spread).elements(), key=natural_key)
@@ -373,12 +377,12 @@ def check_speeds(cabling: Cabling) -> Iterator[Finding]:
             alike[rail or (cabling.tier[link.near], cabling.tier[link.far])].append(link)
     older = older_switches(cabling)
     for links in alike.values():
-        yield from _check_alike(cabling, links, older)
+        yield from _check_similar_links(cabling, links, older)
 
 
-def _check_alike(cabling: Cabling, links: Sequence[Link], older: set[str]) -> Iterator[Finding]:
+def _check_similar_links(cabling: Cabling, links: Sequence[Link], older: set[str]) -> Iterator[Finding]:
     speeds = [cabling.cable(link).gbytes_per_s or 0.0 for link in links]
-    usual, held = most_common(sorted(speeds, reverse=True))
+    usual, n_usual = most_common(sorted(speeds, reverse=True))
     at_usual = [link for link, speed in zip(links, speeds, strict=True) if speed == usual]
     lanes, _ = most_common(cabling.cable(link).lanes for link in at_usual)
     stems = {stem(link.near) for link in at_usual}
@@ -399,16 +403,16 @@ def _check_alike(cabling: Cabling, links: Sequence[Link], older: set[str]) -> It
             )
         elif any(end in older and speed == cabling.top_speed[end] for end in (link.near, link.far)):
             continue
-        elif speed < usual and not (around[speed] > 1 and _built_so(cabling, link, speed, around)):
+        elif speed < usual and not (around[speed] > 1 and _is_slower_by_design(cabling, link, speed, around)):
             node = link.near.partition("/")[0]
             other_kind = (
                 "/" in link.near and stem(link.near) not in stems and not _has_faster(cabling, node, speed)
             )
-            doubtful = other_kind or _may_be_an_older_spine(cabling, link, lanes)
-            severity: Severity = "fail" if 2 * held >= len(links) and not doubtful else "warn"
-            yield degraded(cabling, link, usual, lanes, "its like run at", severity)
+            may_be_designed = other_kind or _may_be_an_older_spine(cabling, link, lanes)
+            severity: Severity = "fail" if 2 * n_usual >= len(links) and not may_be_designed else "warn"
+            yield degraded(cabling, link, usual, lanes, "similar links run at", severity)
         elif speed < (local := max(around, key=lambda s: (around[s], s))) and around[local] > 1:
-            yield degraded(cabling, link, local, None, "its like on that switch run at", "fail")
+            yield degraded(cabling, link, local, None, "similar links on that switch run at", "fail")
 
 
 def _switch(link: Link) -> str:
@@ -427,7 +431,7 @@ def _may_be_an_older_spine(cabling: Cabling, link: Link, lanes: int | None) -> b
     return several and cable.lanes == lanes and cable.gbytes_per_s == cabling.top_speed[link.far]
 
 
-def _built_so(cabling: Cabling, link: Link, speed: float, around: Counter[float]) -> bool:
+def _is_slower_by_design(cabling: Cabling, link: Link, speed: float, around: Counter[float]) -> bool:
     """Tell an older part of the fabric, where this speed is the rule, from a fault."""
     if 2 * around[speed] <= around.total():
         return False

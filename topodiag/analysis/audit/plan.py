@@ -42,8 +42,8 @@ class PlanComparison:
     def _match_remaining_switches(self) -> None:
         """Pool the switches that have no match. Those that the plan has too many of are absent."""
         matched = set(self.names.values())
-        self._strangers = {name for name in self.fabric.switches if name not in matched}
-        spare = Counter(self.fabric.tier[name] for name in self._strangers)
+        self._unmatched = {name for name in self.fabric.switches if name not in matched}
+        spare = Counter(self.fabric.tier[name] for name in self._unmatched)
         self.absent = []
         for name in sorted(set(self.plan.switches) - self.names.keys(), key=natural_key):
             if spare[self.plan.tier[name]] and self.plan.tier[name] > 1:
@@ -58,10 +58,10 @@ class PlanComparison:
             )
 
     def _seen_as(self, name: str) -> str:
-        return _ANY if self._pooled and name in self._strangers else name
+        return _ANY if self._pooled and name in self._unmatched else name
 
     def _pair_cables(self) -> list[_Pair]:
-        """Give each planned cable a real one: the closest likeness first."""
+        """Give each planned cable a real one: the closest match first."""
         pairs = self._pair_by(lambda k, near, far: (near, far, port(k.near_port), port(k.far_port)))
         pairs += self._pair_by(lambda k, near, far: k.near_port and (near, far, port(k.near_port)))
         pairs += self._pair_by(lambda k, near, far: k.far_port and (near, far, port(k.far_port)))
@@ -199,15 +199,15 @@ class PlanComparison:
                     "missing", target, "fail", summary, "connect, reseat or replace it", endpoints=members
                 )
 
-    def remarks(self) -> Iterator[str]:
+    def all_notes(self) -> Iterator[str]:
         """Yield how the two were matched, and what the fabric has beyond the plan."""
         yield from self.notes
         matched = set(self.names.values())
         if extra := [label for label in self.fabric.topology.labels if label not in matched]:
             extra.sort(key=lambda label: natural_key(label.partition("/")[2]))
             yield f"Not in the plan: {abridge(extra)}."
-        if self._strangers and not self._pooled:
-            yield f"Switches that are not in the plan: {abridge(sorted(self._strangers, key=natural_key))}."
+        if self._unmatched and not self._pooled:
+            yield f"Switches that are not in the plan: {abridge(sorted(self._unmatched, key=natural_key))}."
         cables = (self.fabric.topology.cables[i] for i in sorted(self._free))
         if more := [f"{c.a} to {c.b}" for c in cables if c.a in matched and c.b in matched]:
             yield f"Cables beyond the plan's ({len(more)}): {abridge(dict.fromkeys(more), 3)}."

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from topodiag.analysis.audit.cabling import Cabling
-from topodiag.analysis.audit.faults import Move, fold_uniform, miswired
+from topodiag.analysis.audit.faults import Move, merge_equally_slow, miswired
 from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_uplinks
 from topodiag.analysis.audit.plan import PlanComparison
 from topodiag.analysis.result import Finding
@@ -36,9 +36,9 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
         faults, notes = _against(cabling, Cabling(plan))
     else:
         faults, notes = _against_switches(cabling, plan)
-    found = fold_uniform(cabling, [fault for fault in faults if isinstance(fault, Finding)])
+    found = merge_equally_slow(cabling, [fault for fault in faults if isinstance(fault, Finding)])
     found += miswired(cabling, [fault for fault in faults if isinstance(fault, Move)])
-    notices = [*map(_notice, found), *_remarks([*notes, *topology.notes])]
+    notices = [*map(_notice, found), *_note_notices([*notes, *topology.notes])]
     now = time.time()
     launch = Launch(
         now,
@@ -77,7 +77,7 @@ def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:
         raise InputError(problem, "check that it is this fabric's plan, with the same host and NIC names")
     unplanned = comparison.unplanned_speeds()
     faults = [*comparison.faults(), *(f for f in check_speeds(cabling) if f.cables[0] in unplanned)]
-    notes = [f"The cabling was compared with the plan {plan.topology.name}.", *comparison.remarks()]
+    notes = [f"The cabling was compared with the plan {plan.topology.name}.", *comparison.all_notes()]
     if not plan.switches:
         faults += _by_pattern(cabling)[0]
         notes.append("The plan has no switches, so cables were compared with the fabric's own pattern.")
@@ -114,11 +114,20 @@ def _against_switches(cabling: Cabling, plan: Topology) -> tuple[_Faults, list[s
 
 
 def _notice(finding: Finding) -> Notice:
-    words = finding.kind, finding.target, finding.summary, finding.action
-    figures = finding.ratio, finding.measured, finding.expected
-    return Notice(finding.severity, *words, finding.endpoints, finding.cables, *figures)
+    return Notice(
+        finding.severity,
+        finding.kind,
+        finding.target,
+        finding.summary,
+        finding.action,
+        endpoints=finding.endpoints,
+        cables=finding.cables,
+        ratio=finding.ratio,
+        measured=finding.measured,
+        expected=finding.expected,
+    )
 
 
-def _remarks(notes: Iterable[str]) -> Iterable[Notice]:
+def _note_notices(notes: Iterable[str]) -> Iterable[Notice]:
     for i, note in enumerate(notes):
         yield Notice("incomplete" if note.startswith(INCOMPLETE) else "note", f"audit-{i}", "", note)

@@ -19,7 +19,7 @@ _NO_DEVICE = re.compile(f"{ANY_RAIL}|[0-9]+")
 """The rails of a source that names no NIC."""
 
 
-class End(NamedTuple):
+class Location(NamedTuple):
     """One end of a cable, or of several. What is unknown is empty."""
 
     name: str = ""
@@ -49,14 +49,14 @@ class Ends:
         for endpoint in topology.endpoints:
             self._nics_of_rail[endpoint.rail].update(endpoint.nics)
 
-    def at(self, name: str, port: str | None = None) -> End:
+    def at(self, name: str, port: str | None = None) -> Location:
         """Return the end at an endpoint, a node or a switch's port, which need not be in the topology."""
         index = self._topology.index.get(name)
         node, _, rail = name.partition("/")
         nic = rail if index is None else self._nic(self._topology.endpoints[index])
-        return End(name, self._racks.get(node, ""), port or "", self.cage(name, port), nic)
+        return Location(name, self._racks.get(node, ""), port or "", self.cage(name, port), nic)
 
-    def of_cables(self, cables: Sequence[int], near: str | None = None) -> tuple[End, End]:
+    def of_cables(self, cables: Sequence[int], near: str | None = None) -> tuple[Location, Location]:
         """Return the near and the far end of some cables. By default the near one is the host's."""
         sides = []
         for cable in (self._topology.cables[i] for i in cables):
@@ -85,15 +85,15 @@ class Ends:
         return "" if _NO_DEVICE.fullmatch(own) else own
 
 
-def _together(ends: Sequence[End]) -> End:
-    """Fold one side of several cables. Ports are listed only if they are all on one device."""
+def _together(ends: Sequence[Location]) -> Location:
+    """Combine one side of several cables. Ports are listed only if they are all on one device."""
     if len(ends) == 1:
         return ends[0]
     names = sorted({end.name for end in ends}, key=natural_key)
     racks = {end.rack for end in ends}
     rack = racks.pop() if len(racks) == 1 else ""
     if len(names) > 1:
-        return End(abridge(names), rack)
+        return Location(abridge(names), rack)
     ends = sorted(ends, key=lambda end: natural_key(end.port))
     ports, cages = (
         " ".join(filter(None, texts)) for texts in zip(*((e.port, e.cage) for e in ends), strict=True)

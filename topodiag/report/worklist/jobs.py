@@ -19,12 +19,12 @@ from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.report.figures import known
 from topodiag.report.places import AT_A_NIC, cables_of, switch_of
 from topodiag.report.view import View, group_of
-from topodiag.report.worklist.ends import End, Ends
+from topodiag.report.worklist.ends import Ends, Location
 from topodiag.report.worklist.missing_uplinks import MissingUplink, common_spine, missing_uplinks
 from topodiag.report.worklist.swaps import swaps
 from topodiag.terminal import printable
 
-NOWHERE = End()
+NOWHERE = Location()
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class Job:
     """One thing to do, and where."""
 
     findings: tuple[Finding, ...]
-    """Those that it answers, the gravest first."""
+    """Those that it answers, the most severe first."""
     action: str
-    a: End
-    b: End = NOWHERE
+    a: Location
+    b: Location = NOWHERE
     cables: tuple[int, ...] = ()
-    """Those of the topology that run from `a` to `b`. Several share the finding's figure."""
+    """Those of the topology that run from `a` to `b`. Several share the finding's measurement."""
     measured: float | None = None
     expected: float | None = None
     """GB/s of this one cable, NIC or pair; never of a pool."""
@@ -164,7 +164,7 @@ class _RunWork:
         else:
             a, b = self._ends.at(finding.target)._replace(nic=self._nics(finding)), NOWHERE
         job = replace(job, a=a, b=b, cables=cables)
-        if not self._has_own_figure(finding, cables):
+        if not self._has_own_bandwidth(finding, cables):
             return job
         return replace(job, measured=known(finding.measured), expected=known(finding.expected))
 
@@ -174,7 +174,7 @@ class _RunWork:
         ends = finding.endpoints if finding.kind in ("node", "rail") else ()
         return " ".join(dict.fromkeys(self._ends.at(labels[end]).nic for end in ends))
 
-    def _has_own_figure(self, finding: Finding, cables: Sequence[int]) -> bool:
+    def _has_own_bandwidth(self, finding: Finding, cables: Sequence[int]) -> bool:
         """Tell whether a finding's GB/s are those of one cable, NIC or pair, and not of a pool or a group."""
         if finding.kind == "path":
             single = len(finding.endpoints) == 2 and not cables

@@ -30,7 +30,7 @@ def next_steps(findings: Sequence[Finding]) -> list[str]:
     for finding in findings:
         other = other_half.get(finding.id)
         if other and other.id in seen:
-            actions.append(f"nothing more: the one swap for {other.target} mends both")
+            actions.append(f"nothing more: the one swap for {other.target} fixes both cables")
         else:
             actions.append(finding.action)
         seen.add(finding.id)

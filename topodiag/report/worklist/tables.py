@@ -34,12 +34,12 @@ def render_csv(view: View) -> str:
 
 
 def _row(view: View, work: WorkList, job: Job) -> dict[str, str]:
-    gravest = job.findings[0]
+    worst = job.findings[0]
     row = {
         "finding": "; ".join(finding.id for finding in job.findings),
-        "severity": gravest.severity,
-        "confirmed": _yes_or_no(gravest.confirmed),
-        "direction": gravest.direction or "",
+        "severity": worst.severity,
+        "confirmed": _yes_or_no(worst.confirmed),
+        "direction": worst.direction or "",
         "label": job.label,
         "measured_gbytes_per_s": "" if job.measured is None else figure(job.measured),
         "expected_gbytes_per_s": "" if job.expected is None else figure(job.expected),
@@ -49,8 +49,8 @@ def _row(view: View, work: WorkList, job: Job) -> dict[str, str]:
         "inferred": _yes_or_no(job.inferred),
         "cables": str(len(job.cables) or ""),
         "ratio": "" if job.ratio is None else f"{job.ratio:.2f}",
-        "candidates": "; ".join(gravest.candidates),
-        "waived": _yes_or_no(gravest.waived),
+        "candidates": "; ".join(worst.candidates),
+        "waived": _yes_or_no(worst.waived),
     }
     for side, end in ("a", job.a), ("b", job.b):
         row |= {side if key == "name" else f"{side}_{key}": text for key, text in end._asdict().items()}
@@ -86,14 +86,14 @@ def worklist_section(view: View, max_rows: int | None = None, work: WorkList | N
 
 
 def _cells(work: WorkList, job: Job) -> tuple[str, ...]:
-    gravest, label = job.findings[0], job.label
+    worst, label = job.findings[0], job.label
     ids = "; ".join(finding.id for finding in job.findings)
     return (
-        f"{standing(gravest).upper()} {ids}{'' if gravest.confirmed else ' (not confirmed)'}",
+        f"{standing(worst).upper()} {ids}{'' if worst.confirmed else ' (not confirmed)'}",
         f"{job.a}, cable {label}" if label else str(job.a),
         str(job.b),
         _outcome(job),
-        f"{job.action} Could be: {some(gravest.candidates)}." if gravest.candidates else job.action,
+        f"{job.action} Could be: {some(worst.candidates)}." if worst.candidates else job.action,
         work.retest(job),
     )
 

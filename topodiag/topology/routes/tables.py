@@ -12,7 +12,7 @@ from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 
 NO_ROUTE = 255
-"""InfiniBand's own mark for a destination that a switch cannot reach."""
+"""InfiniBand's own value for a destination that a switch cannot reach."""
 TABLES_FILE = "routes.npz"
 _FORMAT = 1
 _MAX_BYTES = 2**30
