@@ -104,6 +104,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     attr->phys_state = LINK_UP;
     attr->max_mtu = attr->active_mtu = IBV_MTU_4096;
     attr->gid_tbl_len = hca->roce ? GID_TABLE : 1;
+    attr->pkey_tbl_len = 1;
     attr->lid = strtol(read_line(hca, "ports/1/lid", (char[LINE]){0}), NULL, 16);
     attr->active_width = WIDTH_4X;
     attr->active_speed = SPEED_NDR;
@@ -115,6 +116,12 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ib
     char name[LINE], line[LINE];
     sprintf(name, "ports/1/gids/%d", index);
     return inet_pton(AF_INET6, read_line(hca_of(context), name, line), gid) == 1 ? 0 : (errno = EINVAL);
+}
+
+/* The default partition, with full membership. NCCL 2.32 does not load a library that lacks this call. */
+int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *pkey) {
+    *pkey = 0xffff;
+    return 0;
 }
 
 int ibv_get_async_event(struct ibv_context *context, struct ibv_async_event *event) {
