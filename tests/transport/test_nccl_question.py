@@ -41,6 +41,10 @@ def test_the_answer_is_taken_as_soon_as_it_is_whole(ask):
     [
         ('print("h:1:1 [0] net.cc:9 NCCL WARN No plugin\\ninvalid usage"); exit(1)', "No plugin"),
         ('print("CuPy cannot be loaded"); exit(1)', "CuPy cannot be loaded"),
+        (
+            'print("invalid usage\\nh:1:1 [0] a.cc:9 (f) NCCL ATTN shm close failed"); exit(1)',
+            "invalid usage",
+        ),
         ("os.kill(os.getpid(), 9)", "it crashed with signal 9"),
         ("", "NCCL wrote no topology that can be read"),
     ],

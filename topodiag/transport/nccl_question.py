@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from topodiag.control.deadline import Deadline
-from topodiag.probe.nccl.log import parse_nccl_log
+from topodiag.probe.nccl.log import SPEAKER, parse_nccl_log
 from topodiag.probe.nccl.profiles import question_environment
 from topodiag.probe.nccl.site_settings import site_variables
 from topodiag.probe.nccl.view import NcclView, has_paths, read_view
@@ -73,7 +73,7 @@ class Question:
             return warnings[-1]
         if self._process.returncode < 0:
             return f"it crashed with signal {-self._process.returncode}"
-        lines = [line for line in text.splitlines() if line and " NCCL INFO " not in line]
+        lines = [line for line in text.splitlines() if line and not SPEAKER.search(line)]
         return lines[-1] if lines else f"it exited with status {self._process.returncode}"
 
 

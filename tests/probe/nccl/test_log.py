@@ -117,3 +117,11 @@ def test_real_logs_give_every_connection(samples, name, version, processes, rout
     assert found == (
         routes or {("IB", (f"hfi1_{n}",), False): text.count(f"NET/IB/{i}") for i, n in ((1, 0), (3, 3))}
     )
+
+
+def test_the_attentions_of_2_32_are_read_apart_from_warnings():
+    place = "\n[2027-01-02 10:20:30] gpu1:10:11 [0] misc/param.cc:100 (ncclLoadParam) NCCL"
+    log = parse_nccl_log(f"{place} ATTN Invalid value x for NCCL_IB_TC\n{place} WARN Cuda failure\n")
+    assert (log.host, log.pid) == ("gpu1", 10)
+    assert (log.attentions, log.warnings) == (("Invalid value x for NCCL_IB_TC",), ("Cuda failure",))
+    assert parse_nccl_log("", log).attentions == ()

@@ -1,4 +1,4 @@
-"""What a rank makes of a failure. The warnings follow the formats in NCCL's source, from 2.18 to 2.28."""
+"""What a rank makes of a failure. The warnings follow the formats in NCCL's source, from 2.18 to 2.32."""
 
 from dataclasses import replace
 
@@ -103,3 +103,25 @@ def test_a_port_that_is_down_outranks_advice_on_software(port, failed):
 def test_a_pair_inside_a_domain_does_not_need_its_port(port):
     port.write_text("1: DOWN\n")
     assert teardown_after(SILENCE, profile=LOCAL).cause == Cause.SILENCE
+
+
+def test_a_remark_of_nccls_never_turns_a_silent_path_into_a_fault_of_software():
+    remark = "ATTN cuMem host allocations do not appear to be working; falling back to /dev/shm/nccl"
+    teardown = teardown_after(SILENCE, CONNECTED, remark)
+    assert (teardown.cause, teardown.warning, teardown.notices) == (Cause.SILENCE, None, ())
+
+
+@pytest.mark.parametrize(
+    ("remark", "targets"),
+    [
+        ("Invalid value two for NCCL_IB_QPS_PER_CONNECTION, using default 1.", [""]),
+        ("External network plugin libnccl-net.so is unsupported", [""]),
+        ("MNNVL busId 0x60 NVLink fabric health reports DEGRADED_BANDWIDTH (healthMask 0x1)", ["gpu1"]),
+        ("[Service thread] Could not receive type from localRank 0, res=3, closed=1", []),
+    ],
+)
+def test_remarks_that_bear_on_speed_are_quoted_once(remark, targets):
+    teardown = teardown_after(None, CONNECTED, f"ATTN {remark}", f"ATTN {remark}", failed=False)
+    notes = [notice for notice in teardown.notices if notice.kind == "nccl-attention"]
+    assert [note.target for note in notes] == targets
+    assert all(note.level == "note" and remark in note.message for note in notes)

@@ -1,8 +1,10 @@
-"""Tell from NCCL's warnings whether software or the path made a transfer fail."""
+"""Tell from NCCL's warnings whether software or the path made a transfer fail, and pass on its remarks."""
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from topodiag.journal.notice import Notice
 
 _LONGEST_QUOTE = 300
 _MEMLOCK = (
@@ -41,6 +43,8 @@ _SOFTWARE = tuple(
     )
 )
 _CONSEQUENCES = re.compile(r"non-fatal async event|\[Proxy Service|\[Service thread\]|closed by remote peer")
+_ABOUT_SETTINGS = re.compile(r"network plugin|NET plugin|Invalid value|NET/Socket :")
+_ABOUT_THE_HOST = re.compile(r"DEGRADED_BANDWIDTH")
 
 
 class Explanation(NamedTuple):
@@ -64,3 +68,15 @@ def explain_failure(warnings: Sequence[str], over_sockets: bool) -> Explanation 
             return Explanation(words, fix)
     causes = [warning for warning in warnings if not _CONSEQUENCES.search(warning)] or warnings
     return Explanation(causes[-1][:_LONGEST_QUOTE]) if causes else None
+
+
+def quote_attentions(attentions: Sequence[str], host: str) -> list[Notice]:
+    """Return a note for each remark of NCCL's that bears on speed. Most are about its own housekeeping."""
+    notes = []
+    for remark in dict.fromkeys(attentions):
+        words = remark[:_LONGEST_QUOTE]
+        if _ABOUT_THE_HOST.search(remark):
+            notes.append(Notice("note", "nccl-attention", host, f'NCCL on {host} said: "{words}"'))
+        elif _ABOUT_SETTINGS.search(remark):  # every host says the same, and one note will do
+            notes.append(Notice("note", "nccl-attention", "", f'NCCL said: "{words}"'))
+    return notes

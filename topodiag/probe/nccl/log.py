@@ -1,4 +1,4 @@
-"""Read what NCCL says of its own path under `NCCL_DEBUG=INFO`, in the formats of 2.4 to 2.30."""
+"""Read what NCCL says of its own path under `NCCL_DEBUG=INFO`, in the formats of 2.4 to 2.32."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ _LONGEST_LINE = 2048
 SPEAKER = re.compile(r"(?<![\w.-])(?P<host>[\w.-]+):(?P<pid>\d{1,10}):\d{1,10} \[-?\d{1,9}\] ")
 """How each of NCCL's lines begins, after any time stamp or launcher's tag."""
 
-_LEVEL = re.compile(r"NCCL (INFO|WARN) ")
+_LEVEL = re.compile(r"NCCL (INFO|ATTN|WARN) ")
 _VERSION = re.compile(r"NCCL version (\d{1,4}\.\d{1,4}\.\d{1,4})")
 _CONNECTION = re.compile(
     r"(?:Channel|Ring) (?P<channel>\d{1,9})(?:/\d+)? : "
@@ -88,6 +88,8 @@ class NcclLog:
     variables: Mapping[str, str] = field(default_factory=dict)
     """Those that NCCL says it took from the environment."""
     warnings: tuple[str, ...] = ()
+    attentions: tuple[str, ...] = ()
+    """From 2.32, what NCCL remarks on and then carries on from. None of it is the cause of a failure."""
 
     @property
     def provider_is_sockets(self) -> bool:
@@ -99,7 +101,7 @@ def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
     """Read a log, or a piece of one that follows `earlier`.
 
     A process states its version, devices and variables only once, so these carry over from `earlier`;
-    connections and warnings do not. Where processes disagree, the last to start stands.
+    connections, warnings and attentions do not. Where processes disagree, the last to start stands.
     """
     earlier = earlier or NcclLog()
     whole = _Process(earlier, earlier.host, earlier.pid)
@@ -163,17 +165,19 @@ def _family(network: str) -> str:
 class _Process:
     """Gathers one process's lines into a log."""
 
-    __slots__ = ("connections", "devices", "log", "variables", "warnings")
+    __slots__ = ("attentions", "connections", "devices", "log", "variables", "warnings")
 
     def __init__(self, earlier: NcclLog, host: str, pid: int) -> None:
         self.devices = {family: dict(devices) for family, devices in earlier.devices.items()}
         self.variables = dict(earlier.variables)
         self.connections: list[Connection] = []
         self.warnings: list[str] = []
+        self.attentions: list[str] = []
         self.log = replace(earlier, host=host, pid=pid, devices=self.devices, variables=self.variables)
 
     def finish(self) -> NcclLog:
         self.log.connections, self.log.warnings = tuple(self.connections), tuple(self.warnings)
+        self.log.attentions = tuple(self.attentions)
         return self.log
 
     def absorb(self, other: NcclLog) -> None:
@@ -194,10 +198,13 @@ class _Process:
         self.variables.update(other.variables)
         self.connections += other.connections
         self.warnings += other.warnings
+        self.attentions += other.attentions
 
     def hear(self, level: str, message: str) -> None:
         if level == "WARN":
             self.warnings.append(message)
+        elif level == "ATTN":
+            self.attentions.append(message)
         elif found := _CONNECTION.match(message):
             self._connect(found)
         elif found := _CHUNK.match(message):

@@ -8,7 +8,7 @@ from topodiag.probe.checks.path_check import check_path
 from topodiag.probe.checks.path_check_unpinned import check_collective_path, check_mpi_path, check_own_rail
 from topodiag.probe.checks.port_state import find_port_down
 from topodiag.probe.hardware.counters import read_traffic
-from topodiag.probe.nccl.errors import explain_failure
+from topodiag.probe.nccl.errors import explain_failure, quote_attentions
 from topodiag.probe.nccl.log import NcclLog, parse_nccl_log
 from topodiag.probe.nccl.queue_pairs import count_queue_pairs
 from topodiag.probe.placement.binding import Binding
@@ -66,6 +66,8 @@ class PathEvidence:
             # Advice on settings would mislead: NCCL only went round the port.
             notices = tuple(replace(notice, action="Its port is down.") for notice in teardown.notices)
             teardown = replace(teardown, notices=notices, cause=int(Cause.PORT_DOWN), reason=self._port_down)
+        if log and (notes := quote_attentions(log.attentions, self._binding.host)):
+            teardown = replace(teardown, notices=(*teardown.notices, *notes))
         return replace(teardown, log=text) if text and send_log else teardown
 
     def _explain(self, log: NcclLog | None) -> Teardown:
