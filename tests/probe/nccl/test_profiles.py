@@ -6,7 +6,7 @@ import pytest
 
 from tests.probe.machines import DGX_RAILS, HDR, efa_node, four_nic_node, launch, topology_of
 from topodiag.probe.hardware.cpus import choose_cpus
-from topodiag.probe.nccl.profiles import channels_for, nccl_settings, worker_profile
+from topodiag.probe.nccl.profiles import channels_for, nccl_settings, question_environment, worker_profile
 from topodiag.probe.placement.binding import Binding
 from topodiag.probe.placement.place import place
 from topodiag.schedule.rounds import LOCAL, PINNED, SITE
@@ -42,6 +42,7 @@ def test_each_rank_of_an_eight_nic_node_is_pinned_to_its_gpu_nic_and_cpus(build)
             "CUDA_VISIBLE_DEVICES": f"GPU-{i}-gpu1",
             "NCCL_IB_HCA": f"={DGX_RAILS[i]}",
             "NCCL_NET_PLUGIN_REF_COUNT": "1",
+            "NCCL_NVLS_ENABLE": "0",
             "NCCL_PXN_DISABLE": "1",
             "NCCL_MNNVL_ENABLE": "0",
             "NCCL_NCHANNELS_PER_NET_PEER": "8",
@@ -102,9 +103,27 @@ def test_what_chooses_the_path_is_overridden_and_the_rest_inherited():
 @pytest.mark.parametrize("name", [LOCAL, SITE])
 def test_the_other_profiles_choose_the_gpu_and_leave_the_path(name):
     environment = worker_profile(BINDING, name, TRAINING | {"NCCL_RAS_ENABLE": "1"}).environment
-    inside = {"NCCL_NET_DISABLE_INTRA": "1"} if name == LOCAL else {}
+    inside = {"NCCL_NET_DISABLE_INTRA": "1", "NCCL_NVLS_ENABLE": "0"} if name == LOCAL else {}
     ours = {"NCCL_RAS_ENABLE": "1", "CUDA_VISIBLE_DEVICES": "GPU-a", "NCCL_NET_PLUGIN_REF_COUNT": "1"}
     assert environment == TRAINING | inside | ours
+
+
+@pytest.mark.parametrize("variable", ["NCCL_RUN_DIAGNOSTICS", "NCCL_RUN_RAS_DIAGNOSTICS"])
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_no_communicator_runs_nccls_own_diagnostics(tmp_path, variable, in_a_file):
+    (tmp_path / ".nccl.conf").write_text(f"{variable}=1\n")
+    site = {"HOME": str(tmp_path)} if in_a_file else {variable: "1"}
+    for name in (PINNED, LOCAL, SITE):
+        profile = worker_profile(BINDING, name, site)
+        assert (profile.environment[variable], profile.overridden) == ("0", {variable: ("1", "0")})
+    assert question_environment(tmp_path / "dump", site)[variable] == "0"
+
+
+@pytest.mark.parametrize(("name", "value"), [(PINNED, "0"), (LOCAL, "0"), (SITE, "1")])
+def test_pairs_set_up_neither_nvls_nor_sharp_but_collectives_keep_both(name, value):
+    site = {"NCCL_NVLS_ENABLE": "1", "NCCL_COLLNET_ENABLE": "1"}
+    environment = worker_profile(BINDING, name, site).environment
+    assert {environment[variable] for variable in site} == {value}
 
 
 def test_nccl_meets_off_the_rails_unless_the_site_chose_or_a_host_has_no_other_way(build):

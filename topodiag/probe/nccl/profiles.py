@@ -24,6 +24,7 @@ QUEUE_PAIRS_FOR_A_BOND = 8
 """A bond puts each queue pair on one member. With only a few, chance would load the members unevenly."""
 _MOST_CHANNELS = 32
 _CHANNEL_LIMITS = ("NCCL_MAX_P2P_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_MAX_CTAS")
+_DIAGNOSTICS = ("NCCL_RUN_DIAGNOSTICS", "NCCL_RUN_RAS_DIAGNOSTICS")
 
 _Changes = dict[str, str | None]
 
@@ -53,7 +54,7 @@ def worker_profile(binding: Binding, profile: str, environ: Mapping[str, str]) -
     """Override what chooses the path, and inherit what makes it work."""
     site = site_variables(environ)
     # NCCL_COMM_ID would send every pair to one bootstrap address.
-    changes: _Changes = {"NCCL_COMM_ID": None}
+    changes: _Changes = {"NCCL_COMM_ID": None} | _without_diagnostics(site)
     # From 2.28, NCCL unloads its plugin with the last communicator, and some cannot be loaded again.
     if site.get("NCCL_NET_PLUGIN_REF_COUNT", "0") == "0":
         changes["NCCL_NET_PLUGIN_REF_COUNT"] = "1"
@@ -61,6 +62,8 @@ def worker_profile(binding: Binding, profile: str, environ: Mapping[str, str]) -
         changes["CUDA_VISIBLE_DEVICES"] = binding.gpu_uuid
     if profile != SITE:
         changes |= _for_a_small_job(site)
+    if profile in (PINNED, LOCAL):
+        changes |= _for_send_and_receive(site)
     if profile in (PINNED, LOCAL) and binding.bootstrap_interface and "NCCL_SOCKET_IFNAME" not in site:
         # NCCL would take the first rail, whose dead cable would then cut off all the host's endpoints.
         changes["NCCL_SOCKET_IFNAME"] = f"={binding.bootstrap_interface}"
@@ -81,7 +84,10 @@ def worker_profile(binding: Binding, profile: str, environ: Mapping[str, str]) -
 
 def question_environment(dump: Path, environ: Mapping[str, str]) -> dict[str, str]:
     """Return the site's own environment, for a communicator of one rank that shows NCCL's view."""
-    changes = _for_a_small_job(site_variables(environ)) | {
+    site = site_variables(environ)
+    changes = {
+        **_for_a_small_job(site),
+        **_without_diagnostics(site),
         "NCCL_COMM_ID": None,
         "NCCL_DEBUG": "INFO",
         "NCCL_DEBUG_SUBSYS": "INIT,ENV,NET,GRAPH",
@@ -102,6 +108,19 @@ def _for_a_small_job(site: Mapping[str, str]) -> _Changes:
     if "NCCL_GRAPH_FILE" in site:
         # It holds the rings of a job of another shape. Were it only unset, NCCL's own files would refill it.
         changes["NCCL_GRAPH_FILE"] = os.devnull
+    return changes
+
+
+def _without_diagnostics(site: Mapping[str, str]) -> _Changes:
+    """NCCL would run them for every new communicator, with traffic of their own (ib_write_bw)."""
+    return {name: "0" for name in _DIAGNOSTICS if name in site}
+
+
+def _for_send_and_receive(site: Mapping[str, str]) -> _Changes:
+    """A pair has no use for the switches' few NVLS and SHARP groups, and must not fail for want of them."""
+    changes: _Changes = {"NCCL_NVLS_ENABLE": "0"}
+    if "NCCL_COLLNET_ENABLE" in site:
+        changes["NCCL_COLLNET_ENABLE"] = "0"
     return changes
 
 
