@@ -1,12 +1,17 @@
-"""Preflight: is any host set up unlike the rest?"""
+"""Preflight: is any host set up unlike the rest, or its NCCL too old?"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.probe.hardware.hosts import Host, commonest, name_hosts
+from topodiag.probe.hardware.pci import SAME_NUMA_NODE
 from topodiag.probe.nccl.profiles import UNSET
+from topodiag.probe.nccl.view import OLDEST_WITH_PATHS
+from topodiag.probe.placement.gpu_nic_affinity import rail_distance
 from topodiag.probe.placement.place import Placement
+from topodiag.probe.unfit import UnfitHosts
 
 # Launch scripts rightly give each host or rank its own.
 _LOCAL_SETTINGS = frozenset(
@@ -17,7 +22,8 @@ _MOST_HOSTS_NAMED = 8
 
 
 def check_versions(placement: Placement) -> Iterator[Notice]:
-    """Find the hosts whose drivers, firmware or libraries differ from the rest."""
+    """Find the hosts whose drivers, firmware or libraries differ from the rest; refuse too old an NCCL."""
+    _refuse_old_nccl(placement)
     facts: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for host in placement.hosts:
         for name, version in host.ranks[0].versions.items():
@@ -30,6 +36,32 @@ def check_versions(placement: Placement) -> Iterator[Notice]:
     for name, hosts in facts.items():
         values = {host: " and ".join(sorted(versions)) for host, versions in hosts.items()}
         yield from _find_odd_ones(name, values, placement.topology.name)
+
+
+def _refuse_old_nccl(placement: Placement) -> None:
+    """Raise UnfitHosts where only NCCL could tell a GPU's NIC and its GPUDirect, and it is too old to.
+
+    The PCI bus settles both for a NIC behind its GPU's own switch, and sockets need neither.
+    """
+    old = {
+        host.name: str(view.version)
+        for host in placement.hosts
+        for view in host.views
+        if view.is_too_old_for_paths and not view.sockets
+    }
+    unfit = {
+        host: old[host]
+        for port, gpu, *_ in placement.active_ranks
+        if (host := port.endpoint.node) in old and gpu and rail_distance(gpu, port.nics) >= SAME_NUMA_NODE
+    }
+    if unfit:
+        versions = " and ".join(sorted(set(unfit.values())))
+        problem = (
+            f"NCCL {versions} on {abridge(unfit)} is too old: it does not say which NIC is near each GPU, "
+            "and the PCI bus does not show it there"
+        )
+        remedy = f"install NCCL {OLDEST_WITH_PATHS} or later, as topodiag's `cuda12` and `cuda13` extras do"
+        raise UnfitHosts(problem, remedy).on(unfit)
 
 
 def check_settings(placement: Placement) -> Iterator[Notice]:

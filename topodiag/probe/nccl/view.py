@@ -10,6 +10,8 @@ from topodiag.probe.nccl.log import DATA_DIRECT, parse_nccl_log
 
 PATHS = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS", "NET", "DIS")
 """NCCL's words for the way from a GPU to a NIC, from near to far."""
+OLDEST_WITH_PATHS = "2.28.7"
+"""Earlier releases drop the NICs from a communicator of one host before they log its paths."""
 
 _SHUNNED_MBIT = "1000"
 _DEVICE_NAME = re.compile(r"GPU Direct RDMA \w+ for HCA (\d+) '([^']+)'")
@@ -51,6 +53,12 @@ class NcclView(NamedTuple):
     """NCCL's topology, kept only where no variable can choose among the devices."""
     problem: str | None = None
     """Why there is no answer."""
+    version: str | None = None
+
+    @property
+    def is_too_old_for_paths(self) -> bool:
+        """Tell whether this release of NCCL cannot say which devices are near the GPU."""
+        return self.version is not None and _release(self.version) < _release(OLDEST_WITH_PATHS)
 
 
 class _Path(NamedTuple):
@@ -101,6 +109,7 @@ def read_view(gpu_uuid: str, log_text: str, dump: str, site: Mapping[str, str]) 
         sockets=log.network == "Socket" or (log.provider_is_sockets and is_libfabric(log.network)),
         hca_list=variables.get("NCCL_IB_HCA"),
         dump="" if log.network == "Socket" or by_verbs else dump,
+        version=log.version and sys.intern(log.version),
     )
 
 
@@ -122,6 +131,10 @@ def favouring(dump: str, names: Collection[str]) -> str:
 def is_libfabric(network: str) -> bool:
     """Tell whether a network is the aws-ofi-nccl plugin, under any of its names."""
     return "libfabric" in network.lower() or network == "OFI"
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in version.split(".")]
 
 
 def _number(text: str | None) -> int:
