@@ -96,7 +96,8 @@ static bool move(struct qp *qp, int sock, short way, void *buffer, size_t length
 static enum ibv_wc_status move_payload(struct qp *qp, int sock, short way, uint32_t key, uint64_t address,
                                        size_t length, double patience_s) {
     char piece[PIECE_BYTES];
-    if (way == POLLOUT && is_set("LAB_HCA_CRAWLS_IF_SET")) usleep(length / 4); /* 4 MB/s for each queue pair */
+    bool crawls = is_set("LAB_HCA_CRAWLS_IF_SET") || (getenv("LAB_HCA_CRAWLS_IF_SMALL") && length <= 128 << 10);
+    if (way == POLLOUT && crawls) usleep(length / 4); /* 4 MB/s for each queue pair */
     for (size_t done = 0, size; (size = next_piece(length - done)); done += size) {
         if (way == POLLOUT && !load(key, address + done, piece, size)) return IBV_WC_LOC_PROT_ERR;
         if (!move(qp, sock, way, piece, size, patience_s)) return IBV_WC_RETRY_EXC_ERR;

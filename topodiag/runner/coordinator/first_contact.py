@@ -21,6 +21,11 @@ from topodiag.topology.fabric import Fabric
 _log = logging.getLogger(__name__)
 NO_TRAFFIC, PINNING = "no-traffic", "pinning"
 """The kinds of notice after which more rounds across the network would show nothing."""
+LARGER_CHUNKS = "larger-chunks"
+"""The kind of notice after which the round is to be measured again."""
+_CHUNK_VARIABLE = "NCCL_P2P_NET_CHUNKSIZE"
+_LARGE_CHUNK_BYTES = 2**19
+"""The most that NCCL's default buffer allows. NCCL_CHUNK_SIZE is no way round that: it corrupts data."""
 _FEW_PAIRS = 4
 _PAIRINGS = 3
 _MOST_PAIRINGS_TRIED = 2
@@ -49,6 +54,8 @@ class FirstContact:
     ) -> None:
         self._workers, self._fabric, self._launch, self._make_pair = workers, fabric, launch, make_pair
         self._is_made = False
+        self.pinned_profile = PINNED
+        """For pinned pairs from here on. It takes larger chunks once they have proved faster."""
 
     def review_pairs(self, measurement: PairMeasurement, settings: Settings) -> Notice | None:
         """Return why the round's pairs across the network are no evidence, if they are not."""
@@ -103,14 +110,35 @@ class FirstContact:
         threshold = self._fabric.topology.marks.line_warn
         few = self._few(next(iter(self._near_pairings(())), ()))
         # Under full load, uplinks can hold every pair back. These few are alone, and under one leaf each.
-        ours = statistics.median(self._shares_of_line_rate(self._probe(few, PINNED, settings)) or [1.0])
+        ours = statistics.median(
+            self._shares_of_line_rate(self._probe(few, self.pinned_profile, settings)) or [1.0]
+        )
         if ours >= threshold:
             return None
+        if notice := self._try_larger_chunks(few, ours, settings):
+            return notice
         site = self._probe(few, SITE, settings)
         theirs = statistics.median(self._shares_of_line_rate(site) or [0.0])
         if theirs < max(threshold, _CLEARLY_FASTER * ours):
             return None
         return _pinning(f"Pairs reached {ours:.0%} of the line rate, but {theirs:.0%}", site)
+
+    def _try_larger_chunks(self, few: Sequence[Ends], share: float, settings: Settings) -> Notice | None:
+        """Take to larger chunks if they are clearly faster than `share` of the line rate, and say so."""
+        present = self._launch.nccl_settings.get(_CHUNK_VARIABLE, "")
+        if self.pinned_profile != PINNED or (present.isdecimal() and int(present) >= _LARGE_CHUNK_BYTES):
+            return None
+        setting = f"{_CHUNK_VARIABLE}={_LARGE_CHUNK_BYTES}"
+        profile = f"{PINNED}\n{setting}"  # as `split_profile` reads it
+        larger = statistics.median(self._shares_of_line_rate(self._probe(few, profile, settings)) or [0.0])
+        if larger < _CLEARLY_FASTER * share:
+            return None
+        self.pinned_profile = profile
+        message = (
+            f"Pairs reached {share:.0%} of the line rate, but {larger:.0%} with {setting}, "
+            "so the network was measured with that."
+        )
+        return Notice("note", LARGER_CHUNKS, "", message, f"Try {setting} in jobs that send between hosts.")
 
     def _shares_of_line_rate(self, measurement: PairMeasurement) -> list[float]:
         """Return what each pair got through one NIC: left to itself, NCCL may use several."""
@@ -126,7 +154,7 @@ class FirstContact:
         return shares
 
     def _is_pinned(self, groups: Sequence[Group]) -> bool:
-        return self._launch.transport == "nccl" and groups[0].profile == PINNED
+        return self._launch.transport == "nccl" and groups[0].profile == self.pinned_profile
 
     def _near_pairings(self, tried: Collection[frozenset[int]]) -> Sequence[Sequence[Ends]]:
         """Return pairings under the leaves: new pairs, or where there are none, the same again."""
@@ -155,7 +183,7 @@ class FirstContact:
         measurement = PairMeasurement(self._workers, Round(ONE_WAY, (), "retest", profile), pairs, plain)
         measurement.run({})
         rates = ", ".join(f"{rate:.3g}" for rate in list(measurement.gbytes_per_s().values())[:_FEW_PAIRS])
-        _log.info("tried %d near pairs under the profile %s: GB/s %s", len(pairs), profile, rates or "none")
+        _log.info("tried %d near pairs under the profile %r: GB/s %s", len(pairs), profile, rates or "none")
         return measurement
 
 

@@ -16,7 +16,7 @@ from topodiag.plurals import counted
 from topodiag.runner.coordinator.collection import Collector, subnet_flags
 from topodiag.runner.coordinator.communicators import Group
 from topodiag.runner.coordinator.dispatch import Stall
-from topodiag.runner.coordinator.first_contact import FirstContact
+from topodiag.runner.coordinator.first_contact import LARGER_CHUNKS, FirstContact
 from topodiag.runner.coordinator.pair_round import PairMeasurement
 from topodiag.runner.coordinator.sizing import Pace
 from topodiag.runner.coordinator.startup import Started
@@ -144,12 +144,17 @@ class Session:
         if round_.profile == PINNED:
             round_ = replace(round_, profile=self.options.profile)
         launched = (ends for ends in round_.groups if all(end in self.turns[key.turn] for end in ends))
-        pairs = [self._pair(ends, round_.profile, key.turn) for ends in launched]
+        profile = self.first_contact.pinned_profile if round_.profile == PINNED else round_.profile
+        pairs = [self._pair(ends, profile, key.turn) for ends in launched]
         pairs = [pair for pair in pairs if not (pair.same_host and pair.bindings[0].fenced)]
         _log.debug("%s: %s, profile %s", key, counted(len(pairs), f"{round_.op} pair"), round_.profile)
         measurement = PairMeasurement(self.workers, round_, pairs, settings)
         measurement.run(self._paces)
-        if notice := self.first_contact.review_pairs(measurement, settings):
+        notice = self.first_contact.review_pairs(measurement, settings)
+        if notice and notice.kind == LARGER_CHUNKS:
+            self.record(Notices(time.time(), (notice,)))
+            return self.measure(round_, key, settings)
+        if notice:
             measurement.notices.append(notice)
             for pair in pairs:
                 pair.left_out |= pair.crosses_network

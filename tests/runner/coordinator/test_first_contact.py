@@ -1,0 +1,70 @@
+"""What is tried when every pair is slow. The rates are made up; test_nccl_over_hcas.py has NCCL's own."""
+
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+
+from tests.probe.machines import topology_of
+from topodiag.journal.records import Launch
+from topodiag.probe.placement.binding import Binding
+from topodiag.runner.coordinator import first_contact
+from topodiag.runner.coordinator.communicators import Group
+from topodiag.runner.coordinator.first_contact import LARGER_CHUNKS, PINNING, FirstContact
+from topodiag.runner.rank.path_evidence import Teardown
+from topodiag.runner.settings import Settings
+from topodiag.schedule.rounds import PINNED, SITE
+from topodiag.schedule.variants import split_profile
+from topodiag.topology.fabric import Fabric
+
+LINE = 50.0
+LARGE = {"NCCL_P2P_NET_CHUNKSIZE": "524288"}
+
+
+def pair(ends, profile):
+    return Group(tuple(Binding(end, f"gpu{end}", end, str(end), gbytes_per_s=LINE) for end in ends), profile)
+
+
+@pytest.mark.parametrize(
+    ("ours", "large", "site", "settings", "notices", "large_rounds", "variables"),
+    [
+        (0.95, 0.95, 0.95, {}, [], 0, {}),
+        (0.5, 0.95, 0.5, {}, [LARGER_CHUNKS], 2, LARGE),
+        (0.5, 0.55, 0.5, {}, [], 1, {}),
+        (0.3, 0.5, 0.3, {}, [LARGER_CHUNKS], 3, LARGE),
+        (0.3, 0.5, 0.95, {}, [LARGER_CHUNKS, PINNING], 3, LARGE),
+        (0.5, 0.95, 0.5, LARGE, [], 0, {}),
+    ],
+    ids=["fast", "cured", "no better", "better but slow", "the site is better still", "set already"],
+)
+def test_larger_chunks_are_tried_once_and_kept_if_clearly_faster(
+    monkeypatch, ours, large, site, settings, notices, large_rounds, variables
+):
+    tried = []
+
+    def measurement(_workers, _round, pairs, _settings):
+        base, added = split_profile(pairs[0].profile)
+        tried.append(added)
+        rates = dict.fromkeys(pairs, LINE * (site if base == SITE else large if added else ours))
+        return SimpleNamespace(
+            pairs=pairs,
+            gbytes_per_s=lambda: rates,
+            run=lambda paces: None,
+            saturating=True,
+            notices=[],
+            teardowns=defaultdict(lambda: Teardown(False)),
+        )
+
+    monkeypatch.setattr(first_contact, "PairMeasurement", measurement)
+    fabric = Fabric(topology_of(["gpu1", "gpu2"]))
+    launch = Launch(0, "bisection", "nccl", tuple(range(16)), nccl_settings=settings)
+    workers = SimpleNamespace(coordinator=SimpleNamespace(while_busy=lambda work: work()))
+    contact, kinds = FirstContact(workers, fabric, launch, pair), []
+    while PINNING not in kinds:
+        first_round = measurement(None, None, [pair((0, 8), contact.pinned_profile)], None)
+        if not (notice := contact.review_pairs(first_round, Settings())):
+            break
+        kinds.append(notice.kind)
+    assert kinds == notices
+    assert [added for added in tried if added] == [LARGE] * large_rounds
+    assert split_profile(contact.pinned_profile) == (PINNED, variables)
