@@ -40,11 +40,12 @@ def test_a_healthy_fabric_passes_and_no_pair_reads_over_its_link(fabric):
 
 
 @needs_gpu
-def test_a_half_rate_nic_makes_exactly_its_pair_weak(fabric):
+def test_a_half_rate_nic_makes_exactly_its_pair_weak_and_is_named(fabric):
     f = fabric()
     f.set_rate("node1/rail1", "leaf1", MBIT / 2)
     result = verdict(f.run(nccl("bisection", f, "--agg-iters", "8", "--pairing", "halves")), 1)
     assert weak_pairs(result) == {frozenset(("node1/rail1", "node3/rail1"))}
+    assert [finding["id"] for finding in result["findings"]] == ["endpoint:node1/rail1"]
 
 
 @needs_gpu
