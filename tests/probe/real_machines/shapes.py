@@ -1,5 +1,7 @@
 """Machines that people have, as sysfs trees. Each follows the source that docs/machines.md gives for it."""
 
+import shutil
+
 from tests.probe.machines import HDR, NDR, efa_node, eight_nic_node
 from tests.probe.real_machines.nccl_model import Plugin
 
@@ -56,6 +58,18 @@ def gb200(machine):
         card = machine.connectx(machine.root_port(0, numa, 6 + 0x10 * numa), 3, numa, model=0xA2DC)
         machine.rdma(f"bluefield{numa}", card, HDR, "Ethernet")
     _finish(machine)
+
+
+def multi_plane(machine):
+    """Each ConnectX-8 has a second RDMA device, with a port for each plane and no verbs."""
+    gb200(machine)
+    for i, name in enumerate(GB200_NICS):
+        machine.write(machine.card(name) / f"infiniband_verbs/uverbs{i}", ibdev=name)
+        machine.write("dev/infiniband", **{f"uverbs{i}": ""})
+        machine.rdma(f"smi{i}", machine.card(name), "200 Gb/sec (1X XDR)")
+        ports = machine.root / f"sys/class/infiniband/smi{i}/ports"
+        for plane in "234":
+            shutil.copytree(ports / "1", ports / plane)
 
 
 def grace_dual_port(machine):

@@ -26,6 +26,7 @@ MACHINES = {
     shapes.ndv5: ([f"mlx5_ib{i ^ 1}" for i in range(8)], 50),
     shapes.p5: ([",".join(f"rdmap{16 * i + 24 + j}s0" for j in range(4)) for i in range(8)], 50),
     shapes.gb200: (list(GB200_NICS), 100),
+    shapes.multi_plane: (list(GB200_NICS), 100),
     shapes.grace_dual_port: (in_twos("mlx5_{}", 4), 25),
     shapes.p6: (numbered("efa{}", 8), 50),
     shapes.p5en: (in_twos("efa{}", 8), 50),
@@ -269,7 +270,9 @@ def test_ipc_lock_lifts_the_limit_except_in_a_rootless_container(build, user_ids
     assert Job(machines).faults == [("incomplete", "memlock", "")] * faults
 
 
-@pytest.mark.parametrize("shape", [s for s in MACHINES if s is not shapes.gb200], ids=lambda s: s.__name__)
+@pytest.mark.parametrize(
+    "shape", [s for s in MACHINES if s not in (shapes.gb200, shapes.multi_plane)], ids=lambda s: s.__name__
+)
 def test_without_nccls_view_sysfs_still_finds_the_fabric(build, shape):
     job = Job(build(shape), ask=False)
     assert sorted(",".join(job.nics_by_gpu()).split(",")) == sorted(",".join(MACHINES[shape][0]).split(","))

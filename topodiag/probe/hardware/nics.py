@@ -68,7 +68,7 @@ class Nic(NamedTuple):
 def read_nics(root: Path, host: str) -> tuple[Nic, ...]:
     """Return the RDMA ports, then the interfaces that have hardware or an address."""
     interfaces = {nic.name: nic for nic in _read_interfaces(root, host)}
-    devices = list_names(root / RDMA_CLASS)
+    devices = _rdma_devices(root)
     cards = {(root / RDMA_CLASS / name / "device").resolve() for name in devices}
     ports = (port for name in devices for port in _read_ports(root, name, interfaces, cards))
     return (*ports, *interfaces.values())
@@ -76,9 +76,22 @@ def read_nics(root: Path, host: str) -> tuple[Nic, ...]:
 
 def port_folders(root: Path) -> dict[str, Path]:
     """Return each RDMA port's folder, by the name that `Nic` gives it."""
-    return {
-        name: folder for device in list_names(root / RDMA_CLASS) for name, folder in _ports_of(root, device)
-    }
+    return {name: folder for device in _rdma_devices(root) for name, folder in _ports_of(root, device)}
+
+
+def _rdma_devices(root: Path) -> list[str]:
+    """Return the RDMA devices, less those whose PCI function has its verbs on another.
+
+    A multi-plane ConnectX-8 adds such a one, as `smi0`, for subnet management alone.
+    """
+    owners = {device: _verbs_owners(root, device) for device in list_names(root / RDMA_CLASS)}
+    return [device for device, names in owners.items() if device in names or not names]
+
+
+def _verbs_owners(root: Path, device: str) -> set[str]:
+    """Return the RDMA devices that have verbs on this one's PCI function."""
+    folder = root / RDMA_CLASS / device / "device/infiniband_verbs"
+    return set(filter(None, (read_text(folder / name / "ibdev") for name in list_names(folder))))
 
 
 def _ports_of(root: Path, device: str) -> list[tuple[str, Path]]:
