@@ -21,7 +21,7 @@ spec:
               image: your-image-with-topodiag
               # Ranks start over ssh, and see no variable of the workers' containers. Give NCCL's here.
               env:
-                - {name: MANAGEMENT_INTERFACE, value: eth0}
+                - {name: MANAGEMENT_INTERFACE, value: eth0} # the workers'; this pod's own is eth0
                 # - {name: NCCL_IB_GID_INDEX, value: "3"}
                 # - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
               command: [sh, -c]
@@ -29,7 +29,8 @@ spec:
                 - |
                   exec mpirun --allow-run-as-root --bind-to none --wdir /data \
                     --mca plm_rsh_args "-p 2222 -o ConnectionAttempts=10" \
-                    --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include "$MANAGEMENT_INTERFACE" \
+                    --mca oob_tcp_if_include "eth0,$MANAGEMENT_INTERFACE" \
+                    -x TOPODIAG_MPI_INTERFACE="$MANAGEMENT_INTERFACE" \
                     $(env | sed -nE 's/^((NCCL|OFI_NCCL|FI)_\w+|LD_LIBRARY_PATH)=.*/-x \1/p') \
                     "$(command -v topodiag)" diagnose --topology pod-a.yaml
     Worker:

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from tests.launching import CHECKOUT, Job, find_launcher
+from topodiag.control import mpi_network
 
 pytestmark = pytest.mark.untimed
 
@@ -18,15 +19,15 @@ CROWDED_LAB = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_mca_base_param_files": os.devnull,
     "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
-    "OMPI_MCA_oob_tcp_if_include": "mgmt0",
-    "OMPI_MCA_coll": "^hcoll,ucc",
-    "OMPI_MCA_osc": "^ucx",
     "OMPI_MCA_rtc": "^hwloc",
-    "FI_PROVIDER": "tcp",
-    "FI_TCP_IFACE": "mgmt0",
-    "UCX_TLS": "tcp,self",
-    "UCX_NET_DEVICES": "mgmt0",
 }
+ON_THE_RAILS = {
+    "OMPI_MCA_btl_tcp_if_include": "rail0",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "rail0",
+    "UCX_NET_DEVICES": "rail0",
+}
+"""A site's own settings of MPI."""
 
 
 def documented(start):
@@ -55,12 +56,13 @@ def write_script(path, text):
     ],
     ids=["open-mpi", "mpich", "mpi-operator"],
 )
-def test_a_launch_line_finds_topodiag_and_passes_on_the_sites_variables(lab, tmp_path, mpi, line):
+def test_a_launch_line_passes_on_the_sites_variables_and_keeps_mpi_off_a_dead_rail(lab, tmp_path, mpi, line):
     launcher = find_launcher(mpi)
     if launcher is None or (mpi == "openmpi" and launcher.major > 4):
         pytest.skip(f"needs {'Open MPI 4' if mpi == 'openmpi' else 'MPICH'}")
     fabric, tools = lab(nodes=2, rails=1), tmp_path / "bin"
     tools.mkdir()
+    fabric.cut("node1/rail0", "leaf0")
     write_script(tools / ("mpirun" if mpi == "openmpi" else "mpiexec"), f'exec {launcher.path} "$@"')
     enter = shlex.join(fabric.inside("HOST", [])).replace("HOST", '"$host"')
     write_script(
@@ -78,7 +80,7 @@ def test_a_launch_line_finds_topodiag_and_passes_on_the_sites_variables(lab, tmp
     for written, here in (
         ("ppr:8", "ppr:1"),
         ("-ppn 8", "-ppn 1"),
-        ("eth0", "mgmt0"),
+        *([] if "/data" in line else [("eth0", "mgmt0")]),
         ("diagnose", "preflight"),
     ):
         line = line.replace(written, here)
@@ -92,6 +94,7 @@ def test_a_launch_line_finds_topodiag_and_passes_on_the_sites_variables(lab, tmp
         inherited
         | CROWDED_LAB
         | SITE
+        | ON_THE_RAILS
         | {"PATH": f"{tools}:{os.environ['PATH']}", "HYDRA_LAUNCHER_EXEC": tools / "ssh"}
     )
     launch = fabric.inside("head", ["sh", "-c", line.replace("/data", str(tmp_path))])
@@ -101,3 +104,15 @@ def test_a_launch_line_finds_topodiag_and_passes_on_the_sites_variables(lab, tmp
     for node in ("node0", "node1"):
         arrived = dict(row.partition("=")[::2] for row in (tmp_path / f"{node}.env").read_text().splitlines())
         assert all(value in arrived.get(name, "") for name, value in SITE.items())
+
+
+@pytest.mark.parametrize(("library", "start"), [("Open MPI", '"$(command -v mpirun)"'), ("MPICH", "mpiexec")])
+def test_a_stalled_start_advises_the_flags_of_the_manual(monkeypatch, library, start):
+    monkeypatch.delenv("SLURM_STEP_NUM_TASKS", raising=False)
+    assert mpi_network.remedy(library).partition(", with ")[2] in documented(start)
+
+
+def test_open_mpis_collectives_that_open_the_rails_are_turned_off(monkeypatch):
+    monkeypatch.setenv(*re.search(r"-x (\w+)=(\w+)", documented('"$(command -v mpirun)"')).groups())
+    variables = mpi_network.mpi_variables("Open MPI", mpi_network.choose_interface(["diagnose"]))
+    assert (variables["OMPI_MCA_coll"], variables["OMPI_MCA_btl_tcp_if_include"]) == ("^hcoll,ucc", "eth0")

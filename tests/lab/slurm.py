@@ -16,8 +16,9 @@ from pathlib import Path
 from tests.lab.wiring import HEAD
 from tests.launching import CHECKOUT, find_launcher
 
-_PROGRAMS = ("munged", "slurmctld", "slurmd", "srun", "sbatch", "scontrol")
+_PROGRAMS = ("munged", "slurmctld", "slurmd", "salloc", "srun", "sbatch", "scontrol")
 _PATH = f"{os.environ['PATH']}:/usr/sbin"
+CPUS = 16
 GPUS = 8
 """Make-believe ones on each node, so that --gpus-per-node is accepted."""
 
@@ -104,6 +105,10 @@ class Slurm:
         """Return the process id of a rank of the latest step."""
         return int((self.folder / f"rank{rank}").read_text())
 
+    def step_cpus(self):
+        """Return how many CPUs of rank 0's node the latest step was given, which a cgroup would enforce."""
+        return int((self.folder / "cpus0").read_text())
+
     def _daemon(self, host, *words):
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         subprocess.run(self.lab.inside(host, words), env=self.env, check=True, **quiet)
@@ -117,7 +122,8 @@ class Slurm:
         (folder / "gres.conf").write_text(f"Name=gpu File={folder}/dev/gpu[0-{GPUS - 1}]\n")
         # `ip netns exec` hides /sys/fs/cgroup, from which Slurm would otherwise guess.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-        _script(folder / "bin/topodiag", f'exec {sys.executable} -m topodiag "$@"')
+        note_cpus = f'[ -z "$SLURM_STEP_ID" ] || echo "$SLURM_CPUS_ON_NODE" > {folder}/cpus$SLURM_PROCID'
+        _script(folder / "bin/topodiag", f'{note_cpus}\nexec {sys.executable} -m topodiag "$@"')
         note_pid = f'echo "$SLURM_TASK_PID" > {folder}/rank$SLURM_PROCID'
         _script(folder / "task-prolog", f'[ "${{SLURM_STEP_NUM_TASKS:-1}}" = 1 ] || {note_pid}')
         addresses = ",".join(self.lab.shape.hosts().values())
@@ -142,7 +148,7 @@ class Slurm:
             MpiDefault=none
             SlurmdParameters=config_overrides
             SchedulerParameters=sched_interval=1,batch_sched_delay=0
-            NodeName=DEFAULT CPUs=16 RealMemory=1000 Gres=gpu:{GPUS}
+            NodeName=DEFAULT CPUs={CPUS} RealMemory=1000 Gres=gpu:{GPUS}
             NodeName=gpu[0-{last}] NodeHostname=node[0-{last}] NodeAddr={addresses}
             PartitionName=lab Nodes=ALL Default=YES MaxTime=INFINITE State=UP
         """

@@ -1,4 +1,4 @@
-"""The manual's srun line, the batch script and the printed repair lines, under a real Slurm with Open MPI."""
+"""The manual's Slurm line, the batch script and the printed repair lines, under real Slurm and Open MPI."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.lab.slurm import Slurm, kill_node, wait_until, why_no_slurm
+from tests.lab.slurm import CPUS, Slurm, kill_node, wait_until, why_no_slurm
 from tests.launching import CHECKOUT
 from tests.measuring import failures
 from tests.needs import unavailable
@@ -67,7 +67,7 @@ def test_the_srun_line_names_a_dead_cable_and_the_printed_lines_drain_retest_and
     lab = cluster.lab
     # As if made from topology.conf: it has Slurm's names, which the hosts do not go by.
     (lab.folder / "pod-a.yaml").write_text(re.sub(r"node(?=[\d[])", "gpu", lab.topology.read_text()))
-    line = documented("srun").replace("--nodes 64 --ntasks-per-node 8", "--nodes 4 --ntasks-per-node 1")
+    line = documented("salloc").replace("--nodes 64 --ntasks-per-node 8", "--nodes 4 --ntasks-per-node 1")
     lab.cut("node2/rail0", "leaf0")
     # A site's own settings put MPI on the rails.
     site = {"OMPI_MCA_btl_tcp_if_exclude": "lo,mgmt0"}
@@ -76,12 +76,13 @@ def test_the_srun_line_names_a_dead_cable_and_the_printed_lines_drain_retest_and
     result = json.loads((lab.folder / "run/result.json").read_text())
     assert failures(result) == [("endpoint", "gpu2/rail0")]
     assert result["repair"]["resume"] == [] and "RESUME" not in done.stdout
+    assert cluster.step_cpus() == CPUS
 
     cluster.ask(printed(done.stdout, "Drain"))
     assert drained(cluster) == "gpu2 rail0 dead (topodiag)"
     lab.heal("node2/rail0", "leaf0")
     retest = cluster.ask(printed(done.stdout, "Retest"))
-    assert "PASS" in retest
+    assert "PASS" in retest and cluster.step_cpus() == CPUS
     assert drained(cluster) == "gpu2 rail0 dead (topodiag)"
     assert "No reservations" in cluster.ask("scontrol show reservation")
     cluster.ask(printed(retest, "Return"))
@@ -97,6 +98,7 @@ def test_a_burn_in_loses_a_rank_and_then_a_node_and_ends_by_itself(slurm):
     wait_for_rounds(cluster, 1)
     os.kill(cluster.rank_pid(3), signal.SIGKILL)
     wait_for_rounds(cluster, 2)
+    assert cluster.step_cpus() == CPUS
     kill_node(cluster.lab, "node2")
     wait_for_state(cluster, job, "FAILED", "COMPLETED", "COMPLETING")
 

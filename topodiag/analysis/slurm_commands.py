@@ -104,13 +104,13 @@ def retest_lines(
         "nodes": len(ranks),
         "ntasks-per-node": max(ranks.values()),
         "gpus-per-node": job.gpus_per_node,
-        "mpi": job.mpi,
     }
-    srun = ["srun", *(f"--{flag}={value}" for flag, value in flags.items() if value)]
-    srun += ["--exclusive", "--cpu-bind=none", "--wait=30"]
+    # Given to srun itself, --exclusive would leave each task one CPU.
+    salloc = ["salloc", *(f"--{flag}={value}" for flag, value in flags.items() if value), "--exclusive"]
+    srun = ["srun", *([f"--mpi={job.mpi}"] if job.mpi else []), "--cpu-bind=none", "--wait=30"]
     srun += ["env", f"{RETEST_OF}={names(drains)}"] if drains else []
-    # srun would wait for ever for a node that stays drained, and without the reservation others could use it.
-    retest = " &&\n".join(map(_line, ((*reserve, *terms), *opening, (*srun, *command))))
+    # A job would wait for ever for a node that stays drained, and with no reservation others could use it.
+    retest = " &&\n".join(map(_line, ((*reserve, *terms), *opening, (*salloc, *srun, *command))))
     return [retest, *drains.values(), _line(("scontrol", "delete", f"ReservationName={name}"))]
 
 

@@ -1,7 +1,7 @@
-"""Under srun, hold MPI's own messages to the management network, where no dead rail can hang them.
+"""Hold MPI's own messages to the management network, where no dead rail can hang them.
 
-srun has no flag for this, and each MPI reads other variables. They are set only while MPI starts, because
-NCCL's network plugins read some of the same ones.
+No launcher has one flag for this, and each MPI reads other variables. They are set only while MPI starts,
+because NCCL's network plugins read some of the same ones.
 """
 
 import os
@@ -92,8 +92,11 @@ def remedy(library: str, interface: str | None = None) -> str:
         return f"check {interface}, to which MPI was held, or name another interface in {INTERFACE}"
     if slurm.under_srun():
         return f"unless you measure with --transport mpi, name the management interface in {INTERFACE}"
-    open_mpi = "--mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include eth0"
-    return f"keep MPI on the management network, with {open_mpi if 'Open MPI' in library else '-iface eth0'}"
+    if "Open MPI" in library:
+        flags = f"--mca oob_tcp_if_include eth0 -x {INTERFACE}=eth0"
+    else:
+        flags = f"-iface eth0 -genv {INTERFACE} eth0"
+    return f"keep MPI on the management network, with {flags}"
 
 
 def _assign(variables: dict[str, str | None]) -> None:

@@ -8,7 +8,7 @@ from topodiag.control import slurm
 from topodiag.errors import InputError
 from topodiag.hostrange import compress, expand
 
-_CHOOSES_NODES = re.compile(r"-[Nnwx].*|--(nodes|ntasks|nodelist|exclude)(=.*)?")
+_CHOOSES_NODES = re.compile(r"-[Nnwx].*|--(nodes|ntasks|nodelist|exclude|exclusive)(=.*)?")
 _PMIX_LOST_A_TASK = re.compile(r"_errhandler: (\S+) \[\d+\]")
 _TASK_FAILED = re.compile(r"srun: error: (\S+): tasks? [\d,-]+: (?!Exited|Terminated)")
 _STEP_IS_KILLED = re.compile(r"CANCELLED AT|Terminating StepId|Job step aborted|forcing job termination")
@@ -22,7 +22,8 @@ class Srun:
             raise InputError("srun can be supervised only inside a job", "submit configs/burnin.sbatch")
         if flag := next(filter(_CHOOSES_NODES.fullmatch, words[1:]), None):
             raise InputError(
-                f"the supervisor chooses the nodes of srun, so it cannot take {flag}", "give it to sbatch"
+                f"the supervisor chooses the nodes of srun, so it cannot take {flag}",
+                "give it to sbatch or salloc",
             )
         self._words = list(words)
         self.hosts: Sequence[str] = expand(os.environ.get("SLURM_JOB_NODELIST", ""))
