@@ -367,3 +367,45 @@ def test_storage_nics_do_not_stand_in_for_rails_that_are_down_everywhere(build):
             machine.take_down(name)
     placement = place(launch(machines, 8), None, "auto", False)
     assert (placement.bindings, faults(placement)) == ((), [("fail", "cluster", "cluster")])
+
+
+def test_workers_do_not_crowd_onto_the_few_near_cpus_that_their_job_has(build):
+    machines = build()
+    machines[0].cpus = [0, 1, *range(4, 8), *range(9, 19)]
+    bindings = place(launch(machines, 8), None, "auto", False).bindings
+    assert [binding.cpus for binding in bindings[:8]] == [()] * 4 + [(4, 5, 6, 7, 9)] * 4
+
+
+def without_rail_addresses(build):
+    """Return hosts whose first interfaces are a container's bridge and the BMC's, as NCCL would find them."""
+    machines = build()
+    for number, machine in enumerate(machines):
+        machine.addresses = {"lo": "127.0.0.1", "eno1": f"10.0.0.{number + 1}"}
+        machine.interface("br-5d1f0c7e92ab", "172.18.0.1")
+        machine.interface("cni0", f"10.244.{number}.1")
+        machine.interface("bmc0", "169.254.3.1")
+        machine.interface("container0", "10.88.0.1")
+    return machines
+
+
+def bootstrap_interfaces(machines):
+    return {b.bootstrap_interface for b in place(launch(machines, 8), None, "auto", False).bindings}
+
+
+def test_nccl_meets_on_the_management_network_where_no_rail_has_an_address(build):
+    machines = without_rail_addresses(build)
+    assert bootstrap_interfaces(machines) == {"eno1"}
+    for machine in machines:
+        machine.write("proc/net", route="")
+    assert bootstrap_interfaces(machines) == {"eno1"}
+    del machines[1].addresses["eno1"]
+    assert bootstrap_interfaces(machines) == {None}
+
+
+def test_nccl_meets_on_a_bridge_that_holds_the_hosts_own_address(build):
+    machines = without_rail_addresses(build)
+    for machine in machines:
+        machine.interface("br-ex", machine.addresses.pop("eno1"))
+        machine.write("proc/net", route="br-ex\t00000000\t0100000A\t0003\t0\t0\t100\t00000000\t0\t0\t0")
+        machine.write("etc", hosts=f"127.0.0.1 {machine.host}")
+    assert bootstrap_interfaces(machines) == {"br-ex"}

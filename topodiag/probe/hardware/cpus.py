@@ -3,6 +3,21 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from topodiag.probe.hardware.sysfs import read_text
+
+CPUS_PER_WORKER = 2
+"""One waits for the GPU and one drives the NIC, and both spin."""
+
+
+class CpuQuota(NamedTuple):
+    """A limit on CPU time, such as a container's, which all the processes of a cgroup share."""
+
+    cpus: float
+    cgroup: int
+    """Its inode, which tells a host's cgroups apart even where each container calls its own `/`."""
 
 
 def allowed_cpus() -> set[int]:
@@ -20,3 +35,22 @@ def choose_cpus(near: Collection[int], allowed: set[int]) -> set[int]:
     """Return the near CPUs, unless the job has so few of them that workers would crowd each other."""
     usable = allowed.intersection(near)
     return usable if usable and 2 * len(usable) >= min(len(near), len(allowed) / 2) else allowed
+
+
+def read_cpu_quota(root: Path) -> CpuQuota | None:
+    """Return the lowest quota of this process's cgroup and those above it; None if none has one."""
+    quotas = []
+    for line in (read_text(root / "proc/self/cgroup") or "").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:  # version 2
+            mount, files = root / "sys/fs/cgroup", ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (mount / cgroup for cgroup in (own, *own.parents)):
+            quota_us, _, period_us = " ".join(read_text(folder / file) or "" for file in files).partition(" ")
+            if quota_us.isdecimal() and period_us.isdecimal():
+                quotas.append(CpuQuota(int(quota_us) / int(period_us), folder.stat().st_ino))
+    return min(quotas, default=None)

@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from ipaddress import ip_address
 from typing import NamedTuple
 
+from topodiag.probe.hardware.cpus import CPUS_PER_WORKER
 from topodiag.probe.hardware.gpus import Gpu
 from topodiag.probe.hardware.hosts import Host
 from topodiag.probe.hardware.inventory import Inventory
-from topodiag.probe.hardware.nics import is_plumbing
+from topodiag.probe.hardware.nics import Nic, is_plumbing
 from topodiag.probe.hardware.sysfs import expand_cpus
 from topodiag.probe.nccl.profiles import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, channels_for
 from topodiag.probe.nccl.view import favouring
@@ -41,7 +43,7 @@ def make_bindings(
     channels = max((channels_for(s.port.nics, _line_rate(s.port)) for s in active_ranks), default=0)
     unbound = (None, None) if transport == "mpi" else (LOOPBACK, "127.0.0.1")
     bootstrap_interfaces = _bootstrap_interfaces(active_ranks) if transport == "nccl" and uses_rails else {}
-    fenced = _fenced_hosts(active_ranks)
+    fenced, crowded = _fenced_hosts(active_ranks), _crowded_ranks(active_ranks)
     turns: Counter[str] = Counter()
     for port, gpu, inventory, plane in active_ranks:
         label = port.endpoint.label
@@ -65,7 +67,7 @@ def make_bindings(
             interface=interface,
             address=address,
             bootstrap_interface=bootstrap_interfaces.get(inventory.rank),
-            cpus=expand_cpus(near.cpulist) if near else (),
+            cpus=expand_cpus(near.cpulist) if near and inventory.rank not in crowded else (),
             gbytes_per_s=_line_rate(port),
             channels=channels,
             host_devices=_devices(ports[port.endpoint.node]) if transport == "mpi" else (),
@@ -101,16 +103,47 @@ def _steer(host: Host, gpu: Gpu, port: HostPort) -> str | None:
 
 
 def _bootstrap_interfaces(active_ranks: Sequence[ActiveRank]) -> dict[int, str]:
-    """Return each rank's management interface, if all have one and NCCL might choose a rail instead."""
+    """Return each rank's interface for NCCL to meet over, if all have one: the management one if known.
+
+    NCCL would take the first that it finds, which may be a rail, a container's bridge or the BMC's.
+    """
+    ranks = {active.inventory.rank: active.inventory for active in active_ranks}
     rails = {(s.inventory.host, nic.interface) for s in active_ranks for nic in s.port.nics if nic.address}
-    found = {
-        rank.rank: nic.name
-        for _, _, rank, _ in active_ranks
-        for nic in reversed(rank.nics)
-        if nic.kind == "ethernet" and nic.management and nic.up and nic.address
-        if (rank.host, nic.name) not in rails and not is_plumbing(nic)
-    }
-    return found if rails and len(found) == len({active.inventory.rank for active in active_ranks}) else {}
+    hosts_with = defaultdict(set)
+    for rank in ranks.values():
+        for nic in rank.nics:
+            hosts_with[nic.address].add(rank.host)
+
+    def leads_out(host: str, nic: Nic) -> bool:
+        if nic.kind != "ethernet" or not nic.up or not nic.address or (host, nic.name) in rails:
+            return False
+        if nic.management and not is_plumbing(nic):
+            return True
+        # A host's own address may lie on a bridge, but a private network has the same one on every host.
+        is_own = len(hosts_with[nic.address]) == 1 and not ip_address(nic.address).is_loopback
+        # Rails with addresses are surer to join the hosts than an interface that we know nothing of.
+        return is_own and (nic.management or not (rails or is_plumbing(nic)))
+
+    found = {}
+    for rank in ranks.values():
+        if not (usable := [nic for nic in rank.nics if leads_out(rank.host, nic)]):
+            return {}
+        found[rank.rank] = min(usable, key=lambda nic: (not nic.management, is_plumbing(nic))).name
+    return found
+
+
+def _crowded_ranks(active_ranks: Sequence[ActiveRank]) -> set[int]:
+    """Return the ranks whose job was given too few of the CPUs near their GPUs for all the workers there."""
+    neighbours: dict[tuple[str, str, tuple[int, ...]], set[int]] = defaultdict(set)
+    for _, gpu, rank, _ in active_ranks:
+        if gpu:
+            neighbours[rank.host, gpu.pci.cpulist, rank.cpus].add(rank.rank)
+    crowded = set()
+    for (_, cpulist, allowed), ranks in neighbours.items():
+        near = set(expand_cpus(cpulist))
+        if len(near.intersection(allowed)) < min(len(near), CPUS_PER_WORKER * len(ranks)):
+            crowded |= ranks
+    return crowded
 
 
 def _fenced_hosts(active_ranks: Sequence[ActiveRank]) -> set[str]:
