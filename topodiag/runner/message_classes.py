@@ -3,6 +3,7 @@
 from topodiag.control.codec import Codec
 from topodiag.journal.notice import Notice
 from topodiag.probe.hardware.bonds import Bond
+from topodiag.probe.hardware.cpus import CpuQuota
 from topodiag.probe.hardware.gpus import Gpu, Gpus
 from topodiag.probe.hardware.inventory import Inventory
 from topodiag.probe.hardware.nics import Nic
@@ -18,6 +19,6 @@ from topodiag.transport.protocol import Load, Part, Readiness
 
 _ORDERS = (Order, Binding, Part, Load, Work, Case)
 _REPLIES = (Reply, Failure, Readiness, Outcome, RoundTrips, Teardown, Notice)
-_INVENTORY = (Inventory, Gpus, Gpu, Nic, Bond, Pci, Link, NcclView, Device)
+_INVENTORY = (Inventory, CpuQuota, Gpus, Gpu, Nic, Bond, Pci, Link, NcclView, Device)
 
 CODEC = Codec((*_ORDERS, *_REPLIES, *_INVENTORY))

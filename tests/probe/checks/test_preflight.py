@@ -18,6 +18,7 @@ from tests.probe.machines import (
     topology_of,
 )
 from topodiag.probe.checks.preflight import check_launch, describe_checks
+from topodiag.probe.hardware.cpus import CpuQuota
 from topodiag.probe.placement.place import place
 
 HOSTS = ("gpu1", "gpu2", "gpu3")
@@ -324,4 +325,48 @@ def test_a_job_with_one_cpu_for_each_gpu_is_warned(pod):
     pod[1].cpus = range(8)
     found = check(launch(pod, 8))
     assert (found.faults, not_ok(found)) == ([], {"CPUs": "warn"})
-    assert "GPU on gpu2," in found.text
+    assert "GPU on gpu2," in found.text and "salloc --exclusive" in found.text
+    assert short_of_cpus(launch(pod, 8)) == list(range(8, 16))
+
+
+def short_of_cpus(inventories):
+    return [end for n in check(inventories).notices if n.kind == "few-cpus" for end in n.endpoints]
+
+
+@pytest.mark.parametrize(
+    ("cpus_of", "short"),
+    [
+        (lambda rank: range(16), False),
+        (lambda rank: range(15), True),
+        (lambda rank: (2 * rank, 2 * rank + 1), False),
+        (lambda rank: range(1, 64) if rank else (0,), True),
+        (lambda rank: (rank,) if rank < 8 else range(64), True),
+    ],
+    ids=["two-each", "one-short", "two-of-its-own", "one-rank-confined", "only-surplus-ranks-have-more"],
+)
+def test_each_worker_needs_two_cpus_within_its_own_cpuset(pod, cpus_of, short):
+    inventories = [rank._replace(cpus=tuple(cpus_of(rank.rank % 10))) for rank in launch(pod, 10)]
+    assert bool(short_of_cpus(inventories)) == short
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "folder", "files", "short"),
+    [
+        ("0::/", "", {"cpu.max": "800000 100000"}, True),
+        ("0::/", "", {"cpu.max": "1600000 100000"}, False),
+        ("0::/", "", {"cpu.max": "max 100000"}, False),
+        ("0::/pod/container", "pod", {"cpu.max": "800000 100000"}, True),
+        ("0::/other", "pod", {"cpu.max": "800000 100000"}, False),
+        ("4:cpu,cpuacct:/docker/1a", "cpu", {"cpu.cfs_quota_us": 400000, "cpu.cfs_period_us": 100000}, True),
+        ("4:cpu,cpuacct:/", "cpu", {"cpu.cfs_quota_us": -1, "cpu.cfs_period_us": 100000}, False),
+    ],
+)
+def test_a_quota_of_cpu_time_counts_like_too_few_cpus(pod, cgroup, folder, files, short):
+    pod[0].write("proc/self", cgroup=cgroup)
+    pod[0].write(f"sys/fs/cgroup/{folder}", **files)
+    assert short_of_cpus(launch(pod, 8)) == (list(range(8)) if short else [])
+
+
+def test_containers_with_a_quota_each_do_not_share_one(pod):
+    inventories = [rank._replace(cpu_quota=CpuQuota(2, rank.rank)) for rank in launch(pod, 8)]
+    assert short_of_cpus(inventories) == []

@@ -1,11 +1,13 @@
 """Preflight: is there a rank for each endpoint, with a GPU and a NIC of its own?"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
+from topodiag.probe.hardware.cpus import CPUS_PER_WORKER
 from topodiag.probe.hardware.hosts import Host, name_hosts
+from topodiag.probe.hardware.inventory import Inventory
 from topodiag.probe.hardware.nics import card_of, is_plumbing
 from topodiag.probe.hardware.pci import OTHER_NUMA_NODE, UNKNOWN_DISTANCE
 from topodiag.probe.notices import name_endpoints
@@ -14,8 +16,13 @@ from topodiag.probe.placement.place import Placement
 from topodiag.topology.model import Endpoint
 
 _UNFENCE = "Give every rank all of its node's GPUs: under Slurm, --gpus-per-node and --gpu-bind=none."
-_CPUS_PER_WORKER = 2
-"""One waits for the GPU and one drives the NIC, and both spin."""
+_TAKE_WHOLE_NODES = (
+    "Under Slurm, launch with `salloc --exclusive ... srun ...`, or give srun --cpus-per-task=4: "
+    "`srun --exclusive` leaves each task one CPU. In a container, widen its cpuset."
+)
+_RAISE_QUOTA = (
+    "Raise or remove the CPU limit: limits.cpu in Kubernetes, --cpus in Docker, CPUQuota in systemd."
+)
 
 
 def check_ranks(placement: Placement) -> Iterator[Notice]:
@@ -70,16 +77,31 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
 
 
 def check_cpus(placement: Placement) -> Iterator[Notice]:
-    """Find hosts where the job has too few CPUs to keep its NICs busy."""
-    workers = Counter(b.host for b in placement.bindings if b.gpu_uuid and not b.shares_gpu and not b.plane)
-    if short := [
-        host.name
-        for host in placement.hosts
-        if len(set().union(*(rank.cpus for rank in host.ranks))) < _CPUS_PER_WORKER * workers[host.name]
-    ]:
-        message = f"The job has under {_CPUS_PER_WORKER} CPUs for each GPU on {name_hosts(short)}, "
-        message += "which can make sound links read slow."
-        yield Notice("note", "few-cpus", "", message, "Ask for whole nodes, or raise --cpus-per-task.")
+    """Find hosts where the job has too few CPUs, or too little of their time, to keep its NICs busy."""
+    workers: dict[str, dict[int, Inventory]] = defaultdict(dict)
+    for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
+        if binding.gpu_uuid and not binding.shares_gpu:
+            workers[binding.host][binding.rank] = active.inventory
+    for is_short, action in ((_lack_cpus, _TAKE_WHOLE_NODES), (_lack_cpu_time, _RAISE_QUOTA)):
+        if short := {host for host, ranks in workers.items() if is_short(ranks.values())}:
+            message = f"The job has under {CPUS_PER_WORKER} CPUs for each GPU on {name_hosts(short)}, "
+            message += "which can make healthy links read slow."
+            endpoints = sorted({binding.endpoint for binding in placement.bindings if binding.host in short})
+            yield Notice("note", "few-cpus", "", message, action, endpoints=tuple(endpoints))
+
+
+def _lack_cpus(ranks: Collection[Inventory]) -> bool:
+    """Tell whether a host's workers are crowded, all together or in the cpuset that some are held to."""
+    cpusets = [frozenset(rank.cpus) for rank in ranks]
+    return any(
+        len(cpus) < CPUS_PER_WORKER * sum(own <= cpus for own in cpusets)
+        for cpus in {*cpusets, frozenset[int]().union(*cpusets)}
+    )
+
+
+def _lack_cpu_time(ranks: Collection[Inventory]) -> bool:
+    sharers = Counter(rank.cpu_quota for rank in ranks if rank.cpu_quota)
+    return any(quota.cpus < CPUS_PER_WORKER * count for quota, count in sharers.items())
 
 
 def check_passed_over(placement: Placement) -> Iterator[Notice]:

@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from topodiag.probe.hardware.cpus import allowed_cpus
+from topodiag.probe.hardware.cpus import CpuQuota, allowed_cpus, read_cpu_quota
 from topodiag.probe.hardware.gpus import Gpus, read_gpus
 from topodiag.probe.hardware.memlock import read_memlock_bytes
 from topodiag.probe.hardware.nics import Nic, read_nics
@@ -43,12 +43,20 @@ class Inventory(NamedTuple):
     memlock_bytes: int | None = None
     views: tuple[NcclView, ...] = ()
     """NCCL's answers, for the GPUs that this rank was told to ask about."""
+    cpu_quota: CpuQuota | None = None
+    looked: bool = True
+    """False where the rank has only named its host."""
+
+
+def host_only(rank: int) -> Inventory:
+    """Return the inventory of a rank that leaves the looking to the others of its host."""
+    return Inventory(rank, _read_host(find_root()), Gpus(), (), None, {}, {}, (), looked=False)
 
 
 def take_inventory(rank: int, root: Path = REAL_ROOT, environ: Mapping[str, str] = os.environ) -> Inventory:
     """Read sysfs and NVML. This never starts CUDA, and sends nothing over the network."""
     root = find_root(root, environ)
-    host = (root != REAL_ROOT and read_text(root / "proc/sys/kernel/hostname")) or socket.gethostname()
+    host = _read_host(root)
     gpus = read_gpus(root, environ)
     kernel = read_text(root / "proc/sys/kernel/osrelease") or platform.release()
     versions = {
@@ -70,7 +78,12 @@ def take_inventory(rank: int, root: Path = REAL_ROOT, environ: Mapping[str, str]
         nccl_settings=nccl_settings(environ, root),
         cpus=tuple(sorted(allowed_cpus())) if gpus.visible else (),
         memlock_bytes=read_memlock_bytes(root),
+        cpu_quota=read_cpu_quota(root) if gpus.visible else None,
     )
+
+
+def _read_host(root: Path) -> str:
+    return (root != REAL_ROOT and read_text(root / "proc/sys/kernel/hostname")) or socket.gethostname()
 
 
 def _installed(packages: tuple[str, ...]) -> str | None:
