@@ -108,6 +108,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         alone = bool(argv) and (argv[0] in OFFLINE or _is_node_check(argv))
         if argv and argv[0] in MEASURING and not alone and not {"-h", "--help"} & set(argv):
+            if launcher_rank():  # NumPy would start a thread for each core, in as many ranks as cores
+                os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
             from topodiag.runner.job import run_job
 
             return run_job(argv, _begin, explain)

@@ -8,6 +8,7 @@ _RANK_AND_SIZE = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def under_torchrun() -> bool:
@@ -26,6 +27,12 @@ def _place() -> tuple[int, int]:
 def launcher_rank() -> int:
     """Return the rank that the launcher gave this process; 0 without a launcher."""
     return _place()[0]
+
+
+def local_rank() -> int:
+    """Return this process's place among the ranks of its host; 0 where the launcher does not say."""
+    places = (os.environ.get(name, "") for name in (("LOCAL_RANK",) if under_torchrun() else _LOCAL_RANK))
+    return next((int(place) for place in places if place.isdecimal()), 0)
 
 
 def is_on_one_host() -> bool:

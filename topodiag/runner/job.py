@@ -22,6 +22,7 @@ from topodiag.runner.deadlines import flag_words, startup_timeout_s
 from topodiag.runner.message_classes import CODEC
 from topodiag.runner.rank.loop import RankLoop
 from topodiag.runner.signals import Signals
+from topodiag.runner.surplus import is_beyond_the_gpus, with_shared_views
 from topodiag.terminal import printable
 from topodiag.transport.nccl import start_spare_worker
 from topodiag.transport.nccl_question import Questions
@@ -34,12 +35,15 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     """Run a command on rank 0 while the others serve it. Only rank 0 parses, speaks and fails."""
     _reserve_standard_output()
     startup_s = startup_timeout_s(argv)
-    spare = None if {"tcp", "mpi"} & set(flag_words(argv)) else start_spare_worker()
+    words = flag_words(argv)
+    every_rank = bool({"tcp", "mpi", "--share-gpu"} & set(words))
+    no_worker = {"tcp", "mpi"} & set(words) or (is_beyond_the_gpus() and not every_rank)
+    spare = None if no_worker else start_spare_worker()
     questions = Questions(early=spare is not None and not is_on_one_host())
     parsing = None if launcher_rank() else Errands().submit(lambda: parse(argv))  # its imports take a second
-    blame = partial(_blame, flag_words(argv))
+    blame = partial(_blame, words)
     try:
-        control = connect(startup_s, CODEC, choose_interface(flag_words(argv)), blame)
+        control = connect(startup_s, CODEC, choose_interface(words), blame)
     except InputError:
         if parsing is None:
             return Exit.PASS
@@ -57,7 +61,7 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         return Exit.PASS
     coordinator = Coordinator(control, signals, startup_s, spare, questions)
     try:
-        coordinator.gather_inventories()
+        _gather_inventories(coordinator, every_rank)
         if spare:  # NCCL then works while rank 0 reads the flags and the topology
             begin_asking(coordinator)
         args = coordinator.while_busy(parsing.result if parsing else lambda: parse(argv))
@@ -77,6 +81,15 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     witness.dismiss()
     coordinator.end_job(status)
     return status
+
+
+def _gather_inventories(coordinator: Coordinator, every_rank: bool) -> None:
+    """Get a view for each rank. Those beyond the GPUs look for themselves only if they may be active."""
+    coordinator.gather_inventories()
+    known = coordinator.inventories if every_rank else with_shared_views(coordinator.inventories)
+    needed = {inventory.rank: (True,) for inventory in known if not inventory.looked}
+    late = coordinator.call("inventory", needed, coordinator.startup_s)
+    coordinator.inventories = [late.get(inventory.rank, inventory) for inventory in known]
 
 
 def _who_stalled(coordinator: Coordinator, stall: Stall) -> tuple[list[str], str]:

@@ -1,13 +1,15 @@
 """Preflight: have the ports and the PCIe links trained to their full speed and width?"""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Level, Notice
+from topodiag.probe.checks.gpu_link import RESEAT_CARD, describe_link, judge_gpu_link, starves
 from topodiag.probe.hardware.gpus import Gpu
-from topodiag.probe.hardware.hosts import name_hosts
+from topodiag.probe.hardware.hosts import commonest, name_hosts
 from topodiag.probe.hardware.nics import Nic
-from topodiag.probe.hardware.pci import Link, link_gbytes_per_s
+from topodiag.probe.hardware.pci import Link
 from topodiag.probe.notices import fold_faults, merge_findings, name_endpoints
 from topodiag.probe.placement.host_ports import HostPort
 from topodiag.probe.placement.place import Placement
@@ -16,9 +18,10 @@ from topodiag.units import format_line_rate
 # Names for one rate differ by their line coding (56G and 54.5G); real steps are a fifth or more.
 _SAME_RATE = 0.9
 _RESEAT_CABLE = "Reseat or replace the cable, and check the switch port's settings and the topology's speed."
-_RESEAT_CARD = "Reseat the card or its riser, check the slot's BIOS settings, and see lspci -vv."
 
 _Fault = tuple[Link, Level, str]
+_Slots = Mapping[str | None, tuple[float, int]]
+"""By model of GPU, the speed and width that most of their links can reach."""
 
 
 def _ports(placement: Placement) -> list[HostPort]:
@@ -74,28 +77,28 @@ def check_pcie(placement: Placement, slow_slots: bool = True) -> Iterator[Notice
     With `slow_slots`, also warn of a link that is at its maximum and still too slow for its NIC.
     """
     faults: dict[tuple[str, str], Notice] = {}
-    unknown, idle = [], []
+    unknown, idle, usual_slots = [], [], _usual_gpu_slots(placement)
     for port, gpu, *_ in placement.active_ranks:
         node, label = port.endpoint.node, port.endpoint.label
-        for link, level, message in _find_pcie_faults(port, gpu):
+        for link, level, message in _find_pcie_faults(port, gpu, usual_slots):
             if not (slow_slots or link.is_reduced):
                 continue
             # A card's functions share a link, and so do the devices behind a switch.
             place = node, link.bus_id.partition(".")[0]
-            faults.setdefault(place, Notice(level, "degraded", label, message, _RESEAT_CARD))
+            faults.setdefault(place, Notice(level, "degraded", label, message, RESEAT_CARD))
         if any(nic.pci and not nic.pci.link for nic in port.nics) or (gpu and not gpu.pci.link):
             unknown.append(node)
-        if gpu and (own := gpu.pci.link) and _saves_power(gpu) and own.gt_per_s < own.max_gt_per_s:
+        if gpu and (own := gpu.pci.link) and gpu.saves_power and own.gt_per_s < own.max_gt_per_s:
             idle.append(node)
     yield from _fold(list(faults.values()), placement)
     if unknown:
         yield Notice("note", "unknown", "", f"Some PCIe links are unknown on {name_hosts(unknown)}.")
     if idle:
-        message = f"PCIe speed under load is unknown for GPUs on {name_hosts(idle)}: they are saving power."
+        message = f"Idle GPUs on {name_hosts(idle)} save power, so their PCIe speed shows only under load."
         yield Notice("note", "unknown", "", message)
 
 
-def _find_pcie_faults(port: HostPort, gpu: Gpu | None) -> Iterator[_Fault]:
+def _find_pcie_faults(port: HostPort, gpu: Gpu | None, usual_slots: _Slots) -> Iterator[_Fault]:
     places = {nic.name: nic.pci for nic in port.nics}
     for nic in port.nics:
         if nic.pci and nic.pci.link:
@@ -104,40 +107,39 @@ def _find_pcie_faults(port: HostPort, gpu: Gpu | None) -> Iterator[_Fault]:
         # A bridge on the GPU's own board slows down with it.
         narrow = tuple(link for link in gpu.pci.reduced_above if link.lanes < link.max_lanes)
         places[f"GPU {gpu.pci.bus_id}"] = gpu.pci._replace(reduced_above=narrow)
-        yield from _judge_gpu(gpu, gpu.pci.link, port.gbytes_per_s) if gpu.pci.link else ()
+        yield from _judge_gpu(gpu, gpu.pci.link, port.gbytes_per_s, usual_slots) if gpu.pci.link else ()
     for name, pci in places.items():
         # Only a warning: traffic between a GPU and a NIC behind one switch does not cross these.
         for link in pci.reduced_above if pci else ():
-            yield link, "warn", _describe(link, f"the switch {link.bus_id}, above {name},")
+            yield link, "warn", describe_link(link, f"the switch {link.bus_id}, above {name},")
 
 
 def _judge_nic(nic: Nic, link: Link) -> Iterator[_Fault]:
     bypassed = any(device.data_direct for device in nic.seen.values())
-    starves = not bypassed and _starves(link.gt_per_s, link.lanes, nic.gbytes_per_s)
-    if link.is_reduced and (starves or link.slot_known or link.lanes < link.max_lanes):
-        yield link, "fail" if starves else "warn", _describe(link, nic.name)
-    elif starves and nic.gbytes_per_s:
-        slot, rate = f"{link.gt_per_s:g} GT/s x{link.lanes}", format_line_rate(nic.gbytes_per_s)
-        yield link, "warn", f"The PCIe slot of {nic.name}, {slot}, cannot carry {rate}."
+    too_slow = not bypassed and starves(link.gt_per_s, link.lanes, nic.gbytes_per_s)
+    if link.is_reduced and (too_slow or link.slot_known or link.lanes < link.max_lanes):
+        yield link, "fail" if too_slow else "warn", describe_link(link, nic.name)
+    elif too_slow and nic.gbytes_per_s:
+        yield link, "warn", _describe_slot(nic.name, link.gt_per_s, link.lanes, nic.gbytes_per_s)
 
 
-def _judge_gpu(gpu: Gpu, link: Link, gbytes_per_s: float | None) -> Iterator[_Fault]:
-    gt_per_s = link.max_gt_per_s if _saves_power(gpu) or not link.slot_known else link.gt_per_s
-    if link.lanes < link.max_lanes or gt_per_s < link.max_gt_per_s:
-        certain = not gpu.asleep and _starves(gt_per_s, link.lanes, gbytes_per_s)
-        yield link, "fail" if certain else "warn", _describe(link, f"GPU {link.bus_id}")
+def _judge_gpu(gpu: Gpu, link: Link, gbytes_per_s: float | None, usual_slots: _Slots) -> Iterator[_Fault]:
+    slot = link.max_gt_per_s, link.max_lanes
+    if level := judge_gpu_link(gpu, gbytes_per_s):
+        yield link, level, describe_link(link, f"GPU {link.bus_id}")
+    # Only beside its peers: a Grace GPU has one lane, and its bytes take another way.
+    elif gbytes_per_s and starves(*slot, gbytes_per_s) and not starves(*usual_slots[gpu.model], gbytes_per_s):
+        yield link, "warn", _describe_slot(f"GPU {link.bus_id}", *slot, gbytes_per_s)
 
 
-def _saves_power(gpu: Gpu) -> bool:
-    return gpu.asleep or not gpu.busy
+def _usual_gpu_slots(placement: Placement) -> _Slots:
+    slots = defaultdict(list)
+    for _, gpu, *_ in placement.active_ranks:
+        if gpu and (link := gpu.pci.link):
+            slots[gpu.model].append((link.max_gt_per_s, link.max_lanes))
+    return {model: commonest(own) for model, own in slots.items()}
 
 
-def _starves(gt_per_s: float, lanes: int, gbytes_per_s: float | None) -> bool:
-    return link_gbytes_per_s(gt_per_s, lanes) < _SAME_RATE * (gbytes_per_s or 0)
-
-
-def _describe(link: Link, owner: str) -> str:
-    return (
-        f"The PCIe link of {owner} runs at {link.gt_per_s:g} GT/s x{link.lanes}, "
-        f"not {link.max_gt_per_s:g} GT/s x{link.max_lanes}."
-    )
+def _describe_slot(owner: str, gt_per_s: float, lanes: int, gbytes_per_s: float) -> str:
+    rate = format_line_rate(gbytes_per_s)
+    return f"The PCIe slot of {owner}, {gt_per_s:g} GT/s x{lanes}, cannot carry {rate}."

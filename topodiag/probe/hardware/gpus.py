@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from topodiag.probe.hardware import nvml
 from topodiag.probe.hardware.pci import Link, Pci, normal_bus_id, read_pci
-from topodiag.probe.hardware.sysfs import driver_of, exists, list_names, read_int
+from topodiag.probe.hardware.sysfs import driver_of, exists, find_root, list_names, read_int
 
 _DEVICES = "sys/bus/pci/devices"
 _NVIDIA = 0x10DE
@@ -29,6 +29,11 @@ class Gpu(NamedTuple):
     asleep: bool = False
     """In a low performance state it may narrow the link too."""
     problem: str | None = None
+
+    @property
+    def saves_power(self) -> bool:
+        """Tell whether its link may be slow on purpose."""
+        return self.asleep or not self.busy
 
 
 class Gpus(NamedTuple):
@@ -69,6 +74,21 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Gpus:
     return Gpus(usable, tuple(others.values()), problem, driver, tuple(gpu.pci.bus_id for gpu in listed))
 
 
+def count_device_files(root: Path) -> int:
+    """Return how many GPUs have a file in /dev. It costs far less than starting NVML."""
+    return sum(bool(re.fullmatch(r"nvidia\d+", name)) for name in list_names(root / "dev"))
+
+
+def read_gpu_link(gpu: Gpu) -> Link | None:
+    """Return the PCIe link of a visible GPU, as it is now."""
+    pci = read_pci(find_root() / _DEVICES / gpu.pci.bus_id)
+    if pci and pci.link:
+        return pci.link
+    library = nvml.library()
+    handle = nvml.ask(library.nvmlDeviceGetHandleByUUID, gpu.uuid)
+    return None if handle is None else _ask_link(library, handle, gpu.pci.bus_id)
+
+
 def _find_on_bus(root: Path) -> list[str]:
     """Return the bus ids of NVIDIA's GPUs, less desktop cards and those lent to virtual machines."""
     found = []
@@ -88,7 +108,7 @@ def _bare(root: Path, bus_ids: Sequence[str]) -> tuple[Gpu, ...]:
 
 def _meant_for_us(root: Path, environ: Mapping[str, str], on_bus: Sequence[str]) -> bool:
     """Tell a broken driver from a container, whose sysfs also shows the GPUs that it was not given."""
-    if any(re.fullmatch(r"nvidia\d+", name) for name in list_names(root / "dev")):
+    if count_device_files(root):
         return True
     contained = any(exists(root / file) for file in _CONTAINER_FILES)
     return bool(on_bus) and not contained and not any(name in environ for name in _CONTAINER_VARIABLES)

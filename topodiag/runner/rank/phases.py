@@ -8,14 +8,17 @@ from typing import Any
 from topodiag.control import slurm, witness
 from topodiag.control.deadline import Deadline
 from topodiag.errors import InputError
+from topodiag.probe.checks.gpu_link import LoadedGpuLink
 from topodiag.probe.checks.path_check import FELL_BACK
 from topodiag.probe.hardware import counters
-from topodiag.probe.hardware.inventory import Inventory, take_inventory
+from topodiag.probe.hardware.gpus import Gpu
+from topodiag.probe.hardware.inventory import Inventory, host_only, take_inventory
 from topodiag.probe.nccl.view import NcclView
 from topodiag.probe.placement.binding import Binding
 from topodiag.runner.messages import Failure, Order
 from topodiag.runner.rank.path_evidence import PathEvidence, Teardown
 from topodiag.runner.rank.ping_pong import RoundTrips, play
+from topodiag.runner.surplus import is_beyond_the_gpus
 from topodiag.transport.choose import make_transport
 from topodiag.transport.collective.work import Collectives, Outcome, Work
 from topodiag.transport.nccl import NcclTransport
@@ -30,6 +33,7 @@ class Phases:
 
     _binding: Binding
     _load: Load
+    _gpu_link: LoadedGpuLink
 
     def __init__(
         self,
@@ -41,6 +45,8 @@ class Phases:
         """`spare` is a worker that was started early. `is_called_off` ends a phase before its deadline."""
         self._rank, self._spare, self._is_called_off = rank, spare, is_called_off
         self._questions = questions or Questions()
+        self._gpus: dict[str | None, Gpu] = {}
+        """By UUID, as the inventory found them."""
         self._evidence: PathEvidence | None = None
         self._transport: Transport | None = None
         self._pad_timeout_s: float | None = None
@@ -103,9 +109,13 @@ class Phases:
     def ping(self, deadline: Deadline) -> None:
         """Show that this rank is still running."""
 
-    def inventory(self, deadline: Deadline) -> Inventory:
-        """Describe this host."""
-        return take_inventory(self._rank)
+    def inventory(self, deadline: Deadline, needed: bool = False) -> Inventory:
+        """Describe this host. A rank that will likely sit out only names it, unless it is `needed`."""
+        if is_beyond_the_gpus() and not needed:
+            return host_only(self._rank)
+        inventory = take_inventory(self._rank)
+        self._gpus = {gpu.uuid: gpu for gpu in inventory.gpus.visible}
+        return inventory
 
     def slurm_name(self, deadline: Deadline) -> str | None:
         """Return Slurm's name for this host."""
@@ -131,6 +141,7 @@ class Phases:
         else:
             self._transport = make_transport(transport, binding, deadline.seconds, self._spare)
         self._binding = binding
+        self._gpu_link = LoadedGpuLink(binding, self._gpus.get(binding.gpu_uuid))
         if binding.plane not in self._errors:
             self._errors[binding.plane] = binding, counters.read_errors(binding)
 
@@ -176,7 +187,9 @@ class Phases:
     def trial(self, deadline: Deadline, load: Load) -> float:
         """Stage a load and move it, where it matters little that all pairs start together."""
         self.stage(deadline, load)
-        return self.transfer(deadline)
+        seconds = self.transfer(deadline)
+        self._gpu_link.read()  # not after a timed transfer, whose padding must follow at once
+        return seconds
 
     def ping_pong(self, deadline: Deadline, load: Load, n_bursts: int) -> RoundTrips:
         """Stage an exchange, and time it as round trips."""
@@ -196,7 +209,9 @@ class Phases:
     def run_work(self, deadline: Deadline) -> Outcome:
         """Time and check the staged collective."""
         assert isinstance(self.transport, Collectives)
-        return self.transport.run_work(deadline)
+        outcome = self.transport.run_work(deadline)
+        self._gpu_link.read()
+        return outcome
 
     def disconnect(self, deadline: Deadline, failed: bool, retire: bool, send_log: bool) -> Teardown:
         """End a round, by force if the group `failed` or to `retire` the worker; say which path it took."""
@@ -209,7 +224,7 @@ class Phases:
         if not broken and any(notice.kind == FELL_BACK for notice in teardown.notices):
             broken = True  # NCCL looks for NICs once in a process, so this one would keep to its sockets
             self.transport.disconnect(True, deadline)
-        return teardown if broken == teardown.broken else replace(teardown, broken=broken)
+        return replace(teardown, broken=broken, notices=teardown.notices + self._gpu_link.notices())
 
     def health(self, deadline: Deadline) -> dict[int, tuple[dict[str, int], float | None]]:
         """Return, by plane, the error counters that rose since the last look and the GPU's temperature."""
