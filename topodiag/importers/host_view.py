@@ -59,7 +59,11 @@ def _merge_rails(topology: Topology) -> Topology:
         trunks = [cable for cable in topology.cables if cable.a not in node_of and cable.b not in node_of]
     else:
         switch_of, switches, trunks = _stand_ins(leaves.items())
-    endpoints = tuple(Endpoint(node, ANY_RAIL) for node in leaves)
+    nics: dict[str, list[str]] = {node: [] for node in leaves}
+    for endpoint in topology.endpoints:
+        if len(endpoint.nics) < 2:  # or else each is slower than the one cable that is left
+            nics[endpoint.node] += endpoint.nics or (endpoint.rail,)
+    endpoints = tuple(Endpoint(node, ANY_RAIL, tuple(dict.fromkeys(nics[node]))) for node in leaves)
     access = [
         Cable(endpoint.label, switch_of[endpoint.node], min(rates[endpoint.node].values(), default=0) or None)
         for endpoint in endpoints

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from topodiag.topology.routes.tables import Tables
 
 Routing = Literal["adaptive", "ecmp", "static", "unknown"]
+FASTEST_NIC_GBYTES_PER_S = 200
+"""No GPU has more than 1.6T of NICs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +86,16 @@ class LinkLimits:
     link_downs: float = 0
     """In a whole run. The counts below are for any one hour."""
     link_recoveries: float = 10
+    integrity_errors: float = 0
+    buffer_overruns: float = 0
     symbol_errors: float = 120
     receive_errors: float = 120
     retransmissions: float = 3600
-    raw_ber: float = 1e-5
-    raw_ber_copper: float = 1e-6
-    effective_ber: float = 1e-11
-    symbol_ber: float = 1e-14
+    raw_ber: float | None = None
+    """Unless they are given, the limits on bit error rates go by each link's speed, FEC and cable."""
+    raw_ber_copper: float | None = None
+    effective_ber: float | None = None
+    symbol_ber: float | None = None
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,8 @@ class LinkHealthEntry(FileModel):
 
     link_downs: Limit = None
     link_recoveries: Limit = None
+    integrity_errors: Limit = None
+    buffer_overruns: Limit = None
     symbol_errors: Limit = None
     receive_errors: Limit = None
     retransmissions: Limit = None

@@ -38,7 +38,9 @@ def graded(result):
         ("mlx5_1 symbol_error", 120, "warn"),
         ("mlx5_1 symbol_error", 60, None),
         ("mlx5_1 link_error_recovery", 11, "fail"),
-        ("mlx5_1 port_rcv_errors", 500, "fail"),
+        ("mlx5_1 local_link_integrity_errors", 1, "fail"),
+        ("mlx5_1 symbol_error", 1, None),
+        ("mlx5_1 rnr_nak_retry_err", 10**4, None),
         ("eth1 rx_crc_errors", 500, "fail"),
         ("eth1 rx_errors", 10**6, None),
         ("mlx5_1 port_xmit_discards", 10**9, None),
@@ -52,6 +54,12 @@ def test_a_counter_decides_by_its_threshold_whatever_the_bandwidth(counter, rise
     assert graded(result) == [(f"endpoint:{BAD}", severity, severity == "fail")] * bool(severity)
     assert bool(drain_commands(result)) == (severity == "fail")
     assert severity or any(f"{BAD} ({counter} +{rise:,})" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("rises", [{"port_rcv_errors": 500}, {"excessive_buffer_overrun_errors": 1}], ids=str)
+def test_a_counter_with_other_causes_fails_the_link_but_takes_bit_errors_to_confirm(rises):
+    assert graded(counting({BAD: rises})) == [(f"endpoint:{BAD}", "fail", False)]
+    assert graded(counting({BAD: rises | {"symbol_error": 500}})) == [(f"endpoint:{BAD}", "fail", True)]
 
 
 def test_the_topology_changes_a_threshold_and_keeps_it():

@@ -17,8 +17,10 @@ from topodiag.analysis.link_health.watched import subject_of
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools
 from topodiag.importers.counters.ports import End
+from topodiag.importers.host_view import ANY_RAIL
 from topodiag.plurals import counted
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Cable
 from topodiag.topology.routes.cable_names import cable_name, reversed_names
 
 _FEWEST_TOGETHER = 3
@@ -97,9 +99,34 @@ class SickLinks:
             self._counts[link_at(fabric, end)] += own
         symptoms = {link: list(count_symptoms(own, limits)) for link, own in self._counts.items()}
         for end, levels in gauges.items():
-            cable = None if end.cable is None else fabric.topology.cables[end.cable]
-            symptoms.setdefault(link_at(fabric, end), []).extend(gauge_symptoms(end, levels, limits, cable))
+            at_port = gauge_symptoms(end, levels, limits, self._cable_at(end))
+            symptoms.setdefault(link_at(fabric, end), []).extend(at_port)
         self._symptoms = {link: own for link, own in symptoms.items() if own}
+
+    def _cable_at(self, end: End) -> Cable | None:
+        """Return the cable in a port. Where an endpoint's several could be meant, it is the slowest."""
+        if end.cable is not None:
+            return self._fabric.topology.cables[end.cable]
+        own = self._host_cables.get(end.device, [])
+        named = [c for c in own if end.port == (c.a_port if c.a == end.device else c.b_port)]
+        cable = min(named or own, key=lambda cable: cable.gbytes_per_s or 0, default=None)
+        if cable is None or cable.gbytes_per_s is None or len(own) > 1:
+            return cable
+        # One cable may stand for all of an endpoint's NICs, or for a bond's two ports. A reading is of one.
+        endpoint = self._fabric.topology.endpoints[self._fabric.topology.index[end.device]]
+        n_ports = 1 if endpoint.rail == ANY_RAIL else max(len(endpoint.nics), 1)
+        if "bond" in endpoint.rail or "bond" in end.port:
+            n_ports = max(n_ports, 2)
+        return replace(cable, gbytes_per_s=cable.gbytes_per_s / n_ports)
+
+    @cached_property
+    def _host_cables(self) -> Mapping[str, list[Cable]]:
+        cables = defaultdict(list)
+        for cable in self._fabric.topology.cables:
+            for device in cable.a, cable.b:
+                if "/" in device:
+                    cables[device].append(cable)
+        return cables
 
     def link_downs(self, endpoint: int) -> float:
         """Return how often an endpoint's link went down, if that was too often."""

@@ -17,7 +17,13 @@ from topodiag.probe.hardware.counter_kinds import Kind, gauge_of, is_at_maximum,
 from topodiag.topology.fabric import Fabric
 
 TRAFFIC = (Kind.SENT, Kind.RECEIVED)
-_SWEPT = "LinkDownedCounter", "LinkErrorRecoveryCounter", "SymbolErrorCounter", "PortRcvErrors"
+_SWEPT = (
+    "LinkDownedCounter",
+    "LinkErrorRecoveryCounter",
+    "SymbolErrorCounter",
+    "PortRcvErrors",
+    "ExcessiveBufferOverrunErrors",
+)
 _OUTSIDE_THE_RUN = "the readings' times lie outside the run"
 _UNREAD = "the earlier ibqueryerrors may not have read this port"
 _WHOLE_FABRIC = 0.6

@@ -66,7 +66,13 @@ class Remarks:
             )
         if unknown := sorted({c.name for c in evidence.counts if c.kind is None and c.source == "CSV"}):
             yield f"these counters are not known, and were not judged: {listed(unknown)}"
-        if outside := [f"{port.description or port.device} port {port.number}" for port in evidence.outside]:
+        unplaced = (end for end in evidence.gauges if end.cable is None and "/" not in end.device)
+        if down := [str(end) for end in unplaced if evidence.gauges[end].get("link_gbits") == 0]:
+            yield (
+                f"there is no link at {listed(down, MOST_SHOWN)}, but the topology has no port numbers to "
+                "say whether there should be"
+            )
+        if outside := list(map(str, evidence.outside)):
             yield (
                 f"the counters of {counted(len(outside), 'port')} that no cable of the topology has were not "
                 f"judged: {listed(outside, MOST_SHOWN)}"

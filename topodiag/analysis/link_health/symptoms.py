@@ -4,8 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
+from scipy.special import gammainc
+
 from topodiag.analysis.link_health.counts import HOSTS, Count
+from topodiag.importers.counters.ber_limits import UNKNOWN_LINK
 from topodiag.importers.counters.ports import End
+from topodiag.importers.host_view import ANY_RAIL
 from topodiag.plurals import counted
 from topodiag.probe.hardware.counter_kinds import Kind
 from topodiag.topology.model import Cable, LinkLimits
@@ -16,11 +20,23 @@ WARN = 0.5
 PHYSICAL = {
     Kind.LINK_DOWNS: "link_downs",
     Kind.LINK_RECOVERIES: "link_recoveries",
+    Kind.INTEGRITY_ERRORS: "integrity_errors",
+    Kind.BUFFER_OVERRUNS: "buffer_overruns",
     Kind.SYMBOL_ERRORS: "symbol_errors",
     Kind.RECEIVE_ERRORS: "receive_errors",
+    Kind.BAD_PACKETS: "receive_errors",
     Kind.INPUT_ERRORS: "receive_errors",
 }
 """The kinds of counter that only the link itself makes rise, each with the key of its threshold."""
+_OTHER_CAUSES = {
+    Kind.BUFFER_OVERRUNS: "the firmware or the settings of either port may be at fault, and not the cable",
+    Kind.BAD_PACKETS: "PortRcvErrors also counts packets that were sent malformed",
+}
+"""Why a counter, by itself, is no ground for replacing a cable."""
+_BY_CHANCE = 1e-3
+"""A link is over its limit if one just at the limit would count as many errors less often than this."""
+_COPPER_BER = 1e-6
+_FEW_ERRORS = "too few errors were counted to tell the rate; read the port again later, without clearing it"
 _BIT_ERROR_RATES = {
     "raw_ber": "raw",
     "raw_ber_copper": "raw",
@@ -74,8 +90,8 @@ def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
     else:
         hour = f", {count.worst_hour:,.0f} of them in one hour" * (count.worst_hour < count.total)
         text = f"counted {kind.value.replace('recovery', 'recoverie')}s ({count}{hour})"
-        text += f", where the threshold is {limit:,g} an hour"
-    doubt = count.doubt or _RESET * count.was_reset
+        text += f", where the threshold is {limit:,g} an hour" if limit else ", where there should be none"
+    doubt = count.doubt or (_RESET if count.was_reset else _OTHER_CAUSES.get(kind, ""))
     return Symptom(over and not count.doubt, f"{port_name(count.end)} {text}", count, doubt)
 
 
@@ -89,10 +105,7 @@ def gauge_symptoms(
     elif wanted and speed < _FULL_SPEED * wanted:
         text = f"runs at {format_line_rate(speed)}, where the topology has {format_line_rate(wanted)}"
         yield Symptom(True, f"{port_name(end)} {text}", gauge="link_gbits")
-    for key, which in _BIT_ERROR_RATES.items():
-        if (rate := gauges.get(key, 0)) > WARN * (limit := getattr(limits, key)):
-            text = f"has a {which} bit error rate of {rate:.2g}, where the threshold is {limit:.2g}"
-            yield Symptom(rate > limit, f"{port_name(end)} {text.replace('a eff', 'an eff')}", gauge=key)
+    yield from _bit_error_symptoms(end, gauges, limits)
     for way, verb in ("rx", "receives"), ("tx", "sends"):
         if (dbm := gauges.get(f"{way}_power_dbm")) is not None:
             low, high = (gauges.get(f"{way}_power_{level}_dbm", dbm) for level in ("low", "high"))
@@ -103,8 +116,35 @@ def gauge_symptoms(
                 )
 
 
+def _bit_error_symptoms(end: End, gauges: Mapping[str, float], limits: LinkLimits) -> Iterator[Symptom]:
+    for key, which in _BIT_ERROR_RATES.items():
+        rate, limit = gauges.get(key, 0), getattr(limits, key)
+        if limit is None:
+            usual = _COPPER_BER if key == "raw_ber_copper" else getattr(UNKNOWN_LINK, which)
+            limit = gauges.get(f"{which}_ber_limit", usual)
+        errors = gauges.get(f"{which}_ber_errors", 0)
+        article = "an" if which == "effective" else "a"
+        text = f"has {article} {which} bit error rate of {rate:.2g}, where the threshold is {limit:.2g}"
+        if _is_surely_over(rate, limit, errors):
+            yield Symptom(True, f"{port_name(end)} {text}", gauge=key)
+        elif rate > limit:
+            yield Symptom(False, f"{port_name(end)} {text}", doubt=_FEW_ERRORS, gauge=key)
+        elif _is_surely_over(rate, WARN * limit, errors):
+            yield Symptom(False, f"{port_name(end)} {text}", gauge=key)
+
+
+def _is_surely_over(rate: float, limit: float, errors: float) -> bool:
+    """Test a rate that rests on so many errors, as a Poisson count. With 0 for unknown, it is believed."""
+    if rate <= limit or errors <= 0:
+        return rate > limit
+    return round(errors) > 1 and bool(gammainc(errors, errors * limit / rate) < _BY_CHANCE)
+
+
 def port_name(end: End) -> str:
     """Return a port's name for a sentence."""
+    node, _, rail = end.device.partition("/")
+    if rail == ANY_RAIL and end.port:
+        return f"{node}/{end.port}"
     return end.device if "/" in end.device or not end.port else f"{end.device} port {end.port}"
 
 

@@ -8,8 +8,11 @@ TRAFFIC_READ = "traffic"
 _SUBJECTS = {
     Kind.LINK_DOWNS: "link-downs",
     Kind.LINK_RECOVERIES: "link recoveries",
+    Kind.INTEGRITY_ERRORS: "link recoveries",
+    Kind.BUFFER_OVERRUNS: "buffer overruns",
     Kind.SYMBOL_ERRORS: "symbol errors",
     Kind.RECEIVE_ERRORS: "receive errors",
+    Kind.BAD_PACKETS: "receive errors",
     Kind.INPUT_ERRORS: "receive errors",
     Kind.SENT: TRAFFIC_READ,
     Kind.RECEIVED: TRAFFIC_READ,

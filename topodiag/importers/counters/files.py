@@ -23,6 +23,8 @@ FOLDER = "counters"
 VERSION = 1
 _MARK = "# topodiag reading "
 _SNIFFED = 2**18
+_UNNAMED = Port("", "")
+"""In a heading, this stands for any port whose host is not named."""
 _FORMATS = f"the output of ibqueryerrors, perfquery or mlxlink, or a CSV with the header {counter_csv.HEADER}"
 
 
@@ -71,8 +73,7 @@ def copy_readings(paths: Sequence[Path], topology: Topology, folder: Path) -> No
         for number, file in enumerate(_files(path), 1):
             heading, text = _split(read_text(file), file)
             lasting = dict(heading.ports)
-            for port in (port for reading in parse_readings(text, file) for port in reading.ports):
-                name = _named(port, file, ports)
+            for port, name in _names(parse_readings(text, file), file, ports).items():
                 if (port.device.startswith("lid ") or name != port) and (end := ports.find(name)):
                     lasting.setdefault(port, Port(end.device, name.number))
             heading.ports = list(lasting.items())
@@ -119,10 +120,11 @@ def _split(text: str, file: Path) -> tuple[Heading, str]:
 def _load(file: Path, ports: Ports) -> Iterator[Reading]:
     heading, text = _split(read_text(file), file)
     readings = parse_readings(text, file)
-    lasting = dict(heading.ports)
+    names, lasting = _names(readings, file, ports), dict(heading.ports)
     for reading in readings:
         reading.ports = {
-            _named(lasting.get(port, port), file, ports): values for port, values in reading.ports.items()
+            lasting.get(port if port.device or port in lasting else _UNNAMED, names[port]): values
+            for port, values in reading.ports.items()
         }
         reading.time = heading.time if reading.time is None else reading.time
     readings[0].begins_job = heading.begins_job
@@ -133,17 +135,40 @@ def _load(file: Path, ports: Ports) -> Iterator[Reading]:
     yield from readings
 
 
-def _named(port: Port, file: Path, ports: Ports) -> Port:
-    """Return a port that the tool did not name, or only by an unknown LID, as the file's name has it."""
-    if port == mlxlink.UNNAMED or (port.device.startswith("lid ") and not ports.find(port)):
-        return ports.in_file_name(file, port.number) or port
-    return port
+def _names(readings: Sequence[Reading], file: Path, ports: Ports) -> dict[Port, Port]:
+    """Return each port by a name that the topology knows, which the file's name may have to complete."""
+    names = {port: port for reading in readings for port in reading.ports}
+    one_device = len({port.device for port in names}) == 1
+    for port in names:
+        if ports.find(port):
+            continue
+        if port.device.startswith("lid "):
+            names[port] = ports.in_file_name(file, port.number) or port
+        elif readings[0].tool == mlxlink.TOOL and (one_device or not port.device):
+            names[port] = _of_mlxlink(port, file, ports, alone=len(names) == 1) or port
+    return names
+
+
+def _of_mlxlink(port: Port, file: Path, ports: Ports, alone: bool) -> Port | None:
+    """Take from the file's name what the command line leaves open, and nothing that contradicts it."""
+    machine = ports.machine(port.device)
+    if port.number and not machine and (found := ports.in_file_name(file, port.number)):
+        completed = port._replace(device=found.device)
+        if ports.find(completed):
+            return completed
+    named = ports.in_file_name(file) if alone and (port.bus_address or not machine) else None
+    end = named and ports.find(named)
+    if not end or (machine and machine != end.device.partition("/")[0].lower()):
+        return None
+    is_other_port = port.bus_address and port.number and "/" not in end.device
+    return None if is_other_port else named
 
 
 def _unplaced(port: Port, file: Path) -> InputError:
-    if port == mlxlink.UNNAMED:
+    if not port.device or port.bus_address:
         remedy = "name the file after a port of the topology, such as leaf3_17.txt or gpu007_mlx5_3.json"
-        return InputError("mlxlink does not say which port it read", remedy, file)
+        read = f" ({str(port)[:120]})" if port.bus_address else ""
+        return InputError(f"mlxlink does not say which port of the topology it read{read}", remedy, file)
     problem = (
         f"the topology has none of these ports, such as port {port.number[:40]!r} of {port.device[:80]!r}"
     )

@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from topodiag.errors import InputError
+from topodiag.importers.counters.ber_limits import UNKNOWN_LINK, ethernet_limits, infiniband_limits
 from topodiag.importers.counters.reading import Port, Reading
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
 from topodiag.units import parse_speed
@@ -18,7 +19,7 @@ SIGN = re.compile(
     r'|"status"\s*+:\s*+\{\s*+"code"',
     _FLAGS | re.M,
 )
-UNNAMED = Port("", "")
+TOOL = "mlxlink"
 
 _COMMAND = re.compile(r"^[^\n]{0,200}?\bmlxlink[ \t][^\n]{0,200}?(?<!\S)(?:-d|--device)\b[^\n]*+", re.M)
 _COUNTERS = {
@@ -29,16 +30,30 @@ _COUNTERS = {
     "effective physical ber": "effective_ber",
     "symbol ber": "symbol_ber",
 }
+_ERRORS_BEHIND = {"raw": "", "effective": "effective physical errors", "symbol": "symbol errors"}
+"""For each bit error rate, the field that counts the errors from which it was worked out."""
+_NO_LINK = (
+    *("disable", "disabled", "down", "port pll down", "polling", "close port", "physical linkup", "sleep"),
+    *("rx disable", "signal detect", "receiver detect", "sync peer", "negotiation", "training"),
+    "subfsm active",
+)
+"""Every state but `Active`."""
+_BUS_ADDRESS = re.compile(
+    r"\S*(?:pciconf|pci_cr)\S*|/\S+|(?:[0-9a-f]{4}:)?[0-9a-f]{2}:[0-9a-f]{2}\.\d", _FLAGS
+)
+_SSH_HOST = re.compile(r"\bssh .*?([\w.-]++) ++[\"']?(?:sudo )?\S*mlxlink")
+_PROMPT_HOST = re.compile(r"\w@([\w.-]++)")
+_COUNT = re.compile(r"\d{1,20}(\.\d{1,20})?(e-\d{1,3})?", _FLAGS)
 _NUMBER = r"-?\d{1,20}(?:\.\d{1,20})?"
 _POWER = re.compile(rf"({_NUMBER}(?:, ?{_NUMBER})*+) ?\[({_NUMBER})\.\.({_NUMBER})\]", _FLAGS)
 _DARK_DBM = -30
 
 
 def read(text: str, file: str | PathLike[str]) -> list[Reading]:
-    """Return a reading for each output. One that follows no command line is of the port `UNNAMED`."""
+    """Return a reading for each output. Its port is as far named as the command line above it goes."""
     commands = ["", *_COMMAND.findall(text)]
     readings = [
-        Reading(file, "mlxlink", {_port(command): counters})
+        Reading(file, TOOL, {_port(command): counters})
         for command, output in zip(commands, _COMMAND.split(text), strict=True)
         if (counters := _counters(_fields(output, file)))
     ]
@@ -51,13 +66,16 @@ def read(text: str, file: str | PathLike[str]) -> list[Reading]:
 def _port(command: str) -> Port:
     device = re.search(r"\s(?:-d|--device)[ =]+(\S+)", command)
     if not device:
-        return UNNAMED
+        return Port("", "")
     port = re.search(r"\s(?:-p|--port)[ =]+([\d/]+)", command)
     if lid := re.search(r"lid-(0x[0-9a-f]{1,4}|\d{1,5})\b", device[1], _FLAGS):
         number = int(lid[1], 16 if "x" in lid[1].lower() else 10)
         return Port(f"lid {number}", port[1] if port else "1")
-    host = re.search(r"(?:\w@|\bssh )([\w.-]+)", command)
-    return Port(host[1], device[1]) if host else UNNAMED
+    speaker = _SSH_HOST.search(command) or _PROMPT_HOST.search(command)
+    host = speaker[1] if speaker else ""
+    if _BUS_ADDRESS.fullmatch(device[1]):
+        return Port(host, port[1] if port else "", bus_address=device[1])
+    return Port(host, device[1])
 
 
 def _fields(output: str, file: str | PathLike[str]) -> dict[str, str]:
@@ -77,7 +95,10 @@ def _fields(output: str, file: str | PathLike[str]) -> dict[str, str]:
     if several or any(names.count(name) > 1 for name in ("state", "rx power current [dbm]", *_COUNTERS)):
         problem = "several outputs of mlxlink follow each other, with nothing to say which port each is"
         raise InputError(problem, "give each a file, or keep each one's command line above it", file)
-    return dict(fields)
+    values = dict(fields)
+    if values.get("state", "n/a").lower() not in ("active", "n/a", *_NO_LINK):
+        raise InputError(f"the state {values['state'][:40]!r} is not one of mlxlink's", "save it again", file)
+    return values
 
 
 def _leaves(section: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -90,7 +111,7 @@ def _leaves(section: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _link_gbits(fields: Mapping[str, str], width: str) -> float | None:
     """Return the line rate, from `400G` or from `IB-NDR` and its width; 0 for a link that is down."""
-    if fields.get("state", "").lower() in ("polling", "disable", "disabled", "down"):
+    if fields.get("state", "").lower() in _NO_LINK:
         return 0
     speed = fields.get("speed", "")
     if ethernet := re.fullmatch(r"(\d{1,4})G(?:bE)?", speed, _FLAGS):
@@ -101,20 +122,40 @@ def _link_gbits(fields: Mapping[str, str], width: str) -> float | None:
     return None
 
 
+def _ber_standards(fields: Mapping[str, str], counters: Mapping[str, float]) -> Iterator[tuple[str, float]]:
+    """Yield what each bit error rate is judged by: this link's limit, and how many errors it rests on."""
+    speed, gbits = fields.get("speed", "").upper(), counters.get("link_gbits", 0)
+    if generation := re.fullmatch(r"(?:IB-)?([A-Z]DR)", speed):
+        limits = infiniband_limits(generation[1], fields.get("fec", ""), _is_copper(fields))
+    else:
+        limits = ethernet_limits(gbits) if gbits else UNKNOWN_LINK
+    bits = gbits * 1e9 * 60 * _number(fields, "time since last clear [min]")
+    for which, field in _ERRORS_BEHIND.items():
+        if (rate := counters.get(f"{which}_ber")) is not None:
+            yield f"{which}_ber_limit", getattr(limits, which)
+            yield f"{which}_ber_errors", _number(fields, field) or rate * bits
+
+
+def _number(fields: Mapping[str, str], field: str) -> float:
+    return float(fields[field]) if _COUNT.fullmatch(fields.get(field, "")) else 0
+
+
+def _is_copper(fields: Mapping[str, str]) -> bool:
+    return "copper cable" in fields.get("cable type", "").lower()
+
+
 def _counters(fields: Mapping[str, str]) -> dict[str, float]:
     counters = {
         name: float(fields[field])
         for field, name in _COUNTERS.items()
-        if re.fullmatch(r"\d{1,20}(\.\d{1,20})?(e-\d{1,3})?", fields.get(field, ""), _FLAGS)
+        if _COUNT.fullmatch(fields.get(field, ""))
     }
-    is_copper_ndr = "copper cable" in fields.get("cable type", "").lower() and "NDR" in fields.get(
-        "speed", ""
-    )
-    if is_copper_ndr and "raw_ber" in counters:
-        counters["raw_ber_copper"] = counters.pop("raw_ber")
     width = re.match(r"(\d{1,2})x", fields.get("width", ""), _FLAGS)
     if (gbits := _link_gbits(fields, width[0] if width else "")) is not None:
         counters["link_gbits"] = gbits
+    counters |= dict(_ber_standards(fields, counters))
+    if "raw_ber" in counters and _is_copper(fields) and "NDR" in fields.get("speed", ""):
+        counters["raw_ber_copper"] = counters.pop("raw_ber")
     for way in "rx", "tx":
         power = _POWER.fullmatch(fields.get(f"{way} power current [dbm]", ""))
         if power and (low := float(power[2])) < (high := float(power[3])):

@@ -61,7 +61,17 @@ class Ports:
                         return Port(device, label)
         return None
 
+    def machine(self, name: str) -> str | None:
+        """Return the node or switch that a host's name stands for, in lower case."""
+        for known in name.lower(), name.lower().partition(".")[0]:
+            if known in self._nodes or self._device(known):
+                return known
+        return None
+
     def _find(self, port: Port) -> End | None:
+        if port.bus_address:
+            end = self.find(Port(self.machine(port.device) or "", port.number))
+            return end if end and port.number and "/" not in end.device else None
         host, _, nic = port.description.partition(" ")
         device = (
             self._device(port.device)

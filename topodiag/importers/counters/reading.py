@@ -13,6 +13,12 @@ class Port(NamedTuple):
     number: str
     description: str = ""
     """The device's node description, for a topology that has no GUIDs."""
+    bus_address: str = ""
+    """A PCI address or an MST device. No topology has those, so the port is a switch's or is not known."""
+
+    def __str__(self) -> str:
+        port = self.number and f"port {self.number}"
+        return " ".join(filter(None, (self.description or self.device, self.bus_address, port)))
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,14 @@ class Kind(Enum):
 
     LINK_DOWNS = "link-down"
     LINK_RECOVERIES = "link recovery"
+    INTEGRITY_ERRORS = "link integrity error"
+    """Each is a run of damaged packets that was too long for the port's own threshold."""
+    BUFFER_OVERRUNS = "buffer overrun"
+    """InfiniBand sends only against credits, so these are a fault of flow control, and never congestion."""
     SYMBOL_ERRORS = "symbol error"
     RECEIVE_ERRORS = "receive error"
+    BAD_PACKETS = "bad packet"
+    """InfiniBand's receive errors: packets that the link damaged, and those that were sent malformed."""
     INPUT_ERRORS = "input error"
     """Receive errors together with frames that were too long or found no buffer."""
     TIMEOUTS = "retransmission timeout"
@@ -32,29 +38,33 @@ _NAMES = {
     Kind.LINK_DOWNS: """link_downed LinkDownedCounter LinkDownCounter link_down link_downs link_down_count
         link_down_events link_down_events_phy link_flaps flaps carrier_down_count carrier_changes
         carrier_transitions""",
-    Kind.LINK_RECOVERIES: "link_error_recovery LinkErrorRecoveryCounter LocalLinkIntegrityErrors",
+    Kind.LINK_RECOVERIES: "link_error_recovery LinkErrorRecoveryCounter",
+    Kind.INTEGRITY_ERRORS: "LocalLinkIntegrityErrors",
+    Kind.BUFFER_OVERRUNS: "ExcessiveBufferOverrunErrors",
     Kind.SYMBOL_ERRORS: """symbol_error symbol_errors SymbolErrorCounter rx_symbol_err_phy
         dot3StatsSymbolErrors""",
-    Kind.RECEIVE_ERRORS: """PortRcvErrors rcv_errors rx_crc_errors rx_crc_errors_phy crc_errors in_crc_errors
+    Kind.RECEIVE_ERRORS: """rcv_errors rx_crc_errors rx_crc_errors_phy crc_errors in_crc_errors
         fcs_errors rx_fcs_errors in_fcs_errors dot3StatsFCSErrors fec_uncorrectable fec_uncorrected
         fec_uncorrectable_blocks fec_uncorrected_codewords""",
+    Kind.BAD_PACKETS: "PortRcvErrors",
     Kind.INPUT_ERRORS: "rx_errors rx_err in_errors input_errors ifInErrors",
     Kind.TIMEOUTS: "local_ack_timeout_err retrans_timeout_events unresponsive_remote_events",
     Kind.RETRANSMISSIONS: "packet_seq_err out_of_sequence roce_adp_retrans retrans_pkts",
-    Kind.CONGESTION: """PortXmitWait xmit_wait PortXmitDiscards ExcessiveBufferOverrunErrors tx_dropped
+    Kind.CONGESTION: """PortXmitWait xmit_wait PortXmitDiscards tx_dropped
         tx_drops rx_dropped rx_drops rx_missed_errors ifInDiscards ifOutDiscards in_discards out_discards
         rx_pause tx_pause pfc_rx pfc_tx ecn_marked""",
     Kind.SENT: "PortXmitData tx_bytes tx_bytes_phy tx_octets out_octets ifOutOctets ifHCOutOctets",
     Kind.RECEIVED: "PortRcvData rx_bytes rx_bytes_phy rx_octets in_octets ifInOctets ifHCInOctets",
     Kind.OTHER: """PortRcvRemotePhysicalErrors PortRcvSwitchRelayErrors PortXmitConstraintErrors
         PortRcvConstraintErrors VL15Dropped QP1Dropped PortXmitPkts PortRcvPkts tx_packets rx_packets
-        tx_errors ifOutErrors""",
+        tx_errors ifOutErrors rnr_nak_retry_err""",
 }
 _GAUGES = {
     "raw_ber": "RawPhysicalBER pre_fec_ber",
     "raw_ber_copper": "",
     "effective_ber": "EffectivePhysicalBER post_fec_ber",
     "symbol_ber": "",
+    **{f"{which}_ber_{what}": "" for which in ("raw", "effective", "symbol") for what in ("limit", "errors")},
     "link_gbits": "",
     **{
         f"{way}_power{level}_dbm": f"{way}_power{level}"
@@ -70,6 +80,7 @@ _BITS = {
     "linkdowned": 8,
     "linkerrorrecovery": 8,
     "locallinkintegrityerrors": 4,
+    "excessivebufferoverrunerrors": 4,
     "symbolerror": 16,
     "portrcverrors": 16,
 }
