@@ -8,12 +8,15 @@ import pytest
 from tests.lab.ibsim import Subnet, two_tiers, why_no_ibsim
 from tests.measuring import command, failures, verdict
 from tests.needs import unavailable
+from topodiag.errors import InputError
+from topodiag.importers.forwarding.load import read_tables
 from topodiag.importers.topology import parse_topology
 from topodiag.probe.placement.binding import Binding
-from topodiag.runner.coordinator.collection import Collector, subnet_flags
+from topodiag.runner.coordinator.collection import Collector, subnet_flags, tables_deadline_s
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.tables import load_tables
 
+LINEAR_FORWARDING_TABLE = 0x19
 POD = "nodes: n[1-2]\nrails: [mlx5_0, mlx5_1]\nfabric: {spines: %d}"
 
 
@@ -93,3 +96,33 @@ def test_each_subnet_is_read_through_one_of_the_jobs_own_nics(spines, nics):
         for i, e in enumerate(topology.endpoints)
     ]
     assert subnet_flags(Fabric(topology), bindings) == [("-C", nic) for nic in nics]
+
+
+@pytest.mark.parametrize("fails", ["before", "after"])
+def test_tables_that_dump_fts_could_not_read_are_not_used(tmp_path, monkeypatch, fails):
+    if reason := why_no_ibsim():
+        unavailable(reason)
+    with Subnet(two_tiers()) as subnet:
+        subnet.route("minhop")
+        topology = parse_topology(subnet.run("ibnetdiscover"), "pod")
+        variables = " ".join(f"{name}='{value}'" for name, value in subnet.env.items())
+        install(tmp_path, "dump_fts", f"cd {subnet.folder}; exec env {variables} dump_fts")
+        monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+        collector = Collector(tmp_path, [()], None)
+        if fails == "after":
+            assert collector.read_tables(topology).tables.flaw == ""
+        subnet.console(f'Error "S-{subnet.guids["spine1"]:016x}" 100 {LINEAR_FORWARDING_TABLE}')
+        tables = collector.read_tables(topology).tables
+    said = tables.flaw if fails == "after" else collector.take_notes()[0].message
+    assert "could not read all the table of MF0;spine1" in said
+    assert (tables is None) == (fails == "before")
+    with pytest.raises(InputError, match="could not read all the table"):
+        read_tables(max((tmp_path / "forwarding").iterdir()), topology)
+
+
+def test_dump_fts_gets_longer_on_a_large_fabric():
+    small = parse_topology(POD % 2, "pod")
+    large = parse_topology("nodes: n[1-1024]\nrails: 8\nfabric: {nodes_per_leaf: 32, spines: 32}", "pod")
+    n_queries = len(large.switches) * len(large.endpoints) / 64
+    assert tables_deadline_s(small) == pytest.approx(120, abs=1)
+    assert tables_deadline_s(large) > 120 + 0.002 * n_queries > 180

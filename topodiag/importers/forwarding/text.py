@@ -32,6 +32,8 @@ _MAX_LINE = 1000
 _MAX_OTHER_LINES = 1_000_000
 _LAST_UNICAST_LID = 0xBFFF
 
+_UNREAD_BLOCK = re.compile(rb"SubnGet\(LFT\) failed(?: on switch '([^\n']{0,200})')?")
+"""What `dump_fts` says on stderr, before it prints zeros or the block before as if it had read them."""
 _FLAGS = re.I | re.A
 _HEADING = re.compile(
     r"unicast\s+lids\s.*?\bguid\s+0x(?P<guid>[0-9a-f]{1,16})\b\s*(?:\('?(?P<description>.*?)'?\):?$)?"
@@ -129,6 +131,12 @@ def _rows_and_other_lines(path: Path) -> Iterator[_Rows | tuple[int, str]]:
     """Yield runs of rows, and between them each other line that is not blank, with its number."""
     before = 0
     for piece in _pieces(path):
+        if unread := _UNREAD_BLOCK.search(piece):
+            switch = (unread[1] or b"a switch").decode(errors="replace")
+            problem = f"dump_fts could not read all the table of {switch}, and printed wrong ports for it"
+            raise InputError(
+                problem, "run it again", path, before + piece.count(b"\n", 0, unread.start()) + 1
+            )
         data = np.frombuffer(piece + b"\n" * _ROW_WIDTH, np.uint8)
         start = np.r_[0, np.flatnonzero(data[: len(piece) - 1] == ord("\n")) + 1]
         lid, port, is_row = _as_printed(data[start[:, None] + np.arange(_ROW_WIDTH)])

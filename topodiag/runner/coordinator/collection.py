@@ -4,6 +4,7 @@ The command lines are fixed, and only read. `ibqueryerrors -k` and `-K` would cl
 """
 
 import logging
+import math
 import os
 import shutil
 import signal
@@ -27,6 +28,8 @@ from topodiag.topology.model import Topology
 _log = logging.getLogger(__name__)
 DEADLINE_S = 120.0
 """For each tool, unless --timeout is given."""
+_BLOCK_LIDS, _BLOCK_S = 64, 0.003
+"""`dump_fts` asks each switch for this many LIDs at a time, in turn, and gets this much longer for each."""
 INTERVAL_S = 3600.0
 """A burn-in reads the counters this often, as their thresholds are for an hour."""
 TABLES_FOLDER = "forwarding"
@@ -51,11 +54,18 @@ def subnet_flags(fabric: Fabric, bindings: Sequence[Binding]) -> list[tuple[str,
     return sorted(flags.values()) or [()]
 
 
+def tables_deadline_s(topology: Topology) -> float:
+    """Return how long `dump_fts` may take. Every switch has a row for every port that has a LID."""
+    n_switches = len(topology.switches)
+    n_lids = max(max(topology.lids, default=0), len(topology.endpoints) + n_switches)
+    return DEADLINE_S + _BLOCK_S * n_switches * math.ceil(n_lids / _BLOCK_LIDS)
+
+
 class Collector:
     """Takes one job's readings. A tool that fails earns a note, and is not run again."""
 
     def __init__(self, folder: Path, subnets: Sequence[Sequence[str]], timeout_s: float | None) -> None:
-        self._folder, self._subnets, self._deadline_s = folder, subnets, timeout_s or DEADLINE_S
+        self._folder, self._subnets, self._timeout_s = folder, subnets, timeout_s
         self._failed: set[str] = set()
         self._read_at: float | None = None
         self._notes: list[Notice] = []
@@ -87,7 +97,7 @@ class Collector:
 
     def _counters(self, argv: Sequence[str]) -> str:
         with tempfile.NamedTemporaryFile() as output:
-            complaint = self._run(argv, output)
+            status, said = _run(argv, output, self._timeout_s or DEADLINE_S)
             text = read_text(output.name)
         with suppress(InputError):  # its exit status is 1 when it merely finds errors
             if any(
@@ -95,7 +105,7 @@ class Collector:
                 for reading in parse_readings(text, Path())
             ):
                 return text
-        raise InputError(f"read no port: {complaint}")
+        raise InputError(f"read no port: {_complaint(status, said)}")
 
     def read_tables(self, topology: Topology) -> Topology:
         """Keep the forwarding tables, and return the topology with them. Only fixed routes follow them."""
@@ -106,10 +116,14 @@ class Collector:
         dump = folder / f"{_TABLE_TOOL}-{len(list(folder.glob('*'))) + 1:03d}.txt"
         try:
             folder.mkdir(exist_ok=True)
-            with dump.open("wb") as output:
-                complaints = [self._run([_TABLE_TOOL, *flags], output) for flags in self._subnets]
-            if not dump.stat().st_size:
-                raise InputError(f"read no switch: {complaints[0]}")
+            deadline_s = self._timeout_s or tables_deadline_s(topology)
+            with dump.open("ab") as output:
+                endings = [_run([_TABLE_TOOL, *flags], output, deadline_s) for flags in self._subnets]
+                if not dump.stat().st_size:
+                    raise InputError(f"read no switch: {_complaint(*endings[0])}")
+                # Only stderr tells of wrong rows, so it stays with them, for whoever reads the file.
+                for _, said in endings:
+                    output.write(b"\n" + said)
             topology = keep_reading(self._folder, topology, dump)
         except (InputError, OSError) as error:
             self._failed.add(_TABLE_TOOL)
@@ -122,28 +136,6 @@ class Collector:
                 folder.rmdir()
         return topology
 
-    def _run(self, argv: Sequence[str], output: IO[bytes]) -> str:
-        """Run a tool to its end, and return the last thing that it complained of."""
-        if not shutil.which(argv[0]):
-            raise InputError("is not on rank 0's PATH (it is in infiniband-diags, often under /usr/sbin)")
-        _log.info("running %s, for at most %g s", argv[0], self._deadline_s)
-        with tempfile.TemporaryFile() as errors:
-            tool = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, start_new_session=True
-            )
-            try:
-                status = tool.wait(self._deadline_s)
-            except subprocess.TimeoutExpired:
-                with suppress(OSError, subprocess.TimeoutExpired):  # a site's wrapper may run it as root
-                    os.killpg(tool.pid, signal.SIGKILL)
-                    tool.wait(1)
-                raise InputError(
-                    f"did not end in {self._deadline_s:g} s (--timeout gives it longer)"
-                ) from None
-            errors.seek(max(errors.seek(0, os.SEEK_END) - 1000, 0))
-            lines = errors.read().decode(errors="replace").strip().splitlines()
-        return f'it said "{lines[-1][:200]}", and usually needs root' if lines else f"exit status {status}"
-
     def _note(self, what: str, tool: str, error: InputError | OSError) -> None:
         if isinstance(error, OSError):
             why = f"{tool}: {error.strerror}"
@@ -151,3 +143,28 @@ class Collector:
             why = error.problem if error.file or error.remedy else f"{tool} {error.problem}"
         message = f"the switches' {what} were not collected: {why}"
         self._notes.append(Notice("note", "collect", "", message, _BY_HAND))
+
+
+def _run(argv: Sequence[str], output: IO[bytes], deadline_s: float) -> tuple[int, bytes]:
+    """Run a tool to its end, and return its exit status and what it wrote to stderr."""
+    if not shutil.which(argv[0]):
+        raise InputError("is not on rank 0's PATH (it is in infiniband-diags, often under /usr/sbin)")
+    _log.info("running %s, for at most %g s", argv[0], deadline_s)
+    with tempfile.TemporaryFile() as errors:
+        tool = subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, start_new_session=True
+        )
+        try:
+            status = tool.wait(deadline_s)
+        except subprocess.TimeoutExpired:
+            with suppress(OSError, subprocess.TimeoutExpired):  # a site's wrapper may run it as root
+                os.killpg(tool.pid, signal.SIGKILL)
+                tool.wait(1)
+            raise InputError(f"did not end in {deadline_s:.4g} s (--timeout gives it longer)") from None
+        errors.seek(0)
+        return status, errors.read()
+
+
+def _complaint(status: int, said: bytes) -> str:
+    lines = said[-1000:].decode(errors="replace").strip().splitlines()
+    return f'it said "{lines[-1][:200]}", and usually needs root' if lines else f"exit status {status}"
