@@ -118,7 +118,7 @@ def measurement_csv(n_nodes, rates=None, rounds=3):
 
 
 def perftest_log(client, server, gbytes_per_s, nics=(0, 0), verb="Write", side="client", **options):
-    """Return one side's output for hosts such as gpu3. Options: unit, both_ways, roce, sizes and error."""
+    """Return one side's output for hosts like gpu3. Options: unit, both_ways, roce, rdma_cm, sizes, error."""
     unit, both_ways = options.get("unit", "Gb"), options.get("both_ways", False)
     lids = [16 * int(host[3:]) + nic for host, nic in zip((client, server), nics, strict=True)]
     near, far = (0, 1) if side == "client" else (1, 0)
@@ -128,6 +128,12 @@ def perftest_log(client, server, gbytes_per_s, nics=(0, 0), verb="Write", side="
     lines += [f" Dual-port       : OFF\t\tDevice         : mlx5_{nics[near]}"]
     lines += [" Number of qps   : 1\t\tTransport type : IB", " Connection type : RC\t\tUsing SRQ      : OFF"]
     lines += [" TX depth        : 128"] * (side == "client" or both_ways) + [rule]
+    if options.get("rdma_cm") and side == "server":
+        lines += [
+            " Waiting for client rdma_cm QP to connect",
+            " Please run the same command with the IP",
+            rule,
+        ]
     for word, i in ("local", near), ("remote", far):
         lid = "0000" if options.get("roce") else f"{lids[i]:#04x}"
         lines.append(f" {word} address: LID {lid} QPN 0x00{lids[1 - i]:02x} PSN 0x{i}a{lids[i]:04x} RKey 0x1")

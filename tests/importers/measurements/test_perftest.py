@@ -151,3 +151,24 @@ def test_latency_tests_and_loopbacks_give_no_flow(write):
 
 def test_it_is_not_mixed_with_other_tools(refusal, write):
     assert "analyse each by itself" in refusal(write("r.log", ONE), write("m.csv", measurement_csv(4)))
+
+
+@pytest.mark.parametrize("sides", [["server"], ["client", "server"]], ids="+".join)
+def test_a_server_that_waits_again_for_rdma_cm_is_still_one_run(write, sides):
+    pairs = ("gpu1", "gpu2"), ("gpu2", "gpu3"), ("gpu3", "gpu1")
+
+    def session(side):
+        for client, server in pairs:
+            host, peer = (client, server) if side == "client" else (server, "")
+            yield f"root@{host}:~# ib_write_bw -d mlx5_0 -R {peer}\n"
+            yield perftest_log(client, server, 48, side=side, roce=True, rdma_cm=True)
+
+    files = [write(f"{side}s.log", "".join(session(side))) for side in sides]
+    assert flows(*files) == [(f"{a}/mlx5_0", f"{b}/mlx5_0", 48) for a, b in pairs]
+
+
+@pytest.mark.parametrize("line, counts", [("Number of qps   : 4", [4]), ("", None)])
+def test_a_flow_has_the_queue_pairs_that_its_output_states(write, line, counts):
+    run = load_run([write("gpu1_gpu2.log", ONE.replace("Number of qps   : 1", line))])
+    (column,) = [record.queue_pairs for record in run.records() if hasattr(record, "op")]
+    assert (column if column is None else column.tolist()) == counts

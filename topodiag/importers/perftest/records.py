@@ -1,5 +1,6 @@
 """Make a run of perftest's runs: a round for each, in a step for each kind that can be compared."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
@@ -174,6 +175,7 @@ def _round(key: Key, transfer: Transfer, near: int, far: int) -> PairRound:
     src, dst = np.array(flows, np.int32).T
     failed = _failed(transfer)
     *curve, (size_bytes, rate) = [(None, 0.0)] if failed else _sweep(transfer)
+    count = transfer.settings.get("Number of qps", "")
     status = Status.FAILED if failed else Status.OK if rate else Status.TIMED_OUT
     return PairRound(
         key,
@@ -187,4 +189,5 @@ def _round(key: Key, transfer: Transfer, near: int, far: int) -> PairRound:
         size_bytes=size_bytes,
         curve=tuple((size, np.full(len(src), figure)) for size, figure in curve if size),
         details=dict.fromkeys(range(len(src)), f"{transfer.place}: {_quoted(transfer)}") if failed else {},
+        queue_pairs=np.full(len(src), int(count), np.int32) if re.fullmatch("[0-9]{1,5}", count) else None,
     )

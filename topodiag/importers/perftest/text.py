@@ -119,7 +119,7 @@ class _Reader:
         """Read what may start a run: its command, the server's banner, CUDA's lines and the title."""
         command = _COMMAND.search(line)
         title = _TITLE.search(line) or _OTHER_TITLE.search(line)
-        waits, on_gpu = "Waiting for client" in line, bool(_ON_GPU.search(line))
+        waits, on_gpu = "Waiting for client to connect" in line, bool(_ON_GPU.search(line))
         if not (command or title or waits or on_gpu):
             return False
         if command or self._gbytes or (self._titled and not on_gpu):
@@ -159,6 +159,8 @@ class _Reader:
                 side.queue = f"{address[3]} {address[4]}"
         elif self._awaits_gid and (gid := _GID.search(line)):
             self._awaits_gid.address = _gid(gid[1]) or self._awaits_gid.address
+        elif "Waiting for client" in line:  # with -R a server waits once more, in the middle of its output
+            run.is_server = True
         elif _ERROR.search(line):
             run.errors.append(" ".join(line.split())[:200])
         elif not self._gbytes:
