@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.importers.measurements.outputs import nccl_lines, text_log, write_pairwise
+from topodiag.importers.measurements import load_run
 
 POD = "nodes: gpu[1-5]\nrails: [mlx5_0]\nspeed: 400G\n"
 
@@ -110,3 +111,34 @@ def test_bus_bandwidth_over_several_gpus_may_exceed_the_wire(analyze, write, pro
     assert (said, result["findings"]) == (explained, [])
     assert not explained or "--size" not in json.dumps(result["incomplete"])
     assert explained or result["verdict"] == "incomplete"
+
+
+def channels(count, via="NET/IB/0/GDRDMA/Shared", first=0):
+    lines = nccl_lines(["gpu1", "gpu2"], via)
+    return [
+        line.replace("Channel 00", f"Channel {n:02}") for n in range(first, first + count) for line in lines
+    ]
+
+
+def said_by_both(message):
+    return [f"gpu{rank + 1}:{100 + rank}:1 [0] NCCL INFO {message}" for rank in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    "lines, count",
+    [
+        ([], None),
+        (channels(2), 2),
+        ([line for line in channels(4) if line.startswith("gpu1")], 4),
+        (said_by_both("NCCL_IB_QPS_PER_CONNECTION set by environment to 4.") + channels(2), 8),
+        (said_by_both("NCCL_IB_QPS_PER_CONNECTION set by environment to 4."), None),
+        (said_by_both("NET/IB : Made virtual device [0] name=mlx5_0+mlx5_1 speed=400000") + channels(2), 4),
+        (channels(4, "NET/IB/0/GDRDMA") + channels(2, first=8), 2),
+        (channels(2, "NET/AWS Libfabric/0/GDRDMA"), None),
+    ],
+    ids=["no log", "channels", "one side", "setting", "setting alone", "fused", "idle rings", "EFA"],
+)
+def test_a_flow_has_the_queue_pairs_that_its_log_shows(write, lines, count):
+    run = load_run([write("r.log", text_log(["gpu1", "gpu2"], 48, nccl=lines))])
+    (column,) = [record.queue_pairs for record in run.records() if hasattr(record, "op")]
+    assert (column if column is None else column.tolist()) == (count and [count, count])

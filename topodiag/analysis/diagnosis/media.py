@@ -4,19 +4,23 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import combine, dense, distinct, quantile_of, row_of_highest, total
 from topodiag.importers.host_view import ANY_RAIL
-from topodiag.journal.records import Launch
+from topodiag.journal.records import LOGS, Launch
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import FASTEST_NIC_GBYTES_PER_S
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.shortest import Routes, route
 
 _SAME_READING = 0.97
 """Two directions of an exchange that agree this closely both show the slower one."""
+_IMPORTED = ("csv", *LOGS)
 _FEWEST_NODES = 3
 """It takes this many nodes for a pair of GPUs to have peers in the same two slots."""
 
@@ -58,7 +62,7 @@ def line_rates(fabric: Fabric, samples: Samples) -> Floats:
 def sort_media(fabric: Fabric, launch: Launch, samples: Samples) -> Media:
     """Say what each flow of a step crossed, and which flows are its peers."""
     src, dst, rate = samples.src.copy(), samples.dst.copy(), samples.rate.copy()
-    line, local = line_rates(fabric, samples), _is_local(fabric, samples)
+    line, local = line_rates(fabric, samples), _is_local(fabric, launch, samples)
     speeds = np.nan_to_num(line)
     like = np.searchsorted(np.unique(speeds), speeds)
     reverse = reverse_rows(samples)
@@ -80,6 +84,10 @@ def sort_media(fabric: Fabric, launch: Launch, samples: Samples) -> Media:
         slots, size = dense(combine(fabric.rail_of[src[rows]], fabric.rail_of[dst[rows]]))
         matched = distinct(slots, fabric.node_of[src[rows]], size)[slots] >= _FEWEST_NODES
         like[rows], judged[rows] = np.where(matched, slots + 1, 0), _between_gpus(fabric, launch, rate[rows])
+        if launch.transport in _IMPORTED:  # only NVLink leaves a node without the network
+            judged[rows] |= samples.local_profile[rows] | (
+                fabric.domain_of[src[rows]] != fabric.domain_of[dst[rows]]
+            )
         line[rows] = fabric.topology.nvlink_gbytes_per_s or np.nan
         peerless[rows] = ~matched & np.isnan(line[rows])
     line[~(samples.saturating & judged & ~samples.host_memory & launch.held_to_line_rate)] = np.nan
@@ -113,13 +121,39 @@ def routes_of(fabric: Fabric, media: Media) -> Routes:
     return Routes(flow, link, np.r_[routed.share, whole], np.r_[routed.leg, whole])
 
 
-def _is_local(fabric: Fabric, samples: Samples) -> Bools:
+def _is_local(fabric: Fabric, launch: Launch, samples: Samples) -> Bools:
     near = fabric.domain_of[samples.src] == fabric.domain_of[samples.dst]
+    local = (fabric.node_of[samples.src] == fabric.node_of[samples.dst]) | (near & samples.site_profile)
+    if launch.transport in LOGS:  # their importers tell the routes apart
+        return np.asarray(local | samples.local_profile)
     too_fast = near & (samples.rate > OVER_LINE_RATE * line_rates(fabric, samples))
     # Another tool does not say whether it let a domain's pairs use NVLink, but its figures do.
     rode_nvlink = np.bincount(samples.round, too_fast) > 0.5 * np.bincount(samples.round, near)
-    nvlink = samples.local_profile | samples.site_profile | rode_nvlink[samples.round]
-    return np.asarray((fabric.node_of[samples.src] == fabric.node_of[samples.dst]) | (near & nvlink))
+    local |= near & (samples.local_profile | rode_nvlink[samples.round])
+    if launch.transport == "csv":
+        local |= _in_unnamed_domains(fabric, samples)
+    return np.asarray(local)
+
+
+def _in_unnamed_domains(fabric: Fabric, samples: Samples) -> Bools:
+    """Tell which flows stayed within racks that the topology does not name, and that no NIC could match.
+
+    Every node must be in one. A node that is slow with all the others is a suspect, and not a rack.
+    """
+    src, dst = fabric.node_of[samples.src], fabric.node_of[samples.dst]
+    fast = (src != dst) & (samples.rate > OVER_LINE_RATE * FASTEST_NIC_GBYTES_PER_S)
+    named = any(node.nvlink_domain for node in fabric.topology.nodes)
+    whole_hosts = fabric.topology.rails == (ANY_RAIL,)
+    if (
+        named
+        or whole_hosts
+        or not (fast.any() and np.isin(np.r_[src, dst], np.r_[src[fast], dst[fast]]).all())
+    ):
+        return np.zeros(len(src), bool)
+    n_nodes = len(fabric.topology.nodes)
+    rack = connected_components(coo_array((fast[fast], (src[fast], dst[fast])), (n_nodes, n_nodes)))[1]
+    within = rack[src] == rack[dst]
+    return np.asarray(within & ~within.all())
 
 
 def _evened(round_: Ints, src: Ints, dst: Ints, rate: Floats) -> tuple[Floats, Ints, Ints]:

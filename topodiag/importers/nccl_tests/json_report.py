@@ -43,6 +43,7 @@ class _Device(BaseModel):
     hostname: str = Field(pattern=r"^[^\s/]{1,255}$")
     pid: int = 0
     group: int = 0
+    device_info: str = ""
 
 
 class _Config(BaseModel):
@@ -56,9 +57,10 @@ class _Check(BaseModel):
 
 
 class _Report(BaseModel):
-    """The parts that we use. The file's copy of the whole environment is left where it is."""
+    """The parts that we use. Of the file's copy of the whole environment, only NCCL's variables are kept."""
 
     args: list[str] = []
+    env: list[str] = []
     nccl_version: _Count | None = None
     config: _Config = _Config(nthreads=1, ngpus=1)
     results: list[_Result] = []
@@ -143,6 +145,8 @@ def _trial(report: _Report, file: Path) -> Trial:
         failed_check=bool(report.out_of_bounds and report.out_of_bounds.count),
         error=next((error[:300] for error in report.errors if error), None),
         nccl_version=version_of(report.nccl_version) if report.nccl_version else None,
+        gpu=config.devices[0].device_info if config.devices else "",
+        environment=dict(entry.partition("=")[::2] for entry in report.env if entry.startswith("NCCL_")),
     )
 
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topodiag.importers.nccl_tests.paths import route_of
+from topodiag.hostrange import match_hosts
+from topodiag.importers.nccl_tests.paths import NVLINK
 from topodiag.importers.nccl_tests.trial import Row, Trial
 from topodiag.journal.records import Key, PairRound, Status
-from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, SITE
+from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
 from topodiag.units import format_size
 
 SMALLEST_JUDGED_BYTES = 2**20
@@ -38,7 +39,7 @@ class Kind(NamedTuple):
     groups: int
     size_bytes: int
     route: str
-    """What NCCL's log shows that the run took instead of RDMA, if anything."""
+    """What the run took instead of RDMA, if anything."""
     apart: str
     """What else the log shows that could explain its figure, such as `with NCCL 2.21.5`."""
 
@@ -56,18 +57,22 @@ def is_pair(trial: Trial) -> bool:
     return trial.died or (trial.finished and _largest(trial) >= SMALLEST_JUDGED_BYTES)
 
 
-def sort_by_kind(trials: Sequence[Trial], apart: Callable[[Trial], str]) -> dict[Kind | None, list[Trial]]:
-    """Group like runs. Those that died need no comparing, and join the largest group."""
-    found = [None if trial.died else _kind(trial, apart(trial)) for trial in trials]
+def sort_by_kind(
+    trials: Sequence[Trial], route: Callable[[Trial], str], apart: Callable[[Trial], str]
+) -> dict[Kind | None, list[Trial]]:
+    """Group like runs, the network's first. One that died joins the largest group on their route."""
+    found = [None if trial.died else _kind(trial, route(trial), apart(trial)) for trial in trials]
     counts = Counter(filter(None, found))
-    commonest = max(counts, key=counts.__getitem__, default=None)
+    commonest = {kind.route == NVLINK: kind for kind, _ in reversed(counts.most_common())}
     kinds: dict[Kind | None, list[Trial]] = {}
     for trial, kind in zip(trials, found, strict=True):
-        kinds.setdefault(kind or commonest, []).append(trial)
-    return kinds
+        kinds.setdefault(kind or commonest.get(route(trial) == NVLINK), []).append(trial)
+    return dict(sorted(kinds.items(), key=lambda item: item[0] is not None and item[0].route == NVLINK))
 
 
-def pair_rounds(step: int, trials: Sequence[Trial], endpoint_of: Mapping[str, int]) -> Iterator[PairRound]:
+def pair_rounds(
+    step: int, trials: Sequence[Trial], endpoint_of: Mapping[str, int], profile: Callable[[Trial], str]
+) -> Iterator[PairRound]:
     """Yield a round for each run: logs do not say which ran together, so each is taken to have run alone."""
     rows = [row for trial in trials if not trial.died for row in trial.largest_rows()]
     saturating = not rows or (
@@ -78,6 +83,7 @@ def pair_rounds(step: int, trials: Sequence[Trial], endpoint_of: Mapping[str, in
         op, flows = _flows(trial)
         src, dst = np.array([[endpoint_of[a], endpoint_of[b]] for a, b in flows], np.int32).T
         status = Status.OK if not trial.died else Status.FAILED if trial.error else Status.TIMED_OUT
+        counts = [_queue_pairs(trial, a, b) for a, b in flows]
         *curve, (size_bytes, rate) = [(None, 0.0)] if trial.died else _sweep(trial)
         yield PairRound(
             Key(step=step, round=number),
@@ -88,12 +94,29 @@ def pair_rounds(step: int, trials: Sequence[Trial], endpoint_of: Mapping[str, in
             dst,
             np.full(len(src), rate),
             np.full(len(src), status, np.uint8),
-            SITE,
+            profile(trial),
             size_bytes,
             saturating,
             tuple((size, np.full(len(src), figure)) for size, figure in curve if size),
             details=dict.fromkeys(range(len(src)), how_it_died(trial)) if trial.died else {},
+            queue_pairs=np.array(counts, np.int32) if any(counts) else None,
         )
+
+
+def _queue_pairs(trial: Trial, sender: str, receiver: str) -> int:
+    """Count the queue pairs from one host to the other, as either's log shows them; 0 if neither does."""
+    settings = (variables.get("NCCL_IB_QPS_PER_CONNECTION", "") for variables in trial.variables)
+    each = max((int(text) for text in settings if re.fullmatch("[1-9][0-9]{0,2}", text)), default=1)
+    verbs = [c for log in trial.nccl_logs for c in log.connections if (c.network or "").startswith("IB")]
+    if trial.operation() in _POINT_TO_POINT:  # the rings that older releases connect at the start stay idle
+        verbs = [c for c in verbs if "/Shared" in c.via] or verbs
+    host_of = match_hosts({c.host for c in verbs}, (sender, receiver))
+    counts = []
+    for end in (sender, "send"), (receiver, "receive"):
+        own = (c for c in verbs if (host_of.get(c.host), c.direction) == end)
+        # A connection over fused NICs has queue pairs on each.
+        counts.append(sum({(c.pid, c.channel, c.src, c.dst): len(c.nics) or 1 for c in own}.values()))
+    return each * max(counts)
 
 
 def how_it_died(trial: Trial) -> str:
@@ -127,17 +150,24 @@ def outruns_wire(trial: Trial, line_gbytes_per_s: float) -> bool:
     return line_gbytes_per_s < bandwidth(trial) <= line_gbytes_per_s * 2 * (1 - 1 / len(trial.hosts))
 
 
+def most_over_nics(trial: Trial) -> int:
+    """Return how many GPUs' NICs, at most, add up in a run's figure."""
+    gpus = max(Counter(trial.hosts).values())
+    # In sendrecv's ring one GPU of a host sends to the other host, and in an all-to-all each sends half.
+    return min(gpus, {"sendrecv": 1, "all_to_all": 2}.get(trial.operation(), gpus))
+
+
 def _largest(trial: Trial) -> int:
     return max((row.size_bytes for row in trial.largest_rows()), default=0)
 
 
-def _kind(trial: Trial, apart: str) -> Kind:
+def _kind(trial: Trial, route: str, apart: str) -> Kind:
     gpus = tuple(sorted(Counter(trial.hosts).values()))
     operation = trial.operation()
     if operation in _POINT_TO_POINT and gpus == (1, 1):
         operation = " or ".join(_POINT_TO_POINT)
     size_bytes = min(2 ** round(math.log2(_largest(trial))), _PLATEAU_BYTES)
-    return Kind(operation, gpus, len(trial.groups), size_bytes, route_of(trial.nccl_logs), apart)
+    return Kind(operation, gpus, len(trial.groups), size_bytes, route, apart)
 
 
 def _flows(trial: Trial) -> tuple[str, list[tuple[str, str]]]:

@@ -10,18 +10,18 @@ from topodiag.probe.checks.path_check import fell_back, lacks_gpudirect, no_gpud
 from topodiag.probe.nccl.log import NcclLog
 from topodiag.topology.model import Topology
 
-_SOCKETS = "sockets"
-_NVLINK = "NVLink"
+SOCKETS = "sockets"
+NVLINK = "NVLink"
 
 
 def route_of(logs: Sequence[NcclLog]) -> str:
     """Name what some processes took between hosts instead of RDMA; empty if nothing shows that they did."""
     # A log that was filtered, or that stopped early, may name its network and no connection.
     if any(used_sockets(log) or (log.network == "Socket" and not log.connections) for log in logs):
-        return _SOCKETS
+        return SOCKETS
     connections = [connection for log in logs for connection in log.connections]
     if any("MNNVL" in c.via for c in connections) and not any(c.transport == "NET" for c in connections):
-        return _NVLINK
+        return NVLINK
     return ""
 
 
@@ -46,11 +46,11 @@ def path_notices(
 def _notices(node: str, logs: Sequence[NcclLog], rails: set[str]) -> Iterator[Notice]:
     who, route = node or "a host", route_of(logs)
     together = NcclLog(connections=tuple(c for log in logs for c in log.connections if c.transport == "NET"))
-    if route == _SOCKETS:
+    if route == SOCKETS:
         used = {nic for connection in together.connections for nic in connection.nics}
         if not (used and used <= rails):  # or else the topology says that sockets are all there is
             yield replace(fell_back(who, efa=any(log.provider for log in logs)), target=node)
-    elif route == _NVLINK:
+    elif route == NVLINK:
         message = f"The traffic of {who} took multi-node NVLink, and never reached the network."
         yield Notice("note", "not-network", node, message, "To test the NICs, set NCCL_MNNVL_ENABLE=0.")
     elif node and lacks_gpudirect(together):

@@ -3,18 +3,16 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.host_view import find_nodes, host_view
 from topodiag.importers.nccl_tests import pairs
 from topodiag.importers.nccl_tests.nics import NicUse
-from topodiag.importers.nccl_tests.paths import path_notices
+from topodiag.importers.nccl_tests.nvlink import NvlinkUse, line_rates
+from topodiag.importers.nccl_tests.paths import NVLINK, SOCKETS, path_notices
 from topodiag.importers.nccl_tests.trial import Trial
 from topodiag.importers.nccl_tests.versions import SlowVersion, slow_versions
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Launch, Notices, Record, Run
-from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Marks, Topology
 from topodiag.units import format_size, format_speed
 
@@ -30,12 +28,14 @@ def trials_run(
     paired = [trial for trial in trials if pairs.is_pair(trial)]
     others = [trial for trial in trials if not pairs.is_pair(trial)]
     nics = NicUse(trials, topology)
-    kinds, slow = _comparable(paired, nics, (topology.marks if topology else Marks()).peer_warn)
-    above_line = _above_line(paired, hosts, topology) if topology else []
+    nvlink = NvlinkUse(trials, paired, topology)
+    kinds, slow = _comparable(paired, nics, nvlink, (topology.marks if topology else Marks()).peer_warn)
+    networked = [trial for trial in paired if nvlink.route(trial) != NVLINK]
+    above_line = _above_line(networked, hosts, topology) if topology else []
     view, endpoint_of = host_view(hosts, topology, bool(above_line) or any(map(nics.off_path, paired)))
     said = [*notices, *_remarks(kinds), *(notice for trial in others for notice in _unjudged(trial))]
     said += [*above_line, *nics.notices(), *(notice for version in slow for notice in version.notices())]
-    said += _warnings(trials)
+    said += [*nvlink.notices(), *_warnings(trials)]
     said += _wrong_results(trials, view, endpoint_of)
     said += path_notices(trials, view, endpoint_of, topology)
     if topology and view is not topology:
@@ -52,14 +52,14 @@ def trials_run(
             rails_chosen=view is topology,
             # With several GPUs a host, bus bandwidth mixes NVLink with the NICs, each program in its own way.
             held_to_line_rate=all(
-                kind.gpus == (1, 1) and not (kind.route or kind.apart) for kind in kinds if kind
+                kind.gpus == (1, 1) and kind.route != SOCKETS and not kind.apart for kind in kinds if kind
             ),
             versions={"nccl": ", ".join(versions)} if versions else {},
         ),
         Notices(0.0, tuple(dict.fromkeys(said))),
     ]
     for step, like in enumerate(kinds.values()):
-        records += pairs.pair_rounds(step, like, endpoint_of)
+        records += pairs.pair_rounds(step, like, endpoint_of, nvlink.profile)
     # A lone pair has nothing to be compared with, so its figures are what there is to show.
     shown = trials if len({frozenset(trial.hosts) for trial in trials}) == 1 else others
     for number, trial in enumerate(trial for trial in shown if trial.hosts and trial.largest_rows()):
@@ -69,13 +69,13 @@ def trials_run(
 
 
 def _comparable(
-    trials: Sequence[Trial], nics: NicUse, share: float
+    trials: Sequence[Trial], nics: NicUse, nvlink: NvlinkUse, share: float
 ) -> tuple[dict[pairs.Kind | None, list[Trial]], list[SlowVersion]]:
     """Group like runs, and keep apart those whose logs show another NIC, or a version that is always slow."""
     apart = {id(trial): "on other NICs than the topology's" for trial in trials if nics.off_path(trial)}
 
     def kinds() -> dict[pairs.Kind | None, list[Trial]]:
-        return pairs.sort_by_kind(trials, lambda trial: apart.get(id(trial), ""))
+        return pairs.sort_by_kind(trials, nvlink.route, lambda trial: apart.get(id(trial), ""))
 
     for like in kinds().values():
         apart |= {id(trial): "on other NICs than most" for trial in nics.slow_on_unusual_nics(like, share)}
@@ -86,9 +86,7 @@ def _comparable(
 
 def _above_line(trials: Sequence[Trial], hosts: Collection[str], topology: Topology) -> list[Notice]:
     """Explain a figure above the line rate, where the definition of bus bandwidth does."""
-    nodes, fabric = find_nodes(hosts, topology), Fabric(topology)
-    totals = np.bincount(fabric.node_of, fabric.line_gbytes_per_s, len(topology.nodes))
-    line_of = {node.name: float(total) for node, total in zip(topology.nodes, totals, strict=True)}
+    nodes, line_of = find_nodes(hosts, topology), line_rates(topology)
     for trial in trials:
         if pairs.outruns_wire(trial, line := min(line_of[nodes[host]] for host in trial.hosts)):
             message = (
@@ -131,11 +129,13 @@ def _figures(trial: Trial, endpoint_of: Mapping[str, int]) -> tuple[CollectiveRo
 
 def _remarks(kinds: Mapping[pairs.Kind | None, Sequence[Trial]]) -> Iterator[Notice]:
     """Say where pairs could not be compared with the rest."""
+    kinds = {kind: like for kind, like in kinds.items() if kind}
     if len(kinds) < 2:
         return
     counts = ", ".join(f"{len(like)} of {kind}" for kind, like in list(kinds.items())[:6])
     yield Notice("note", "unlike runs", "", f"only like runs are compared with each other: {counts}")
-    met = {kind: {frozenset(trial.hosts) for trial in like} for kind, like in kinds.items()}
+    networked = {kind: like for kind, like in kinds.items() if kind and kind.route != NVLINK}
+    met = {kind: {frozenset(trial.hosts) for trial in like} for kind, like in networked.items()}
     compared = {pair for its in met.values() if len(its) > 1 for pair in its}
     for kind, its in met.items():
         if compared and not its <= compared:

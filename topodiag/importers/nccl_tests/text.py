@@ -8,7 +8,7 @@ from pathlib import Path
 
 from topodiag.errors import InputError
 from topodiag.importers.nccl_tests.table import LEADING_FIGURE, Columns, OpenRow
-from topodiag.importers.nccl_tests.trial import Trial, version_of
+from topodiag.importers.nccl_tests.trial import FabricState, Trial, version_of
 from topodiag.probe.nccl.log import SPEAKER, split_nccl_log
 
 _LONGEST_LINE = 2048
@@ -40,6 +40,7 @@ _RANK = re.compile(
     r"#\s*Rank\s+(?P<rank>\d{1,9})\s+(?:Group\s+(?P<group>-?\d{1,10})\s+)?(?:Pid\s+(?P<pid>\d{1,10})\s+)?"
     r"on\s+(?P<host>[^\s/]{1,255})\s+device\s"
 )
+_FABRIC = re.compile(r"MNNVL busId (\w++) fabric UUID ([0-9a-f.]++) cliqueId \w++ state (\d) ")
 _FOOTER = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})")
 _LAST_WORDS = re.compile(r"Avg bus bandwidth|Collective test concluded")
 _ERROR = re.compile(
@@ -140,6 +141,7 @@ class _Reader:
             trial = self._reach(_Stage.RANKS, repeats=int(found["rank"]) not in self._ranks)
             self._ranks[int(found["rank"])] = found["host"]
             self._hosts.add(found["host"].partition(".")[0])
+            trial.gpu = trial.gpu or line[found.end() :].rpartition("]")[2].strip()
             trial.groups.add(int(found["group"] or 0))
             trial.processes.add((found["host"], int(found["pid"] or 0)))
         elif found := _VERSION.search(line):
@@ -165,6 +167,9 @@ class _Reader:
         if speaker and line[:cut].strip():
             cut += self._glued(line[cut - 2 : cut], speaker["host"])
         self._nccl_lines.append(line[cut:])
+        if speaker and (gpu := _FABRIC.search(line)):
+            host = line[cut : speaker.end("host")]
+            self._trial.fabric_states.append(FabricState(host, gpu[1], bool(gpu[2].strip("0.")), int(gpu[3])))
         if version := _NCCL_VERSION.search(line):  # all that NCCL_DEBUG=VERSION prints
             self._trial.nccl_version = self._trial.nccl_version or version[1]
         return line[:cut]

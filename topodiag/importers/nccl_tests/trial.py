@@ -1,5 +1,6 @@
 """One run of one nccl-tests program, as its text or its JSON tells it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -41,6 +42,21 @@ class Row(NamedTuple):
         return [timing for timing in (self.out_of_place, self.in_place) if timing]
 
 
+class FabricState(NamedTuple):
+    """How far one GPU has come in joining its NVLink fabric, as NCCL logs it."""
+
+    host: str
+    bus_id: str
+    has_uuid: bool
+    """False too on the many hosts whose NVLink joins only their own GPUs."""
+    state: int
+
+    @property
+    def completed(self) -> bool:
+        """Tell whether it is neither of NVML's states `not started` and `in progress`."""
+        return self.state not in (1, 2)
+
+
 @dataclass
 class Trial:
     """A run, or as much of one as the file holds."""
@@ -65,6 +81,16 @@ class Trial:
     nccl_version: str | None = None
     nccl_logs: tuple[NcclLog, ...] = ()
     """What NCCL itself logged meanwhile, by process."""
+    gpu: str = ""
+    """The first rank's model, such as `NVIDIA GB200`."""
+    fabric_states: list[FabricState] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    """NCCL's variables, where the file lists them."""
+
+    @property
+    def variables(self) -> list[Mapping[str, str]]:
+        """Return NCCL's variables, as the file and each process's log have them."""
+        return [self.environment, *(log.variables for log in self.nccl_logs)]
 
     @property
     def place(self) -> str:
