@@ -102,9 +102,15 @@ def test_a_fault_seen_under_another_name_is_still_bad_and_not_new(before, after)
 
 
 def test_a_part_that_is_no_faster_is_still_bad_though_it_has_no_better_peer():
-    after = one_step("cluster=50%", held_to_line_rate=False)
+    after = one_step("cluster=76%", held_to_line_rate=False)
     assert result_of(after).verdict == "pass"
-    assert [outcome for outcome, _ in outcomes(one_step(HALF), after)] == ["still bad", "new"]
+    before = one_step(HALF.replace("50%", "76%"))
+    assert [outcome for outcome, _ in outcomes(before, after)] == ["still bad", "new"]
+
+
+def test_a_run_far_under_the_line_rate_clears_nothing():
+    after = one_step("cluster=60%", held_to_line_rate=False)
+    assert [outcome for outcome, _ in outcomes(one_step(HALF), after)] == ["new", "not retested"]
 
 
 def test_uplinks_are_fixed_only_if_the_retest_loads_them():

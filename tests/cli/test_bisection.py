@@ -109,10 +109,13 @@ def test_mpi_over_the_management_network_does_not_pass_the_fabric(lab):
     assert "took mgmt0, and none of the rails" in str(result["incomplete"])
 
 
-def test_links_faster_than_sockets_are_compared_only_with_their_like(lab):
+def test_links_faster_than_sockets_are_incomplete_and_none_is_blamed(lab):
     fabric = lab()
     fabric.topology.write_text(fabric.topology.read_text().replace("100M", "400G"))
-    assert "their like" in str(verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 0)["notes"])
+    result = verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 3)
+    assert "their like" in str(result["notes"])
+    assert (result["findings"], "--transport nccl" in str(result["incomplete"])) == ([], True)
+    assert result["bisection"]["line_share"] == pytest.approx(LINE_GBYTES_PER_S / 50, rel=0.1)
 
 
 def test_a_figure_far_above_the_line_rate_is_no_pass(lab):

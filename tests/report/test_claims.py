@@ -62,9 +62,9 @@ def test_with_nothing_to_compare_with_no_share_is_given(healthy):
     for expected in None, np.nan:
         result = replace(healthy, flows=flows, bisection=Bisection(3.2, expected, "network"))
         text = render_text(result)
-        assert "3.20 GB/s (with nothing to compare it with)" in text
+        assert "3.20 GB/s (25.6 Gb/s), no line rate is known; nothing to compare it with" in text
         assert ("not compared" in text, " share " in text) == (True, False)
-        assert "with nothing to compare it with" in render(View(result), "html")
+        assert "nothing to compare it with" in render(View(result), "html")
         assert "nothing to be compared with" in over_the_signatures(result)
 
 

@@ -49,7 +49,7 @@ def test_a_small_bisection_lists_each_pair_with_the_switches_it_crosses():
     assert len(pairs) == 4
     assert pairs[0][1:5] == ["a1/mlx5_0", "a3/mlx5_1", "0.0125", "0.0125"]
     assert pairs[0][-5:] == ["leaf0", ">", "spine[0-1]", ">", "leaf1"]
-    assert "Bisection bandwidth across the spine: 0.0500 GB/s, expected" in text
+    assert "Bisection bandwidth across the spine: 0.0500 GB/s (0.400 Gb/s), 100% of the line rate;" in text
 
 
 def test_eight_thousand_ranks_fit_on_a_page():

@@ -12,11 +12,13 @@ from topodiag.analysis.history.attendance import Attendance
 from topodiag.analysis.history.continuity import Continuity
 from topodiag.analysis.history.figures import Figures
 from topodiag.analysis.history.health import Health
+from topodiag.analysis.history.host_limits import HostLimits
 from topodiag.analysis.history.ledger import Ledger
 from topodiag.analysis.history.notices import NoticeBoard
 from topodiag.analysis.history.routing import Routing
 from topodiag.analysis.history.steps import Step, Turn, in_steps
 from topodiag.analysis.latency.step import judge_latency
+from topodiag.analysis.line_rate import line_rates_of
 from topodiag.analysis.result import Finding, Result
 from topodiag.analysis.step import judge_steps
 from topodiag.hostrange import natural_key
@@ -53,6 +55,7 @@ class _Analysis:
         self._health = Health(fabric, run)
         self._health.add(first)
         self._routing = Routing(fabric)
+        self._host_limits = HostLimits(fabric)
         self._window: list[Turn] = []
         self._n_flows = self._n_rounds = 0
         self._notes: dict[int | None, Sequence[str]] = {}
@@ -71,6 +74,7 @@ class _Analysis:
                 self._board.forget_interruptions()
             case Notices():
                 self._board.add(item)
+                self._host_limits.add_notices(self._attendance.launch, item.notices)
                 for notice in item.notices:
                     if notice.level in ("fail", "incomplete"):
                         self._attendance.excuse(self._board.endpoints_of(notice))
@@ -110,8 +114,13 @@ class _Analysis:
         turns, self._window, self._n_flows, self._n_rounds = self._window, [], 0, 0
         if turns:
             last, first_cycle = turns[-1].step, self._ledger.timeline.n_cycles == 1
-            judgement = judge_steps(self._fabric, last.launch, [turn.rounds for turn in turns], first_cycle)
-            self._figures.add_pairs(turns, judgement, last.finished or None not in self._notes)
+            steps = [turn.rounds for turn in turns]
+            rates = [line_rates_of(self._fabric, turn.step.launch, turn.rounds) for turn in turns]
+            judgement = judge_steps(self._fabric, last.launch, steps, first_cycle)
+            if self._host_limits.add_pairs(turns, rates, judgement.findings):
+                among_peers = replace(last.launch, held_to_line_rate=False)
+                judgement = judge_steps(self._fabric, among_peers, steps, first_cycle)
+            self._figures.add_pairs(turns, rates, judgement, last.finished or None not in self._notes)
             self._ledger.add_pairs(turns, judgement)
             self._routing.add(judgement.tables)
             self._add_remarks(last, None, judgement.notes, judgement.incomplete)
@@ -141,6 +150,7 @@ class _Analysis:
             *reasons,
             *attendance.incomplete(coverage.measured, figures.crossed_a_cable, explained=bool(reasons)),
             *self._incomplete,
+            *self._host_limits.incomplete(),
         )
         notes = (
             *attendance.notes(coverage.measured, figures.crossed_a_cable),

@@ -7,6 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from topodiag.analysis.latency.table import Latencies
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Launch
@@ -83,6 +85,8 @@ class Flows:
     """`journal.records.Status` values."""
     weak: Bools
     retest: Bools
+    line_share: Floats = field(default_factory=lambda: np.zeros(0))
+    """Measured over what the line rate allows, 0 to 1. It is filled in when a step joins the run."""
 
 
 class LinkStatus(IntEnum):
@@ -111,6 +115,12 @@ class Bisection:
     measured: float
     expected: float | None
     crosses: str
+    round: int = 0
+    """Its round's place in the step."""
+    line_share: float | None = None
+    """Measured over what the line rate allows, 0 to 1."""
+    oversubscription: float | None = None
+    """The line rate of the pairs' own ports, over what the uplinks between them allow: 1 or more."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def limits(result: Result) -> list[str]:
     if network.any() and np.isnan(result.flows.expected[network]).all():
         lines.append("The network's figures had nothing to be compared with.")
     elif network.any() and not result.launch.held_to_line_rate:
-        lines.append("The network's figures were compared with each other, and not with a line rate.")
+        lines.append("Parts were compared with each other, and none was failed against a line rate.")
     return lines
 
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from topodiag.hostrange import compress
 from topodiag.plurals import counted
+from topodiag.units import format_share
 
 UNKNOWN = "-"
 
@@ -29,6 +30,12 @@ def figure(value: float | None) -> str:
 def percent(share: float | None) -> str:
     """Give a share as a whole percentage."""
     return UNKNOWN if known(share) is None else f"{share:.0%}"
+
+
+def line_percent(share: float | None) -> str:
+    """Give a share of the line rate, which may be far under 1%."""
+    share = known(share)
+    return UNKNOWN if share is None else format_share(share)
 
 
 def moment(time: float) -> str:

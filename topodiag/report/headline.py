@@ -1,16 +1,33 @@
 """The verdict and the findings in words, the same in every format."""
 
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
+
+import numpy as np
 
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools
+from topodiag.importers.host_view import ANY_RAIL
 from topodiag.plurals import counted
-from topodiag.report.figures import figure, known, moment, percent, some
+from topodiag.report.figures import figure, known, line_percent, moment, percent, some
 from topodiag.report.view import View
+from topodiag.topology.fabric import Crosses
 from topodiag.topology.model import Marks
 
 SIMULATED = "SIMULATED: these figures come from a model. Nothing was measured."
 DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}
+_OVERSUBSCRIBED = 1.05
+"""Uplinks that allow less than the NICs do, by this factor, are worth a mention."""
+
+
+@dataclass(frozen=True)
+class MainFigure:
+    """The bandwidth that heads a report, in GB/s."""
+
+    name: str
+    measured: float
+    expected: float | None
+    line_share: float | None
+    oversubscription: float | None = None
 
 
 def is_inspection(result: Result) -> bool:
@@ -78,15 +95,57 @@ def running_head(view: View) -> str:
     return f"{title(view)} · {date} · {result.verdict.upper()}{' (simulated)' if launch.simulated else ''}"
 
 
-def bisection_line(result: Result) -> str | None:
-    """Give the measured and the expected bisection bandwidth."""
-    if (bisection := result.bisection) is None:
+def main_figure(result: Result) -> MainFigure | None:
+    """Return the bisection bandwidth or, if no round was a bisection, that of the median pair."""
+    if total := result.bisection:
+        name = f"bisection bandwidth {_where(total.crosses)}"
+        return MainFigure(name, total.measured, total.expected, total.line_share, total.oversubscription)
+    flows = result.flows
+    rows, crosses = np.flatnonzero(~flows.retest & (flows.crosses != Crosses.NODE)), Crosses.NETWORK
+    if not len(rows):
+        rows, crosses = np.flatnonzero(~flows.retest), Crosses.NODE
+    if not len(rows):
         return None
-    where = "inside the node" if bisection.crosses == "node" else f"across the {bisection.crosses}"
-    measured = f"Bisection bandwidth {where}: {figure(bisection.measured)} GB/s"
-    if not (expected := known(bisection.expected)):
-        return f"{measured} (with nothing to compare it with)"
-    return f"{measured}, expected {figure(expected)} GB/s ({percent(bisection.measured / expected)})"
+    row = rows[np.argsort(flows.gbytes_per_s[rows])[(len(rows) - 1) // 2]]
+    measured, expected, share = (flows.gbytes_per_s[row], flows.expected[row], flows.line_share[row])
+    return MainFigure(f"median pair {_where(crosses.word)}", float(measured), known(expected), known(share))
+
+
+def _where(crosses: str) -> str:
+    return "inside the node" if crosses == Crosses.NODE.word else f"across the {crosses}"
+
+
+def speed_phrase(gbytes_per_s: float) -> str:
+    """Give a bandwidth in bytes, as NCCL does, and in bits, as links are sold."""
+    return f"{figure(gbytes_per_s)} GB/s ({figure(8 * gbytes_per_s)} Gb/s)"
+
+
+def expected_phrase(main: MainFigure) -> str:
+    """Give what the run's own pairs, and the routing, lead one to expect."""
+    if not (expected := known(main.expected)):
+        return "nothing to compare it with"
+    return f"expected {figure(expected)} GB/s ({percent(main.measured / expected)})"
+
+
+def line_rate_phrase(result: Result, main: MainFigure) -> str:
+    """Say what the share of the line rate is a share of, or that there is none."""
+    hosts_only = result.topology.rails == (ANY_RAIL,)
+    if main.line_share is None:
+        return "no line rate is known" + (" for a host's figure" if hosts_only else "")
+    if main.oversubscription and main.oversubscription > _OVERSUBSCRIBED:
+        of_nics = line_percent(main.line_share / main.oversubscription)
+        return f"of the line rate of oversubscribed uplinks ({of_nics} of the NICs')"
+    return "of the line rate of one NIC" if hosts_only else "of the line rate"
+
+
+def bandwidth_line(result: Result) -> str | None:
+    """Give the main figure, its share of the line rate, and what was expected."""
+    if (main := main_figure(result)) is None:
+        return None
+    of_line = line_rate_phrase(result, main)
+    if main.line_share is not None:
+        of_line = f"{line_percent(main.line_share)} {of_line}"
+    return f"{main.name.capitalize()}: {speed_phrase(main.measured)}, {of_line}; {expected_phrase(main)}"
 
 
 def marks_phrase(marks: Marks) -> str:
@@ -102,8 +161,10 @@ def marks_line(result: Result) -> str | None:
     """Say what the measurements were held to."""
     if not len(result.flows.src) and result.launch.command not in ("collectives", "burnin"):
         return None
-    unused = "" if result.launch.held_to_line_rate else " (this run is not held to the line rate)"
-    return f"Marks: {marks_phrase(result.topology.marks)}{unused}."
+    line = f"Marks: {marks_phrase(result.topology.marks)}."
+    if result.launch.held_to_line_rate:
+        return line
+    return f"{line} The hosts may limit this run, so the line rate can only make it incomplete."
 
 
 def cautions(view: View) -> list[str]:

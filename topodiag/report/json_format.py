@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from topodiag.analysis.contract import readings
-from topodiag.analysis.result import Finding, LinkStatus, Result
+from topodiag.analysis.result import Bisection, Finding, LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import covered, verdict_line
@@ -47,7 +47,7 @@ def to_document(result: Result) -> Document:
             "launched": result.coverage.launched.sum(),
             "total": len(result.topology.endpoints),
         },
-        "bisection": asdict(result.bisection) if result.bisection else None,
+        "bisection": _bisection(result.bisection) if result.bisection else None,
         "findings": [_finding(finding) for finding in result.findings],
         "incomplete": result.incomplete,
         "notes": result.notes,
@@ -113,6 +113,11 @@ def _rows(**columns: list[Any]) -> list[Document]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
+def _bisection(bisection: Bisection) -> Document:
+    keys = ("measured", "expected", "crosses", "line_share", "oversubscription")
+    return {key: getattr(bisection, key) for key in keys}
+
+
 def _pairs(result: Result) -> list[Document]:
     flows, labels = result.flows, result.topology.labels
     rows = _listed(flows.weak)
@@ -126,6 +131,7 @@ def _pairs(result: Result) -> list[Document]:
         weak=flows.weak[rows].tolist(),
         retest=flows.retest[rows].tolist(),
         expected=_numbers(flows.expected[rows]),
+        line_share=_numbers(flows.line_share[rows]),
         crosses=[tiers[tier] for tier in flows.crosses[rows].tolist()],
         status=[endings[status] for status in flows.status[rows].tolist()],
         latency_us=[None] * len(rows),

@@ -60,7 +60,7 @@ def _verdict(case: Element, view: View) -> None:
     SubElement(case, "system-out").text = _text(
         *headline.cautions(view),
         line,
-        headline.bisection_line(result),
+        headline.bandwidth_line(result),
         headline.marks_line(result),
         *(f"Waiver: {waiver_line(waiver)}" for waiver in result.waivers),
         *(

@@ -96,6 +96,7 @@ def latency_rows(result: Result, most: int) -> tuple[list[dict[str, Any]], int]:
             "weak": bool(table.weak[row]),
             "retest": bool(table.retest[row]),
             "expected": None,
+            "line_share": None,
             "crosses": Crosses(table.crosses[row]).word,
             "status": Status(table.status[row]).name.lower(),
             "latency_us": _number(table.latency_us[row]),

@@ -4,7 +4,7 @@ import numpy as np
 
 from topodiag.arrays import Ints
 from topodiag.journal.records import Status
-from topodiag.report.figures import figure, percent
+from topodiag.report.figures import figure, line_percent, percent
 from topodiag.report.latency import latency_tables
 from topodiag.report.layout import Section, Table
 from topodiag.report.routes import Routes
@@ -43,14 +43,25 @@ def _bandwidth_tables(view: View) -> list[Table]:
         chosen = rows[: min(weak, view.max_rows, MAX_WEAK) or WORST_HEALTHY].tolist()
         caption = f"The {len(chosen)} worst of {len(rows):,} pairs ({weak:,} weak), in GB/s"
     routes = Routes(view.fabric)
-    headers = ("round", "A", "B", "A to B", "B to A", "expected", "share", "status", "crosses")
+    headers = (
+        "round",
+        "A",
+        "B",
+        "A to B",
+        "B to A",
+        "expected",
+        "share",
+        "of line rate",
+        "status",
+        "crosses",
+    )
     cells = [_cells(view, routes, row, pair) for row in chosen]
     alarming = {
         i
         for i, row in enumerate(cells)
         if not row[headers.index("status")].startswith(("ok", "not compared"))
     }
-    table = Table(caption, headers, "rllrrrrll", cells, alarming=alarming)
+    table = Table(caption, headers, "rllrrrrrll", cells, alarming=alarming)
     return [table.without_blank_columns()]
 
 
@@ -80,6 +91,7 @@ def _cells(view: View, routes: Routes, row: int, pair: Ints) -> list[str]:
         figure(flows.gbytes_per_s[back[0]] if len(back) else None),
         figure(flows.expected[worse]),
         percent(view.flow_share[worse] if compared else None),
+        line_percent(flows.line_share[both].min()),
         ending + (", retest" if flows.retest[row] else ""),
         routes.describe(src, dst, int(flows.crosses[row])),
     ]

@@ -22,6 +22,7 @@ GAUGES = {
     "finding_ratio": "A finding's measured over expected.",
     "bisection_bytes_per_second": "Bisection bandwidth, in one direction.",
     "bisection_expected_bytes_per_second": "Expected bisection bandwidth, in one direction.",
+    "bisection_line_share": "Bisection bandwidth over what the line rate allows.",
     "endpoint_status": "0 untested, 1 ok, 2 suspect, 3 weak.",
     "endpoint_bytes_per_second": "An endpoint's bandwidth, in one direction.",
     "endpoint_expected_bytes_per_second": "An endpoint's expected bandwidth, in one direction.",
@@ -75,6 +76,7 @@ def _totals(view: View) -> Iterator[Sample]:
     if bisection := result.bisection:
         yield "bisection_bytes_per_second", {}, _bytes(bisection.measured)
         yield "bisection_expected_bytes_per_second", {}, _bytes(bisection.expected)
+        yield "bisection_line_share", {}, bisection.line_share
 
 
 def _parts(result: Result) -> Iterator[Sample]:

@@ -41,7 +41,7 @@ def render_text(result: Result, colour: bool = False) -> str:
     pen = Pen(colour)
     verdict = pen.styled(headline.verdict_line(result), STYLES[result.verdict])
     cautions = [pen.styled(line, YELLOW) for line in headline.cautions(view)]
-    opening = [headline.run_line(result), headline.bisection_line(result)]
+    opening = [headline.run_line(result), headline.bandwidth_line(result)]
     figures = (
         map_section,
         pairs_section,

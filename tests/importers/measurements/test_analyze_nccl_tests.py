@@ -212,7 +212,7 @@ def test_a_pair_that_fell_back_to_sockets_is_not_called_a_bad_link(analyze, fold
 
 def test_sockets_are_no_fall_back_on_a_rail_that_is_that_interface(analyze, tmp_path, topology):
     write_pairwise(tmp_path, 3, lambda pair, _: text_log(pair, 2, nccl=nccl_lines(pair, "NET/Socket/0")))
-    assert analyze(tmp_path, *topology(rails="[eth0]"))["verdict"] == "pass"
+    assert analyze(tmp_path, *topology(rails="[eth0]", speed="20G"))["verdict"] == "pass"
 
 
 @pytest.mark.parametrize("rails", [None, 2])

@@ -31,9 +31,8 @@ def bisection_of(rounds: Sequence[PairRound], samples: Samples, flows: Flows) ->
     crosses = flows.crosses[counts[samples.round]]
     reachable = crosses[crosses != Crosses.NO_PATH]
     tier = Crosses(int(reachable.max() if len(reachable) else Crosses.NO_PATH))
-    return Bisection(
-        float(measured[middle]), float(expected[middle]) if expected[middle] > 0 else None, tier.word
-    )
+    usual = float(expected[middle]) if expected[middle] > 0 else None
+    return Bisection(float(measured[middle]), usual, tier.word, int(middle))
 
 
 def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Ints) -> Bools:

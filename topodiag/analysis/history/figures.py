@@ -1,6 +1,7 @@
 """A run's figures and coverage, gathered from its steps."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from topodiag.analysis.history.causes import is_lone_dip, is_of_a_group
 from topodiag.analysis.history.steps import Step, Turn
 from topodiag.analysis.history.tables import FlowTable, GroupTable, PartTable
 from topodiag.analysis.latency.table import Latencies, LatencyTable
+from topodiag.analysis.line_rate import LineRates
 from topodiag.analysis.result import Bisection, Coverage, CurvePoint, Finding, Parts
 from topodiag.analysis.step import Judgement
 from topodiag.arrays import Bools, Floats
@@ -31,14 +33,16 @@ class Figures:
         self._bisections: dict[int, list[Bisection]] = {}
         self._curves: dict[tuple[str, int], CurvePoint] = {}
 
-    def add_pairs(self, turns: Sequence[Turn], judgement: Judgement, speaks: bool) -> None:
+    def add_pairs(
+        self, turns: Sequence[Turn], rates: Sequence[LineRates], judgement: Judgement, speaks: bool
+    ) -> None:
         """Take in a window of steps of pairs. If it `speaks` for the run, its remarks replace the last."""
         coverage = judgement.coverage
-        for (step, rounds, _), figures in zip(turns, judgement.steps, strict=True):
-            self.flows.add(figures.flows, step.cycle, len(rounds))
+        for (step, rounds, _), line, figures in zip(turns, rates, judgement.steps, strict=True):
+            self.flows.add(replace(figures.flows, line_share=line.shares), step.cycle, len(rounds))
             self.crossed_a_cable |= bool((figures.flows.crosses != Crosses.NODE).any())
             if figures.bisection:
-                self._bisections.setdefault(step.number, []).append(figures.bisection)
+                self._bisections.setdefault(step.number, []).append(line.with_shares(figures.bisection))
             self._curves |= {(p.crosses, p.size_bytes): p for p in _curve(self._fabric, rounds)}
         self._remarks = coverage.remarks if speaks else self._remarks
         self._measured |= coverage.measured

@@ -13,7 +13,7 @@ from topodiag.journal.records import CollectiveRow, Status
 MOST_OLD_ROWS = 100_000
 """Flows kept from before the last cycle: all of them, then the weak ones, then an even share of those."""
 MOST_OLD_GROUPS = 1_000
-_DTYPES = (np.int32, np.int32, np.int32, float, float, np.uint8, np.uint8, bool, bool)
+_DTYPES = (np.int32, np.int32, np.int32, float, float, np.uint8, np.uint8, bool, bool, float)
 
 
 class FlowTable:

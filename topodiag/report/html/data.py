@@ -109,6 +109,7 @@ def _pairs(view: View) -> Data:
         "dst": _packed(flows.dst[rows], index),
         "measured": _packed(flows.gbytes_per_s[rows], "f4"),
         "expected": _packed(flows.expected[rows], "f4"),
+        "lineShare": _packed(flows.line_share[rows], "f4"),
         "ending": _packed(flows.status[rows], "u1"),
         "endings": {int(status): word for status, word in ENDINGS.items()},
         "status": _packed(np.where(flows.weak[rows], LinkStatus.WEAK, LinkStatus.OK), "u1"),

@@ -57,6 +57,7 @@ function figure(value) {
 }
 
 const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–");
+const linePercent = (share) => (share > 0 && share < 0.01 ? `${Number((100 * share).toPrecision(1))}%` : percent(share));
 // A pooled cable's figure is a share of its group's, and says nothing of that one cable.
 const shareOf = (parts, i) => (parts.pooled?.[i] ? NaN : parts.measured[i] / parts.expected[i]);
 const isDead = (parts, i) => parts.measured[i] === 0 && !parts.pooled?.[i] && (parts === pairs || parts.status[i] === WEAK);
@@ -93,5 +94,6 @@ function describe(parts, i) {
   const status = statusOf(parts, i);
   if (!Number.isFinite(parts.measured[i])) return status;
   const share = Number.isFinite(shareOf(parts, i)) ? `, ${percent(shareOf(parts, i))} of expected` : "";
-  return `${figure(parts.measured[i])} GB/s${share}: ${status}`;
+  const ofLine = Number.isFinite(parts.lineShare?.[i]) ? `, ${linePercent(parts.lineShare[i])} of the line rate` : "";
+  return `${figure(parts.measured[i])} GB/s${share}${ofLine}: ${status}`;
 }

@@ -60,12 +60,13 @@ function pairsTable(members, caption) {
       nameOf(pairs.dst[pair]),
       staysInNode(pair) ? "inside the node" : elsewhere,
       ...figureCells(pairs.measured[pair], pairs.expected[pair]),
+      linePercent(pairs.lineShare[pair]),
       statusOf(pairs, pair),
     ],
     alarming: isFaulty(pair),
   }));
   const omitted = pairs.omitted ? ` The run's best ${pairs.omitted} pairs are left out.` : "";
-  const headers = ["sender", "receiver", "path", "GB/s", "expected", "share", "status"];
+  const headers = ["sender", "receiver", "path", "GB/s", "expected", "share", "of line rate", "status"];
   return { caption: `${caption}: the lowest figure in each direction.${omitted}`, headers, rows, total: members.length };
 }
 

@@ -1,0 +1,191 @@
+"""A run that is far under the line rate is never a pass.
+
+Where nothing but the network could hold flows back, the diagnosis fails them. Where the hosts could, they are
+compared only with each other, and the run is incomplete unless the hosts came near the line rate at their
+best.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
+from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
+from topodiag.analysis.history.ledger import COMMON
+from topodiag.analysis.history.steps import Turn
+from topodiag.analysis.line_rate import LineRates
+from topodiag.analysis.result import Finding
+from topodiag.arrays import Bools, Floats
+from topodiag.grouping import combine, dense, split
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import Launch
+from topodiag.plurals import counted
+from topodiag.topology.fabric import Fabric
+from topodiag.units import format_line_rate, format_share, format_speed
+
+
+class Limit(NamedTuple):
+    """Something on the hosts that can hold flows under the line rate of a healthy network."""
+
+    cause: str
+    remedy: str
+
+
+SOCKETS = Limit("sockets cannot fill such links", "measure with --transport nccl, on NICs with RDMA")
+MPI = Limit("MPI chooses its own NICs and protocol", "measure with --transport nccl")
+OTHER_TOOL = Limit(
+    "the figures do not say which NICs they took, or how",
+    "measure each NIC by itself, as `topodiag diagnose` does",
+)
+HOST_MEMORY = Limit(
+    "the flows passed through host memory, without GPUDirect RDMA",
+    "load nvidia-peermem or use NVIDIA's open kernel driver, and check NCCL_NET_GDR_LEVEL",
+)
+_BY_TRANSPORT = {"tcp": SOCKETS, "nccl": SOCKETS}
+"""Why a launch is not held to the line rate. For any other source of figures, it is not known."""
+_BY_NOTICE = {"few-cpus": "the job has too few CPUs"}
+"""The kinds of notice that tell of a limit. Each brings its own remedy."""
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """What endpoints with the same line rate and the same limits showed at their best, in one cycle."""
+
+    limits: tuple[Limit, ...]
+    line_gbytes_per_s: float
+    n_endpoints: int
+    gbytes_per_s: float
+    share: float
+    """Of what the line rate allows."""
+    may_have_collided: bool
+    """Every one of their flows could have."""
+
+
+class HostLimits:
+    """The cycles of a run in which the hosts may have held the flows far under the line rate."""
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric = fabric
+        self._noticed: dict[float, dict[str, Limit]] = {}
+        """By the time of the launch, and by kind."""
+        self._cycles: set[int] = set()
+        self._short: dict[tuple[tuple[Limit, ...], float], tuple[Shortfall, set[int]]] = {}
+        self._excused_a_failure = False
+
+    def add_notices(self, launch: Launch, notices: Iterable[Notice]) -> None:
+        """Take in what a launch said of its hosts."""
+        for notice in notices:
+            if notice.kind in _BY_NOTICE:
+                remedy = notice.action[:1].lower() + notice.action[1:].removesuffix(".")
+                self._noticed.setdefault(launch.time, {})[notice.kind] = Limit(
+                    _BY_NOTICE[notice.kind], remedy
+                )
+
+    def add_pairs(
+        self, turns: Sequence[Turn], rates: Sequence[LineRates], findings: Iterable[Finding]
+    ) -> bool:
+        """Take in a window of steps. Tell whether it fails the cluster for what may be the hosts."""
+        cluster_fails = any(f.kind == "cluster" and f.severity == "fail" and f.ratio for f in findings)
+        # That failure goes by the typical flow, which lies under the best.
+        floor = self._fabric.topology.marks.line_fail / (HEALTHY_SPREAD if cluster_fails else 1)
+        excused = False
+        for cycle, steps in groupby(zip(turns, rates, strict=True), lambda each: each[0].step.cycle):
+            its_turns, its_rates = zip(*steps, strict=True)
+            self._cycles.add(cycle)
+            limits = self._limits_of(its_turns[-1].step.launch, any(r.by_node.any() for r in its_rates))
+            for best in _at_their_best(self._fabric, its_rates, limits):
+                if best.share < floor:
+                    key = best.limits, best.line_gbytes_per_s
+                    self._short.setdefault(key, (best, set()))[1].add(cycle)
+                    excused |= cluster_fails and bool(limits)
+        self._excused_a_failure |= excused
+        return excused
+
+    def incomplete(self) -> Iterator[str]:
+        """Yield the reasons why the run cannot pass. A few slow cycles of many are left to the diagnosis."""
+        for shortfall, cycles in self._short.values():
+            if self._excused_a_failure or len(cycles) >= COMMON * len(self._cycles):
+                yield _reason(shortfall, len(cycles), len(self._cycles))
+
+    def _limits_of(self, launch: Launch, by_node: bool) -> tuple[Limit, ...]:
+        noticed = tuple(self._noticed.get(launch.time, {}).values())
+        if launch.transport == "mpi" and (by_node or not launch.held_to_line_rate):
+            return (MPI, *noticed)
+        if not launch.held_to_line_rate:
+            return (_BY_TRANSPORT.get(launch.transport, OTHER_TOOL), *noticed)
+        return noticed
+
+
+def _at_their_best(
+    fabric: Fabric, turns: Iterable[LineRates], limits: tuple[Limit, ...]
+) -> Iterator[Shortfall]:
+    """Yield the best figure of each class of endpoints that has some limit."""
+    size = fabric.n_endpoints
+    fastest, allowed = np.zeros((2, size))
+    direct, unhindered = np.zeros((2, size), bool)
+    for turn in turns:
+        samples, rows = turn.samples, _telling(fabric, turn)
+        for end in (samples.src, samples.dst):
+            np.maximum.at(fastest, end[rows], samples.rate[rows])
+            np.maximum.at(allowed, end[rows], turn.allowed[rows])
+            direct[end[rows & ~samples.host_memory]] = True
+            unhindered[end[rows & ~turn.may_collide]] = True
+    ends = np.flatnonzero((fastest > 0) & (bool(limits) | ~direct))
+    line = fabric.line_gbytes_per_s[ends]
+    for _, places in split(2 * np.unique(line, return_inverse=True)[1] + direct[ends]):
+        alike = ends[places]
+        its_limits = limits if direct[alike[0]] else (HOST_MEMORY, *limits)
+        best = alike[_standing_for(fastest[alike], allowed[alike], unhindered[alike])]
+        yield Shortfall(
+            its_limits,
+            float(line[places[0]]),
+            len(alike),
+            float(fastest[best]),
+            float(fastest[best] / allowed[best]),
+            may_have_collided=not unhindered[alike].any(),
+        )
+
+
+def _telling(fabric: Fabric, turn: LineRates) -> Bools:
+    """Tell which flows show what their hosts can put on the network."""
+    samples = turn.samples
+    rows = ~turn.local & samples.saturating & (samples.rate > 0) & np.isfinite(turn.allowed)
+    # A transport that sends all of a node's flows through one NIC looks fine until they run together.
+    if len(chosen := np.flatnonzero(rows & turn.by_node)):
+        node = fabric.node_of[samples.src[chosen]]
+        sender = dense(combine(samples.round[chosen], node))[0]
+        together, most = np.bincount(sender)[sender], np.zeros(len(fabric.topology.nodes), int)
+        np.maximum.at(most, node, together)
+        rows[chosen] = together >= MOST * most[node]
+    return np.asarray(rows)
+
+
+def _standing_for(fastest: Floats, allowed: Floats, unhindered: Bools) -> int:
+    """Return the endpoint that stands for its class.
+
+    That is the upper quartile's, by which the diagnosis judges the others. Where most had no flow that was
+    safe from collisions, it is the fastest.
+    """
+    # To fill a small share of thin uplinks shows little, if enough others had more room.
+    ends = np.flatnonzero(allowed >= HEALTHY_SPREAD * allowed.max())
+    if len(ends) < 2 * FEWEST_ALONE:
+        ends = np.arange(len(allowed))
+    ends = ends[np.argsort(fastest[ends] / allowed[ends], kind="stable")]
+    return int(ends[int(MOST * len(ends)) if unhindered[ends].mean() > 0.5 else -1])
+
+
+def _reason(shortfall: Shortfall, n_short: int, n_cycles: int) -> str:
+    when = f" in {n_short:,} of {n_cycles:,} cycles" if n_cycles > 1 else ""
+    causes, remedies = zip(*shortfall.limits, strict=True)
+    reason = (
+        f"At their best{when}, {counted(shortfall.n_endpoints, 'endpoint')} of "
+        f"{format_line_rate(shortfall.line_gbytes_per_s)} reached {format_speed(shortfall.gbytes_per_s)}, "
+        f"{format_share(shortfall.share)} of the line rate, so the network is not shown to carry more. "
+        f"The hosts may be the limit: {'; '.join(causes)}. To test the network, {'; '.join(remedies)}."
+    )
+    if shortfall.may_have_collided:
+        reason += " The flows may also have collided: `topodiag diagnose` tests each NIC inside its leaf."
+    return reason
