@@ -296,3 +296,14 @@ def test_the_table_says_why_each_nic_was_taken_or_left(build):
         ("bluefield1", "200G", "not measured: on another network than the rails"),
         ("eno1", "10G", "not measured: management"),
     ]
+
+
+@pytest.mark.parametrize("command", ["bisection", "diagnose"])
+@pytest.mark.parametrize(("cpus", "verdict"), [(8, "incomplete"), (64, "fail")])
+def test_a_slow_cluster_fails_only_if_the_job_had_enough_cpus(build, command, cpus, verdict):
+    machines = build(hosts=HOSTS)
+    for machine in machines:
+        machine.cpus = range(cpus)
+    result = Job(machines).run(command, slow={f"{host}/{nic}": 0.5 for host in HOSTS for nic in DGX_RAILS})
+    advised = any("salloc --exclusive" in reason for reason in result.incomplete)
+    assert (result.verdict, advised) == (verdict, verdict == "incomplete")
