@@ -1,4 +1,4 @@
-"""NCCL's view of a host. `captured` holds what NCCL 2.28.9 wrote on an H100 with three software HCAs."""
+"""NCCL's view of a host. `captured` is from NCCL 2.28.9 and 2.32.7, on an H100 with software HCAs."""
 
 from pathlib import Path
 
@@ -21,6 +21,15 @@ def test_each_device_has_its_place_speed_and_path():
         Device("mlx5_1", ("00aa:01:00.0",), 50, True, "PHB"),
         Device("mlx5_0", ("00aa:03:00.0",), 12.5, True, "PHB"),
         Device("mlx5_10", ("00aa:02:00.0",), 50, True, "PIX", direct=True, preferred=True),
+    )
+
+
+def test_2_32_lists_each_nic_three_times_and_it_is_one_device():
+    view = read_view("GPU-a", *captured("2.32"), {})
+    assert (view.version, view.is_too_old_for_paths, view.network) == ("2.32.7", False, "IB")
+    assert view.devices == (
+        Device("mlx5_1", ("00aa:01:00.0",), 50, True, "PHB", preferred=True),
+        Device("mlx5_10", ("00aa:02:00.0",), 50, True, "PHB", preferred=True),
     )
 
 
