@@ -31,6 +31,8 @@ def test_a_bisection_names_a_half_rate_nic_and_nothing_else(fabric):
     f.set_rate(*f.cable("node1/mlx5_10"), MBIT / 2)
     result = verdict(f.run(nccl("bisection", f, "--agg-iters", "8")), 1)
     assert [finding["id"] for finding in result["findings"]] == ["endpoint:node1/mlx5_10"]
+    for record in pair_rounds(f.folder / "run"):  # or the wait for a turn on the GPU would be in the figure
+        assert 8 * record.size_bytes / record.gbytes_per_s.max() / 1e9 > 0.3
 
 
 @needs_gpu

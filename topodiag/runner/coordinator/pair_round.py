@@ -51,11 +51,16 @@ class PairMeasurement:
             self._time_small_messages()
             self.teardowns = comms.close()
             return
-        earlier, rates = self._find_rates(paces)
+        shared_gpu = any(binding.shares_gpu for pair in self.pairs for binding in pair.bindings)
+        takes_turns = shared_gpu and not settings.sizes
+        earlier, rates = self._find_rates(paces, sizing.SHARED_TRIAL_S if takes_turns else sizing.TRIAL_S)
         known = _new_paces(earlier, rates) | paces
         if rates:
-            pace = min((known[profile] for profile in {p.profile for p in rates}), key=_speed)
-            shared_gpu = any(binding.shares_gpu for pair in rates for binding in pair.bindings)
+            slowest = min({pair.profile for pair in rates}, key=lambda profile: known[profile].gbytes_per_s)
+            pace = known[slowest]
+            if takes_turns:
+                # A pair's one group must far outlast its wait for the GPU, though earlier rounds were slower.
+                pace = replace(pace, gbytes_per_s=max(rates[p] for p in rates if p.profile == slowest))
             sizes = sizing.message_sizes(
                 settings, pace.gbytes_per_s, self._ring_limit_bytes(), shared_gpu, pace.least_s
             )
@@ -117,13 +122,15 @@ class PairMeasurement:
         taken = self._comms.each("trial", list(loads), lambda pair, _: (loads[pair],), together=True)
         return {pair: self._slower_s(seconds) for pair, seconds in taken.items()}
 
-    def _find_rates(self, paces: Mapping[str, sizing.Pace]) -> tuple[dict[Group, float], dict[Group, float]]:
+    def _find_rates(
+        self, paces: Mapping[str, sizing.Pace], trial_s: float
+    ) -> tuple[dict[Group, float], dict[Group, float]]:
         """Warm each pair up with growing trials, until one is long enough. Return its last two rates."""
         pairs = self._comms.live
         ring_limit_bytes = self._ring_limit_bytes() if pairs else 0
         rates = {pair: paces[pair.profile].gbytes_per_s if pair.profile in paces else 0.0 for pair in pairs}
         earlier = dict(rates)
-        totals = {p: max(sizing.FIRST_TRIAL_BYTES, 1.5 * sizing.TRIAL_S * rates[p] * 1e9) for p in pairs}
+        totals = {p: max(sizing.FIRST_TRIAL_BYTES, 1.5 * trial_s * rates[p] * 1e9) for p in pairs}
         # A first pace sizes the whole job's messages, and one hiccup would make them too small for good.
         doubted = {pair for pair in pairs if pair.profile not in paces}
         while totals:
@@ -132,8 +139,8 @@ class PairMeasurement:
             for pair, seconds in self._try(loads).items():
                 total = loads[pair].total_bytes
                 earlier[pair], rates[pair] = rates[pair], total / seconds / 1e9
-                if seconds < sizing.TRIAL_S / (1 if pair in doubted else 2):
-                    totals[pair] = total * min(16, 1.5 * sizing.TRIAL_S / seconds)
+                if seconds < trial_s / (1 if pair in doubted else 2):
+                    totals[pair] = total * min(16, 1.5 * trial_s / seconds)
                 elif pair in doubted:
                     doubted.remove(pair)
                     totals[pair] = total
@@ -223,10 +230,6 @@ class PairMeasurement:
 
         counts = np.array([count(pair) for pair in pairs], np.int32)
         return counts if counts.any() else None
-
-
-def _speed(pace: sizing.Pace) -> float:
-    return pace.gbytes_per_s
 
 
 def _new_paces(others: Mapping[Group, float], rates: Mapping[Group, float]) -> dict[str, sizing.Pace]:

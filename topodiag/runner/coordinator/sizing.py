@@ -15,6 +15,8 @@ SETTLED_WITHIN = 0.05
 SWEEP_POINT_S = 0.1
 TRIAL_S = 0.04
 """A trial this long gives a pair's rate well enough to size its work."""
+SHARED_TRIAL_S = 0.3
+"""Ranks that share a GPU wait for their turn on it, which can take longer than `TRIAL_S`."""
 FIRST_TRIAL_BYTES = 2**18
 _FEWEST_GROUPS = 4
 _FEWEST_SHARED_GROUPS = 0.5
