@@ -53,7 +53,7 @@ def test_nccls_log_confirms_the_path_and_the_channels_for_a_400g_link(fabric):
     f = fabric(rails=1, spines=0)
     f.topology.write_text(f.topology.read_text().replace(f"{MBIT}M", "400G"))
     done = f.run(nccl("bisection", f), env={"NCCL_CROSS_NIC": "0", "NCCL_MAX_P2P_NCHANNELS": "2"})
-    assert "NCCL_MAX_P2P_NCHANNELS (the site has 2)" in str(verdict(done, 0)["notes"])
+    assert "NCCL_MAX_P2P_NCHANNELS (the site has 2)" in str(verdict(done, 3)["notes"])
     log = parse_nccl_log((f.folder / "run" / "nccl.log").read_text())
     assert len({c.channel for c in log.connections if c.direction == "send"}) == 8
     assert {(c.network, c.nics) for c in log.connections} == {("Socket", ("rail0",))}
