@@ -13,6 +13,7 @@ from topodiag.analysis.latency.table import Latencies
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.model import Topology
+from topodiag.topology.repair import Repair
 
 Verdict = Literal["pass", "fail", "incomplete"]
 Severity = Literal["fail", "warn"]
@@ -50,6 +51,8 @@ class Finding:
     """One way, where it is latency that shows the fault. It then has no `ratio`."""
     from_readings: tuple[str, ...] = ()
     """What --counters or --collect showed of it. Only a run that reads the same at its ports can clear it."""
+    repair: Repair | None = None
+    """What `action` says, as data, where a report needs more than its words."""
 
     @property
     def id(self) -> str:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from topodiag.topology.repair import Repair
+
 Level = Literal["note", "warn", "incomplete", "fail"]
 
 
@@ -27,3 +29,4 @@ class Notice:
     confirmed: bool | None = None
     """Whether it proves its target faulty; by default, its kind decides."""
     candidates: tuple[str, ...] = ()
+    repair: Repair | None = None

@@ -9,8 +9,10 @@ from topodiag.errors import InputError
 from topodiag.journal.codec import FORMAT, JOURNAL_FILE, TOPOLOGY_FILE, decode
 from topodiag.journal.heartbeat import is_running
 from topodiag.journal.notice import Notice
+from topodiag.journal.old_audits import predates_repairs, with_repairs
 from topodiag.journal.records import Launch, Notices, Record, Run
 from topodiag.topology.load import load_yaml_topology
+from topodiag.topology.model import Topology
 from topodiag.topology.routes.tables import load_tables
 
 MAX_LINE_BYTES = 2**28
@@ -29,7 +31,7 @@ def open_run(folder: Path) -> Run:
     journal = folder / JOURNAL_FILE
     _check_format(journal)
     topology = replace(load_yaml_topology(folder / TOPOLOGY_FILE), tables=load_tables(folder))
-    run = Run(topology, lambda: _records(folder, len(topology.endpoints)), folder, is_running(folder))
+    run = Run(topology, lambda: _records(folder, topology), folder, is_running(folder))
     if not isinstance(next(iter(run.records()), None), Launch):
         remedy = "the job ended before it measured anything, or the folder was changed; run it again"
         raise InputError("does not begin with a launch that fits its topology", remedy, journal, 2)
@@ -66,9 +68,13 @@ def read_lines(folder: Path, n_endpoints: int) -> Iterator[tuple[int, bytes, Rec
             yield number, line, record
 
 
-def _records(folder: Path, n_endpoints: int) -> Iterator[Record]:
-    remedy = "measure again"
-    for number, _, record in read_lines(folder, n_endpoints):
+def _records(folder: Path, topology: Topology) -> Iterator[Record]:
+    remedy, is_audit = "measure again", False
+    for number, line, record in read_lines(folder, len(topology.endpoints)):
+        if isinstance(record, Launch):
+            is_audit = record.command == "audit"
+        if is_audit and isinstance(record, Notices) and predates_repairs(line):
+            record = with_repairs(record, topology)
         if isinstance(record, Launch) and record.command == "burnin":
             remedy = "--resume measures it again, if it was a round"
         if record is None:

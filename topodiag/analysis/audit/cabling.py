@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from topodiag.importers.wiring.assemble import is_anonymous
 from topodiag.topology.levels import switch_tiers
 from topodiag.topology.model import Cable, Topology
+from topodiag.topology.repair import Port
 
 T = TypeVar("T", bound=Hashable)
 
@@ -27,9 +28,15 @@ class Link(NamedTuple):
         return Link(self.cable, self.far, self.far_port, self.near, self.near_port)
 
     @property
+    def near_end(self) -> Port:
+        """Return this end as findings know it: an endpoint as a whole, or a switch's port."""
+        return Port(self.near, None if "/" in self.near else self.near_port)
+
+    @property
     def near_place(self) -> str:
         """Return this end as a finding's target: an endpoint, or `switch:port`."""
-        return self.near if "/" in self.near or not self.near_port else f"{self.near}:{self.near_port}"
+        device, port = self.near_end
+        return f"{device}:{port}" if port else device
 
     @property
     def far_place(self) -> str:

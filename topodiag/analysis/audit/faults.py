@@ -1,16 +1,19 @@
 """Cabling faults as findings, whether a plan or the fabric's own pattern showed them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link, most_common
 from topodiag.analysis.result import Finding, Severity
 from topodiag.hostrange import natural_key
 from topodiag.plurals import counted
+from topodiag.topology.repair import ConnectUplinks, Port, Swap
 from topodiag.units import format_line_rate
 
-_NAMED = 8
+ANY_SWITCH = "another switch"
+"""Stands for every switch above the leaves that goes by different names in the plan and the fabric."""
+_MAX_PLACES_NAMED = 8
 _FEWEST_FOLDED = 16
 
 
@@ -45,6 +48,7 @@ def miswired(cabling: Cabling, moves: Sequence[Move]) -> Iterator[Finding]:
             action,
             endpoints=cabling.endpoints([link.near]),
             cables=(link.cable,),
+            repair=Swap(link.near_end, partner.link.near_end) if partner else None,
         )
 
 
@@ -72,34 +76,39 @@ def _partners(moves: Sequence[Move]) -> list[Move | None]:
     return partners
 
 
-def short_of_uplinks(
-    cabling: Cabling, switch: str, usual: int, lacking: Mapping[str, int], source: str, severity: Severity
-) -> Finding:
-    """Return the finding for a switch with too few uplinks. `lacking` counts them by where they go."""
-    return too_few_uplinks(cabling, switch, len(cabling.uplinks(switch)), usual, lacking, severity, source)
-
-
 def too_few_uplinks(
-    cabling: Cabling,
-    switch: str,
-    has: int,
-    usual: int,
-    lacking: Mapping[str, int],
-    severity: Severity,
-    source: str = "its peers have",
+    cabling: Cabling, switch: str, present: int, repair: ConnectUplinks, severity: Severity
 ) -> Finding:
-    count = usual - has
-    places = [f"{lacking[name]} to {name}" for name in sorted(lacking, key=natural_key)]
-    where = f": {', '.join(places[:_NAMED])}{', ...' if len(places) > _NAMED else ''}" if places else ""
+    """Return the finding for a switch that lacks some of its uplinks."""
+    expected = present + repair.count
+    source = "the plan has" if repair.planned else "its peers have"
+    action = "connect, reseat or replace the missing "
+    action += "cable" if repair.count == 1 else f"{repair.count} cables"
+    counts = Counter(_where_to(*cable) for cable in repair.cables)
+    places = [f"{counts[place]} to {place}" for place in sorted(counts, key=natural_key)]
+    if len(places) > _MAX_PLACES_NAMED:
+        places[_MAX_PLACES_NAMED:] = ["..."]
+    if places:
+        action += f": {', '.join(places)}"
     return Finding(
         "uplinks",
         switch,
         severity,
-        f"{switch} has {counted(has, 'uplink')}, where {source} {usual}",
-        f"connect, reseat or replace the missing {'cable' if count == 1 else f'{count} cables'}{where}",
-        ratio=has / usual,
+        f"{switch} has {counted(present, 'uplink')}, where {source} {expected}",
+        action,
+        ratio=present / expected,
         endpoints=cabling.below(switch),
+        repair=repair,
     )
+
+
+def _where_to(lower: Port, upper: Port) -> str:
+    place = upper.device or ANY_SWITCH
+    if upper.name:
+        place += f" port {upper.name}"
+    if lower.name:
+        place += f" from port {lower.name}"
+    return place
 
 
 def degraded(
@@ -110,12 +119,11 @@ def degraded(
     speed = cable.gbytes_per_s or 0.0
     narrow = cable.lanes and lanes and cable.lanes < lanes
     width = f" on {cable.lanes} of {lanes} lanes" if narrow else ""
-    near = cabling.named(link.near) if "/" in link.near else link.near_place.replace(":", " port ")
     return Finding(
         "degraded",
         link.near_place,
         severity,
-        f"the link from {near} to {link.far_place} runs at {format_line_rate(speed)}{width}, "
+        f"the link from {_name(cabling, link)} to {link.far_place} runs at {format_line_rate(speed)}{width}, "
         f"where {source} {format_line_rate(expected)}",
         "reseat the cable at both ends and clean its connectors; if it stays slow, "
         + ("replace it" if narrow else "check both ports' enabled speeds, then replace it"),

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from topodiag.analysis.audit.cabling import Cabling, Link, most_common, stem, upward_links
-from topodiag.analysis.audit.faults import Move, degraded, short_of_uplinks, too_few_uplinks
+from topodiag.analysis.audit.faults import Move, degraded, too_few_uplinks
 from topodiag.analysis.result import Finding, Severity
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.assemble import is_anonymous
+from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch
 
 _Leaves = frozenset[str]
 _Wiring = Mapping[str, _Leaves]
@@ -220,6 +221,7 @@ class HostPattern:
             f"{rail} has no link on any of {abridge(members)}: {leaf} is absent from the fabric",
             "check that switch's power and its uplinks",
             endpoints=self.cabling.endpoints(labels),
+            repair=RestoreSwitch(name) if name else None,
         )
 
     def _likely_name(self, group: _Group, rail: str) -> str | None:
@@ -258,7 +260,7 @@ def check_uplinks(cabling: Cabling) -> Iterator[Finding | Move]:
         if tier == 1 and 0 < 2 * len(alone) <= len(uplinks) and (usual := _usual_count(uplinks)):
             for leaf in alone:
                 if all("/" in link.far for link in cabling.links[leaf]):
-                    yield short_of_uplinks(cabling, leaf, usual, {}, "its peers have", "fail")
+                    yield too_few_uplinks(cabling, leaf, 0, ConnectUplinks(usual, (), planned=False), "fail")
 
 
 def _pods(uplinks: Mapping[str, Sequence[Link]]) -> list[list[str]]:
@@ -328,14 +330,17 @@ class _Peers:
                 thinner = even and len(spread) > 1 and spread.keys() == self.wanted.keys()
                 if not (thinner and not self._load(switch)):
                     severity: Severity = "fail" if self._clearly_short(switch, thinner) else "warn"
-                    yield too_few_uplinks(
-                        self.cabling, switch, len(links), self.usual, self.wanted - spread, severity
-                    )
+                    yield too_few_uplinks(self.cabling, switch, len(links), self._repair(switch), severity)
             elif len(links) == self.usual and self.is_rule:
                 # Several cables that all keep to a pattern of their own are seldom mistakes.
                 own_pattern = even and (spread - self.wanted).total() > 1
                 if not (own_pattern and stem(switch) != self.stem):
                     yield from _on_wrong_spines(links, spread, self.wanted, "warn" if own_pattern else "fail")
+
+    def _repair(self, switch: str) -> ConnectUplinks:
+        spines = sorted((self.wanted - self.spreads[switch]).elements(), key=natural_key)
+        cables = tuple((Port(switch), Port(spine)) for spine in spines)
+        return ConnectUplinks(self.usual - len(self.uplinks[switch]), cables, planned=False)
 
     def _clearly_short(self, switch: str, thinner: bool) -> bool:
         """Tell whether no design explains a leaf's few uplinks. `thinner`: as many fewer to every spine."""

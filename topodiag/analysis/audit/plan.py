@@ -5,15 +5,14 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link, upward_links
-from topodiag.analysis.audit.faults import Move, degraded, short_of_uplinks
+from topodiag.analysis.audit.faults import ANY_SWITCH, Move, degraded, too_few_uplinks
 from topodiag.analysis.result import Finding
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.assemble import is_anonymous
 from topodiag.topology.model import Endpoint, Switch
+from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch
 from topodiag.topology.supplement import lacks_rails
 
-_ANY = "another switch"
-"""Stands for every switch above the leaves that goes by different names in the plan and the fabric."""
 _SLOW = 0.95
 """FDR is planned as 56G and carries 54.5."""
 
@@ -48,17 +47,17 @@ class PlanComparison:
         for name in sorted(set(self.plan.switches) - self.names.keys(), key=natural_key):
             if spare[self.plan.tier[name]] and self.plan.tier[name] > 1:
                 spare[self.plan.tier[name]] -= 1
-                self.names[name] = _ANY
+                self.names[name] = ANY_SWITCH
             else:
                 self.absent.append(name)
-        self._pooled = _ANY in self.names.values()
+        self._pooled = ANY_SWITCH in self.names.values()
         if self._pooled:
             self.notes.append(
                 "Spines have other names than in the plan, so only their cables' counts were compared."
             )
 
     def _seen_as(self, name: str) -> str:
-        return _ANY if self._pooled and name in self._unmatched else name
+        return ANY_SWITCH if self._pooled and name in self._unmatched else name
 
     def _pair_cables(self) -> list[_Pair]:
         """Give each planned cable a real one: the closest match first."""
@@ -138,7 +137,13 @@ class PlanComparison:
             summary = f"the fabric has fewer switches than the plan in the tier of {name}"
         members = self.fabric.endpoints(self.names.get(host, "") for host in hosts)
         return Finding(
-            "missing", name, "fail", summary, "check the switch's power and uplinks", endpoints=members
+            "missing",
+            name,
+            "fail",
+            summary,
+            "check the switch's power and uplinks",
+            endpoints=members,
+            repair=RestoreSwitch(name),
         )
 
     def _absent_endpoints(self) -> Iterator[Finding]:
@@ -184,12 +189,8 @@ class PlanComparison:
             if near in self.fabric.links and not self.fabric.links[near] and "/" in near:
                 continue  # reported as an absent endpoint
             if self.fabric.tier[near] == 1 and all(self.fabric.tier[k.far] != 1 for k in links):
-                usual = len(self.fabric.uplinks(near)) + len(links)
-                lacking = Counter(
-                    link.far_place + (f" from port {link.near_port}" if link.near_port else "")
-                    for link in links
-                )
-                yield short_of_uplinks(self.fabric, near, usual, lacking, "the plan has", "fail")
+                repair = ConnectUplinks(len(links), tuple(map(_ports_of, links)), planned=True)
+                yield too_few_uplinks(self.fabric, near, len(self.fabric.uplinks(near)), repair, "fail")
                 continue
             for target, group in _by_place(links).items():
                 places = abridge(dict.fromkeys(link.far_place for link in group))
@@ -214,8 +215,12 @@ class PlanComparison:
 
 
 def _on_other_port(planned: Link, found: Link) -> bool:
-    known = planned.far_port and found.far_port and planned.far != _ANY
+    known = planned.far_port and found.far_port and planned.far != ANY_SWITCH
     return bool(known) and port(planned.far_port) != port(found.far_port)
+
+
+def _ports_of(link: Link) -> tuple[Port, Port]:
+    return Port(link.near, link.near_port), Port("" if link.far == ANY_SWITCH else link.far, link.far_port)
 
 
 def _by_place(links: Sequence[Link]) -> dict[str, list[Link]]:

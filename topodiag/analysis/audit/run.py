@@ -125,6 +125,7 @@ def _notice(finding: Finding) -> Notice:
         ratio=finding.ratio,
         measured=finding.measured,
         expected=finding.expected,
+        repair=finding.repair,
     )
 
 

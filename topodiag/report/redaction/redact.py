@@ -14,6 +14,7 @@ from topodiag.analysis.result import Result
 from topodiag.report.redaction.pseudonyms import Pseudonyms
 from topodiag.report.redaction.vocabulary import is_safe
 from topodiag.report.view import View
+from topodiag.topology.repair import Port
 
 FOLDER = Path("/path/to/run")
 """Absolute, or the retest command would put the working folder before it."""
@@ -86,6 +87,8 @@ def _scrubbed(value: Any, names: Pseudonyms) -> Any:
         return names.name(str(value))
     if isinstance(value, Mapping):
         return {_scrubbed(key, names): _scrubbed(item, names) for key, item in value.items()}
+    if isinstance(value, Port):
+        return Port(*(_scrubbed(item, names) for item in value))
     if isinstance(value, list | tuple):
         return tuple(_scrubbed(item, names) for item in value)
     if is_dataclass(value) and not isinstance(value, type):

@@ -1,0 +1,81 @@
+version: 1
+name: hall-2
+nodes: "dgx[00-07]"
+rails:
+  - {name: rail0, nics: [mlx5_0]}
+  - {name: rail1, nics: [mlx5_2]}
+  - {name: rail2, nics: [mlx5_4]}
+  - {name: rail3, nics: [mlx5_6]}
+speed: 400G
+fabric:
+  switches:
+    - {name: leaf0, guid: "0x0000000000000001", description: "MF0;leaf0:MQM9700/U1"}
+    - {name: leaf1, guid: "0x0000000000000002", description: "MF0;leaf1:MQM9700/U1"}
+    - {name: leaf2, guid: "0x0000000000000003", description: "MF0;leaf2:MQM9700/U1"}
+    - {name: leaf3, guid: "0x0000000000000004", description: "MF0;leaf3:MQM9700/U1"}
+    - {name: leaf4, guid: "0x0000000000000005", description: "MF0;leaf4:MQM9700/U1"}
+    - {name: leaf5, guid: "0x0000000000000006", description: "MF0;leaf5:MQM9700/U1"}
+    - {name: leaf6, guid: "0x0000000000000007", description: "MF0;leaf6:MQM9700/U1"}
+    - {name: spine0, guid: "0x0000000000000009", description: "MF0;spine0:MQM9700/U1"}
+    - {name: spine1, guid: "0x000000000000000a", description: "MF0;spine1:MQM9700/U1"}
+    - {name: spine2, guid: "0x000000000000000b", description: "MF0;spine2:MQM9700/U1"}
+    - {name: spine3, guid: "0x000000000000000c", description: "MF0;spine3:MQM9700/U1"}
+  links:
+    - {a: dgx00/rail0, b: leaf0, b_port: 1, lanes: 4}
+    - {a: dgx00/rail1, b: leaf1, b_port: 1, lanes: 4}
+    - {a: dgx00/rail2, b: leaf2, b_port: 1, lanes: 4}
+    - {a: dgx00/rail3, b: leaf3, b_port: 1, lanes: 4}
+    - {a: dgx01/rail0, b: leaf1, b_port: 2, lanes: 4}
+    - {a: dgx01/rail1, b: leaf0, b_port: 2, lanes: 4}
+    - {a: dgx01/rail2, b: leaf2, b_port: 2, lanes: 4}
+    - {a: dgx01/rail3, b: leaf3, b_port: 2, lanes: 4}
+    - {a: dgx02/rail0, b: leaf0, b_port: 3, lanes: 4}
+    - {a: dgx02/rail1, b: leaf1, b_port: 3, lanes: 4}
+    - {a: dgx02/rail2, b: leaf2, b_port: 3, lanes: 4}
+    - {a: dgx02/rail3, b: leaf3, b_port: 3, lanes: 4}
+    - {a: dgx03/rail0, b: leaf0, b_port: 4, lanes: 4}
+    - {a: dgx03/rail1, b: leaf1, b_port: 4, lanes: 4}
+    - {a: dgx03/rail2, b: leaf2, b_port: 4, lanes: 4}
+    - {a: dgx03/rail3, b: leaf3, b_port: 4, lanes: 4}
+    - {a: dgx04/rail0, b: leaf4, b_port: 1, lanes: 4}
+    - {a: dgx04/rail1, b: leaf5, b_port: 1, lanes: 4}
+    - {a: dgx04/rail2, b: leaf6, b_port: 1, lanes: 4}
+    - {a: dgx05/rail0, b: leaf4, b_port: 2, lanes: 4}
+    - {a: dgx05/rail1, b: leaf5, b_port: 2, lanes: 4}
+    - {a: dgx05/rail2, b: leaf6, b_port: 2, lanes: 4}
+    - {a: dgx06/rail0, b: leaf4, b_port: 3, lanes: 4}
+    - {a: dgx06/rail1, b: leaf5, b_port: 3, lanes: 4}
+    - {a: dgx06/rail2, b: leaf6, b_port: 3, lanes: 4}
+    - {a: dgx07/rail0, b: leaf4, b_port: 4, lanes: 4}
+    - {a: dgx07/rail1, b: leaf5, b_port: 4, lanes: 4}
+    - {a: dgx07/rail2, b: leaf6, b_port: 4, lanes: 4}
+    - {a: leaf0, b: spine0, count: 2, a_port: "[33-34]", b_port: "[1-2]", lanes: 4}
+    - {a: leaf0, b: spine1, count: 2, a_port: "[35-36]", b_port: "[1-2]", lanes: 4}
+    - {a: leaf0, b: spine2, count: 2, a_port: "[37-38]", b_port: "[1-2]", lanes: 4}
+    - {a: leaf0, b: spine3, count: 2, a_port: "[39-40]", b_port: "[1-2]", lanes: 4}
+    - {a: leaf1, b: spine3, a_port: 33, b_port: 14, lanes: 4}
+    - {a: leaf1, b: spine0, a_port: 34, b_port: 4, lanes: 4}
+    - {a: leaf1, b: spine1, count: 2, a_port: "[35-36]", b_port: "[3-4]", lanes: 4}
+    - {a: leaf1, b: spine2, count: 2, a_port: "[37-38]", b_port: "[3-4]", lanes: 4}
+    - {a: leaf1, b: spine3, count: 2, a_port: "[39-40]", b_port: "[3-4]", lanes: 4}
+    - {a: leaf2, b: spine0, a_port: 33, b_port: 5, lanes: 4}
+    - {a: leaf2, b: spine1, count: 2, a_port: "[35-36]", b_port: "[5-6]", lanes: 4}
+    - {a: leaf2, b: spine2, count: 2, a_port: "[37-38]", b_port: "[5-6]", lanes: 4}
+    - {a: leaf2, b: spine3, a_port: 40, b_port: 6, lanes: 4}
+    - {a: leaf3, b: spine0, count: 2, a_port: "[33-34]", b_port: "[7-8]", lanes: 4}
+    - {a: leaf3, b: spine1, count: 2, a_port: "[35-36]", b_port: "[7-8]", lanes: 4}
+    - {a: leaf3, b: spine2, count: 2, a_port: "[37-38]", b_port: "[7-8]", lanes: 4}
+    - {a: leaf3, b: spine3, count: 2, a_port: "[39-40]", b_port: "[7-8]", lanes: 4}
+    - {a: leaf4, b: spine0, count: 2, a_port: "[33-34]", b_port: "[9-10]", lanes: 4}
+    - {a: leaf4, b: spine1, a_port: 36, b_port: 10, lanes: 4}
+    - {a: leaf4, b: spine2, count: 2, a_port: "[37-38]", b_port: "[9-10]", lanes: 4}
+    - {a: leaf4, b: spine3, count: 2, a_port: "[39-40]", b_port: "[9-10]", lanes: 4}
+    - {a: leaf5, b: spine0, count: 2, a_port: "[33-34]", b_port: "[11-12]", lanes: 4}
+    - {a: leaf5, b: spine1, count: 2, a_port: "[35-36]", b_port: "[11-12]", lanes: 4}
+    - {a: leaf5, b: spine2, count: 2, a_port: "[37-38]", b_port: "[11-12]", lanes: 4}
+    - {a: leaf5, b: spine3, count: 2, a_port: "[39-40]", b_port: "[11-12]", lanes: 4}
+    - {a: leaf6, b: spine0, count: 2, a_port: "[33-34]", b_port: "[13-14]", lanes: 4}
+    - {a: leaf6, b: spine1, count: 2, a_port: "[35-36]", b_port: "[13-14]", lanes: 4}
+    - {a: leaf6, b: spine2, count: 2, a_port: "[37-38]", b_port: "[13-14]", lanes: 4}
+    - {a: leaf6, b: spine3, a_port: 39, b_port: 13, lanes: 4}
+    - {a: leaf6, b: spine0, a_port: 40, b_port: 3, lanes: 4}

@@ -1,0 +1,34 @@
+"""The audits that release 1b2bb80 stored still open, whole. Never write these files again with later code.
+
+That release audited one miscabled fabric twice, with and without plan.yaml, and wrote each worklist.csv.
+Its journals have the repairs only as sentences.
+"""
+
+from pathlib import Path
+
+import pytest
+
+import topodiag
+from topodiag.analysis.audit.run import audit
+from topodiag.journal.records import Notices
+from topodiag.topology.repair import ConnectUplinks, RestoreSwitch, Swap
+
+STORED = Path(__file__).with_name("1b2bb80")
+
+
+def repairs(run):
+    (record,) = (record for record in run.records() if isinstance(record, Notices))
+    return {(notice.kind, notice.target): notice.repair for notice in record.notices if notice.repair}
+
+
+@pytest.mark.parametrize(
+    ("folder", "plan", "kinds"),
+    [
+        ("audit", None, {Swap, ConnectUplinks}),
+        ("audit-against-plan", "plan.yaml", {Swap, ConnectUplinks, RestoreSwitch}),
+    ],
+)
+def test_an_audit_has_the_repairs_of_a_new_one(folder, plan, kinds):
+    run = topodiag.load_run(STORED / folder)
+    assert set(map(type, repairs(run).values())) == kinds
+    assert repairs(run) == repairs(audit(run.topology, plan and topodiag.load_topology(STORED / plan)))
