@@ -8,6 +8,7 @@ import pytest
 
 from tests.importers.wiring import exports
 from tests.importers.wiring.exports import fabric, wired
+from topodiag.topology.repair import Port, Swap
 from topodiag.topology.write import dump_topology
 
 POD = fabric(nodes=16, rails=4, nodes_per_leaf=4, spines=3)
@@ -75,6 +76,8 @@ def test_a_healthy_fabric_of_any_shape_has_no_findings(either, seed):
 def test_two_swapped_cables_name_each_other(either, healthy, one, other):
     found = either(swap(healthy, find(healthy, one), find(healthy, other)), healthy)
     assert found.keys() == {f"miswired:{one}", f"miswired:{other}"}
+    assert found[f"miswired:{one}"]["repair"] == Swap(Port(one), Port(other))
+    assert found[f"miswired:{other}"]["repair"] == Swap(Port(other), Port(one))
     assert other in found[f"miswired:{one}"]["summary"]
     assert found[f"miswired:{one}"]["action"].startswith("swap")
 
@@ -108,6 +111,7 @@ def test_absent_cables_and_switches_are_each_one_finding(either):
     found = either(without(replace(POD, cables=cables), lambda cable: "leaf14" in (cable.a, cable.b)))
     assert sorted(key.partition(":")[0] for key in found) == ["missing", "missing", "uplinks"]
     assert "leaf1" in found["missing:gpu003/mlx5_1"]["action"]
+    assert [upper.device for _, upper in found["uplinks:leaf9"]["repair"].cables] == ["spine1"]
     assert "spine1" in found["uplinks:leaf9"]["action"]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.importers.wiring.exports import wired
+from topodiag.topology.repair import ConnectUplinks, Port
 from topodiag.topology.summary import summarise
 
 OLD = 12.5
@@ -28,6 +29,10 @@ def severities(findings):
     return {name: finding["severity"] for name, finding in findings.items()}
 
 
+def one_uplink(lower, upper):
+    return ConnectUplinks(1, ((Port(lower), Port(upper)),), planned=False)
+
+
 def less(cables, *lost):
     rest = list(cables)
     for cable in lost:
@@ -40,7 +45,7 @@ def test_what_was_added_is_no_fault_and_hides_none(audit, growth):
     assert audit(wired(CLOS + GROWTH[growth])) == {}
     found = audit(wired(less(CLOS, ("leaf1", "spine2")) + GROWTH[growth]))
     assert severities(found) == {"uplinks:leaf1": "fail"}
-    assert found["uplinks:leaf1"]["action"].endswith("1 to spine2")
+    assert found["uplinks:leaf1"]["repair"] == one_uplink("leaf1", "spine2")
 
 
 def test_a_slow_link_in_an_older_island_is_still_found(audit):
@@ -90,7 +95,7 @@ def test_switches_with_no_hosts_keep_their_tier_and_hide_no_lost_cable(audit, em
     assert summarise(faulty)["switches_by_tier"] == [6, 6, 6]
     found = audit(faulty)
     assert severities(found) == {"uplinks:midc1": "warn"}
-    assert found["uplinks:midc1"]["action"].endswith("1 to top13")
+    assert found["uplinks:midc1"]["repair"] == one_uplink("midc1", "top13")
 
 
 def test_the_core_over_one_pod_is_no_empty_leaf():
