@@ -10,8 +10,8 @@ from tests.measuring import verdict, with_patch
 from tests.probe.machines import Machine, eight_nic_node, launch
 from topodiag.errors import InputError
 from topodiag.journal.notice import Notice
-from topodiag.probe.placement.binding import Binding
-from topodiag.probe.placement.place import place
+from topodiag.probe.binding import Binding
+from topodiag.probe.place import place
 from topodiag.runner.message_classes import CODEC
 from topodiag.runner.messages import Failure, Order, Reply
 from topodiag.runner.rank.path_evidence import Teardown

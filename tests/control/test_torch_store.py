@@ -16,7 +16,7 @@ import pytest
 from tests.launching import TOPODIAG, Job
 from tests.measuring import NCCL, command, failures, verdict, wait_for_round
 from tests.needs import unavailable
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator.communicators import Communicators, Group, Workers
 from topodiag.schedule.cases import COLLECTIVE
 

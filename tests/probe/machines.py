@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import pynvml
 
-from topodiag.probe.hardware import inventory, nics, nvml
-from topodiag.probe.hardware.inventory import take_inventory
+from topodiag.probe import gpus, inventory, nics
+from topodiag.probe.inventory import take_inventory
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 
 NDR = "400 Gb/sec (4X NDR)"
@@ -163,12 +163,12 @@ class Machine:
 
     def library(self):
         if self.nvml_error or not self.gpus:
-            raise nvml.Unavailable(self.nvml_error or "NVML Shared Library Not Found")
+            raise gpus.Unavailable(self.nvml_error or "NVML Shared Library Not Found")
         return FakeNvml(self.gpus, self.driver)
 
     def inventory(self, rank=0, **environ):
         with (
-            patch.object(nvml, "library", self.library),
+            patch.object(gpus, "library", self.library),
             patch.object(nics, "ipv4_address", self.addresses.get),
             patch.object(inventory, "allowed_cpus", lambda: self.cpus),
         ):

@@ -1,6 +1,11 @@
-"""What the launcher says of this process, before any MPI library is loaded."""
+"""What the launcher's variables say of this process and its job, before any MPI library is loaded."""
 
 import os
+import re
+from collections.abc import Mapping
+
+from topodiag.errors import InputError
+from topodiag.hostrange import abridge, expand, natural_key
 
 # Innermost first: mpirun inside a Slurm allocation inherits the allocation's variables.
 _RANK_AND_SIZE = (
@@ -45,3 +50,68 @@ def is_on_one_host() -> bool:
 def launcher_size() -> int:
     """Return how many ranks the launcher started; 1 without a launcher."""
     return _place()[1]
+
+
+def slurm_job_id() -> str | None:
+    """Return the Slurm job's number; None outside one."""
+    return os.environ.get("SLURM_JOB_ID") or None
+
+
+def slurm_node_name() -> str | None:
+    """Return Slurm's name for this host, which need not be its host name."""
+    return os.environ.get("SLURMD_NODENAME") or None
+
+
+def was_requeued() -> bool:
+    """Tell whether Slurm has run this job before. It has then made sure that the earlier run is over."""
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def under_srun() -> bool:
+    """Tell whether srun itself started this rank. mpirun also uses srun, but only for its daemons."""
+    by_mpirun = {"OMPI_COMM_WORLD_RANK", "MPI_LOCALNRANKS", "TORCHELASTIC_RUN_ID"} & os.environ.keys()
+    return "SLURM_STEP_NUM_TASKS" in os.environ and not by_mpirun
+
+
+def slurm_mpi_plugin() -> str:
+    """Return the value of `srun --mpi` that this rank was started with."""
+    if "PMIX_RANK" in os.environ:
+        asked = os.environ.get("SLURM_MPI_TYPE", "")
+        return asked if asked.startswith("pmix") else "pmix"
+    return "pmi2" if "PMI_FD" in os.environ else os.environ.get("SLURM_MPI_TYPE", "none")
+
+
+def nodes_by_rank() -> list[str]:
+    """Return each rank's node under srun; nothing where the variables do not settle it."""
+    if not under_srun() or not os.environ.get("SLURM_DISTRIBUTION", "block").startswith("block"):
+        return []
+    # `8(x3),4` is three nodes with eight tasks and one with four.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    counts = [int(tasks) for tasks, times in groups for _ in range(int(times or 1))]
+    try:
+        nodes = expand(os.environ.get("SLURM_STEP_NODELIST", ""))
+        by_rank = [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+        return by_rank if by_rank[int(os.environ["SLURM_PROCID"])] == slurm_node_name() else []
+    except (InputError, ValueError, LookupError):
+        return []
+
+
+def absent_hosts(present: Mapping[int, str], size: int) -> list[str]:
+    """Return the hosts of the ranks that are not among `present`, as far as the launcher says them."""
+    nodes = nodes_by_rank()
+    if len(nodes) == size:
+        return list(dict.fromkeys(nodes[rank] for rank in range(size) if rank not in present))
+    return []
+
+
+def describe_absent(present: Mapping[int, str], size: int) -> str:
+    """Name the ranks that are not among `present`, with their hosts or else those of the others."""
+    ranks = abridge(f"rank{rank}" for rank in range(size) if rank not in present)
+    if hosts := absent_hosts(present, size):
+        return f"{ranks} on {abridge(hosts)}"
+    return f"{ranks} (the others are on {name_present(present)})"
+
+
+def name_present(present: Mapping[int, str]) -> str:
+    """Name the hosts of some ranks."""
+    return abridge(sorted(set(present.values()), key=natural_key))

@@ -1,9 +1,14 @@
-"""The little that ranks need of their launcher's library. No call waits for another rank."""
+"""What ranks need of their launcher's library, and the choice between MPI and torchrun's store."""
 
+import resource
 import time
+from contextlib import suppress
 from typing import Any, NoReturn, Protocol
 
-from topodiag.control import witness
+from topodiag.control import exit_monitor
+from topodiag.control.launcher import under_torchrun
+from topodiag.control.mpi import Blame, MpiControl
+from topodiag.control.torch_store import Codec, TorchStoreControl
 
 _LAST_WORDS_S = 0.3
 
@@ -38,6 +43,19 @@ class Control(Protocol):
 
 def abort_after_output(control: Control, status: int) -> NoReturn:
     """End every rank after a pause: a launcher drops output that it has not yet passed on."""
-    witness.dismiss()
+    exit_monitor.dismiss()
     time.sleep(_LAST_WORDS_S)
     control.abort(status)
+
+
+def connect(
+    timeout_s: float, codec: Codec, interface: str | None = None, blame: Blame | None = None
+) -> Control:
+    """Return this rank's way to the others. Anyone may write to torchrun's store, so it uses `codec`."""
+    # Over TCP, rank 0 holds a socket for every rank, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return (
+        TorchStoreControl(timeout_s, codec) if under_torchrun() else MpiControl(timeout_s, interface, blame)
+    )

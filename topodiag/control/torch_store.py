@@ -1,19 +1,21 @@
-"""Control over the key-value store that torchrun provides. It needs no MPI library."""
+"""Control over the key-value store that torchrun provides, with messages as JSON. It needs no MPI."""
 
+import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, is_dataclass
 from datetime import timedelta
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
-from topodiag.control import witness
-from topodiag.control.codec import Codec
-from topodiag.control.deadline import Deadline
+import numpy as np
+
+from topodiag.control import exit_monitor
+from topodiag.control.deadline import Deadline, exit_after
 from topodiag.control.launcher import launcher_rank, launcher_size
-from topodiag.control.watchdog import exit_after
 from topodiag.errors import Exit, InputError
 
 _FOR_EVER = timedelta(days=20)
@@ -21,6 +23,52 @@ _FOR_EVER = timedelta(days=20)
 _LOOK_FOR_ABORT_S = 0.5
 _ABORT, _TICKETS, _LEFT = "abort", "tickets", "left"
 _END = b"end"
+
+
+class Codec:
+    """Plain values, an `InputError`, and the listed dataclasses and named tuples, each as `[tag, *parts]`."""
+
+    def __init__(self, classes: Iterable[type]) -> None:
+        self._classes = {cls.__name__: cls for cls in classes}
+
+    def encode(self, message: Any) -> bytes:
+        """Raise TypeError for a value of a class that is not listed."""
+        return json.dumps(self._pack(message), separators=(",", ":")).encode()
+
+    def decode(self, data: bytes) -> Any:
+        """Raise ValueError for anything that `encode` could not have written."""
+        try:
+            return self._unpack(json.loads(data))
+        except (TypeError, LookupError, RecursionError) as error:
+            raise ValueError("not a message") from error
+
+    def _pack(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind in (bool, int, float, str):
+            return value
+        if isinstance(value, np.generic):
+            return self._pack(value.item())
+        if kind is bytes:
+            return ["bytes", value.hex()]
+        if kind is range:
+            return ["range", value.start, value.stop, value.step]
+        if isinstance(value, InputError):
+            return ["InputError", value.problem, value.remedy, value.file and str(value.file), value.line]
+        if isinstance(value, Mapping):
+            return ["dict", *map(self._pack, value.items())]
+        if kind not in (list, tuple) and self._classes.get(kind.__name__) is not kind:
+            raise TypeError(f"{kind.__qualname__} is not among the classes that messages may hold")
+        parts = [getattr(value, field.name) for field in fields(value)] if is_dataclass(value) else value
+        return [kind.__name__, *map(self._pack, parts)]
+
+    def _unpack(self, packed: Any) -> Any:
+        if not isinstance(packed, list):
+            return packed
+        tag, parts = packed[0], [self._unpack(part) for part in packed[1:]]
+        if collection := {"list": list, "tuple": tuple, "dict": dict}.get(tag):
+            return collection(parts)
+        builders: dict[str, Any] = {"bytes": bytes.fromhex, "range": range, "InputError": InputError}
+        return (builders.get(tag) or self._classes[tag])(*parts)
 
 
 class TorchStoreControl:
@@ -105,7 +153,7 @@ class TorchStoreControl:
                 task = self._tasks.get(timeout=_LOOK_FOR_ABORT_S)
             except Empty:
                 if self._writing.check([_ABORT]):
-                    witness.dismiss()
+                    exit_monitor.dismiss()
                     os._exit(int(self._writing.get(_ABORT)))
                 continue
             if task is None:
@@ -152,7 +200,7 @@ class TorchStoreControl:
                 print(
                     f"topodiag: incomplete: torchrun's store is gone ({reason})", file=sys.stderr, flush=True
                 )
-            witness.dismiss()
+            exit_monitor.dismiss()
             os._exit(Exit.INCOMPLETE)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.probe.real_machines.job import Job
 from topodiag.control.deadline import Deadline
-from topodiag.probe.checks.gpu_link import RESEAT_CARD
+from topodiag.probe.telemetry import RESEAT_CARD
 from topodiag.runner.rank import phases
 from topodiag.transport.nccl import NcclTransport
 from topodiag.transport.protocol import Load, Part

@@ -10,7 +10,7 @@ import pytest
 
 from tests.probe.machines import DGX_RAILS, HDR, efa_node, eight_nic_node, four_nic_node, namespace_node
 from tests.probe.real_machines import shapes
-from topodiag.probe.hardware import nics, nvml
+from topodiag.probe import gpus, nics
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def check(cli, monkeypatch, tmp_path):
     """Run the command on a machine, as a prolog would; return its status and output."""
 
     def run(machine, *flags, rails=None):
-        monkeypatch.setattr(nvml, "library", machine.library)
+        monkeypatch.setattr(gpus, "library", machine.library)
         monkeypatch.setattr(nics, "ipv4_address", machine.addresses.get)
         monkeypatch.setenv("TOPODIAG_SYSFS_ROOT", str(machine.root))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

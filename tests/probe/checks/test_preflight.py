@@ -17,9 +17,9 @@ from tests.probe.machines import (
     namespace_node,
     topology_of,
 )
-from topodiag.probe.checks.preflight import check_launch, describe_checks
-from topodiag.probe.hardware.cpus import CpuQuota
-from topodiag.probe.placement.place import place
+from topodiag.probe.limits import CpuQuota
+from topodiag.probe.place import place
+from topodiag.probe.preflight import check_launch, describe_checks
 
 HOSTS = ("gpu1", "gpu2", "gpu3")
 POD = topology_of(HOSTS)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from topodiag.probe.hardware import nvml
-from topodiag.probe.hardware.counters import read_errors, read_gpu_celsius, read_traffic, rises
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe import gpus
+from topodiag.probe.binding import Binding
+from topodiag.probe.telemetry import read_errors, read_gpu_celsius, read_traffic, rises
 
 BINDING = Binding(
     0, "gpu1", 0, "gpu1/mlx5_0", gpu_uuid="GPU-0-gpu1", nics=("mlx5_0",), nic_kind="rdma", interface="ib0"
@@ -18,7 +18,7 @@ BINDING = Binding(
 @pytest.fixture
 def node(build, monkeypatch):
     (machine,) = build(hosts=["gpu1"])
-    monkeypatch.setattr(nvml, "library", machine.library)
+    monkeypatch.setattr(gpus, "library", machine.library)
     return machine
 
 

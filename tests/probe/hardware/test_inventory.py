@@ -8,8 +8,8 @@ import pynvml
 import pytest
 
 from tests.probe.machines import FakeGpu, efa_node, namespace_node
-from topodiag.probe.hardware.inventory import take_inventory
-from topodiag.probe.hardware.pci import Link
+from topodiag.probe.inventory import take_inventory
+from topodiag.probe.sysfs import Link
 
 
 @pytest.fixture

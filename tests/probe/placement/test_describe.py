@@ -1,8 +1,7 @@
 """A placement as the log gives it."""
 
 from tests.probe.machines import launch
-from topodiag.probe.placement.describe import describe_placement
-from topodiag.probe.placement.place import place
+from topodiag.probe.place import describe_placement, place
 
 
 def test_each_rank_has_its_devices_and_the_storage_nics_are_named_as_passed_over(build):

@@ -16,7 +16,7 @@ from tests.probe.machines import (
 )
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
-from topodiag.probe.placement.place import place
+from topodiag.probe.place import place
 
 HOSTS = ("gpu1", "gpu2")
 LAB = ("node0", "node1")

@@ -13,11 +13,10 @@ from tests.probe.machines import launch
 from tests.probe.real_machines import nccl_model
 from topodiag.analysis.analyze import analyze
 from topodiag.journal.records import End, Key, Launch, Notices, PairRound, Run, Status, StepEnd
-from topodiag.probe.checks.preflight import check_launch
 from topodiag.probe.nccl.profiles import question_environment, worker_profile
 from topodiag.probe.nccl.site_settings import site_variables
-from topodiag.probe.placement.describe import list_choices
-from topodiag.probe.placement.place import place
+from topodiag.probe.place import list_choices, place
+from topodiag.probe.preflight import check_launch
 from topodiag.runner.coordinator.askers import choose_askers
 from topodiag.runner.coordinator.turns import list_turns
 from topodiag.runner.steps import run_plan

@@ -1,29 +1,10 @@
-"""The only door to NVIDIA's management library, which reads GPUs without starting CUDA."""
+"""Moved."""
 
-from collections.abc import Callable
-from functools import cache
-from typing import Any
+import sys
 
+from topodiag.probe import gpus
+from topodiag.probe.gpus import Unavailable as Unavailable
+from topodiag.probe.gpus import ask as ask
+from topodiag.probe.gpus import library as library
 
-class Unavailable(Exception):
-    """NVML did not start. The text is its own reason."""
-
-
-@cache
-def library() -> Any:
-    """Return pynvml, started once for the process. Tests replace this function."""
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        raise Unavailable(str(error)) from error
-    return pynvml
-
-
-def ask(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Return the answer to a query; None where this GPU or driver does not give one."""
-    try:
-        return function(*arguments)
-    except library().NVMLError:
-        return None
+sys.modules[__name__] = gpus  # a test patches it

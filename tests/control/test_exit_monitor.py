@@ -10,19 +10,19 @@ import sys
 import pytest
 
 from tests.lab.slurm import wait_until
-from topodiag.control import witness
+from topodiag.control import exit_monitor
 
 RANK = """
 import sys
-from topodiag.control import witness
-witness.watch(sys.argv[1], "node0", first_of_host=False)
-print(witness._shells[0].pid, flush=True)
+from topodiag.control import exit_monitor
+exit_monitor.watch(sys.argv[1], "node0", first_of_host=False)
+print(exit_monitor._shells[0].pid, flush=True)
 sys.stdin.read()
 """
 
 
 def start_rank(folder, pmi_fd, **options):
-    (folder / witness.FOLDER).mkdir()
+    (folder / exit_monitor.FOLDER).mkdir()
     return subprocess.Popen(
         [sys.executable, "-c", RANK, folder],
         env=os.environ | {"PMI_RANK": "3", "PMI_SIZE": "4", "PMI_FD": str(pmi_fd)},
@@ -34,7 +34,7 @@ def start_rank(folder, pmi_fd, **options):
 
 
 def notes(folder):
-    return (folder / witness.FOLDER / "node0").read_text()
+    return (folder / exit_monitor.FOLDER / "node0").read_text()
 
 
 def test_the_launcher_learns_of_a_death_only_after_a_slow_witness_has_written(tmp_path):

@@ -1,24 +1,23 @@
-"""Preflight: have the ports and the PCIe links trained to their full speed and width?"""
+"""Host checks of the hardware: GPUs, ports, PCIe links, and the way from each GPU to its NIC."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Level, Notice
-from topodiag.probe.checks.gpu_link import RESEAT_CARD, describe_link, judge_gpu_link, starves
-from topodiag.probe.hardware.gpus import Gpu
-from topodiag.probe.hardware.hosts import commonest, name_hosts
-from topodiag.probe.hardware.nics import Nic
-from topodiag.probe.hardware.pci import Link
+from topodiag.probe.endpoints import HostPort
+from topodiag.probe.gpus import Gpu
+from topodiag.probe.hosts import commonest, name_hosts
+from topodiag.probe.nics import Nic
 from topodiag.probe.notices import fold_faults, merge_findings, name_endpoints
-from topodiag.probe.placement.host_ports import HostPort
-from topodiag.probe.placement.place import Placement
+from topodiag.probe.place import Placement
+from topodiag.probe.sysfs import Link
+from topodiag.probe.telemetry import RESEAT_CARD, describe_link, judge_gpu_link, starves
 from topodiag.units import format_line_rate
 
 # Names for one rate differ by their line coding (56G and 54.5G); real steps are a fifth or more.
 _SAME_RATE = 0.9
 _RESEAT_CABLE = "Reseat or replace the cable, and check the switch port's settings and the topology's speed."
-
 _Fault = tuple[Link, Level, str]
 _Slots = Mapping[str | None, tuple[float, int]]
 """By model of GPU, the speed and width that most of their links can reach."""

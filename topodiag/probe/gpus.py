@@ -1,0 +1,209 @@
+"""The host's GPUs, from NVML and the PCI bus. Nothing here starts CUDA."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from topodiag.probe.sysfs import (
+    Link,
+    Pci,
+    driver_of,
+    exists,
+    find_root,
+    list_names,
+    normal_bus_id,
+    read_int,
+    read_pci,
+)
+
+_DEVICES = "sys/bus/pci/devices"
+_NVIDIA = 0x10DE
+_VGA_CLASS, _3D_CLASS = 0x0300, 0x0302
+_GT_PER_S = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
+_CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
+_CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES")
+
+
+class Gpu(NamedTuple):
+    """A GPU. One that is not ours has a place on the bus and nothing else."""
+
+    pci: Pci
+    uuid: str | None = None
+    model: str | None = None
+    firmware: str | None = None
+    busy: bool = False
+    """An idle GPU slows its PCIe link to save power."""
+    asleep: bool = False
+    """In a low performance state it may narrow the link too."""
+    problem: str | None = None
+
+    @property
+    def saves_power(self) -> bool:
+        """Tell whether its link may be slow on purpose."""
+        return self.asleep or not self.busy
+
+
+class Gpus(NamedTuple):
+    """What one process finds."""
+
+    visible: tuple[Gpu, ...] = ()
+    others: tuple[Gpu, ...] = ()
+    """On the bus, but kept from this process by the scheduler, a container or a variable."""
+    problem: str | None = None
+    """Why GPUs that are meant for this process cannot be used."""
+    driver: str | None = None
+    reachable: tuple[str, ...] = ()
+    """The bus ids of those that it could open: a variable only hides a GPU, but a cgroup bars it."""
+
+
+class Unavailable(Exception):
+    """NVML did not start. The text is its own reason."""
+
+
+def read_gpus(root: Path, environ: Mapping[str, str]) -> Gpus:
+    """Find the GPUs, without starting CUDA."""
+    on_bus = _find_on_bus(root)
+    wanted = environ.get("CUDA_VISIBLE_DEVICES")
+    try:
+        nvml = library()
+    except Unavailable as error:
+        ours = wanted not in ("", "-1") and _meant_for_us(root, environ, on_bus)
+        return Gpus((), _bare(root, on_bus), f"NVML does not start ({error})" if ours else None)
+    listed = _list_gpus(nvml, root)
+    visible = listed if wanted is None else _select(listed, wanted)
+    problem = next((gpu.problem for gpu in visible if gpu.problem), None)
+    if (wanted or "").startswith("MIG-"):
+        problem = "CUDA_VISIBLE_DEVICES names a MIG instance, which NCCL cannot use"
+    others = {gpu.pci.bus_id: Gpu(gpu.pci) for gpu in listed if gpu.uuid}
+    # A sandbox's sysfs may use other bus ids than NVML, and must not double the count.
+    if others.keys() <= set(on_bus):
+        others |= {gpu.pci.bus_id: gpu for gpu in _bare(root, [b for b in on_bus if b not in others])}
+    for gpu in visible:
+        others.pop(gpu.pci.bus_id, None)
+    usable = tuple(gpu for gpu in visible if not gpu.problem)
+    driver = ask(nvml.nvmlSystemGetDriverVersion)
+    return Gpus(usable, tuple(others.values()), problem, driver, tuple(gpu.pci.bus_id for gpu in listed))
+
+
+def count_device_files(root: Path) -> int:
+    """Return how many GPUs have a file in /dev. It costs far less than starting NVML."""
+    return sum(bool(re.fullmatch(r"nvidia\d+", name)) for name in list_names(root / "dev"))
+
+
+def read_gpu_link(gpu: Gpu) -> Link | None:
+    """Return the PCIe link of a visible GPU, as it is now."""
+    pci = read_pci(find_root() / _DEVICES / gpu.pci.bus_id)
+    if pci and pci.link:
+        return pci.link
+    nvml = library()
+    handle = ask(nvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
+    return None if handle is None else _ask_link(nvml, handle, gpu.pci.bus_id)
+
+
+def _find_on_bus(root: Path) -> list[str]:
+    """Return the bus ids of NVIDIA's GPUs, less desktop cards and those lent to virtual machines."""
+    found = []
+    for bus_id in list_names(root / _DEVICES):
+        device = root / _DEVICES / bus_id
+        if read_int(device / "vendor", 16) == _NVIDIA:
+            kind, driver = (read_int(device / "class", 16) or 0) >> 8, driver_of(device)
+            if (kind == _3D_CLASS and driver != "vfio-pci") or (kind == _VGA_CLASS and driver == "nvidia"):
+                found.append(bus_id)
+    return found
+
+
+def _bare(root: Path, bus_ids: Sequence[str]) -> tuple[Gpu, ...]:
+    places = (read_pci(root / _DEVICES / bus_id) for bus_id in bus_ids)
+    return tuple(Gpu(pci._replace(link=None, reduced_above=())) for pci in places if pci)
+
+
+def _meant_for_us(root: Path, environ: Mapping[str, str], on_bus: Sequence[str]) -> bool:
+    """Tell a broken driver from a container, whose sysfs also shows the GPUs that it was not given."""
+    if count_device_files(root):
+        return True
+    contained = any(exists(root / file) for file in _CONTAINER_FILES)
+    return bool(on_bus) and not contained and not any(name in environ for name in _CONTAINER_VARIABLES)
+
+
+def _list_gpus(nvml: Any, root: Path) -> list[Gpu]:
+    """Return the GPUs that this process's cgroup allows, in the order that CUDA numbers them."""
+    gpus = []
+    for index in range(ask(nvml.nvmlDeviceGetCount) or 0):
+        try:
+            gpus.append(_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index), root))
+        except nvml.NVMLError as error:
+            if error.value != nvml.NVML_ERROR_NO_PERMISSION:
+                gpus.append(Gpu(Pci(""), problem=f"a GPU does not answer ({error})"))
+    return gpus
+
+
+def _describe(nvml: Any, handle: Any, root: Path) -> Gpu:
+    uuid = nvml.nvmlDeviceGetUUID(handle)
+    place = ask(nvml.nvmlDeviceGetPciInfo, handle)
+    bus_id = (place and normal_bus_id(place.busId)) or uuid
+    pci = read_pci(root / _DEVICES / bus_id) or Pci(bus_id)
+    load = ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+    state = ask(nvml.nvmlDeviceGetPerformanceState, handle)
+    return Gpu(
+        pci=pci if pci.link else pci._replace(link=_ask_link(nvml, handle, bus_id)),
+        uuid=uuid,
+        model=ask(nvml.nvmlDeviceGetName, handle),
+        firmware=ask(nvml.nvmlDeviceGetVbiosVersion, handle),
+        busy=bool(load and load.gpu),
+        asleep=state is None or state > nvml.NVML_PSTATE_2,
+        problem=_find_problem(nvml, handle),
+    )
+
+
+def _ask_link(nvml: Any, handle: Any, bus_id: str) -> Link | None:
+    """Return the link as the GPU sees it. NVML's maxima already allow for the slot."""
+    speed = _GT_PER_S.get(ask(nvml.nvmlDeviceGetCurrPcieLinkGeneration, handle))
+    best = _GT_PER_S.get(ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle))
+    lanes = ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    most = ask(nvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    return Link(bus_id, speed, lanes, best, most) if speed and best and lanes and most else None
+
+
+def _find_problem(nvml: Any, handle: Any) -> str | None:
+    mig = ask(nvml.nvmlDeviceGetMigMode, handle)
+    if mig and mig[0] == nvml.NVML_DEVICE_MIG_ENABLE:
+        return "a GPU is in MIG mode, which NCCL cannot use"
+    if ask(nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_PROHIBITED:
+        return "a GPU's compute mode is Prohibited"
+    return None
+
+
+def _select(gpus: Sequence[Gpu], wanted: str) -> list[Gpu]:
+    """Apply CUDA_VISIBLE_DEVICES as CUDA does: indices or starts of UUIDs, up to the first bad entry."""
+    chosen: list[Gpu] = []
+    for entry in map(str.strip, wanted.split(",")):
+        if entry.isdecimal():
+            matches = list(gpus[int(entry) : int(entry) + 1])
+        else:
+            matches = [g for g in gpus if entry.startswith("GPU-") and (g.uuid or "").startswith(entry)]
+        if len(matches) != 1 or matches[0] in chosen:
+            break
+        chosen += matches
+    return chosen
+
+
+@cache
+def library() -> Any:
+    """Return pynvml, started once for the process. Tests replace this function."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        raise Unavailable(str(error)) from error
+    return pynvml
+
+
+def ask(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the answer to a query; None where this GPU or driver does not give one."""
+    try:
+        return function(*arguments)
+    except library().NVMLError:
+        return None

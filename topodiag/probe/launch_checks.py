@@ -1,0 +1,360 @@
+"""Host checks of the launch: its ranks and their limits, the NICs that NCCL will use, and software."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from topodiag.hostrange import abridge
+from topodiag.journal.notice import Notice
+from topodiag.probe.assignment import ActiveRank
+from topodiag.probe.checks.path_check import no_gpudirect
+from topodiag.probe.hosts import Host, name_hosts
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.limits import CPUS_PER_WORKER
+from topodiag.probe.nics import Nic, card_of, is_plumbing, rough_gbytes_per_s, slot_of
+from topodiag.probe.notices import name_endpoints
+from topodiag.probe.place import Placement
+from topodiag.probe.rails import nearer_port, nearness, nic_distance, rail_distance
+from topodiag.probe.sysfs import OTHER_NUMA_NODE, UNKNOWN_DISTANCE
+from topodiag.topology.model import Endpoint
+from topodiag.units import format_size
+
+_UNFENCE = "Give every rank all of its node's GPUs: under Slurm, --gpus-per-node and --gpu-bind=none."
+_TAKE_WHOLE_NODES = (
+    "Under Slurm, launch with `salloc --exclusive ... srun ...`, or give srun --cpus-per-task=4: "
+    "`srun --exclusive` leaves each task one CPU. In a container, widen its cpuset."
+)
+_RAISE_QUOTA = (
+    "Raise or remove the CPU limit: limits.cpu in Kubernetes, --cpus in Docker, CPUQuota in systemd."
+)
+
+_TOO_LITTLE_MEMLOCK_BYTES = 64 * 2**20
+"""Distributions' defaults go up to this. Eight channels without GPUDirect lock more."""
+_AMPLE_MEMLOCK_BYTES = 2**30
+_RAISE_MEMLOCK = (
+    "Make it unlimited where the ranks start: memlock in /etc/security/limits.conf for ssh, "
+    "LimitMEMLOCK and PropagateResourceLimitsExcept=MEMLOCK for Slurm, IPC_LOCK in a container."
+)
+_WHY_NOT_DIRECT = (
+    "If nvidia-smi topo -m shows them behind one switch, check NCCL_NET_GDR_LEVEL and, "
+    "in a virtual machine, NCCL_TOPO_FILE."
+)
+
+
+def check_ranks(placement: Placement) -> Iterator[Notice]:
+    """Compare the ranks with the endpoints of the nodes that they run on."""
+    topology, launched = placement.topology, {host.name for host in placement.hosts}
+    if len(launched) == 1 < len(topology.nodes):
+        message = f"Every rank is on {min(launched)}, so no cable of {topology.name} would be measured."
+        yield Notice("incomplete", "one-host", "", message, "Give the launcher a host file or a node count.")
+    taken = {binding.label for binding in placement.bindings} | placement.out_of_service
+    if live := _undriven(placement):
+        message = f"No rank drives {name_endpoints(live)}, so some live ports are not measured."
+        action = "Give the job all GPUs of its nodes and a rank for each, or name just the rails to "
+        yield Notice("incomplete", "no-rank", "", message, action + "measure in a topology.")
+    elif empty := [e for e in topology.endpoints if e.node in launched and e.label not in taken]:
+        action = "Start a rank for each rail of every node"
+        action += ", and give the job a GPU for each." if placement.transport == "nccl" else "."
+        yield Notice("note", "no-rank", "", f"No rank drives {name_endpoints(empty)}.", action)
+
+
+def _undriven(placement: Placement) -> list[Endpoint]:
+    """Return the ports of the compute fabric that are up, and that NCCL will not measure."""
+    ports = placement.undriven if placement.transport == "nccl" and placement.uses_rails else ()
+    return [port.endpoint for port in ports if any(nic.up for nic in port.nics)]
+
+
+def check_gpus(placement: Placement) -> Iterator[Notice]:
+    """Find one GPU under two host names, and GPUs that no rank drives."""
+    users = defaultdict(list)
+    for binding in placement.bindings:
+        if binding.shares_gpu:
+            users[binding.gpu_uuid].append(binding.host)
+    names = name_hosts(host for hosts in users.values() for host in hosts)
+    if users and placement.share_gpu:
+        yield Notice("note", "shared-gpu", "", f"Ranks on {names} share a GPU, which may limit their speed.")
+    elif users:
+        message = f"Ranks on {names} have the same GPU: one host may be running under several names."
+        action = "Check the host list and the topology's gpus, or pass --share-gpu if this is meant."
+        yield Notice("incomplete", "same-gpu", "", message, action)
+    if fenced := [binding.host for binding in placement.bindings if binding.fenced]:
+        message = (
+            f"Ranks on {name_hosts(fenced)} may not open each other's GPUs, "
+            "so links inside these nodes are not measured."
+        )
+        yield Notice("note", "fenced", "", message, _UNFENCE)
+    # An endpoint that is out of service has been reported, and explains its host's idle GPUs.
+    explained = {label.partition("/")[0] for label in placement.out_of_service}
+    driven = Counter(host for host, _ in {(binding.host, binding.rank) for binding in placement.bindings})
+    short = [h.name for h in placement.hosts if driven[h.name] < h.usable_gpus and h.name not in explained]
+    if short and placement.transport == "nccl":
+        action = "Start a rank for each GPU, and name each GPU's own NIC in the topology."
+        yield Notice("note", "no-rank", "", f"No rank drives some GPUs of {name_hosts(short)}.", action)
+
+
+def check_cpus(placement: Placement) -> Iterator[Notice]:
+    """Find hosts where the job has too few CPUs, or too little of their time, to keep its NICs busy."""
+    workers: dict[str, dict[int, Inventory]] = defaultdict(dict)
+    for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
+        if binding.gpu_uuid and not binding.shares_gpu:
+            workers[binding.host][binding.rank] = active.inventory
+    for is_short, action in ((_lack_cpus, _TAKE_WHOLE_NODES), (_lack_cpu_time, _RAISE_QUOTA)):
+        if short := {host for host, ranks in workers.items() if is_short(ranks.values())}:
+            message = f"The job has under {CPUS_PER_WORKER} CPUs for each GPU on {name_hosts(short)}, "
+            message += "which can make healthy links read slow."
+            endpoints = sorted({binding.endpoint for binding in placement.bindings if binding.host in short})
+            yield Notice("note", "few-cpus", "", message, action, endpoints=tuple(endpoints))
+
+
+def _lack_cpus(ranks: Collection[Inventory]) -> bool:
+    """Tell whether a host's workers are crowded, all together or in the cpuset that some are held to."""
+    cpusets = [frozenset(rank.cpus) for rank in ranks]
+    return any(
+        len(cpus) < CPUS_PER_WORKER * sum(own <= cpus for own in cpusets)
+        for cpus in {*cpusets, frozenset[int]().union(*cpusets)}
+    )
+
+
+def _lack_cpu_time(ranks: Collection[Inventory]) -> bool:
+    sharers = Counter(rank.cpu_quota for rank in ranks if rank.cpu_quota)
+    return any(quota.cpus < CPUS_PER_WORKER * count for quota, count in sharers.items())
+
+
+def check_passed_over(placement: Placement) -> Iterator[Notice]:
+    """Find a fabric that is down on every host, which choosing rails from the live NICs would miss."""
+    if placement.rails_named or len(placement.hosts) < 2:
+        return
+    reported = {label.partition("/")[0] for label in placement.out_of_service}
+    dead = {host.name: _dead_cards(host) for host in placement.hosts if host.name not in reported}
+    if hosts := [host for host in placement.hosts if dead.get(host.name)]:
+        names = abridge(dict.fromkeys(name for host in hosts for name in dead[host.name].values()))
+        message = f"Down, and so not measured: {names} on {name_hosts(host.name for host in hosts)}."
+        action = "Bring them up (InfiniBand needs a subnet manager), or name the rails in a topology."
+        main = any(len(dead[host.name]) >= len(_live_cards(host)) for host in hosts)
+        yield Notice("incomplete" if main else "note", "passed-over", "", message, action)
+
+
+def _live_cards(host: Host) -> set[str]:
+    usable = (nic for nic in host.nics.values() if nic.address or nic.kind != "ethernet")
+    return {card_of(nic) for nic in usable if nic.up and not nic.management and not is_plumbing(nic)}
+
+
+def _dead_cards(host: Host) -> dict[str, str]:
+    """Return a name for each card that is down though it has an address, or is of an all-dead fabric."""
+    infiniband = [nic for nic in host.nics.values() if nic.link_layer == "InfiniBand"]
+    meant = [nic for nic in host.nics.values() if nic.address and not is_plumbing(nic)]
+    meant += [] if any(nic.up for nic in infiniband) else infiniband
+    live = {card_of(nic) for nic in host.nics.values() if nic.up}
+    return {card_of(nic): nic.name for nic in meant if card_of(nic) not in live}
+
+
+def check_own_nics(placement: Placement) -> Iterator[Notice]:
+    """Find endpoints whose names lead to one NIC, so that another goes untested."""
+    owners: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for binding in placement.bindings if placement.uses_rails else ():
+        for nic in binding.devices:
+            owners[binding.host, nic][binding.label] = None
+    if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
+        (_, nic), labels = next(iter(clashes.items()))
+        message = f"Two ranks would use one NIC on {name_hosts(host for host, _ in clashes)}: "
+        message += f"{abridge(labels)} are all {nic}."
+        action = "Name each NIC once in the topology. GPUs that share a NIC share its endpoint."
+        yield Notice("incomplete", "same-nic", "", message, action)
+
+
+def check_affinity(placement: Placement) -> Iterator[Notice]:
+    """Find GPUs that are far from their NICs, where the PCI bus may be what is measured."""
+    hosts = {host.name: host for host in placement.hosts}
+    misplaced, far, unknown = [], [], []
+    for binding, (port, gpu, *_) in zip(placement.bindings, placement.active_ranks, strict=True):
+        if (
+            not gpu
+            or binding.nic_kind in ("ethernet", "none")
+            or binding.shares_gpu
+            or not placement.uses_rails
+        ):
+            continue
+        own = rail_distance(gpu, port.nics)
+        if own == UNKNOWN_DISTANCE:
+            unknown.append(binding.host)
+        elif nearer := nearer_port(gpu, port.nics, hosts[binding.host].nics.values()):
+            misplaced.append((port.endpoint, gpu.pci.bus_id, nearer.name))
+        elif own == OTHER_NUMA_NODE and not binding.turn:
+            far.append(port.endpoint)
+    if misplaced:
+        first, bus_id, nearest = misplaced[0]
+        endpoints = list(dict.fromkeys(endpoint for endpoint, _, _ in misplaced))
+        message = f"A GPU is not on its nearest NIC at {name_endpoints(endpoints)}: "
+        message += f"{bus_id} uses {first.label}, but shares a PCIe switch with {nearest}."
+        action = "Compare the topology's rails and gpus with nvidia-smi topo -m."
+        yield Notice("warn", "placement", placement.topology.name, message, action)
+    if far:
+        names = name_endpoints(list(dict.fromkeys(far)))
+        yield Notice("note", "far-nic", "", f"A GPU reaches its NIC across CPU sockets at {names}.")
+    if unknown:
+        message = f"Which NIC is nearest to each GPU is unknown on {name_hosts(unknown)}."
+        yield Notice("note", "unknown", "", message, "Give each rail its gpus in the topology.")
+
+
+def check_network(placement: Placement) -> Iterator[Notice]:
+    """Find the hosts where NCCL gave no answer, or would use sockets."""
+    if placement.transport != "nccl" or not placement.uses_rails:
+        return
+    silent = defaultdict(list)
+    for host in placement.hosts:
+        if problem := next(
+            (view.problem for rank in host.ranks for view in rank.views if view.problem), None
+        ):
+            silent[problem].append(host.name)
+    if silent:
+        names = name_hosts(name for names in silent.values() for name in names)
+        message = f"NCCL could not describe {names} ({next(iter(silent))}), so NICs were chosen from sysfs."
+        yield Notice("note", "unknown", "", message, "Check the table that `topodiag preflight` prints.")
+    kinds = {binding.host: binding.nic_kind for binding in placement.bindings}
+    if plain := [host for host, kind in kinds.items() if kind == "ethernet"]:
+        message = f"NCCL uses TCP sockets on {name_hosts(plain)}, which cannot fill a fast link."
+        yield Notice("note", "tcp-sockets", "", message, "If the NICs have a network plugin, load it.")
+    on_sockets = (host.name for host in placement.hosts if any(view.sockets for view in host.views))
+    if overruled := [name for name in on_sockets if kinds.get(name, "ethernet") != "ethernet"]:
+        message = f"The site's settings make NCCL use TCP sockets on {name_hosts(overruled)}, and not RDMA."
+        yield Notice("note", "tcp-sockets", "", message, "Check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA.")
+
+
+def _chosen_rails(placement: Placement) -> dict[str, list[Nic]]:
+    """Return each host's rails; none where a topology named them, or they are not used."""
+    rails: dict[str, list[Nic]] = defaultdict(list)
+    if placement.transport == "nccl" and placement.uses_rails and not placement.rails_named:
+        for port in (*(active.port for active in placement.active_ranks), *placement.undriven):
+            rails[port.endpoint.node] += port.nics
+    return rails
+
+
+def check_second_ports(placement: Placement) -> Iterator[Notice]:
+    """Find a rail's card whose other port is live but slower on every host: storage, or a degraded plane."""
+    hosts_of, chosen = defaultdict(list), _chosen_rails(placement)
+    for host in placement.hosts:
+        rails = [nic for nic in chosen[host.name] if nic.kind == "rdma"]
+        slots, cards = set(map(slot_of, rails)), {(card_of(nic), nic.link_layer) for nic in rails}
+        for nic in host.nics.values():
+            live = nic.kind == "rdma" and nic.up and nic.accessible and not (nic.excluded or nic.management)
+            spare = live and slot_of(nic) not in slots and (card_of(nic), nic.link_layer) in cards
+            if spare and rough_gbytes_per_s(nic) < max(map(rough_gbytes_per_s, rails)):
+                hosts_of[nic.name].append(host.name)
+    if hosts_of:
+        message = f"Up, but slower than the rail on the same card, and so not measured: {_where(hosts_of)}."
+        action = (
+            "If they are not for storage, check their cables. If they are, leave them out of NCCL_IB_HCA."
+        )
+        yield Notice("incomplete", "slower-port", "", message, action)
+
+
+def _where(hosts_of: Mapping[str, Iterable[str]]) -> str:
+    return f"{abridge(hosts_of)} on {name_hosts(host for hosts in hosts_of.values() for host in hosts)}"
+
+
+def check_excluded(placement: Placement) -> Iterator[Notice]:
+    """Find ports that the site's list leaves out, though they are as good as the rails that it keeps."""
+    rails = _chosen_rails(placement)
+    found: dict[bool, dict[str, list[str]]] = {True: defaultdict(list), False: defaultdict(list)}
+    for host in placement.hosts:
+        for nic in _as_good(host, rails[host.name]):
+            nearer = (
+                nearness(nic_distance(gpu, nic)) < nearness(rail_distance(gpu, rails[host.name]))
+                for gpu in host.gpus
+            )
+            found[any(nearer)][nic.name].append(host.name)
+    for is_a_rail, hosts_of in found.items():
+        if hosts_of:
+            message = f"Left out by the site's list of NICs, and so not measured: {_where(hosts_of)}."
+            message += " No NIC that was measured is as near to some GPUs." * is_a_rail
+            action = "Correct NCCL_IB_HCA or NCCL_SOCKET_IFNAME, or name the rails in a topology." * is_a_rail
+            yield Notice("incomplete" if is_a_rail else "note", "excluded", "", message, action)
+
+
+def _as_good(host: Host, rails: list[Nic]) -> list[Nic]:
+    excluded = [nic for nic in host.nics.values() if nic.excluded and nic.up and not nic.management]
+    if not excluded or not rails:
+        return []
+    slots, slowest = set(map(slot_of, rails)), min(map(rough_gbytes_per_s, rails))
+    return [
+        nic
+        for nic in excluded
+        if nic.kind == rails[0].kind and slot_of(nic) not in slots and rough_gbytes_per_s(nic) >= slowest > 0
+    ]
+
+
+def check_memlock(placement: Placement) -> Iterator[Notice]:
+    """Find ranks that may lock too little memory for NCCL to register its buffers."""
+    limits: dict[str, int] = {}
+    for active in _rdma_ranks(placement):
+        if (limit := active.inventory.memlock_bytes) is not None and limit < _AMPLE_MEMLOCK_BYTES:
+            limits[active.port.endpoint.node] = limit
+    if limits:
+        least = min(limits.values())
+        message = f"Ranks on {name_hosts(limits)} may lock only {format_size(least)} of memory (ulimit -l)."
+        too_little = least <= _TOO_LITTLE_MEMLOCK_BYTES
+        yield Notice("incomplete" if too_little else "note", "memlock", "", message, _RAISE_MEMLOCK)
+
+
+def _rdma_ranks(placement: Placement) -> Iterator[ActiveRank]:
+    for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
+        if binding.gpu_uuid and binding.nic_kind in ("rdma", "efa") and placement.uses_rails:
+            yield active
+
+
+def check_gpudirect(placement: Placement) -> Iterator[Notice]:
+    """Find the hosts whose RDMA traffic would be copied through host memory, and say why."""
+    support = {active.port.endpoint.node: _supports_gpudirect(active) for active in _rdma_ranks(placement)}
+    without = [host for host, supported in support.items() if supported is False]
+    if len(without) == len(placement.hosts):
+        message = "No host has GPUDirect RDMA, so network traffic is copied through host memory."
+        yield Notice("warn", "cluster", placement.topology.name, message, no_gpudirect(without[0]).action)
+    else:
+        yield from map(no_gpudirect, without)
+    if unknown := [host for host, supported in support.items() if supported is None]:
+        message = f"GPUDirect is unknown on {name_hosts(unknown)}. A measurement will show it."
+        yield Notice("note", "unknown", "", message)
+    yield from _check_distances(placement, {host for host, supported in support.items() if supported})
+
+
+def _supports_gpudirect(active: ActiveRank) -> bool | None:
+    nic = active.port.nics[0]
+    if device := active.gpu and nic.seen.get(active.gpu.uuid):
+        return device.gpudirect
+    # EFA's driver has a way of its own, which NCCL's log will show.
+    return active.inventory.gpudirect or (None if nic.kind == "efa" else active.inventory.gpudirect)
+
+
+def _check_distances(placement: Placement, hosts: set[str]) -> Iterator[Notice]:
+    """Find GPUs too far from their NICs for GPUDirect, which is a fault only where peers' are not."""
+    told = [
+        (binding, active.port.endpoint)
+        for binding, active in zip(placement.bindings, placement.active_ranks, strict=True)
+        if binding.host in hosts and active.port.nics[0].seen
+    ]
+    direct_rails = {endpoint.rail for binding, endpoint in told if binding.gpudirect and not binding.turn}
+    odd, alike, others = defaultdict(list), [], []
+    for binding, endpoint in told:
+        if binding.gpudirect is not False:
+            continue
+        if binding.turn:
+            others.append(endpoint)
+        elif endpoint.rail in direct_rails:
+            odd[endpoint.node].append(endpoint.rail)
+        else:
+            alike.append(endpoint)
+    for host, rails in odd.items():
+        message = (
+            f"NCCL does not use GPUDirect RDMA on {abridge(rails)} of {host}, as it does on other hosts."
+        )
+        yield Notice("warn", "node", host, message, _WHY_NOT_DIRECT)
+    if alike:
+        message = f"No GPU is near enough to {name_endpoints(alike)} for GPUDirect RDMA. Their flows pass "
+        message += "through host memory, and are held to their peers but not to the line rate."
+        yield Notice("note", "host-memory", "", message, _WHY_NOT_DIRECT)
+    if others:
+        message = (
+            f"Farther GPUs also take turns at {name_endpoints(list(dict.fromkeys(others)))}. Their flows "
+        )
+        yield Notice(
+            "note", "far-gpu", "", message + "pass through host memory, and are held to their peers."
+        )

@@ -1,0 +1,301 @@
+"""Decide, from every rank's inventory, which ranks are active and what each one drives, and say why."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from topodiag.hostrange import abridge
+from topodiag.journal.notice import Notice
+from topodiag.probe.assignment import (
+    ActiveRank,
+    fill_slots,
+    link_planes,
+    make_bindings,
+    share_gpus,
+    slots_for_gpus,
+    slots_for_ranks,
+    split_into_planes,
+)
+from topodiag.probe.binding import Binding
+from topodiag.probe.endpoints import (
+    HostPort,
+    add_rails,
+    assume_ports,
+    assume_topology,
+    find_outages,
+    find_ports,
+    is_counted,
+    rails_are_used,
+    uncounted_ports,
+)
+from topodiag.probe.hosts import (
+    WITHOUT_GPUS,
+    Host,
+    choose_transport,
+    commonest,
+    group_hosts,
+    name_hosts,
+    with_nccl_facts,
+)
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.nics import Nic, is_plumbing, rough_gbytes_per_s, slot_of
+from topodiag.probe.notices import fold_faults
+from topodiag.probe.rails import rail_distance
+from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
+from topodiag.probe.unfit import UnfitHosts
+from topodiag.topology.model import Topology
+from topodiag.topology.supplement import lacks_rails
+from topodiag.units import format_line_rate
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Who measures what."""
+
+    topology: Topology
+    transport: str
+    bindings: tuple[Binding, ...]
+    """The active ranks, by endpoint and then turn. A rank has one in each plane that it drives."""
+    notes: tuple[Notice, ...]
+    outages: tuple[Notice, ...]
+    out_of_service: frozenset[str]
+    """The labels of endpoints whose NICs are down or absent. They have no binding if `uses_rails`."""
+    hosts: tuple[Host, ...]
+    active_ranks: tuple[ActiveRank, ...]
+    """One for each of `bindings`."""
+    uses_rails: bool
+    """False on one host and under `mpi`, where no traffic is bound to a NIC."""
+    share_gpu: bool
+    rails_named: bool
+    """False where we chose the NICs, because no topology did."""
+    undriven: tuple[HostPort, ...] = ()
+    """The launched hosts' rails that no rank drives."""
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        """Return what was chosen, and what is out of service."""
+        return self.notes + self.outages
+
+
+class Choice(NamedTuple):
+    """A GPU and its NIC, or a NIC that is not measured, on all the hosts that are alike in this."""
+
+    hosts: str
+    gpu: str
+    nic: str
+    rate: str
+    reason: str
+
+
+def place(
+    inventories: Sequence[Inventory], topology: Topology | None, transport: str, share_gpu: bool
+) -> Placement:
+    """Place the ranks, in time that grows with their number. Raise InputError if the launch cannot work."""
+    hosts = group_hosts(inventories, topology)
+    transport, notes = choose_transport(hosts, transport)
+    uses_rails = rails_are_used(hosts, transport)
+    if transport == "nccl":
+        hosts = with_nccl_facts(hosts)
+    share_gpu = share_gpu and transport == "nccl"
+    by_gpu = transport == "nccl" and not share_gpu
+    described = topology is not None
+    rails_named = topology is not None and not all(map(is_counted, topology.endpoints))
+    if topology:
+        if lacks_rails(topology) and transport != "mpi":
+            topology = add_rails(hosts, topology, assume_ports(hosts, transport, every_rank=not by_gpu))
+        ports = find_ports(hosts, topology, transport)
+    else:
+        ports = assume_ports(hosts, transport, every_rank=not by_gpu)
+    if by_gpu:
+        _refuse_lost_gpus(hosts, ports if described else {})
+
+    planes = split_into_planes(hosts, ports) if by_gpu and uses_rails else {}
+    active_ranks = []
+    for host in hosts:
+        for plane, own in enumerate(planes.get(host.name, [ports[host.name]])):
+            if by_gpu:
+                slots = slots_for_gpus(host, own, take_turns=plane == 0)
+            else:
+                slots = slots_for_ranks(host, own, take_turns=not described)
+            filled = fill_slots(host, slots, uses_rails)
+            active_ranks += [
+                ActiveRank(*slot, rank, plane) for slot, rank in (share_gpus(filled) if share_gpu else filled)
+            ]
+    surplus = len(inventories) - len({active.inventory.rank for active in active_ranks})
+
+    labels = {active.port.endpoint.label for active in active_ranks}
+    launched = [o for host in hosts for o in ports[host.name] if o.endpoint.label in labels]
+    undriven = [o for host in hosts for o in ports[host.name] if o.endpoint.label not in labels]
+    if described and not rails_named and transport == "nccl":
+        undriven += uncounted_ports(hosts, ports)
+    topology = topology or assume_topology(launched)
+    outages = find_outages(hosts, launched, transport, uses_rails)
+    out_of_service = frozenset(outage.target for outage in outages)
+    if uses_rails:
+        active_ranks = [active for active in active_ranks if active.port.endpoint.label not in out_of_service]
+    elif not described:  # nothing says that these ports are meant to be cabled
+        outages = [replace(outage, level="warn") for outage in outages]
+    active_ranks.sort(key=lambda active: topology.index[active.port.endpoint.label])
+    by_name = {host.name: host for host in hosts}
+    return Placement(
+        topology=topology,
+        transport=transport,
+        bindings=link_planes([*make_bindings(by_name, active_ranks, ports, topology, transport, uses_rails)]),
+        notes=(*notes, *_note_surplus(surplus, len(inventories), by_gpu), *_note_planes(active_ranks)),
+        outages=tuple(fold_faults(outages, [port.endpoint for port in launched], topology.name)),
+        out_of_service=out_of_service,
+        hosts=tuple(hosts),
+        active_ranks=tuple(active_ranks),
+        uses_rails=uses_rails,
+        share_gpu=share_gpu,
+        rails_named=rails_named,
+        undriven=tuple(undriven),
+    )
+
+
+def _refuse_lost_gpus(hosts: Sequence[Host], ports: Mapping[str, Sequence[HostPort]]) -> None:
+    """Refuse hosts that have ranks for more GPUs than are on their bus, where their peers have more."""
+    alike = defaultdict(list)
+    for host in hosts:
+        model = next(gpu.model for gpu in host.gpus if gpu.uuid)
+        n_rdma = sum(nic.kind != "ethernet" for nic in host.nics.values())
+        alike[model, len(ports.get(host.name, ())) or n_rdma].append(host)
+    for group in alike.values():
+        usual = commonest(len(host.gpus) for host in group)
+        if short := [host.name for host in group if len(host.gpus) < min(usual, len(host.ranks))]:
+            raise UnfitHosts(
+                f"GPUs are missing on {name_hosts(short)}: hosts like them have {usual}",
+                f"check nvidia-smi there, leave those hosts out, {WITHOUT_GPUS}",
+            ).on(short)
+
+
+def _note_planes(active_ranks: Sequence[ActiveRank]) -> list[Notice]:
+    count = len({active.plane for active in active_ranks})
+    message = f"GPUs have up to {count} ports, and drive one at a time: each round loads just one plane."
+    return [Notice("note", "planes", "", message)] if count > 1 else []
+
+
+def _note_surplus(surplus: int, ranks: int, by_gpu: bool) -> list[Notice]:
+    message = f"{surplus} of {ranks} ranks sit out: one is active for each {'GPU' if by_gpu else 'rail'}."
+    action = "To try several on one GPU, pass --share-gpu." if by_gpu else ""
+    return [Notice("note", "surplus", "", message, action)] if surplus else []
+
+
+def list_choices(placement: Placement) -> list[Choice]:
+    """Return the table of GPU, NIC and reason; nothing where no traffic is bound to a NIC."""
+    hosts_of = defaultdict(list)
+    if placement.uses_rails:
+        several = any(binding.plane for binding in placement.bindings)
+        for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
+            reason = _why_chosen(binding, active, placement) + f"; plane {binding.plane}" * several
+            rate = _rate([nic for nic in active.port.nics if nic.name in binding.nics])
+            hosts_of[binding.gpu_bus_id or "", ",".join(binding.nics), rate, reason].append(binding.host)
+        for host, nic, reason in _passed_over(placement):
+            hosts_of["", nic.name, _rate([nic]), f"not measured: {reason}"].append(host)
+    return [Choice(name_hosts(hosts), *row) for row, hosts in hosts_of.items()]
+
+
+def describe_placement(placement: Placement) -> Iterator[str]:
+    """Yield the rule for the NICs, a line for each active rank, and the NICs that no rank uses."""
+    yield _rule(placement)
+    for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
+        devices = [f"NIC {_describe_nic(nic)}" for nic in active.port.nics if nic.name in binding.nics]
+        devices += [f"GPU {binding.gpu_bus_id}"] if active.gpu else []
+        devices += [_affinity(active)] if active.gpu and active.port.nics else []
+        devices += [f"sockets on {binding.interface}"] if binding.interface else []
+        yield f"rank {binding.rank} is {binding.label}: {'; '.join(devices) or 'no device of its own'}"
+    hosts_of = defaultdict(list)
+    for host, nic, reason in _passed_over(placement):
+        hosts_of[_describe_nic(nic) + f": {reason}" * placement.uses_rails].append(host)
+    for description, hosts in hosts_of.items():
+        yield f"passed over on {name_hosts(hosts)}: {description}"
+
+
+def _rule(placement: Placement) -> str:
+    if not placement.uses_rails:
+        why = "MPI chooses its own" if placement.transport == "mpi" else "all ranks are on one host"
+        return f"no traffic is bound to a NIC: {why}"
+    if placement.rails_named:
+        return "the NICs are those that the topology names"
+    source = "NCCL's view and sysfs" if any(host.views for host in placement.hosts) else "sysfs"
+    return (
+        f"no topology names the NICs, so they were chosen from {source}: RDMA before Ethernet, data before "
+        "management, those nearest to the GPUs, and of these the model that carries most"
+    )
+
+
+def _describe_nic(nic: Nic) -> str:
+    facts = [nic.kind, "up" if nic.up else "down"]
+    facts += [f"{nic.gbytes_per_s:g} GB/s"] if nic.gbytes_per_s else []
+    facts += ["management"] * nic.management + ["no device file"] * (not nic.accessible)
+    facts += ["no address"] * (nic.kind == "ethernet" and not nic.address)
+    return f"{nic.name} ({', '.join(facts)})"
+
+
+def _rate(nics: Sequence[Nic]) -> str:
+    known = all(nic.up and nic.gbytes_per_s for nic in nics)
+    return format_line_rate(sum(nic.gbytes_per_s or 0 for nic in nics)) if known else ""
+
+
+def _why_chosen(binding: Binding, active: ActiveRank, placement: Placement) -> str:
+    first = active.port.nics[0]
+    reasons = ["named in the topology"] * placement.rails_named
+    reasons += [_affinity(active)] if active.gpu else []
+    reasons += ["over sockets"] * (binding.nic_kind == "ethernet")
+    reasons += [f"a bond of {abridge(first.bond.members)}"] if first.bond else []
+    reasons += [f"a virtual function of {first.parent}"] if first.parent else []
+    return "; ".join(reasons + [f"turn {binding.turn + 1} at this NIC"] * bool(binding.turn))
+
+
+def _affinity(active: ActiveRank) -> str:
+    assert active.gpu
+    device = active.port.nics[0].seen.get(active.gpu.uuid)
+    if device and device.path:
+        way = "Data Direct" if device.data_direct else "GPUDirect"
+        return f"NCCL: {device.path}, {way if device.direct else 'through host memory'}"
+    distance = rail_distance(active.gpu, active.port.nics)
+    if distance < SAME_NUMA_NODE:
+        return "sysfs: behind the NIC's PCIe switch"
+    named = {UNKNOWN_DISTANCE: "at an unknown distance", OTHER_NUMA_NODE: "across CPU sockets"}
+    return "sysfs: " + named.get(distance, "on the NIC's NUMA node")
+
+
+def _passed_over(placement: Placement) -> Iterator[tuple[str, Nic, str]]:
+    used: dict[str, list[Nic]] = defaultdict(list)
+    for active in placement.active_ranks:
+        used[active.port.endpoint.node] += active.port.nics
+    undriven = {(port.endpoint.node, nic.name) for port in placement.undriven for nic in port.nics}
+    for host in placement.hosts:
+        names = {name for nic in used[host.name] for name in (nic.name, nic.interface)}
+        for nic in _ports(host):
+            if (host.name, nic.name) in undriven and nic.up:
+                yield host.name, nic, "no rank drives it"
+            elif nic.name not in names and (nic.kind == "ethernet" or nic.interface not in names - {None}):
+                yield host.name, nic, _why_not(nic, used[host.name], placement.rails_named)
+
+
+def _ports(host: Host) -> list[Nic]:
+    """Return each port once: an RDMA device stands for its interfaces."""
+    covered = {nic.interface for nic in host.nics.values() if nic.interface != nic.name}
+    covered |= {member for nic in host.nics.values() if nic.bond for member in nic.bond.members}
+    return [nic for nic in host.nics.values() if nic.name not in covered and not is_plumbing(nic)]
+
+
+def _why_not(nic: Nic, rails: Sequence[Nic], named: bool) -> str:
+    reasons = {
+        f"not up ({nic.state})": not nic.up,
+        "it shares its cable with a rail": slot_of(nic) in map(slot_of, rails),
+        "the job was not given it": not nic.accessible,
+        "NCCL does not list it": nic.unlisted,
+        "the topology does not name it": named,
+        "management": nic.management,
+        "NCCL_IB_HCA leaves it out": nic.excluded and nic.kind == "rdma",
+        "on another network than the rails": all(
+            (nic.kind, nic.link_layer) != (rail.kind, rail.link_layer) for rail in rails
+        ),
+        "NCCL_SOCKET_IFNAME leaves it out": nic.excluded,
+        "no address": nic.kind == "ethernet" and not nic.address,
+        "slower than the rails": all(rough_gbytes_per_s(nic) < rough_gbytes_per_s(rail) for rail in rails),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "no GPU's nearest")
