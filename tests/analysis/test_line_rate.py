@@ -182,6 +182,12 @@ def test_a_slow_cluster_with_few_cpus_is_incomplete_and_without_them_fails(step,
     assert_incomplete_for(result_of(with_few_cpus(records)), "ask for whole nodes")
 
 
+def test_each_remedy_for_few_cpus_is_given():
+    launch, *rest = run("cluster=50%")
+    notices = Notices(START, (FEW_CPUS, replace(FEW_CPUS, action="Raise the quota.")))
+    assert_incomplete_for(result_of([launch, notices, *rest]), "ask for whole nodes; raise the quota")
+
+
 def test_few_cpus_that_fill_the_links_pass_and_excuse_no_later_launch():
     fast = with_few_cpus(run(command="burnin"))
     assert result_of(fast).verdict == "pass"

@@ -69,8 +69,8 @@ class HostLimits:
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric = fabric
-        self._noticed: dict[float, dict[str, Limit]] = {}
-        """By the time of the launch, and by kind."""
+        self._noticed: dict[float, dict[Limit, None]] = {}
+        """By the time of the launch."""
         self._cycles: set[int] = set()
         self._short: dict[tuple[tuple[Limit, ...], float], tuple[Shortfall, set[int]]] = {}
         self._excused_a_failure = False
@@ -80,9 +80,7 @@ class HostLimits:
         for notice in notices:
             if notice.kind in _BY_NOTICE:
                 remedy = notice.action[:1].lower() + notice.action[1:].removesuffix(".")
-                self._noticed.setdefault(launch.time, {})[notice.kind] = Limit(
-                    _BY_NOTICE[notice.kind], remedy
-                )
+                self._noticed.setdefault(launch.time, {})[Limit(_BY_NOTICE[notice.kind], remedy)] = None
 
     def add_pairs(
         self, turns: Sequence[Turn], rates: Sequence[LineRates], findings: Iterable[Finding]
@@ -111,7 +109,7 @@ class HostLimits:
                 yield _reason(shortfall, len(cycles), len(self._cycles))
 
     def _limits_of(self, launch: Launch, by_node: bool) -> tuple[Limit, ...]:
-        noticed = tuple(self._noticed.get(launch.time, {}).values())
+        noticed = tuple(self._noticed.get(launch.time, {}))
         if launch.transport == "mpi" and (by_node or not launch.held_to_line_rate):
             return (MPI, *noticed)
         if not launch.held_to_line_rate:
@@ -184,7 +182,8 @@ def _reason(shortfall: Shortfall, n_short: int, n_cycles: int) -> str:
         f"At their best{when}, {counted(shortfall.n_endpoints, 'endpoint')} of "
         f"{format_line_rate(shortfall.line_gbytes_per_s)} reached {format_speed(shortfall.gbytes_per_s)}, "
         f"{format_share(shortfall.share)} of the line rate, so the network is not shown to carry more. "
-        f"The hosts may be the limit: {'; '.join(causes)}. To test the network, {'; '.join(remedies)}."
+        f"The hosts may be the limit: {'; '.join(dict.fromkeys(causes))}. "
+        f"To test the network, {'; '.join(remedies)}."
     )
     if shortfall.may_have_collided:
         reason += " The flows may also have collided: `topodiag diagnose` tests each NIC inside its leaf."
