@@ -78,6 +78,12 @@ def named_gpus(host: Host, port: HostPort) -> list[int]:
     return [positions[name] for name in names if name in positions]
 
 
+def lost_gpus(host: Host, port: HostPort) -> list[str]:
+    """Return the GPUs that the topology gives an endpoint, and that are not on the bus."""
+    present = {*map(str, range(len(host.gpus))), *(gpu.pci.bus_id for gpu in host.gpus)}
+    return [name for name in port.endpoint.gpus if (normal_bus_id(name) or name) not in present]
+
+
 def fill_slots(host: Host, slots: Sequence[Slot], needs_nics: bool) -> list[tuple[Slot, Inventory]]:
     """Fill the earliest slots that the ranks can. Where all see the same, the i-th rank takes the i-th."""
     ranks = host.ranks

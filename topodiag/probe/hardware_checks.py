@@ -2,36 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Level, Notice
-from topodiag.probe.endpoints import HostPort
+from topodiag.plurals import counted
+from topodiag.probe.assignment import ActiveRank, lost_gpus
+from topodiag.probe.checks.path_check import no_gpudirect
+from topodiag.probe.endpoints import (
+    HostPort,
+    is_counted,
+)
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import commonest, name_hosts
-from topodiag.probe.nics import Nic
+from topodiag.probe.nics import Nic, card_of, is_plumbing
 from topodiag.probe.notices import fold_faults, merge_findings, name_endpoints
 from topodiag.probe.place import Placement
-from topodiag.probe.sysfs import Link
+from topodiag.probe.rails import nearer_port, rail_distance
+from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE, Link
 from topodiag.probe.telemetry import RESEAT_CARD, describe_link, judge_gpu_link, starves
 from topodiag.units import format_line_rate
 
 # Names for one rate differ by their line coding (56G and 54.5G); real steps are a fifth or more.
 _SAME_RATE = 0.9
 _RESEAT_CABLE = "Reseat or replace the cable, and check the switch port's settings and the topology's speed."
+_WHY_NOT_DIRECT = (
+    "If nvidia-smi topo -m shows them behind one switch, check NCCL_NET_GDR_LEVEL and, "
+    "in a virtual machine, NCCL_TOPO_FILE."
+)
+_LOOK_AT_GPUS = "Check nvidia-smi, lspci and dmesg for an Xid."
+_LOOK_AT_NICS = "Look for the cards in lspci and dmesg, and check their names in the topology."
+
 _Fault = tuple[Link, Level, str]
 _Slots = Mapping[str | None, tuple[float, int]]
 """By model of GPU, the speed and width that most of their links can reach."""
-
-
-def _ports(placement: Placement) -> list[HostPort]:
-    """Return the endpoints that have a rank and working NICs, once each."""
-    ports = {active.port.endpoint.label: active.port for active in placement.active_ranks}
-    return [o for label, o in ports.items() if o.nics and label not in placement.out_of_service]
-
-
-def _fold(faults: list[Notice], placement: Placement) -> list[Notice]:
-    endpoints = list(dict.fromkeys(active.port.endpoint for active in placement.active_ranks))
-    return fold_faults(merge_findings(faults), endpoints, placement.topology.name)
 
 
 def check_rates(placement: Placement) -> Iterator[Notice]:
@@ -97,6 +101,18 @@ def check_pcie(placement: Placement, slow_slots: bool = True) -> Iterator[Notice
         yield Notice("note", "unknown", "", message)
 
 
+def check_node_pcie(placement: Placement) -> Iterator[Notice]:
+    """Check the PCIe links of one host, with the GPUs that no job would use, each at its nearest rail."""
+    (host,), placed = placement.hosts, {active.gpu.uuid for active in placement.active_ranks if active.gpu}
+    spare = (
+        ActiveRank(min(placement.ports, key=lambda port: rail_distance(gpu, port.nics)), gpu, host.ranks[0])
+        for gpu in host.gpus
+        if gpu.uuid and gpu.uuid not in placed
+    )
+    # Only NCCL knows whether Data Direct takes a NIC's traffic past its slot, and it is not asked here.
+    return check_pcie(replace(placement, active_ranks=(*placement.active_ranks, *spare)), slow_slots=False)
+
+
 def _find_pcie_faults(port: HostPort, gpu: Gpu | None, usual_slots: _Slots) -> Iterator[_Fault]:
     places = {nic.name: nic.pci for nic in port.nics}
     for nic in port.nics:
@@ -142,3 +158,199 @@ def _usual_gpu_slots(placement: Placement) -> _Slots:
 def _describe_slot(owner: str, gt_per_s: float, lanes: int, gbytes_per_s: float) -> str:
     rate = format_line_rate(gbytes_per_s)
     return f"The PCIe slot of {owner}, {gt_per_s:g} GT/s x{lanes}, cannot carry {rate}."
+
+
+def check_own_nics(placement: Placement) -> Iterator[Notice]:
+    """Find endpoints whose names lead to one NIC, so that another goes untested."""
+    owners: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for binding in placement.bindings if placement.uses_rails else ():
+        for nic in binding.devices:
+            owners[binding.host, nic][binding.label] = None
+    if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
+        (_, nic), labels = next(iter(clashes.items()))
+        message = f"Two ranks would use one NIC on {name_hosts(host for host, _ in clashes)}: "
+        message += f"{abridge(labels)} are all {nic}."
+        action = "Name each NIC once in the topology. GPUs that share a NIC share its endpoint."
+        yield Notice("incomplete", "same-nic", "", message, action)
+
+
+def check_affinity(placement: Placement) -> Iterator[Notice]:
+    """Find GPUs that are far from their NICs, where the PCI bus may be what is measured."""
+    hosts = {host.name: host for host in placement.hosts}
+    misplaced, far, unknown = [], [], []
+    for binding, (port, gpu, *_) in zip(placement.bindings, placement.active_ranks, strict=True):
+        if (
+            not gpu
+            or binding.nic_kind in ("ethernet", "none")
+            or binding.shares_gpu
+            or not placement.uses_rails
+        ):
+            continue
+        own = rail_distance(gpu, port.nics)
+        if own == UNKNOWN_DISTANCE:
+            unknown.append(binding.host)
+        elif nearer := nearer_port(gpu, port.nics, hosts[binding.host].nics.values()):
+            misplaced.append((port.endpoint, gpu.pci.bus_id, nearer.name))
+        elif own == OTHER_NUMA_NODE and not binding.turn:
+            far.append(port.endpoint)
+    if misplaced:
+        first, bus_id, nearest = misplaced[0]
+        endpoints = list(dict.fromkeys(endpoint for endpoint, _, _ in misplaced))
+        message = f"A GPU is not on its nearest NIC at {name_endpoints(endpoints)}: "
+        message += f"{bus_id} uses {first.label}, but shares a PCIe switch with {nearest}."
+        action = "Compare the topology's rails and gpus with nvidia-smi topo -m."
+        yield Notice("warn", "placement", placement.topology.name, message, action)
+    if far:
+        names = name_endpoints(list(dict.fromkeys(far)))
+        yield Notice("note", "far-nic", "", f"A GPU reaches its NIC across CPU sockets at {names}.")
+    if unknown:
+        message = f"Which NIC is nearest to each GPU is unknown on {name_hosts(unknown)}."
+        yield Notice("note", "unknown", "", message, "Give each rail its gpus in the topology.")
+
+
+def check_gpudirect(placement: Placement) -> Iterator[Notice]:
+    """Find the hosts whose RDMA traffic would be copied through host memory, and say why."""
+    support = {active.port.endpoint.node: _supports_gpudirect(active) for active in placement.rdma_ranks}
+    without = [host for host, supported in support.items() if supported is False]
+    if without and not placement.in_job:
+        message = f"{without[0]} has no GPUDirect RDMA, so network traffic is copied through host memory."
+        yield replace(no_gpudirect(without[0]), message=message)
+    elif len(without) == len(placement.hosts):
+        message = "No host has GPUDirect RDMA, so network traffic is copied through host memory."
+        yield Notice("warn", "cluster", placement.topology.name, message, no_gpudirect(without[0]).action)
+    else:
+        yield from map(no_gpudirect, without)
+    if unknown := [host for host, supported in support.items() if supported is None]:
+        message = f"GPUDirect is unknown on {name_hosts(unknown)}. A measurement will show it."
+        yield Notice("note", "unknown", "", message)
+    yield from _check_distances(placement, {host for host, supported in support.items() if supported})
+
+
+def _supports_gpudirect(active: ActiveRank) -> bool | None:
+    nic = active.port.nics[0]
+    if device := active.gpu and nic.seen.get(active.gpu.uuid):
+        return device.gpudirect
+    # EFA's driver has a way of its own, which NCCL's log will show.
+    return active.inventory.gpudirect or (None if nic.kind == "efa" else active.inventory.gpudirect)
+
+
+def _check_distances(placement: Placement, hosts: set[str]) -> Iterator[Notice]:
+    """Find GPUs too far from their NICs for GPUDirect, which is a fault only where peers' are not."""
+    told = [
+        (binding, active.port.endpoint)
+        for binding, active in zip(placement.bindings, placement.active_ranks, strict=True)
+        if binding.host in hosts and active.port.nics[0].seen
+    ]
+    direct_rails = {endpoint.rail for binding, endpoint in told if binding.gpudirect and not binding.turn}
+    odd, alike, others = defaultdict(list), [], []
+    for binding, endpoint in told:
+        if binding.gpudirect is not False:
+            continue
+        if binding.turn:
+            others.append(endpoint)
+        elif endpoint.rail in direct_rails:
+            odd[endpoint.node].append(endpoint.rail)
+        else:
+            alike.append(endpoint)
+    for host, rails in odd.items():
+        message = (
+            f"NCCL does not use GPUDirect RDMA on {abridge(rails)} of {host}, as it does on other hosts."
+        )
+        yield Notice("warn", "node", host, message, _WHY_NOT_DIRECT)
+    if alike:
+        message = f"No GPU is near enough to {name_endpoints(alike)} for GPUDirect RDMA. Their flows pass "
+        message += "through host memory, and are held to their peers but not to the line rate."
+        yield Notice("note", "host-memory", "", message, _WHY_NOT_DIRECT)
+    if others:
+        message = (
+            f"Farther GPUs also take turns at {name_endpoints(list(dict.fromkeys(others)))}. Their flows "
+        )
+        yield Notice(
+            "note", "far-gpu", "", message + "pass through host memory, and are held to their peers."
+        )
+
+
+def check_node_gpus(placement: Placement) -> Iterator[Notice]:
+    """Find the GPUs of one host that are unusable, not listed by NVML, or gone from the bus."""
+    (host,), expected = placement.hosts, placement.expected_gpus
+    if problem := host.ranks[0].gpus.problem:
+        yield Notice("fail", "node", host.name, f"On {host.name}, {problem}.", _LOOK_AT_GPUS)
+    elif hidden := [gpu.pci.bus_id for gpu in host.gpus if not gpu.uuid]:
+        message = (
+            f"NVML does not list {counted(len(hidden), 'GPU')} on the bus of {host.name}: {abridge(hidden)}."
+        )
+        action = (
+            "Run this outside any job's cgroup or container. If it did, check dmesg for the driver's error."
+        )
+        yield Notice("incomplete", "hidden-gpu", "", message, action)
+    if expected is not None and len(host.gpus) < expected:
+        message = f"{host.name} has {counted(len(host.gpus), 'GPU')}, not {expected}."
+        yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS)
+    elif lost := [name for port in placement.ports for name in lost_gpus(host, port)]:
+        message = f"{host.name} lacks the topology's GPU {abridge(dict.fromkeys(lost))}."
+        yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS)
+
+
+def check_node_ports(placement: Placement) -> Iterator[Notice]:
+    """Find the rails of one host that are down or absent, and other cards that should be up."""
+    (host,), ports = placement.hosts, placement.ports
+    yield from placement.outages
+    rails = [nic for port in ports for nic in port.nics]
+    if not rails and not placement.outages:
+        if absent := [name for port in ports for name in port.absent]:
+            yield Notice("fail", "node", host.name, f"{host.name} has no {abridge(absent)}.", _LOOK_AT_NICS)
+        else:
+            message = f"Found no network interface to check on {host.name}."
+            yield Notice(
+                "incomplete", "no-rails", "", message, "Bring one up, or name the rails with --topology."
+            )
+    if placement.rails_named:
+        return
+    # Rails are chosen from the ports that are up, and one host has no peers to show what else should be.
+    accounted = {card_of(nic) for nic in (*rails, *(nic for nic in host.nics.values() if nic.up))}
+    models = {nic.model for nic in rails if nic.kind != "ethernet"}
+    down = [nic for nic in host.nics.values() if card_of(nic) not in accounted and not is_plumbing(nic)]
+    action = "Bring it up or, if it is meant to be down, name the rails with --topology."
+    if addressed := [nic.name for nic in down if nic.address]:
+        message = f"Down on {host.name}, though configured with an address: {abridge(addressed)}."
+        yield Notice("fail", "missing", host.name, message, action)
+    elif cards := [
+        nic.name for nic in down if nic.kind != "ethernet" and (nic.model in models or not models)
+    ]:
+        yield Notice("warn", "missing", host.name, f"Down on {host.name}: {abridge(cards)}.", action)
+
+
+def check_node_balance(placement: Placement) -> Iterator[Notice]:
+    """Find a shape that no server is built in: a device that has left the bus leaves no other trace."""
+    (host,), ports = placement.hosts, placement.ports
+    counted_rails = placement.rails_named and all(is_counted(port.endpoint) for port in ports)
+    if placement.rails_named and placement.expected_gpus and not counted_rails:
+        return  # every device is named or counted, so the other checks find one that is gone
+    rails = [port.nics for port in ports if port.nics]
+    counts = len(host.gpus), sum(bool(port.nics or port.absent) for port in ports)
+    apart = [
+        gpu.pci.bus_id
+        for gpu in host.gpus
+        if all(rail_distance(gpu, rail) >= SAME_NUMA_NODE for rail in rails)
+    ]
+    action = "Compare lspci with another node's. --gpus, and rails named in --topology, say what to expect."
+    if 0 < 2 * len(apart) < len(host.gpus) and not any(port.absent for port in ports):
+        # Where the topology only counts the rails, a storage NIC has made up the number.
+        message = (
+            f"On {host.name}, no NIC is behind the PCIe switch of GPU {abridge(apart)}, as for the others."
+        )
+        yield Notice("fail" if counted_rails else "warn", "node", host.name, message, action)
+    elif min(counts) and max(counts) % min(counts):
+        message = f"{host.name} has {counted(counts[0], 'GPU')} for {counted(counts[1], 'rail')}, "
+        yield Notice("warn", "node", host.name, message + "so one may have left the PCI bus.", action)
+
+
+def _ports(placement: Placement) -> list[HostPort]:
+    """Return the endpoints that have a rank and working NICs, once each."""
+    ports = {active.port.endpoint.label: active.port for active in placement.active_ranks}
+    return [o for label, o in ports.items() if o.nics and label not in placement.out_of_service]
+
+
+def _fold(faults: list[Notice], placement: Placement) -> list[Notice]:
+    endpoints = list(dict.fromkeys(active.port.endpoint for active in placement.active_ranks))
+    return fold_faults(merge_findings(faults), endpoints, placement.topology.name)

@@ -5,16 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
-from topodiag.probe.assignment import ActiveRank
-from topodiag.probe.checks.path_check import no_gpudirect
 from topodiag.probe.hosts import Host, name_hosts
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER
 from topodiag.probe.nics import Nic, card_of, is_plumbing, rough_gbytes_per_s, slot_of
 from topodiag.probe.notices import name_endpoints
 from topodiag.probe.place import Placement
-from topodiag.probe.rails import nearer_port, nearness, nic_distance, rail_distance
-from topodiag.probe.sysfs import OTHER_NUMA_NODE, UNKNOWN_DISTANCE
+from topodiag.probe.rails import nearness, nic_distance, rail_distance
 from topodiag.topology.model import Endpoint
 from topodiag.units import format_size
 
@@ -33,10 +30,6 @@ _AMPLE_MEMLOCK_BYTES = 2**30
 _RAISE_MEMLOCK = (
     "Make it unlimited where the ranks start: memlock in /etc/security/limits.conf for ssh, "
     "LimitMEMLOCK and PropagateResourceLimitsExcept=MEMLOCK for Slurm, IPC_LOCK in a container."
-)
-_WHY_NOT_DIRECT = (
-    "If nvidia-smi topo -m shows them behind one switch, check NCCL_NET_GDR_LEVEL and, "
-    "in a virtual machine, NCCL_TOPO_FILE."
 )
 
 
@@ -83,7 +76,7 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
         )
         yield Notice("note", "fenced", "", message, _UNFENCE)
     # An endpoint that is out of service has been reported, and explains its host's idle GPUs.
-    explained = {label.partition("/")[0] for label in placement.out_of_service}
+    explained = _hosts_with_outages(placement)
     driven = Counter(host for host, _ in {(binding.host, binding.rank) for binding in placement.bindings})
     short = [h.name for h in placement.hosts if driven[h.name] < h.usable_gpus and h.name not in explained]
     if short and placement.transport == "nccl":
@@ -123,7 +116,7 @@ def check_passed_over(placement: Placement) -> Iterator[Notice]:
     """Find a fabric that is down on every host, which choosing rails from the live NICs would miss."""
     if placement.rails_named or len(placement.hosts) < 2:
         return
-    reported = {label.partition("/")[0] for label in placement.out_of_service}
+    reported = _hosts_with_outages(placement)
     dead = {host.name: _dead_cards(host) for host in placement.hosts if host.name not in reported}
     if hosts := [host for host in placement.hosts if dead.get(host.name)]:
         names = abridge(dict.fromkeys(name for host in hosts for name in dead[host.name].values()))
@@ -131,6 +124,10 @@ def check_passed_over(placement: Placement) -> Iterator[Notice]:
         action = "Bring them up (InfiniBand needs a subnet manager), or name the rails in a topology."
         main = any(len(dead[host.name]) >= len(_live_cards(host)) for host in hosts)
         yield Notice("incomplete" if main else "note", "passed-over", "", message, action)
+
+
+def _hosts_with_outages(placement: Placement) -> set[str]:
+    return {port.endpoint.node for port in placement.ports if port.endpoint.label in placement.out_of_service}
 
 
 def _live_cards(host: Host) -> set[str]:
@@ -145,54 +142,6 @@ def _dead_cards(host: Host) -> dict[str, str]:
     meant += [] if any(nic.up for nic in infiniband) else infiniband
     live = {card_of(nic) for nic in host.nics.values() if nic.up}
     return {card_of(nic): nic.name for nic in meant if card_of(nic) not in live}
-
-
-def check_own_nics(placement: Placement) -> Iterator[Notice]:
-    """Find endpoints whose names lead to one NIC, so that another goes untested."""
-    owners: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for binding in placement.bindings if placement.uses_rails else ():
-        for nic in binding.devices:
-            owners[binding.host, nic][binding.label] = None
-    if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
-        (_, nic), labels = next(iter(clashes.items()))
-        message = f"Two ranks would use one NIC on {name_hosts(host for host, _ in clashes)}: "
-        message += f"{abridge(labels)} are all {nic}."
-        action = "Name each NIC once in the topology. GPUs that share a NIC share its endpoint."
-        yield Notice("incomplete", "same-nic", "", message, action)
-
-
-def check_affinity(placement: Placement) -> Iterator[Notice]:
-    """Find GPUs that are far from their NICs, where the PCI bus may be what is measured."""
-    hosts = {host.name: host for host in placement.hosts}
-    misplaced, far, unknown = [], [], []
-    for binding, (port, gpu, *_) in zip(placement.bindings, placement.active_ranks, strict=True):
-        if (
-            not gpu
-            or binding.nic_kind in ("ethernet", "none")
-            or binding.shares_gpu
-            or not placement.uses_rails
-        ):
-            continue
-        own = rail_distance(gpu, port.nics)
-        if own == UNKNOWN_DISTANCE:
-            unknown.append(binding.host)
-        elif nearer := nearer_port(gpu, port.nics, hosts[binding.host].nics.values()):
-            misplaced.append((port.endpoint, gpu.pci.bus_id, nearer.name))
-        elif own == OTHER_NUMA_NODE and not binding.turn:
-            far.append(port.endpoint)
-    if misplaced:
-        first, bus_id, nearest = misplaced[0]
-        endpoints = list(dict.fromkeys(endpoint for endpoint, _, _ in misplaced))
-        message = f"A GPU is not on its nearest NIC at {name_endpoints(endpoints)}: "
-        message += f"{bus_id} uses {first.label}, but shares a PCIe switch with {nearest}."
-        action = "Compare the topology's rails and gpus with nvidia-smi topo -m."
-        yield Notice("warn", "placement", placement.topology.name, message, action)
-    if far:
-        names = name_endpoints(list(dict.fromkeys(far)))
-        yield Notice("note", "far-nic", "", f"A GPU reaches its NIC across CPU sockets at {names}.")
-    if unknown:
-        message = f"Which NIC is nearest to each GPU is unknown on {name_hosts(unknown)}."
-        yield Notice("note", "unknown", "", message, "Give each rail its gpus in the topology.")
 
 
 def check_network(placement: Placement) -> Iterator[Notice]:
@@ -285,7 +234,7 @@ def _as_good(host: Host, rails: list[Nic]) -> list[Nic]:
 def check_memlock(placement: Placement) -> Iterator[Notice]:
     """Find ranks that may lock too little memory for NCCL to register its buffers."""
     limits: dict[str, int] = {}
-    for active in _rdma_ranks(placement):
+    for active in placement.rdma_ranks:
         if (limit := active.inventory.memlock_bytes) is not None and limit < _AMPLE_MEMLOCK_BYTES:
             limits[active.port.endpoint.node] = limit
     if limits:
@@ -293,68 +242,3 @@ def check_memlock(placement: Placement) -> Iterator[Notice]:
         message = f"Ranks on {name_hosts(limits)} may lock only {format_size(least)} of memory (ulimit -l)."
         too_little = least <= _TOO_LITTLE_MEMLOCK_BYTES
         yield Notice("incomplete" if too_little else "note", "memlock", "", message, _RAISE_MEMLOCK)
-
-
-def _rdma_ranks(placement: Placement) -> Iterator[ActiveRank]:
-    for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
-        if binding.gpu_uuid and binding.nic_kind in ("rdma", "efa") and placement.uses_rails:
-            yield active
-
-
-def check_gpudirect(placement: Placement) -> Iterator[Notice]:
-    """Find the hosts whose RDMA traffic would be copied through host memory, and say why."""
-    support = {active.port.endpoint.node: _supports_gpudirect(active) for active in _rdma_ranks(placement)}
-    without = [host for host, supported in support.items() if supported is False]
-    if len(without) == len(placement.hosts):
-        message = "No host has GPUDirect RDMA, so network traffic is copied through host memory."
-        yield Notice("warn", "cluster", placement.topology.name, message, no_gpudirect(without[0]).action)
-    else:
-        yield from map(no_gpudirect, without)
-    if unknown := [host for host, supported in support.items() if supported is None]:
-        message = f"GPUDirect is unknown on {name_hosts(unknown)}. A measurement will show it."
-        yield Notice("note", "unknown", "", message)
-    yield from _check_distances(placement, {host for host, supported in support.items() if supported})
-
-
-def _supports_gpudirect(active: ActiveRank) -> bool | None:
-    nic = active.port.nics[0]
-    if device := active.gpu and nic.seen.get(active.gpu.uuid):
-        return device.gpudirect
-    # EFA's driver has a way of its own, which NCCL's log will show.
-    return active.inventory.gpudirect or (None if nic.kind == "efa" else active.inventory.gpudirect)
-
-
-def _check_distances(placement: Placement, hosts: set[str]) -> Iterator[Notice]:
-    """Find GPUs too far from their NICs for GPUDirect, which is a fault only where peers' are not."""
-    told = [
-        (binding, active.port.endpoint)
-        for binding, active in zip(placement.bindings, placement.active_ranks, strict=True)
-        if binding.host in hosts and active.port.nics[0].seen
-    ]
-    direct_rails = {endpoint.rail for binding, endpoint in told if binding.gpudirect and not binding.turn}
-    odd, alike, others = defaultdict(list), [], []
-    for binding, endpoint in told:
-        if binding.gpudirect is not False:
-            continue
-        if binding.turn:
-            others.append(endpoint)
-        elif endpoint.rail in direct_rails:
-            odd[endpoint.node].append(endpoint.rail)
-        else:
-            alike.append(endpoint)
-    for host, rails in odd.items():
-        message = (
-            f"NCCL does not use GPUDirect RDMA on {abridge(rails)} of {host}, as it does on other hosts."
-        )
-        yield Notice("warn", "node", host, message, _WHY_NOT_DIRECT)
-    if alike:
-        message = f"No GPU is near enough to {name_endpoints(alike)} for GPUDirect RDMA. Their flows pass "
-        message += "through host memory, and are held to their peers but not to the line rate."
-        yield Notice("note", "host-memory", "", message, _WHY_NOT_DIRECT)
-    if others:
-        message = (
-            f"Farther GPUs also take turns at {name_endpoints(list(dict.fromkeys(others)))}. Their flows "
-        )
-        yield Notice(
-            "note", "far-gpu", "", message + "pass through host memory, and are held to their peers."
-        )

@@ -52,19 +52,19 @@ def _whole(faults: Sequence[Notice], kind: str, target: str) -> Notice:
 
 
 def merge_findings(notices: Iterable[Notice]) -> list[Notice]:
-    """Join the findings that would have the same id, at the worse level."""
-    merged: dict[object, Notice] = {}
-    for notice in notices:
-        key = (notice.kind, notice.target) if notice.level in ("warn", "fail") else notice
-        known = merged.setdefault(key, notice)
-        if known != notice:
-            merged[key] = replace(
-                known,
-                level="fail" if notice.level == "fail" else known.level,
-                message=f"{known.message} {notice.message}",
-                action=known.action if notice.action in known.action else f"{known.action} {notice.action}",
-            )
-    return list(merged.values())
+    """Join the findings that would have the same id, at the worse level, and drop repeated notices."""
+    groups: dict[object, list[Notice]] = defaultdict(list)
+    for notice in dict.fromkeys(notices):
+        groups[(notice.kind, notice.target) if notice.level in ("warn", "fail") else notice].append(notice)
+    return [
+        replace(
+            group[0],
+            level="fail" if any(notice.level == "fail" for notice in group) else group[0].level,
+            message=" ".join(notice.message for notice in group),
+            action=" ".join(dict.fromkeys(notice.action for notice in group if notice.action)),
+        )
+        for group in groups.values()
+    ]
 
 
 def name_endpoints(endpoints: Sequence[Endpoint]) -> str:

@@ -11,6 +11,7 @@ from topodiag.probe.assignment import (
     ActiveRank,
     fill_slots,
     link_planes,
+    lost_gpus,
     make_bindings,
     share_gpus,
     slots_for_gpus,
@@ -44,7 +45,7 @@ from topodiag.probe.notices import fold_faults
 from topodiag.probe.rails import rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
 from topodiag.probe.unfit import UnfitHosts
-from topodiag.topology.model import Topology
+from topodiag.topology.model import Endpoint, Topology
 from topodiag.topology.supplement import lacks_rails
 from topodiag.units import format_line_rate
 
@@ -62,6 +63,8 @@ class Placement:
     out_of_service: frozenset[str]
     """The labels of endpoints whose NICs are down or absent. They have no binding if `uses_rails`."""
     hosts: tuple[Host, ...]
+    ports: tuple[HostPort, ...]
+    """Every endpoint of these hosts, with or without a rank."""
     active_ranks: tuple[ActiveRank, ...]
     """One for each of `bindings`."""
     uses_rails: bool
@@ -71,11 +74,24 @@ class Placement:
     """False where we chose the NICs, because no topology did."""
     undriven: tuple[HostPort, ...] = ()
     """The launched hosts' rails that no rank drives."""
+    in_job: bool = True
+    """False for `preflight --node`, which has one host, no launcher and no answer from NCCL."""
+    expected_gpus: int | None = None
+    """What `preflight --node --gpus` says that the host should have."""
 
     @property
     def notices(self) -> tuple[Notice, ...]:
         """Return what was chosen, and what is out of service."""
         return self.notes + self.outages
+
+    @property
+    def rdma_ranks(self) -> list[ActiveRank]:
+        """Return the active ranks that send from a GPU over an RDMA rail."""
+        return [
+            active
+            for binding, active in zip(self.bindings, self.active_ranks, strict=True)
+            if self.uses_rails and binding.gpu_uuid and binding.nic_kind in ("rdma", "efa")
+        ]
 
 
 class Choice(NamedTuple):
@@ -146,11 +162,51 @@ def place(
         outages=tuple(fold_faults(outages, [port.endpoint for port in launched], topology.name)),
         out_of_service=out_of_service,
         hosts=tuple(hosts),
+        ports=tuple(port for host in hosts for port in ports[host.name]),
         active_ranks=tuple(active_ranks),
         uses_rails=uses_rails,
         share_gpu=share_gpu,
         rails_named=rails_named,
         undriven=tuple(undriven),
+    )
+
+
+def place_node(inventory: Inventory, topology: Topology | None, expected_gpus: int | None) -> Placement:
+    """Return the placement that would drive every working rail of one host, from each of its GPUs."""
+    (host,) = group_hosts([inventory], topology)
+    if topology and not lacks_rails(topology):
+        rails_named, ports = True, find_ports([host], topology, "nccl", all_rails=True)[host.name]
+    else:
+        rails_named, ports = False, assume_ports([host], "nccl", every_rank=False, all_rails=True)[host.name]
+        ports = ports or [HostPort(Endpoint(host.name, "0"), ())]  # for its GPUs to belong to
+        topology = assume_topology(ports)
+    outages = find_outages([host], ports, "nccl", uses_rails=True)
+    broken = frozenset(outage.target for outage in outages)
+    present = [
+        replace(port, endpoint=replace(port.endpoint, gpus=())) if lost_gpus(host, port) else port
+        for port in ports
+    ]
+    slots = [slot for slot in slots_for_gpus(host, present, take_turns=True) if slot.gpu and slot.gpu.uuid]
+    driven = {slot.port.endpoint.label for slot in slots}
+    active = [ActiveRank(*slot, inventory) for slot in slots]
+    active += [ActiveRank(port, None, inventory) for port in ports if port.endpoint.label not in driven]
+    active = [each for each in active if each.port.nics and each.port.endpoint.label not in broken]
+    bindings = make_bindings({host.name: host}, active, {host.name: ports}, topology, "nccl", uses_rails=True)
+    return Placement(
+        topology=topology,
+        transport="nccl",
+        bindings=tuple(bindings),
+        notes=(),
+        outages=tuple(fold_faults(outages, [port.endpoint for port in ports], topology.name)),
+        out_of_service=broken,
+        hosts=(host,),
+        ports=tuple(ports),
+        active_ranks=tuple(active),
+        uses_rails=True,
+        share_gpu=False,
+        rails_named=rails_named,
+        in_job=False,
+        expected_gpus=expected_gpus,
     )
 
 

@@ -1,71 +1,162 @@
-"""Is this launch fit to measure? Every check reads only the inventories, so all of them are quick."""
+"""The table of host checks, for a job's preflight and for `preflight --node`.
+
+A host check is a function from a `Placement` to notices. It reads only what the ranks' inventories hold, so
+it is quick. To add one, write the function and give it a line in `HOST_CHECKS`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tabulate import tabulate
 
+from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
+from topodiag.probe import hardware_checks as hardware
+from topodiag.probe import launch_checks as launch
 from topodiag.probe.checks.software import check_settings, check_versions
-from topodiag.probe.hardware_checks import check_pcie, check_rates
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.launch_checks import (
-    check_affinity,
-    check_cpus,
-    check_excluded,
-    check_gpudirect,
-    check_gpus,
-    check_memlock,
-    check_network,
-    check_own_nics,
-    check_passed_over,
-    check_ranks,
-    check_second_ports,
-)
 from topodiag.probe.notices import merge_findings
-from topodiag.probe.place import Placement
+from topodiag.probe.place import Placement, place_node
 from topodiag.terminal import printable
+from topodiag.topology.model import Topology
 
 State = Literal["ok", "warn", "fail", "unknown"]
 
-_NOTES_THAT_WARN = (
-    *("no-rank", "far-nic", "faster-port", "fenced", "few-cpus", "passed-over"),
-    *("tcp-sockets", "host-memory", "memlock"),
-)
+_WORST_FIRST = ("fail", "warn", "unknown", "ok")
 _MOST_MESSAGES = 2
+_SAME = "the same on every host"
+_OWN_GPU = "one for each active rank"
+_FULL_PCIE = "every link at its maximum"
+_SUPPORTED = "the kernel and driver support it"
+
+
+class HostCheck(NamedTuple):
+    """A line of the table."""
+
+    name: str
+    run: Callable[[Placement], Iterable[Notice]]
+    healthy: str | Callable[[Placement], str] = ""
+    """What its row says if it finds nothing. With no text, it then has no row."""
+    shown_if: Callable[[Placement], bool] = lambda _: True
+    """Whether it has anything to look at. If not, finding nothing earns no `ok`."""
+    only: Literal["job", "node"] | None = None
+    """By default it runs both in a job and under `preflight --node`."""
+    harmless: tuple[str, ...] = ()
+    """The kinds of its notes that leave its row `ok`. Other notes show as `warn`."""
 
 
 class Row(NamedTuple):
-    """One check, for people to read."""
+    """The outcome of one check, for people to read."""
 
     check: str
     state: State
     detail: str
 
 
-class _Check(NamedTuple):
-    name: str
-    run: Callable[[Placement], Iterable[Notice]]
-    applies: Callable[[Placement], bool]
-    when_sound: str
+@dataclass(frozen=True)
+class NodeCheck:
+    """What `preflight --node` found."""
+
+    topology: Topology
+    """The one given, or else one of this host's rails."""
+    endpoints: tuple[int, ...]
+    notices: tuple[Notice, ...]
+    rows: tuple[Row, ...]
+
+
+def check_launch(inventories: Sequence[Inventory], placement: Placement) -> list[Notice]:
+    """Return what a job's checks find, less the ports that are down, which `placement.notices` holds."""
+    outages = set(placement.outages)
+    return merge_findings(n for _, notices in _run(placement) for n in notices if n not in outages)
+
+
+def describe_checks(inventories: Sequence[Inventory], placement: Placement) -> list[Row]:
+    """Return a row for each check that has something to look at in this job."""
+    return _rows(placement, _run(placement))
+
+
+def check_node(inventory: Inventory, topology: Topology | None, n_gpus: int | None) -> NodeCheck:
+    """Check a host against its part of the topology and the number of GPUs that it should have, if given."""
+    placement = place_node(inventory, topology, n_gpus)
+    found = _run(placement)
+    return NodeCheck(
+        topology=placement.topology,
+        endpoints=tuple(placement.topology.index[port.endpoint.label] for port in placement.ports),
+        notices=tuple(merge_findings(notice for _, notices in found for notice in notices)),
+        rows=tuple(_rows(placement, found)),
+    )
+
+
+def as_table(rows: Iterable[Row]) -> str:
+    """Return the rows as aligned text."""
+    cells = [(row.check, row.state, printable(row.detail)) for row in rows]
+    return tabulate(cells, Row._fields, disable_numparse=True)
+
+
+def _run(placement: Placement) -> list[tuple[HostCheck, list[Notice]]]:
+    here = "job" if placement.in_job else "node"
+    return [(check, list(check.run(placement))) for check in HOST_CHECKS if check.only in (None, here)]
+
+
+def _rows(placement: Placement, found: Iterable[tuple[HostCheck, list[Notice]]]) -> list[Row]:
+    rows = []
+    for check, notices in found:
+        if notices:
+            rows.append(_summarise(check, notices, placement.topology))
+        elif check.healthy and check.shown_if(placement):
+            detail = check.healthy(placement) if callable(check.healthy) else check.healthy
+            rows.append(Row(check.name, "ok", detail))
+    return rows
+
+
+def _summarise(check: HostCheck, notices: Sequence[Notice], topology: Topology) -> Row:
+    """Return the row of a check that found something."""
+    worst_first = sorted(notices, key=lambda notice: _WORST_FIRST.index(_state_of(notice, check)))
+    shown = []
+    for notice in worst_first[:_MOST_MESSAGES]:
+        # A finding's message names the device, and leaves its endpoint to the target.
+        at_endpoint = notice.level in ("warn", "fail") and notice.target in topology.index
+        shown.append(f"{notice.target}: {notice.message}" if at_endpoint else notice.message)
+    if len(notices) > _MOST_MESSAGES:
+        shown.append(f"And {len(notices) - _MOST_MESSAGES} more.")
+    return Row(check.name, _state_of(worst_first[0], check), " ".join(shown))
+
+
+def _state_of(notice: Notice, check: HostCheck) -> State:
+    if notice.level in ("fail", "incomplete"):
+        return "fail"
+    if notice.kind == "unknown":
+        return "unknown"
+    return "ok" if notice.kind in check.harmless else "warn"
 
 
 def _has_gpus(placement: Placement) -> bool:
     return placement.transport == "nccl"
 
 
+def _has_own_gpus(placement: Placement) -> bool:
+    return _has_gpus(placement) and not placement.share_gpu
+
+
 def _has_nics(placement: Placement) -> bool:
     return any(binding.nics for binding in placement.bindings)
+
+
+def _drives_rails(placement: Placement) -> bool:
+    return placement.in_job and placement.uses_rails
 
 
 def _has_pci(placement: Placement) -> bool:
     return any(gpu or any(nic.pci for nic in port.nics) for port, gpu, *_ in placement.active_ranks)
 
 
-def _has_gpu_rdma(placement: Placement) -> bool:
-    return placement.uses_rails and any(
-        b.gpu_uuid and b.nic_kind in ("rdma", "efa") for b in placement.bindings
-    )
+def _node_has_pci(placement: Placement) -> bool:
+    return bool(placement.hosts[0].usable_gpus) or _has_pci(placement)
+
+
+def _has_rdma(placement: Placement) -> bool:
+    return bool(placement.rdma_ranks)
 
 
 def _asked_nccl(placement: Placement) -> bool:
@@ -76,72 +167,50 @@ def _has_peers(placement: Placement) -> bool:
     return len(placement.hosts) > 1
 
 
-_PORT_STATE = _Check("port state", lambda placement: placement.outages, _has_nics, "every port is up")
-_CHECKS = (
-    _Check("ranks", check_ranks, lambda _: True, "{active} of {ranks} ranks active, on {hosts}"),
-    _Check("GPUs", check_gpus, _has_gpus, "one for each active rank"),
-    _Check("CPUs", check_cpus, lambda p: _has_gpus(p) and not p.share_gpu, "enough for every GPU"),
-    _Check("NCCL's network", check_network, _asked_nccl, "{networks}"),
-    _Check("other NICs", check_passed_over, lambda _: False, ""),
-    _Check("second ports", check_second_ports, lambda _: False, ""),
-    _Check("the site's NICs", check_excluded, lambda _: False, ""),
-    _Check("NICs", check_own_nics, lambda p: p.uses_rails, "each endpoint has its own"),
-    _Check("GPU to NIC", check_affinity, _has_gpu_rdma, "each on its nearest"),
-    _PORT_STATE,
-    _Check("port rate and width", check_rates, _has_nics, "none under its expected rate"),
-    _Check("PCIe", check_pcie, _has_pci, "every link at its maximum"),
-    _Check("GPUDirect", check_gpudirect, _has_gpu_rdma, "the kernel and driver support it"),
-    _Check("locked memory", check_memlock, _has_gpu_rdma, "no low limit"),
-    _Check("drivers and firmware", check_versions, _has_peers, "the same on every host"),
-    _Check(
-        "NCCL settings", check_settings, lambda p: _has_gpus(p) and _has_peers(p), "the same on every host"
-    ),
-)
+def _has_nccl_peers(placement: Placement) -> bool:
+    return _has_gpus(placement) and _has_peers(placement)
 
 
-def check_launch(inventories: Sequence[Inventory], placement: Placement) -> list[Notice]:
-    """Return what the checks found, less the ports that are down, which `placement.notices` holds."""
-    checks = (check for check in _CHECKS if check is not _PORT_STATE)
-    return merge_findings(notice for check in checks for notice in check.run(placement))
-
-
-def describe_checks(inventories: Sequence[Inventory], placement: Placement) -> list[Row]:
-    """Return a row for each check that has something to look at in this launch."""
-    hosts = f"{len(placement.hosts)} hosts" if _has_peers(placement) else placement.hosts[0].name
-    networks = ", ".join(sorted({view.network for host in placement.hosts for view in host.views}))
+def _count_ranks(placement: Placement) -> str:
     active = len({binding.rank for binding in placement.bindings})
-    counts = {"active": active, "ranks": len(inventories), "hosts": hosts, "networks": networks}
-    rows = []
-    for check in _CHECKS:
-        if notices := list(check.run(placement)):
-            rows.append(summarise(check.name, notices))
-        elif check.applies(placement):
-            rows.append(Row(check.name, "ok", check.when_sound.format_map(counts)))
-    return rows
+    launched = sum(len(host.ranks) for host in placement.hosts)
+    hosts = f"{len(placement.hosts)} hosts" if _has_peers(placement) else placement.hosts[0].name
+    return f"{active} of {launched} ranks active, on {hosts}"
 
 
-def as_table(rows: Iterable[Row]) -> str:
-    """Return the checks as aligned text."""
-    cells = [(row.check, row.state, printable(row.detail)) for row in rows]
-    return tabulate(cells, Row._fields, disable_numparse=True)
+def _count_gpus(placement: Placement) -> str:
+    count = placement.hosts[0].usable_gpus
+    return f"{count} answer" if count else "this host has none"
 
 
-def _state_of(notice: Notice) -> State:
-    if notice.level in ("fail", "incomplete"):
-        return "fail"
-    if notice.level == "warn" or notice.kind in _NOTES_THAT_WARN:
-        return "warn"
-    return "unknown" if notice.kind == "unknown" else "ok"
+def _name_networks(placement: Placement) -> str:
+    return ", ".join(sorted({view.network for host in placement.hosts for view in host.views}))
 
 
-def summarise(name: str, notices: Sequence[Notice]) -> Row:
-    """Return the row of a check that found something."""
-    worst_first = sorted(
-        notices, key=lambda notice: ("fail", "warn", "unknown", "ok").index(_state_of(notice))
-    )
-    shown = [
-        notice.message if notice.target in notice.message else f"{notice.target}: {notice.message}"
-        for notice in worst_first[:_MOST_MESSAGES]
-    ]
-    more = [f"And {len(notices) - len(shown)} more."] if len(notices) > len(shown) else []
-    return Row(name, _state_of(worst_first[0]), " ".join(shown + more))
+def _name_ports(placement: Placement) -> str:
+    return f"up: {abridge(nic.name for port in placement.ports for nic in port.nics)}"
+
+
+HOST_CHECKS = [
+    HostCheck("ranks", launch.check_ranks, _count_ranks, only="job"),
+    HostCheck("GPUs", launch.check_gpus, _OWN_GPU, _has_gpus, only="job", harmless=("shared-gpu",)),
+    HostCheck("CPUs", launch.check_cpus, "enough for every GPU", _has_own_gpus, only="job"),
+    HostCheck("NCCL's network", launch.check_network, _name_networks, _asked_nccl, only="job"),
+    HostCheck("other NICs", launch.check_passed_over, only="job"),
+    HostCheck("second ports", launch.check_second_ports, only="job"),
+    HostCheck("the site's NICs", launch.check_excluded, only="job", harmless=("excluded",)),
+    HostCheck("GPUs", hardware.check_node_gpus, _count_gpus, only="node"),
+    HostCheck("port state", hardware.check_node_ports, _name_ports, only="node"),
+    HostCheck("NICs for GPUs", hardware.check_node_balance, only="node"),
+    HostCheck("NICs", hardware.check_own_nics, "each endpoint has its own", _drives_rails),
+    HostCheck("GPU to NIC", hardware.check_affinity, "each on its nearest", _has_rdma),
+    HostCheck("port state", lambda placement: placement.outages, "every port is up", _has_nics, only="job"),
+    HostCheck("port rate and width", hardware.check_rates, "none under its expected rate", _has_nics),
+    HostCheck("PCIe", hardware.check_pcie, _FULL_PCIE, _has_pci, only="job"),
+    HostCheck("PCIe", hardware.check_node_pcie, _FULL_PCIE, _node_has_pci, only="node"),
+    HostCheck("GPUDirect", hardware.check_gpudirect, _SUPPORTED, _has_rdma, harmless=("far-gpu",)),
+    HostCheck("locked memory", launch.check_memlock, "no low limit", _has_rdma, only="job"),
+    HostCheck("drivers and firmware", check_versions, _SAME, _has_peers, only="job"),
+    HostCheck("NCCL settings", check_settings, _SAME, _has_nccl_peers, only="job"),
+]
+"""In the order of their rows."""

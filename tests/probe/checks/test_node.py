@@ -8,9 +8,20 @@ import sys
 import pynvml
 import pytest
 
-from tests.probe.machines import DGX_RAILS, HDR, efa_node, eight_nic_node, four_nic_node, namespace_node
+from tests.probe.machines import (
+    DGX_RAILS,
+    HDR,
+    efa_node,
+    eight_nic_node,
+    four_nic_node,
+    launch,
+    namespace_node,
+)
 from tests.probe.real_machines import shapes
-from topodiag.probe import gpus, nics
+from topodiag.journal.notice import Notice
+from topodiag.probe import gpus, nics, preflight
+from topodiag.probe.place import place
+from topodiag.probe.preflight import HostCheck, check_launch, describe_checks
 
 
 @pytest.fixture
@@ -138,3 +149,33 @@ def test_it_loads_no_mpi_and_no_numerical_library_and_leaves_no_file(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "\nGPUs " in done.stdout, done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def check_kernel(placement):
+    """A host check as a contributor would add one."""
+    for host in placement.hosts:
+        if host.ranks[0].versions["kernel"].startswith("4."):
+            yield Notice("fail", "node", host.name, f"{host.name} runs too old a kernel.", "Upgrade it.")
+
+
+@pytest.mark.parametrize("kernel, status, state", [("6.8.0", 0, "ok"), ("4.18.0", 1, "fail")])
+def test_one_function_and_one_line_add_a_host_check_to_a_job_and_to_a_node(
+    build, check, monkeypatch, kernel, status, state
+):
+    added = HostCheck("kernel", check_kernel, "new enough")
+    monkeypatch.setattr(preflight, "HOST_CHECKS", [*preflight.HOST_CHECKS, added])
+    machines = build()
+    for machine in machines:
+        machine.write("proc/sys/kernel", osrelease=kernel)
+    faulty = ["gpu1", "gpu2"] if status else []
+
+    inventories = launch(machines, 8)
+    placement = place(inventories, None, "auto", False)
+    notices = check_launch(inventories, placement)
+    assert [notice.target for notice in notices if notice.level == "fail"] == faulty
+    assert describe_checks(inventories, placement)[-1][:2] == ("kernel", state)
+
+    node_status, out = check(machines[0], "--json")
+    result = json.loads(out)
+    assert (node_status, [finding["target"] for finding in result["findings"]]) == (status, faulty[:1])
+    assert (result["checks"][-1]["check"], result["checks"][-1]["state"]) == ("kernel", state)

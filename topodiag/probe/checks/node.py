@@ -1,4 +1,4 @@
 """Moved."""
 
-from topodiag.probe.preflight_node import NodeCheck as NodeCheck
-from topodiag.probe.preflight_node import check_node as check_node
+from topodiag.probe.preflight import NodeCheck as NodeCheck
+from topodiag.probe.preflight import check_node as check_node
