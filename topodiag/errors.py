@@ -1,5 +1,6 @@
 """Errors that are the user's to fix, and the exit statuses."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from os import PathLike
 
@@ -34,3 +35,14 @@ class InputError(Exception):
     def __str__(self) -> str:
         place = "".join(f"{part}:" for part in (self.file, self.line) if part is not None)
         return f"{place} {self.problem}{'; ' if self.remedy else ''}{self.remedy}".lstrip()
+
+
+class UnfitHosts(InputError):
+    """Some hosts cannot take part, such as for want of a GPU. A supervised burn-in goes on without them."""
+
+    hosts: tuple[str, ...] = ()
+
+    def on(self, hosts: Iterable[str]) -> "UnfitHosts":
+        """Say which hosts, and return the error."""
+        self.hosts = tuple(hosts)
+        return self
