@@ -1,5 +1,9 @@
-"""Names for the column types that pass between layers."""
+"""NumPy columns: names for their types, and statistics by group with no loop in Python.
 
+The keys of groups are whole numbers from 0.
+"""
+
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,3 +13,102 @@ Ints: TypeAlias = NDArray[np.integer[Any]]
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Bools: TypeAlias = NDArray[np.bool_]
 Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def combine(first: Ints, second: Ints) -> Ints:
+    """Return a key for each combination of two keys."""
+    return first.astype(np.int64) * (int(second.max(initial=0)) + 1) + second
+
+
+def dense(keys: Ints) -> tuple[Ints, int]:
+    """Number the distinct keys from 0, in order, and return how many there are."""
+    if keys.max(initial=0) > 8 * len(keys) + 4096:
+        distinct, numbers = np.unique(keys, return_inverse=True)
+        return numbers, len(distinct)
+    running = np.cumsum(np.bincount(keys, minlength=1) > 0)
+    return running[keys] - 1, int(running[-1])
+
+
+def in_order(keys: Ints) -> Ints:
+    """Return the distinct keys. On millions of them, this sort is much faster than `np.unique`'s hashing."""
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) > 0]
+
+
+def total(keys: Ints, values: Floats | Ints | Bools | None, size: int) -> Floats:
+    """Return each group's sum, or its number of rows."""
+    return np.bincount(keys, values, size).astype(float, copy=False)
+
+
+def highest(keys: Ints, values: Floats | Ints, size: int) -> Floats:
+    """Return each group's highest value, or minus infinity."""
+    result = np.full(size, -np.inf)
+    with np.errstate(invalid="ignore"):
+        np.maximum.at(result, keys, values.astype(float, copy=False))
+    return result
+
+
+def lowest(keys: Ints, values: Floats | Ints, size: int) -> Floats:
+    """Return each group's lowest value, or infinity."""
+    return -highest(keys, -values, size)
+
+
+def row_of_highest(keys: Ints, values: Floats | Ints, size: int) -> Ints:
+    """Return the last row with each group's highest value, or -1."""
+    rows = np.flatnonzero(values == highest(keys, values, size)[keys])
+    result = np.full(size, -1)
+    result[keys[rows]] = rows
+    return result
+
+
+def distinct(keys: Ints, values: Ints, size: int) -> Floats:
+    """Return how many different values each group holds."""
+    numbers, count = dense(combine(keys, values))
+    owner = np.zeros(count, np.int64)
+    owner[numbers] = keys
+    return total(owner, None, size)
+
+
+def split(keys: Ints) -> Iterator[tuple[int, Ints]]:
+    """Yield each key that occurs, with its rows."""
+    order = np.argsort(keys, kind="stable")
+    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    yield from zip(keys[order[starts]].tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def running(values: Floats | Ints | Bools) -> Floats:
+    """Return the sum of the values before each place, with one more place for the sum of all."""
+    return np.concatenate([np.zeros(1), np.cumsum(values, dtype=float)])
+
+
+def quantile_of(values: Floats, share: float) -> float:
+    """Return one of the values themselves, the lower of two neighbours."""
+    place = int(share * (len(values) - 1))
+    return float(np.partition(values, place)[place])
+
+
+def quantiles(keys: Ints, values: Floats, share: float, size: int) -> Floats:
+    """Return a quantile of each group, the higher of two neighbours, or NaN."""
+    count = np.bincount(keys, minlength=size)
+    place = np.cumsum(count) - count + np.ceil(share * (count - 1)).astype(int)
+    return np.where(count > 0, np.append(values[Ranked(keys, values).order], 0)[place], np.nan)
+
+
+class Ranked:
+    """Rows sorted by group, and by value within it. Values are finite."""
+
+    def __init__(self, keys: Ints, values: Floats) -> None:
+        self._least = float(values.min(initial=0))
+        self._span = 4 * (float(values.max(initial=0)) - self._least) + 1e-30
+        placed = keys + (values - self._least) / self._span
+        self.order: Ints = np.argsort(placed)
+        self.keys, self.values, self._placed = keys[self.order], values[self.order], placed[self.order]
+        count = np.bincount(self.keys)
+        self.end: Ints = np.cumsum(count)[self.keys]
+        self.start: Ints = self.end - count[self.keys]
+        """For each sorted row, where its group starts and ends."""
+
+    def after(self, limits: Floats) -> Ints:
+        """Return, for each sorted row, the place after the values of its group that are at most a limit."""
+        within = np.clip((limits - self._least) / self._span, -0.25, 0.5)
+        return np.asarray(np.searchsorted(self._placed, self.keys + within, "right"))

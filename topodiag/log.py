@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from topodiag.terminal import printable
+from topodiag.messages import printable
 
 LOG_FILE = "topodiag.log"
 

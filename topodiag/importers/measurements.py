@@ -8,17 +8,12 @@ from pathlib import Path
 from topodiag.csvfile import Table
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.forwarding.load import with_tables
+from topodiag.importers.forwarding_tables import with_tables
 from topodiag.importers.measurement_csv import HEADER, csv_run, explain_header, find_measurements
-from topodiag.importers.nccl_tests.files import settle
-from topodiag.importers.nccl_tests.json_report import is_json_report, read_json_trials
-from topodiag.importers.nccl_tests.records import trials_run
-from topodiag.importers.nccl_tests.text import read_trials
-from topodiag.importers.nccl_tests.trial import Trial
-from topodiag.importers.perftest.naming import hosts_in_name
-from topodiag.importers.perftest.records import transfers_run
-from topodiag.importers.perftest.text import SIGN as PERFTEST
-from topodiag.importers.perftest.text import Transfer, read_transfers
+from topodiag.importers.nccl_tests.output import Trial, is_json_report, read_json_trials, read_trials
+from topodiag.importers.nccl_tests.run import settle, trials_run
+from topodiag.importers.perftest import SIGN as PERFTEST
+from topodiag.importers.perftest import Transfer, hosts_in_name, read_transfers, transfers_run
 from topodiag.journal.codec import JOURNAL_FILE
 from topodiag.journal.notice import Notice
 from topodiag.journal.reader import is_run_folder, open_run

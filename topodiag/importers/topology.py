@@ -11,16 +11,12 @@ from topodiag.hostrange import abridge
 from topodiag.importers.wiring import (
     cutsheet,
     dot,
-    hostfile,
-    iblinkinfo,
-    ibnetdiscover,
+    host_lists,
+    infiniband,
     lldp,
-    lldp_syntax,
     nvidia_smi,
-    slurm,
 )
-from topodiag.importers.wiring.headings import find_sheet
-from topodiag.importers.workbook import is_workbook, read_sheets
+from topodiag.importers.wiring.cutsheet import find_sheet, is_workbook, read_sheets
 from topodiag.textfile import read_text
 from topodiag.topology.load import parse_yaml_topology
 from topodiag.topology.model import Topology
@@ -34,12 +30,12 @@ _PROMPT = re.compile(
 _ANY_KEY = re.compile(r"^[ \t-]*+\w++:(?:\s|$)", re.M)
 
 _READERS: tuple[tuple[re.Pattern[str], Callable[[str, str | PathLike[str]], Topology]], ...] = (
-    (ibnetdiscover.RECORDS, ibnetdiscover.read_records),
-    (ibnetdiscover.PORTS, ibnetdiscover.read_ports),
-    (iblinkinfo.SIGN, iblinkinfo.read),
-    (lldp_syntax.SIGN, lldp.read),
-    (slurm.CONF, slurm.read_conf),
-    (slurm.YAML, slurm.read_yaml),
+    (infiniband.IBNETDISCOVER, infiniband.read_ibnetdiscover),
+    (infiniband.IBNETDISCOVER_PORTS, infiniband.read_ibnetdiscover_ports),
+    (infiniband.IBLINKINFO, infiniband.read_iblinkinfo),
+    (lldp.SIGN, lldp.read),
+    (host_lists.SLURM_CONF, host_lists.read_slurm_conf),
+    (host_lists.SLURM_YAML, host_lists.read_slurm_yaml),
     (dot.SIGN, dot.read),
     (nvidia_smi.SIGN, nvidia_smi.read),
 )
@@ -71,7 +67,7 @@ def load_with_rails(path: Path, rails: Sequence[str], gbytes_per_s: float | None
     if is_workbook(path):
         return with_rails(load_topology(path), rails)
     text = read_text(path)
-    choosers = (nvidia_smi.SIGN, nvidia_smi.read), (lldp_syntax.SIGN, lldp.read)  # they list other NICs too
+    choosers = (nvidia_smi.SIGN, nvidia_smi.read), (lldp.SIGN, lldp.read)  # they list other NICs too
     choose = next((read for sign, read in choosers if sign.search(text[:_SNIFFED])), None)
     topology = choose(text, path, rails) if choose else parse_topology(text, path)
     # The speed comes first: once rails are named, nothing shows that one cable stands for several.
@@ -124,8 +120,8 @@ def _parse(text: str, file: str | PathLike[str], needs_hosts: bool) -> Topology:
         return cutsheet.read([table], file, needs_hosts)
     if ours:
         return parse_yaml_topology(text, file)
-    if hostfile.looks_like(start):
-        return hostfile.read(text, file)
+    if host_lists.is_host_file(start):
+        return host_lists.read_host_file(text, file)
     if _ANY_KEY.match(start) or not text.strip():
         return parse_yaml_topology(text, file)
     raise InputError(

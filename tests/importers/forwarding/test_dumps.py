@@ -13,7 +13,7 @@ from tests.importers.wiring.test_mutated_topologies import mutate
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.errors import InputError
-from topodiag.importers.forwarding.load import with_routes
+from topodiag.importers.forwarding_tables import with_routes
 from topodiag.importers.topology import load_topology
 from topodiag.simulate.shapes import Shape
 from topodiag.simulate.tables import dump_fts, make_tables, with_port_numbers

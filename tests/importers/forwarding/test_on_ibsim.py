@@ -10,7 +10,7 @@ import pytest
 
 from tests.lab.ibsim import ENGINES, Subnet, three_tiers, two_tiers, why_no_ibsim
 from tests.needs import unavailable
-from topodiag.importers.forwarding.load import with_routes
+from topodiag.importers.forwarding_tables import with_routes
 from topodiag.importers.topology import load_topology
 from topodiag.topology.fabric import Fabric
 

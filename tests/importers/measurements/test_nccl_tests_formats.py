@@ -8,8 +8,7 @@ import pytest
 
 from tests.importers.measurements.outputs import GIB, SIZES, json_log, text_log
 from topodiag.errors import InputError
-from topodiag.importers.nccl_tests.json_report import is_json_report, read_json_trials
-from topodiag.importers.nccl_tests.text import read_trials
+from topodiag.importers.nccl_tests.output import is_json_report, read_json_trials, read_trials
 
 HOSTS = ("gpu1", "gpu2")
 FILE = Path("run.log")

@@ -13,9 +13,8 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
-from topodiag.importers.counters import counter_csv, ibqueryerrors, mlxlink, perfquery
-from topodiag.importers.counters.ports import Ports
-from topodiag.importers.counters.reading import Port, Reading
+from topodiag.importers.counters import counter_csv, infiniband, mlxlink
+from topodiag.importers.counters.reading import Port, Ports, Reading
 from topodiag.textfile import read_text
 from topodiag.topology.model import Topology
 
@@ -83,8 +82,12 @@ def copy_readings(paths: Sequence[Path], topology: Topology, folder: Path) -> No
 def parse_readings(text: str, file: Path) -> list[Reading]:
     """Return the readings in a file's text, with their ports as the tool names them."""
     start = text[:_SNIFFED]
-    for module in ibqueryerrors, perfquery, mlxlink:
-        if module.SIGN.search(start) and (readings := module.read(text, file)):
+    for sign, read in (
+        (infiniband.IBQUERYERRORS, infiniband.read_ibqueryerrors),
+        (infiniband.PERFQUERY, infiniband.read_perfquery),
+        (mlxlink.SIGN, mlxlink.read),
+    ):
+        if sign.search(start) and (readings := read(text, file)):
             return list(readings)
     if table := counter_csv.find_counters(text, file):
         return counter_csv.read(table)

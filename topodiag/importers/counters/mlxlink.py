@@ -1,14 +1,16 @@
-"""`mlxlink -m -c`, as text or with `--json`. Only its command line says which port it read."""
+"""`mlxlink -m -c`, as text or with `--json`, and the bit error rates that its link may have.
+
+Only mlxlink's command line says which port it read.
+"""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 from topodiag.errors import InputError
-from topodiag.importers.counters.ber_limits import UNKNOWN_LINK, ethernet_limits, infiniband_limits
 from topodiag.importers.counters.reading import Port, Reading
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
 from topodiag.units import parse_speed
@@ -126,9 +128,9 @@ def _ber_standards(fields: Mapping[str, str], counters: Mapping[str, float]) -> 
     """Yield what each bit error rate is judged by: this link's limit, and how many errors it rests on."""
     speed, gbits = fields.get("speed", "").upper(), counters.get("link_gbits", 0)
     if generation := re.fullmatch(r"(?:IB-)?([A-Z]DR)", speed):
-        limits = infiniband_limits(generation[1], fields.get("fec", ""), _is_copper(fields))
+        limits = _infiniband_limits(generation[1], fields.get("fec", ""), _is_copper(fields))
     else:
-        limits = ethernet_limits(gbits) if gbits else UNKNOWN_LINK
+        limits = _ethernet_limits(gbits) if gbits else UNKNOWN_LINK
     bits = gbits * 1e9 * 60 * _number(fields, "time since last clear [min]")
     for which, field in _ERRORS_BEHIND.items():
         if (rate := counters.get(f"{which}_ber")) is not None:
@@ -171,3 +173,40 @@ def _counters(fields: Mapping[str, str]) -> dict[str, float]:
                 f"{way}_power_high_dbm": high,
             }
     return counters
+
+
+# Limits on bit error rates, by speed, FEC and cable
+
+
+class BerLimits(NamedTuple):
+    """Before FEC, after it, and after physical-layer retransmission (PLR)."""
+
+    raw: float
+    effective: float
+    symbol: float
+
+
+UNKNOWN_LINK = BerLimits(1e-5, 1e-11, 1e-13)
+"""The laxest limit that any link has, for one of which nothing is known."""
+
+
+def _infiniband_limits(generation: str, fec: str, copper: bool) -> BerLimits:
+    """Return NVIDIA's limits. Where they depend on what is not known, such as the ASIC, take the laxest."""
+    fec = fec.upper()
+    has_plr, unknown = "PLR" in fec, fec in ("", "N/A")
+    if generation == "NDR":
+        if has_plr or unknown:
+            return BerLimits(1e-6 if copper else 1e-5, 1e-11, 1e-13 if unknown else 1e-14)
+        return BerLimits(1e-7 if copper else 1e-5, 1e-13, 1e-13)
+    if generation == "HDR":
+        return BerLimits(1e-5, 1e-13, 1e-13)
+    if generation == "EDR":
+        low_latency = "LL" in fec
+        return BerLimits(1e-13 if fec == "NO FEC" else 1e-12 if low_latency else 1e-9, 1e-13, 1e-13)
+    return UNKNOWN_LINK
+
+
+def _ethernet_limits(gbits: float) -> BerLimits:
+    """Return what IEEE 802.3 allows after FEC. Before it, keep the margin that NVIDIA asks of like optics."""
+    after_fec = 1e-13 if gbits >= 200 else 1e-12
+    return BerLimits(UNKNOWN_LINK.raw, after_fec, after_fec)

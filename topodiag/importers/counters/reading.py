@@ -1,9 +1,19 @@
-"""What every format of counters is read into."""
+"""A reading of ports' counters, which every format is read into, and the links that its ports belong to."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
+from pathlib import Path
 from typing import NamedTuple
+
+from topodiag.importers.wiring.infiniband import guid, switch_name
+from topodiag.topology.model import Topology
+
+_GUID = re.compile(r"0x([0-9a-f]{1,16})", re.I | re.A)
+_CAGE = re.compile(r"(?:ib)?(?:1/)?(\d{1,2})/([12])", re.A)
 
 
 class Port(NamedTuple):
@@ -45,3 +55,122 @@ class Reading:
     sweep: Sweep | None = None
     begins_job: bool = False
     """What rose before it rose between two jobs, perhaps during a repair."""
+
+
+class LinkEnd(NamedTuple):
+    """One end of a link of the topology."""
+
+    device: str
+    """A switch's name or an endpoint's label."""
+    port: str = ""
+    cable: int | None = None
+    """None at an endpoint, and at a switch whose ports the topology does not number."""
+
+    def __str__(self) -> str:
+        return f"{self.device}:{self.port}" if self.port and "/" not in self.device else self.device
+
+
+class Ports:
+    """A topology's ports, by every name that a tool may use."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._found: dict[Port, LinkEnd | None] = {}
+
+    def find(self, port: Port) -> LinkEnd | None:
+        """Return the end of a link; None for a port that the topology lacks."""
+        if port not in self._found:
+            self._found[port] = self._find(port)
+        return self._found[port]
+
+    def in_file_name(self, file: str | PathLike[str], number: str = "") -> Port | None:
+        """Return the port in a name such as `leaf3_17.txt`, `gpu1/mlx5_0.json` or, with `number`, `leaf3`."""
+        path = Path(file)
+        for name in path.name, f"{path.parent.name}/{path.name}":
+            words = list(re.finditer(r"[^\W_]+", name[-300:].lower()))
+            spans = [(a.start(), b.end()) for i, a in enumerate(words) for b in words[i : i + 12]]
+            texts = {span: name[-300:][slice(*span)] for span in sorted(spans, key=lambda s: s[0] - s[1])}
+            for (_, end), device in texts.items():
+                if not (self._device(device) or device.lower() in self._nodes):
+                    continue
+                rest = (text for (start, _), text in texts.items() if start == end + 1)
+                for label in (
+                    [number] if number else [re.sub(r"(?i)^p(ort)?[_-]?(?=\d)", "", t) for t in rest]
+                ):
+                    if (found := self.find(Port(device, label))) and (
+                        found.cable is not None or "/" in found.device
+                    ):
+                        return Port(device, label)
+        return None
+
+    def machine(self, name: str) -> str | None:
+        """Return the node or switch that a host's name stands for, in lower case."""
+        for known in name.lower(), name.lower().partition(".")[0]:
+            if known in self._nodes or self._device(known):
+                return known
+        return None
+
+    def _find(self, port: Port) -> LinkEnd | None:
+        if port.bus_address:
+            end = self.find(Port(self.machine(port.device) or "", port.number))
+            return end if end and port.number and "/" not in end.device else None
+        host, _, nic = port.description.partition(" ")
+        device = (
+            self._device(port.device)
+            or self._device(f"{port.device}/{port.number}")
+            or self._device(f"{port.device.partition('.')[0]}/{port.number}")
+        )
+        if device is None and port.description:
+            described = self._device(f"{host}/{nic}") or self._device(switch_name(port.description))
+            # Two machines may share a description, as those called `localhost` do.
+            device = None if described in self._with_guid else described
+        if device is None or "/" in device:
+            return LinkEnd(device) if device else None
+        own, number = self._ports[device], port.number.lower()
+        if number not in own and device in self._with_guid and (cage := _CAGE.fullmatch(number)):
+            number = str(
+                2 * int(cage[1]) + int(cage[2]) - 2
+            )  # the label 1/16/1 of a twin-port cage is port 31
+        if number in own:
+            return own[number]
+        return None if any(end.port for end in own.values()) else LinkEnd(device, port.number)
+
+    def _device(self, name: str) -> str | None:
+        if name.startswith("lid ") and name[4:].isdecimal():
+            name = self._topology.lids.get(int(name[4:9]), "")
+        digits = _GUID.fullmatch(name)
+        return self._devices.get(guid(digits[1]) if digits else name.lower())
+
+    @cached_property
+    def _nodes(self) -> set[str]:
+        return {node.name.lower() for node in self._topology.nodes}
+
+    @cached_property
+    def _with_guid(self) -> set[str]:
+        topology = self._topology
+        return {s.name for s in topology.switches if s.guid} | {e.label for e in topology.endpoints if e.guid}
+
+    @cached_property
+    def _devices(self) -> dict[str, str]:
+        """Return each switch and endpoint by its names in lower case, and by its GUID."""
+        topology = self._topology
+        parts = [(s.name, s.guid) for s in topology.switches if not s.assumed]
+        parts += [(e.label, e.guid) for e in topology.endpoints]
+        devices = {name.lower(): name for name, _ in parts}
+        devices |= {guid(found[1]): name for name, its in parts if (found := _GUID.fullmatch(its or ""))}
+        # A tool on the host uses the host's own name for a NIC, which may be another rail's.
+        return devices | {f"{e.node}/{nic}".lower(): e.label for e in topology.endpoints for nic in e.nics}
+
+    @cached_property
+    def _ports(self) -> dict[str, dict[str, LinkEnd]]:
+        """Return each switch's ends by port. One with no number goes by its far end: `spine1`, `spine1#2`."""
+        ports: dict[str, dict[str, LinkEnd]] = defaultdict(dict)
+        parallel = Counter[tuple[str, str]]()
+        for i, cable in enumerate(self._topology.cables):
+            for near, port, far in (cable.a, cable.a_port, cable.b), (cable.b, cable.b_port, cable.a):
+                if "/" not in near:
+                    parallel[near, far] += 1
+                    names = [port] if port else [f"{far}#{parallel[near, far]}", far, far.partition("/")[0]]
+                    for name in names:
+                        ports[near].setdefault(name.lower(), LinkEnd(near, port or "", i))
+        return ports

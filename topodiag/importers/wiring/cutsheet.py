@@ -1,19 +1,25 @@
-"""Cut sheets: tables with a row for each cable, from a CSV or from the sheets of a workbook."""
+"""Cut sheets: tables with a row for each cable, from a CSV or from the sheets of an .xlsx workbook.
 
+Headings and cells may be spelt as people, UFM, NetBox, NetQ, SONiC or Arista AVD spell them.
+"""
+
+import csv
+import io
 import re
+import warnings
+import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from topodiag.csvfile import Table, heading_key, parse_number
+from topodiag.csvfile import Columns, Table, find_table, heading_key, parse_number
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.cells import Socket, read_socket
-from topodiag.importers.wiring.infiniband import IN_SWITCH
-from topodiag.importers.wiring.roles import NOTHING, Plan, is_device, to_topology
-from topodiag.importers.wiring.survey import End, Wire
-from topodiag.plurals import counted
+from topodiag.importers.wiring.infiniband import IN_SWITCH, MANAGED_SWITCH, NIC_NAME, switch_name
+from topodiag.importers.wiring.survey import NOTHING, CableEnd, Plan, Wire, is_device, plan_topology
+from topodiag.messages import counted
 from topodiag.topology.limits import check_count
 from topodiag.topology.model import Topology
 from topodiag.units import parse_speed
@@ -24,6 +30,59 @@ _LEAST_MBITS = 10_000
 _MANAGEMENT_PORT = re.compile(r"(?:ilo|i?drac|bmc|ipmi|mgmt|management|console)\d*", re.I)
 _APPLIANCE = re.compile(r"firewall|load.?balancer|pdu|access.?point|printer|camera|phone", re.I)
 _OTHER_USE = re.compile(r"mgmt|management|oob|power|serial|console", re.I)
+
+_SIDES = {
+    "a": "a 1 start source src from local near sidea aside enda aend terminationa",
+    "b": "b z 2 end destination dest dst to remote far peer target neighbor neighbour terminationb "
+    "sideb bside sidez zside endb bend zend",
+}
+_PARTS = {
+    "": "device devicename host hostname node nodename switch system systemname",
+    "_port": "port portname portnumber interface intf nic termination hcaport",
+    "_rack": "rack cabinet",
+    "_slot": "slot tray",
+    "_role": "type role devicetype devicerole",
+}
+_SPEEDS = ("speed", "bandwidth", "rate", "linkspeed", "portspeed", "activespeed")
+_SPEED_UNITS = ("", "g", "gbs", "gbps", "gbits", "gbe", "mbs", "mbps", "mbits")
+_SHARED = {
+    "speed": {n + u for n in _SPEEDS for u in _SPEED_UNITS},
+    "width": {"width", "activewidth", "linkwidth"},
+    "enabled": {"nodeinterfaceenabled"},
+    "state": {"state"},
+    "use": {"linktype"},
+    "label": {"label", "cablelabel"},
+    "label#2": {"label#2"},  # where each end has one, the first stands for the cable
+    "count": {"count", "qty", "quantity", "cables"},
+    "id": {"cable", "cableid", "cableno", "cablenumber"},
+    # Headings with no side belong to the device on their left.
+    **{f"{part}{n}": {f"{part}{n}"} for part in ("port", "rack") for n in ("", "#2")},
+    **{f"slot{n}": {f"slot{n}", f"tray{n}"} for n in ("", "#2")},
+}
+
+_NUMBERED = re.compile(r"(?:port ?)?(\d{1,4})[.,]0|port ?(\d[\d/]*)", re.I)
+_BLADE = re.compile(r"blade ?(\d{1,2})[_ ]port ?(\d)/(\d{1,3})", re.I)
+_NIC_PORT = re.compile(r"(.+?)/p?([12])", re.I)
+_SUBINTERFACE = re.compile(r"(ethernet\d[\d/]*)\.\d+", re.I)
+_DATE = re.compile(
+    r"\d{4}-\d\d-\d\d.*|\d\d?[-. ]+(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:-\d+)?", re.I
+)
+
+MAX_UNPACKED_BYTES = 64 * 2**20
+MAX_CELLS = 2_000_000
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
+_SMALLER = "copy the cables to a workbook of their own, or save them as CSV"
+
+
+class Socket(NamedTuple):
+    """One end of a cable, by the names that the fabric itself uses."""
+
+    device: str
+    port: str
+    is_host: bool | None = None
+    """None where the spelling does not show it."""
+    chassis: str | None = None
+    """The modular switch of which `device` is one chip."""
 
 
 class _Row(NamedTuple):
@@ -61,7 +120,7 @@ def read(
     plan.notes += [f"Left out: {counted(count, 'row')} {reason}." for reason, count in left_out.items()]
     if unitless:
         plan.notes.append("Speeds have no unit. Write 400G, or head the column `Speed (Gb/s)`.")
-    return to_topology(plan, needs_hosts)
+    return plan_topology(plan, needs_hosts)
 
 
 def _rows(table: Table, left_out: Counter[str]) -> Iterator[_Row]:
@@ -73,7 +132,7 @@ def _rows(table: Table, left_out: Counter[str]) -> Iterator[_Row]:
             if reason := _why_no_cable(cells):
                 left_out[reason] += 1
             elif count := _count_cables(cells):
-                sockets = {side: read_socket(cells[side], cells.get(f"{side}_port", "")) for side in "ab"}
+                sockets = {side: _read_socket(cells[side], cells.get(f"{side}_port", "")) for side in "ab"}
                 yield _Row(line, cells, sockets, count, _speed(cells, table))
             else:
                 left_out["with no device at one end"] += 1
@@ -124,7 +183,7 @@ def _namesakes(rows: Sequence[_Row]) -> set[str]:
 
 
 def _add(plan: Plan, table: Table, row: _Row, namesakes: set[str]) -> None:
-    def end(side: str) -> End:
+    def end(side: str) -> CableEnd:
         socket, rack = row.sockets[side], row.cells.get(f"{side}_rack")
         name = f"{rack}-{socket.device}" if rack and socket.device in namesakes else socket.device
         found = plan.end(name, socket.port, row.line)
@@ -198,3 +257,166 @@ def _speed(cells: Mapping[str, str], table: Table) -> float | None:
         return parse_speed(f"{number:f} {unit[0].replace('BPS', 'bps')}")
     from_sonic = heading_key(table.headings[table.places["a"]]) == "startdevice"
     return parse_speed(f"{number:f}M") if from_sonic or number >= _LEAST_MBITS else None
+
+
+# Headings
+
+
+def _both_ways(sides: str, nouns: str) -> set[str]:
+    return {key for s in sides.split() for n in nouns.split() for key in (s + n, n + s)}
+
+
+def _heading_styles() -> Iterable[Columns]:
+    """Yield the ways in which sheets name the two ends."""
+    sided = {side + part: _both_ways(_SIDES[side], _PARTS[part]) for side in _SIDES for part in _PARTS}
+    sided["a"].add("fieldsstartdevice")  # UFM's `#Fields:StartDevice`
+    names = {side: _both_ways(words, "name") for side, words in _SIDES.items()}
+    bare = {side: set(words.split()) - {"1", "2"} for side, words in _SIDES.items()}
+    # NetBox has `side_a_device` for the device and `side_a_name` for its port.
+    yield _SHARED | sided | {f"{side}_port": sided[f"{side}_port"] | names[side] for side in _SIDES}
+    yield _SHARED | sided | names
+    yield _SHARED | sided | bare
+    yield (
+        _SHARED | sided | {"b": sided["b"] | bare["b"], "a": {"device", "hostname"}, "a_port": {"interface"}}
+    )
+    # UFM's ports, NetQ's neighbours and AVD's topology name only the far side.
+    near = {
+        "a": {"system", "systemname", "node", "nodename", "device", "devicename", "hostname"},
+        "a_port": {"interface", "nodeinterface", "portname", "ifname"},
+        "a_role": {"type", "nodetype", "devicetype"},
+    }
+    yield _SHARED | sided | near
+    hosts = {"host", "hostname", "node", "server"}
+    switches = {"switch", "switchname", "leaf", "leafswitch"}
+    nics = {
+        "nic",
+        "hca",
+        "rail",
+        "interface",
+        *(host + n for host in hosts for n in ("port", "nic", "interface")),
+    }
+    yield _SHARED | {"a": hosts, "b": switches, "a_port": nics, "b_port": {"switchport", "leafport"}}
+    for device in "device", "name", "hostname":
+        ports = {"a_port": {"interface", "hcaport"}, "b_port": {"interface#2"}}
+        yield _SHARED | {"a": {device}, "b": {f"{device}#2"}} | ports
+
+
+def find_sheet(text: str, file: str | PathLike[str]) -> Table | None:
+    """Return the table of cables, if the text has one."""
+    tables: list[Table] = []
+    errors = []
+    for columns in _heading_styles():
+        try:
+            tables += filter(None, [find_table(text, file, columns, ("a", "b"))])
+        except InputError as error:
+            errors.append(error)
+    if errors and not tables:
+        raise errors[0]
+    # A row of titles such as `Source,,Destination` fits too, but with fewer columns than the header below it.
+    return max(tables, key=lambda table: len(table.places), default=None)
+
+
+# Device and port cells
+
+
+def _read_socket(device: str, port: str) -> Socket:
+    """Return the end that two cells describe. Either may repeat a part of the other."""
+    if _DATE.fullmatch(port):
+        remedy = "a spreadsheet changed a port such as 1/2; format the column as text and type it again"
+        raise InputError(f"the port {port[:40]!r} is a date", remedy)
+    if port.casefold().startswith(f"{device} ".casefold()):
+        port = port[len(device) :].strip()
+    elif port and device.casefold().endswith(f" {port}".casefold()) and not port.isdecimal():
+        device = device[: -len(port)].strip()
+    if blade := _BLADE.fullmatch(port):
+        chip = switch_name(f"MF0;{device}:/L{int(blade[1]):02}/U{blade[2]}")
+        return Socket(chip, str(int(blade[3])), False, device)
+    if numbered := _NUMBERED.fullmatch(port):  # spreadsheets turn 12 into 12.0
+        port = numbered[1] or numbered[2]
+    elif vlan := _SUBINTERFACE.fullmatch(port):
+        port = vlan[1]
+    if MANAGED_SWITCH.match(device):
+        return Socket(switch_name(device), port, False)
+    host, _, nic = device.rpartition(" ")
+    if host and NIC_NAME.fullmatch(nic) and port in ("", "1", "2", nic):  # a node description
+        return Socket(host.strip(), _nic_port(nic, port), True)
+    if (found := _NIC_PORT.fullmatch(port)) and NIC_NAME.fullmatch(found[1]):
+        port = _nic_port(found[1], found[2])
+    return Socket(device, port)
+
+
+def _nic_port(nic: str, port: str) -> str:
+    return f"{nic}:2" if port == "2" else nic
+
+
+# Workbooks
+
+
+class Sheet(NamedTuple):
+    """A worksheet, with a line of `text` for each of its rows."""
+
+    name: str
+    text: str
+    hidden: bool
+
+
+def is_workbook(path: Path) -> bool:
+    """Tell an .xlsx file from other archives, whatever its name."""
+    try:
+        if not path.is_file():
+            return False
+        with zipfile.ZipFile(path) as archive:
+            return "xl/workbook.xml" in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
+def read_sheets(path: Path) -> list[Sheet]:
+    """Return every sheet. A formula gives its last result, and each cell of a merged range its value."""
+    import openpyxl  # takes a tenth of a second, which no other input should cost
+
+    try:
+        _check_size(path)
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it drops
+            workbook = openpyxl.load_workbook(file, data_only=True, keep_links=False)
+    except InputError:
+        raise
+    except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
+        problem = f"the workbook is damaged ({str(error)[:80]})"
+        raise InputError(problem, "save it again, or save its sheet as CSV", path) from None
+    if sum(sheet.max_row * sheet.max_column for sheet in workbook.worksheets) > MAX_CELLS:
+        raise InputError(f"the workbook's sheets span more than {MAX_CELLS:,} cells", _SMALLER, path)
+    return [
+        Sheet(sheet.title, _as_csv(sheet), sheet.sheet_state != "visible") for sheet in workbook.worksheets
+    ]
+
+
+def _check_size(path: Path) -> None:
+    """Refuse what would take minutes to load: openpyxl makes an object of every cell, merged ones too."""
+    from openpyxl.worksheet.cell_range import CellRange
+
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise InputError(f"the workbook unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB", _SMALLER, path)
+        parts = (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/"))
+        sizes = (CellRange(ref.decode()).size for part in parts for ref in _MERGED.findall(part))
+        if sum(size["rows"] * size["columns"] for size in sizes) > MAX_CELLS // 10:
+            raise InputError(f"the workbook merges more than {MAX_CELLS // 10:,} cells", _SMALLER, path)
+
+
+def _as_csv(sheet: Any) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(_sheet_rows(sheet))
+    return text.getvalue()
+
+
+def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
+    # A range merged across columns is a title or a remark, and only its first column has the text.
+    merged_down = {
+        (row, merged.min_col): sheet.cell(merged.min_row, merged.min_col).value
+        for merged in sheet.merged_cells.ranges
+        for row in range(merged.min_row, merged.max_row + 1)
+    }
+    for row, values in enumerate(sheet.iter_rows(min_row=1, min_col=1, values_only=True), 1):
+        cells = (merged_down.get((row, column), value) for column, value in enumerate(values, 1))
+        yield ["" if cell is None else " ".join(str(cell).split()) for cell in cells]

@@ -1,18 +1,66 @@
-"""From an InfiniBand subnet's GUIDs and node descriptions to hosts and switches."""
+"""An InfiniBand subnet's wiring, from `ibnetdiscover` or `iblinkinfo`.
+
+`ibnetdiscover` prints a record for each node that lists its cabled ports, or with `-p` a line for each port.
+`iblinkinfo` prints a line for each port, under a heading for each node or, with `--line`, whole in itself.
+Both give GUIDs and node descriptions, from which hosts, NICs and switches are named.
+"""
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from typing import Literal, NamedTuple
 
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.assemble import assemble
-from topodiag.importers.wiring.survey import Adapter, End, Survey, Wire
-from topodiag.plurals import counted
+from topodiag.importers.wiring.survey import Adapter, CableEnd, Survey, Wire, assemble, numbered_lines
+from topodiag.messages import counted
 from topodiag.topology.model import Switch, Topology
 from topodiag.units import LANE_GBITS_PER_S
 
+_FLAGS = re.I | re.A
+IBNETDISCOVER = re.compile(r'^[ \t]*+(?:(?:switch|ca|hca|rt)[ \t]*+\d++[ \t]*+"|vendid=0x)', _FLAGS | re.M)
+IBNETDISCOVER_PORTS = re.compile(
+    r"^[ \t]*+(?:sw|ca|rt)[ \t]++\d++[ \t]++\d++[ \t]++0x[0-9a-f]", _FLAGS | re.M
+)
+
 Kind = Literal["switch", "host", "router"]
+
+_KIND_BY_LETTER: dict[str, Kind] = {"s": "switch", "h": "host", "c": "host", "r": "router"}
+_ID = r'"(?P<kind>[shr])-(?P<guid>[0-9a-f]{1,16})"'
+_RECORD = re.compile(
+    rf'(?:switch|ca|hca|rt)\s*\d+\s*{_ID}\s*+(?:#\s*+"(?P<description>.*)".*|#[^"]*)?', _FLAGS
+)
+_PORT = re.compile(
+    r"\[(?P<port>\d{1,3})\](?:\[ext \d+\])?(?:\((?P<port_guid>[0-9a-f]{1,16})\))?\s*"
+    + _ID
+    + r"\[(?P<far_port>\d{1,3})\](?:\[ext \d+\])?\s*+(?:\((?P<far_guid>[0-9a-f]{1,16})\))?\s*+"
+    r'(?:#[^"]*+"(?P<description>.*)"\s*+lid (?P<far_lid>\d+)\s*+(?P<rate>.*))?',
+    _FLAGS,
+)
+_RATE = r"(?:(?P<lanes>\d{1,2})x|\?\?) *(?P<generation>[a-z]dr(?:10)?\b|\?\?\?)"
+_HALF = r"(?P<{0}kind>sw|ca|rt)\s+(?P<{0}lid>\d+)\s+(?P<{0}port>\d{{1,3}})\s+0x(?P<{0}guid>[0-9a-f]{{16}})\s+"
+_PORT_REPORT = re.compile(
+    _HALF.format("")
+    + _RATE
+    + r"\s++(?:'(?P<alone>.*)'|(?P<unquoted>\w.*)|-\s+"
+    + _HALF.format("far_")
+    + r"\(\s*'(?>(?P<description>.*?)'\s-\s')(?P<far_description>.*)'\s*\))",
+    _FLAGS,
+)
+IBLINKINFO = re.compile(r"^[ \t]*+[0-9][^\n]{0,200}?\[[ \d]{0,3}\] ?==\(", _FLAGS | re.M)
+
+_HEADING = re.compile(r"(switch|ca|router)(?::\s*+|\s++(?=0x))(?:0x([0-9a-f]{16})\s*+)?(.*):", _FLAGS)
+_NEAR = re.compile(r'(?:0x([0-9a-f]{16})\s++(?:"(.*)"\s++)?)?(\d++)\s++(\d{1,3})\[[ \d]*+\]\s*', _FLAGS)
+_FAR = re.compile(
+    r'\s*+(?:0x([0-9a-f]{16})\s++)?(\d++)\s++(\d{1,3})\[[ \d]*+\]\s*+"(.*)"\s*+\((.*)\)', _FLAGS
+)
+_NO_FAR = re.compile(r'\s*+(?:\[\s*\]\s*""\s*\(\s*\)|"port not available")', _FLAGS)
+_LINK_STATE = re.compile(r"\s*(\d{1,2})x\s+(?:(\d{1,3})[.\d]*+ gbps( \(fdr10\))?)?", _FLAGS)
+_GENERATIONS = {2: "SDR", 5: "DDR", 10: "QDR", 14: "FDR", 25: "EDR", 53: "HDR", 106: "NDR", 212: "XDR"}
+"""By the whole Gb/s of a lane's signalling rate, which is what the tool prints."""
+_KIND_BY_HEADING: dict[str, Kind] = {"switch": "switch", "ca": "host", "router": "router"}
+_MAX_ADAPTER_PORT = 4
 INCOMPLETE = "The file may be cut short"
 """Starts the note on a file that lacks lines which its tool would have printed."""
 
@@ -26,6 +74,25 @@ MANAGED_SWITCH = re.compile(r"MF\d+;([^:]+):[^/]*((?:/\w+)*)", re.I)
 IN_SWITCH = re.compile(r"aggregation node", re.I)
 
 
+def read_ibnetdiscover(text: str, file: str | PathLike[str]) -> Topology:
+    """Read the default output, grouped by chassis or not."""
+    subnet, device = Subnet(file), None
+    for number, line in numbered_lines(text):
+        if record := _RECORD.fullmatch(line):
+            device = guid(record["guid"])
+            if record["description"] is not None or device not in subnet.devices:
+                subnet.devices[device] = _device(record["kind"], record["description"])
+        elif device and (port := _PORT.fullmatch(line)):
+            _add_port(subnet, device, port, number)
+        elif re.match(r'\[\d{0,3}(\]|$)|(?i:switch|ca|rt)(\s*\d+\s*"|\s+\d+$)', line):
+            raise subnet.broken_line("ibnetdiscover", number)
+    if failed := len(re.findall(r"(?i)bad status|failed; skipping|recv failed", text)):
+        subnet.notes.append(
+            f"ibnetdiscover reported failed queries ({failed}); parts behind them are absent."
+        )
+    return _subnet_topology(subnet)
+
+
 class Device(NamedTuple):
     """A node of the subnet."""
 
@@ -33,14 +100,184 @@ class Device(NamedTuple):
     description: str
 
 
+def _device(kind: str, description: str | None) -> Device:
+    return Device(_KIND_BY_LETTER[kind[0].lower()], (description or "").strip())
+
+
 @dataclass
 class Subnet(Survey):
     """A survey whose devices are GUIDs, where the format gives them."""
 
     devices: dict[str, Device] = field(default_factory=dict)
-    port_guids: dict[End, str] = field(default_factory=dict)
+    port_guids: dict[CableEnd, str] = field(default_factory=dict)
     """Of hosts' ports, where they are not the device's own."""
-    lids: dict[End, int] = field(default_factory=dict)
+    lids: dict[CableEnd, int] = field(default_factory=dict)
+
+
+def _add_port(subnet: Subnet, device: str, match: re.Match[str], number: int) -> None:
+    near, far = (
+        CableEnd(device, str(int(match["port"]))),
+        CableEnd(guid(match["guid"]), str(int(match["far_port"]))),
+    )
+    if far.device not in subnet.devices:
+        subnet.devices[far.device] = _device(match["kind"], match["description"])
+    for end, digits in (near, match["port_guid"]), (far, match["far_guid"]):
+        if digits:
+            subnet.port_guids[end] = guid(digits)
+    if match["far_lid"]:
+        subnet.lids[far] = int(match["far_lid"][:5])
+    rate = re.match(_RATE, match["rate"] or "", _FLAGS)
+    if match["rate"] and not rate:
+        raise subnet.broken_line("ibnetdiscover", number)
+    subnet.add(_wire(near, far, number, rate))
+
+
+def _wire(near: CableEnd, far: CableEnd, number: int, rate: re.Match[str] | None) -> Wire:
+    lanes = int(rate["lanes"] or 0) or None if rate else None
+    return Wire(near, far, number, _link_speed(lanes, rate["generation"]) if rate else None, lanes)
+
+
+def read_ibnetdiscover_ports(text: str, file: str | PathLike[str]) -> Topology:
+    """Read the output of `ibnetdiscover -p`."""
+    subnet = Subnet(file)
+    for number, line in numbered_lines(text):
+        match = _PORT_REPORT.fullmatch(line)
+        if not match:
+            if re.match(r"(?i:sw|ca|rt)(\s+\d|$)", line):
+                raise subnet.broken_line("ibnetdiscover -p", number)
+            continue
+        near = CableEnd(guid(match["guid"]), str(int(match["port"])))
+        subnet.lids[near] = int(match["lid"][:5])
+        description = match["alone"] or match["unquoted"] or match["description"]
+        subnet.devices[near.device] = _device(match["kind"], description)
+        if match["far_guid"]:
+            far = CableEnd(guid(match["far_guid"]), str(int(match["far_port"])))
+            subnet.devices[far.device] = _device(match["far_kind"], match["far_description"])
+            subnet.add(_wire(near, far, number, match))
+    return _subnet_topology(subnet)
+
+
+class _Seen(NamedTuple):
+    """All that the default layout says of a cable's far end."""
+
+    lid: str
+    port: str
+    description: str
+
+
+class _Row(NamedTuple):
+    line: int
+    guid: str
+    kind: Kind | None
+    near: _Seen
+    state: str
+    far: _Seen | None
+    far_guid: str | None
+    remark: str
+
+
+def read_iblinkinfo(text: str, file: str | PathLike[str]) -> Topology:
+    """Read either layout."""
+    subnet = Subnet(file)
+    rows = list(_rows(text, subnet))
+    _add_devices(subnet, rows)
+    owners: dict[object, set[str]] = defaultdict(set)
+    for row in rows:
+        owners[row.near, row.far].add(row.guid)
+        owners[row.near.lid, row.near.description].add(row.guid)
+    for row in rows:
+        subnet.lids[CableEnd(row.guid, row.near.port)] = int(row.near.lid[:5])
+        if row.far:
+            far = row.far_guid or _far_device(subnet, row, row.far, owners)
+            rate = _LINK_STATE.match(row.state)
+            lanes = int(rate[1]) or None if rate else None
+            generation = rate and ("FDR10" if rate[3] else _GENERATIONS.get(int(rate[2] or 0)))
+            ends = CableEnd(row.guid, row.near.port), CableEnd(far, row.far.port)
+            subnet.add(Wire(*ends, row.line, _link_speed(lanes, generation), lanes))
+    _note_states(subnet, rows)
+    return _subnet_topology(subnet)
+
+
+def _rows(text: str, subnet: Subnet) -> Iterator[_Row]:
+    heading = None
+    for number, line in numbered_lines(text):
+        if "==(" not in line:
+            if re.match(r"(?i)0x[0-9a-f]*(\s|$)|\d+(\s+\d+(\[|$)|$)", line):
+                raise subnet.broken_line("iblinkinfo", number)
+            heading = _HEADING.fullmatch(line) or heading
+            continue
+        before, _, rest = line.partition("==(")
+        state, _, after = rest.partition(")==>")
+        near, far = _NEAR.fullmatch(before), _FAR.fullmatch(after)
+        if not near or not (far or _NO_FAR.fullmatch(after)):
+            raise subnet.broken_line("iblinkinfo", number)
+        if near[2] is not None:
+            kind, digits, description = None, near[1], near[2]
+        elif heading and (near[1] is None) == (heading[1].lower() == "switch") and (near[1] or heading[2]):
+            kind, digits, description = (
+                _KIND_BY_HEADING[heading[1].lower()],
+                near[1] or heading[2],
+                heading[3],
+            )
+        else:
+            raise subnet.error("this port lacks its `Switch:` or `CA:` line", "save the whole output", number)
+        yield _Row(
+            number,
+            guid(digits),
+            kind,
+            _Seen(near[3], str(int(near[4])), description.strip()),
+            state,
+            _Seen(far[2], str(int(far[3])), far[4].strip()) if far else None,
+            guid(far[1]) if far and far[1] else None,
+            far[5] if far else "",
+        )
+
+
+def _guess_kind(ports: set[str], description: str) -> Kind:
+    """Tell what `--line` does not say. An adapter has a GUID for each port, a switch one for all."""
+    many = len(ports) > 1 or int(min(ports)) > _MAX_ADAPTER_PORT
+    return "switch" if many or _looks_like_switch(description) else "host"
+
+
+def _add_devices(subnet: Subnet, rows: Sequence[_Row]) -> None:
+    ports: dict[str, set[str]] = defaultdict(set)
+    descriptions = {}
+    for row in rows:
+        for key, seen in (row.far_guid, row.far), (row.guid, row.near):
+            if key and seen:
+                ports[key].add(seen.port)
+                descriptions[key] = seen.description
+    kinds = {row.guid: row.kind for row in rows}
+    for key, description in descriptions.items():
+        subnet.devices[key] = Device(kinds.get(key) or _guess_kind(ports[key], description), description)
+
+
+def _far_device(subnet: Subnet, row: _Row, far: _Seen, owners: dict[object, set[str]]) -> str:
+    """Return the device that lists this cable from its other end, or else the one with that address."""
+    found = owners.get((far, row.near)) or owners.get((far.lid, far.description)) or set()
+    if len(found) > 1:
+        problem = f"{len(found)} devices are called {far.description!r} and have LID {far.lid}"
+        raise subnet.error(problem, "use `iblinkinfo --line`, which gives both ends' GUIDs", row.line)
+    if found:
+        return min(found)
+    kind = _guess_kind({far.port}, far.description)
+    # With no GUID, the near end's place is all that tells this device from others.
+    stand_in = f"{int(far.lid[:5]):05x}{int(row.near.port):03x}{row.guid[-8:]}"
+    subnet.devices[stand_in] = Device(kind, far.description)
+    return stand_in
+
+
+def _note_states(subnet: Subnet, rows: Sequence[_Row]) -> None:
+    def cables(chosen: Iterator[_Row]) -> int:
+        return len({frozenset((row.near, row.far)) for row in chosen if row.far})
+
+    if slow := cables(row for row in rows if re.search(r"(?i)could be (4x|fdr10|[\d.]+ gbps)", row.remark)):
+        subnet.notes.append(f"iblinkinfo says that both ends of {counted(slow, 'link')} could run faster.")
+    if idle := cables(row for row in rows if re.search(r"(?i)init|armed", row.state)):
+        subnet.notes.append(f"Up but not Active: {counted(idle, 'link')}. Is a subnet manager running?")
+
+
+# From GUIDs and node descriptions to hosts and switches
 
 
 def guid(digits: str) -> str:
@@ -48,20 +285,20 @@ def guid(digits: str) -> str:
     return f"0x{int(digits, 16):016x}"
 
 
-def link_speed(lanes: int | None, generation: str | None) -> float | None:
+def _link_speed(lanes: int | None, generation: str | None) -> float | None:
     """Return the GB/s of a link such as 4 lanes of NDR."""
     lane = LANE_GBITS_PER_S.get((generation or "").upper())
     return lanes * lane / 8 if lanes and lane else None
 
 
-def looks_like_switch(description: str) -> bool:
+def _looks_like_switch(description: str) -> bool:
     """Tell a switch by the description that its maker gave it."""
     return bool(
         MANAGED_SWITCH.match(description) or re.match(r"(?i)quantum|switch(ib|x)|infiniscale", description)
     )
 
 
-def to_topology(subnet: Subnet) -> Topology:
+def _subnet_topology(subnet: Subnet) -> Topology:
     """Return the hosts, switches and cables of a subnet."""
     _check_complete(subnet)
     inside = {key for key, device in subnet.devices.items() if IN_SWITCH.search(device.description)}
@@ -123,7 +360,7 @@ def _host_and_nic(description: str) -> tuple[str | None, str | None]:
     return words[0][:200], nic if nic and nic != words[0] else words[1][:200] if len(words) == 2 else None
 
 
-def _adapters(subnet: Subnet) -> dict[End, Adapter]:
+def _adapters(subnet: Subnet) -> dict[CableEnd, Adapter]:
     ends = [end for w in subnet.wires for end in (w.a, w.b) if subnet.devices[end.device].kind == "host"]
     names = {end: _host_and_nic(subnet.devices[end.device].description) for end in ends}
     claims = Counter((*names[end], end.port) for end in ends)

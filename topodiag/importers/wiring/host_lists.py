@@ -1,7 +1,11 @@
-"""Slurm's trees and blocks: `topology.conf`, `scontrol show topology` and `topology.yaml`."""
+"""The files in which schedulers and launchers list hosts. They name no NICs and no cables.
+
+Slurm's trees and blocks come as `topology.conf`, `scontrol show topology` or `topology.yaml`. An MPI host
+file has `host slots=8` for Open MPI, `host:8` for MPICH, or bare names.
+"""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -11,15 +15,15 @@ from typing import Any, NamedTuple
 
 from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, abridge, expand
-from topodiag.importers.wiring.hostfile import bare_hosts
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
+from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.limits import check_count
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 from topodiag.topology.supplement import NO_RAILS, NO_SPEED, RAIL_PER_LEAF
-from topodiag.yamltree import line_of, parse_yaml, plain_key
+from topodiag.yamlfile import line_of, parse_yaml, plain_key
 
-CONF = re.compile(r"^[ \t]*+(?:switch|block|ring)name[ \t]*+=", re.I | re.M)
-YAML = re.compile(
+SLURM_CONF = re.compile(r"^[ \t]*+(?:switch|block|ring)name[ \t]*+=", re.I | re.M)
+SLURM_YAML = re.compile(
     r"""^[ \t]*+[-\[][ \t]*+\{?[ \t]*+["']?(?:topology|cluster_default|tree|block)["']?[ \t]*+:""",
     re.I | re.M,
 )
@@ -40,6 +44,12 @@ _KEYS |= {"blocksize", "blocksizes", "blockindex", "ringindex", "ringsize", "siz
 _YAML_LISTS = {"tree": ("switches", "switch"), "block": ("blocks", "block"), "ring": ("rings", "ring")}
 _YAML_LISTS |= {"torus3d": ("toruses", "name")}
 
+_HOST_LINE = re.compile(
+    r"(?:[\w.-]++@)?(?P<host>\w(?:[\w.-]++|\[[\d,-]++\]|\{[\d,.]++\}|,(?=\w))*+)"
+    r"(?::\d++(?::[\w.-]++)?|[ \t]++\d++)?(?:[ \t]++[A-Za-z][\w-]*+[ \t]*+=[ \t]*+\S++)*+",
+    re.A,
+)
+
 
 class _Entry(NamedTuple):
     """A switch, a block, a ring or a torus."""
@@ -51,7 +61,7 @@ class _Entry(NamedTuple):
     line: Callable[[], int]
 
 
-def read_conf(text: str, file: str | PathLike[str]) -> Topology:
+def read_slurm_conf(text: str, file: str | PathLike[str]) -> Topology:
     """Read `topology.conf`, or the output of `scontrol show topology`."""
     entries: list[_Entry] = []
     unions: list[str] = []
@@ -61,7 +71,7 @@ def read_conf(text: str, file: str | PathLike[str]) -> Topology:
         if union := _UNION.match(line):
             unions.append(union[1] or union[2])
             continue
-        if not CONF.match(line):
+        if not SLURM_CONF.match(line):
             if _STRAY.match(line[:MAX_LINE_LENGTH]) and (entries or "=" in line):
                 remedy = "keep an entry on one line, which starts with SwitchName= or BlockName="
                 raise InputError("this line is misspelt, wrapped or cut short", remedy, file, number)
@@ -112,7 +122,7 @@ def _pairs(line: str, file: str | PathLike[str], number: int) -> dict[str, str]:
     return pairs
 
 
-def read_yaml(text: str, file: str | PathLike[str]) -> Topology:
+def read_slurm_yaml(text: str, file: str | PathLike[str]) -> Topology:
     """Read the default topology of `topology.yaml`, or else the first that lists nodes."""
 
     def get(value: Any, key: str, kind: type, *path: str | int) -> Any:
@@ -180,7 +190,7 @@ def _groups(
     kind: str, members: dict[str, list[str]], file: str | PathLike[str], notes: list[str]
 ) -> Topology:
     group_of = {node: name for name, nodes in reversed(members.items()) for node in nodes}
-    hosts = bare_hosts([node for nodes in members.values() for node in nodes], file)
+    hosts = _bare_hosts([node for nodes in members.values() for node in nodes], file)
     if kind != "block":
         return replace(hosts, notes=(*notes, "Left out: how the nodes are arranged.", *hosts.notes))
     note = "Inferred: each block is an NVLink domain. If not, import the file and delete `nvlink_domain`."
@@ -225,3 +235,45 @@ def _listed_again(leaves_of: dict[str, list[str]]) -> list[str]:
         f"Listed under more leaves than the other nodes: {abridge(again)}. {again[0]} is under "
         f"{' and '.join(leaves_of[again[0]][:8])}; check whether their ranges overlap by mistake."
     ]
+
+
+# Host files
+
+
+def _lines(text: str) -> Iterable[tuple[int, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.partition("#")[0].strip():
+            yield number, line
+
+
+def is_host_file(text: str) -> bool:
+    """Tell whether most lines name a host. A row of a CSV is not a list of hosts."""
+    lines = [line for _, line in _lines(text[:10_000])]
+    hosts = [line for line in lines if _HOST_LINE.fullmatch(line)]
+    rows = [line for line in hosts if "," in line and "[" not in line and "{" not in line]
+    return 2 * len(hosts) > len(lines) and (2 * len(rows) <= len(hosts) or len(lines) == 1)
+
+
+def read_host_file(text: str, file: str | PathLike[str]) -> Topology:
+    """Read a host file. Slots are ranks and not NICs, so they say nothing of rails."""
+    hosts: list[str] = []
+    for number, line in _lines(text):
+        try:
+            if not (match := _HOST_LINE.fullmatch(line)):
+                raise InputError(
+                    f"{line[:40]!r} does not name a host", "write HOST, or start the line with #"
+                )
+            hosts += expand(match["host"])
+            check_count(len(hosts), "endpoints")
+        except InputError as error:
+            raise error.at(file, number) from None
+    return _bare_hosts(hosts, file)
+
+
+def _bare_hosts(hosts: Iterable[str], file: str | PathLike[str]) -> Topology:
+    """Return a topology that knows only its hosts."""
+    endpoints = [Endpoint(host, "0") for host in dict.fromkeys(hosts)]
+    check_count(len(endpoints), "nodes")
+    return replace(
+        assume_wiring(Path(file).stem, endpoints), notes=(NO_RAILS, NO_SPEED, "Unknown: the switches.")
+    )
