@@ -11,12 +11,12 @@ from typing import NoReturn
 from topodiag.terminal import printable
 
 LONGEST_TICK_S = 1.0
-"""A longer gap between two looks means that we were stopped ourselves, and that is nobody else's fault."""
+"""A longer gap between two polls means that this process was itself stopped, and is not counted."""
 _ASK_EVERY_S = 0.05
 
 
 class Deadline:
-    """An allowance of time, to be looked at several times a second."""
+    """A time limit, to be polled several times a second."""
 
     def __init__(
         self,
@@ -30,13 +30,13 @@ class Deadline:
         self.called_off = False
         self._is_called_off = is_called_off
         self._clock = clock
-        self._last_look = clock()
+        self._last_poll = clock()
 
     def passed(self) -> bool:
-        """Tell whether the allowance is spent, or the wait was called off."""
+        """Tell whether the time is up, or the wait was called off."""
         now = self._clock()
-        self.waited_s += min(now - self._last_look, LONGEST_TICK_S)
-        self._last_look = now
+        self.waited_s += min(now - self._last_poll, LONGEST_TICK_S)
+        self._last_poll = now
         if self._is_called_off and not self.called_off and self.waited_s >= self._asked_s + _ASK_EVERY_S:
             self._asked_s, self.called_off = self.waited_s, self._is_called_off()
         return self.called_off or self.waited_s >= self.seconds
@@ -76,7 +76,7 @@ def exit_after(timeout_s: float, status: int, message: str = "") -> AbstractCont
 
 
 def exit_now(status: int, message: str = "", linger_s: float = 0.0) -> NoReturn:
-    """End this process from any thread, after a pause in which the launcher can pass on what was said."""
+    """End this process from any thread, after a pause in which the launcher can pass on its output."""
     if message:
         print(f"topodiag: {printable(message)}", file=sys.stderr, flush=True)
     time.sleep(linger_s)

@@ -1,7 +1,8 @@
-"""Notes that a burn-in's ranks leave in the run folder, from which a lost node can be named.
+"""Exit monitors: they record in the run folder how a burn-in's ranks ended, so a lost node can be named.
 
-A launcher answers the loss of one rank by killing all the others, so no rank lives to tell. Two idle shells
-do. Each waits for the end of a pipe that only its rank holds open, and then adds a line to its host's file.
+When one rank is lost, the launcher kills all the others, so no rank can record it. Two idle shells do
+instead. Each waits for the end of a pipe that only its rank holds open, and then adds a line to its host's
+file.
 
 - One shares the rank's process group. Launchers kill whole groups, so it outlives its rank only if that
   crashed or was killed alone. It writes `died RANK`.
@@ -28,7 +29,7 @@ _notes: list[int] = []
 
 
 def watch(run_folder: str, host: str, first_of_host: bool) -> None:
-    """Start this rank's witnesses. A host that cannot write to the run folder has none."""
+    """Start this rank's exit monitors. A host that cannot write to the run folder has none."""
     with suppress(OSError):
         _notes.append(_open(Path(run_folder), host))
         _start_shell(f"{DIED} {launcher_rank()}", own_session=False, held=_pmi_socket())

@@ -21,7 +21,7 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
-def _place() -> tuple[int, int]:
+def _rank_and_size() -> tuple[int, int]:
     for names in (("RANK", "WORLD_SIZE"),) if under_torchrun() else _RANK_AND_SIZE:
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
@@ -31,7 +31,7 @@ def _place() -> tuple[int, int]:
 
 def launcher_rank() -> int:
     """Return the rank that the launcher gave this process; 0 without a launcher."""
-    return _place()[0]
+    return _rank_and_size()[0]
 
 
 def local_rank() -> int:
@@ -49,7 +49,7 @@ def is_on_one_host() -> bool:
 
 def launcher_size() -> int:
     """Return how many ranks the launcher started; 1 without a launcher."""
-    return _place()[1]
+    return _rank_and_size()[1]
 
 
 def slurm_job_id() -> str | None:

@@ -33,7 +33,7 @@ from topodiag.control.launcher import (
 from topodiag.errors import Exit, InputError
 
 Blame = Callable[[Sequence[str], str], None]
-"""Is told the hosts that keep a job from starting, and how."""
+"""A callback that takes the hosts that keep a job from starting, and the reason."""
 _ASK_SRUN = "give srun --mpi={0}, or export SLURM_MPI_TYPE={0}"
 _TAG = 0
 DATA_TAGS = range(1, 32768)
@@ -44,59 +44,14 @@ LEAVE_ALONE = "site"
 _OPEN_MPI_INTERFACE = "OMPI_MCA_btl_tcp_if_include"
 _ROUTES = Path("/proc/net/route")
 
-_SPEAKER = "speaker"
-
-
-class SignInSheet:
-    """This rank's part in that. Where the working directory cannot be written, it knows only itself."""
-
-    def __init__(self, timeout_s: float) -> None:
-        job = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
-        self._folder = Path(f".topodiag-waiting-{zlib.crc32(ascii((job, sys.argv[1:])).encode()):08x}")
-        self._rank, self._timeout_s = launcher_rank(), timeout_s
-        self._own: Path | None = None
-
-    def sign_in(self) -> None:
-        """Say that this rank is waiting."""
-        with suppress(OSError):
-            self._folder.mkdir(exist_ok=True)
-            own = self._folder / f"{self._rank}@{slurm_node_name() or socket.gethostname()}"
-            own.touch()
-            self._own = own
-            if not self._is_fresh(self._folder / _SPEAKER):  # of an earlier job that was killed
-                (self._folder / _SPEAKER).unlink()
-
-    def sign_out(self) -> None:
-        """Leave nothing behind, now that MPI has started after all."""
-        if self._own:
-            with suppress(OSError):
-                self._own.unlink()
-                self._folder.rmdir()
-
-    def speak_for_all(self) -> dict[int, str] | None:
-        """Return the waiting ranks' hosts, or none if they are unknown; None if another rank speaks."""
-        if not self._own:
-            return {} if self._rank == 0 else None
-        try:
-            (self._folder / _SPEAKER).touch(exist_ok=False)
-            names = [path.name.partition("@") for path in self._folder.glob("*@*") if self._is_fresh(path)]
-        except OSError:
-            return None
-        shutil.rmtree(self._folder, ignore_errors=True)
-        present = {int(rank): host for rank, _, host in names if rank.isdecimal()}
-        return {rank: host for rank, host in present.items() if rank < launcher_size()}
-
-    def _is_fresh(self, path: Path) -> bool:
-        """Go by the file server's clock, which this rank's own file shows."""
-        now = self._own.stat().st_mtime if self._own else time.time()
-        return now - path.stat().st_mtime < self._timeout_s / 2
+_REPORTER = "reporter"
 
 
 class MpiControl:
     """Non-blocking messages on the world communicator, so that a silent rank can be named."""
 
     def __init__(self, timeout_s: float, interface: str | None = None, blame: Blame | None = None) -> None:
-        """`interface` is the one to hold MPI's messages to."""
+        """`interface` is the one that MPI's messages are restricted to."""
         self._mpi = mpi = _load()
         self._version: str = mpi.Get_library_version()
         self.interface, self._blame = interface, blame
@@ -129,20 +84,23 @@ class MpiControl:
         return f"{own}, or uninstall the `mpich` package to use the site's MPI"
 
     def _initialise(self, timeout_s: float) -> None:
-        sheet, provided = SignInSheet(timeout_s), ctypes.c_int()
-        with after(timeout_s / 2, sheet.sign_in), after(timeout_s, lambda: self._give_up(sheet, timeout_s)):
+        files, provided = _StartupFiles(timeout_s), ctypes.c_int()
+        with (
+            after(timeout_s / 2, files.mark_waiting),
+            after(timeout_s, lambda: self._give_up(files, timeout_s)),
+        ):
             failed = self._library.MPI_Init_thread(
                 None, None, self._mpi.THREAD_FUNNELED, ctypes.byref(provided)
             )
-        sheet.sign_out()
+        files.remove()
         if failed:
             raise InputError(f"MPI could not start on {socket.gethostname()}", self._launcher_remedy())
 
-    def _give_up(self, sheet: SignInSheet, timeout_s: float) -> NoReturn:
+    def _give_up(self, files: "_StartupFiles", timeout_s: float) -> NoReturn:
         """End a rank that is still in MPI_Init. One of them says for whom they all wait."""
-        present, size = sheet.speak_for_all(), launcher_size()
+        present, size = files.claim_report(), launcher_size()
         if present is None:
-            exit_now(Exit.INCOMPLETE, linger_s=4.0)  # the launcher would end the speaker too
+            exit_now(Exit.INCOMPLETE, linger_s=4.0)  # the launcher would end the reporting rank too
         problem = f"MPI did not start within {timeout_s:g} s, so nothing was measured"
         if not present:
             cause = f"{socket.gethostname()} waits for a rank that has stopped, or on a dead link"
@@ -155,9 +113,9 @@ class MpiControl:
             if self._blame:
                 self._blame(absent_hosts(present, size), "its ranks did not start MPI")
         else:
-            remedy = self.remedy
-            if under_srun() and slurm_mpi_plugin()[:4] != ("pmix" if "Open MPI" in self._version else "pmi2"):
-                remedy = self._launcher_remedy()
+            plugin = "pmix" if "Open MPI" in self._version else "pmi2"
+            wrong_plugin = under_srun() and not slurm_mpi_plugin().startswith(plugin)
+            remedy = self._launcher_remedy() if wrong_plugin else self.remedy
         exit_now(Exit.INCOMPLETE, f"{problem}: {cause}; {remedy}", 0.2)
 
     def send(self, rank: int, message: Any) -> None:
@@ -198,22 +156,58 @@ class MpiControl:
         os._exit(status)
 
 
-def _load() -> Any:
-    import mpi4py
+class _StartupFiles:
+    """Shows which ranks are waiting in MPI_Init, when there is no MPI yet to ask with.
 
-    mpi4py.rc.initialize = mpi4py.rc.finalize = False
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise InputError(
-            f"no MPI library could be loaded on {socket.gethostname()} ({str(error).splitlines()[0]})",
-            "load the site's MPI, install topodiag's `mpich` extra, or launch with torchrun",
-        ) from error
-    return MPI
+    A rank that has waited for half of its deadline creates an empty file in a hidden folder of the working
+    directory. The first whose deadline passes lists the files, reports for all, and removes the folder.
+    Where the working directory cannot be written, rank 0 reports, and knows of no other rank.
+    """
+
+    def __init__(self, timeout_s: float) -> None:
+        job = [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")]
+        self._folder = Path(f".topodiag-waiting-{zlib.crc32(ascii((job, sys.argv[1:])).encode()):08x}")
+        self._rank, self._timeout_s = launcher_rank(), timeout_s
+        self._own: Path | None = None
+
+    def mark_waiting(self) -> None:
+        """Say that this rank is waiting."""
+        with suppress(OSError):
+            self._folder.mkdir(exist_ok=True)
+            own = self._folder / f"{self._rank}@{slurm_node_name() or socket.gethostname()}"
+            own.touch()
+            self._own = own
+            if not self._is_fresh(self._folder / _REPORTER):  # of an earlier job that was killed
+                (self._folder / _REPORTER).unlink()
+
+    def remove(self) -> None:
+        """Leave nothing behind, now that MPI has started after all."""
+        if self._own:
+            with suppress(OSError):
+                self._own.unlink()
+                self._folder.rmdir()
+
+    def claim_report(self) -> dict[int, str] | None:
+        """Return the waiting ranks' hosts, or none if they are unknown; None if another rank reports."""
+        if not self._own:
+            return {} if self._rank == 0 else None
+        try:
+            (self._folder / _REPORTER).touch(exist_ok=False)
+            names = [path.name.partition("@") for path in self._folder.glob("*@*") if self._is_fresh(path)]
+        except OSError:
+            return None
+        shutil.rmtree(self._folder, ignore_errors=True)
+        present = {int(rank): host for rank, _, host in names if rank.isdecimal()}
+        return {rank: host for rank, host in present.items() if rank < launcher_size()}
+
+    def _is_fresh(self, path: Path) -> bool:
+        """Go by the file server's clock, which this rank's own file shows."""
+        now = self._own.stat().st_mtime if self._own else time.time()
+        return now - path.stat().st_mtime < self._timeout_s / 2
 
 
 def choose_interface(words: Sequence[str]) -> str | None:
-    """Return the interface to hold MPI to, for a command line; None to leave MPI as it is set up."""
+    """Return the interface to restrict MPI to, for a command line; None to leave MPI as it is set up."""
     asked = os.environ.get(INTERFACE)
     transport = words[words.index("--transport") + 1] if "--transport" in words[:-1] else "auto"
     if asked == LEAVE_ALONE or transport == "mpi":
@@ -297,3 +291,17 @@ def _assign(variables: dict[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+def _load() -> Any:
+    import mpi4py
+
+    mpi4py.rc.initialize = mpi4py.rc.finalize = False
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise InputError(
+            f"no MPI library could be loaded on {socket.gethostname()} ({str(error).splitlines()[0]})",
+            "load the site's MPI, install topodiag's `mpich` extra, or launch with torchrun",
+        ) from error
+    return MPI

@@ -10,18 +10,18 @@ from topodiag.control.launcher import under_torchrun
 from topodiag.control.mpi import Blame, MpiControl
 from topodiag.control.torch_store import Codec, TorchStoreControl
 
-_LAST_WORDS_S = 0.3
+_FLUSH_OUTPUT_S = 0.3
 
 
 class Control(Protocol):
-    """Messages between rank 0 and each of the others."""
+    """Messages between rank 0 and each of the others. No call waits for another rank."""
 
     rank: int
     size: int
     description: str
     """The library and its version."""
     interface: str | None
-    """The one that we hold these messages to, if any."""
+    """The network interface that these messages are restricted to, if any."""
     remedy: str
     """What to do if they do not get through."""
 
@@ -44,14 +44,14 @@ class Control(Protocol):
 def abort_after_output(control: Control, status: int) -> NoReturn:
     """End every rank after a pause: a launcher drops output that it has not yet passed on."""
     exit_monitor.dismiss()
-    time.sleep(_LAST_WORDS_S)
+    time.sleep(_FLUSH_OUTPUT_S)
     control.abort(status)
 
 
 def connect(
     timeout_s: float, codec: Codec, interface: str | None = None, blame: Blame | None = None
 ) -> Control:
-    """Return this rank's way to the others. Anyone may write to torchrun's store, so it uses `codec`."""
+    """Connect to the other ranks. Anyone may write to torchrun's store, so it uses `codec`."""
     # Over TCP, rank 0 holds a socket for every rank, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

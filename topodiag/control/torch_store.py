@@ -26,7 +26,10 @@ _END = b"end"
 
 
 class Codec:
-    """Plain values, an `InputError`, and the listed dataclasses and named tuples, each as `[tag, *parts]`."""
+    """Messages as JSON, since anyone may write to the store. Decoding one builds data and runs no code.
+
+    It takes plain values, an `InputError`, and the listed dataclasses and named tuples, as `[tag, *parts]`.
+    """
 
     def __init__(self, classes: Iterable[type]) -> None:
         self._classes = {cls.__name__: cls for cls in classes}

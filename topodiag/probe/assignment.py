@@ -15,12 +15,12 @@ from topodiag.probe.endpoints import HostPort
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import Host, commonest
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.limits import CPUS_PER_WORKER
+from topodiag.probe.limits import CPUS_PER_WORKER, expand_cpus
 from topodiag.probe.nccl.profiles import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, channels_for
 from topodiag.probe.nccl.view import favouring
-from topodiag.probe.nics import Nic, is_plumbing
-from topodiag.probe.rails import assign_gpus, deal_rails, nearer_port, rail_distance, uses_gpudirect
-from topodiag.probe.sysfs import expand_cpus, normal_bus_id
+from topodiag.probe.nics import Nic, is_host_local
+from topodiag.probe.rails import assign_gpus, distribute_rails, nearer_port, rail_distance, uses_gpudirect
+from topodiag.probe.sysfs import normal_bus_id
 from topodiag.probe.unfit import UnfitHosts
 from topodiag.topology.model import Topology
 
@@ -139,15 +139,15 @@ def split_into_planes(
     hosts: Sequence[Host], ports: Mapping[str, Sequence[HostPort]]
 ) -> dict[str, list[list[HostPort]]]:
     """Return each host's ports by plane. A host that has lost a port follows those that have not."""
-    dealt = {host.name: _deal(host, ports[host.name]) for host in hosts}
-    whole = {name for name in dealt if all(_is_whole(port) for port in ports[name])}
+    planes_of = {host.name: _plane_of_each(host, ports[host.name]) for host in hosts}
+    whole = {name for name in planes_of if all(_is_working(port) for port in ports[name])}
     planes_of_rail = defaultdict(list)
     for name in whole:
-        for port, plane in zip(ports[name], dealt[name], strict=True):
+        for port, plane in zip(ports[name], planes_of[name], strict=True):
             planes_of_rail[port.endpoint.rail].append(plane)
     usual = {rail: commonest(planes) for rail, planes in planes_of_rail.items()}
     split = {}
-    for name, own in dealt.items():
+    for name, own in planes_of.items():
         if name not in whole:
             own = [usual.get(port.endpoint.rail, plane) for port, plane in zip(ports[name], own, strict=True)]
         split[name] = [
@@ -157,14 +157,14 @@ def split_into_planes(
     return split
 
 
-def _is_whole(port: HostPort) -> bool:
+def _is_working(port: HostPort) -> bool:
     return not port.absent and all(nic.up for nic in port.nics)
 
 
-def _deal(host: Host, ports: Sequence[HostPort]) -> list[int]:
+def _plane_of_each(host: Host, ports: Sequence[HostPort]) -> list[int]:
     fixed = {i: named_gpus(host, port)[:1] for i, port in enumerate(ports) if port.endpoint.gpus}
-    dealt = deal_rails(host.gpus, [port.nics for port in ports], fixed)
-    return [dealt[i].plane if i in dealt else 0 for i in range(len(ports))]
+    planes_of = distribute_rails(host.gpus, [port.nics for port in ports], fixed)
+    return [planes_of[i].plane if i in planes_of else 0 for i in range(len(ports))]
 
 
 def make_bindings(
@@ -212,7 +212,9 @@ def make_bindings(
             plane=plane,
             gpudirect=uses_gpudirect(gpu, port.nics) if gpu else None,
             queue_pairs=QUEUE_PAIRS_FOR_A_BOND if bonded else 1,
-            nccl_topology=_steer(hosts[port.endpoint.node], gpu, port) if gpu and uses_rails else None,
+            nccl_topology=_topology_for_nccl(hosts[port.endpoint.node], gpu, port)
+            if gpu and uses_rails
+            else None,
         )
         turns[label] += 1
 
@@ -231,7 +233,7 @@ def link_planes(bindings: Sequence[Binding]) -> tuple[Binding, ...]:
     )
 
 
-def _steer(host: Host, gpu: Gpu, port: HostPort) -> str | None:
+def _topology_for_nccl(host: Host, gpu: Gpu, port: HostPort) -> str | None:
     """Return a topology that leads NCCL to the endpoint's NICs, if by itself it would take others."""
     view = next((view for view in host.views if view.gpu_uuid == gpu.uuid and view.dump), None)
     own = {device.name for nic in port.nics if nic.kind != "rdma" and (device := nic.seen.get(gpu.uuid))}
@@ -255,18 +257,18 @@ def _bootstrap_interfaces(active_ranks: Sequence[ActiveRank]) -> dict[int, str]:
     def leads_out(host: str, nic: Nic) -> bool:
         if nic.kind != "ethernet" or not nic.up or not nic.address or (host, nic.name) in rails:
             return False
-        if nic.management and not is_plumbing(nic):
+        if nic.management and not is_host_local(nic):
             return True
         # A host's own address may lie on a bridge, but a private network has the same one on every host.
         is_own = len(hosts_with[nic.address]) == 1 and not ip_address(nic.address).is_loopback
         # Rails with addresses are surer to join the hosts than an interface that we know nothing of.
-        return is_own and (nic.management or not (rails or is_plumbing(nic)))
+        return is_own and (nic.management or not (rails or is_host_local(nic)))
 
     found = {}
     for rank in ranks.values():
         if not (usable := [nic for nic in rank.nics if leads_out(rank.host, nic)]):
             return {}
-        found[rank.rank] = min(usable, key=lambda nic: (not nic.management, is_plumbing(nic))).name
+        found[rank.rank] = min(usable, key=lambda nic: (not nic.management, is_host_local(nic))).name
     return found
 
 

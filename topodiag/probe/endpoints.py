@@ -13,7 +13,7 @@ from topodiag.journal.notice import Notice
 from topodiag.probe.hosts import Host, commonest, name_hosts
 from topodiag.probe.nccl.site_settings import turns_rdma_off
 from topodiag.probe.nccl.view import NcclView
-from topodiag.probe.nics import Nic, is_plumbing, slot_of
+from topodiag.probe.nics import Nic, is_host_local, slot_of
 from topodiag.probe.rails import ABSENT, Rail, discover_rails
 from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.model import Endpoint, Topology
@@ -56,13 +56,13 @@ def find_ports(
     for cable in topology.cables:
         cables[cable.a].append(cable)
         cables[cable.b].append(cable)
-    counted = any(is_counted(endpoint) for host in hosts for endpoint in endpoints[host.name])
+    counted = any(is_numbered(endpoint) for host in hosts for endpoint in endpoints[host.name])
     discovered = discover_rails(hosts, sockets, counted=True) if counted else {}
     ports = defaultdict(list)
     for host in hosts:
         own = endpoints[host.name]
         for position, endpoint in enumerate(own):
-            if is_counted(endpoint):
+            if is_numbered(endpoint):
                 rail = _nth(discovered[host.name], position, len(own))
                 port = (_from_rail if used else _unused)(endpoint, rail)
             else:
@@ -79,7 +79,7 @@ def find_ports(
     return ports
 
 
-def is_counted(endpoint: Endpoint) -> bool:
+def is_numbered(endpoint: Endpoint) -> bool:
     """Tell whether an endpoint has a number and names no NIC."""
     return not endpoint.nics and endpoint.rail.isdecimal()
 
@@ -198,7 +198,7 @@ def _name_endpoint(host: Host, rail: Rail) -> Endpoint:
 
 
 def _usual_rates(nics: Sequence[Nic]) -> dict[str | None, float]:
-    """Return the rate that most NICs of each model have, so that a slow one is held to its peers."""
+    """Return the rate that most NICs of each model have, so that a slow one is compared with its peers."""
     rates = defaultdict(list)
     for nic in nics:
         if nic.up and nic.gbytes_per_s:
@@ -217,7 +217,7 @@ def assume_topology(ports: Sequence[HostPort]) -> Topology:
     """Return a topology of these endpoints, whose wiring is unknown."""
     topology = assume_wiring("cluster", [port.endpoint for port in ports])
     # What a numbered endpoint sends need not pass through its ports.
-    rates = {o.endpoint.label: None if is_counted(o.endpoint) else o.gbytes_per_s for o in ports}
+    rates = {o.endpoint.label: None if is_numbered(o.endpoint) else o.gbytes_per_s for o in ports}
     return replace(topology, cables=tuple(replace(c, gbytes_per_s=rates[c.a]) for c in topology.cables))
 
 
@@ -245,7 +245,7 @@ def _unknown_rails(hosts: Sequence[Host], ports: Sequence[HostPort], transport: 
     if len(unknown) < len(by_rail) and transport != "mpi":
         unknown = [rail for rail in unknown if len(by_rail[rail]) > 1]
     if unknown and transport != "mpi" and len(hosts) > 1:
-        present = abridge((nic.name for nic in hosts[0].nics.values() if not is_plumbing(nic)), limit=12)
+        present = abridge((nic.name for nic in hosts[0].nics.values() if not is_host_local(nic)), limit=12)
         nodes = name_hosts(port.endpoint.node for rail in unknown for port in by_rail[rail])
         raise InputError(
             f"no RDMA device or addressed interface on {nodes} is the topology's rail {abridge(unknown)}",
@@ -262,8 +262,12 @@ def _find_outage(port: HostPort, transport: str, uses_rails: bool) -> Notice | N
         return Notice("fail", "missing", label, f"{node} has no {abridge(port.absent)}.", action)
     for nic in port.nics:
         if not nic.up:
-            return Notice("fail", "missing", label, f"{nic.name} is not up ({nic.state}).", _revive(nic))
-    for nic in port.nics[: 1 if transport == "tcp" else None] if uses_rails else ():
+            return Notice(
+                "fail", "missing", label, f"{nic.name} is not up ({nic.state}).", _action_for_down(nic)
+            )
+    if not uses_rails:
+        return None
+    for nic in port.nics[: 1 if transport == "tcp" else None]:
         if (transport == "tcp" or nic.kind == "ethernet") and not nic.address:
             message = f"{label} was not measured: {nic.name} has no IP address for sockets to use."
             return Notice("incomplete", "no-address", label, message, "Give its interface an address.")
@@ -286,7 +290,7 @@ def _find_unlisted(port: HostPort, views: Mapping[str, NcclView]) -> Notice | No
     return Notice("incomplete", "socket-fallback" if view.sockets else "unlisted", label, message, action)
 
 
-def _revive(nic: Nic) -> str:
+def _action_for_down(nic: Nic) -> str:
     if nic.state.startswith(("INIT", "ARMED")):
         return "The link is there, but no subnet manager has set it up: check that one is running."
     if "Disabled" in nic.state and nic.link_layer == "InfiniBand":

@@ -1,7 +1,7 @@
 """The host's GPUs, from NVML and the PCI bus. Nothing here starts CUDA."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ _VGA_CLASS, _3D_CLASS = 0x0300, 0x0302
 _GT_PER_S = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("container", "KUBERNETES_SERVICE_HOST", "NVIDIA_VISIBLE_DEVICES")
+_NVLINK_ERRORS = {"replay": 0, "recovery": 1, "crc_flit": 2, "crc_data": 3}
+"""By NVML's nvmlNvLinkErrorCounter_t."""
+_NVLINK5_ERRORS = {"rcv_errors": 208, "link_integrity_errors": 211, "recovery": 215}
+"""By NVML's field ids: from NVLink 5, the counters above are not kept."""
 
 
 class Gpu(NamedTuple):
@@ -70,7 +74,7 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Gpus:
         nvml = library()
     except Unavailable as error:
         ours = wanted not in ("", "-1") and _meant_for_us(root, environ, on_bus)
-        return Gpus((), _bare(root, on_bus), f"NVML does not start ({error})" if ours else None)
+        return Gpus((), _not_ours(root, on_bus), f"NVML does not start ({error})" if ours else None)
     listed = _list_gpus(nvml, root)
     visible = listed if wanted is None else _select(listed, wanted)
     problem = next((gpu.problem for gpu in visible if gpu.problem), None)
@@ -79,11 +83,11 @@ def read_gpus(root: Path, environ: Mapping[str, str]) -> Gpus:
     others = {gpu.pci.bus_id: Gpu(gpu.pci) for gpu in listed if gpu.uuid}
     # A sandbox's sysfs may use other bus ids than NVML, and must not double the count.
     if others.keys() <= set(on_bus):
-        others |= {gpu.pci.bus_id: gpu for gpu in _bare(root, [b for b in on_bus if b not in others])}
+        others |= {gpu.pci.bus_id: gpu for gpu in _not_ours(root, [b for b in on_bus if b not in others])}
     for gpu in visible:
         others.pop(gpu.pci.bus_id, None)
     usable = tuple(gpu for gpu in visible if not gpu.problem)
-    driver = ask(nvml.nvmlSystemGetDriverVersion)
+    driver = _ask(nvml.nvmlSystemGetDriverVersion)
     return Gpus(usable, tuple(others.values()), problem, driver, tuple(gpu.pci.bus_id for gpu in listed))
 
 
@@ -98,8 +102,53 @@ def read_gpu_link(gpu: Gpu) -> Link | None:
     if pci and pci.link:
         return pci.link
     nvml = library()
-    handle = ask(nvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
+    handle = _ask(nvml.nvmlDeviceGetHandleByUUID, gpu.uuid)
     return None if handle is None else _ask_link(nvml, handle, gpu.pci.bus_id)
+
+
+def read_gpu_errors(uuid: str | None) -> dict[str, int]:
+    """Return a GPU's PCIe and NVLink error counts, each summed over its links."""
+    counts: dict[str, int] = {}
+    if (handle := _find_gpu(uuid)) is not None:
+        for name, count in _gpu_errors(library(), handle):
+            if count is not None:
+                counts[name] = counts.get(name, 0) + count
+    return counts
+
+
+def read_celsius(uuid: str | None) -> float | None:
+    """Return a GPU's temperature."""
+    if (handle := _find_gpu(uuid)) is None:
+        return None
+    nvml = library()
+    celsius = _ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)
+    return None if celsius is None else float(celsius)
+
+
+def _find_gpu(uuid: str | None) -> Any:
+    try:
+        return _ask(library().nvmlDeviceGetHandleByUUID, uuid) if uuid else None
+    except Unavailable:
+        return None
+
+
+def _gpu_errors(nvml: Any, handle: Any) -> Iterator[tuple[str, int | None]]:
+    yield "gpu pcie_replay", _ask(nvml.nvmlDeviceGetPcieReplayCounter, handle)
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        # A link that has just gone down is the one whose counts matter, so only absent ones are skipped.
+        if _ask(nvml.nvmlDeviceGetNvLinkState, handle, link) is None:
+            continue
+        read = nvml.nvmlDeviceGetNvLinkErrorCounter
+        counts = {name: _ask(read, handle, link, counter) for name, counter in _NVLINK_ERRORS.items()}
+        if all(count is None for count in counts.values()):
+            counts = _nvlink5_errors(nvml, handle, link)
+        yield from ((f"nvlink {name}", count) for name, count in counts.items())
+
+
+def _nvlink5_errors(nvml: Any, handle: Any, link: int) -> dict[str, int]:
+    fields = [(field, link) for field in _NVLINK5_ERRORS.values()]
+    answers = _ask(nvml.nvmlDeviceGetFieldValues, handle, fields) or ()
+    return {n: a.value.ullVal for n, a in zip(_NVLINK5_ERRORS, answers, strict=False) if a.nvmlReturn == 0}
 
 
 def _find_on_bus(root: Path) -> list[str]:
@@ -114,7 +163,7 @@ def _find_on_bus(root: Path) -> list[str]:
     return found
 
 
-def _bare(root: Path, bus_ids: Sequence[str]) -> tuple[Gpu, ...]:
+def _not_ours(root: Path, bus_ids: Sequence[str]) -> tuple[Gpu, ...]:
     places = (read_pci(root / _DEVICES / bus_id) for bus_id in bus_ids)
     return tuple(Gpu(pci._replace(link=None, reduced_above=())) for pci in places if pci)
 
@@ -130,7 +179,7 @@ def _meant_for_us(root: Path, environ: Mapping[str, str], on_bus: Sequence[str])
 def _list_gpus(nvml: Any, root: Path) -> list[Gpu]:
     """Return the GPUs that this process's cgroup allows, in the order that CUDA numbers them."""
     gpus = []
-    for index in range(ask(nvml.nvmlDeviceGetCount) or 0):
+    for index in range(_ask(nvml.nvmlDeviceGetCount) or 0):
         try:
             gpus.append(_describe(nvml, nvml.nvmlDeviceGetHandleByIndex(index), root))
         except nvml.NVMLError as error:
@@ -141,16 +190,16 @@ def _list_gpus(nvml: Any, root: Path) -> list[Gpu]:
 
 def _describe(nvml: Any, handle: Any, root: Path) -> Gpu:
     uuid = nvml.nvmlDeviceGetUUID(handle)
-    place = ask(nvml.nvmlDeviceGetPciInfo, handle)
+    place = _ask(nvml.nvmlDeviceGetPciInfo, handle)
     bus_id = (place and normal_bus_id(place.busId)) or uuid
     pci = read_pci(root / _DEVICES / bus_id) or Pci(bus_id)
-    load = ask(nvml.nvmlDeviceGetUtilizationRates, handle)
-    state = ask(nvml.nvmlDeviceGetPerformanceState, handle)
+    load = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
+    state = _ask(nvml.nvmlDeviceGetPerformanceState, handle)
     return Gpu(
         pci=pci if pci.link else pci._replace(link=_ask_link(nvml, handle, bus_id)),
         uuid=uuid,
-        model=ask(nvml.nvmlDeviceGetName, handle),
-        firmware=ask(nvml.nvmlDeviceGetVbiosVersion, handle),
+        model=_ask(nvml.nvmlDeviceGetName, handle),
+        firmware=_ask(nvml.nvmlDeviceGetVbiosVersion, handle),
         busy=bool(load and load.gpu),
         asleep=state is None or state > nvml.NVML_PSTATE_2,
         problem=_find_problem(nvml, handle),
@@ -159,18 +208,18 @@ def _describe(nvml: Any, handle: Any, root: Path) -> Gpu:
 
 def _ask_link(nvml: Any, handle: Any, bus_id: str) -> Link | None:
     """Return the link as the GPU sees it. NVML's maxima already allow for the slot."""
-    speed = _GT_PER_S.get(ask(nvml.nvmlDeviceGetCurrPcieLinkGeneration, handle))
-    best = _GT_PER_S.get(ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle))
-    lanes = ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
-    most = ask(nvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    speed = _GT_PER_S.get(_ask(nvml.nvmlDeviceGetCurrPcieLinkGeneration, handle))
+    best = _GT_PER_S.get(_ask(nvml.nvmlDeviceGetMaxPcieLinkGeneration, handle))
+    lanes = _ask(nvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    most = _ask(nvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
     return Link(bus_id, speed, lanes, best, most) if speed and best and lanes and most else None
 
 
 def _find_problem(nvml: Any, handle: Any) -> str | None:
-    mig = ask(nvml.nvmlDeviceGetMigMode, handle)
+    mig = _ask(nvml.nvmlDeviceGetMigMode, handle)
     if mig and mig[0] == nvml.NVML_DEVICE_MIG_ENABLE:
         return "a GPU is in MIG mode, which NCCL cannot use"
-    if ask(nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_PROHIBITED:
+    if _ask(nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_PROHIBITED:
         return "a GPU's compute mode is Prohibited"
     return None
 
@@ -201,7 +250,7 @@ def library() -> Any:
     return pynvml
 
 
-def ask(function: Callable[..., Any], *arguments: Any) -> Any:
+def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
     """Return the answer to a query; None where this GPU or driver does not give one."""
     try:
         return function(*arguments)

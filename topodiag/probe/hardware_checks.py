@@ -11,16 +11,16 @@ from topodiag.probe.assignment import ActiveRank, lost_gpus
 from topodiag.probe.checks.path_check import no_gpudirect
 from topodiag.probe.endpoints import (
     HostPort,
-    is_counted,
+    is_numbered,
 )
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import commonest, name_hosts
-from topodiag.probe.nics import Nic, card_of, is_plumbing
+from topodiag.probe.nics import Nic, card_of, is_host_local
 from topodiag.probe.notices import fold_faults, merge_findings, name_endpoints
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearer_port, rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE, Link
-from topodiag.probe.telemetry import RESEAT_CARD, describe_link, judge_gpu_link, starves
+from topodiag.probe.telemetry import RESEAT_CARD, describe_link, gpu_link_level, is_too_slow
 from topodiag.units import format_line_rate
 
 # Names for one rate differ by their line coding (56G and 54.5G); real steps are a fifth or more.
@@ -114,36 +114,43 @@ def check_node_pcie(placement: Placement) -> Iterator[Notice]:
 
 
 def _find_pcie_faults(port: HostPort, gpu: Gpu | None, usual_slots: _Slots) -> Iterator[_Fault]:
-    places = {nic.name: nic.pci for nic in port.nics}
+    places = {nic.name: nic.pci for nic in port.nics if nic.pci}
     for nic in port.nics:
         if nic.pci and nic.pci.link:
-            yield from _judge_nic(nic, nic.pci.link)
+            yield from _nic_link_faults(nic, nic.pci.link)
     if gpu:
         # A bridge on the GPU's own board slows down with it.
         narrow = tuple(link for link in gpu.pci.reduced_above if link.lanes < link.max_lanes)
         places[f"GPU {gpu.pci.bus_id}"] = gpu.pci._replace(reduced_above=narrow)
-        yield from _judge_gpu(gpu, gpu.pci.link, port.gbytes_per_s, usual_slots) if gpu.pci.link else ()
+        if gpu.pci.link:
+            yield from _gpu_link_faults(gpu, gpu.pci.link, port.gbytes_per_s, usual_slots)
     for name, pci in places.items():
         # Only a warning: traffic between a GPU and a NIC behind one switch does not cross these.
-        for link in pci.reduced_above if pci else ():
+        for link in pci.reduced_above:
             yield link, "warn", describe_link(link, f"the switch {link.bus_id}, above {name},")
 
 
-def _judge_nic(nic: Nic, link: Link) -> Iterator[_Fault]:
+def _nic_link_faults(nic: Nic, link: Link) -> Iterator[_Fault]:
     bypassed = any(device.data_direct for device in nic.seen.values())
-    too_slow = not bypassed and starves(link.gt_per_s, link.lanes, nic.gbytes_per_s)
+    too_slow = not bypassed and is_too_slow(link.gt_per_s, link.lanes, nic.gbytes_per_s)
     if link.is_reduced and (too_slow or link.slot_known or link.lanes < link.max_lanes):
         yield link, "fail" if too_slow else "warn", describe_link(link, nic.name)
     elif too_slow and nic.gbytes_per_s:
         yield link, "warn", _describe_slot(nic.name, link.gt_per_s, link.lanes, nic.gbytes_per_s)
 
 
-def _judge_gpu(gpu: Gpu, link: Link, gbytes_per_s: float | None, usual_slots: _Slots) -> Iterator[_Fault]:
+def _gpu_link_faults(
+    gpu: Gpu, link: Link, gbytes_per_s: float | None, usual_slots: _Slots
+) -> Iterator[_Fault]:
     slot = link.max_gt_per_s, link.max_lanes
-    if level := judge_gpu_link(gpu, gbytes_per_s):
+    if level := gpu_link_level(gpu, gbytes_per_s):
         yield link, level, describe_link(link, f"GPU {link.bus_id}")
     # Only beside its peers: a Grace GPU has one lane, and its bytes take another way.
-    elif gbytes_per_s and starves(*slot, gbytes_per_s) and not starves(*usual_slots[gpu.model], gbytes_per_s):
+    elif (
+        gbytes_per_s
+        and is_too_slow(*slot, gbytes_per_s)
+        and not is_too_slow(*usual_slots[gpu.model], gbytes_per_s)
+    ):
         yield link, "warn", _describe_slot(f"GPU {link.bus_id}", *slot, gbytes_per_s)
 
 
@@ -162,8 +169,10 @@ def _describe_slot(owner: str, gt_per_s: float, lanes: int, gbytes_per_s: float)
 
 def check_own_nics(placement: Placement) -> Iterator[Notice]:
     """Find endpoints whose names lead to one NIC, so that another goes untested."""
+    if not placement.uses_rails:
+        return
     owners: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for binding in placement.bindings if placement.uses_rails else ():
+    for binding in placement.bindings:
         for nic in binding.devices:
             owners[binding.host, nic][binding.label] = None
     if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
@@ -176,15 +185,12 @@ def check_own_nics(placement: Placement) -> Iterator[Notice]:
 
 def check_affinity(placement: Placement) -> Iterator[Notice]:
     """Find GPUs that are far from their NICs, where the PCI bus may be what is measured."""
+    if not placement.uses_rails:
+        return
     hosts = {host.name: host for host in placement.hosts}
     misplaced, far, unknown = [], [], []
     for binding, (port, gpu, *_) in zip(placement.bindings, placement.active_ranks, strict=True):
-        if (
-            not gpu
-            or binding.nic_kind in ("ethernet", "none")
-            or binding.shares_gpu
-            or not placement.uses_rails
-        ):
+        if not gpu or binding.nic_kind in ("ethernet", "none") or binding.shares_gpu:
             continue
         own = rail_distance(gpu, port.nics)
         if own == UNKNOWN_DISTANCE:
@@ -236,14 +242,14 @@ def _supports_gpudirect(active: ActiveRank) -> bool | None:
 
 def _check_distances(placement: Placement, hosts: set[str]) -> Iterator[Notice]:
     """Find GPUs too far from their NICs for GPUDirect, which is a fault only where peers' are not."""
-    told = [
+    seen = [
         (binding, active.port.endpoint)
         for binding, active in zip(placement.bindings, placement.active_ranks, strict=True)
         if binding.host in hosts and active.port.nics[0].seen
     ]
-    direct_rails = {endpoint.rail for binding, endpoint in told if binding.gpudirect and not binding.turn}
+    direct_rails = {endpoint.rail for binding, endpoint in seen if binding.gpudirect and not binding.turn}
     odd, alike, others = defaultdict(list), [], []
-    for binding, endpoint in told:
+    for binding, endpoint in seen:
         if binding.gpudirect is not False:
             continue
         if binding.turn:
@@ -259,15 +265,12 @@ def _check_distances(placement: Placement, hosts: set[str]) -> Iterator[Notice]:
         yield Notice("warn", "node", host, message, _WHY_NOT_DIRECT)
     if alike:
         message = f"No GPU is near enough to {name_endpoints(alike)} for GPUDirect RDMA. Their flows pass "
-        message += "through host memory, and are held to their peers but not to the line rate."
+        message += "through host memory, and are compared with their peers but not with the line rate."
         yield Notice("note", "host-memory", "", message, _WHY_NOT_DIRECT)
     if others:
-        message = (
-            f"Farther GPUs also take turns at {name_endpoints(list(dict.fromkeys(others)))}. Their flows "
-        )
-        yield Notice(
-            "note", "far-gpu", "", message + "pass through host memory, and are held to their peers."
-        )
+        message = f"Farther GPUs also take turns at {name_endpoints(list(dict.fromkeys(others)))}. "
+        message += "Their flows pass through host memory, and are compared with their peers."
+        yield Notice("note", "far-gpu", "", message)
 
 
 def check_node_gpus(placement: Placement) -> Iterator[Notice]:
@@ -309,7 +312,7 @@ def check_node_ports(placement: Placement) -> Iterator[Notice]:
     # Rails are chosen from the ports that are up, and one host has no peers to show what else should be.
     accounted = {card_of(nic) for nic in (*rails, *(nic for nic in host.nics.values() if nic.up))}
     models = {nic.model for nic in rails if nic.kind != "ethernet"}
-    down = [nic for nic in host.nics.values() if card_of(nic) not in accounted and not is_plumbing(nic)]
+    down = [nic for nic in host.nics.values() if card_of(nic) not in accounted and not is_host_local(nic)]
     action = "Bring it up or, if it is meant to be down, name the rails with --topology."
     if addressed := [nic.name for nic in down if nic.address]:
         message = f"Down on {host.name}, though configured with an address: {abridge(addressed)}."
@@ -323,7 +326,7 @@ def check_node_ports(placement: Placement) -> Iterator[Notice]:
 def check_node_balance(placement: Placement) -> Iterator[Notice]:
     """Find a shape that no server is built in: a device that has left the bus leaves no other trace."""
     (host,), ports = placement.hosts, placement.ports
-    counted_rails = placement.rails_named and all(is_counted(port.endpoint) for port in ports)
+    counted_rails = placement.rails_named and all(is_numbered(port.endpoint) for port in ports)
     if placement.rails_named and placement.expected_gpus and not counted_rails:
         return  # every device is named or counted, so the other checks find one that is gone
     rails = [port.nics for port in ports if port.nics]

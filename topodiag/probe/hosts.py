@@ -62,9 +62,9 @@ def group_hosts(inventories: Sequence[Inventory], topology: Topology | None) -> 
     seen = sorted({inventory.host for inventory in inventories}, key=natural_key)
     order = [node.name for node in topology.nodes] if topology else seen
     names = match_hosts(seen, order)
-    if topology and (strangers := [host for host in seen if host not in names]):
+    if topology and (unknown := [host for host in seen if host not in names]):
         raise InputError(
-            f"the topology {topology.name} lacks {name_hosts(strangers)}",
+            f"the topology {topology.name} lacks {name_hosts(unknown)}",
             f"add each host to its nodes ({abridge(order)}), or launch on those",
         )
     ranks = defaultdict(list)
@@ -102,15 +102,11 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
         reason = f"the GPUs of {hidden} were not given to this job" if hidden else "no host has a GPU"
         return "mpi", [Notice("note", "transport", "", f"Using the mpi transport: {reason}.")]
     if without:
+        check = "the job's GPU request and CUDA_VISIBLE_DEVICES" if hidden else "nvidia-smi there"
         raise UnfitHosts(
             f"no GPU is available on {name_hosts(host.name for host in without)}"
             + ("" if len(without) == len(hosts) else ", though the other hosts have them"),
-            (
-                "check the job's GPU request and CUDA_VISIBLE_DEVICES, "
-                if hidden
-                else "check nvidia-smi there, "
-            )
-            + WITHOUT_GPUS,
+            f"check {check}, {WITHOUT_GPUS}",
         ).on(host.name for host in without)
     chosen = Notice("note", "transport", "", "Using the nccl transport: every host has a GPU.")
     return "nccl", [chosen] if asked == "auto" else []
@@ -130,19 +126,19 @@ def _refuse_broken_gpus(hosts: Sequence[Host]) -> None:
 
 
 def with_nccl_facts(hosts: Sequence[Host]) -> list[Host]:
-    """Return the hosts, with what NCCL says of each NIC."""
-    told = [_told(host) for host in hosts]
+    """Return the hosts, with what NCCL's view and the site's settings say of each NIC."""
+    listed = [_listed_nics(host) for host in hosts]
     # What a plugin drives on one host it is meant to drive on all, though NCCL leaves out a NIC that is down.
     for_plugin = {
         slot_of(host.nics[name])
-        for host, nics in zip(hosts, told, strict=True)
+        for host, nics in zip(hosts, listed, strict=True)
         for name, nic in nics.items()
         if nic.kind == "plugin" and name in host.nics
     }
-    return [_combine(host, nics, for_plugin) for host, nics in zip(hosts, told, strict=True)]
+    return [_combine(host, nics, for_plugin) for host, nics in zip(hosts, listed, strict=True)]
 
 
-def _told(host: Host) -> dict[str, Nic]:
+def _listed_nics(host: Host) -> dict[str, Nic]:
     """Return the NICs that NCCL lists, but for its sockets' interfaces, whose speeds it makes up."""
     nics: dict[str, Nic] = {}
     seen: dict[str, dict[str | None, Device]] = defaultdict(dict)
@@ -151,12 +147,10 @@ def _told(host: Host) -> dict[str, Nic]:
             members = _members(host, device)
             for member in members:
                 if member.name not in nics:
-                    nics[member.name] = _adopt(member, view, device, len(members))
+                    nics[member.name] = _as_nccl_drives(member, view, device, len(members))
                 # A ConnectX-8 may be listed twice: by its slot, and by its Data Direct link.
                 other = seen[member.name].setdefault(view.gpu_uuid, device)
-                if other is not device and PATHS.index(device.path or "DIS") < PATHS.index(
-                    other.path or "DIS"
-                ):
+                if PATHS.index(device.path or "DIS") < PATHS.index(other.path or "DIS"):
                     seen[member.name][view.gpu_uuid] = device
     return {name: nic._replace(seen=seen[name]) for name, nic in nics.items()}
 
@@ -169,11 +163,11 @@ def _members(host: Host, device: Device) -> list[Nic]:
     if ports := [nic for nic in nics if nic.name.startswith(f"{device.name}:") and nic.up]:
         return ports
     placed = [nic for nic in nics if nic.pci and nic.pci.bus_id in device.bus_ids]
-    stranger = Nic(device.name, "plugin", True, pci=Pci(device.bus_ids[0]) if device.bus_ids else None)
-    return [nic for nic in placed if nic.kind != "ethernet"] or placed or [stranger]
+    unknown = Nic(device.name, "plugin", True, pci=Pci(device.bus_ids[0]) if device.bus_ids else None)
+    return [nic for nic in placed if nic.kind != "ethernet"] or placed or [unknown]
 
 
-def _adopt(nic: Nic, view: NcclView, device: Device, n_members: int) -> Nic:
+def _as_nccl_drives(nic: Nic, view: NcclView, device: Device, n_members: int) -> Nic:
     pinned_by_name = nic.kind == "rdma" and not is_libfabric(view.network)
     # NCCL gives a bond the rate of one member.
     its_rate = device.gbytes_per_s if not nic.bond and "bond" not in nic.name else None
@@ -183,7 +177,7 @@ def _adopt(nic: Nic, view: NcclView, device: Device, n_members: int) -> Nic:
     )
 
 
-def _combine(host: Host, told: Mapping[str, Nic], for_plugin: set[tuple[str, str]]) -> Host:
+def _combine(host: Host, listed: Mapping[str, Nic], for_plugin: set[tuple[str, str]]) -> Host:
     settings = host.ranks[0].nccl_settings
     # A launch script may give each rank its own list.
     hca_lists = {view.hca_list for view in host.views} or {
@@ -191,10 +185,10 @@ def _combine(host: Host, told: Mapping[str, Nic], for_plugin: set[tuple[str, str
     }
     interface_lists = {rank.nccl_settings.get("NCCL_SOCKET_IFNAME") for rank in host.ranks}
     rdma_off = turns_rdma_off(settings) and all(view.sockets for view in host.views)
-    lists_all = bool(host.views) and sum(nic.kind == "rdma" for nic in told.values()) < _MOST_DEVICES
+    lists_all = bool(host.views) and sum(nic.kind == "rdma" for nic in listed.values()) < _MOST_DEVICES
     nics = {}
     for name, nic in host.nics.items():
-        if name in told:
+        if name in listed:
             continue
         if slot_of(nic) in for_plugin or (not rdma_off and _needs_plugin(host, nic)):
             nic = nic._replace(kind="plugin")
@@ -202,7 +196,7 @@ def _combine(host: Host, told: Mapping[str, Nic], for_plugin: set[tuple[str, str
             nic = nic._replace(excluded=not any(list_allows(names, name) for names in lists))
         expected = nic.kind != "ethernet" and nic.up and nic.accessible and not nic.excluded
         nics[name] = nic._replace(unlisted=True) if expected and lists_all and not rdma_off else nic
-    return replace(host, nics={**host.nics, **nics, **told}, rdma_off=rdma_off)
+    return replace(host, nics={**host.nics, **nics, **listed}, rdma_off=rdma_off)
 
 
 def _needs_plugin(host: Host, nic: Nic) -> bool:

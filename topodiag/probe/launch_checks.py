@@ -8,7 +8,7 @@ from topodiag.journal.notice import Notice
 from topodiag.probe.hosts import Host, name_hosts
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER
-from topodiag.probe.nics import Nic, card_of, is_plumbing, rough_gbytes_per_s, slot_of
+from topodiag.probe.nics import Nic, card_of, is_host_local, rough_gbytes_per_s, slot_of
 from topodiag.probe.notices import name_endpoints
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearness, nic_distance, rail_distance
@@ -112,7 +112,7 @@ def _lack_cpu_time(ranks: Collection[Inventory]) -> bool:
     return any(quota.cpus < CPUS_PER_WORKER * count for quota, count in sharers.items())
 
 
-def check_passed_over(placement: Placement) -> Iterator[Notice]:
+def check_dead_cards(placement: Placement) -> Iterator[Notice]:
     """Find a fabric that is down on every host, which choosing rails from the live NICs would miss."""
     if placement.rails_named or len(placement.hosts) < 2:
         return
@@ -132,13 +132,13 @@ def _hosts_with_outages(placement: Placement) -> set[str]:
 
 def _live_cards(host: Host) -> set[str]:
     usable = (nic for nic in host.nics.values() if nic.address or nic.kind != "ethernet")
-    return {card_of(nic) for nic in usable if nic.up and not nic.management and not is_plumbing(nic)}
+    return {card_of(nic) for nic in usable if nic.up and not nic.management and not is_host_local(nic)}
 
 
 def _dead_cards(host: Host) -> dict[str, str]:
     """Return a name for each card that is down though it has an address, or is of an all-dead fabric."""
     infiniband = [nic for nic in host.nics.values() if nic.link_layer == "InfiniBand"]
-    meant = [nic for nic in host.nics.values() if nic.address and not is_plumbing(nic)]
+    meant = [nic for nic in host.nics.values() if nic.address and not is_host_local(nic)]
     meant += [] if any(nic.up for nic in infiniband) else infiniband
     live = {card_of(nic) for nic in host.nics.values() if nic.up}
     return {card_of(nic): nic.name for nic in meant if card_of(nic) not in live}
@@ -214,9 +214,12 @@ def check_excluded(placement: Placement) -> Iterator[Notice]:
     for is_a_rail, hosts_of in found.items():
         if hosts_of:
             message = f"Left out by the site's list of NICs, and so not measured: {_where(hosts_of)}."
-            message += " No NIC that was measured is as near to some GPUs." * is_a_rail
-            action = "Correct NCCL_IB_HCA or NCCL_SOCKET_IFNAME, or name the rails in a topology." * is_a_rail
-            yield Notice("incomplete" if is_a_rail else "note", "excluded", "", message, action)
+            if is_a_rail:
+                message += " No NIC that was measured is as near to some GPUs."
+                action = "Correct NCCL_IB_HCA or NCCL_SOCKET_IFNAME, or name the rails in a topology."
+                yield Notice("incomplete", "excluded", "", message, action)
+            else:
+                yield Notice("note", "excluded", "", message)
 
 
 def _as_good(host: Host, rails: list[Nic]) -> list[Nic]:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ class CpuQuota(NamedTuple):
 
 
 def allowed_cpus() -> set[int]:
-    """Return the CPUs of this process's cgroup, by asking for all and seeing which it gets."""
+    """Return the CPUs of this process's cgroup. Unlike a launcher's binding, that limit cannot be undone."""
     bound = os.sched_getaffinity(0)
     with suppress(OSError):
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
@@ -33,6 +34,18 @@ def allowed_cpus() -> set[int]:
         os.sched_setaffinity(0, bound)
         return allowed | bound
     return bound
+
+
+@cache
+def expand_cpus(cpulist: str) -> tuple[int, ...]:
+    """Return the CPUs in a list such as `0-3,8`."""
+    spans = (span.partition("-") for span in cpulist.split(","))
+    return tuple(
+        cpu
+        for first, _, last in spans
+        if first.isdecimal() and (last or first).isdecimal()
+        for cpu in range(int(first), int(last or first) + 1)
+    )
 
 
 def choose_cpus(near: Collection[int], allowed: set[int]) -> set[int]:
@@ -61,7 +74,7 @@ def read_cpu_quota(root: Path) -> CpuQuota | None:
 
 
 def read_memlock_bytes(root: Path) -> int | None:
-    """Return the limit; None where there is none, it is unknown, or a capability lifts it."""
+    """Return how much memory RDMA may lock; None if that is unlimited, unknown, or lifted by a capability."""
     process = root / "proc/self"
     limit = re.search(r"^Max locked memory +(\d+)", read_text(process / "limits") or "", re.MULTILINE)
     held = re.search(r"^CapEff:\s*([0-9a-f]+)", read_text(process / "status") or "", re.MULTILINE)

@@ -22,7 +22,7 @@ _SIOCGIFADDR = 0x8915
 _VIRTUAL_DRIVERS = frozenset(("virtio_net", "vmxnet3", "hv_netvsc", "ena", "efa", "gve", "iavf", "ixgbevf"))
 _MELLANOX_VIRTUAL_FUNCTIONS = frozenset(f"15b3:{device:x}" for device in range(0x1012, 0x101F, 2))
 # Made by container runtimes and tunnels: never a way into the fabric.
-_PLUMBING = re.compile(r"lo$|docker|virbr|br-|cni|flannel|cali|cilium|kube-|nodelocal|tun|tap|wg|tailscale")
+_HOST_LOCAL = re.compile(r"lo$|docker|virbr|br-|cni|flannel|cali|cilium|kube-|nodelocal|tun|tap|wg|tailscale")
 
 
 class Bond(NamedTuple):
@@ -45,7 +45,7 @@ class Nic(NamedTuple):
     """The kernel's words for it."""
     link_layer: str = "Ethernet"
     gbytes_per_s: float | None = None
-    """None also where the device is virtual, and its figure fiction."""
+    """None also where the device is virtual, and its speed made up."""
     lanes: int | None = None
     pci: Pci | None = None
     model: str | None = None
@@ -58,7 +58,7 @@ class Nic(NamedTuple):
     accessible: bool = True
     """False for an RDMA device that sysfs lists, but which this container was not given."""
     claimed_gbytes_per_s: float | None = None
-    """What an RDMA port says of itself, true or not: enough to tell a rail from a storage port."""
+    """The rate that an RDMA port reports, true or not: enough to tell a rail from a storage port."""
     driver: str | None = None
     parent: str | None = None
     """For a virtual function, the bus id of the port that it is a share of."""
@@ -119,7 +119,7 @@ def _read_ports(root: Path, device: str, interfaces: dict[str, Nic], cards: set[
         claimed = (float(rate[1]) / 8 or None) if rate else None
         # A bond reports the rate of one member, and only InfiniBand reports true lanes.
         real = pci and "bond" not in device and (infiniband or not _is_virtual(folder / "device"))
-        state, physical = (_read_state(port / file) for file in ("state", "phys_state"))
+        state, physical = (read_port_state(port / file) for file in ("state", "phys_state"))
         netdev = next((interfaces[n] for n in _interfaces_of(root, folder, port) if n in interfaces), None)
         yield Nic(
             name=name,
@@ -159,7 +159,7 @@ def _read_bond(card: Path, interfaces: Path, rdma_cards: Collection[Path]) -> Bo
     return None
 
 
-def _read_state(path: Path) -> str:
+def read_port_state(path: Path) -> str:
     """Return `ACTIVE` for `4: ACTIVE`."""
     return (read_text(path) or "").rpartition(": ")[2]
 
@@ -226,9 +226,9 @@ def _read_interfaces(root: Path, host: str) -> Iterator[Nic]:
         )
 
 
-def is_plumbing(nic: Nic) -> bool:
+def is_host_local(nic: Nic) -> bool:
     """Tell whether an interface leads nowhere but to this host's containers, tunnels or BMC."""
-    return bool(not nic.pci and _PLUMBING.match(nic.name)) or (nic.address or "").startswith("169.254.")
+    return bool(not nic.pci and _HOST_LOCAL.match(nic.name)) or (nic.address or "").startswith("169.254.")
 
 
 def card_of(nic: Nic) -> str:

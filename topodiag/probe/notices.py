@@ -1,4 +1,4 @@
-"""Make one notice of many that have one cause."""
+"""Merge the notices that have one cause or one target, before they go into the journal."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ def fold_faults(faults: Iterable[Notice], endpoints: Sequence[Endpoint], cluster
     folded = []
     for group in alike.values():
         if len(nodes) > 1 and len(group) == len(endpoints) >= _FEWEST_FOR_A_RAIL:
-            folded.append(_whole(group, "cluster", cluster))
+            folded.append(_for_part(group, "cluster", cluster))
             continue
         wholes, group = _gather(group, {f.target: by_label[f.target].node for f in group}, nodes, "node", 2)
         folded += wholes
@@ -40,10 +40,10 @@ def _gather(
         members[part_of[fault.target]].append(fault)
     whole = {part: own for part, own in members.items() if len(own) == sizes[part] >= fewest}
     rest = [fault for fault in faults if part_of[fault.target] not in whole]
-    return [_whole(own, kind, part) for part, own in whole.items()], rest
+    return [_for_part(own, kind, part) for part, own in whole.items()], rest
 
 
-def _whole(faults: Sequence[Notice], kind: str, target: str) -> Notice:
+def _for_part(faults: Sequence[Notice], kind: str, target: str) -> Notice:
     first = faults[0]
     message = f"All {len(faults)} endpoints of {target} are alike. At {first.target}: {first.message}"
     if first.level == "incomplete":

@@ -26,7 +26,7 @@ from topodiag.probe.endpoints import (
     assume_topology,
     find_outages,
     find_ports,
-    is_counted,
+    is_numbered,
     rails_are_used,
     uncounted_ports,
 )
@@ -40,7 +40,7 @@ from topodiag.probe.hosts import (
     with_nccl_facts,
 )
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.nics import Nic, is_plumbing, rough_gbytes_per_s, slot_of
+from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s, slot_of
 from topodiag.probe.notices import fold_faults
 from topodiag.probe.rails import rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
@@ -116,7 +116,7 @@ def place(
     share_gpu = share_gpu and transport == "nccl"
     by_gpu = transport == "nccl" and not share_gpu
     described = topology is not None
-    rails_named = topology is not None and not all(map(is_counted, topology.endpoints))
+    rails_named = topology is not None and not all(map(is_numbered, topology.endpoints))
     if topology:
         if lacks_rails(topology) and transport != "mpi":
             topology = add_rails(hosts, topology, assume_ports(hosts, transport, every_rank=not by_gpu))
@@ -244,10 +244,12 @@ def list_choices(placement: Placement) -> list[Choice]:
     if placement.uses_rails:
         several = any(binding.plane for binding in placement.bindings)
         for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
-            reason = _why_chosen(binding, active, placement) + f"; plane {binding.plane}" * several
+            reason = _why_chosen(binding, active, placement)
+            if several:
+                reason += f"; plane {binding.plane}"
             rate = _rate([nic for nic in active.port.nics if nic.name in binding.nics])
             hosts_of[binding.gpu_bus_id or "", ",".join(binding.nics), rate, reason].append(binding.host)
-        for host, nic, reason in _passed_over(placement):
+        for host, nic, reason in _unused_nics(placement):
             hosts_of["", nic.name, _rate([nic]), f"not measured: {reason}"].append(host)
     return [Choice(name_hosts(hosts), *row) for row, hosts in hosts_of.items()]
 
@@ -262,8 +264,9 @@ def describe_placement(placement: Placement) -> Iterator[str]:
         devices += [f"sockets on {binding.interface}"] if binding.interface else []
         yield f"rank {binding.rank} is {binding.label}: {'; '.join(devices) or 'no device of its own'}"
     hosts_of = defaultdict(list)
-    for host, nic, reason in _passed_over(placement):
-        hosts_of[_describe_nic(nic) + f": {reason}" * placement.uses_rails].append(host)
+    for host, nic, reason in _unused_nics(placement):
+        description = _describe_nic(nic)
+        hosts_of[f"{description}: {reason}" if placement.uses_rails else description].append(host)
     for description, hosts in hosts_of.items():
         yield f"passed over on {name_hosts(hosts)}: {description}"
 
@@ -283,9 +286,14 @@ def _rule(placement: Placement) -> str:
 
 def _describe_nic(nic: Nic) -> str:
     facts = [nic.kind, "up" if nic.up else "down"]
-    facts += [f"{nic.gbytes_per_s:g} GB/s"] if nic.gbytes_per_s else []
-    facts += ["management"] * nic.management + ["no device file"] * (not nic.accessible)
-    facts += ["no address"] * (nic.kind == "ethernet" and not nic.address)
+    if nic.gbytes_per_s:
+        facts.append(f"{nic.gbytes_per_s:g} GB/s")
+    if nic.management:
+        facts.append("management")
+    if not nic.accessible:
+        facts.append("no device file")
+    if nic.kind == "ethernet" and not nic.address:
+        facts.append("no address")
     return f"{nic.name} ({', '.join(facts)})"
 
 
@@ -296,12 +304,18 @@ def _rate(nics: Sequence[Nic]) -> str:
 
 def _why_chosen(binding: Binding, active: ActiveRank, placement: Placement) -> str:
     first = active.port.nics[0]
-    reasons = ["named in the topology"] * placement.rails_named
-    reasons += [_affinity(active)] if active.gpu else []
-    reasons += ["over sockets"] * (binding.nic_kind == "ethernet")
-    reasons += [f"a bond of {abridge(first.bond.members)}"] if first.bond else []
-    reasons += [f"a virtual function of {first.parent}"] if first.parent else []
-    return "; ".join(reasons + [f"turn {binding.turn + 1} at this NIC"] * bool(binding.turn))
+    reasons = ["named in the topology"] if placement.rails_named else []
+    if active.gpu:
+        reasons.append(_affinity(active))
+    if binding.nic_kind == "ethernet":
+        reasons.append("over sockets")
+    if first.bond:
+        reasons.append(f"a bond of {abridge(first.bond.members)}")
+    if first.parent:
+        reasons.append(f"a virtual function of {first.parent}")
+    if binding.turn:
+        reasons.append(f"turn {binding.turn + 1} at this NIC")
+    return "; ".join(reasons)
 
 
 def _affinity(active: ActiveRank) -> str:
@@ -317,7 +331,7 @@ def _affinity(active: ActiveRank) -> str:
     return "sysfs: " + named.get(distance, "on the NIC's NUMA node")
 
 
-def _passed_over(placement: Placement) -> Iterator[tuple[str, Nic, str]]:
+def _unused_nics(placement: Placement) -> Iterator[tuple[str, Nic, str]]:
     used: dict[str, list[Nic]] = defaultdict(list)
     for active in placement.active_ranks:
         used[active.port.endpoint.node] += active.port.nics
@@ -332,10 +346,10 @@ def _passed_over(placement: Placement) -> Iterator[tuple[str, Nic, str]]:
 
 
 def _ports(host: Host) -> list[Nic]:
-    """Return each port once: an RDMA device stands for its interfaces."""
+    """Return each port once: an RDMA device, and not also its interfaces."""
     covered = {nic.interface for nic in host.nics.values() if nic.interface != nic.name}
     covered |= {member for nic in host.nics.values() if nic.bond for member in nic.bond.members}
-    return [nic for nic in host.nics.values() if nic.name not in covered and not is_plumbing(nic)]
+    return [nic for nic in host.nics.values() if nic.name not in covered and not is_host_local(nic)]
 
 
 def _why_not(nic: Nic, rails: Sequence[Nic], named: bool) -> str:

@@ -196,7 +196,7 @@ HOST_CHECKS = [
     HostCheck("GPUs", launch.check_gpus, _OWN_GPU, _has_gpus, only="job", harmless=("shared-gpu",)),
     HostCheck("CPUs", launch.check_cpus, "enough for every GPU", _has_own_gpus, only="job"),
     HostCheck("NCCL's network", launch.check_network, _name_networks, _asked_nccl, only="job"),
-    HostCheck("other NICs", launch.check_passed_over, only="job"),
+    HostCheck("other NICs", launch.check_dead_cards, only="job"),
     HostCheck("second ports", launch.check_second_ports, only="job"),
     HostCheck("the site's NICs", launch.check_excluded, only="job", harmless=("excluded",)),
     HostCheck("GPUs", hardware.check_node_gpus, _count_gpus, only="node"),

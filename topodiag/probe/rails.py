@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from topodiag.hostrange import natural_key
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import Host, commonest
-from topodiag.probe.nics import Nic, card_of, is_plumbing, rough_gbytes_per_s, slot_of
+from topodiag.probe.nics import Nic, card_of, is_host_local, rough_gbytes_per_s, slot_of
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE, distance
 
 Rail: TypeAlias = tuple[Nic, ...]
@@ -24,8 +24,8 @@ _DISTANCES = {"PIX": 2, "PXB": 4, "P2C": SAME_NUMA_NODE, "PHB": SAME_NUMA_NODE, 
 _DETOUR = SAME_NUMA_NODE // 2
 
 
-class Seat(NamedTuple):
-    """Where a rail is driven from."""
+class Position(NamedTuple):
+    """The plane in which a rail is driven, and the GPU that drives it."""
 
     plane: int
     gpu: int
@@ -47,16 +47,16 @@ def discover_rails(hosts: Sequence[Host], sockets: bool, counted: bool = False) 
         if counted or any(gpu.pci.above for gpu in host.gpus):
             alike[tuple(gpu.pci.bus_id for gpu in host.gpus)].append(host)
     for group in alike.values():
-        richness = {host.name: _richness(host, chosen[host.name]) for host in group}
-        usual = commonest(richness.values())
-        peer = next(host for host in group if richness[host.name] == usual)
+        completeness = {host.name: _completeness(host, chosen[host.name]) for host in group}
+        usual = commonest(completeness.values())
+        peer = next(host for host in group if completeness[host.name] == usual)
         for host in group:
-            if richness[host.name] < usual:
+            if completeness[host.name] < usual:
                 chosen[host.name] = _complete(host, chosen[host.name], peer, chosen[peer.name])
     return {host.name: _by_gpu(host.gpus, chosen[host.name], in_use, sockets) for host in hosts}
 
 
-def _richness(host: Host, nics: Sequence[Nic]) -> tuple[int, int, int]:
+def _completeness(host: Host, nics: Sequence[Nic]) -> tuple[int, int, int]:
     """Order sets of rails, so that a host that has lost some, or fallen back to others, comes lower."""
     ports = [nic for nic in nics if nic.kind != "ethernet"]
     switched = sum(_shares_a_switch(host.gpus, nic) for nic in ports)
@@ -69,10 +69,10 @@ def _complete(host: Host, own: list[Nic], peer: Host, whole: Sequence[Nic]) -> l
     known = set(map(slot_of, peer.nics.values()))
     if any(nic.kind == whole[0].kind and not nic.management and slot_of(nic) not in known for nic in own):
         return own  # its cards are in other slots
-    return [present.get(slot_of(nic)) or _stand_in(host, nic) for nic in whole]
+    return [present.get(slot_of(nic)) or _absent_nic(host, nic) for nic in whole]
 
 
-def _stand_in(host: Host, nic: Nic) -> Nic:
+def _absent_nic(host: Host, nic: Nic) -> Nic:
     name = f"pci-{nic.pci.bus_id}" if nic.pci and nic.name in host.nics else nic.name
     return Nic(name, nic.kind, False, ABSENT, pci=nic.pci, parent=nic.parent)
 
@@ -89,7 +89,7 @@ def _choose(host: Host, in_use: Mapping[tuple[str, str], float], sockets: bool) 
         rails = dead  # the fabric is down, and what works is storage
     if rails and (not sockets or any(nic.address and not nic.management for nic in rails)):
         return rails
-    addressed = [nic for nic in nics if nic.kind == "ethernet" and nic.address and not is_plumbing(nic)]
+    addressed = [nic for nic in nics if nic.kind == "ethernet" and nic.address and not is_host_local(nic)]
     addressed = [nic for nic in addressed if slot_of(nic) in in_use]
     management = max((nic.gbytes_per_s or 0 for nic in addressed if nic.management), default=0)
     data = [nic for nic in addressed if not nic.management and (nic.gbytes_per_s or management) >= management]
@@ -124,7 +124,7 @@ def _one_for_each_port(nics: Sequence[Nic]) -> list[Nic]:
 
 
 def _compute_nics(gpus: Sequence[Gpu], nics: Sequence[Nic], down: Sequence[Nic]) -> list[Nic]:
-    """Keep the NICs that are some GPU's nearest, and of those the sort that carries most."""
+    """Keep the NICs that are some GPU's nearest, and of those the model that carries most."""
     if switched := [nic for nic in nics if _shares_a_switch(gpus, nic)]:
         rails = switched + [nic for nic in down if _shares_a_switch(gpus, nic)]
         unserved = [gpu for gpu in gpus if rail_distance(gpu, rails) >= SAME_NUMA_NODE]
@@ -137,9 +137,10 @@ def _compute_nics(gpus: Sequence[Gpu], nics: Sequence[Nic], down: Sequence[Nic])
     for nic in nics:
         weight[nic.link_layer, nic.model] += 1
     fastest = {
-        sort: max(rough_gbytes_per_s(n) for n in nics if (n.link_layer, n.model) == sort) for sort in weight
+        model: max(rough_gbytes_per_s(n) for n in nics if (n.link_layer, n.model) == model)
+        for model in weight
     }
-    best = max(weight, key=lambda sort: (weight[sort] * fastest[sort], weight[sort]), default=None)
+    best = max(weight, key=lambda model: (weight[model] * fastest[model], weight[model]), default=None)
     # A replacement card of another model is a rail too, if it is as fast.
     return [
         nic
@@ -153,8 +154,8 @@ def _shares_a_switch(gpus: Sequence[Gpu], nic: Nic) -> bool:
 
 
 def _never_up(gpus: Sequence[Gpu], rails: Sequence[Nic], down: Sequence[Nic]) -> list[Nic]:
-    """Return the dead cards that stand where a GPU's rail should. Other dead ports are just not cabled."""
-    sorts, live_cards = {(nic.link_layer, nic.model) for nic in rails}, set(map(card_of, rails))
+    """Return the dead cards that sit where a GPU's rail should. Other dead ports are just not cabled."""
+    models, live_cards = {(nic.link_layer, nic.model) for nic in rails}, set(map(card_of, rails))
     # Where only NCCL knows the rails to be behind switches, nothing can say so of a port that is down.
     hidden = rails and all(distance(gpu.pci, nic.pci) >= SAME_NUMA_NODE for gpu in gpus for nic in rails)
     cards = {
@@ -162,7 +163,7 @@ def _never_up(gpus: Sequence[Gpu], rails: Sequence[Nic], down: Sequence[Nic]) ->
         for nic in reversed(down)
         if card_of(nic) not in live_cards
         and (hidden or _shares_a_switch(gpus, nic))
-        and (not rails or (nic.link_layer, nic.model) in sorts)
+        and (not rails or (nic.link_layer, nic.model) in models)
     }
     return list(reversed(cards.values())) if len(live_cards) < len(gpus) else []
 
@@ -182,13 +183,15 @@ def _by_gpu(
     rates = [in_use.get(slot_of(rail[0]), 0) for rail in rails]
     usual = commonest(rates) if rates else 0
     # The slower ones get only the GPUs that are left.
-    seats = deal_rails(gpus, [rail for rail, rate in zip(rails, rates, strict=True) if rate >= usual], {})
+    positions = distribute_rails(
+        gpus, [rail for rail, rate in zip(rails, rates, strict=True) if rate >= usual], {}
+    )
     rails = [rail for _, rail in sorted(zip(rates, rails, strict=True), key=lambda pair: pair[0] < usual)]
-    fixed = {rail: [seat.gpu] for rail, seat in seats.items()}
-    if len(seats) < len(rails):
-        seats = deal_rails(gpus, rails, fixed)
+    fixed = {rail: [position.gpu] for rail, position in positions.items()}
+    if len(positions) < len(rails):
+        positions = distribute_rails(gpus, rails, fixed)
     owned: dict[int, list[Nic]] = defaultdict(list)
-    for rail, (plane, gpu) in sorted(seats.items(), key=lambda item: item[1]):
+    for rail, (plane, gpu) in sorted(positions.items(), key=lambda item: item[1]):
         if plane == 0 or (not sockets and (rail in fixed or not rails[rail][0].up)):
             owned[gpu] += rails[rail]
     return [tuple(owned[gpu]) for gpu in sorted(owned)]
@@ -197,14 +200,14 @@ def _by_gpu(
 def nic_distance(gpu: Gpu, nic: Nic) -> int:
     """Return a number that orders pairs of a GPU and a NIC from near to far."""
     device = nic.seen.get(gpu.uuid)
-    told = _DISTANCES.get(device.path or "") if device else None
-    if told is not None and device and device.path != "PHB":
-        return told
+    by_nccl = _DISTANCES.get(device.path or "") if device else None
+    if by_nccl is not None and device and device.path != "PHB":
+        return by_nccl
     on_bus = distance(gpu.pci, nic.pci)
-    if told is None:
+    if by_nccl is None:
         return on_bus
     # Without GPUDirect, NCCL says PHB also of the NIC behind the GPU's own switch.
-    return _DETOUR + on_bus if on_bus < _DETOUR else told
+    return _DETOUR + on_bus if on_bus < _DETOUR else by_nccl
 
 
 def nearness(gpu_distance: int) -> int:
@@ -220,9 +223,9 @@ def rail_distance(gpu: Gpu, nics: Sequence[Nic]) -> int:
 
 
 def uses_gpudirect(gpu: Gpu, nics: Sequence[Nic]) -> bool | None:
-    """Tell whether NCCL would use GPUDirect. Without its word, only a long way settles that."""
-    if told := [device for nic in nics if (device := nic.seen.get(gpu.uuid)) and device.path]:
-        return all(device.direct for device in told)
+    """Tell whether NCCL would use GPUDirect. Without its view, only a long distance settles that."""
+    if by_nccl := [device for nic in nics if (device := nic.seen.get(gpu.uuid)) and device.path]:
+        return all(device.direct for device in by_nccl)
     far = rail_distance(gpu, nics)
     return False if nics and far >= SAME_NUMA_NODE and far != UNKNOWN_DISTANCE else None
 
@@ -235,9 +238,9 @@ def nearer_port(gpu: Gpu, rail: Sequence[Nic], nics: Iterable[Nic]) -> Nic | Non
     return next((nic for nic in ports if nic_distance(gpu, nic) < SAME_NUMA_NODE), None)
 
 
-def deal_rails(
+def distribute_rails(
     gpus: Sequence[Gpu], rails: Sequence[Sequence[Nic]], fixed: Mapping[int, Sequence[int]]
-) -> dict[int, Seat]:
+) -> dict[int, Position]:
     """Give every rail one of its nearest GPUs, in the first plane in which such a GPU is free.
 
     Every card's first port comes before any second, so that a plane is the same port of each card.
@@ -255,16 +258,16 @@ def deal_rails(
         ]
         cards[card] += 1
     choices.sort()
-    seats: dict[int, Seat] = {}
+    positions: dict[int, Position] = {}
     plane = 0
-    while choices := [choice for choice in choices if choice[-1] not in seats]:
+    while choices := [choice for choice in choices if choice[-1] not in positions]:
         busy = set()
         for *_, gpu, rail in choices:
-            if rail not in seats and gpu not in busy:
-                seats[rail] = Seat(plane, gpu)
+            if rail not in positions and gpu not in busy:
+                positions[rail] = Position(plane, gpu)
                 busy.add(gpu)
         plane += 1
-    return seats
+    return positions
 
 
 def assign_gpus(

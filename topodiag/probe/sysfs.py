@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ ROOT_VARIABLE = "TOPODIAG_SYSFS_ROOT"
 
 _BUS_ID = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 _SPEED = re.compile(r"(\d+(?:\.\d+)?) GT/s")
-# Red Hat (QEMU), virtio, VMware, Microsoft and Amazon: their bridges are software, with made-up figures.
+# Red Hat (QEMU), virtio, VMware, Microsoft and Amazon: their bridges are software, with made-up speeds.
 _HYPERVISOR_VENDORS = frozenset((0x1B36, 0x1AF4, 0x15AD, 0x1414, 0x1D0F))
 SAME_NUMA_NODE = 100
 """The distance between devices that meet at a CPU. Anything less is behind one PCIe switch."""
@@ -97,18 +96,6 @@ def driver_of(device: Path) -> str | None:
         return None
 
 
-@cache
-def expand_cpus(cpulist: str) -> tuple[int, ...]:
-    """Return the CPUs in a list such as `0-3,8`."""
-    spans = (span.partition("-") for span in cpulist.split(","))
-    return tuple(
-        cpu
-        for first, _, last in spans
-        if first.isdecimal() and (last or first).isdecimal()
-        for cpu in range(int(first), int(last or first) + 1)
-    )
-
-
 def normal_bus_id(text: str) -> str | None:
     """Return a bus id as sysfs spells it (NVML pads it and uses capitals); None if it is not one."""
     found = _BUS_ID.fullmatch(text.lower())
@@ -135,7 +122,7 @@ def read_pci(device: Path) -> Pci | None:
     )
 
 
-def _read_figures(device: Path, which: str) -> tuple[float, int] | None:
+def _read_speed_and_width(device: Path, which: str) -> tuple[float, int] | None:
     """Return a real port's `current` or `max` speed and width."""
     if read_int(device / "vendor", 16) in _HYPERVISOR_VENDORS:
         return None
@@ -146,10 +133,10 @@ def _read_figures(device: Path, which: str) -> tuple[float, int] | None:
 
 
 def _read_link(device: Path, port: Path | None) -> Link | None:
-    current, best = _read_figures(device, "current"), _read_figures(device, "max")
+    current, best = _read_speed_and_width(device, "current"), _read_speed_and_width(device, "max")
     if not current or not best:
         return None
-    slot = _read_figures(port, "max") if port else None
+    slot = _read_speed_and_width(port, "max") if port else None
     # A port that claims less than its link is doing is emulated, whoever's name it bears.
     if slot and slot[0] >= current[0] and slot[1] >= current[1]:
         return Link(device.name, *current, min(best[0], slot[0]), min(best[1], slot[1]))

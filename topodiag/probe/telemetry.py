@@ -4,16 +4,14 @@ That is byte and error counters, port state, the GPU's temperature, and its PCIe
 be read is left out, and is never a fault.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from topodiag.journal.notice import Level, Notice
-from topodiag.probe import gpus
 from topodiag.probe.binding import Binding
 from topodiag.probe.counter_kinds import AT_MAXIMUM, is_at_maximum, rise
-from topodiag.probe.gpus import Gpu, read_gpu_link
-from topodiag.probe.nics import NET_CLASS, port_folders
+from topodiag.probe.gpus import Gpu, read_celsius, read_gpu_errors, read_gpu_link
+from topodiag.probe.nics import NET_CLASS, port_folders, read_port_state
 from topodiag.probe.sysfs import (
     REAL_ROOT,
     Link,
@@ -26,7 +24,7 @@ from topodiag.probe.sysfs import (
 )
 
 _BYTES_PER_WORD = 4
-_PEGGED = (2**32 - 1, 2**64 - 1)
+_SATURATED = (2**32 - 1, 2**64 - 1)
 # Other drivers may refresh their statistics only every second or two, which is longer than a round.
 _PROMPT_DRIVERS = frozenset(
     (None, "mlx5_core", "virtio_net", "ena", "gve", "hv_netvsc", "ice", "i40e", "ixgbe", "igb")
@@ -58,10 +56,6 @@ _ETHERNET_ERRORS = (
     "statistics/tx_dropped",
     "carrier_down_count",
 )
-_NVLINK_ERRORS = {"replay": 0, "recovery": 1, "crc_flit": 2, "crc_data": 3}
-"""By NVML's nvmlNvLinkErrorCounter_t."""
-_NVLINK5_ERRORS = {"rcv_errors": 208, "link_integrity_errors": 211, "recovery": 215}
-"""By NVML's field ids: from NVLink 5, the counters above are not kept."""
 
 _DOWN = "Check its cable and its switch; if many ports went down together, start with the switch."
 _NO_MANAGER = "The link is back, but no subnet manager has set it up: check that one is running."
@@ -88,7 +82,9 @@ def _port_traffic(port: Path) -> tuple[int | None, int | None]:
     if tx is None or rx is None:  # EFA has only its own counters, which are in bytes
         return read_int(port / "hw_counters/tx_bytes"), read_int(port / "hw_counters/rx_bytes")
     # InfiniBand's counters stop at their maximum, and do not wrap.
-    return (None, None) if tx in _PEGGED or rx in _PEGGED else (tx * _BYTES_PER_WORD, rx * _BYTES_PER_WORD)
+    return (
+        (None, None) if tx in _SATURATED or rx in _SATURATED else (tx * _BYTES_PER_WORD, rx * _BYTES_PER_WORD)
+    )
 
 
 def _interface_traffic(interface: Path) -> tuple[int | None, int | None]:
@@ -112,11 +108,7 @@ def read_errors(binding: Binding, root: Path = REAL_ROOT) -> dict[str, int]:
         for file in files
         if (count := read_int(folder / file)) is not None
     }
-    if (handle := _find_gpu(binding)) is not None:
-        for name, count in _gpu_errors(gpus.library(), handle):
-            if count is not None:
-                counts[name] = counts.get(name, 0) + count
-    return counts
+    return counts | read_gpu_errors(binding.gpu_uuid)
 
 
 def _counts_its_own_link_downs(port: Path) -> bool:
@@ -139,49 +131,17 @@ def rises(before: Mapping[str, int], now: Mapping[str, int]) -> dict[str, int]:
     for name in now.keys() & before.keys():
         stuck = is_at_maximum(name.rpartition(" ")[2], now[name])
         if (amount := int(rise(before[name], now[name]))) or stuck:
-            risen[name + AT_MAXIMUM * stuck] = amount
+            risen[name + AT_MAXIMUM if stuck else name] = amount
     return dict(sorted(risen.items()))
-
-
-def _gpu_errors(library: Any, handle: Any) -> Iterator[tuple[str, int | None]]:
-    yield "gpu pcie_replay", gpus.ask(library.nvmlDeviceGetPcieReplayCounter, handle)
-    for link in range(library.NVML_NVLINK_MAX_LINKS):
-        # A link that has just gone down is the one whose counts matter, so only absent ones are skipped.
-        if gpus.ask(library.nvmlDeviceGetNvLinkState, handle, link) is None:
-            continue
-        ask = library.nvmlDeviceGetNvLinkErrorCounter
-        counts = {name: gpus.ask(ask, handle, link, counter) for name, counter in _NVLINK_ERRORS.items()}
-        if all(count is None for count in counts.values()):
-            counts = _nvlink5_errors(library, handle, link)
-        yield from ((f"nvlink {name}", count) for name, count in counts.items())
-
-
-def _nvlink5_errors(library: Any, handle: Any, link: int) -> dict[str, int]:
-    fields = [(field, link) for field in _NVLINK5_ERRORS.values()]
-    answers = gpus.ask(library.nvmlDeviceGetFieldValues, handle, fields) or ()
-    return {n: a.value.ullVal for n, a in zip(_NVLINK5_ERRORS, answers, strict=False) if a.nvmlReturn == 0}
 
 
 def read_gpu_celsius(binding: Binding) -> float | None:
     """Return the temperature of the binding's GPU."""
-    if (handle := _find_gpu(binding)) is None:
-        return None
-    library = gpus.library()
-    celsius = gpus.ask(library.nvmlDeviceGetTemperature, handle, library.NVML_TEMPERATURE_GPU)
-    return None if celsius is None else float(celsius)
-
-
-def _find_gpu(binding: Binding) -> Any:
-    try:
-        return (
-            gpus.ask(gpus.library().nvmlDeviceGetHandleByUUID, binding.gpu_uuid) if binding.gpu_uuid else None
-        )
-    except gpus.Unavailable:
-        return None
+    return read_celsius(binding.gpu_uuid)
 
 
 def find_port_down(binding: Binding, root: Path = REAL_ROOT) -> Notice | None:
-    """Return the finding for a port that is down. A state that cannot be read accuses nobody."""
+    """Return the finding for a port that is down. A state that cannot be read is no fault."""
     root = find_root(root)
     if binding.nic_kind == "ethernet" or (binding.nic_kind == "plugin" and binding.interface in binding.nics):
         state = read_text(root / NET_CLASS / (binding.interface or "") / "operstate")
@@ -189,9 +149,8 @@ def find_port_down(binding: Binding, root: Path = REAL_ROOT) -> Notice | None:
             return _went_down(binding, str(binding.interface), state)
         return None
     ports = port_folders(root) if binding.nics else {}
-    for nic in filter(ports.__contains__, binding.nics):
-        # The file reads such as `4: ACTIVE`.
-        state = (read_text(ports[nic] / "state") or "").rpartition(": ")[2]
+    for nic in (nic for nic in binding.nics if nic in ports):
+        state = read_port_state(ports[nic] / "state")
         if state and not state.startswith("ACTIVE"):
             return _went_down(binding, nic, state)
     return None
@@ -204,7 +163,7 @@ def _went_down(binding: Binding, nic: str, state: str) -> Notice:
     )
 
 
-def starves(gt_per_s: float, lanes: int, gbytes_per_s: float | None) -> bool:
+def is_too_slow(gt_per_s: float, lanes: int, gbytes_per_s: float | None) -> bool:
     """Tell whether a PCIe link is too slow to fill a port of this rate."""
     return link_gbytes_per_s(gt_per_s, lanes) < _ENOUGH_OF_A_PORT * (gbytes_per_s or 0)
 
@@ -217,12 +176,12 @@ def describe_link(link: Link, owner: str) -> str:
     )
 
 
-def judge_gpu_link(gpu: Gpu, gbytes_per_s: float | None) -> Level | None:
-    """Return how grave the link is for a port of this rate; None if it is healthy, or only saves power."""
+def gpu_link_level(gpu: Gpu, gbytes_per_s: float | None) -> Level | None:
+    """Return the severity of a GPU's PCIe link for a port of this rate; None if healthy or saving power."""
     if not (link := gpu.pci.link):
         return None
     gt_per_s = link.max_gt_per_s if gpu.saves_power else link.gt_per_s
-    too_slow = starves(gt_per_s, link.lanes, gbytes_per_s)
+    too_slow = is_too_slow(gt_per_s, link.lanes, gbytes_per_s)
     if link.lanes < link.max_lanes or (link.slot_known and gt_per_s < link.max_gt_per_s):
         return "fail" if too_slow and not gpu.asleep else "warn"
     # In a virtual machine the slot may be an older one, which matters only if it holds the port back.
@@ -230,7 +189,7 @@ def judge_gpu_link(gpu: Gpu, gbytes_per_s: float | None) -> Level | None:
 
 
 class LoadedGpuLink:
-    """The link of a rank's GPU, as it is straight after each load."""
+    """A GPU's PCIe link, read straight after each transfer, since an idle GPU slows it to save power."""
 
     def __init__(self, binding: Binding, at_start: Gpu | None) -> None:
         """`at_start` is the GPU as preflight saw it; None for a transport that uses none."""
@@ -249,8 +208,8 @@ class LoadedGpuLink:
             return ()
         link = max(self._reduced, key=lambda link: link_gbytes_per_s(link.gt_per_s, link.lanes))
         loaded = Gpu(self._at_start.pci._replace(link=link), busy=True)
-        level = judge_gpu_link(loaded, self._binding.gbytes_per_s)
-        if level is None or judge_gpu_link(self._at_start, self._binding.gbytes_per_s) in (level, "fail"):
+        level = gpu_link_level(loaded, self._binding.gbytes_per_s)
+        if level is None or gpu_link_level(self._at_start, self._binding.gbytes_per_s) in (level, "fail"):
             return ()
         message = describe_link(link, f"GPU {link.bus_id}, under load,")
         return (Notice(level, "degraded", self._binding.label, message, RESEAT_CARD),)

@@ -3,5 +3,3 @@
 from topodiag.probe.telemetry import RESEAT_CARD as RESEAT_CARD
 from topodiag.probe.telemetry import LoadedGpuLink as LoadedGpuLink
 from topodiag.probe.telemetry import describe_link as describe_link
-from topodiag.probe.telemetry import judge_gpu_link as judge_gpu_link
-from topodiag.probe.telemetry import starves as starves

@@ -4,7 +4,6 @@ import sys
 
 from topodiag.probe import gpus
 from topodiag.probe.gpus import Unavailable as Unavailable
-from topodiag.probe.gpus import ask as ask
 from topodiag.probe.gpus import library as library
 
 sys.modules[__name__] = gpus  # a test patches it

@@ -1,8 +1,6 @@
 """Moved."""
 
-from topodiag.probe.rails import Seat as Seat
 from topodiag.probe.rails import assign_gpus as assign_gpus
-from topodiag.probe.rails import deal_rails as deal_rails
 from topodiag.probe.rails import nearer_port as nearer_port
 from topodiag.probe.rails import nearness as nearness
 from topodiag.probe.rails import nic_distance as nic_distance
