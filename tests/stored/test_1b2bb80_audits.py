@@ -4,6 +4,7 @@ That release audited one miscabled fabric twice, with and without plan.yaml, and
 Its journals have the repairs only as sentences.
 """
 
+import csv
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,12 @@ def test_an_audit_has_the_repairs_of_a_new_one(folder, plan, kinds):
     run = topodiag.load_run(STORED / folder)
     assert set(map(type, repairs(run).values())) == kinds
     assert repairs(run) == repairs(audit(run.topology, plan and topodiag.load_topology(STORED / plan)))
+
+
+@pytest.mark.parametrize("folder", ["audit", "audit-against-plan"])
+def test_an_audit_gives_the_same_work_list(folder):
+    then = csv.DictReader((STORED / folder / "worklist.csv").read_text().splitlines())
+    now = csv.DictReader(topodiag.render_report(STORED / folder, "csv").splitlines())
+    for old, new in zip(then, now, strict=True):
+        del old["action"]  # its wording is free
+        assert old.items() <= new.items()

@@ -6,13 +6,18 @@ from dataclasses import replace
 
 import pytest
 
+from tests.importers.wiring.exports import wired
 from tests.report.examples import SLOW, audit_of, pod, quantum_2, result_of, simulated, swapped, unplugged
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.audit.run import audit
 from topodiag.analysis.result import Finding
 from topodiag.report.formats import render
 from topodiag.report.redaction.redact import redact
 from topodiag.report.terminal import render_text
 from topodiag.report.view import View
+from topodiag.report.worklist.jobs import WorkList
 from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.model import Switch
 
 FABRIC = quantum_2()
 
@@ -168,6 +173,52 @@ def test_more_missing_uplinks_than_a_finding_names_are_all_listed():
     built = unplugged(fabric, *(f"leaf2:{port}" for port in range(33, 44)))
     for plan in None, fabric:
         assert [row[1] for row in ends(audit_of(built, plan))] == [str(port) for port in range(33, 44)]
+
+
+def with_other_spine_names(topology):
+    def renamed(name):
+        return name.replace("spine", "core")
+
+    switches = tuple(Switch(renamed(switch.name)) for switch in topology.switches)
+    cables = tuple(replace(cable, b=renamed(cable.b)) for cable in topology.cables)
+    return replace(topology, switches=switches, cables=cables)
+
+
+def test_a_plan_gives_the_ports_of_any_number_of_missing_uplinks():
+    plan = quantum_2(leaves=4, spines=6)
+    ports = [str(port) for port in range(33, 43)]
+    built = unplugged(plan, *(f"leaf{leaf}:{port}" for leaf in range(4) for port in ports))
+    assert columns(audit_of(built, plan), "a_port", "inferred") == 4 * [(port, "no") for port in ports]
+
+
+def test_spines_that_the_plan_names_otherwise_are_not_taken_for_one():
+    result = audit_of(unplugged(FABRIC, "leaf1:39", "leaf2:37", "leaf4:35"), with_other_spine_names(FABRIC))
+    assert ends(result) == [
+        ("leaf1", "39", "spine3", "3", "yes"),
+        ("leaf2", "37", "spine2", "5", "yes"),
+        ("leaf4", "35", "spine1", "9", "yes"),
+    ]
+    assert WorkList(View(result)).first_look is None
+
+
+@pytest.mark.parametrize("plan", [None, FABRIC], ids=["pattern", "plan"])
+@pytest.mark.parametrize("words", ["", "it is swapped with dgx02/rail0", "the missing 5 cables: 5 to spine1"])
+def test_rewording_a_finding_changes_no_job(plan, words):
+    built = unplugged(swapped(FABRIC, "dgx01/rail0", "dgx01/rail1"), "leaf2:34", "leaf2:39")
+    run = audit(built, plan)
+    launch, record, end = run.records()
+    notices = tuple(replace(notice, message=words, action=words) for notice in record.notices)
+    reworded = replace(run, records=lambda: [launch, replace(record, notices=notices), end])
+    assert len(rows_of(analyze(run))) == 3
+    assert rows_of(analyze(reworded)) == rows_of(analyze(run))
+
+
+def test_uplinks_to_a_side_switch_do_not_add_to_the_missing_ones():
+    side = [(f"leaf{n}", "side") for n in range(3)] * 2
+    hosts = [(f"gpu{leaf}{n}/mlx5_0", f"leaf{leaf}") for leaf in range(6) for n in range(4)]
+    uplinks = [(f"leaf{leaf}", f"spine{spine}") for leaf in range(6) for spine in range(3)]
+    uplinks.remove(("leaf1", "spine2"))
+    assert columns(audit_of(wired(hosts + uplinks + side)), "a", "b") == [("leaf1", "spine2")]
 
 
 def test_no_port_is_guessed_where_the_leaves_share_no_pattern():

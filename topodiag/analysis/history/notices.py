@@ -154,6 +154,7 @@ class NoticeBoard:
             endpoints=_within(gravest.endpoints or self.endpoints_of(gravest), len(self._topology.endpoints)),
             cables=_within(gravest.cables, len(self._topology.cables)),
             times=tuple(fault.times) if timed else (),
+            repair=gravest.repair,
         )
 
     def _for_cluster(self, group: list[Finding], endpoints: list[int]) -> Finding:

@@ -14,7 +14,7 @@ from topodiag.analysis.result import Result
 from topodiag.report.redaction.pseudonyms import Pseudonyms
 from topodiag.report.redaction.vocabulary import is_safe
 from topodiag.report.view import View
-from topodiag.topology.repair import Port
+from topodiag.topology.repair import Port, RestoreSwitch
 
 FOLDER = Path("/path/to/run")
 """Absolute, or the retest command would put the working folder before it."""
@@ -43,9 +43,10 @@ def _switches(result: Result) -> Iterator[str]:
     yield from (switch.name for switch in result.topology.switches if not switch.assumed)
     nodes = {node.name for node in result.topology.nodes}
     for finding in result.findings:
-        name, port, _ = finding.target.partition(":")
-        is_switch = port or "switch" in finding.action
-        if finding.kind == "missing" and is_switch and "/" not in name and name not in nodes:
+        name, colon, _ = finding.target.partition(":")
+        if isinstance(finding.repair, RestoreSwitch):
+            yield finding.repair.switch
+        elif finding.kind == "missing" and colon and "/" not in name and name not in nodes:
             yield name
 
 

@@ -23,6 +23,7 @@ from topodiag.report.worklist.ends import Ends, Location
 from topodiag.report.worklist.missing_uplinks import MissingUplink, common_spine, missing_uplinks
 from topodiag.report.worklist.swaps import swaps
 from topodiag.terminal import printable
+from topodiag.topology.repair import ConnectUplinks, Port
 
 NOWHERE = Location()
 
@@ -122,11 +123,10 @@ class _RunWork:
     @cached_property
     def _missing(self) -> Mapping[str, Sequence[MissingUplink]]:
         """Return the absent cables of each `uplinks` finding of an audit, by its id."""
-        launch = self._result.launch
         return {
-            finding.id: missing_uplinks(self._cabling, finding, bool(launch.settings.get("against")))
-            for finding in (self._result.findings if launch.command == "audit" else ())
-            if finding.kind == "uplinks" and finding.target in self._cabling.links
+            finding.id: missing_uplinks(self._cabling, finding.target, finding.repair)
+            for finding in self._result.findings
+            if isinstance(finding.repair, ConnectUplinks) and finding.target in self._cabling.links
         }
 
     @cached_property
@@ -152,15 +152,15 @@ class _RunWork:
         job = Job((finding,), finding.action or finding.summary, NOWHERE, ratio=known(finding.ratio))
         cables = () if finding.kind == "switch" else tuple(cables_of(view, finding))
         if cables:
-            a, b = self._ends.of_cables(cables, _device(finding.target)[0])
+            a, b = self._ends.of_cables(cables, _port_of(finding.target).device)
         elif finding.kind == "cable" and finding.target.count(" ") == 1:  # the topology lacks it
-            a, b = (self._ends.at(*_device(end)) for end in finding.target.split(" "))
+            a, b = (self._ends.at(*_port_of(end)) for end in finding.target.split(" "))
         elif finding.kind == "path" and len(finding.endpoints) == 2:
             a, b = (self._ends.at(self._result.topology.labels[end]) for end in finding.endpoints)
         elif finding.kind == "path" and finding.target.count(" ") == 1:  # one of its pairs names it
             a, b = map(self._ends.at, finding.target.split(" "))
         elif finding.kind in AT_A_NIC or finding.target in self._result.topology.index:
-            a, b = self._ends.at(*_device(finding.target)), NOWHERE
+            a, b = self._ends.at(*_port_of(finding.target)), NOWHERE
         else:
             a, b = self._ends.at(finding.target)._replace(nic=self._nics(finding)), NOWHERE
         job = replace(job, a=a, b=b, cables=cables)
@@ -184,7 +184,7 @@ class _RunWork:
 
     def _swap_job(self, first: Finding, second: Finding) -> Job:
         (a, b), (other_a, other_b) = (
-            self._ends.of_cables(half.cables, _device(half.target)[0]) for half in (first, second)
+            self._ends.of_cables(half.cables, _port_of(half.target).device) for half in (first, second)
         )
         action = (
             f"Swap two cables, once: move this one from {b} to {other_b},"
@@ -219,10 +219,10 @@ class _RunWork:
         return names.pop() if len(names) == 1 else f"no {grouping}"
 
 
-def _device(target: str) -> tuple[str, str]:
-    """Split a target into its device and port. A `cable` has two of each, and the first is taken."""
+def _port_of(target: str) -> Port:
+    """Return the port that a target names. A `cable` names two, and the first is taken."""
     name, colon, port = target.partition(":")
-    return (target, "") if "/" in name or not colon else (name, port.partition(" ")[0])
+    return Port(target) if "/" in name or not colon else Port(name, port.partition(" ")[0])
 
 
 def _joined(first: Job, other: Job) -> Job:

@@ -1,18 +1,15 @@
 """Turn an audit's count of a switch's missing uplinks into cables, each with the ports to look at."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link
-from topodiag.analysis.result import Finding
 from topodiag.hostrange import natural_key
+from topodiag.topology.repair import ConnectUplinks
 
 FEWEST_LEAVES = 3
 """Fewer leaves than this miss the same spine by chance too often to point at it."""
-_COUNT = re.compile(r"missing (\d+) cables")
-_PLACE = re.compile(r"[:,] (\d{1,4}) to ([^,]+?)(?: port ([^,]+?))?(?: from port ([^,]+))?(?=,|$)")
 
 
 class MissingUplink(NamedTuple):
@@ -26,19 +23,14 @@ class MissingUplink(NamedTuple):
     """Some of this comes from the fabric's pattern, and not from a plan."""
 
 
-def missing_uplinks(cabling: Cabling, finding: Finding, planned: bool) -> list[MissingUplink]:
-    """Return a record for each cable that an audit's `uplinks` finding counts as missing."""
-    switch = finding.target
+def missing_uplinks(cabling: Cabling, switch: str, repair: ConnectUplinks) -> list[MissingUplink]:
+    """Return a record for each missing uplink of a switch, with what the pattern adds to the repair."""
     stated = [
-        MissingUplink(switch, port, spine, spine_port, inferred=not planned)
-        for number, spine, spine_port, port in _PLACE.findall(finding.action)
-        for _ in range(int(number))
-        if planned or spine in cabling.links
+        MissingUplink(switch, lower.name or "", upper.device, upper.name or "", inferred=not repair.planned)
+        for lower, upper in repair.cables
     ]
-    count = _count(len(cabling.uplinks(switch)), finding)
-    empty = _empty_ports(cabling, switch)
-    agrees = Counter(cable.spine for cable in stated) <= Counter(cable.spine for cable in empty)
-    if len(empty) == count and agrees:
+    count, empty = repair.count, _empty_ports(cabling, switch)
+    if len(empty) == count and _fits(stated, empty):
         stated = _with_ports(stated, empty)
     elif len(stated) > count:  # the peers differ in how they spread theirs, so these are only possibilities
         stated = []
@@ -57,11 +49,11 @@ def common_spine(cables: Sequence[MissingUplink], n_spines: int) -> tuple[str, i
     return (spine, count) if stands_out and len(leaves) >= FEWEST_LEAVES else None
 
 
-def _count(present: int, finding: Finding) -> int:
-    if present and finding.ratio:
-        return max(round(present / finding.ratio) - present, 1)
-    match = _COUNT.search(finding.action)
-    return int(match[1]) if match else 1
+def _fits(stated: Sequence[MissingUplink], empty: Sequence[MissingUplink]) -> bool:
+    """Tell whether the empty ports can be those of the stated cables: by spine, or else by port."""
+    spines = Counter(cable.spine for cable in stated if cable.spine)
+    ports = {cable.port for cable in stated if cable.port and not cable.spine}
+    return spines <= Counter(gap.spine for gap in empty) and ports <= {gap.port for gap in empty}
 
 
 def _order(cable: MissingUplink) -> tuple[object, ...]:
@@ -88,13 +80,17 @@ def _empty_ports(cabling: Cabling, switch: str) -> list[MissingUplink]:
 
 
 def _with_ports(stated: Iterable[MissingUplink], empty: Sequence[MissingUplink]) -> list[MissingUplink]:
-    """Give each stated cable an empty port towards its spine, unless the plan has given it one."""
+    """Give each stated cable an empty port towards its spine, or else the spine that its port leads to."""
     cables, left = [], list(empty)
     for cable in sorted(stated, key=_order):
-        fits = [gap for gap in left if gap.spine == cable.spine]
-        gap = next((gap for gap in fits if gap.port == cable.port), fits[0])
-        left.remove(gap)
-        cables.append(cable if cable.port else cable._replace(port=gap.port, inferred=True))
+        on_port = [gap for gap in left if gap.port == cable.port]
+        fits = [gap for gap in (*on_port, *left) if gap.spine == cable.spine] if cable.spine else on_port
+        if not fits:  # it has neither, so any of the ports that are left over will do
+            continue
+        left.remove(fits[0])
+        port, spine = cable.port or fits[0].port, cable.spine or fits[0].spine
+        inferred = cable.inferred or (port, spine) != (cable.port, cable.spine)
+        cables.append(cable._replace(port=port, spine=spine, inferred=inferred))
     return cables + left
 
 

@@ -1,26 +1,18 @@
 """Pair the two findings of a swap. Done once for each, the swap would be undone."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from topodiag.analysis.result import Finding
-
-_PARTNER = re.compile(r"swapped with (.+?)(?: \([^()]*\))?\.?$")
+from topodiag.topology.repair import Swap
 
 
 def swaps(findings: Iterable[Finding]) -> dict[str, Finding]:
-    """Return, by id, the other half of each swap. An audit's two findings name each other."""
-    miswired = [finding for finding in findings if finding.kind == "miswired" and len(finding.cables) == 1]
-    by_name = {_as_named(finding.target): finding for finding in miswired}
-    named = {
-        finding.id: by_name[match[1]]
-        for finding in miswired
-        if (match := _PARTNER.search(finding.summary)) and match[1] in by_name
-    }
+    """Return, by id, the other half of each swap whose halves are both among the findings."""
+    halves = {finding.repair: finding for finding in findings if isinstance(finding.repair, Swap)}
     return {
-        one: other
-        for one, other in named.items()
-        if other.id != one and other.id in named and named[other.id].id == one
+        finding.id: other
+        for swap, finding in halves.items()
+        if swap.this != swap.other and (other := halves.get(Swap(swap.other, swap.this)))
     }
 
 
@@ -35,7 +27,3 @@ def next_steps(findings: Sequence[Finding]) -> list[str]:
             actions.append(finding.action)
         seen.add(finding.id)
     return actions
-
-
-def _as_named(target: str) -> str:
-    return target if "/" in target.partition(":")[0] else target.replace(":", " port ")
