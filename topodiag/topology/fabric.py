@@ -1,5 +1,9 @@
 """A topology as columns of indices, for the loops that must stay linear."""
 
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from functools import cached_property
@@ -11,6 +15,9 @@ from scipy.sparse.csgraph import connected_components
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.model import Topology
 from topodiag.topology.routes.forwarding import Forwarding, why_unusable
+
+_UPPER_NAME = re.compile(r"core|spine|super|agg|root|top", re.I)
+_Neighbours = Mapping[int, set[int]]
 
 
 class Crosses(IntEnum):
@@ -90,6 +97,13 @@ class Fabric:
         return leaf
 
     @cached_property
+    def has_hosts(self) -> Bools:
+        """Return whether each vertex is a switch with a cable to an endpoint."""
+        near, far = self._ends
+        access = (near >= self.n_endpoints) & (far < self.n_endpoints)
+        return np.bincount(near[access], minlength=len(self.names)) > 0
+
+    @cached_property
     def line_gbytes_per_s(self) -> Floats:
         """Return each endpoint's line rate: the sum of its cables."""
         near, _ = self._ends
@@ -98,14 +112,27 @@ class Fabric:
 
     @cached_property
     def tier(self) -> Ints:
-        """Return each vertex's hops from the nearest endpoint: 1 for a leaf, 2 for a spine, -1 for none."""
+        """Return 0 for an endpoint, 1 for a leaf, 2 for a spine and so on; -1 for a switch no host reaches.
+
+        A spine with a stray host on it is still a spine, and a leaf with no hosts yet is still a leaf, so
+        tier 1 is not the same as `has_hosts`. Assumed wiring decides no described switch's tier.
+        """
         near, far = self._ends
-        tier = np.full(len(self.names), -1, np.int32)
-        reached: Ints = np.arange(self.n_endpoints)
+        n, size = self.n_endpoints, len(self.names)
+        hosts = np.bincount(near[(near >= n) & (far < n)], minlength=size).tolist()
+        neighbours: dict[int, set[int]] = {v: set() for v in range(n, size) if not self.assumed[v]}
+        trunk = np.tile(self.between_switches & self.described, 2) & (near != far)
+        for switch, other in zip(near[trunk].tolist(), far[trunk].tolist(), strict=True):
+            neighbours[switch].add(other)
+        described = _switch_tiers(neighbours, hosts, self.names)
+        tier = np.full(size, -1, np.int32)
+        tier[:n] = 0
+        tier[list(described)] = list(described.values())
+        # An assumed switch is one tier above the lowest thing that is cabled to it.
+        near, far = near[self.assumed[far]], far[self.assumed[far]]
         level = 0
-        while len(reached):
-            tier[reached] = level
-            reached = far[(tier[near] == level) & (tier[far] < 0)]
+        while level <= tier.max(initial=0):
+            tier[far[(tier[near] == level) & (tier[far] < 0)]] = level + 1
             level += 1
         return tier
 
@@ -140,3 +167,48 @@ class Fabric:
         result[self.island_of[src] != self.island_of[dst]] = Crosses.NO_PATH
         result[self.node_of[src] == self.node_of[dst]] = Crosses.NODE
         return result
+
+
+def _switch_tiers(neighbours: _Neighbours, hosts: Sequence[int], names: Sequence[str]) -> dict[int, int]:
+    """Return the tier of each switch that hosts reach. `hosts` counts each vertex's cables to endpoints."""
+
+    def is_leaf(switch: int) -> bool:
+        theirs = [hosts[other] for other in neighbours[switch]]
+        return hosts[switch] > 0 and (len(theirs) < 2 or 2 * hosts[switch] > statistics.median(theirs))
+
+    queue = list(filter(is_leaf, neighbours))
+    hops = dict.fromkeys(queue, 1)
+    for switch in queue:
+        for other in neighbours[switch]:
+            if other not in hops:
+                hops[other] = hops[switch] + 1
+                queue.append(other)
+    return _with_empty_branches(hops, neighbours, names)
+
+
+def _with_empty_branches(
+    hops: Mapping[int, int], neighbours: _Neighbours, names: Sequence[str]
+) -> dict[int, int]:
+    """Move down the switches that are reached from above: they share the uplinks of those two hops nearer.
+
+    `hops` has each switch's distance from the hosts, nearest first.
+    """
+    uplink_sets: dict[int, set[frozenset[int]]] = defaultdict(set)
+    for switch, count in hops.items():
+        above = frozenset(other for other in neighbours[switch] if hops[other] > count)
+        for other in above:
+            uplink_sets[other].add(above)
+    tiers = dict(hops)
+    for switch, count in hops.items():
+        if count < 3:
+            continue
+        nearer = {other for other in neighbours[switch] if hops[other] < count}
+        if all(tiers[other] != hops[other] for other in nearer):
+            tier = min(tiers[other] for other in nearer)
+            tiers[switch] = tier - 1 if tier > 1 else 2
+        elif len(nearer) > 1 and any(
+            nearer <= theirs and 2 * len(nearer) > len(theirs) for theirs in uplink_sets[min(nearer)]
+        ):
+            # Over a single pod, a core switch is cabled just as a leaf is, and only its name tells.
+            tiers[switch] = count if count == 3 and _UPPER_NAME.search(names[switch]) else count - 2
+    return tiers

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from topodiag.importers.wiring.assemble import is_anonymous
-from topodiag.topology.levels import switch_tiers
+from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Topology
 from topodiag.topology.repair import Port
 
@@ -85,8 +85,9 @@ class Cabling:
 
     @cached_property
     def tier(self) -> Mapping[str, int]:
-        """Return 0 for an endpoint, 1 for a leaf and so on; -1 for a switch that no host reaches."""
-        return defaultdict(lambda: -1, dict.fromkeys(self.topology.labels, 0) | switch_tiers(self.topology))
+        """Return `Fabric.tier` by name; -1 for a name that the fabric lacks."""
+        fabric = Fabric(self.topology)
+        return defaultdict(lambda: -1, zip(fabric.names, fabric.tier.tolist(), strict=True))
 
     def uplinks(self, switch: str) -> list[Link]:
         """Return a switch's cables to the next tier."""

@@ -7,7 +7,6 @@ import numpy as np
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.grouping import highest, lowest, total
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.levels import switch_tiers
 from topodiag.topology.routes.paths import Paths, alike_switches
 
 
@@ -27,10 +26,10 @@ class Links:
         n, n_cables = fabric.n_endpoints, len(fabric.cable_a)
         near, far = np.r_[fabric.cable_a, fabric.cable_b] - n, np.r_[fabric.cable_b, fabric.cable_a] - n
         speed, between = np.tile(fabric.cable_gbytes_per_s, 2), (near >= 0) & (far >= 0)
-        tiers, assumed = switch_tiers(fabric.topology), fabric.assumed[n:]
-        tier = np.array([tiers.get(name, 1) for name in fabric.names[n:]], int)
+        assumed = fabric.assumed[n:]
+        tier = np.where(assumed, 1, np.maximum(fabric.tier[n:], 1))
         self.exact = fabric.forwarding is not None
-        apart = np.flatnonzero((fabric.tier[n:] == 1) | assumed | self.exact)
+        apart = np.flatnonzero(fabric.has_hosts[n:] | assumed | self.exact)
         self.group_of: Ints = alike_switches(len(tier), near[between], far[between], apart)
         """By switch, in the topology's order."""
         self.n_groups = groups = int(self.group_of.max(initial=-1)) + 1

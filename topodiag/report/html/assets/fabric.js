@@ -29,11 +29,13 @@ class FabricPicture {
   }
 
   drawUpperTiers(y) {
-    const upper = [...vertexOfSwitch.values()].filter((vertex) => tierOf(vertex) !== 1);
+    // A switch with hosts is drawn over them, whatever its tier.
+    const withHosts = new Set(range(cables.a.length).flatMap((c) => (isSwitch(cables.a[c]) && isSwitch(cables.b[c]) ? [] : [cables.a[c], cables.b[c]])));
+    const upper = [...vertexOfSwitch.values()].filter((vertex) => !withHosts.has(vertex));
     // Switches that reach no endpoint have tier -1, and stand above the rest.
     const tiers = [...groupBy(upper, (vertex) => (tierOf(vertex) < 0 ? Infinity : tierOf(vertex)))].sort(([a], [b]) => b - a);
     for (const [tier, members] of tiers) {
-      this.plot.text(0, y + 14, { 2: "spines", 3: "cores", Infinity: "unjoined" }[tier] ?? `tier ${tier}`);
+      this.plot.text(0, y + 14, { 1: "no hosts", 2: "spines", 3: "cores", Infinity: "unjoined" }[tier] ?? `tier ${tier}`);
       const inRow = Math.min(members.length, MAX_SWITCHES_IN_ROW);
       const pitch = this.inner / inRow;
       const [w, h] = [Math.min(pitch * 0.86, 110), members.length > inRow ? 5 : 20];
