@@ -1,10 +1,12 @@
 """Bandwidth that falls as messages grow."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 import pytest
 
+from tests.analysis.burnin.runs import one_step, result_of
 from topodiag.analysis.collapse import collapse_notices
 from topodiag.importers.topology import parse_topology
 from topodiag.journal.records import Key, Launch, PairRound
@@ -56,3 +58,14 @@ def test_one_nodes_collapse_is_not_the_clusters(n_nodes):
 )
 def test_what_is_no_collapse(curve, options):
     assert judged(lambda _: curve, **options) == ()
+
+
+def test_a_jobs_own_sweep_is_judged_too():
+    def swept(record):
+        if not isinstance(record, PairRound):
+            return record
+        rates = record.gbytes_per_s
+        return replace(record, size_bytes=2**30, gbytes_per_s=rates / 10, curve=((2**24, rates),))
+
+    (finding,) = result_of(list(map(swept, one_step(step="bisection")))).findings
+    assert (finding.kind, finding.severity) == ("cluster", "fail") and "PFC and ECN" in finding.action

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from topodiag.analysis.collapse import collapse_notices
 from topodiag.analysis.collectives import judge_collectives
 from topodiag.analysis.contract import hold_to_contract
 from topodiag.analysis.diagnosis.samples import off_path
@@ -101,6 +102,7 @@ class _Analysis:
                 place = self._ledger.timeline.add(
                     rounds[0].time, step.cycle, step.number, tested if step.finished else None
                 )
+                self._board.add(Notices(rounds[0].time, collapse_notices(self._fabric, step.launch, rounds)))
                 self._window.append(Turn(step, rounds, place))
                 self._n_flows += sum(len(round_.src) for round_ in rounds)
                 self._n_rounds += len(rounds)

@@ -82,7 +82,7 @@ class PairRound:
     saturating: bool = True
     """False where messages were too small to fill a link."""
     curve: tuple[tuple[int, Floats], ...] = ()
-    """A sweep's smaller sizes, each with every row's GB/s. They are shown, never judged."""
+    """A sweep's smaller sizes, each with every row's GB/s. Only a collapse from them is judged."""
     paths: Mapping[str, Ints] = field(default_factory=dict)
     """The rows that took each observed path, such as `NET/IB/GDRDMA, 8 channels`."""
     details: Mapping[int, str] = field(default_factory=dict)
