@@ -18,7 +18,7 @@ from benchmarks import nccl_tests
 from tests.lab.fabric import Lab
 from tests.launching import TOPODIAG
 from topodiag.control.deadline import Deadline
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.schedule.rounds import EXCHANGE, SITE
 from topodiag.transport.nccl import NcclTransport
 from topodiag.transport.protocol import Load, Part

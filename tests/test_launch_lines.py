@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.launching import CHECKOUT, Job, find_launcher
-from topodiag.control import mpi_network
+from topodiag.control import mpi
 
 pytestmark = pytest.mark.untimed
 
@@ -109,10 +109,10 @@ def test_a_launch_line_passes_on_the_sites_variables_and_keeps_mpi_off_a_dead_ra
 @pytest.mark.parametrize(("library", "start"), [("Open MPI", '"$(command -v mpirun)"'), ("MPICH", "mpiexec")])
 def test_a_stalled_start_advises_the_flags_of_the_manual(monkeypatch, library, start):
     monkeypatch.delenv("SLURM_STEP_NUM_TASKS", raising=False)
-    assert mpi_network.remedy(library).partition(", with ")[2] in documented(start)
+    assert mpi.remedy(library).partition(", with ")[2] in documented(start)
 
 
 def test_open_mpis_collectives_that_open_the_rails_are_turned_off(monkeypatch):
     monkeypatch.setenv(*re.search(r"-x (\w+)=(\w+)", documented('"$(command -v mpirun)"')).groups())
-    variables = mpi_network.mpi_variables("Open MPI", mpi_network.choose_interface(["diagnose"]))
+    variables = mpi.mpi_variables("Open MPI", mpi.choose_interface(["diagnose"]))
     assert (variables["OMPI_MCA_coll"], variables["OMPI_MCA_btl_tcp_if_include"]) == ("^hcoll,ucc", "eth0")

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.lab.ibsim import ENGINES, Subnet, three_tiers, two_tiers
-from topodiag.grouping import split
-from topodiag.importers.forwarding.load import with_routes
+from topodiag.arrays import split
+from topodiag.importers.forwarding_tables import with_routes
 from topodiag.importers.topology import load_topology
 from topodiag.topology.fabric import Fabric
 

@@ -33,7 +33,7 @@ def test_a_node_sees_its_hcas_beside_its_real_devices(hca_lab):
     fabric.set_port("node0/mlx5_10", "DOWN")
     script = """
 from pathlib import Path
-from topodiag.probe.hardware.nics import read_nics
+from topodiag.probe.nics import read_nics
 print({nic.name: nic.up for nic in read_nics(Path("/"), "node0") if nic.kind == "rdma" or nic.management})"""
     assert (
         on_node0(fabric, sys.executable, "-c", script)

@@ -13,10 +13,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.report.examples import HOSTILE, SLOW, pod, result_of, with_everything
 from topodiag.analysis.result import Finding
+from topodiag.messages import printable
 from topodiag.report import json_format
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.view import View
-from topodiag.terminal import printable
 from topodiag.topology.assumed import assume_wiring
 
 SCHEMA = json.loads((files("topodiag.report") / "result.schema.json").read_text())

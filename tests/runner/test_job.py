@@ -228,8 +228,8 @@ def test_ranks_that_cannot_reach_each_other_are_neither_accused_nor_passed(mpiru
     patch = """
 from topodiag.control.launcher import launcher_rank
 if launcher_rank() == 0:
-    from topodiag.probe.placement import make_bindings
-    make_bindings._fenced_hosts = lambda ranks: {active.port.endpoint.node for active in ranks}"""
+    from topodiag.probe import assignment
+    assignment._fenced_hosts = lambda ranks: {active.port.endpoint.node for active in ranks}"""
     result = verdict(mpirun(2, *with_patch(patch, "diagnose", "--json", "--transport", "tcp")), 3)
     assert (result["pairs"], result["findings"]) == ([], [])
 

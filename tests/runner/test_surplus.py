@@ -10,8 +10,8 @@ from tests.launching import Job, find_launcher
 from tests.measuring import verdict, with_patch
 from tests.needs import unavailable
 from tests.probe.machines import FakeGpu, FakeNvml, Machine
-from topodiag.probe.hardware import nvml
-from topodiag.probe.hardware.inventory import host_only
+from topodiag.probe import gpus
+from topodiag.probe.inventory import host_only
 from topodiag.runner import job
 from topodiag.runner.surplus import with_shared_views
 from topodiag.transport import nccl
@@ -52,7 +52,7 @@ def model_the_gpus():
         note("spare")
         return Worker(ENGINE, os.environ)
 
-    nvml.library, job.start_spare_worker, nccl._ENGINE = library, start_spare_worker, ENGINE
+    gpus.library, job.start_spare_worker, nccl._ENGINE = library, start_spare_worker, ENGINE
 
 
 def run_preflight(folder, mpi, *flags, before=""):

@@ -12,10 +12,10 @@ from tests.measuring import command, failures, needs_gpu, pair_rounds, verdict
 STEERED = """
 import os
 from topodiag.control.deadline import Deadline
-from topodiag.probe.hardware.inventory import take_inventory
+from topodiag.probe.inventory import take_inventory
 from topodiag.probe.nccl import view
 from topodiag.probe.nccl.profiles import worker_profile
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.transport import nccl_question
 
 def ask(environ):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.launching import CHECKOUT
 from topodiag.control.deadline import Deadline
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.transport.nccl import NcclTransport, ib_timeout_within
 from topodiag.transport.protocol import SoftwareError, TransferError, TransferTimeout
 from topodiag.transport.worker import LIBRARY_FAILED, Worker, WorkerDied, WorkerStopped

@@ -9,7 +9,7 @@ from topodiag.analysis.history.wording import name_endpoints
 from topodiag.arrays import Floats
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch, PairRound
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.schedule.rounds import LOCAL, SITE
 from topodiag.topology.fabric import Fabric
 from topodiag.units import format_size, format_speed

@@ -12,7 +12,7 @@ from topodiag.analysis.history.wording import listed
 from topodiag.analysis.result import Finding
 from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Launch, Status
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.units import format_size
 

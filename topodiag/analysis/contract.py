@@ -11,7 +11,7 @@ import numpy as np
 
 from topodiag.analysis.group_speeds import family, has_failed
 from topodiag.analysis.result import Finding, Result
-from topodiag.grouping import combine, dense, quantiles
+from topodiag.arrays import combine, dense, quantiles
 from topodiag.journal.records import CollectiveRow
 from topodiag.topology.contract import BusBandwidth, Contract
 from topodiag.topology.fabric import Crosses, Fabric

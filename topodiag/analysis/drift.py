@@ -15,8 +15,7 @@ from topodiag.analysis.diagnosis.edges import lies_in_trunks
 from topodiag.analysis.group_speeds import family, has_failed
 from topodiag.analysis.history.causes import is_of_a_group
 from topodiag.analysis.result import Finding, LinkStatus, Result
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import quantiles
+from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Crosses, Fabric
 

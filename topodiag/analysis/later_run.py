@@ -15,7 +15,7 @@ from topodiag.analysis.repair import OUR_TRANSPORTS
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Ints
 from topodiag.journal.records import LOGS
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.cable_names import cables_in
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_duration

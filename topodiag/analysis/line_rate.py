@@ -15,9 +15,8 @@ from topodiag.analysis.diagnosis.samples import Samples, gather, reverse_rows
 from topodiag.analysis.diagnosis.sharing import Sharing
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.analysis.result import Bisection
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import combine
-from topodiag.importers.host_view import ANY_RAIL
+from topodiag.arrays import Bools, Floats, Ints, combine
+from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of

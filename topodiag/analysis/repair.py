@@ -14,7 +14,7 @@ from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.analysis.slurm_commands import ONE_HOST, resume_lines, retest_lines, short_reason, slurm_job_of
 from topodiag.hostrange import compress
 from topodiag.journal.codec import TOPOLOGY_FILE
-from topodiag.terminal import printable
+from topodiag.messages import printable
 from topodiag.topology.fabric import Fabric
 
 HOST_SIDE = ("endpoint", "node", "degraded", "missing", "stall")

@@ -13,7 +13,7 @@ from topodiag.analysis.result import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import compress, expand
 from topodiag.journal.records import Launch
-from topodiag.terminal import printable
+from topodiag.messages import printable
 
 RETEST_OF = "TOPODIAG_RETEST_OF"
 """The printed retest names in it the drained nodes that a pass returns to service."""

@@ -16,8 +16,7 @@ from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.analysis.diagnosis.wording import Wording, reason_for
 from topodiag.analysis.result import Bisection, Coverage, Finding, Flows, Parts
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import quantiles
+from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Crosses, Fabric
 

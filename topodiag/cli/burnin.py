@@ -26,6 +26,7 @@ from topodiag.journal.heartbeat import JOB, beating
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
 from topodiag.journal.writer import Journal
+from topodiag.messages import printable
 from topodiag.report.json_format import to_document
 from topodiag.report.selection import check_spec
 from topodiag.report.spec import Spec, load_spec
@@ -48,7 +49,6 @@ from topodiag.runner.coordinator.dispatch import Coordinator
 from topodiag.runner.coordinator.session import Session, Step
 from topodiag.runner.coordinator.shutdown import run_to_end
 from topodiag.runner.coordinator.startup import Started, start
-from topodiag.terminal import printable
 from topodiag.topology.model import Topology
 
 STEPS = ("bisection", "diagnose", "latency", "collectives")

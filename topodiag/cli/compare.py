@@ -16,9 +16,9 @@ from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import is_run_folder
 from topodiag.journal.records import LOGS
+from topodiag.messages import printable
 from topodiag.report.json_format import plain
 from topodiag.report.record import waiver_line
-from topodiag.terminal import printable
 
 FORMAT = 1
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from topodiag.importers.counters.files import copy_readings, load_readings, stored_readings
-from topodiag.importers.counters.ports import Ports
+from topodiag.importers.counters.reading import Ports
 from topodiag.journal.records import Run
 from topodiag.journal.writer import save_run
 

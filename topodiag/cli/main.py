@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from topodiag import log
 from topodiag.control.launcher import launcher_rank
 from topodiag.errors import Exit, InputError
-from topodiag.terminal import printable
+from topodiag.messages import printable
 from topodiag.version import __version__
 
 _log = logging.getLogger(__name__)

@@ -16,10 +16,11 @@ from topodiag.analysis.waivers import waive
 from topodiag.cli.measuring_flags import launch_options
 from topodiag.cli.routes import routed, say_if_set_aside
 from topodiag.cli.verdict import conclude
-from topodiag.importers.forwarding.load import check_readings
+from topodiag.importers.forwarding_tables import check_readings
 from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import open_run
 from topodiag.journal.writer import Journal, new_folder
+from topodiag.messages import printable
 from topodiag.report.json_format import to_document
 from topodiag.report.terminal import render_text
 from topodiag.runner.coordinator.dispatch import Coordinator
@@ -27,7 +28,6 @@ from topodiag.runner.coordinator.session import Position, Session, Step
 from topodiag.runner.coordinator.shutdown import run_to_end
 from topodiag.runner.coordinator.startup import LaunchOptions, Started, start
 from topodiag.runner.table_readings import keep_reading
-from topodiag.terminal import printable
 
 _log = logging.getLogger(__name__)
 

@@ -15,11 +15,10 @@ from topodiag.cli.routes import add_routes, routed, say_if_set_aside
 from topodiag.errors import Exit, InputError
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
-from topodiag.plurals import counted
+from topodiag.messages import counted, printable
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.schedule.rounds import EXCHANGE, Round
-from topodiag.terminal import printable
 from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.model import Endpoint

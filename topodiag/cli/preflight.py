@@ -9,10 +9,10 @@ from topodiag.cli.measuring import measure, new_journal, start_job
 from topodiag.cli.measuring_flags import add_launch, launch_options
 from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
-from topodiag.probe.checks.preflight import as_table, describe_checks
-from topodiag.probe.placement.describe import list_choices
+from topodiag.messages import printable
+from topodiag.probe.place import list_choices
+from topodiag.probe.preflight import as_table, describe_checks
 from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.terminal import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from topodiag.errors import Exit, InputError
-from topodiag.probe.checks.node import NodeCheck, check_node
-from topodiag.probe.checks.preflight import as_table
-from topodiag.probe.hardware.inventory import take_inventory
-from topodiag.terminal import printable
+from topodiag.messages import printable
+from topodiag.probe.inventory import take_inventory
+from topodiag.probe.preflight import NodeCheck, as_table, check_node
 
 if TYPE_CHECKING:
     from topodiag.analysis.result import Result

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from topodiag.analysis.history.routing import set_aside
 from topodiag.errors import InputError
-from topodiag.importers.forwarding.load import with_routes
-from topodiag.terminal import printable
+from topodiag.importers.forwarding_tables import with_routes
+from topodiag.messages import printable
 from topodiag.topology.model import Topology
 from topodiag.topology.routes.forwarding import why_unusable
 

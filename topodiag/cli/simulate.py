@@ -14,6 +14,7 @@ from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
 from topodiag.journal.writer import save_run
+from topodiag.messages import printable
 from topodiag.runner.simulation import simulate_diagnosis
 from topodiag.simulate.faults import KINDS, choose_targets, health_with, parse_fault
 from topodiag.simulate.routing import ROUTINGS, TABLES
@@ -21,7 +22,6 @@ from topodiag.simulate.shapes import shape_for
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.tables import dump_fts, make_tables, with_port_numbers
 from topodiag.simulate.worlds import WORLDS
-from topodiag.terminal import printable
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import Arrangement
 from topodiag.topology.model import Routing, Topology

@@ -16,12 +16,12 @@ from topodiag.errors import Exit
 from topodiag.journal.heartbeat import JOB, SUPERVISOR, is_running, read_heartbeat
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
+from topodiag.messages import printable
 from topodiag.report.headline import verdict_line
 from topodiag.report.json_format import to_document
 from topodiag.runner.burnin import losses
 from topodiag.runner.burnin.cycles import seconds_left
 from topodiag.runner.burnin.resume import TERMS, Progress, first_launch, has_begun, read_progress
-from topodiag.terminal import printable
 from topodiag.units import format_duration, parse_duration
 
 FORMAT = 1

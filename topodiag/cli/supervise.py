@@ -14,8 +14,7 @@ from topodiag.cli import burnin
 from topodiag.cli.flags import whole_number
 from topodiag.cli.main import parse
 from topodiag.cli.verdict import conclude
-from topodiag.control.launcher import launcher_size
-from topodiag.control.slurm import was_requeued
+from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.errors import Exit, InputError
 from topodiag.journal.heartbeat import SUPERVISOR, beating, is_running
 from topodiag.journal.reader import open_run

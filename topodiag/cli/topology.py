@@ -21,7 +21,7 @@ from topodiag.hostrange import abridge, expand, natural_key
 from topodiag.importers.topology import load_plan, load_topology, load_with_rails
 from topodiag.importers.wiring import lldp
 from topodiag.importers.wiring.nvidia_smi import read_distances, with_gpus
-from topodiag.terminal import printable
+from topodiag.messages import printable
 from topodiag.textfile import read_text
 from topodiag.topology.model import Topology
 from topodiag.topology.summary import summarise

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn
 
-from topodiag.terminal import printable
+from topodiag.messages import printable
 
 LONGEST_TICK_S = 1.0
 """A longer gap between two polls means that this process was itself stopped, and is not counted."""

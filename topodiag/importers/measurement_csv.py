@@ -12,8 +12,7 @@ from topodiag.arrays import Ints
 from topodiag.csvfile import Table, find_table, parse_number
 from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
-from topodiag.importers.endpoint_names import Mention, assume_endpoints, find_endpoints
-from topodiag.importers.host_view import host_view
+from topodiag.importers.endpoints import Mention, assume_endpoints, find_endpoints, host_view
 from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, Status
 from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
 from topodiag.topology.model import Topology

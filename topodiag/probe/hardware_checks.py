@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Level, Notice
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.probe.assignment import ActiveRank, lost_gpus
 from topodiag.probe.checks.path_check import no_gpudirect
 from topodiag.probe.endpoints import (

@@ -12,13 +12,13 @@ from tabulate import tabulate
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
+from topodiag.messages import printable
 from topodiag.probe import hardware_checks as hardware
 from topodiag.probe import launch_checks as launch
 from topodiag.probe.checks.software import check_settings, check_versions
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.notices import merge_findings
 from topodiag.probe.place import Placement, place_node
-from topodiag.terminal import printable
 from topodiag.topology.model import Topology
 
 State = Literal["ok", "warn", "fail", "unknown"]

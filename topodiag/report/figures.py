@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from topodiag.hostrange import compress
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.units import format_share
 
 UNKNOWN = "-"

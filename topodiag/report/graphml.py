@@ -6,9 +6,9 @@ from typing import Any
 import networkx as nx
 
 from topodiag.analysis.result import Parts, Result
+from topodiag.messages import printable
 from topodiag.report.figures import known
 from topodiag.report.view import STATUS_WORDS, View, share
-from topodiag.terminal import printable
 from topodiag.topology.graph import to_graph
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools
-from topodiag.importers.host_view import ANY_RAIL
-from topodiag.plurals import counted
+from topodiag.importers.endpoints import ANY_RAIL
+from topodiag.messages import counted
 from topodiag.report.figures import figure, known, line_percent, moment, percent, some
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses

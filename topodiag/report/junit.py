@@ -7,10 +7,10 @@ import numpy as np
 
 from topodiag.analysis.result import Finding, Result
 from topodiag.analysis.waivers import waivers_of
+from topodiag.messages import printable
 from topodiag.report import headline
 from topodiag.report.record import stage_words, waiver_line
 from topodiag.report.view import View
-from topodiag.terminal import printable
 
 
 def render_junit(view: View) -> str:

@@ -7,8 +7,7 @@ import numpy as np
 
 from topodiag.analysis.latency.table import Latencies
 from topodiag.analysis.result import Result
-from topodiag.arrays import Ints
-from topodiag.grouping import combine, split
+from topodiag.arrays import Ints, combine, split
 from topodiag.journal.records import Status
 from topodiag.report.figures import UNKNOWN, figure
 from topodiag.report.layout import Table

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from topodiag.plurals import counted
+from topodiag.messages import counted, printable
 from topodiag.report import headline, summaries
 from topodiag.report.collectives import collectives_section
 from topodiag.report.layout import Section, Table
@@ -14,7 +14,6 @@ from topodiag.report.repair import repair_section
 from topodiag.report.view import SectionName, View
 from topodiag.report.worklist.swaps import next_steps
 from topodiag.report.worklist.tables import worklist_section
-from topodiag.terminal import printable
 
 SECTIONS: Mapping[SectionName, Callable[[View], Section]] = {
     "heatmap": map_section,

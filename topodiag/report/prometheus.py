@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import get_args
 
 from topodiag.analysis.result import Result, Verdict
+from topodiag.messages import printable
 from topodiag.report.figures import known
 from topodiag.report.headline import covered, standing
 from topodiag.report.view import STATUS_WORDS, View
-from topodiag.terminal import printable
 
 BYTES_PER_GB = 1e9
 GAUGES = {

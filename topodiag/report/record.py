@@ -6,7 +6,7 @@ from typing import Any
 from topodiag.analysis.contract import Reading, readings
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.signoff.model import SignedRun, SignOff, Stage
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.report.figures import UNKNOWN, moment
 from topodiag.report.headline import covered, is_inspection
 from topodiag.report.layout import Section, Table

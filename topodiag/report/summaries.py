@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from topodiag.analysis.result import LinkStatus
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.report.claims import limits, stages_left_out
 from topodiag.report.figures import UNKNOWN, figure, known, moment, name_range, percent, some
 from topodiag.report.headline import cables_tested, cautions, is_inspection, verdict_line

@@ -5,7 +5,7 @@ import re
 from tabulate import tabulate
 
 from topodiag.analysis.result import Finding, Result
-from topodiag.plurals import counted
+from topodiag.messages import counted, printable
 from topodiag.report import headline
 from topodiag.report.collectives import collectives_section
 from topodiag.report.layout import Section, Table
@@ -21,7 +21,6 @@ from topodiag.report.summaries import (
 )
 from topodiag.report.view import View
 from topodiag.report.worklist.swaps import next_steps
-from topodiag.terminal import printable
 
 MAX_ROWS = 16
 MAX_IN_FULL = 10

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from topodiag.control import witness
-from topodiag.control.absentees import absent_hosts, describe_absent
-from topodiag.control.connect import connect
-from topodiag.control.launcher import is_on_one_host, launcher_rank
-from topodiag.control.mpi_network import choose_interface
-from topodiag.control.protocol import abort_after_output
+from topodiag.control import exit_monitor
+from topodiag.control.launcher import absent_hosts, describe_absent, is_on_one_host, launcher_rank
+from topodiag.control.mpi import choose_interface
+from topodiag.control.protocol import abort_after_output, connect
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge
+from topodiag.messages import printable
 from topodiag.probe.unfit import UnfitHosts
 from topodiag.runner.coordinator.askers import begin_asking
 from topodiag.runner.coordinator.dispatch import Coordinator, Errands, Stall
@@ -23,7 +22,6 @@ from topodiag.runner.message_classes import CODEC
 from topodiag.runner.rank.loop import RankLoop
 from topodiag.runner.signals import Signals
 from topodiag.runner.surplus import is_beyond_the_gpus, with_shared_views
-from topodiag.terminal import printable
 from topodiag.transport.nccl import start_spare_worker
 from topodiag.transport.nccl_question import Questions
 
@@ -55,7 +53,7 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
             RankLoop(control, signals, startup_s, spare, questions).serve()
         except Exception as error:
             abort_after_output(control, explain(error))
-        witness.dismiss()
+        exit_monitor.dismiss()
         # Rank 0 has the status. It must be the first to give up on a rank that never leaves.
         control.close(Exit.PASS, 4 * startup_s)
         return Exit.PASS
@@ -78,7 +76,7 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         if isinstance(error, UnfitHosts):
             blame(error.hosts, error.problem)
         status = explain(error)
-    witness.dismiss()
+    exit_monitor.dismiss()
     coordinator.end_job(status)
     return status
 
@@ -105,7 +103,7 @@ def _blame(words: Sequence[str], hosts: Sequence[str], reason: str) -> None:
     """Tell a supervisor, if there is one, which hosts kept the job from starting."""
     if "--supervised" in words and "--out" in words[:-1]:
         for host in hosts:
-            witness.note_unfit(Path(words[words.index("--out") + 1]), host, reason)
+            exit_monitor.note_unfit(Path(words[words.index("--out") + 1]), host, reason)
 
 
 def _reserve_standard_output() -> None:

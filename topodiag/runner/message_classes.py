@@ -1,15 +1,14 @@
 """Every class that an order or a reply may hold. Under torchrun, no other can be sent or built."""
 
-from topodiag.control.codec import Codec
+from topodiag.control.torch_store import Codec
 from topodiag.journal.notice import Notice
-from topodiag.probe.hardware.bonds import Bond
-from topodiag.probe.hardware.cpus import CpuQuota
-from topodiag.probe.hardware.gpus import Gpu, Gpus
-from topodiag.probe.hardware.inventory import Inventory
-from topodiag.probe.hardware.nics import Nic
-from topodiag.probe.hardware.pci import Link, Pci
+from topodiag.probe.binding import Binding
+from topodiag.probe.gpus import Gpu, Gpus
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.limits import CpuQuota
 from topodiag.probe.nccl.view import Device, NcclView
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.nics import Bond, Nic
+from topodiag.probe.sysfs import Link, Pci
 from topodiag.runner.messages import Failure, Order, Reply
 from topodiag.runner.rank.path_evidence import Teardown
 from topodiag.runner.rank.ping_pong import RoundTrips

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from topodiag.control.launcher import local_rank
-from topodiag.probe.hardware.gpus import count_device_files
-from topodiag.probe.hardware.inventory import Inventory
-from topodiag.probe.hardware.sysfs import find_root
+from topodiag.probe.gpus import count_device_files
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.sysfs import find_root
 
 
 def is_beyond_the_gpus() -> bool:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from topodiag.errors import InputError
-from topodiag.importers.forwarding.load import read_tables, with_tables
+from topodiag.importers.forwarding_tables import read_tables, with_tables
 from topodiag.topology.model import Topology
 from topodiag.topology.routes.tables import load_tables, save_tables
 

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from topodiag.errors import InputError
 from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import escape, fold
-from topodiag.terminal import printable
+from topodiag.messages import printable
 from topodiag.topology.contract_schema import contract_entry
 from topodiag.topology.flowstyle import flow
 from topodiag.topology.layout import Arrangement, Layout, wire_layout, wire_undescribed

@@ -1,6 +1,6 @@
 """The transports by name."""
 
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.transport.nccl import NcclTransport
 from topodiag.transport.protocol import Transport
 from topodiag.transport.tcp import TcpTransport

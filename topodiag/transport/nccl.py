@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.control.deadline import Deadline
+from topodiag.probe.binding import Binding
 from topodiag.probe.nccl.log import lasting_lines
 from topodiag.probe.nccl.profiles import nccl_settings, worker_profile
 from topodiag.probe.nccl.site_settings import site_variables
-from topodiag.probe.placement.binding import Binding
 from topodiag.schedule.rounds import PINNED
 from topodiag.schedule.variants import split_profile
 from topodiag.transport.collective.work import Outcome, Work

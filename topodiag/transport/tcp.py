@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from topodiag.control.deadline import Deadline
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.transport.host_buffers import RING_LIMIT_BYTES, HostBuffers
 from topodiag.transport.protocol import Load, Part, Readiness, SoftwareError, TransferError, TransferTimeout
 from topodiag.transport.round_trips import Burst, time_on_host, with_cpu_wait

@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from topodiag.errors import InputError
-from topodiag.probe.hardware.cpus import allowed_cpus, choose_cpus
+from topodiag.probe.limits import allowed_cpus, choose_cpus
 from topodiag.transport.protocol import TransferError
 
 _PR_SET_PDEATHSIG = 1

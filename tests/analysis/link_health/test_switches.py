@@ -13,7 +13,7 @@ from topodiag.analysis.link_health.siblings import Siblings
 from topodiag.analysis.link_health.watched import unwatched
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import LinkStatus
-from topodiag.importers.counters.ports import End
+from topodiag.importers.counters.reading import LinkEnd
 from topodiag.journal.records import Run
 from topodiag.topology.fabric import Fabric
 
@@ -165,7 +165,7 @@ def test_an_uplink_that_was_read_over_a_shorter_span_did_not_carry_less(saved):
 def test_hashing_alone_seldom_names_a_cable():
     fabric, rng, named = Fabric(replace(TOPOLOGY, routing="ecmp")), np.random.default_rng(0), []
     for _ in range(200):
-        counts = [Count(End("leaf1", str(port), port), "CSV", "tx_bytes") for port in UPLINKS]
+        counts = [Count(LinkEnd("leaf1", str(port), port), "CSV", "tx_bytes") for port in UPLINKS]
         for count, flows in zip(counts, rng.multinomial(160, [1 / 8] * 8), strict=True):
             count.add(flows * 1e10, 60)
         named += Siblings(fabric, counts, np.full((2, len(fabric.names)), 160)).among(UPLINKS, True)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from tests.probe.machines import DGX_RAILS, HDR, efa_node, four_nic_node, launch, topology_of
-from topodiag.probe.hardware.cpus import choose_cpus
+from topodiag.probe.binding import Binding
+from topodiag.probe.limits import choose_cpus
 from topodiag.probe.nccl.profiles import channels_for, nccl_settings, question_environment, worker_profile
-from topodiag.probe.placement.binding import Binding
-from topodiag.probe.placement.place import place
+from topodiag.probe.place import place
 from topodiag.schedule.rounds import LOCAL, PINNED, SITE
 
 BINDING = Binding(

@@ -9,9 +9,9 @@ from tests.lab.ibsim import Subnet, two_tiers, why_no_ibsim
 from tests.measuring import command, failures, verdict
 from tests.needs import unavailable
 from topodiag.errors import InputError
-from topodiag.importers.forwarding.load import read_tables
+from topodiag.importers.forwarding_tables import read_tables
 from topodiag.importers.topology import parse_topology
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator.collection import Collector, subnet_flags, tables_deadline_s
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.tables import load_tables

@@ -7,7 +7,7 @@ import pytest
 
 from tests.probe.machines import topology_of
 from topodiag.journal.records import Launch
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator import first_contact
 from topodiag.runner.coordinator.communicators import Group
 from topodiag.runner.coordinator.first_contact import LARGER_CHUNKS, PINNING, FirstContact

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator.communicators import Workers
 from topodiag.runner.coordinator.turns import list_turns
 from topodiag.transport.protocol import Readiness

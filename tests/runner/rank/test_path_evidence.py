@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from topodiag.control.deadline import Deadline
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.rank.failure_cause import Cause
 from topodiag.runner.rank.path_evidence import PathEvidence
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED

@@ -6,7 +6,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.analysis.history.wording import listed
 from topodiag.errors import InputError
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.model import Topology
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
-from topodiag.importers.wiring.assemble import is_anonymous
+from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Topology
 from topodiag.topology.repair import Port

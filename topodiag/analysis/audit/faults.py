@@ -7,7 +7,7 @@ from typing import NamedTuple
 from topodiag.analysis.audit.cabling import Cabling, Link, most_common
 from topodiag.analysis.result import Finding, Severity
 from topodiag.hostrange import natural_key
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.repair import ConnectUplinks, Port, Swap
 from topodiag.units import format_line_rate
 

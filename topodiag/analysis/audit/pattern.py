@@ -16,7 +16,7 @@ from topodiag.analysis.audit.cabling import Cabling, Link, most_common, stem, up
 from topodiag.analysis.audit.faults import Move, degraded, too_few_uplinks
 from topodiag.analysis.result import Finding, Severity
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.assemble import is_anonymous
+from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch
 
 _Leaves = frozenset[str]

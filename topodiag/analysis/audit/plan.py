@@ -8,7 +8,7 @@ from topodiag.analysis.audit.cabling import Cabling, Link, upward_links
 from topodiag.analysis.audit.faults import ANY_SWITCH, Move, degraded, too_few_uplinks
 from topodiag.analysis.result import Finding
 from topodiag.hostrange import abridge, match_hosts, natural_key
-from topodiag.importers.wiring.assemble import is_anonymous
+from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.model import Endpoint, Switch
 from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch
 from topodiag.topology.supplement import lacks_rails

@@ -12,8 +12,8 @@ from topodiag.analysis.result import Finding
 from topodiag.errors import InputError
 from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.assemble import is_anonymous
 from topodiag.importers.wiring.infiniband import INCOMPLETE
+from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Launch, Notices, Record, Run
 from topodiag.topology.model import Cable, Topology

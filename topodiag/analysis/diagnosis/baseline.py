@@ -6,8 +6,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis.samples import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, NOMINAL
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import dense, highest, quantile_of, split
+from topodiag.arrays import Bools, Floats, Ints, dense, highest, quantile_of, split
 from topodiag.topology.model import Marks
 
 _HIGHEST_THRESHOLD = 0.98

@@ -6,8 +6,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.result import Bisection, Flows
-from topodiag.arrays import Bools, Ints
-from topodiag.grouping import dense, total
+from topodiag.arrays import Bools, Ints, dense, total
 from topodiag.journal.records import PairRound
 from topodiag.topology.fabric import Crosses
 

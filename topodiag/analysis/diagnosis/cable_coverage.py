@@ -6,9 +6,8 @@ import numpy as np
 
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.tuning import NOMINAL
-from topodiag.arrays import Floats, Ints
-from topodiag.grouping import highest
-from topodiag.plurals import counted
+from topodiag.arrays import Floats, Ints, highest
+from topodiag.messages import counted
 from topodiag.topology.routes.cable_names import cable_name
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.survey import survey_of

@@ -10,10 +10,9 @@ from topodiag.analysis.diagnosis.edges import Sides
 from topodiag.analysis.diagnosis.sensitivity import smallest_losses
 from topodiag.analysis.diagnosis.tuning import NOMINAL
 from topodiag.analysis.result import Coverage
-from topodiag.arrays import Bools, Floats
-from topodiag.grouping import combine, dense, highest, total
+from topodiag.arrays import Bools, Floats, combine, dense, highest, total
 from topodiag.hostrange import abridge
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.routes.links import links_of
 from topodiag.units import format_line_rate
 

@@ -22,8 +22,7 @@ from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
 from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
-from topodiag.arrays import Bools
-from topodiag.grouping import split
+from topodiag.arrays import Bools, split
 from topodiag.journal.records import LOGS, Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of

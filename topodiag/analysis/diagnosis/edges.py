@@ -8,8 +8,7 @@ from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.tuning import NOMINAL
 from topodiag.analysis.result import Finding, LinkStatus, Parts
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import highest, quantiles, row_of_highest
+from topodiag.arrays import Bools, Floats, Ints, highest, quantiles, row_of_highest
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 

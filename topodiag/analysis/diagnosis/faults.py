@@ -13,8 +13,7 @@ from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEA
 from topodiag.analysis.diagnosis.samples import count_pairs
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.result import Direction
-from topodiag.arrays import Ints
-from topodiag.grouping import dense
+from topodiag.arrays import Ints, dense
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 

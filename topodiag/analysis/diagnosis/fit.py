@@ -18,8 +18,7 @@ from topodiag.analysis.diagnosis.observations import DEAD
 from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.spells import best_spells, when_on
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import Ranked, distinct, in_order, quantile_of, running
+from topodiag.arrays import Bools, Floats, Ints, Ranked, distinct, in_order, quantile_of, running
 
 _DUTIES = np.array(tuning.DUTIES, np.float32)
 _DUTY_COST = np.where(_DUTIES < 1, np.log(len(_DUTIES)), 0)

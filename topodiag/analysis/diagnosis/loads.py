@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from topodiag.analysis.diagnosis.observations import Observations
-from topodiag.arrays import Floats, Ints
-from topodiag.grouping import combine, dense, highest, total
+from topodiag.arrays import Floats, Ints, combine, dense, highest, total
 from topodiag.topology.routes.links import Links
 
 

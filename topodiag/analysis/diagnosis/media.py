@@ -9,9 +9,8 @@ from scipy.sparse.csgraph import connected_components
 
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import combine, dense, distinct, quantile_of, row_of_highest, total
-from topodiag.importers.host_view import ANY_RAIL
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, quantile_of, row_of_highest, total
+from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.journal.records import LOGS, Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import FASTEST_NIC_GBYTES_PER_S

@@ -9,8 +9,7 @@ from scipy.special import expit
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import Ranked, quantile_of, running, total
+from topodiag.arrays import Bools, Floats, Ints, Ranked, quantile_of, running, total
 
 _LOGISTIC_SCALE = np.sqrt(3) / np.pi
 _DEVIATIONS_IN_QUARTILE = 0.6745

@@ -16,8 +16,7 @@ from topodiag.analysis.diagnosis.media import Media, routes_of, sort_media
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.sharing import Sharing
 from topodiag.analysis.diagnosis.tuning import EVEN_SHARING, LASTING_DIFFERENCE, MOST, NOMINAL
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import combine, dense, highest, quantile_of, quantiles, total
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quantile_of, quantiles, total
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of

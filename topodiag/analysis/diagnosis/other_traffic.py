@@ -9,8 +9,7 @@ from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.faults import Doubt, Fault, middle_flow
 from topodiag.analysis.diagnosis.hypothesis import Hypothesis
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import Ranked, combine, dense, distinct, highest, quantiles, total
+from topodiag.arrays import Bools, Floats, Ints, Ranked, combine, dense, distinct, highest, quantiles, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import Links, links_of
 

@@ -9,8 +9,7 @@ from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
 from topodiag.analysis.diagnosis.parts import LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
-from topodiag.arrays import Ints
-from topodiag.grouping import split
+from topodiag.arrays import Ints, split
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 

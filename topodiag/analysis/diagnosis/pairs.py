@@ -9,8 +9,7 @@ from topodiag.analysis.diagnosis.faults import Doubt, Fault, pair_fault
 from topodiag.analysis.diagnosis.fit import fit_part
 from topodiag.analysis.diagnosis.samples import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.arrays import Bools, Ints
-from topodiag.grouping import dense, split
+from topodiag.arrays import Bools, Ints, dense, split
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 

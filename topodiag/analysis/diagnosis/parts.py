@@ -6,8 +6,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import distinct, split, total
+from topodiag.arrays import Bools, Floats, Ints, distinct, split, total
 from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.cable_names import cable_name, reversed_names

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import combine, dense
+from topodiag.arrays import Bools, Floats, Ints, combine, dense
 from topodiag.journal.records import PairRound, Status
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, SITE
 from topodiag.topology.model import Topology

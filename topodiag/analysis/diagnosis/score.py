@@ -9,8 +9,7 @@ from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.parts import Parts
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import highest, in_order
+from topodiag.arrays import Bools, Floats, Ints, highest, in_order
 from topodiag.topology.routes.paths import spread
 
 

@@ -8,8 +8,7 @@ from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.observations import DEAD
 from topodiag.analysis.diagnosis.parts import ALL_TRUNKS, CABLE, CLUSTER, LEAF, TRUNK, UPLINKS, UPPER_SWITCH
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import highest, total
+from topodiag.arrays import Bools, Floats, Ints, highest, total
 
 _WIDE_PEAK = 2.0
 """The density of a limit whose level keeps changing."""

@@ -14,8 +14,7 @@ from topodiag.analysis.diagnosis.hypothesis import Cause, Hypothesis
 from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, LEAF, NODE, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.screening import Screen
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import quantile_of
+from topodiag.arrays import Bools, Floats, Ints, quantile_of
 from topodiag.topology.routes.paths import spread
 
 _PASSES = 4

@@ -21,8 +21,7 @@ from topodiag.analysis.diagnosis.parts import (
     UPPER_SWITCH,
 )
 from topodiag.analysis.diagnosis.sharing import mean_share
-from topodiag.arrays import Ints
-from topodiag.grouping import highest, quantile_of, total
+from topodiag.arrays import Ints, highest, quantile_of, total
 from topodiag.topology.routes.links import links_of
 
 _SCATTER_OF_A_GAIN = 1.5

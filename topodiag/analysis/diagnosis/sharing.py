@@ -14,8 +14,10 @@ from topodiag.analysis.diagnosis.tuning import (
     OVER_LINE_RATE,
     UNEVEN_SHARING,
 )
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import (
+from topodiag.arrays import (
+    Bools,
+    Floats,
+    Ints,
     Ranked,
     combine,
     dense,

@@ -15,10 +15,9 @@ from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
 from topodiag.analysis.diagnosis.loads import loads_of
 from topodiag.analysis.diagnosis.observations import Observations, joined, observe
 from topodiag.analysis.diagnosis.samples import Samples
-from topodiag.arrays import Bools
-from topodiag.grouping import combine, dense, distinct, total
+from topodiag.arrays import Bools, combine, dense, distinct, total
 from topodiag.journal.records import Launch
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.cable_names import cable_name
 from topodiag.topology.routes.forwarding import why_unusable

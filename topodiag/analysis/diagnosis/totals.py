@@ -17,8 +17,7 @@ from scipy.special import log_ndtr, ndtri_exp
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Cause, Hypothesis
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import combine, dense, distinct, highest, quantile_of, total
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, highest, quantile_of, total
 from topodiag.topology.fabric import Fabric
 
 _FEWEST_FLOWS = 3

@@ -12,7 +12,7 @@ from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools, Ints
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Status
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.routes.links import links_of
 from topodiag.units import format_speed
 

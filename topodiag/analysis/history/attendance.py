@@ -7,7 +7,7 @@ import numpy as np
 from topodiag.analysis.history.wording import name_endpoints, when
 from topodiag.arrays import Bools
 from topodiag.journal.records import Launch
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 
 CHECKS_ONLY = ("preflight", "audit")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from topodiag.analysis.history.tracks import Track, gravity
 from topodiag.analysis.history.wording import listed
 from topodiag.analysis.result import Finding
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 
 WIDTH = {"path": 0, "endpoint": 1, "node": 2, "uplinks": 2, "cable": 2, "switch": 3, "rail": 4, "cluster": 5}

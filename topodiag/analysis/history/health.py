@@ -19,10 +19,10 @@ from topodiag.analysis.result import Coverage, Finding, Flows, LinkStatus, Parts
 from topodiag.arrays import Bools, Floats
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import load_readings, stored_readings
-from topodiag.importers.counters.ports import End as PortEnd
-from topodiag.importers.counters.ports import Ports
+from topodiag.importers.counters.reading import LinkEnd as PortEnd
+from topodiag.importers.counters.reading import Ports
 from topodiag.journal.records import End, Launch, Notices, Run, StepEnd
-from topodiag.probe.hardware.counter_kinds import AT_MAXIMUM
+from topodiag.probe.counter_kinds import AT_MAXIMUM
 from topodiag.topology.fabric import Crosses, Fabric
 
 _TIMED = ("nccl", "mpi", "tcp")

@@ -18,11 +18,10 @@ from topodiag.analysis.history.ledger import COMMON
 from topodiag.analysis.history.steps import Turn
 from topodiag.analysis.line_rate import LineRates
 from topodiag.analysis.result import Finding
-from topodiag.arrays import Bools, Floats
-from topodiag.grouping import combine, dense, split
+from topodiag.arrays import Bools, Floats, combine, dense, split
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.units import format_line_rate, format_share, format_speed
 

@@ -14,7 +14,7 @@ from topodiag.analysis.history.trend import Trend
 from topodiag.analysis.result import Finding
 from topodiag.analysis.step import Judgement
 from topodiag.arrays import Bools
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 
 CUT_OFF = "this has not been tested again, so it is only a warning"

@@ -12,7 +12,7 @@ from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools
 from topodiag.hostrange import abridge, natural_key
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.balance import Balance, balance_of
 from topodiag.topology.routes.cable_names import cable_name

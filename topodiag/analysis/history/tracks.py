@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.analysis.history.timeline import Timeline
 from topodiag.analysis.history.wording import when
 from topodiag.analysis.result import Finding
-from topodiag.plurals import counted
+from topodiag.messages import counted
 
 MOST_TIMES = 1_000
 

@@ -12,7 +12,7 @@ from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name, lies_betw
 from topodiag.analysis.latency.observations import Delays
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools, Ints
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 

@@ -12,8 +12,7 @@ from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.analysis.latency.observations import Delays
-from topodiag.arrays import Bools
-from topodiag.grouping import split, total
+from topodiag.arrays import Bools, split, total
 from topodiag.topology.fabric import Fabric
 
 _FEWEST_PAIRS = 3

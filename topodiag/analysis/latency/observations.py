@@ -15,8 +15,7 @@ import numpy as np
 from topodiag.analysis.diagnosis.observations import DEAD, Observations, observe
 from topodiag.analysis.diagnosis.samples import gather, pair_keys
 from topodiag.analysis.latency.peers import Times, expect
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import combine, dense, quantiles
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, quantiles
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of

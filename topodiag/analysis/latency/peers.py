@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import lowest, quantile_of, split
+from topodiag.arrays import Bools, Floats, Ints, lowest, quantile_of, split
 
 _FAST_PAIRS = 0.1
 """This quantile of a class is healthy, even where a fault delays most of its pairs."""

@@ -12,7 +12,7 @@ from topodiag.analysis.latency.observations import Delays, observe_delays
 from topodiag.analysis.latency.table import Latencies
 from topodiag.analysis.result import Finding
 from topodiag.journal.records import Launch, PairRound
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.topology.fabric import Crosses, Fabric
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from topodiag.importers.counters.ports import End
-from topodiag.probe.hardware.counter_kinds import Kind, kind_of, unit_of
+from topodiag.importers.counters.reading import LinkEnd
+from topodiag.probe.counter_kinds import Kind, kind_of, unit_of
 
 HOUR_S = 3600.0
 HOSTS = "hosts"
@@ -15,7 +15,7 @@ _MOST_TIMES = 100
 class Count:
     """Rises are added in the order of time. One in a longer span than an hour is spread evenly over it."""
 
-    end: End
+    end: LinkEnd
     source: str
     name: str
     """The counter's name. A host puts the NIC's before it."""

@@ -16,9 +16,9 @@ from topodiag.analysis.link_health.symptoms import Symptom, count_symptoms, gaug
 from topodiag.analysis.link_health.watched import subject_of
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools
-from topodiag.importers.counters.ports import End
-from topodiag.importers.host_view import ANY_RAIL
-from topodiag.plurals import counted
+from topodiag.importers.counters.reading import LinkEnd
+from topodiag.importers.endpoints import ANY_RAIL
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable
 from topodiag.topology.routes.cable_names import cable_name, reversed_names
@@ -43,7 +43,7 @@ class Link(NamedTuple):
     cable: int | None = None
 
 
-def link_at(fabric: Fabric, end: End) -> Link:
+def link_at(fabric: Fabric, end: LinkEnd) -> Link:
     """Return the link of which a port is one end."""
     cable = None if end.cable is None else fabric.topology.cables[end.cable]
     for name in (cable.a, cable.b) if cable else (end.device,):
@@ -87,7 +87,7 @@ class SickLinks:
         self,
         fabric: Fabric,
         counts: Iterable[Count],
-        gauges: Mapping[End, Mapping[str, float]],
+        gauges: Mapping[LinkEnd, Mapping[str, float]],
         launched: Bools,
     ) -> None:
         self._fabric, self._launched, limits = fabric, launched, fabric.topology.link_health
@@ -103,7 +103,7 @@ class SickLinks:
             symptoms.setdefault(link_at(fabric, end), []).extend(at_port)
         self._symptoms = {link: own for link, own in symptoms.items() if own}
 
-    def _cable_at(self, end: End) -> Cable | None:
+    def _cable_at(self, end: LinkEnd) -> Cable | None:
         """Return the cable in a port. Where an endpoint's several could be meant, it is the slowest."""
         if end.cable is not None:
             return self._fabric.topology.cables[end.cable]

@@ -11,9 +11,8 @@ from topodiag.analysis.link_health.counts import HOUR_S, Count
 from topodiag.analysis.link_health.symptoms import PHYSICAL
 from topodiag.analysis.link_health.watched import subject_of
 from topodiag.arrays import Bools
-from topodiag.importers.counters.ports import End, Ports
-from topodiag.importers.counters.reading import Port, Reading
-from topodiag.probe.hardware.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise
+from topodiag.importers.counters.reading import LinkEnd, Port, Ports, Reading
+from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise
 from topodiag.topology.fabric import Fabric
 
 TRAFFIC = (Kind.SENT, Kind.RECEIVED)
@@ -38,9 +37,9 @@ class PortEvidence:
     """What some readings say of a topology's ports."""
 
     counts: list[Count] = field(default_factory=list)
-    gauges: dict[End, dict[str, float]] = field(default_factory=dict)
+    gauges: dict[LinkEnd, dict[str, float]] = field(default_factory=dict)
     """Each port's latest levels."""
-    read_once: dict[End, dict[str, float]] = field(default_factory=dict)
+    read_once: dict[LinkEnd, dict[str, float]] = field(default_factory=dict)
     """The counters that only one reading has."""
     outside: dict[Port, None] = field(default_factory=dict)
     """The ports that the topology lacks."""
@@ -49,7 +48,7 @@ class PortEvidence:
 
     def watched_cables(self, fabric: Fabric) -> dict[str, Bools]:
         """Tell, by subject and cable, whether one of its ports has a rise or a level that could be judged."""
-        ends, index = defaultdict[str, set[End]](set), fabric.topology.index
+        ends, index = defaultdict[str, set[LinkEnd]](set), fabric.topology.index
         for count in (count for count in self.counts if not count.at_maximum):
             ends[subject_of(count.name)].add(count.end)
         for end, levels in self.gauges.items():
@@ -127,7 +126,7 @@ class _Series:
         sweep = later and self._is_whole(later) and not later.begins_job and later.sweep
         return bool(sweep and counter not in sweep.suppressed and value > sweep.thresholds.get(counter, 0))
 
-    def _points(self) -> Mapping[tuple[End, str], list[_Point]]:
+    def _points(self) -> Mapping[tuple[LinkEnd, str], list[_Point]]:
         points = defaultdict(list)
         for place, reading in enumerate(self._readings):
             for port, counters in reading.ports.items():

@@ -9,8 +9,8 @@ from topodiag.analysis.link_health.links import Link, link_at
 from topodiag.analysis.link_health.readings import TRAFFIC, PortEvidence
 from topodiag.analysis.link_health.symptoms import PHYSICAL
 from topodiag.analysis.result import Finding
-from topodiag.plurals import counted
-from topodiag.probe.hardware.counter_kinds import Kind, kind_of
+from topodiag.messages import counted
+from topodiag.probe.counter_kinds import Kind, kind_of
 from topodiag.topology.fabric import Fabric
 
 MOST_SHOWN = 3

@@ -9,8 +9,8 @@ from topodiag.analysis.history.parts import placed, widest_parts
 from topodiag.analysis.link_health.counts import Count
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Bools
-from topodiag.plurals import counted
-from topodiag.probe.hardware.counter_kinds import Kind
+from topodiag.messages import counted
+from topodiag.probe.counter_kinds import Kind
 from topodiag.topology.fabric import Fabric
 
 STANDS_OUT = 10

@@ -13,7 +13,7 @@ from topodiag.analysis.link_health.links import LOOK, REPAIR, lower_switch, on_c
 from topodiag.analysis.link_health.watched import TRAFFIC_READ
 from topodiag.analysis.result import Finding
 from topodiag.arrays import Floats
-from topodiag.probe.hardware.counter_kinds import Kind
+from topodiag.probe.counter_kinds import Kind
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.cable_names import cable_name
 

@@ -7,11 +7,11 @@ from math import inf
 from scipy.special import gammainc
 
 from topodiag.analysis.link_health.counts import HOSTS, Count
-from topodiag.importers.counters.ber_limits import UNKNOWN_LINK
-from topodiag.importers.counters.ports import End
-from topodiag.importers.host_view import ANY_RAIL
-from topodiag.plurals import counted
-from topodiag.probe.hardware.counter_kinds import Kind
+from topodiag.importers.counters.mlxlink import UNKNOWN_LINK
+from topodiag.importers.counters.reading import LinkEnd
+from topodiag.importers.endpoints import ANY_RAIL
+from topodiag.messages import counted
+from topodiag.probe.counter_kinds import Kind
 from topodiag.topology.model import Cable, LinkLimits
 from topodiag.units import format_line_rate
 
@@ -96,7 +96,7 @@ def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
 
 
 def gauge_symptoms(
-    end: End, gauges: Mapping[str, float], limits: LinkLimits, cable: Cable | None
+    end: LinkEnd, gauges: Mapping[str, float], limits: LinkLimits, cable: Cable | None
 ) -> Iterator[Symptom]:
     """Yield a port's speed under its cable's, high bit error rates, and optical power out of bounds."""
     speed, wanted = gauges.get("link_gbits", inf) / 8, cable and cable.gbytes_per_s
@@ -116,7 +116,7 @@ def gauge_symptoms(
                 )
 
 
-def _bit_error_symptoms(end: End, gauges: Mapping[str, float], limits: LinkLimits) -> Iterator[Symptom]:
+def _bit_error_symptoms(end: LinkEnd, gauges: Mapping[str, float], limits: LinkLimits) -> Iterator[Symptom]:
     for key, which in _BIT_ERROR_RATES.items():
         rate, limit = gauges.get(key, 0), getattr(limits, key)
         if limit is None:
@@ -140,7 +140,7 @@ def _is_surely_over(rate: float, limit: float, errors: float) -> bool:
     return round(errors) > 1 and bool(gammainc(errors, errors * limit / rate) < _BY_CHANCE)
 
 
-def port_name(end: End) -> str:
+def port_name(end: LinkEnd) -> str:
     """Return a port's name for a sentence."""
     node, _, rail = end.device.partition("/")
     if rail == ANY_RAIL and end.port:

@@ -1,7 +1,7 @@
 """Whether a run could have seen again what another run's switch counters showed."""
 
 from topodiag.analysis.result import Finding, Result
-from topodiag.probe.hardware.counter_kinds import Kind, gauge_of, kind_of
+from topodiag.probe.counter_kinds import Kind, gauge_of, kind_of
 from topodiag.topology.model import Cable
 
 TRAFFIC_READ = "traffic"

@@ -17,8 +17,7 @@ from topodiag.analysis.retests.cables import cable_retests
 from topodiag.analysis.retests.packing import pack
 from topodiag.analysis.retests.partners import GoodPartners
 from topodiag.analysis.retests.trunks import TrunkRetests
-from topodiag.arrays import Bools, Ints
-from topodiag.grouping import split, total
+from topodiag.arrays import Bools, Ints, split, total
 from topodiag.journal.records import Launch, PairRound
 from topodiag.schedule.diagnose import Planner, both_ways
 from topodiag.schedule.diagnose_matching import Pair

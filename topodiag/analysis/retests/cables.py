@@ -7,8 +7,7 @@ from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.faults import lies_between_switches
 from topodiag.analysis.diagnosis.hypothesis import Cause
 from topodiag.analysis.diagnosis.parts import CABLE
-from topodiag.arrays import Bools, Ints
-from topodiag.grouping import highest, total
+from topodiag.arrays import Bools, Ints, highest, total
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.diagnose_matching import Pair
 from topodiag.schedule.routed_round import RoutedRound

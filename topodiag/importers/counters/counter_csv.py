@@ -8,7 +8,7 @@ from os import PathLike
 from topodiag.csvfile import Table, find_table, parse_number
 from topodiag.errors import InputError
 from topodiag.importers.counters.reading import Port, Reading
-from topodiag.probe.hardware.counter_kinds import Kind, kind_of
+from topodiag.probe.counter_kinds import Kind, kind_of
 
 HEADER = "time,device,port,counter,value"
 TOOL = "CSV"

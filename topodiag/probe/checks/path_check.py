@@ -6,10 +6,10 @@ from typing import TypeAlias
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
-from topodiag.plurals import counted
+from topodiag.messages import counted
+from topodiag.probe.binding import Binding
 from topodiag.probe.nccl.log import Connection, NcclLog
 from topodiag.probe.nccl.profiles import CHANNEL_GBYTES_PER_S, LOOPBACK
-from topodiag.probe.placement.binding import Binding
 from topodiag.schedule.rounds import LOCAL, SITE
 
 Traffic: TypeAlias = Mapping[str, tuple[int, int]]

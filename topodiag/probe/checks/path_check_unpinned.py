@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
+from topodiag.probe.binding import Binding
 from topodiag.probe.checks.path_check import (
     FEWEST_BYTES,
     Traffic,
@@ -15,7 +16,6 @@ from topodiag.probe.checks.path_check import (
 )
 from topodiag.probe.nccl.log import NcclLog
 from topodiag.probe.nccl.profiles import LOOPBACK
-from topodiag.probe.placement.binding import Binding
 
 _LEAST_SHARE = 0.25
 """Of a collective's bytes, what a member's own NIC must carry. Some algorithms move only half of them."""

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
-from topodiag.probe.hardware.hosts import Host, commonest, name_hosts
-from topodiag.probe.hardware.pci import SAME_NUMA_NODE
+from topodiag.probe.hosts import Host, commonest, name_hosts
 from topodiag.probe.nccl.profiles import UNSET
 from topodiag.probe.nccl.view import OLDEST_WITH_PATHS
-from topodiag.probe.placement.gpu_nic_affinity import rail_distance
-from topodiag.probe.placement.place import Placement
+from topodiag.probe.place import Placement
+from topodiag.probe.rails import rail_distance
+from topodiag.probe.sysfs import SAME_NUMA_NODE
 from topodiag.probe.unfit import UnfitHosts
 
 # Launch scripts rightly give each host or rank its own.

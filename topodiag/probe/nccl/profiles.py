@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from topodiag.probe.hardware.nics import Nic
+from topodiag.probe.binding import Binding
 from topodiag.probe.nccl.site_settings import nccl_settings, site_variables
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.nics import Nic
 from topodiag.schedule.rounds import LOCAL, PINNED, SITE
 
 __all__ = ["LOOPBACK", "UNSET", "Profile", "channels_for", "nccl_settings", "worker_profile"]

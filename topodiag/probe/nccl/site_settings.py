@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from topodiag.probe.hardware.sysfs import REAL_ROOT, find_root, read_text
+from topodiag.probe.sysfs import REAL_ROOT, find_root, read_text
 
 _PREFIXES = ("NCCL_", "OFI_NCCL_", "FI_")
 # InfiniBand's partition key is an address, not a secret.

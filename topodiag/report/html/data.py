@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from topodiag.analysis.result import LinkStatus, Parts
+from topodiag.messages import printable
 from topodiag.report.headline import is_inspection
 from topodiag.report.html.findings import finding_places
 from topodiag.report.json_format import plain
@@ -16,7 +17,6 @@ from topodiag.report.pairs import ENDINGS
 from topodiag.report.view import View
 from topodiag.report.worklist.ends import Ends
 from topodiag.report.worklist.jobs import WorkList
-from topodiag.terminal import printable
 from topodiag.topology.fabric import Crosses
 
 MAX_PAIRS = 300_000

@@ -6,6 +6,7 @@ from typing import Any
 
 from topodiag.analysis.group_retests import rows_behind
 from topodiag.analysis.result import Finding
+from topodiag.messages import printable
 from topodiag.report.collectives import each_group
 from topodiag.report.figures import known, percent
 from topodiag.report.headline import finding_facts
@@ -13,7 +14,6 @@ from topodiag.report.layout import Table
 from topodiag.report.places import cables_of, is_inside_node, switch_of
 from topodiag.report.view import View
 from topodiag.report.worklist.jobs import Job, WorkList
-from topodiag.terminal import printable
 
 MAX_FINDINGS = 1000
 MAX_GROUPS = 16

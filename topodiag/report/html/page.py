@@ -8,7 +8,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from topodiag.plurals import counted
+from topodiag.messages import counted, printable
 from topodiag.report import claims, figures, headline
 from topodiag.report.html.data import page_data
 from topodiag.report.html.findings import MAX_FINDINGS
@@ -19,7 +19,6 @@ from topodiag.report.view import SectionName, View
 from topodiag.report.worklist.jobs import WorkList
 from topodiag.report.worklist.swaps import next_steps
 from topodiag.report.worklist.tables import worklist_section
-from topodiag.terminal import printable
 from topodiag.version import __version__
 
 STYLES = ("page", "plots", "print")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.host_view import ANY_RAIL
-from topodiag.plurals import counted
+from topodiag.importers.endpoints import ANY_RAIL
+from topodiag.messages import counted
 from topodiag.topology.model import Endpoint, Topology
 
 _QUANTUM_2 = re.compile(r"\bM?QM97\d\d\b")

@@ -16,13 +16,13 @@ from topodiag.analysis.repair import OUR_TRANSPORTS, retest_command
 from topodiag.analysis.result import Finding, Result
 from topodiag.hostrange import natural_key
 from topodiag.journal.codec import TOPOLOGY_FILE
+from topodiag.messages import printable
 from topodiag.report.figures import known
 from topodiag.report.places import AT_A_NIC, cables_of, switch_of
 from topodiag.report.view import View, group_of
 from topodiag.report.worklist.ends import Ends, Location
 from topodiag.report.worklist.missing_uplinks import MissingUplink, common_spine, missing_uplinks
 from topodiag.report.worklist.swaps import swaps
-from topodiag.terminal import printable
 from topodiag.topology.repair import ConnectUplinks, Port
 
 NOWHERE = Location()

@@ -3,12 +3,12 @@
 import csv
 import io
 
+from topodiag.messages import printable
 from topodiag.report.figures import figure, percent, some
 from topodiag.report.headline import standing
 from topodiag.report.layout import Section, Table
 from topodiag.report.view import View
 from topodiag.report.worklist.jobs import Job, WorkList
-from topodiag.terminal import printable
 
 FORMULA_STARTS = tuple("=+-@")
 COLUMNS = (

@@ -14,7 +14,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from topodiag.analysis.history.wording import when
-from topodiag.control import witness
+from topodiag.control import exit_monitor
 from topodiag.hostrange import abridge
 from topodiag.journal.heartbeat import JOB, LATE_S
 from topodiag.journal.notice import Notice
@@ -57,7 +57,7 @@ def post_witnesses(session: Session) -> None:
     def renew() -> None:
         clear_notes(folder)
         with suppress(OSError):
-            (folder / witness.FOLDER).mkdir(exist_ok=True)
+            (folder / exit_monitor.FOLDER).mkdir(exist_ok=True)
 
     session.coordinator.while_busy(renew)
     endpoints = session.fabric.topology.endpoints
@@ -70,7 +70,7 @@ def post_witnesses(session: Session) -> None:
 def read_notes(folder: Path) -> dict[str, HostNotes]:
     """Return the witnesses' notes by host."""
     notes = {}
-    for path in sorted((folder / witness.FOLDER).glob("[!.]*")):
+    for path in sorted((folder / exit_monitor.FOLDER).glob("[!.]*")):
         with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
             time = os.fstat(file.fileno()).st_mtime
             notes[unquote(path.name)] = HostNotes(tuple(file.read(2**16).splitlines()), time)
@@ -79,18 +79,20 @@ def read_notes(folder: Path) -> dict[str, HostNotes]:
 
 def has_notes(folder: Path) -> bool:
     """Tell whether the end of the last job has yet to be looked into."""
-    return (folder / witness.FOLDER).is_dir()
+    return (folder / exit_monitor.FOLDER).is_dir()
 
 
 def clear_notes(folder: Path) -> None:
     """Remove the notes. A rank that still lives then writes to a file that nobody reads."""
-    shutil.rmtree(folder / witness.FOLDER, ignore_errors=True)
+    shutil.rmtree(folder / exit_monitor.FOLDER, ignore_errors=True)
 
 
 def unaccounted_for(notes: Mapping[str, HostNotes]) -> list[str]:
     """Return the hosts with a witness that should outlive the job, and has not written."""
     return [
-        host for host, own in notes.items() if own.after(witness.WATCHING) and not own.after(witness.OUTLIVED)
+        host
+        for host, own in notes.items()
+        if own.after(exit_monitor.WATCHING) and not own.after(exit_monitor.OUTLIVED)
     ]
 
 
@@ -150,7 +152,7 @@ class _Inquest:
         return None
 
     def _rank_0_fell_silent(self) -> Loss | None:
-        accusers = {host: own.time for host, own in self._notes.items() if own.after(witness.SILENCE)}
+        accusers = {host: own.time for host, own in self._notes.items() if own.after(exit_monitor.SILENCE)}
         if not accusers or not self._leader:
             return None
         try:
@@ -164,12 +166,14 @@ class _Inquest:
 
     def _went_down_whole(self) -> Loss | None:
         gone = unaccounted_for(self._notes)
-        if not gone or 2 * len(gone) > sum(bool(own.after(witness.WATCHING)) for own in self._notes.values()):
+        if not gone or 2 * len(gone) > sum(
+            bool(own.after(exit_monitor.WATCHING)) for own in self._notes.values()
+        ):
             return None
         return Loss(tuple(gone), "every process of the job there vanished at once", self._job.last_time)
 
     def _died_alone(self) -> Loss | None:
-        died = {host: own for host, own in self._notes.items() if own.after(witness.DIED)}
+        died = {host: own for host, own in self._notes.items() if own.after(exit_monitor.DIED)}
         if 2 * len(died) > len(self._nodes) > 1 and not self._by_launcher:
             return None  # somebody killed the job, one process at a time
         both = [node for node in self._by_launcher if node in died]
@@ -180,5 +184,5 @@ class _Inquest:
             return Loss(tuple(nodes), how, time, certain=False) if nodes else None
         if nodes[0] not in died:
             return Loss(tuple(nodes), "the launcher says that the job first failed there", time)
-        ranks = died[nodes[0]].after(witness.DIED)
+        ranks = died[nodes[0]].after(exit_monitor.DIED)
         return Loss(tuple(nodes), f"rank {' and rank '.join(ranks)} crashed or was killed", time)

@@ -9,7 +9,7 @@ from topodiag.journal.codec import encode
 from topodiag.journal.notice import Notice
 from topodiag.journal.reader import read_lines
 from topodiag.journal.records import CollectiveRound, End, Key, Launch, Notices, PairRound, Record, StepEnd
-from topodiag.plurals import counted
+from topodiag.messages import counted
 from topodiag.runner.burnin.resume import Progress
 from topodiag.runner.burnin.suite import Suite
 from topodiag.runner.coordinator.session import Position, Session

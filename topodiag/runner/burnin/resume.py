@@ -24,7 +24,7 @@ from topodiag.journal.records import (
     Run,
     StepEnd,
 )
-from topodiag.probe.placement.make_bindings import link_planes
+from topodiag.probe.assignment import link_planes
 from topodiag.runner.coordinator.session import Position
 from topodiag.runner.coordinator.startup import Started
 from topodiag.topology.model import Cable, Topology

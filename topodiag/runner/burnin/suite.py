@@ -13,8 +13,7 @@ from topodiag.errors import InputError
 from topodiag.runner.burnin.left_out import WhereItCan
 from topodiag.runner.coordinator.session import Step
 from topodiag.units import parse_duration
-from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by
-from topodiag.yamltree import plain_key
+from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by, plain_key
 
 VERSION = 1
 MOST_STEPS = 1_000

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from topodiag.probe.hardware.inventory import Inventory
+from topodiag.probe.inventory import Inventory
 from topodiag.runner.coordinator.dispatch import Coordinator
 from topodiag.runner.deadlines import nccl_answer_timeout_s
 

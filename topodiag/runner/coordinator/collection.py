@@ -19,7 +19,7 @@ from typing import IO
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import Heading, next_reading, parse_readings, store
 from topodiag.journal.notice import Notice
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.table_readings import keep_reading
 from topodiag.textfile import read_text
 from topodiag.topology.fabric import Fabric

@@ -11,7 +11,7 @@ from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notices
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator.collective_round import CollectiveMeasurement, Workload
 from topodiag.runner.coordinator.communicators import Group
 from topodiag.runner.coordinator.session import Position, Session

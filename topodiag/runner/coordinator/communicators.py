@@ -8,7 +8,7 @@ from typing import Any
 
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Status
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator.dispatch import Coordinator
 from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S
 from topodiag.runner.messages import Failure

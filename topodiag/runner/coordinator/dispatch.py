@@ -14,7 +14,7 @@ from topodiag.control.launcher import under_torchrun
 from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
-from topodiag.probe.hardware.inventory import Inventory
+from topodiag.probe.inventory import Inventory
 from topodiag.runner.deadlines import reply_timeout_s
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Order
 from topodiag.runner.rank.phases import Phases

@@ -8,7 +8,7 @@ from networkx.utils import UnionFind
 
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Status
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 from topodiag.runner.coordinator.communicators import Communicators, Group, Workers
 from topodiag.schedule.rounds import EXCHANGE, PINNED
 from topodiag.topology.model import Switch, Topology

@@ -12,7 +12,7 @@ from typing import Protocol
 from topodiag import log
 from topodiag.journal.records import Key, Launch, Notices, PairRound, Record, StepEnd
 from topodiag.journal.writer import Journal
-from topodiag.plurals import counted
+from topodiag.messages import counted, printable
 from topodiag.runner.coordinator.collection import Collector, subnet_flags
 from topodiag.runner.coordinator.communicators import Group
 from topodiag.runner.coordinator.dispatch import Stall
@@ -24,7 +24,6 @@ from topodiag.runner.coordinator.turns import list_turns
 from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S
 from topodiag.runner.settings import Settings
 from topodiag.schedule.rounds import LOCAL, PINNED, Round
-from topodiag.terminal import printable
 from topodiag.topology.fabric import Fabric
 
 _log = logging.getLogger(__name__)

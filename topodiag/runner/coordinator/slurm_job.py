@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from topodiag.analysis.slurm_commands import RETEST_OF
-from topodiag.control import slurm
+from topodiag.control.launcher import (
+    slurm_job_id,
+    slurm_mpi_plugin,
+    under_srun,
+)
 from topodiag.hostrange import match_hosts
-from topodiag.probe.hardware.hosts import Host
-from topodiag.probe.hardware.inventory import Inventory
+from topodiag.probe.hosts import Host
+from topodiag.probe.inventory import Inventory
 from topodiag.runner.coordinator.dispatch import Coordinator
 from topodiag.topology.model import Topology
 
@@ -26,7 +30,7 @@ _VARIABLES = {
 
 def ask_slurm_names(coordinator: Coordinator) -> dict[int, str]:
     """Return Slurm's name for each rank's host; nothing outside Slurm, or if a launcher copied one to all."""
-    if not slurm.job_id():
+    if not slurm_job_id():
         return {}
     names = coordinator.call("slurm_name", dict.fromkeys(range(coordinator.size), ()), coordinator.startup_s)
     pairs = {(inventory.host, names[inventory.rank]) for inventory in coordinator.inventories}
@@ -53,4 +57,4 @@ def describe_job(hosts: Sequence[Host], slurm_names: Mapping[int, str]) -> dict[
     names = {host.name: slurm_names.get(host.ranks[0].rank, host.name) for host in hosts}
     names |= dict(pair.partition("=")[::2] for pair in os.environ.get(LEFT_OUT, "").split())
     job["nodes"] = {ours: theirs for ours, theirs in names.items() if ours != theirs}
-    return job | ({"mpi": slurm.mpi_plugin()} if slurm.under_srun() else {})
+    return job | ({"mpi": slurm_mpi_plugin()} if under_srun() else {})

@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from topodiag import log
-from topodiag.control import slurm
-from topodiag.control.launcher import under_torchrun
+from topodiag.control.launcher import (
+    slurm_job_id,
+    under_torchrun,
+)
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch
-from topodiag.probe.checks.preflight import check_launch
-from topodiag.probe.hardware.inventory import Inventory
-from topodiag.probe.placement.binding import Binding
-from topodiag.probe.placement.describe import describe_placement
-from topodiag.probe.placement.place import Placement, place
+from topodiag.probe.binding import Binding
+from topodiag.probe.inventory import Inventory
+from topodiag.probe.place import Placement, describe_placement, place
+from topodiag.probe.preflight import check_launch
 from topodiag.probe.unfit import UnfitHosts
 from topodiag.runner.coordinator.askers import with_nccl_views
 from topodiag.runner.coordinator.communicators import Workers
@@ -97,7 +98,7 @@ def start(
     if placement.transport == "mpi" and (interface := coordinator.control.interface) and placement.hosts[1:]:
         message = f"MPI was held to {interface}, so the mpi transport measured that and not the rails"
         notices += (Notice("incomplete", "mpi-interface", "", message, "give --transport mpi or tcp"),)
-    if slurm.job_id():
+    if slurm_job_id():
         settings = {**settings, "slurm": describe_job(placement.hosts, slurm_names)}
     launch = _launch_record(coordinator, placement, options, settings)
     workers = Workers(coordinator, placement.transport, options.timeout_s or DEFAULT_TIMEOUT_S)

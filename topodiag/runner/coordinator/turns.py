@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.binding import Binding
 
 Turn: TypeAlias = Mapping[int, Binding]
 """By endpoint, the binding that drives it."""

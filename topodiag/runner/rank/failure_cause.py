@@ -3,10 +3,10 @@
 from enum import IntEnum
 
 from topodiag.journal.notice import Notice
+from topodiag.probe.binding import Binding
 from topodiag.probe.checks.path_check import fell_back, lost_rdma
 from topodiag.probe.nccl.errors import BOOTSTRAP, Explanation
 from topodiag.probe.nccl.log import NcclLog
-from topodiag.probe.placement.binding import Binding
 from topodiag.transport.protocol import SoftwareError, TransferError, TransferTimeout
 
 SOFTWARE_KIND = "software"

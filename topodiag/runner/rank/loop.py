@@ -4,7 +4,7 @@ import sys
 import time
 from collections import deque
 
-from topodiag.control import witness
+from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
 from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import Exit
@@ -62,7 +62,7 @@ class RankLoop:
         self._phases.keep_padding(lambda: self._has_order() or deadline.passed())
         deadline.wait_for(self._has_order)
         if not self._orders:
-            witness.note_silence()
+            exit_monitor.note_silence()
             if self._reports_stall:
                 silence = f"{self._leader} has been silent for {deadline.seconds:.0f} s since phase `{phase}`"
                 advice = "`topodiag analyze` reads the rounds that were finished"

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from topodiag.journal.notice import Notice
+from topodiag.probe.binding import Binding
 from topodiag.probe.checks.path_check import check_path
 from topodiag.probe.checks.path_check_unpinned import check_collective_path, check_mpi_path, check_own_rail
-from topodiag.probe.checks.port_state import find_port_down
-from topodiag.probe.hardware.counters import read_traffic
 from topodiag.probe.nccl.errors import explain_failure, quote_attentions
 from topodiag.probe.nccl.log import NcclLog, parse_nccl_log
 from topodiag.probe.nccl.queue_pairs import count_queue_pairs
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.telemetry import find_port_down, read_traffic
 from topodiag.runner.rank.failure_cause import Cause, find_cause
 from topodiag.schedule.cases import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL, SITE

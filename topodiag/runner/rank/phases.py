@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from topodiag.control import slurm, witness
+from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
+from topodiag.control.launcher import (
+    slurm_node_name,
+)
 from topodiag.errors import InputError
-from topodiag.probe.checks.gpu_link import LoadedGpuLink
+from topodiag.probe import telemetry
+from topodiag.probe.binding import Binding
 from topodiag.probe.checks.path_check import FELL_BACK
-from topodiag.probe.hardware import counters
-from topodiag.probe.hardware.gpus import Gpu
-from topodiag.probe.hardware.inventory import Inventory, host_only, take_inventory
+from topodiag.probe.gpus import Gpu
+from topodiag.probe.inventory import Inventory, host_only, take_inventory
 from topodiag.probe.nccl.view import NcclView
-from topodiag.probe.placement.binding import Binding
+from topodiag.probe.telemetry import LoadedGpuLink
 from topodiag.runner.messages import Failure, Order
 from topodiag.runner.rank.path_evidence import PathEvidence, Teardown
 from topodiag.runner.rank.ping_pong import RoundTrips, play
@@ -119,11 +122,11 @@ class Phases:
 
     def slurm_name(self, deadline: Deadline) -> str | None:
         """Return Slurm's name for this host."""
-        return slurm.node_name()
+        return slurm_node_name()
 
     def watch(self, deadline: Deadline, run_folder: str, host: str, first_of_host: bool) -> None:
         """See to it that this rank's death leaves a note in the run folder."""
-        witness.watch(run_folder, host, first_of_host)
+        exit_monitor.watch(run_folder, host, first_of_host)
 
     def ask_nccl(self, deadline: Deadline, gpu_uuids: Sequence[str]) -> None:
         """Start asking NCCL for its view from these GPUs."""
@@ -143,7 +146,7 @@ class Phases:
         self._binding = binding
         self._gpu_link = LoadedGpuLink(binding, self._gpus.get(binding.gpu_uuid))
         if binding.plane not in self._errors:
-            self._errors[binding.plane] = binding, counters.read_errors(binding)
+            self._errors[binding.plane] = binding, telemetry.read_errors(binding)
 
     def loopback(self, deadline: Deadline) -> float:
         """Measure what this host's sockets can carry."""
@@ -230,10 +233,10 @@ class Phases:
         """Return, by plane, the error counters that rose since the last look and the GPU's temperature."""
         health = {}
         for plane, (binding, before) in self._errors.items():
-            counts = counters.read_errors(binding)
-            risen = counters.rises(before, counts)
+            counts = telemetry.read_errors(binding)
+            risen = telemetry.rises(before, counts)
             self._errors[plane], health[plane] = (
                 (binding, counts),
-                (risen, counters.read_gpu_celsius(binding)),
+                (risen, telemetry.read_gpu_celsius(binding)),
             )
         return health

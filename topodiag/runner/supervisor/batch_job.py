@@ -8,7 +8,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from topodiag.control import slurm
+from topodiag.control.launcher import (
+    slurm_job_id,
+)
 from topodiag.hostrange import compress
 
 WARNING_S = 600.0
@@ -44,7 +46,7 @@ def nodes_down(nodes: Sequence[str]) -> list[str]:
 
 def requeue(nodes: Sequence[str], ranks_per_node: int) -> bool:
     """Put the job back in the queue, for these nodes. Slurm then sends this process SIGTERM."""
-    if _ask("scontrol", "requeue", str(slurm.job_id())) is None:
+    if _ask("scontrol", "requeue", str(slurm_job_id())) is None:
         return False
     keep_to(nodes, ranks_per_node)
     return True
@@ -60,7 +62,7 @@ def keep_to(nodes: Sequence[str], ranks_per_node: int) -> None:
     while usable and is_running() and time.monotonic() < deadline:
         time.sleep(0.5)
     if usable and not is_running():  # the same words would shrink a job that runs
-        update = ("scontrol", "update", f"JobId={slurm.job_id()}", *size, f"ReqNodeList={compress(usable)}")
+        update = ("scontrol", "update", f"JobId={slurm_job_id()}", *size, f"ReqNodeList={compress(usable)}")
         if _ask(*update) is None:
             _once_pending(update)
 
@@ -79,7 +81,7 @@ def _once_pending(command: Sequence[str]) -> None:
 
 
 def _question(fields: str) -> tuple[str, ...]:
-    return "squeue", "--noheader", "--states=all", f"--jobs={slurm.job_id()}", f"--format={fields}"
+    return "squeue", "--noheader", "--states=all", f"--jobs={slurm_job_id()}", f"--format={fields}"
 
 
 def _of_job(fields: str) -> str | None:

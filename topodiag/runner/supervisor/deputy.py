@@ -10,7 +10,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from topodiag.control import slurm
+from topodiag.control.launcher import (
+    slurm_node_name,
+)
 from topodiag.hostrange import compress, expand
 from topodiag.journal.heartbeat import SUPERVISOR, read_heartbeat
 from topodiag.runner.supervisor import batch_job, launcher
@@ -29,7 +31,7 @@ class Deputy:
     def appoint(self, nodes: Sequence[str]) -> None:
         """Start one for a job on these nodes, in place of the last."""
         self.dismiss()
-        own = slurm.node_name()
+        own = slurm_node_name()
         if own and (others := [node for node in nodes if node != own]):
             facts = (str(self._folder), own, compress(nodes), str(self._srun.ranks_per_node))
             words = [*self._srun.roll_call_line(others[-1]), sys.executable, "-m", __name__, *facts]

@@ -4,7 +4,9 @@ import os
 import re
 from collections.abc import Sequence
 
-from topodiag.control import slurm
+from topodiag.control.launcher import (
+    slurm_job_id,
+)
 from topodiag.errors import InputError
 from topodiag.hostrange import compress, expand
 
@@ -18,7 +20,7 @@ class Srun:
     """The words of a launch line, up to the program. Its hosts are the allocation's, by Slurm's names."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        if not slurm.job_id():
+        if not slurm_job_id():
             raise InputError("srun can be supervised only inside a job", "submit configs/burnin.sbatch")
         if flag := next(filter(_CHOOSES_NODES.fullmatch, words[1:]), None):
             raise InputError(

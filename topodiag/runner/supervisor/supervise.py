@@ -12,15 +12,18 @@ from pathlib import Path
 
 from topodiag import log
 from topodiag.analysis.history.wording import when
-from topodiag.control import slurm, witness
+from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
+from topodiag.control.launcher import (
+    slurm_job_id,
+)
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, match_hosts
 from topodiag.journal.notice import Notice
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Notices
 from topodiag.journal.writer import Journal
-from topodiag.plurals import counted
+from topodiag.messages import counted, printable
 from topodiag.runner.burnin import losses
 from topodiag.runner.burnin.losses import Loss
 from topodiag.runner.burnin.resume import Progress, has_begun, read_progress
@@ -32,7 +35,6 @@ from topodiag.runner.supervisor.deputy import Deputy
 from topodiag.runner.supervisor.launcher import Launcher, call_the_roll
 from topodiag.runner.supervisor.srun import Srun
 from topodiag.runner.supervisor.tally import load_tally
-from topodiag.terminal import printable
 from topodiag.topology.model import Topology
 
 _log = logging.getLogger(__name__)
@@ -67,7 +69,7 @@ class Supervisor:
         self._plan, self._folder, self._report, self._signals = plan, plan.folder, report, Signals()
         self._srun = plan.launcher if isinstance(plan.launcher, Srun) else None
         self._deputy = self._srun and Deputy(self._srun, plan.folder)
-        self._tally = load_tally(plan.folder, slurm.job_id())
+        self._tally = load_tally(plan.folder, slurm_job_id())
         self._host_names: dict[str, str] = {}
         self._topology, self._progress = plan.topology, Progress()
         self._stop_at, self._next_question = math.inf, 0.0
@@ -102,7 +104,7 @@ class Supervisor:
         tally, hosts = self._tally, self._plan.launcher.hosts
         gone = [host for host in tally.hosts if host not in hosts]
         tally.hosts = [host for host in hosts if host not in tally.left_out]
-        if slurm.job_id():
+        if slurm_job_id():
             self._host_names = batch_job.host_names([*hosts, *gone, *tally.left_out])
         roll = self._call_the_roll()
         if 2 * len(roll.absent) > len(tally.hosts):
@@ -134,7 +136,7 @@ class Supervisor:
                 mending = True
                 continue
             absent = {} if self._must_stop() else self._absent_hosts()
-            if self._must_stop() or (slurm.job_id() and not batch_job.is_running()):
+            if self._must_stop() or (slurm_job_id() and not batch_job.is_running()):
                 losses.clear_notes(self._folder)
                 return self._stopped(made_progress=self._progress.spent_s > spent_s)
             blamed = self._hold_inquest(absent, ending, launched)
@@ -222,7 +224,11 @@ class Supervisor:
         """Yield what is known of a job's end where every host answers."""
         job, topology = self._progress.last_job, self._topology
         notes = losses.read_notes(self._folder)
-        unfit = {host: own.after(witness.UNFIT)[0] for host, own in notes.items() if own.after(witness.UNFIT)}
+        unfit = {
+            host: own.after(exit_monitor.UNFIT)[0]
+            for host, own in notes.items()
+            if own.after(exit_monitor.UNFIT)
+        }
         named = [
             self._node(host) for host in self._plan.launcher.first_failure(ending.output if ending else ())
         ]

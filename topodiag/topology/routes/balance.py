@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from topodiag.arrays import Floats, Ints
-from topodiag.grouping import total
+from topodiag.arrays import Floats, Ints, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.survey import survey_of

@@ -4,8 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import highest, lowest, total
+from topodiag.arrays import Bools, Floats, Ints, highest, lowest, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.paths import Paths, alike_switches
 

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topodiag.arrays import Floats, Ints
-from topodiag.grouping import combine, lowest, total
+from topodiag.arrays import Floats, Ints, combine, lowest, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.forwarding import NO_HOP
 from topodiag.topology.routes.links import Links, links_of

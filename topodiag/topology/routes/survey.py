@@ -6,8 +6,7 @@ from math import gcd
 
 import numpy as np
 
-from topodiag.arrays import Bools, Floats, Ints
-from topodiag.grouping import highest, lowest, total
+from topodiag.arrays import Bools, Floats, Ints, highest, lowest, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.forwarding import NO_HOP
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.control.deadline import Deadline
-from topodiag.probe.hardware.sysfs import read_text
+from topodiag.probe.sysfs import read_text
 from topodiag.transport.gpu.cuda import nccl, nccl_library
 from topodiag.transport.worker import LIBRARY_FAILED
 

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.control.torch_store import Codec as Codec

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.control.protocol import connect as connect

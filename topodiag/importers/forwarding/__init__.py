@@ -1,1 +1,0 @@
-"""InfiniBand forwarding tables, as `dump_fts`, `ibroute`, OpenSM and ibdiagnet write them."""

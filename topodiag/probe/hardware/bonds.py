@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.probe.nics import Bond as Bond

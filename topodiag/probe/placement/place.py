@@ -1,4 +1,0 @@
-"""Moved."""
-
-from topodiag.probe.place import Placement as Placement
-from topodiag.probe.place import place as place

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.messages import printable as printable

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.yamlfile import plain_key as plain_key
