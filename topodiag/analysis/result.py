@@ -11,53 +11,13 @@ import numpy as np
 
 from topodiag.analysis.latency.table import Latencies
 from topodiag.arrays import Bools, Floats, Ints
+from topodiag.core.findings import Direction as Direction
+from topodiag.core.findings import Finding as Finding
+from topodiag.core.findings import Severity as Severity
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.model import Topology
-from topodiag.topology.repair import Repair
 
 Verdict = Literal["pass", "fail", "incomplete"]
-Severity = Literal["fail", "warn"]
-Direction = Literal["tx", "rx", "both"]
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One cause, with its evidence and the next thing to do."""
-
-    kind: str
-    target: str
-    severity: Severity
-    summary: str
-    action: str = ""
-    direction: Direction | None = None
-    ratio: float | None = None
-    """Measured over expected."""
-    measured: float | None = None
-    expected: float | None = None
-    evidence: tuple[str, ...] = ()
-    candidates: tuple[str, ...] = ()
-    """The parts it could be, where the evidence cannot tell them apart."""
-    confirmed: bool = False
-    """It was seen with several partners or again on a retest, and no other part explains it."""
-    endpoints: tuple[int, ...] = ()
-    """Where it lies, as indices into the topology."""
-    cables: tuple[int, ...] = ()
-    intermittent: bool = False
-    times: tuple[float, ...] = ()
-    """When it was seen in a burn-in, in seconds since the epoch."""
-    waived: bool = False
-    """A waiver accepts it, so it does not decide the verdict."""
-    latency_us: float | None = None
-    """One way, where it is latency that shows the fault. It then has no `ratio`."""
-    from_readings: tuple[str, ...] = ()
-    """What --counters or --collect showed of it. Only a run that reads the same at its ports can clear it."""
-    repair: Repair | None = None
-    """What `action` says, as data, where a report needs more than its words."""
-
-    @property
-    def id(self) -> str:
-        """Return a name that is the same in every run that finds it."""
-        return f"{self.kind}:{self.target}"
 
 
 @dataclass(frozen=True)
@@ -102,13 +62,16 @@ class LinkStatus(IntEnum):
 
 
 @dataclass(frozen=True)
-class Parts:
+class BandwidthTable:
     """A row for each cable, or for each endpoint, of the topology; GB/s in one direction."""
 
     measured: Floats
     expected: Floats
     status: Ints
     """`LinkStatus` values."""
+
+
+Parts = BandwidthTable
 
 
 @dataclass(frozen=True)
@@ -173,8 +136,8 @@ class Result:
     launch: Launch
     """The latest launch, with its transport, settings and versions."""
     flows: Flows
-    links: Parts
-    endpoints: Parts
+    links: BandwidthTable
+    endpoints: BandwidthTable
     coverage: Coverage
     findings: tuple[Finding, ...] = ()
     """Failures first."""

@@ -1,0 +1,1 @@
+"""The types that every layer shares: parts, findings, and what a transport can show."""

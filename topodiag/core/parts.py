@@ -1,0 +1,135 @@
+"""A part of the cluster, which is what a finding is about.
+
+    >>> part = Part.parse("leaf3:17 spine1:4", topology, "cable")
+    >>> part.ports
+    (Port(device='leaf3', name='17'), Port(device='spine1', name='4'))
+    >>> part.cables(fabric)
+    (41,)
+
+Finding ids and journals hold a part's name as text. This is the only module that takes such a name apart.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from topodiag.topology.model import Topology
+from topodiag.topology.repair import Port
+
+if TYPE_CHECKING:  # every rank imports this module, and only rank 0 may load SciPy
+    from topodiag.topology.fabric import Fabric
+
+PartKind = Literal[
+    "endpoint", "node", "port", "cable", "uplinks", "switch", "path", "rail", "cluster", "group", "unknown"
+]
+
+
+@dataclass(frozen=True)
+class Part:
+    """An endpoint, a node, a port, a cable and so on, by the name that it has in every run."""
+
+    kind: PartKind
+    """`unknown` is a plain name that the topology lacks, such as a planned node that is absent."""
+    name: str
+    ports: tuple[Port, ...] = ()
+    """Both ends of a cable or a path; the one place of an endpoint, node, port or switch; else none."""
+
+    @classmethod
+    def parse(cls, name: str, topology: Topology, kind: PartKind | None = None) -> "Part":
+        """Return the part with this name. Unless `kind` is given, the name and the topology decide it."""
+        kind = kind or _kind_of(name, topology)
+        if kind in ("rail", "cluster", "group"):
+            return cls(kind, name)
+        if kind == "port":
+            return cls(kind, name, (_port(name),))
+        if kind in ("cable", "path"):
+            ends = name.split(" ")
+            if len(ends) != 2:  # a switch's name holds a space, so the ends cannot be told apart
+                return cls(kind, name)
+            return cls(kind, name, tuple(map(_port if kind == "cable" else Port, ends)))
+        return cls(kind, name, (Port(name),))
+
+    @property
+    def device(self) -> str:
+        """Return the endpoint, node or switch of the first port: for a cable, the end nearer to the hosts."""
+        return self.ports[0].device if self.ports else ""
+
+    @property
+    def node(self) -> str | None:
+        """Return the name of the host, for a node or an endpoint."""
+        return self.name.partition("/")[0] if self.kind in ("node", "endpoint") else None
+
+    @property
+    def rail(self) -> str | None:
+        """Return the name of the rail, for a rail or an endpoint."""
+        if self.kind == "endpoint":
+            return self.name.partition("/")[2]
+        return self.name if self.kind == "rail" else None
+
+    def endpoints(self, fabric: "Fabric") -> tuple[int, ...]:
+        """Return the endpoints in the part, or cabled to it. What lies between switches has none."""
+        topology = fabric.topology
+        match self.kind:
+            case "cluster":
+                return tuple(range(fabric.n_endpoints))
+            case "endpoint":
+                return (topology.index[self.name],) if self.name in topology.index else ()
+            case "node":
+                return tuple(i for i, end in enumerate(topology.endpoints) if end.node == self.name)
+            case "rail":
+                return tuple(i for i, end in enumerate(topology.endpoints) if end.rail == self.name)
+            case "path":
+                sides = (Part.parse(port.device, topology) for port in self.ports)
+                return tuple(sorted({end for side in sides for end in side.endpoints(fabric)}))
+        ends = (int(end[cable]) for cable in self.cables(fabric) for end in (fabric.cable_a, fabric.cable_b))
+        return tuple(sorted({end for end in ends if end < fabric.n_endpoints}))
+
+    def cables(self, fabric: "Fabric") -> tuple[int, ...]:
+        """Return the cables that the part is, or that are plugged into it. A path's are not known."""
+        if self.kind in ("endpoint", "node", "rail", "cluster"):
+            devices = {fabric.names[end] for end in self.endpoints(fabric)}
+            return tuple(i for i, c in enumerate(fabric.topology.cables) if c.a in devices or c.b in devices)
+        if self.kind not in ("port", "cable", "switch", "uplinks") or not self.ports:
+            return ()
+        found = []
+        for i, cable in enumerate(fabric.topology.cables):
+            ends = Port(cable.a, cable.a_port), Port(cable.b, cable.b_port)
+            if all(port in ends or port in (Port(cable.a), Port(cable.b)) for port in self.ports):
+                found.append(i)
+        if self.kind == "uplinks":
+            return tuple(i for i in found if self.name == _lower_end(fabric, i))
+        return tuple(found)
+
+    def contains(self, other: "Part", fabric: "Fabric") -> bool:
+        """Tell whether the other part is this one, or all its endpoints and cables are among this one's."""
+        if self == other or self.kind == "cluster":
+            return True
+        endpoints, cables = set(other.endpoints(fabric)), set(other.cables(fabric))
+        if not endpoints and not cables:
+            return False
+        return endpoints.issubset(self.endpoints(fabric)) and cables.issubset(self.cables(fabric))
+
+
+def _kind_of(name: str, topology: Topology) -> PartKind:
+    device, colon, _ = name.partition(":")
+    if "/" in device or name in topology.index:  # a port's name may hold `/`, and a rail's `:`
+        return "endpoint"
+    if any(node.name == name for node in topology.nodes):
+        return "node"
+    if any(switch.name == name for switch in topology.switches):
+        return "switch"
+    if name in ("", topology.name):
+        return "cluster"
+    if colon:
+        return "cable" if " " in name else "port"
+    return "unknown"
+
+
+def _port(name: str) -> Port:
+    device, colon, port = name.partition(":")
+    return Port(device, port) if colon and "/" not in device else Port(name)
+
+
+def _lower_end(fabric: "Fabric", cable: int) -> str | None:
+    """Return the name of the cable's end that is nearer to the hosts; None if both are in one tier."""
+    lower, upper = sorted((fabric.cable_a[cable], fabric.cable_b[cable]), key=lambda end: fabric.tier[end])
+    return fabric.names[lower] if fabric.tier[lower] < fabric.tier[upper] else None
