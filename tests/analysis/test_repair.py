@@ -21,9 +21,9 @@ from topodiag.analysis.compare import compare
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
 from topodiag.analysis.result import Finding
 from topodiag.analysis.slurm_commands import short_reason
-from topodiag.cli.collectives import make_step
+from topodiag.cli.job import given_flags
 from topodiag.cli.main import parse
-from topodiag.cli.measuring import given_flags
+from topodiag.cli.measure import STEPS
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Notices
 from topodiag.topology.assumed import assume_wiring
@@ -160,6 +160,7 @@ def test_collectives_are_retested_in_the_same_cases(flags):
     launch = launch_of(command="collectives", settings=given_flags(first))
     wrong = Notices(START, (Notice("fail", "corruption", BAD, "wrong"),))
     words = shlex.split(retest_command(result_of([launch, wrong, End(START)])))
+    make_step = STEPS["collectives"].make_step
     assert make_step(parse(words[words.index("topodiag") + 1 :])) == make_step(first)
 
 

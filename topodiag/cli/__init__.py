@@ -1,1 +1,1 @@
-"""A module for each command: parse, call, print."""
+"""The command line: parse, call, print. `main.py` lists the commands, and the module that holds each."""

@@ -1,61 +1,76 @@
-"""`topodiag burnin`: a suite of steps, repeated for hours."""
+"""The commands of a long run.
+
+`burnin` repeats a suite of steps under a launcher. `supervise` runs that launch line, and starts it again
+when it loses a rank or a node. `status` says how far the run has come, and what it has found so far.
+"""
 
 import argparse
-import importlib
 import json
 import sys
+import tempfile
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.history.wording import when
 from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import waive
-from topodiag.cli.flags import parsed_by, whole_number
-from topodiag.cli.main import Parser
-from topodiag.cli.measuring import given_flags, measure, new_journal
-from topodiag.cli.measuring_flags import add_launch, launch_options
-from topodiag.cli.verdict import conclude
+from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
+from topodiag.cli.job import add_launch, given_flags, launch_options, measure, new_journal, run_work
+from topodiag.cli.main import Parser, parse
+from topodiag.cli.measure import STEPS
+from topodiag.cli.verdict import conclude, result_files
+from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.errors import Exit, InputError
 from topodiag.importers.topology import load_topology
-from topodiag.journal.heartbeat import JOB, beating
+from topodiag.journal.heartbeat import JOB, SUPERVISOR, beating, is_running, read_heartbeat
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
-from topodiag.journal.writer import Journal
+from topodiag.journal.writer import Journal, new_folder
 from topodiag.messages import printable
+from topodiag.report.headline import verdict_line
 from topodiag.report.json_format import to_document
 from topodiag.report.selection import check_spec
 from topodiag.report.spec import Spec, load_spec
-from topodiag.report.terminal import render_text
 from topodiag.report.write import write_reports, write_whole
 from topodiag.runner.burnin import losses
 from topodiag.runner.burnin.bulletin import Bulletin
-from topodiag.runner.burnin.cycles import BurnIn
+from topodiag.runner.burnin.cycles import BurnIn, seconds_left
 from topodiag.runner.burnin.mend import mend
 from topodiag.runner.burnin.resume import (
     TERMS,
     Progress,
     check_same_run,
+    first_launch,
     has_begun,
     read_progress,
     rejoin,
 )
 from topodiag.runner.burnin.suite import StepCommand, Suite, load_suite, parse_run_length
 from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.runner.coordinator.session import Session, Step
-from topodiag.runner.coordinator.shutdown import run_to_end
+from topodiag.runner.coordinator.session import Session
 from topodiag.runner.coordinator.startup import Started, start
+from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, startup_timeout_s
+from topodiag.runner.supervisor.launcher import Launcher
+from topodiag.runner.supervisor.mpirun import MpiRun
+from topodiag.runner.supervisor.srun import Srun
+from topodiag.runner.supervisor.supervise import MOST_RESTARTS, Plan, Supervisor
 from topodiag.topology.model import Topology
+from topodiag.units import format_duration, parse_duration
 
-STEPS = ("bisection", "diagnose", "latency", "collectives")
-"""The commands that can be steps. Each one's module has `configure(parser)` and `make_step(args)`."""
+_EXAMPLE = "topodiag supervise mpirun --hostfile hosts topodiag burnin SUITE.yaml --out RUN"
+_STATUS_FORMAT = 1
+_MOST_FINDINGS = 20
+_State = Literal["running", "stalled", "ended"]
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_burnin(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     flag = parser.add_argument
     flag("suite", type=Path, metavar="SUITE.yaml", help="the steps, and how long to repeat them")
@@ -66,19 +81,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_launch(parser)
 
 
-def run(args: argparse.Namespace, coordinator: Coordinator) -> int:
+def run_burnin(args: argparse.Namespace, coordinator: Coordinator) -> int:
     """Burn in, write the suite's reports, and print the verdict."""
     busy = coordinator.while_busy
     with ExitStack() as stack:
         with coordinator.signals.interruptible(), ExitStack() as starting:
             suite = busy(lambda: read_suite(args))
-            specs = busy(lambda: report_specs(suite))
-            topology = busy(lambda: read_topology(args, suite))
+            specs = busy(lambda: _report_specs(suite))
+            topology = busy(lambda: _read_topology(args, suite))
             journal, stored, progress = None, None, Progress()
-            if continues_a_run(args):
+            if _continues_a_run(args):
                 journal = reopened = stack.enter_context(busy(lambda: Journal.reopen(args.out)))
                 stored = run_so_far = busy(lambda: open_run(args.out))
-                busy(lambda: check_resumable(run_so_far, args, suite, topology))
+                busy(lambda: check_same_run(run_so_far, _terms(args, suite), topology))
                 progress = busy(lambda: read_progress(run_so_far, len(suite.steps)))
                 if progress.ended and not progress.damaged:
                     return busy(lambda: _finish(waive(analyze(run_so_far), args.waivers), specs, args.json))
@@ -96,40 +111,9 @@ def run(args: argparse.Namespace, coordinator: Coordinator) -> int:
     return busy(lambda: _finish(result, specs, args.json))
 
 
-def _burn_in(suite: Suite, progress: Progress, bulletin: Bulletin, session: Session) -> None:
-    losses.post_witnesses(session)
-    if progress.damaged:
-        mend(session, suite, progress)
-    if not progress.ended:
-        BurnIn(suite, progress, after_step=bulletin).run(session)
-    session.coordinator.while_busy(lambda: losses.clear_notes(session.journal.folder))
-
-
-def _record_loss(journal: Journal, run: Run, progress: Progress) -> None:
-    """Name the node that ended the last job, unless rank 0 or a supervisor has."""
-    job = progress.last_job
-    unexplained = job and not progress.ended and not any(notice.kind == "stall" for notice in job.notices)
-    if job and unexplained and (loss := losses.find_loss(journal.folder, run.topology, job)):
-        journal.append(losses.as_notices(loss, run.topology, doubt_fails=False))
-    losses.clear_notes(journal.folder)
-
-
-def _measure_only(started: Started, journal: Journal, work: Callable[[Session], None]) -> int:
-    """Leave the analysis to the supervisor, which reads in the journal how the job ended."""
-    session = Session(started, journal)
-    count = f"{len(started.launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
-    session.say(f"burnin over {started.launch.transport} on {count}; run folder {journal.folder}")
-    run_to_end(session, work)
-    if nccl_log := started.workers.first_log:
-        with suppress(InputError):
-            write_whole(journal.folder / "nccl.log", nccl_log)
-    log.save()
-    return Exit.PASS
-
-
 def read_suite(args: argparse.Namespace) -> Suite:
     """Load the suite, with what the command line puts in place of its settings."""
-    commands = {name: StepCommand(partial(_parse_step, name, args), _make_step) for name in STEPS}
+    commands = {name: StepCommand(partial(_parse_step, name, args), STEPS[name].make_step) for name in STEPS}
     suite = load_suite(args.suite, commands)
     if args.duration or args.cycles:
         suite = replace(suite, duration_s=args.duration, cycles=args.cycles)
@@ -141,23 +125,18 @@ def read_suite(args: argparse.Namespace) -> Suite:
 
 def _parse_step(command: str, job: argparse.Namespace, argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(prog=f"topodiag {command}", allow_abbrev=False)
-    importlib.import_module(f"topodiag.cli.{command}").configure(parser)
+    STEPS[command].configure(parser)
     parser.set_defaults(command=command, timeout=job.timeout)
     return parser.parse_args(argv)
 
 
-def _make_step(args: argparse.Namespace) -> Step:
-    step: Step = importlib.import_module(f"topodiag.cli.{args.command}").make_step(args)
-    return step
-
-
-def report_specs(suite: Suite) -> list[Spec]:
+def _report_specs(suite: Suite) -> list[Spec]:
     """Load the definitions of the suite's reports."""
     with suite.document.at("report"):
         return [load_spec(name, Path(suite.document.file).parent) for name in suite.reports]
 
 
-def read_topology(args: argparse.Namespace, suite: Suite) -> Topology | None:
+def _read_topology(args: argparse.Namespace, suite: Suite) -> Topology | None:
     """Load the topology that the flags or the suite name, if any."""
     if args.topology is None and suite.topology and not suite.topology.exists():
         problem = f"there is no topology file {str(suite.topology)!r}"
@@ -166,18 +145,7 @@ def read_topology(args: argparse.Namespace, suite: Suite) -> Topology | None:
     return load_topology(path) if path else None
 
 
-def _terms(args: argparse.Namespace, suite: Suite) -> dict[str, Any]:
-    """Return all that must stay the same when a run is resumed."""
-    file = "given" if args.topology or suite.topology else None
-    return suite.terms | {"a topology file": file, "--nccl-env": args.nccl_env, "--share-gpu": args.share_gpu}
-
-
-def check_resumable(run: Run, args: argparse.Namespace, suite: Suite, topology: Topology | None) -> None:
-    """Raise InputError unless these flags and files continue the run as it was begun."""
-    check_same_run(run, _terms(args, suite), topology)
-
-
-def continues_a_run(args: argparse.Namespace) -> bool:
+def _continues_a_run(args: argparse.Namespace) -> bool:
     """Tell whether --out holds a run that is to be continued."""
     if not args.resume:
         if args.out:  # so that --resume finds it, however early the job dies
@@ -188,6 +156,21 @@ def continues_a_run(args: argparse.Namespace) -> bool:
     if not args.out.is_dir():
         raise InputError("there is no such run folder", "check --out, or begin without --resume", args.out)
     return has_begun(args.out)
+
+
+def _terms(args: argparse.Namespace, suite: Suite) -> dict[str, Any]:
+    """Return all that must stay the same when a run is resumed."""
+    file = "given" if args.topology or suite.topology else None
+    return suite.terms | {"a topology file": file, "--nccl-env": args.nccl_env, "--share-gpu": args.share_gpu}
+
+
+def _record_loss(journal: Journal, run: Run, progress: Progress) -> None:
+    """Name the node that ended the last job, unless rank 0 or a supervisor has."""
+    job = progress.last_job
+    unexplained = job and not progress.ended and not any(notice.kind == "stall" for notice in job.notices)
+    if job and unexplained and (loss := losses.find_loss(journal.folder, run.topology, job)):
+        journal.append(losses.as_notices(loss, run.topology, doubt_fails=False))
+    losses.clear_notes(journal.folder)
 
 
 def _start(
@@ -214,27 +197,252 @@ def _start(
     return started
 
 
-def leave_reports(result: Result, specs: Sequence[Spec]) -> None:
-    """Write the result and the suite's reports into the run folder."""
-    assert result.folder
-    try:
-        write_whole(result.folder / "result.json", json.dumps(to_document(result), allow_nan=False) + "\n")
-        write_whole(result.folder / "result.txt", render_text(result, False))
-    except InputError as error:
-        print(printable(f"topodiag: cannot write the result: {error}"), file=sys.stderr)
+def _burn_in(suite: Suite, progress: Progress, bulletin: Bulletin, session: Session) -> None:
+    losses.post_witnesses(session)
+    if progress.damaged:
+        mend(session, suite, progress)
+    if not progress.ended:
+        BurnIn(suite, progress, after_step=bulletin).run(session)
+    session.coordinator.while_busy(lambda: losses.clear_notes(session.journal.folder))
+
+
+def _measure_only(started: Started, journal: Journal, work: Callable[[Session], None]) -> int:
+    """Leave the analysis to the supervisor, which reads in the journal how the job ended."""
+    run_work(started, journal, work)
+    if nccl_log := started.workers.first_log:
+        with suppress(InputError):
+            write_whole(journal.folder / "nccl.log", nccl_log)
+    log.save()
+    return Exit.PASS
+
+
+def _finish(result: Result, specs: Sequence[Spec], as_json: bool) -> int:
     _write_reports(result, specs)
+    return conclude(result, as_json)
 
 
 def _write_reports(result: Result, specs: Sequence[Spec]) -> None:
     assert result.folder
     for spec in specs:
         try:
-            remark = f"wrote {', '.join(map(str, write_reports(result, spec, result.folder)))}"
+            message = f"wrote {', '.join(map(str, write_reports(result, spec, result.folder)))}"
         except (OSError, InputError) as error:  # hours of measuring still get their verdict
-            remark = f"cannot write a report: {error}; make it later with `topodiag report`"
-        print(printable(f"topodiag: {remark}"), file=sys.stderr)
+            message = f"cannot write a report: {error}; make it later with `topodiag report`"
+        print(printable(f"topodiag: {message}"), file=sys.stderr)
 
 
-def _finish(result: Result, specs: Sequence[Spec], as_json: bool) -> int:
+def configure_supervise(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    parser.add_argument(
+        "--max-restarts",
+        type=whole_number(0),
+        default=MOST_RESTARTS,
+        metavar="N",
+        help=f"give up after this many (default: {MOST_RESTARTS})",
+    )
+    parser.add_argument(
+        "line",
+        nargs=argparse.REMAINDER,
+        metavar="LAUNCHER ... topodiag burnin ...",
+        help="the whole launch line",
+    )
+
+
+def run_supervise(args: argparse.Namespace) -> int:
+    """See the burn-in through, write its reports, print its verdict, and return the exit status for that."""
+    if launcher_size() > 1:
+        raise InputError("the supervisor belongs outside the launcher", f"write `{_EXAMPLE}`")
+    launch, program, flags = _split_line(args.line)
+    job = parse(flags)
+    suite = read_suite(job)
+    specs, topology = _report_specs(suite), _read_topology(job, suite)
+    with tempfile.TemporaryDirectory(prefix="topodiag-") as scratch:
+        launcher: Launcher = Srun(launch) if Path(launch[0]).name == "srun" else MpiRun(launch, Path(scratch))
+        folder = _claim_folder(job)
+        if has_begun(folder):
+            check_same_run(open_run(folder), _terms(job, suite), topology)
+
+        def report() -> Result:
+            result = waive(analyze(open_run(folder)), job.waivers)
+            _leave_reports(result, specs)
+            return result
+
+        # Ranks choose MPI's network before anyone has read the suite, so they are told its transport.
+        more = ["--out", str(folder), "--resume", "--supervised"]
+        more += ["--transport", suite.transport] if job.transport == "auto" != suite.transport else []
+        timeouts_s = startup_timeout_s(flags), job.timeout or DEFAULT_TIMEOUT_S
+        command = [*program, *flags, *more]
+        plan = Plan(launcher, command, folder, len(suite.steps), topology, timeouts_s, args.max_restarts)
+        supervisor, status = Supervisor(plan, report), None
+        log.keep_in(folder)
+        try:
+            with beating(folder, SUPERVISOR):
+                supervisor.run()
+        except (InputError, OSError) as error:
+            if not has_begun(folder):
+                raise
+            print(
+                f"topodiag: supervisor: cannot go on: {error}", file=sys.stderr
+            )  # what was measured is kept
+        try:
+            if has_begun(folder):
+                status = conclude(report(), job.json)
+        finally:
+            supervisor.leave()
+    return Exit.USAGE if supervisor.refused else Exit.INCOMPLETE if status is None else status
+
+
+def _split_line(line: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    """Return the launcher's words, those that start topodiag, and `burnin` with its own."""
+    words = list(line[1:] if line[:1] == ["--"] else line)
+    for at in range(1, len(words) - 1):
+        if words[at + 1] == "burnin" and Path(words[at]).name == "topodiag":
+            start = at - 2 if words[at - 1] == "-m" and at > 2 else at
+            return words[:start], words[start : at + 1], words[at + 1 :]
+    raise InputError("expected a launcher, and then `topodiag burnin`", f"write `{_EXAMPLE}`")
+
+
+def _claim_folder(job: argparse.Namespace) -> Path:
+    """Return the run's folder, once it is sure that nobody else is at work there."""
+    begun = _continues_a_run(job)
+    folder = new_folder(job.out)
+    if is_running(folder) and not was_requeued():
+        raise InputError("another job is writing this run", "wait for it, or use another --out", folder)
+    if has_begun(folder) and not begun:
+        raise InputError("already holds a run", "choose another --out, or continue it with --resume", folder)
+    if begun and not was_requeued():
+        with Journal.reopen(folder):
+            pass
+    return folder
+
+
+def _leave_reports(result: Result, specs: Sequence[Spec]) -> None:
+    """Write the result and the suite's reports into the run folder."""
+    assert result.folder
+    try:
+        for name, text in result_files(result).items():
+            write_whole(result.folder / name, text)
+    except InputError as error:
+        print(printable(f"topodiag: cannot write the result: {error}"), file=sys.stderr)
     _write_reports(result, specs)
-    return conclude(result, as_json)
+
+
+@dataclass(frozen=True)
+class _Status:
+    """How far a run has come. Cycles and steps count from 1, and None is unknown or does not apply."""
+
+    state: _State
+    detail: str
+    finished: bool = False
+    cycle: int | None = None
+    cycles: int | None = None
+    step: int | None = None
+    steps: int | None = None
+    spent_s: float | None = None
+    left_s: float | None = None
+    last_record: float | None = None
+
+
+def configure_status(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments."""
+    parser.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
+    add_json(parser)
+    add_waivers(parser)
+
+
+def run_status(args: argparse.Namespace) -> int:
+    """Print the run's status. The exit status is no verdict."""
+    if is_running(args.folder) and not has_begun(args.folder):
+        status, result = _Status("running", "the job is starting"), None
+    else:
+        stored = open_run(args.folder)
+        status, result = _status_of(stored, args.folder), waive(analyze(stored), args.waivers)
+    if args.json:
+        print(json.dumps(_status_document(status, result), allow_nan=False))
+    else:
+        print("\n".join(map(printable, _status_lines(status, result))))
+    return Exit.PASS
+
+
+def _status_of(run: Run, folder: Path) -> _Status:
+    suite = first_launch(run).settings.get(TERMS) or {}
+    n_steps = len(suite.get("steps", ()))
+    progress = read_progress(run, n_steps or 1)
+    state, detail = _state(run, folder, progress)
+    last_record = progress.last_job and progress.last_job.last_time
+    if progress.ended or not n_steps:
+        return _Status(
+            state, detail, progress.ended, spent_s=progress.spent_s, last_record=last_record or None
+        )
+    position, cycles = progress.position, suite.get("cycles")
+    done = position.cycle * n_steps + position.step
+    duration_s = parse_duration(str(suite["duration"])) if suite.get("duration") else None
+    left_s = seconds_left(duration_s, cycles and cycles * n_steps, done, progress.spent_s)
+    cycle, step = divmod(min(done, cycles * n_steps - 1) if cycles else done, n_steps)
+    return _Status(
+        state,
+        detail,
+        cycle=cycle + 1,
+        cycles=cycles,
+        step=step + 1,
+        steps=n_steps,
+        spent_s=progress.spent_s,
+        left_s=left_s,
+        last_record=last_record or None,
+    )
+
+
+def _state(run: Run, folder: Path, progress: Progress) -> tuple[_State, str]:
+    if progress.ended:
+        return "ended", "it did all that it set out to do"
+    job, supervisor = read_heartbeat(folder, JOB), read_heartbeat(folder, SUPERVISOR)
+    if job and job.late:
+        return "stalled", f"rank 0 has given no sign for {format_duration(round(job.age_s))}"
+    if job:
+        return ("stalled", job.trouble) if job.trouble else ("running", "")
+    if supervisor and supervisor.late:
+        return "stalled", f"the supervisor has given no sign for {format_duration(round(supervisor.age_s))}"
+    if supervisor:
+        return "running", "the supervisor is between two jobs"
+    last = progress.last_job
+    if last and (loss := losses.find_loss(folder, run.topology, last)):
+        return "ended", " ".join(notice.message for notice in losses.as_notices(loss, None, False).notices)
+    said = last.notices[-1].message if last and last.notices else "the job ended without a word"
+    return "ended", f"unfinished: {said}"
+
+
+def _status_lines(status: _Status, result: Result | None) -> list[str]:
+    lines = [f"{status.state.upper()}{': ' if status.detail else ''}{status.detail}"]
+    progress = []
+    if status.cycle:
+        of = f" of {status.cycles:,}" if status.cycles else ""
+        progress.append(f"cycle {status.cycle:,}{of}, step {status.step} of {status.steps}")
+    if status.spent_s is not None:
+        progress.append(f"{format_duration(round(status.spent_s))} spent")
+    if status.left_s is not None:
+        progress.append(f"about {format_duration(round(status.left_s))} left")
+    if status.last_record:
+        ago = format_duration(round(max(time.time() - status.last_record, 0)))
+        progress.append(f"last record {when(status.last_record)}, {ago} ago")
+    if progress:
+        lines.append("; ".join(progress))
+    if result is None:
+        return lines
+    lines.append("")
+    if status.state == "ended":
+        lines.append(verdict_line(result))
+    else:
+        lines.append("Found so far:" if result.findings else "Found so far: nothing")
+    for finding in result.findings[:_MOST_FINDINGS]:
+        lines.append(
+            f"  {'waived' if finding.waived else finding.severity.upper()}  {finding.id}: {finding.summary}"
+        )
+    if len(result.findings) > _MOST_FINDINGS:
+        lines.append(f"  and {len(result.findings) - _MOST_FINDINGS:,} more, which `topodiag analyze` gives")
+    return lines
+
+
+def _status_document(status: _Status, result: Result | None) -> dict[str, Any]:
+    verdict = result.verdict if result and status.state == "ended" else None
+    findings = to_document(result)["findings"] if result else []
+    return {"format": _STATUS_FORMAT, **asdict(status), "verdict": verdict, "findings": findings}

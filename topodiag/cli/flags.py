@@ -1,13 +1,24 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, and how --routes and --counters are applied."""
 
 import argparse
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from topodiag.analysis.history.routing import set_aside
 from topodiag.analysis.waivers import load_waivers
 from topodiag.errors import InputError
+from topodiag.importers.counters.files import copy_readings, load_readings, stored_readings
+from topodiag.importers.counters.reading import Ports
+from topodiag.importers.forwarding_tables import with_routes
+from topodiag.journal.records import Run
+from topodiag.journal.writer import save_run
+from topodiag.messages import printable
 from topodiag.schedule.pairings import PAIRINGS
+from topodiag.topology.model import Topology
+from topodiag.topology.routes.forwarding import why_unusable
 
 T = TypeVar("T")
 
@@ -69,3 +80,54 @@ def add_pairing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pairing", choices=PAIRINGS, default="auto", help="who meets whom (default: auto)")
     add_seed(parser)
     parser.add_argument("--rounds", type=whole_number(1, 10_000), help="how many random bisections to run")
+
+
+def add_routes(parser: argparse.ArgumentParser) -> None:
+    """Add --routes."""
+    parser.add_argument(
+        "--routes",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="forwarding tables, to name the exact cable: dump_fts, ibroute, opensm-lfts.dump or .fdbs. "
+        "Given twice: read before and after the run",
+    )
+
+
+def routed(topology: Topology, paths: list[Path]) -> Topology:
+    """Return a topology with the tables that --routes names, if it names any."""
+    if paths and all(switch.assumed for switch in topology.switches):
+        raise InputError(
+            "--routes needs the switches and their ports", "give `ibnetdiscover`'s output as --topology"
+        )
+    return with_routes(topology, paths)
+
+
+def warn_of_unusable_routes(topology: Topology) -> None:
+    """Tell the user at once if a plan has to do without its tables."""
+    if topology.tables and (why := why_unusable(topology)):
+        print(f"topodiag: {printable(set_aside(why))}", file=sys.stderr)
+
+
+def add_counters(parser: argparse.ArgumentParser) -> None:
+    """Add --counters."""
+    parser.add_argument(
+        "--counters",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a reading of ports' counters or link quality: ibqueryerrors, perfquery or mlxlink output, "
+        "a time,device,port,counter,value CSV, or a folder of them; give several in the order taken",
+    )
+
+
+def with_counters(run: Run, args: argparse.Namespace) -> Run:
+    """Return the run with the readings of --counters, as stored with them if there is an --out."""
+    if not args.out:
+        return replace(run, counters=tuple(args.counters))
+    load_readings(args.counters, Ports(run.topology))  # a bad file is refused before anything is written
+    stored = save_run(run, args.out)
+    copy_readings([*stored_readings(run.folder), *args.counters], run.topology, args.out)
+    return stored

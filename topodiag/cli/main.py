@@ -1,4 +1,7 @@
-"""The entry point: choose the command, and turn errors into exit statuses."""
+"""The entry point: the table of commands, their parser, and the exit status for each kind of error.
+
+Every rank imports this module, so a command's own module is imported only when that command is chosen.
+"""
 
 import argparse
 import importlib
@@ -8,7 +11,8 @@ import os
 import sys
 import traceback
 from collections.abc import Container, Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 from topodiag import log
 from topodiag.control.launcher import launcher_rank
@@ -17,86 +21,73 @@ from topodiag.messages import printable
 from topodiag.version import __version__
 
 _log = logging.getLogger(__name__)
-# Each is a module of this package with `configure(parser)` and `run(args)`, imported only when chosen.
-OFFLINE = {
-    "plan": "print the rounds that a command would run",
-    "simulate": "diagnose a modelled fabric with chosen faults",
-    "analyze": "give the verdict for a run folder, a measurement CSV or nccl-tests logs",
-    "report": "write a run as HTML, Markdown, JSON and more",
-    "compare": "show what was fixed between two runs",
-    "supervise": "run a burn-in's launch line, and restart it when it loses a rank or a node",
-    "status": "say whether a run is still going, how far it has come and what it has found",
-    "topology": "show, import or audit a topology",
-    "completion": "print a script for your shell's tab completion",
-}
-# These run under a launcher. Their `run(args, coordinator)` is called on rank 0 alone.
+
+
+class Command(NamedTuple):
+    """A command, and the names of its two functions in a module of this package."""
+
+    summary: str
+    module: str
+    configure: str = "configure"
+    """Adds its flags to a parser."""
+    run: str = "run"
+    """Takes the parsed flags, and returns the exit status."""
+
+
+# These run under a launcher. Their `run` is called on rank 0 alone, and also takes the coordinator.
 MEASURING = {
-    "bisection": "measure all pairs of one pairing at once",
-    "diagnose": "name the faulty part in a fixed number of rounds",
-    "latency": "time small messages, and name the part that delays them",
-    "preflight": "check that this launch is fit to measure",
-    "burnin": "repeat a suite of steps for hours",
-    "collectives": "run and check collectives by node, rail and more",
+    "bisection": Command(
+        "measure all pairs of one pairing at once", "measure", "configure_bisection", "run_bisection"
+    ),
+    "diagnose": Command(
+        "name the faulty part in a fixed number of rounds", "measure", "configure_diagnose", "run_diagnose"
+    ),
+    "latency": Command(
+        "time small messages, and name the part that delays them",
+        "measure",
+        "configure_latency",
+        "run_latency",
+    ),
+    "preflight": Command(
+        "check that this launch is fit to measure", "measure", "configure_preflight", "run_preflight"
+    ),
+    "burnin": Command("repeat a suite of steps for hours", "burnin", "configure_burnin", "run_burnin"),
+    "collectives": Command(
+        "run and check collectives by node, rail and more",
+        "measure",
+        "configure_collectives",
+        "run_collectives",
+    ),
 }
-
-
-class Parser(argparse.ArgumentParser):
-    """A parser whose mistakes are one line, like every other."""
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message, f"see `{self.prog} --help`")
-
-
-class _CommandParser(Parser):
-    """The parser of a command, or of one of its actions. Each takes --verbose."""
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        about = "print the log: what was chosen and why, and how long each phase took"
-        self.add_argument("-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help=about)
-
-
-def make_parser(loaded: Container[str]) -> Parser:
-    """Return a parser of all commands, in which the `loaded` ones have their flags."""
-    parser = Parser(prog="topodiag", description="Find the faulty part of a GPU cluster's network.")
-    parser.add_argument("--version", action="version", version=f"topodiag {__version__}")
-    commands = parser.add_subparsers(
-        dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser
-    )
-    for name, summary in (MEASURING | OFFLINE).items():
-        where = " (under mpirun, srun or torchrun)" if name in MEASURING else ""
-        command = commands.add_parser(name, help=summary + where, description=summary + where)
-        if name in loaded:
-            module = importlib.import_module(f"topodiag.cli.{name}")
-            module.configure(command)
-            command.set_defaults(run=module.run)
-    return parser
-
-
-def _is_node_check(argv: Sequence[str]) -> bool:
-    return "preflight" in argv[:1] and "--node" in argv
-
-
-def parse(argv: Sequence[str]) -> argparse.Namespace:
-    """Parse a command line; `args.run` is then the command's function."""
-    if _is_node_check(argv):
-        module, parser = (
-            importlib.import_module("topodiag.cli.preflight_node"),
-            _CommandParser(prog="topodiag preflight"),
-        )
-        module.configure(parser)
-        parser.set_defaults(command="preflight", run=module.run)
-        return parser.parse_args(argv[1:])
-    return make_parser(argv[:1]).parse_args(argv)
-
-
-def _begin(argv: Sequence[str]) -> argparse.Namespace:
-    """Parse a command line, and act on --verbose, which is no setting of the command."""
-    args = parse(argv)
-    if vars(args).pop("verbose", False):
-        log.show()
-    _log.info("topodiag %s: %s", __version__, args.command)
-    return args
+OFFLINE = {
+    "plan": Command("print the rounds that a command would run", "plan"),
+    "simulate": Command("diagnose a modelled fabric with chosen faults", "simulate"),
+    "analyze": Command(
+        "give the verdict for a run folder, a measurement CSV or nccl-tests logs",
+        "analyze",
+        "configure_analyze",
+        "run_analyze",
+    ),
+    "report": Command("write a run as HTML, Markdown, JSON and more", "report"),
+    "compare": Command("show what was fixed between two runs", "analyze", "configure_compare", "run_compare"),
+    "supervise": Command(
+        "run a burn-in's launch line, and restart it when it loses a rank or a node",
+        "burnin",
+        "configure_supervise",
+        "run_supervise",
+    ),
+    "status": Command(
+        "say whether a run is still going, how far it has come and what it has found",
+        "burnin",
+        "configure_status",
+        "run_status",
+    ),
+    "topology": Command("show, import or audit a topology", "topology"),
+    "completion": Command(
+        "print a script for your shell's tab completion", "main", "configure_completion", "run_completion"
+    ),
+}
+_NODE_CHECK = Command("check every GPU and rail of this host, with no launcher and no MPI", "preflight_node")
 
 
 @log.recording()
@@ -126,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def explain(error: BaseException) -> int:
     """Tell the user of an error, and return the exit status for it."""
-    if isinstance(error, BrokenPipeError):  # `| head`: what was read stands, but it is no verdict
+    if isinstance(error, BrokenPipeError):  # `| head`: the reader has gone, so no verdict was given
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.INCOMPLETE
     if isinstance(error, KeyboardInterrupt):
@@ -142,3 +133,84 @@ def explain(error: BaseException) -> int:
     _log.info("an error of our own", exc_info=error)
     log.save()
     return Exit.INTERNAL
+
+
+def _begin(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line, and act on --verbose, which is no setting of the command."""
+    args = parse(argv)
+    if vars(args).pop("verbose", False):
+        log.show()
+    _log.info("topodiag %s: %s", __version__, args.command)
+    return args
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line; `args.run` is then the command's function."""
+    if _is_node_check(argv):
+        parser = _CommandParser(prog="topodiag preflight", description=_NODE_CHECK.summary)
+        parser.set_defaults(command="preflight")
+        _load(_NODE_CHECK, parser)
+        return parser.parse_args(argv[1:])
+    return _make_parser(argv[:1]).parse_args(argv)
+
+
+def _is_node_check(argv: Sequence[str]) -> bool:
+    return "preflight" in argv[:1] and "--node" in argv
+
+
+class Parser(argparse.ArgumentParser):
+    """A parser whose mistakes are one line, like every other."""
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message, f"see `{self.prog} --help`")
+
+
+class _CommandParser(Parser):
+    """The parser of a command, or of one of its actions. Each takes --verbose."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        about = "print the log: what was chosen and why, and how long each phase took"
+        self.add_argument("-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help=about)
+
+
+def _make_parser(loaded: Container[str]) -> Parser:
+    """Return a parser of all commands, in which the `loaded` ones have their flags."""
+    parser = Parser(prog="topodiag", description="Find the faulty part of a GPU cluster's network.")
+    parser.add_argument("--version", action="version", version=f"topodiag {__version__}")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser
+    )
+    for name, command in (MEASURING | OFFLINE).items():
+        summary = command.summary + (" (under mpirun, srun or torchrun)" if name in MEASURING else "")
+        its_parser = commands.add_parser(name, help=summary, description=summary)
+        if name in loaded:
+            _load(command, its_parser)
+    return parser
+
+
+def _load(command: Command, parser: argparse.ArgumentParser) -> None:
+    module = importlib.import_module(f"topodiag.cli.{command.module}")
+    getattr(module, command.configure)(parser)
+    parser.set_defaults(run=getattr(module, command.run))
+
+
+def configure_completion(parser: argparse.ArgumentParser) -> None:
+    """Add the command's argument."""
+    parser.add_argument("shell", choices=("bash", "zsh", "tcsh"), help="the shell that will read it")
+
+
+def run_completion(args: argparse.Namespace) -> int:
+    """Print a script with which a shell completes commands, flags and paths."""
+    import shtab
+
+    whole = _make_parser(MEASURING | OFFLINE)
+    parsers: list[argparse.ArgumentParser] = [whole]
+    while parsers:
+        for action in parsers.pop()._actions:  # argparse has no public list of them
+            if action.type is Path:
+                vars(action)["complete"] = shtab.DIRECTORY if action.metavar == "DIR" else shtab.FILE
+            elif isinstance(action, argparse._SubParsersAction):
+                parsers += action.choices.values()
+    print(shtab.complete(whole, args.shell))
+    return Exit.PASS

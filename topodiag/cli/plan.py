@@ -10,8 +10,15 @@ import numpy as np
 
 from topodiag.analysis.history.steps import Step, in_steps
 from topodiag.analysis.retests import plan_retests
-from topodiag.cli.flags import add_json, add_pairing, add_topology, whole_number
-from topodiag.cli.routes import add_routes, routed, say_if_set_aside
+from topodiag.cli.flags import (
+    add_json,
+    add_pairing,
+    add_routes,
+    add_topology,
+    routed,
+    warn_of_unusable_routes,
+    whole_number,
+)
 from topodiag.errors import Exit, InputError
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
@@ -63,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         fabric = _fabric(args)
         rounds = _rounds(fabric, args)
-    say_if_set_aside(fabric.topology)
+    warn_of_unusable_routes(fabric.topology)
     names: Sequence[str | int] = range(args.ranks) if args.ranks else fabric.topology.labels
     if args.json:
         print(json.dumps({"format": 1, "rounds": [_document(fabric, names, round_) for round_ in rounds]}))

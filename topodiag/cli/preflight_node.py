@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
-    parser.description = "check every GPU and rail of this host, with no launcher and no MPI"
     flag = parser.add_argument
     flag("--node", action="store_true", required=True, help="this host alone, for a Slurm prolog or NHC")
     flag("--topology", type=Path, metavar="FILE", help="the rails and speed that this host should have")
@@ -71,17 +70,19 @@ def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str
 
 
 def _print(found: NodeCheck, waived: Container[str]) -> Exit:
-    """Lead with one line that can stand as a drain reason or in NHC's log."""
-    standing = [notice for notice in found.notices if f"{notice.kind}:{notice.target}" not in waived]
+    """Lead with one line that can serve as a drain reason or in NHC's log."""
+    unwaived = [notice for notice in found.notices if f"{notice.kind}:{notice.target}" not in waived]
     status, causes = Exit.PASS, ["every GPU and rail is fit"]
-    if len(standing) < len(found.notices):
+    if len(unwaived) < len(found.notices):
         causes = ["every fault is waived"]
     for level, its_status in (("warn", Exit.PASS), ("incomplete", Exit.INCOMPLETE), ("fail", Exit.FAIL)):
-        if said := ["Warning: " * (level == "warn") + n.message for n in standing if n.level == level]:
-            status, causes = its_status, said
+        if messages := [notice.message for notice in unwaived if notice.level == level]:
+            status, causes = its_status, messages
+            if level == "warn":
+                causes[0] = f"Warning: {causes[0]}"
     more = f" (and {len(causes) - 1} more)" if len(causes) > 1 else ""
     actions = dict.fromkeys(
-        f"Next: {printable(n.action)}" for n in standing if n.action and n.level != "note"
+        f"Next: {printable(n.action)}" for n in unwaived if n.action and n.level != "note"
     )
     print(printable(f"{status.name}: {causes[0]}{more}"), "", as_table(found.rows), *actions, sep="\n")
     return status

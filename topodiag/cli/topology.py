@@ -12,9 +12,16 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.as_design import with_cabling_warning
 from topodiag.analysis.audit.run import audit
 from topodiag.analysis.waivers import waive
-from topodiag.cli.counter_flags import add_counters, with_counters
-from topodiag.cli.flags import add_json, add_out, add_waivers, parsed_by
-from topodiag.cli.routes import add_routes, routed
+from topodiag.cli.flags import (
+    add_counters,
+    add_json,
+    add_out,
+    add_routes,
+    add_waivers,
+    parsed_by,
+    routed,
+    with_counters,
+)
 from topodiag.cli.verdict import conclude
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, expand, natural_key

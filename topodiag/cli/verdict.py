@@ -1,4 +1,4 @@
-"""Print a result, and give its exit status."""
+"""How a command gives its verdict: on standard output, as an exit status, and in the run folder."""
 
 import json
 import os
@@ -18,3 +18,11 @@ def conclude(result: Result, as_json: bool, **more_json: object) -> int:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         print(render_text(result, colour).rstrip("\n"), flush=True)
     return Exit[result.verdict.upper()]
+
+
+def result_files(result: Result) -> dict[str, str]:
+    """Return the text of the files that a job leaves beside its journal, by name."""
+    return {
+        "result.json": json.dumps(to_document(result), allow_nan=False) + "\n",
+        "result.txt": render_text(result, False),
+    }

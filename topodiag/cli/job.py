@@ -1,0 +1,240 @@
+"""What the commands under a launcher share: their flags, and rank 0's way from the start to the verdict."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from topodiag import log
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.waivers import waive
+from topodiag.cli.flags import (
+    add_json,
+    add_out,
+    add_topology,
+    add_waivers,
+    parsed_by,
+    routed,
+    warn_of_unusable_routes,
+    whole_number,
+)
+from topodiag.cli.verdict import conclude, result_files
+from topodiag.errors import InputError
+from topodiag.importers.forwarding_tables import check_readings
+from topodiag.importers.topology import load_topology
+from topodiag.journal.reader import open_run
+from topodiag.journal.writer import Journal, new_folder
+from topodiag.messages import printable
+from topodiag.runner.coordinator.dispatch import Coordinator
+from topodiag.runner.coordinator.session import Position, Session, Step
+from topodiag.runner.coordinator.shutdown import run_to_end
+from topodiag.runner.coordinator.startup import LaunchOptions, Started, start
+from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, parse_timeout
+from topodiag.runner.settings import Settings
+from topodiag.runner.table_readings import keep_reading
+from topodiag.schedule.rounds import PINNED, SITE
+from topodiag.transport.choose import TRANSPORTS
+from topodiag.units import format_size, parse_size
+
+_log = logging.getLogger(__name__)
+_SWEEP_END_BYTES = 32 * 2**20
+
+
+def add_launch(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that hold for a whole job."""
+    add_topology(parser)
+    add_json(parser)
+    add_waivers(parser)
+    add_out(parser, "the run folder (default: a new one under topodiag-runs/)")
+    flag = parser.add_argument
+    flag(
+        "--transport",
+        choices=TRANSPORTS,
+        default="auto",
+        help="auto: nccl with GPUs, else mpi (tcp under torchrun)",
+    )
+    flag(
+        "--nccl-env",
+        choices=(PINNED, SITE),
+        default=PINNED,
+        help="site: leave the path to the site's own NCCL settings (default: pinned to each rank's NIC)",
+    )
+    flag("--share-gpu", action="store_true", help="let ranks share one GPU, for trying things out")
+    flag("--require-all", action="store_true", help="an endpoint not launched makes the run incomplete")
+    flag(
+        "--collect",
+        action="store_true",
+        help="read the switches' counters and forwarding tables around the load, with infiniband-diags",
+    )
+    flag(
+        "--timeout",
+        type=parsed_by(parse_timeout),
+        metavar="SECONDS",
+        help=f"the deadline for each phase of a round (default: {DEFAULT_TIMEOUT_S:g}, more for long work)",
+    )
+
+
+def launch_options(args: argparse.Namespace) -> LaunchOptions:
+    """Read the flags of `add_launch`."""
+    return LaunchOptions(
+        args.command, args.transport, args.nccl_env, args.share_gpu, args.require_all, args.timeout
+    )
+
+
+def add_load(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for sizes and counts. The short ones mean what they do in nccl-tests."""
+    flag = parser.add_argument_group("sizes and counts (by default, 0.2 to 1 s worth)").add_argument
+    size = parsed_by(parse_size)
+    flag("--size", type=size, help="of one message, such as 32M")
+    flag("-b", "--min-size", "--minbytes", type=size, metavar="SIZE", help="where a sweep of sizes begins")
+    flag(
+        "-e", "--max-size", "--maxbytes", type=size, metavar="SIZE", help="where it ends; the last is judged"
+    )
+    flag(
+        "-f", "--step-factor", type=whole_number(2), default=2, metavar="N", help="between sizes (default: 2)"
+    )
+    flag("-n", "--iters", type=whole_number(1), metavar="N", help="timed groups")
+    flag(
+        "-m", "--agg-iters", type=whole_number(1, 1024), default=1, metavar="N", help="operations in a group"
+    )
+    flag("-w", "--warmup-iters", type=whole_number(0), metavar="N", help="untimed groups before each size")
+    flag("-c", "--check", type=whole_number(0), default=1, metavar="0|1", help="check the data (default: 1)")
+    flag(
+        "-G",
+        "--graph-launches",
+        "--cudagraph",
+        type=whole_number(0),
+        nargs="?",
+        const=1,
+        default=0,
+        metavar="N",
+        help="capture the timed groups in a CUDA graph, and launch it N times",
+    )
+    flag(
+        "--plant-wrong-byte",
+        type=whole_number(0),
+        metavar="RANK",
+        help="spoil one byte that this rank sends (in a collective: receives), to see the check catch it",
+    )
+
+
+def load_settings(args: argparse.Namespace) -> Settings:
+    """Read the flags of `add_load`."""
+    return Settings(
+        sizes=_sizes(args),
+        iters=args.iters,
+        agg_iters=args.agg_iters,
+        warmup_iters=args.warmup_iters,
+        graph_launches=args.graph_launches,
+        check=bool(args.check),
+        timeout_s=args.timeout,
+        plant_wrong_byte=args.plant_wrong_byte,
+    )
+
+
+def _sizes(args: argparse.Namespace) -> tuple[int, ...]:
+    if args.min_size is None and args.max_size is None:
+        return () if args.size is None else (args.size,)
+    if args.size is not None:
+        raise InputError("--size cannot go with -b or -e", "give one size or a sweep")
+    # As in nccl-tests, the end that is not given is 32M.
+    last = args.max_size or max(args.min_size, _SWEEP_END_BYTES)
+    sizes = [args.min_size or min(last, _SWEEP_END_BYTES)]
+    if sizes[0] > last:
+        raise InputError(f"-b {format_size(sizes[0])} is larger than -e {format_size(last)}", "swap them")
+    while sizes[-1] * args.step_factor <= last:
+        sizes.append(sizes[-1] * args.step_factor)
+    return tuple(sizes)
+
+
+def given_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Return the flags that say how a run measured, for its launch record."""
+    no_settings = ("command", "json", "out", "waivers")
+    flags = {name: value for name, value in vars(args).items() if name not in no_settings}
+    # A file's name says which was used, without the user's folders.
+    flags |= {name: value.name for name, value in flags.items() if isinstance(value, Path)}
+    flags["routes"] = [path.name for path in flags.get("routes", ())] or None
+    return {
+        name: value for name, value in flags.items() if isinstance(value, int | float | str | list | tuple)
+    }
+
+
+def run_one_step(
+    args: argparse.Namespace, coordinator: Coordinator, step: Step, options: LaunchOptions | None = None
+) -> int:
+    """Run a command that is a single step, and return its exit status."""
+    routes: list[Path] = getattr(args, "routes", [])
+    check_readings(routes)
+    started = start_job(args, coordinator, options)
+    if routes:
+        started = replace(
+            started, topology=coordinator.while_busy(lambda: routed(started.topology, routes[:1]))
+        )
+        warn_of_unusable_routes(started.topology)
+    coordinator.while_busy(lambda: step.check(started))
+
+    def work(session: Session) -> None:
+        session.run_step(step, Position())
+        if routes[1:]:
+            coordinator.while_busy(lambda: keep_reading(session.journal.folder, started.topology, routes[1]))
+
+    with new_journal(args, started) as journal:
+        result = measure(started, journal, work, args.waivers)
+    return coordinator.while_busy(lambda: conclude(result, args.json))
+
+
+def start_job(
+    args: argparse.Namespace, coordinator: Coordinator, options: LaunchOptions | None = None
+) -> Started:
+    """Load the topology that the flags name, if any, and start the ranks on it."""
+    with coordinator.signals.interruptible():
+        topology = (
+            None if args.topology is None else coordinator.while_busy(lambda: load_topology(args.topology))
+        )
+        return start(coordinator, topology, options or launch_options(args), given_flags(args))
+
+
+def new_journal(args: argparse.Namespace, started: Started) -> Journal:
+    """Create the run folder."""
+    return started.workers.coordinator.while_busy(
+        lambda: Journal.create(new_folder(args.out), started.topology)
+    )
+
+
+def measure(
+    started: Started, journal: Journal, work: Callable[[Session], None], waivers: Sequence[Waiver] = ()
+) -> Result:
+    """Do the work, however it ends; analyse the journal, and leave the result beside it."""
+    run_work(started, journal, work)
+
+    def finish() -> Result:
+        with log.timed(_log, "the analysis"):
+            result = waive(analyze(open_run(journal.folder)), waivers)
+        _log.info("the verdict is %s", result.verdict)
+        _write_files(journal.folder, result_files(result) | {"nccl.log": started.workers.first_log or ""})
+        log.save()
+        return result
+
+    return started.workers.coordinator.while_busy(finish)
+
+
+def run_work(started: Started, journal: Journal, work: Callable[[Session], None]) -> None:
+    """Announce the job and do its work. The journal records how it ended."""
+    session, launch = Session(started, journal), started.launch
+    count = f"{len(launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
+    session.say(f"{launch.command} over {launch.transport} on {count}; run folder {journal.folder}")
+    run_to_end(session, work)
+
+
+def _write_files(folder: Path, files: Mapping[str, str]) -> None:
+    """Write files that the verdict does not depend on, so a full disk is only reported."""
+    try:
+        for name, text in files.items():
+            if text:
+                (folder / name).write_text(text, encoding="utf-8")
+    except OSError as error:
+        print(printable(f"topodiag: cannot write the result to {folder}: {error.strerror}"), file=sys.stderr)
