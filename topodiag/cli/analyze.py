@@ -22,11 +22,11 @@ from topodiag.cli.flags import (
     with_counters,
 )
 from topodiag.cli.verdict import conclude
+from topodiag.core.capabilities import capabilities
 from topodiag.errors import Exit
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import is_run_folder
-from topodiag.journal.records import LOGS
 from topodiag.messages import printable
 from topodiag.report.json_format import plain
 from topodiag.report.record import waiver_line
@@ -85,7 +85,7 @@ def run_compare(args: argparse.Namespace) -> int:
     simulated = before.launch.simulated or after.launch.simulated
     untested = [c.finding for c in comparison.changes if c.outcome == "not retested" and not c.finding.waived]
     # No command of ours can clear what another tool's logs showed.
-    retest = None if before.launch.transport in LOGS else retest_command(before, untested)
+    retest = None if capabilities(before.launch.transport).from_logs else retest_command(before, untested)
     if args.json:
         print(json.dumps(_document(comparison) | {"simulated": simulated, "retest": retest}, allow_nan=False))
     else:

@@ -27,6 +27,7 @@ from topodiag.cli.main import Parser, parse
 from topodiag.cli.measure import STEPS
 from topodiag.cli.verdict import conclude, result_files
 from topodiag.control.launcher import launcher_size, was_requeued
+from topodiag.core.capabilities import AUTO
 from topodiag.errors import Exit, InputError
 from topodiag.importers.topology import load_topology
 from topodiag.journal.heartbeat import JOB, SUPERVISOR, beating, is_running, read_heartbeat
@@ -120,7 +121,7 @@ def read_suite(args: argparse.Namespace) -> Suite:
     if suite.duration_s is None and suite.cycles is None:
         remedy = "add `duration: 24h` or `cycles: 10`"
         raise suite.document.error("the suite does not say how long to run", remedy, "steps")
-    return suite if args.transport == "auto" else replace(suite, transport=args.transport)
+    return suite if args.transport == AUTO else replace(suite, transport=args.transport)
 
 
 def _parse_step(command: str, job: argparse.Namespace, argv: Sequence[str]) -> argparse.Namespace:
@@ -269,7 +270,8 @@ def run_supervise(args: argparse.Namespace) -> int:
 
         # Ranks choose MPI's network before anyone has read the suite, so they are told its transport.
         more = ["--out", str(folder), "--resume", "--supervised"]
-        more += ["--transport", suite.transport] if job.transport == "auto" != suite.transport else []
+        if job.transport == AUTO and suite.transport != AUTO:
+            more += ["--transport", suite.transport]
         timeouts_s = startup_timeout_s(flags), job.timeout or DEFAULT_TIMEOUT_S
         command = [*program, *flags, *more]
         plan = Plan(launcher, command, folder, len(suite.steps), topology, timeouts_s, args.max_restarts)

@@ -23,6 +23,7 @@ from topodiag.cli.flags import (
     whole_number,
 )
 from topodiag.cli.verdict import conclude, result_files
+from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
 from topodiag.importers.forwarding_tables import check_readings
 from topodiag.importers.topology import load_topology
@@ -37,7 +38,6 @@ from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, parse_timeout
 from topodiag.runner.settings import Settings
 from topodiag.runner.table_readings import keep_reading
 from topodiag.schedule.rounds import PINNED, SITE
-from topodiag.transport.choose import TRANSPORTS
 from topodiag.units import format_size, parse_size
 
 _log = logging.getLogger(__name__)
@@ -53,8 +53,8 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag(
         "--transport",
-        choices=TRANSPORTS,
-        default="auto",
+        choices=transport_choices(),
+        default=AUTO,
         help="auto: nccl with GPUs, else mpi (tcp under torchrun)",
     )
     flag(
