@@ -9,8 +9,7 @@ import pytest
 from tests.report.examples import SLOW, bisection_of, pod, run_of
 from topodiag.errors import InputError
 from topodiag.journal.writer import save_run
-from topodiag.report.selection import check_spec
-from topodiag.report.spec import load_spec
+from topodiag.report.spec import check_spec, load_spec
 
 
 @pytest.fixture

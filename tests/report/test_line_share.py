@@ -10,7 +10,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.journal.records import PairRound
 from topodiag.report.formats import render
 from topodiag.report.headline import bandwidth_line
-from topodiag.report.pairs import pairs_section
+from topodiag.report.measurements import pairs_section
 from topodiag.report.terminal import render_text
 from topodiag.report.view import View
 

@@ -6,7 +6,7 @@ import pytest
 from tests.report.examples import SLOW, bisection_of, collective, pod, result_of, with_everything
 from topodiag.analysis.analyze import analyze
 from topodiag.journal.records import Status
-from topodiag.report.figures import figure
+from topodiag.report.layout import figure
 from topodiag.report.terminal import render_text
 from topodiag.simulate.shapes import shape_for
 

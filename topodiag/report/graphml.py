@@ -7,7 +7,7 @@ import networkx as nx
 
 from topodiag.analysis.result import Parts, Result
 from topodiag.messages import printable
-from topodiag.report.figures import known
+from topodiag.report.layout import known
 from topodiag.report.view import STATUS_WORDS, View, share
 from topodiag.topology.graph import to_graph
 

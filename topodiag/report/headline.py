@@ -1,5 +1,6 @@
 """The verdict and the findings in words, the same in every format."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -8,10 +9,11 @@ from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools
 from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
-from topodiag.report.figures import figure, known, line_percent, moment, percent, some
+from topodiag.report.layout import figure, known, line_percent, moment, percent, some
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 from topodiag.topology.model import Marks
+from topodiag.topology.repair import Swap
 
 SIMULATED = "SIMULATED: these figures come from a model. Nothing was measured."
 DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}
@@ -211,3 +213,26 @@ def finding_evidence(finding: Finding) -> list[str]:
     if finding.times:
         lines.append(f"Seen at: {some([moment(time) for time in finding.times], 4)}")
     return lines
+
+
+def next_steps(findings: Sequence[Finding]) -> list[str]:
+    """Return each finding's action, but of a swap only the first half's: the second points to it."""
+    other_half, seen, actions = swaps(findings), set(), []
+    for finding in findings:
+        other = other_half.get(finding.id)
+        if other and other.id in seen:
+            actions.append(f"nothing more: the one swap for {other.target} fixes both cables")
+        else:
+            actions.append(finding.action)
+        seen.add(finding.id)
+    return actions
+
+
+def swaps(findings: Iterable[Finding]) -> dict[str, Finding]:
+    """Return, by id, the other half of each swap whose halves are both among the findings."""
+    halves = {finding.repair: finding for finding in findings if isinstance(finding.repair, Swap)}
+    return {
+        finding.id: other
+        for swap, finding in halves.items()
+        if swap.this != swap.other and (other := halves.get(Swap(swap.other, swap.this)))
+    }

@@ -8,21 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from topodiag.analysis.contract import readings
+from topodiag.analysis.contract import Reading, readings
 from topodiag.analysis.result import Bisection, Finding, LinkStatus, Result
+from topodiag.analysis.signoff.model import SignOff
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import covered, verdict_line
-from topodiag.report.latency import latency_rows
-from topodiag.report.record import contract_document, signoff_document
-from topodiag.report.repair import repair_lines
+from topodiag.report.sections import repair_lines
 from topodiag.report.view import STATUS_WORDS, View
 from topodiag.topology.fabric import Crosses
 
 FORMAT = 1
 MAX_ROWS = 100_000
 """Past this many pairs or links, only the weak ones are listed."""
-
 Document = dict[str, Any]
 
 
@@ -187,3 +185,76 @@ def _collective(row: CollectiveRow) -> Document:
         "bytes": row.size_bytes,
         "status": Status(row.status).name.lower(),
     }
+
+
+def latency_rows(result: Result, most: int) -> tuple[list[dict[str, Any]], int]:
+    """Return the latencies as rows of the JSON's `pairs`, and how many were left out.
+
+    Past `most`, only the weak ones are listed. Their rounds are numbered after those of bandwidth.
+    """
+    table, labels = result.latencies, result.topology.labels
+    if table is None:
+        return [], 0
+    first_round = int(result.flows.round.max(initial=-1)) + 1
+    listed = np.flatnonzero(table.weak | (len(table.weak) <= most)).tolist()
+    rows = [
+        {
+            "round": first_round + int(table.round[row]),
+            "src": labels[table.src[row]],
+            "dst": labels[table.dst[row]],
+            "gbytes_per_s": 0.0 if math.isnan(table.latency_us[row]) else None,
+            "weak": bool(table.weak[row]),
+            "retest": bool(table.retest[row]),
+            "expected": None,
+            "line_share": None,
+            "crosses": Crosses(table.crosses[row]).word,
+            "status": Status(table.status[row]).name.lower(),
+            "latency_us": _latency_number(table.latency_us[row]),
+            "expected_latency_us": _latency_number(table.expected_us[row]),
+            "hops": None if table.hops[row] < 0 else int(table.hops[row]),
+        }
+        for row in listed
+    ]
+    return rows, len(table.weak) - len(rows)
+
+
+def _latency_number(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+def signoff_document(signoff: SignOff) -> dict[str, Any]:
+    """Return the JSON's `signoff`."""
+    return {
+        "missing": signoff.missing,
+        "stages": [asdict(stage) for stage in signoff.stages],
+        "runs": [
+            {
+                "name": run.name,
+                "command": run.result.launch.command,
+                "transport": run.result.launch.transport,
+                "time": run.result.launch.time or None,
+                "verdict": run.verdict,
+                "endpoints": covered(run.result).sum(),
+                "stages": run.stages,
+                "replaced_by": run.replaced_by,
+            }
+            for run in signoff.runs
+        ],
+        "cleared": [
+            {
+                "id": each.finding.id,
+                "severity": each.finding.severity,
+                "found_by": each.found_by,
+                "cleared_by": each.cleared_by,
+            }
+            for each in signoff.cleared
+        ],
+    }
+
+
+def contract_document(contract: tuple[Reading, ...]) -> list[dict[str, Any]]:
+    """Return the JSON's `contract`."""
+    return [
+        {"name": r.name, "required": r.required, "measured": r.measured, "unit": r.unit, "met": r.met}
+        for r in contract
+    ]

@@ -9,7 +9,7 @@ from topodiag.analysis.result import Finding, Result
 from topodiag.analysis.waivers import waivers_of
 from topodiag.messages import printable
 from topodiag.report import headline
-from topodiag.report.record import stage_words, waiver_line
+from topodiag.report.signoff import stage_words, waiver_line
 from topodiag.report.view import View
 
 

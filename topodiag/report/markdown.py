@@ -1,35 +1,14 @@
 """A report as Markdown, for tickets and wikis."""
 
 import re
-from collections.abc import Callable, Mapping
 
 from topodiag.messages import counted, printable
-from topodiag.report import headline, summaries
-from topodiag.report.collectives import collectives_section
+from topodiag.report import headline
+from topodiag.report.headline import next_steps
 from topodiag.report.layout import Section, Table
-from topodiag.report.node_map import map_section
-from topodiag.report.pairs import pairs_section
-from topodiag.report.record import record_section
-from topodiag.report.repair import repair_section
-from topodiag.report.view import SectionName, View
-from topodiag.report.worklist.swaps import next_steps
-from topodiag.report.worklist.tables import worklist_section
-
-SECTIONS: Mapping[SectionName, Callable[[View], Section]] = {
-    "heatmap": map_section,
-    "summary": summaries.groups_section,
-    "pairs": pairs_section,
-    "curves": summaries.curves_section,
-    "timeline": summaries.timeline_section,
-    "collectives": collectives_section,
-    "latency": summaries.latency_section,
-    "worklist": worklist_section,
-    "repair": repair_section,
-    "coverage": summaries.coverage_section,
-    "settings": summaries.settings_section,
-    "signoff": summaries.signoff_section,
-}
-"""The sections that words and tables can carry. The rest are pictures."""
+from topodiag.report.sections import SECTIONS
+from topodiag.report.signoff import record_section
+from topodiag.report.view import View
 
 # An underscore inside a word, as in mlx5_3, is no emphasis. The last three would start a link or a list.
 _MARKUP = re.compile(

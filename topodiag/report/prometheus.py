@@ -5,8 +5,8 @@ from typing import get_args
 
 from topodiag.analysis.result import Result, Verdict
 from topodiag.messages import printable
-from topodiag.report.figures import known
 from topodiag.report.headline import covered, standing
+from topodiag.report.layout import known
 from topodiag.report.view import STATUS_WORDS, View
 
 BYTES_PER_GB = 1e9

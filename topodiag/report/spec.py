@@ -1,24 +1,44 @@
-"""Report definitions: YAML that says what a report holds and where it goes."""
+"""Report definitions: YAML that says what a report holds and where it goes.
+
+`load_spec` reads one. `make_view` applies it to a run: first its thresholds, then its filter, then redaction.
+"""
 
 import os
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
+import numpy as np
 from pydantic import Field
 
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.history.steps import Step, in_steps
+from topodiag.analysis.result import Finding, Result, Waiver
+from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.signoff.join import sign_off
 from topodiag.analysis.signoff.model import STAGES, StageName
+from topodiag.analysis.waivers import waive
+from topodiag.arrays import Bools
 from topodiag.errors import InputError
-from topodiag.hostrange import expand
-from topodiag.report.formats import Format
-from topodiag.report.view import DEFAULT_SECTIONS, Grouping, SectionName
-from topodiag.topology.model import Marks
+from topodiag.hostrange import abridge, expand, match_hosts
+from topodiag.journal.reader import open_run
+from topodiag.journal.records import Run
+from topodiag.report.formats import Format, render, write_whole
+from topodiag.report.redaction import redact
+from topodiag.report.view import DEFAULT_SECTIONS, Grouping, Original, SectionName, View, group_of
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Marks, Topology
 from topodiag.topology.schema import MarksEntry
 from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by
 
 SHIPPED = ("acceptance", "worklist", "vendor")
-
+PLACES: dict[str, Grouping] = {"nodes": "node", "rails": "rail", "racks": "rack", "leaves": "leaf"}
+UNSETTLED = (
+    "this report's marks call for retests that the run did not make;"
+    " put them under `marks` in the topology, and measure again"
+)
 Names = Annotated[list[Annotated[list[str], parsed_by(expand)]], ONE_OR_MANY]
 Kind = Literal[
     "endpoint",
@@ -134,3 +154,141 @@ def _refuse_repeats(document: Document[Definition], key: str, values: list[str])
         if value in seen:
             raise document.error(f"{key} has {value!r} twice", "keep one", key, index)
         seen.add(value)
+
+
+def check_spec(spec: Spec, topology: Topology) -> None:
+    """Refuse, before a long run, a definition whose marks or filter do not fit its topology."""
+    spec.marks(topology.marks)
+    _masks(Fabric(topology), spec)
+
+
+def write_reports(source: Run | Result, spec: Spec, folder: Path) -> list[Path]:
+    """Write each output of a definition under a folder, and return their paths."""
+    view = make_view(source, spec)
+    paths = [folder / output.file for output in spec.outputs]
+    for path, output in zip(paths, spec.outputs, strict=True):
+        write_whole(path, render(view, output.format))
+    return paths
+
+
+def make_view(
+    source: Run | Result, spec: Spec | None = None, redacted: bool = False, waivers: Sequence[Waiver] = ()
+) -> View:
+    """Return what a report shows of a run. A result keeps its own waivers unless others are given."""
+    own = source if isinstance(source, Result) else analyze(source)
+    waivers = waivers or own.waivers
+    judged, own = waive(_by_marks(own, source, spec), waivers), waive(own, waivers)
+    return _defined(View(judged, original=_original(own, judged)), spec, redacted)
+
+
+def make_signoff_view(
+    sources: Mapping[str, Run | Result],
+    spec: Spec | None = None,
+    redacted: bool = False,
+    waivers: Sequence[Waiver] = (),
+) -> View:
+    """Return what one report shows of several runs of a cluster, which are given by name."""
+    required = spec.document.value.requires if spec else STAGES
+    own = {name: run if isinstance(run, Result) else analyze(run) for name, run in sources.items()}
+    signoff = by_own_marks = sign_off(own, waivers, required)
+    judged = {name: _by_marks(result, sources[name], spec) for name, result in own.items()}
+    if any(judged[name] is not own[name] for name in own):
+        signoff = sign_off(judged, waivers, required)
+    original = _original(by_own_marks.result, signoff.result)
+    view = View(signoff.result, sections=get_args(SectionName), original=original, signoff=signoff)
+    return _defined(view, spec, redacted)
+
+
+def _defined(view: View, spec: Spec | None, redacted: bool) -> View:
+    if spec:
+        definition = spec.document.value
+        view = _filtered(view, spec)
+        view = replace(
+            view, title=definition.title, sections=definition.sections, group_by=definition.group_by
+        )
+        redacted = redacted or definition.redact
+    return redact(view) if redacted else view
+
+
+def _by_marks(result: Result, source: Run | Result, spec: Spec | None) -> Result:
+    """Judge the same samples again, if the definition's marks are not the run's."""
+    own = result.topology.marks
+    if spec is None or (marks := spec.marks(own)) == own:
+        return result
+    if isinstance(source, Result):
+        if source.folder is None:
+            problem = "other marks need the run's samples, and this result has no run folder"
+            raise spec.document.error(problem, "save the run, or leave `marks` out", "marks")
+        source = open_run(source.folder)
+    return judge_by(source, marks)
+
+
+def judge_by(run: Run, marks: Marks) -> Result:
+    """Return the result by other marks. A pair that only they find slow was not retested: no pass."""
+    own, topology = run.topology.marks, replace(run.topology, marks=marks)
+    result = analyze(replace(run, topology=topology))
+    stricter = marks.peer_fail > own.peer_fail or marks.line_fail > own.line_fail
+    # Also beside a failure, which a waiver or a later run may yet set aside.
+    if stricter and not result.incomplete and _wants_more_retests(run, topology):
+        return replace(result, incomplete=(UNSETTLED,))
+    return result
+
+
+def _wants_more_retests(run: Run, topology: Topology) -> bool:
+    fabrics = Fabric(run.topology), Fabric(topology)
+    for step in (item for item in in_steps(run.topology, run.records()) if isinstance(item, Step)):
+        for rounds in step.turns.values():
+            fixed = [round_ for round_ in rounds if not round_.key.attempt and round_.role != "imported"]
+            plans = (plan_retests(fabric, step.launch, fixed) for fabric in fabrics)
+            made, wanted = (sum(len(round_.groups) for round_ in plan) for plan in plans)
+            if wanted > made:
+                return True
+    return False
+
+
+def _original(own: Result, judged: Result) -> Original | None:
+    return None if own.topology.marks == judged.topology.marks else Original(own.topology.marks, own.verdict)
+
+
+def _filtered(view: View, spec: Spec) -> View:
+    wanted = spec.document.value.filter
+    masks = _masks(view.fabric, spec)
+    if not (masks or wanted.kinds or wanted.severity):
+        return view
+    shown = np.logical_and.reduce(masks) if masks else None
+    findings = tuple(
+        index
+        for index, finding in enumerate(view.result.findings)
+        if (not wanted.kinds or finding.kind in wanted.kinds)
+        and wanted.severity in (None, finding.severity)
+        and (shown is None or _touches(finding, shown))
+    )
+    return replace(view, only_endpoints=shown, only_findings=findings)
+
+
+def _masks(fabric: Fabric, spec: Spec) -> list[Bools]:
+    return [_matching(fabric, spec, key) for key in PLACES if getattr(spec.document.value.filter, key)]
+
+
+def _touches(finding: Finding, shown: Bools) -> bool:
+    """A finding that has no endpoints, such as a spine's, may concern any of them."""
+    return not finding.endpoints or bool(shown[list(finding.endpoints)].any())
+
+
+def _matching(fabric: Fabric, spec: Spec, key: str) -> Bools:
+    """Return the endpoints that one key of the filter lets through. A misspelt name must not hide a fault."""
+    grouping = PLACES[key]
+    places = [group_of(fabric, endpoint, grouping) for endpoint in range(fabric.n_endpoints)]
+    known = dict.fromkeys(places)
+    chosen: set[str] = set()
+    for index, names in enumerate(getattr(spec.document.value.filter, key)):
+        found = _known_names(names, known, grouping)
+        if not found:
+            problem = f"the run has no {grouping} {abridge(names)}"
+            raise spec.document.error(problem, f"it has {abridge(known)}", "filter", key, index)
+        chosen |= found
+    return np.array([place in chosen for place in places], bool)
+
+
+def _known_names(names: list[str], known: Collection[str], grouping: Grouping) -> set[str]:
+    return set(match_hosts(names, known).values()) if grouping == "node" else set(names).intersection(known)

@@ -7,20 +7,20 @@ from tabulate import tabulate
 from topodiag.analysis.result import Finding, Result
 from topodiag.messages import counted, printable
 from topodiag.report import headline
-from topodiag.report.collectives import collectives_section
+from topodiag.report.headline import next_steps
 from topodiag.report.layout import Section, Table
-from topodiag.report.node_map import map_section
-from topodiag.report.pairs import ENDINGS, pairs_section
-from topodiag.report.record import record_tables
-from topodiag.report.repair import repair_section
-from topodiag.report.summaries import (
-    coverage_section,
+from topodiag.report.measurements import (
+    ENDINGS,
+    collectives_section,
     curves_section,
     groups_section,
+    map_section,
+    pairs_section,
     timeline_section,
 )
+from topodiag.report.sections import coverage_section, repair_section
+from topodiag.report.signoff import record_tables
 from topodiag.report.view import View
-from topodiag.report.worklist.swaps import next_steps
 
 MAX_ROWS = 16
 MAX_IN_FULL = 10

@@ -12,10 +12,10 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.analysis.result import Finding
 from topodiag.report.formats import render
-from topodiag.report.redaction.redact import redact
+from topodiag.report.redaction import redact
 from topodiag.report.terminal import render_text
 from topodiag.report.view import View
-from topodiag.report.worklist.jobs import WorkList
+from topodiag.report.worklist import WorkList
 from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.model import Switch
 

@@ -26,7 +26,7 @@ from topodiag.journal.records import (
     StepEnd,
 )
 from topodiag.report.formats import RENDERERS, render
-from topodiag.report.selection import make_view
+from topodiag.report.spec import make_view
 
 # Each name has a telling stem, which no English word holds. The first six are the cluster's hosts, the next
 # two its leaves, and the last four are in no topology.

@@ -7,12 +7,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.report.examples import SLOW, collective, pod, result_of, with_everything
+from tests.report.examples import (
+    SLOW,
+    audit_of,
+    collective,
+    pod,
+    quantum_2,
+    result_of,
+    swapped,
+    unplugged,
+    with_everything,
+)
 from topodiag.analysis.result import Finding
 from topodiag.report.formats import RENDERERS, render
-from topodiag.report.redaction.pseudonyms import Pseudonyms
-from topodiag.report.redaction.redact import redact
+from topodiag.report.redaction import Pseudonyms, redact
 from topodiag.report.view import View
+from topodiag.topology.model import Cable, Switch
+from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch, Swap
 
 SECRETS = (
     "gpu0",
@@ -184,3 +195,23 @@ def test_a_host_that_is_named_like_one_of_our_words_goes_and_the_keywords_stay()
 def test_redaction_leaves_the_analysis_sentences_whole(faulty):
     (finding,) = redact(View(faulty)).result.findings
     assert "name-" not in " ".join((finding.summary, finding.action, *finding.evidence))
+
+
+def test_a_repair_names_only_stand_ins():
+    fabric = quantum_2()
+    plan = replace(
+        fabric, switches=(*fabric.switches, Switch("annex")), cables=(*fabric.cables, Cable("leaf0", "annex"))
+    )
+    result = audit_of(unplugged(swapped(fabric, "dgx01/rail0", "dgx01/rail1"), "leaf2:34"), plan)
+    wordless = tuple(replace(finding, summary="", action="") for finding in result.findings)
+    view = redact(View(replace(result, findings=wordless)))
+    alias = {name: stand_in for stand_in, name in view.redaction_key.items()}
+    a, b = (Port(f"{alias['dgx01']}/rail{rail}") for rail in range(2))
+    uplink = Port(alias["leaf2"], "34"), Port(alias["spine0"], "6")
+    assert {finding.repair for finding in view.result.findings} == {
+        Swap(a, b),
+        Swap(b, a),
+        ConnectUplinks(1, (uplink,), planned=True),
+        RestoreSwitch(alias["annex"]),
+    }
+    assert alias["annex"].startswith("switch-")

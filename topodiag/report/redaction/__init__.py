@@ -1,1 +1,0 @@
-"""Copies of a result that can leave the site."""

@@ -1,0 +1,184 @@
+"""What a verdict rests on and what it leaves out, for whoever signs it.
+
+That is the stages and their runs, the cleared findings, the contract, the waivers, and what was not measured.
+"""
+
+import numpy as np
+
+from topodiag.analysis.contract import readings
+from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.signoff.model import STAGES, SignedRun, SignOff, Stage
+from topodiag.analysis.signoff.stages import stages_of
+from topodiag.messages import counted
+from topodiag.report.headline import cautions, covered, is_inspection, verdict_line
+from topodiag.report.layout import UNKNOWN, Section, Table, moment
+from topodiag.report.view import View
+from topodiag.topology.fabric import Crosses
+from topodiag.units import format_duration
+
+_STATES = {"done": "done", "partial": "done on part of the cluster", "simulated": "MISSING: only simulated"}
+
+
+def signoff_section(view: View) -> Section:
+    """Leave room for signatures under the verdict, and under what the run left undone."""
+    rows = [(role, "", "", "") for role in ("Tested by", "Accepted by")]
+    lines = [*cautions(view), f"{verdict_line(view.result)}.", *limits(view.result), *stages_left_out(view)]
+    signatures = Table("", ("role", "name", "date", "signature"), "llll", rows)
+    return Section("Sign-off", lines, [*record_tables(view), signatures])
+
+
+def what_was_not_measured(result: Result) -> str | None:
+    """Say so if the run sent no traffic, or none over the network."""
+    if is_inspection(result):
+        looked_at = "the cabling as its file lists it" if "audit" in result.launch.command else "the hosts"
+        return f"No traffic was sent, so no network link was measured. Only {looked_at} could be checked."
+    if result.launch.simulated:
+        return "No traffic was sent, so no network link was measured."
+    if not (len(result.flows.src) or result.collectives):
+        if result.latencies:
+            return "Only latency was measured, so the bandwidth of no link was."
+        return "No traffic was measured, so no network link was measured."
+    if not _crossed_the_network(result):
+        return "No network link was measured: all the traffic stayed inside its node."
+    return None
+
+
+def limits(result: Result) -> list[str]:
+    """Return all that someone who signs for the network must know was left undone."""
+    lines = [f"Incomplete: {reason}" for reason in result.incomplete]
+    if unmeasured := what_was_not_measured(result):
+        return [unmeasured, *lines]
+    if any(switch.assumed for switch in result.topology.switches):
+        lines.append("Wiring that the topology does not describe was not tested cable by cable.")
+    network = result.flows.crosses != Crosses.NODE
+    if network.any() and np.isnan(result.flows.expected[network]).all():
+        lines.append("The network's figures had nothing to be compared with.")
+    elif network.any() and not result.launch.held_to_line_rate:
+        lines.append("Parts were compared with each other, and none was failed against a line rate.")
+    return lines
+
+
+def stages_left_out(view: View) -> list[str]:
+    """Say which stages of an acceptance the verdict does without, and on which transports it rests."""
+    if view.signoff:
+        lacking = [
+            stage.name for stage in view.signoff.stages if not stage.required and stage.state != "done"
+        ]
+        lines = [f"Not required for this verdict, and not done: {', '.join(lacking)}."] * bool(lacking)
+    else:
+        lacking = [stage for stage in STAGES if stage not in stages_of(view.result)]
+        lines = [f"This verdict is that of one run, and does not include: {', '.join(lacking)}."] * bool(
+            lacking
+        )
+    transports = {source.launch.transport for source in view.sources if not is_inspection(source)}
+    if transports and transports <= {"mpi", "tcp"}:
+        lines.append(
+            f"Only {' and '.join(sorted(transports))} carried traffic, so NCCL and the GPUs were not tested."
+        )
+    return lines
+
+
+def _crossed_the_network(result: Result) -> bool:
+    if not np.isin(result.flows.crosses, (Crosses.NODE, Crosses.NO_PATH)).all():
+        return True
+    endpoints = result.topology.endpoints
+    groups = {row.endpoints for row in result.collectives}
+    return any(len({endpoints[i].node for i in group}) > 1 for group in groups)
+
+
+def record_section(view: View) -> Section:
+    """Return the record as a section of its own, for a report that has no room for signatures."""
+    return Section("What the verdict rests on", tables=record_tables(view))
+
+
+def record_tables(view: View) -> list[Table]:
+    """Return those of the tables that have rows."""
+    tables = [
+        *(_signoff_tables(view.signoff) if view.signoff else ()),
+        _contract(view),
+        _waivers(view.result),
+    ]
+    return [table.without_blank_columns() for table in tables if table.rows]
+
+
+def stage_words(stage: Stage) -> str:
+    """Say how far a stage has come."""
+    if stage.state == "missing":
+        return "MISSING" if stage.required else "not done, and not required"
+    return _STATES[stage.state]
+
+
+def waiver_state(waiver: Waiver) -> str:
+    """Say whether a waiver counts."""
+    if waiver.expired:
+        return "EXPIRED, so it does not count"
+    return "in force" if waiver.matched else "matches no finding"
+
+
+def waiver_line(waiver: Waiver) -> str:
+    """Give a waiver in one line."""
+    until = f", until {waiver.until}" if waiver.until else ""
+    return f"{waiver.finding}: {waiver.reason}{until}: {waiver_state(waiver)}"
+
+
+def _signoff_tables(signoff: SignOff) -> list[Table]:
+    stages = [(stage.name, stage_words(stage), ", ".join(stage.runs)) for stage in signoff.stages]
+    lacking = [i for i, stage in enumerate(signoff.stages) if stage.required and stage.state != "done"]
+    headers = ("run", "command", "transport", "began", "length", "endpoints", "its own verdict")
+    cleared = [
+        (f"{c.finding.severity.upper()} {c.finding.id}", c.found_by, c.cleared_by) for c in signoff.cleared
+    ]
+    return [
+        Table("Stages", ("stage", "state", "runs"), "lll", stages, alarming=lacking),
+        Table("Runs, the earliest first", headers, "lllllrl", [_run_cells(run) for run in signoff.runs]),
+        Table(
+            "Cleared: a later run could have seen each of these, and did not",
+            ("finding", "found by", "cleared by"),
+            "lll",
+            cleared,
+        ),
+    ]
+
+
+def _run_cells(run: SignedRun) -> tuple[str, ...]:
+    result, launch = run.result, run.result.launch
+    return (
+        run.name,
+        launch.command,
+        UNKNOWN if is_inspection(result) else launch.transport,
+        moment(result.timeline[0].time if result.timeline else launch.time) if launch.time > 0 else UNKNOWN,
+        _length(result),
+        f"{covered(result).sum()} of {len(result.topology.endpoints)}",
+        run.verdict.upper() + (f", replaced by {run.replaced_by}" if run.replaced_by else ""),
+    )
+
+
+def _length(result: Result) -> str:
+    if not result.timeline:
+        return UNKNOWN
+    first, last = result.timeline[0], result.timeline[-1]
+    cycles = counted(last.cycle, "cycle")
+    return f"{cycles} over {format_duration(last.time - first.time)}" if last.time > first.time else cycles
+
+
+def _contract(view: View) -> Table:
+    contract = view.signoff.contract if view.signoff else tuple(readings(view.result))
+    if not view.signoff:  # one run answers only for what it measured
+        contract = tuple(reading for reading in contract if reading.measured is not None)
+    rows = [
+        (
+            r.name,
+            f"{'at most' if r.is_ceiling else 'at least'} {r.required:.5g} {r.unit}",
+            UNKNOWN if r.measured is None else f"{r.measured:.5g} {r.unit}",
+            {True: "met", False: "NOT MET", None: "not settled"}[r.met],
+        )
+        for r in contract
+    ]
+    unmet = [i for i, reading in enumerate(contract) if reading.breached]
+    return Table("Contract", ("figure", "required", "measured", "state"), "lrrl", rows, alarming=unmet)
+
+
+def _waivers(result: Result) -> Table:
+    rows = [(w.finding, w.reason, str(w.until or "no end"), waiver_state(w)) for w in result.waivers]
+    expired = [i for i, waiver in enumerate(result.waivers) if waiver.expired]
+    return Table("Waivers", ("finding", "reason", "until", "state"), "llll", rows, alarming=expired)

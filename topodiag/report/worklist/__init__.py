@@ -1,1 +1,0 @@
-"""The technician's list: a row for each job."""
