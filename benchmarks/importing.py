@@ -17,8 +17,8 @@ from tabulate import tabulate
 from tests.importers.wiring import exports
 from topodiag.analysis.audit.run import audit
 from topodiag.importers.topology import parse_topology
-from topodiag.topology.cuts import bisection_gbytes_per_s
 from topodiag.topology.model import Cable, Switch, Topology
+from topodiag.topology.summary import bisection_gbytes_per_s
 from topodiag.topology.write import dump_topology
 
 MOST_GROWTH = 12

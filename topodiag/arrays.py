@@ -112,3 +112,12 @@ class Ranked:
         """Return, for each sorted row, the place after the values of its group that are at most a limit."""
         within = np.clip((limits - self._least) / self._span, -0.25, 0.5)
         return np.asarray(np.searchsorted(self._placed, self.keys + within, "right"))
+
+
+def mix(first: Ints, second: Ints | int) -> Ints:
+    """Hash two columns to numbers under 2**62, with SplitMix64's finaliser. It is the same in every run."""
+    state: NDArray[Any] = first.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    state += np.asarray(second).astype(np.uint64)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.asarray((state ^ (state >> np.uint64(31))) >> np.uint64(2), np.int64)

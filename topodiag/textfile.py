@@ -1,8 +1,11 @@
-"""Read a text file, however it was saved."""
+"""Read a text file, however it was saved: in any encoding, with any line endings, or pasted from a chat."""
 
+import gc
 import logging
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -61,10 +64,22 @@ def _decode(data: bytes) -> str:
     # The library's thresholds are off: they look for prose, and would refuse tables and fabric dumps.
     match = from_bytes(
         data,
-        cp_isolation=_ONE_BYTE + _WIDE * (0 in data),
+        cp_isolation=_ONE_BYTE + _WIDE if 0 in data else _ONE_BYTE,
         threshold=math.inf,
         language_threshold=1,
         preemptive_behaviour=False,
     ).best()
     assert match is not None
     return str(match)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the cycle collector while a large file is parsed or written: its passes would free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

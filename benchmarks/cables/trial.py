@@ -13,9 +13,8 @@ from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.worlds import WORLDS
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.cable_names import cable_name, reversed_names
-from topodiag.topology.routes.survey import survey_of
+from topodiag.topology.fabric import Fabric, cable_name, reversed_names
+from topodiag.topology.route_survey import survey_of
 
 SHARES = (0.9, 0.9, 0.85, 0.75, 0.5, 0.25, 0.0)
 SCENARIOS = ("right tables", "healthy", "bad spine", "another engine's", "stale", "adaptive", "relabelled")

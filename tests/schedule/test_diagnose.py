@@ -10,8 +10,8 @@ from tests.analysis.diagnosis.fabrics import PODS, RACKS, RAILS
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.rounds import LOCAL
 from topodiag.simulate.shapes import Shape, shape_for
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.layout import assume_wiring
 
 TOPOLOGIES = {
     "rail-optimised": RAILS.build(),

@@ -3,9 +3,16 @@
 import pytest
 
 from topodiag.errors import InputError
-from topodiag.schedule.cases import OPS, Case, all_cases
-from topodiag.schedule.groups import every_size, groups_of, parse_grouping
-from topodiag.schedule.variants import parse_variants, split_profile
+from topodiag.schedule.collectives import (
+    OPS,
+    Case,
+    all_cases,
+    every_size,
+    groups_of,
+    parse_grouping,
+    parse_variants,
+    split_profile,
+)
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.load import parse_yaml_topology
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from topodiag.errors import InputError
 from topodiag.schedule.pairings import PAIRINGS, bisection_rounds
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint
 
 

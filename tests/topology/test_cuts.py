@@ -6,8 +6,8 @@ import random
 import networkx as nx
 import pytest
 
-from topodiag.topology.cuts import bisection_gbytes_per_s
 from topodiag.topology.load import parse_yaml_topology
+from topodiag.topology.summary import bisection_gbytes_per_s
 
 
 def width(text):

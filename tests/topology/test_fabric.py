@@ -8,9 +8,8 @@ from tests.importers.wiring.exports import wired
 from topodiag.analysis.analyze import analyze
 from topodiag.runner.simulation import simulate_diagnosis
 from topodiag.simulate.simulator import Simulator
-from topodiag.topology.assumed import assume_wiring
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.tiers import tiers_of
+from topodiag.topology.fabric import Fabric, tiers_of
+from topodiag.topology.layout import assume_wiring
 
 HOSTS = [(f"gpu{leaf}{n}/mlx5_0", f"leaf{leaf}") for leaf in range(8) for n in range(4)]
 CLOS = HOSTS + [(f"leaf{leaf}", f"spine{spine}") for leaf in range(8) for spine in range(4)]

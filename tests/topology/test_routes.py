@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.accuracy.rewiring import REWIRED
 from topodiag.simulate.shapes import Shape
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.shortest import route
 

@@ -14,8 +14,8 @@ from tests.importers.wiring.exports import fabric
 from topodiag.errors import InputError
 from topodiag.importers.topology import parse_topology
 from topodiag.textfile import read_text
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.graph import to_graph
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Cable, Endpoint, Marks, Node, Switch, Topology
 from topodiag.topology.write import dump_topology
 

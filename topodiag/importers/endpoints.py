@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, match_hosts, natural_key
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Cable, Endpoint, Switch, Topology
 
 ANY_RAIL = "any"

@@ -27,11 +27,10 @@ from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.infiniband import switch_name
 from topodiag.messages import counted
 from topodiag.textfile import read_text
-from topodiag.topology.fabric import Fabric
+from topodiag.topology.fabric import NO_HOP, Fabric, hops_by_port
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.forwarding import NO_HOP, hops_by_port
-from topodiag.topology.routes.survey import survey_of
-from topodiag.topology.routes.tables import NO_ROUTE, Tables
+from topodiag.topology.route_survey import survey_of
+from topodiag.topology.tables import NO_ROUTE, Tables
 
 _OWN_DUMP = "give --topology the same subnet's `ibnetdiscover` output, or a topology imported from it"
 

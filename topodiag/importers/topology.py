@@ -6,7 +6,6 @@ from os import PathLike
 from pathlib import Path
 
 from topodiag.errors import InputError
-from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import abridge
 from topodiag.importers.wiring import (
     cutsheet,
@@ -17,10 +16,10 @@ from topodiag.importers.wiring import (
     nvidia_smi,
 )
 from topodiag.importers.wiring.cutsheet import find_sheet, is_workbook, read_sheets
-from topodiag.textfile import read_text
+from topodiag.textfile import collector_paused, read_text
+from topodiag.topology.layout import with_rails, with_speed
 from topodiag.topology.load import parse_yaml_topology
 from topodiag.topology.model import Topology
-from topodiag.topology.supplement import with_rails, with_speed
 
 _OUR_KEY = r"""["']?(?:version|nodes|rails|fabric)["']?[ \t]*+:"""
 _OURS = re.compile(rf"^[ \t]*+(?:\{{[^\n]{{0,200}}?)?{_OUR_KEY}", re.I | re.M)

@@ -6,7 +6,7 @@ from typing import Literal
 Role = Literal["bisection", "extra", "leaf", "spine", "local", "retest", "collective", "imported"]
 """Why a round is run.
 
-bisection: counts towards the bisection figure. extra: tests those who sat out, or all pairs.
+bisection: counts towards the bisection bandwidth. extra: tests those who sat out, or all pairs.
 leaf, spine: a diagnosis's rounds inside leaves and across them. local: inside a node or an NVLink domain.
 retest: chosen from earlier samples. imported: measured by another tool.
 """

@@ -1,12 +1,19 @@
-"""A topology as columns of indices, for the loops that must stay linear."""
+"""A topology as NumPy columns of indices: the form in which plans and analyses use it.
+
+`Fabric` numbers the *vertices* (the endpoints, then the switches) and works out each one's tier. A `Tier`
+groups the endpoints by leaf or by pod, with the uplinks of each group. `Forwarding` follows the switches'
+tables, where those are known, from *hop* to hop. A hop is one direction of one cable: with n cables, hop c
+leads from cable c's end `a` to its end `b`, and hop n + c leads back.
+"""
 
 import re
 import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -14,10 +21,16 @@ from scipy.sparse.csgraph import connected_components
 
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.forwarding import Forwarding, why_unusable
+from topodiag.topology.tables import NO_ROUTE, Tables
 
 _UPPER_NAME = re.compile(r"core|spine|super|agg|root|top", re.I)
 _Neighbours = Mapping[int, set[int]]
+
+
+NO_HOP = -1
+_MAX_HOPS = 64
+"""InfiniBand's limit on a directed route. A longer one is a loop."""
+_PORT = re.compile(r"[a-z ]{0,8}(\d{1,3})", re.I | re.A)
 
 
 class Crosses(IntEnum):
@@ -57,7 +70,7 @@ class Fabric:
         )
 
     @cached_property
-    def forwarding(self) -> Forwarding | None:
+    def forwarding(self) -> "Forwarding | None":
         """Return the exact routes, if the topology has forwarding tables that can be followed."""
         tables = self.topology.tables
         return Forwarding(self, tables) if tables and not why_unusable(self.topology) else None
@@ -79,7 +92,7 @@ class Fabric:
 
     @cached_property
     def described(self) -> Bools:
-        """Return whether each cable is a real one, and not a stand-in for wiring that nobody described."""
+        """Return whether each cable is a real one, and not part of the assumed wiring."""
         return ~(self.assumed[self.cable_a] | self.assumed[self.cable_b])
 
     @cached_property
@@ -137,12 +150,16 @@ class Fabric:
         return tier
 
     @cached_property
+    def tiers(self) -> "tuple[Tier, ...]":
+        """Return the leaves, and each tier above them that has uplinks of its own."""
+        return tuple(_tier(self, height) for height in range(1, max(2, int(self.tier.max(initial=0)))))
+
+    @cached_property
     def island_of(self) -> Ints:
         """Return a number for each endpoint, the same for those that have a path between them."""
         near, far = self._ends
         # An endpoint forwards nothing, so one with cables to two planes must not join them.
-        keep = near >= self.n_endpoints
-        keep &= far >= self.n_endpoints
+        keep = np.tile(self.between_switches, 2)
         host = near < self.n_endpoints
         keep[host] = (far[host] == self.leaf_of[near[host]]) | (far[host] < self.n_endpoints)
         size = len(self.names)
@@ -212,3 +229,219 @@ def _with_empty_branches(
             # Over a single pod, a core switch is cabled just as a leaf is, and only its name tells.
             tiers[switch] = count if count == 3 and _UPPER_NAME.search(names[switch]) else count - 2
     return tiers
+
+
+# Leaves and pods, with their uplinks
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Groups of switches. Traffic between two groups crosses the uplinks of both."""
+
+    height: int
+    """1 for leaves, 2 for pods."""
+    group_of: Ints
+    """By endpoint. Those with no switch share the last group, which has no uplinks."""
+    cable: Ints
+    """The uplinks. `owner`, `near` and `far` give each one's group and its two ends."""
+    owner: Ints
+    near: Ints
+    far: Ints
+    n_uplinks: Ints
+    gbytes_per_s: Floats
+    """By group, what its uplinks carry together. NaN where the wiring does not say."""
+    blameable: Bools
+    """By group: its uplinks are described, and carry nobody else's traffic."""
+
+    @property
+    def n_groups(self) -> int:
+        """Return the number of groups."""
+        return len(self.n_uplinks)
+
+
+def tiers_of(fabric: Fabric) -> tuple[Tier, ...]:
+    """Return the leaves, and each tier above them that has uplinks of its own."""
+    return fabric.tiers
+
+
+def _tier(fabric: Fabric, height: int) -> Tier:
+    cable = np.flatnonzero(fabric.between_switches)
+    a, b = fabric.cable_a[cable], fabric.cable_b[cable]
+    cable, near, far = np.tile(cable, 2), np.r_[a, b], np.r_[b, a]
+    group, n_groups = _group_switches(fabric, height, near, far)
+    here = (fabric.tier[near] == height) & (group[near] < n_groups - 1)
+    up = here & (fabric.tier[far] > height)
+    # Leaves with nothing above them reach each other sideways.
+    has_up = np.bincount(group[near[up]], minlength=n_groups) > 0
+    sideways = here & (fabric.tier[far] == height) & (group[near] != group[far]) & ~has_up[group[near]]
+    keep = up | sideways
+    owner = group[near[keep]]
+    n_uplinks = np.bincount(owner, minlength=n_groups)
+    blameable = n_uplinks > 0
+    blameable[owner[fabric.assumed[near[keep]] | fabric.assumed[far[keep]]]] = False
+    if len(np.unique(near[sideways])) != 2:  # in a ring or a mesh, other leaves' traffic passes through
+        blameable[group[near[sideways]]] = False
+    group_of = np.where(fabric.leaf_of >= 0, group[fabric.leaf_of], n_groups - 1)
+    carried = np.bincount(owner, fabric.cable_gbytes_per_s[cable[keep]], n_groups)
+    speed = np.where(blameable, carried * _planes(fabric, group_of, n_groups), np.nan)
+    return Tier(height, group_of, cable[keep], owner, near[keep], far[keep], n_uplinks, speed, blameable)
+
+
+def _group_switches(fabric: Fabric, height: int, near: Ints, far: Ints) -> tuple[Ints, int]:
+    """Give each vertex a group, and return their number; the last takes whatever holds no endpoint."""
+    size = len(fabric.names)
+    inner = (np.maximum(fabric.tier[near], fabric.tier[far]) <= height) & (height > 1)
+    graph = coo_array((np.ones(inner.sum(), bool), (near[inner], far[inner])), shape=(size, size))
+    component = connected_components(graph, directed=False)[1]
+    used = np.unique(component[fabric.leaf_of[fabric.leaf_of >= 0]])
+    number = np.full(size, len(used), np.int32)
+    number[used] = np.arange(len(used))
+    return number[component], len(used) + 1
+
+
+def _planes(fabric: Fabric, group_of: Ints, n_groups: int) -> Floats:
+    """Return the planes that each group stands for, where its endpoints are cabled to several leaves."""
+    host, switch = np.minimum(fabric.cable_a, fabric.cable_b), np.maximum(fabric.cable_a, fabric.cable_b)
+    access = (host < fabric.n_endpoints) & (switch >= fabric.n_endpoints)
+    host, switch = host[access], switch[access]
+    every = np.bincount(group_of[host], minlength=n_groups)
+    own = np.bincount(group_of[host], switch == fabric.leaf_of[host], n_groups)
+    return np.maximum(every, 1) / np.maximum(own, 1)
+
+
+# Routes by the forwarding tables
+
+
+class Traces(NamedTuple):
+    """A row for each route."""
+
+    hops: Ints
+    """Those between switches, in order, padded with NO_HOP."""
+    arrived: Bools
+    last: Ints
+    """The switch at which it ended."""
+
+
+def port_number(label: str | None) -> int:
+    """Return the number of a port such as `17` or `P17`; NO_ROUTE for any other label."""
+    found = _PORT.fullmatch(label or "")
+    return min(int(found[1]), NO_ROUTE) if found else NO_ROUTE
+
+
+def why_unusable(topology: Topology) -> str:
+    """Say what keeps a topology's tables from being followed; nothing if they can be."""
+    tables = topology.tables
+    assert tables
+    if tables.flaw:
+        return tables.flaw
+    if topology.routing in ("adaptive", "ecmp"):
+        return f"the topology says `routing: {topology.routing}`, under which traffic does not keep to them"
+    if any(switch.assumed for switch in topology.switches):
+        return "the topology does not describe all its switches"
+    if (tables.switches, tables.endpoints) != (tuple(s.name for s in topology.switches), topology.labels):
+        return "they were read for a topology with other switches or endpoints"
+    return ""
+
+
+def hops_by_port(fabric: Fabric) -> Ints:
+    """Return a matrix of switches by port numbers: the hop that leaves there, or NO_HOP."""
+    cables = fabric.topology.cables
+    switch = np.r_[fabric.cable_a, fabric.cable_b] - fabric.n_endpoints
+    labels = [*(cable.a_port for cable in cables), *(cable.b_port for cable in cables)]
+    numbers = {label: port_number(label) for label in set(labels)}
+    port = np.array([numbers[label] for label in labels], int)
+    known = np.flatnonzero((switch >= 0) & (port != NO_ROUTE))
+    hops = np.full((len(fabric.topology.switches), NO_ROUTE + 1), NO_HOP, np.int32)
+    hops[switch[known], port[known]] = known
+    return hops
+
+
+class Forwarding:
+    """The one route from each leaf to each endpoint. Switches are numbered in the topology's order."""
+
+    def __init__(self, fabric: Fabric, tables: Tables) -> None:
+        self._topology, self._ports, self._hop_at = fabric.topology, tables.ports, hops_by_port(fabric)
+        self._first_switch = n = fabric.n_endpoints
+        self._head = np.r_[fabric.cable_b, fabric.cable_a, -1]
+        self.leaf_of: Ints = np.maximum(fabric.leaf_of - n, -1)
+        self.n_hops = 2 * len(fabric.cable_a)
+        known = not np.isnan(fabric.cable_gbytes_per_s).any()
+        self.speed: Floats = np.tile(fabric.cable_gbytes_per_s, 2) if known else np.ones(self.n_hops)
+        self.line: Floats = np.nan_to_num(fabric.line_gbytes_per_s, nan=np.inf) if known else np.ones(n)
+        """The line rates by hop and by endpoint. Where any cable's is unknown, all count as 1."""
+        own = self._hop_at[self.leaf_of, self._ports[self.leaf_of, np.arange(n)]]
+        self.addressed: Bools = (self.leaf_of >= 0) & (self._head[own] == np.arange(n))
+        """By endpoint: its leaf has a route to it. One that was down when the tables were read has none."""
+
+    def trace(self, leaf: Ints, dst: Ints) -> Traces:
+        """Follow the tables from some leaves to some endpoints."""
+        columns: list[Ints] = []
+        arrived, last = np.zeros(len(dst), bool), leaf.copy()
+        rows = np.flatnonzero(leaf >= 0)
+        while len(rows) and len(columns) < _MAX_HOPS:
+            at, target = last[rows], dst[rows]
+            hop = self._hop_at[at, self._ports[at, target]]
+            reached = self._head[hop]
+            arrived[rows] = reached == target
+            onward = reached >= self._first_switch
+            rows = rows[onward]
+            last[rows] = reached[onward] - self._first_switch
+            if len(rows):
+                columns.append(np.full(len(dst), NO_HOP, np.int32))
+                columns[-1][rows] = hop[onward]
+        hops = np.stack(columns, axis=1) if columns else np.zeros((len(dst), 0), np.int32)
+        hops[~arrived] = NO_HOP
+        return Traces(hops, arrived, last)
+
+    def between(self, src: Ints, dst: Ints) -> Traces:
+        """Follow the tables between pairs of endpoints."""
+        return self.trace(self.leaf_of[src], dst)
+
+    def path(self, src: int, dst: int) -> list[tuple[str, int]]:
+        """Return each switch on a pair's route with the port that it sends by; nothing if there is none."""
+        hops, arrived, _ = self.between(np.array([src]), np.array([dst]))
+        switches = [self.leaf_of[src], *(self._head[hops[0]] - self._first_switch)] if arrived[0] else []
+        return [(self._topology.switches[at].name, int(self._ports[at, dst])) for at in switches]
+
+
+# Cables' names, such as `leaf3:17 spine1:4`
+
+
+def reversed_names(fabric: Fabric, cables: Ints) -> Bools:
+    """Tell which cables' names start with their end `b`. The end nearer to the hosts comes first."""
+    a, b = fabric.cable_a[cables], fabric.cable_b[cables]
+    return np.where(fabric.tier[a] == fabric.tier[b], b < a, fabric.tier[b] < fabric.tier[a])
+
+
+def cable_ends(fabric: Fabric, cable: int) -> list[str]:
+    """Return `switch:port` for both ends, in the order of the cable's name."""
+    own = fabric.topology.cables[cable]
+    ends = [f"{name}:{port}" if port else name for name, port in ((own.a, own.a_port), (own.b, own.b_port))]
+    return ends[::-1] if reversed_names(fabric, np.array([cable]))[0] else ends
+
+
+def cable_name(fabric: Fabric, cable: int) -> str:
+    """Return the target of a finding about a cable."""
+    return " ".join(cable_ends(fabric, cable))
+
+
+def cables_in(one: Topology, other: Topology) -> Ints:
+    """Return the index in `other` of each of `one`'s cables, or -1.
+
+    A cable between switches is known by its ends and their ports. A host's is known by its endpoint alone, so
+    it stays the same cable when a repair moves it to another port.
+    """
+    if one.cables == other.cables:
+        return np.arange(len(one.cables))
+    index = {key: i for i, key in enumerate(_cable_keys(other))}
+    return np.array([index.get(key, -1) for key in _cable_keys(one)], int)
+
+
+def _cable_keys(topology: Topology) -> Iterator[Hashable]:
+    seen = Counter[Hashable]()
+    for cable in topology.cables:
+        hosts = frozenset(end for end in (cable.a, cable.b) if end in topology.index)
+        ports = frozenset(((cable.a, cable.a_port), (cable.b, cable.b_port)))
+        ends = hosts or ports
+        seen[ends] += 1
+        yield ends, seen[ends]

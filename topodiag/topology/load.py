@@ -8,16 +8,15 @@ from os import PathLike
 from pathlib import Path
 
 from topodiag.errors import InputError
-from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import MAX_NAME_LENGTH, count_names, escape, expand
+from topodiag.textfile import collector_paused
 from topodiag.topology.layout import Layout, wire_layout, wire_undescribed
-from topodiag.topology.limits import check_count
-from topodiag.topology.model import Cable, Endpoint, LinkLimits, Marks, Node, Switch, Topology
+from topodiag.topology.model import Cable, Endpoint, LinkLimits, Marks, Node, Switch, Topology, check_count
 from topodiag.topology.schema import LinkEntry, RailEntry, TopologyFile
 from topodiag.yamlfile import Document, load_yaml, validate_yaml
 
 _LAYOUT_KEYS = ("layout", "nodes_per_leaf", "spines", "links_per_spine", "uplink_speed")
-MAX_DEVICES = 256
+_MAX_DEVICES = 256
 """The NICs, or the GPUs, of one endpoint."""
 
 _Rails = Mapping[str, tuple[tuple[str, ...], tuple[str, ...]]]
@@ -54,7 +53,7 @@ def _build(document: Document[TopologyFile]) -> Topology:
 def _from_layout(document: Document[TopologyFile], name: str) -> Topology:
     speed, fabric = document.value.speed, document.value.fabric
     given = fabric.model_fields_set
-    nodes, endpoints = read_hosts(document, ())
+    nodes, endpoints = _read_hosts(document, ())
     for key in "links_per_spine", "uplink_speed":
         if key in given and fabric.spines is None:
             raise document.error(f"{key} needs `spines`", "say how many spines there are", "fabric", key)
@@ -79,8 +78,8 @@ def _from_links(document: Document[TopologyFile], name: str) -> Topology:
     for key in _LAYOUT_KEYS:
         if key in document.value.fabric.model_fields_set:
             raise document.error(f"{key} and links both describe the wiring", "keep one form", "fabric", key)
-    cables, first_use = read_links(document)
-    nodes, endpoints = read_hosts(document, first_use)
+    cables, first_use = _read_links(document)
+    nodes, endpoints = _read_hosts(document, first_use)
     switches = {switch.name: switch for switch in _read_switches(document)}
     _check_ends(document, first_use, nodes, endpoints, switches)
     switches |= {end: Switch(end) for end in first_use if "/" not in end and end not in switches}
@@ -98,7 +97,7 @@ def _check_ends(
     hosts = {node.name for node in nodes}
     for end, i in first_use.items():
         if "/" in end and end not in labels:
-            raise unknown_endpoint(end, endpoints).at(document.file, document.line("fabric", "links", i))
+            raise _unknown_endpoint(end, endpoints).at(document.file, document.line("fabric", "links", i))
         if end in hosts and end not in declared:
             problem = f"{end} is a node, but a name without / is a switch"
             raise document.error(problem, f"write {end}/RAIL", "fabric", "links", i)
@@ -133,7 +132,7 @@ def _thresholds(document: Document[TopologyFile]) -> Marks:
     return marks
 
 
-def read_hosts(document: Document[TopologyFile], linked: Iterable[str]) -> tuple[list[Node], list[Endpoint]]:
+def _read_hosts(document: Document[TopologyFile], linked: Iterable[str]) -> tuple[list[Node], list[Endpoint]]:
     """Return the nodes and endpoints. What the file leaves out comes from the names in its links."""
     file = document.value
     seen = _linked_rails(linked)
@@ -221,8 +220,8 @@ def _devices(ranges: Sequence[str]) -> tuple[str, ...]:
     names: list[str] = []
     for text in ranges:
         names += expand(text)
-        if len(names) > MAX_DEVICES:
-            raise InputError(f"an endpoint has more than {MAX_DEVICES} NICs or GPUs", "check the range")
+        if len(names) > _MAX_DEVICES:
+            raise InputError(f"an endpoint has more than {_MAX_DEVICES} NICs or GPUs", "check the range")
     if len(set(names)) < len(names):
         raise InputError("a NIC or GPU is listed twice", "list it once")
     return tuple(names)
@@ -241,12 +240,12 @@ def _with_details(document: Document[TopologyFile], endpoints: list[Endpoint]) -
             check_count(given := given + len(labels), "endpoints")
             for label in labels:
                 if label not in by_label:
-                    raise unknown_endpoint(label, endpoints)
+                    raise _unknown_endpoint(label, endpoints)
                 by_label[label] = replace(by_label[label], **details)
     return list(by_label.values())
 
 
-def unknown_endpoint(label: str, endpoints: Sequence[Endpoint]) -> InputError:
+def _unknown_endpoint(label: str, endpoints: Sequence[Endpoint]) -> InputError:
     """Return the error for a label that names no endpoint, saying which half is wrong."""
     node, _, rail = label.partition("/")
     if not node or not rail:
@@ -275,7 +274,7 @@ def literal(name: str) -> str:
     return escape(name) if _RANGE.search(name) else name
 
 
-def read_links(document: Document[TopologyFile]) -> tuple[list[Cable], dict[str, int]]:
+def _read_links(document: Document[TopologyFile]) -> tuple[list[Cable], dict[str, int]]:
     """Return the cables, and for each name at their ends the position of the first link that has it."""
     _check_size(document)
     cables: list[Cable] = []

@@ -1,18 +1,24 @@
-"""The cluster as plain, frozen data. `None` always means unknown."""
+"""A cluster as plain, frozen data: nodes, endpoints, switches and cables, and the thresholds for them.
+
+An *endpoint* is one GPU's way into the fabric, written `node/rail`. `None` always means unknown. Every rank
+imports this module, so it uses only the standard library.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from topodiag.topology.contract import Contract
+from topodiag.errors import InputError
 
 if TYPE_CHECKING:
-    from topodiag.topology.routes.tables import Tables
+    from topodiag.topology.tables import Tables
 
 Routing = Literal["adaptive", "ecmp", "static", "unknown"]
 FASTEST_NIC_GBYTES_PER_S = 200
 """No GPU has more than 1.6T of NICs."""
+LIMITS = {"nodes": 1_000_000, "endpoints": 2_000_000, "switches": 1_000_000, "cables": 5_000_000}
+"""Far above any real cluster, and below what would exhaust a login node."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +61,14 @@ class Switch:
     """It stands for wiring that nobody described, which may be oversubscribed. It is never blamed."""
 
 
+class Port(NamedTuple):
+    """Where a cable is plugged in."""
+
+    device: str
+    """A switch's name or an endpoint's label; empty if it is unknown."""
+    name: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Cable:
     """One physical cable. Each end is an endpoint's label or a switch's name."""
@@ -71,7 +85,7 @@ class Cable:
 
 @dataclass(frozen=True, slots=True)
 class Marks:
-    """The shares under which a measurement warns or fails."""
+    """Thresholds: the shares of its peers, or of the line rate, under which a measurement warns or fails."""
 
     peer_warn: float = 0.90
     peer_fail: float = 0.80
@@ -98,6 +112,33 @@ class LinkLimits:
     symbol_ber: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class BusBandwidth:
+    """The least bus bandwidth, in GB/s, that each group of one kind must reach in a collective."""
+
+    op: str
+    groups: str
+    gbytes_per_s: float
+    size_bytes: int | None = None
+    """Only messages of this size or more count. None: any size."""
+
+    @property
+    def name(self) -> str:
+        """Return such as `all_reduce world`."""
+        return f"{self.op} {self.groups}"
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    """Absolute thresholds, which hold whatever the peers and the line rate are. None or empty: not named."""
+
+    min_bisection: float | None = None
+    """GB/s in one direction, with every endpoint of the topology running."""
+    min_busbw: tuple[BusBandwidth, ...] = ()
+    max_latency_us: float | None = None
+    """One way, for every pair."""
+
+
 @dataclass(frozen=True)
 class Topology:
     """A cluster. Endpoints are ordered by node, then rail; plans and samples name them by that index."""
@@ -119,6 +160,10 @@ class Topology:
     contract: Contract = field(default_factory=Contract)
     tables: "Tables | None" = field(default=None, compare=False, repr=False)
     """The switches' forwarding tables, from `--routes`. They are no part of the YAML."""
+    lacks_rails: bool = field(default=False, compare=False)
+    """It was read from a file that names no NICs, so its rails are placeholders."""
+    incomplete: tuple[str, ...] = field(default=(), compare=False)
+    """Those of the notes which say that the file lacks some of the fabric's cables."""
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
@@ -134,3 +179,9 @@ class Topology:
     def rails(self) -> tuple[str, ...]:
         """Return the rails' names, in order of first use."""
         return tuple(dict.fromkeys(endpoint.rail for endpoint in self.endpoints))
+
+
+def check_count(count: int, parts: str) -> None:
+    """Refuse a count of nodes, endpoints, switches or cables, before they are built."""
+    if count > LIMITS[parts]:
+        raise InputError(f"this makes more than {LIMITS[parts]:,} {parts}", "check the ranges and counts")

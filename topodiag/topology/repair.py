@@ -1,47 +1,7 @@
-"""The repairs of cabling that a report must understand, as data. An audit's sentences are for people only.
+"""Moved."""
 
-Journals store these classes, so their fields and kinds are a released format.
-"""
-
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
-
-
-class Port(NamedTuple):
-    """Where a cable is plugged in."""
-
-    device: str
-    """A switch's name or an endpoint's label; empty if it is unknown."""
-    name: str | None = None
-
-
-@dataclass(frozen=True)
-class Swap:
-    """Exchange the far ends of two cables, once. Each has a finding, in which it is `this`."""
-
-    this: Port
-    other: Port
-    kind: Literal["swap"] = "swap"
-
-
-@dataclass(frozen=True)
-class ConnectUplinks:
-    """Connect, reseat or replace a switch's missing uplinks."""
-
-    count: int
-    cables: tuple[tuple[Port, Port], ...]
-    """The lower and the upper end of those that are known. More than `count` are only possibilities."""
-    planned: bool
-    """They come from a plan, and not from the fabric's pattern."""
-    kind: Literal["connect-uplinks"] = "connect-uplinks"
-
-
-@dataclass(frozen=True)
-class RestoreSwitch:
-    """Check the power and the uplinks of a switch that is absent from the fabric."""
-
-    switch: str
-    kind: Literal["restore-switch"] = "restore-switch"
-
-
-Repair = Swap | ConnectUplinks | RestoreSwitch
+from topodiag.topology.model import Port as Port
+from topodiag.topology.repairs import ConnectUplinks as ConnectUplinks
+from topodiag.topology.repairs import Repair as Repair
+from topodiag.topology.repairs import RestoreSwitch as RestoreSwitch
+from topodiag.topology.repairs import Swap as Swap

@@ -1,19 +1,24 @@
-"""What a topology file may hold."""
+"""What a topology file may hold: a pydantic model of each key, with the parsers of its values.
+
+`load.py` builds a `Topology` from a file that has passed these checks.
+"""
 
 import math
+import re
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from topodiag.errors import InputError
-from topodiag.topology.contract_schema import ContractEntry
 from topodiag.topology.layout import Arrangement
-from topodiag.topology.model import Routing
-from topodiag.units import parse_speed
+from topodiag.topology.model import BusBandwidth, Contract, Routing
+from topodiag.units import parse_size, parse_speed
 from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, FileModel, mistake, parsed_by
 
 VERSION = 1
+Op = Literal["all_reduce", "all_gather", "broadcast", "reduce_scatter", "all_to_all"]
+_MICROSECONDS = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?(?:e-?[0-9]{1,2})?|\.[0-9]+)\s*(?:[uµμ]s(?:ec)?)?")
 
 
 def _is_current(version: str) -> bool:
@@ -49,6 +54,20 @@ def _limit(text: str) -> float:
     if not limit >= 0:
         raise InputError(f"{text[:20]!r} is not a threshold", "write a number such as 120 or 1e-12, or `off`")
     return limit
+
+
+def _bandwidth(text: str) -> float:
+    """Refuse `370G`: cables are sold in bits and nccl-tests reports bytes, so it could be either."""
+    if not text.lower().endswith(("/s", "/sec", "ps")):
+        raise InputError(f"{text[:40]!r} lacks its unit", "write such as 370 GB/s or 2960 Gb/s")
+    return parse_speed(text)
+
+
+def _microseconds(text: str) -> float:
+    match = _MICROSECONDS.fullmatch(text.strip())
+    if not match or not float(match[1]):
+        raise InputError(f"{text[:40]!r} is not a time in microseconds", "write a number such as 5 or 2.5")
+    return float(match[1])
 
 
 def _arrangement(text: str) -> str:
@@ -143,7 +162,7 @@ class FabricEntry(FileModel):
 
 
 class MarksEntry(FileModel):
-    """The marks that differ from the defaults."""
+    """The thresholds that differ from the defaults."""
 
     peer_warn: Share = None
     peer_fail: Share = None
@@ -165,6 +184,35 @@ class LinkHealthEntry(FileModel):
     raw_ber_copper: Limit = None
     effective_ber: Limit = None
     symbol_ber: Limit = None
+
+
+class BusBandwidthEntry(FileModel):
+    """One collective's threshold."""
+
+    op: Annotated[Op, parsed_by(lambda text: text.lower().replace("-", "_"))]
+    groups: Annotated[Literal["world", "node", "rail", "leaf"], ANY_CASE] = "world"
+    busbw: Annotated[float, parsed_by(_bandwidth)]
+    size: Annotated[int | None, parsed_by(parse_size)] = None
+
+
+class ContractEntry(FileModel):
+    """The thresholds that a contract names."""
+
+    min_bisection: Annotated[float | None, parsed_by(_bandwidth)] = None
+    min_busbw: Annotated[list[BusBandwidthEntry], ONE_OR_MANY] = Field(default_factory=list)
+    max_latency_us: Annotated[float | None, parsed_by(_microseconds)] = None
+
+    @field_validator("min_busbw")
+    @classmethod
+    def _each_once(cls, entries: list[BusBandwidthEntry]) -> list[BusBandwidthEntry]:
+        if len({(entry.op, entry.groups) for entry in entries}) < len(entries):
+            raise mistake("one op is given twice for the same groups", "keep one")
+        return entries
+
+    def build(self) -> Contract:
+        """Return the contract."""
+        collectives = (BusBandwidth(e.op, e.groups, e.busbw, e.size) for e in self.min_busbw)
+        return Contract(self.min_bisection, tuple(collectives), self.max_latency_us)
 
 
 class TopologyFile(FileModel):

@@ -1,25 +1,33 @@
-"""Write a topology as short YAML that loads back equal."""
+"""Write a topology as short YAML that loads back equal.
+
+Names are folded into ranges, and a regular fabric is written as its layout.
+"""
 
 import itertools
+import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from topodiag.errors import InputError
-from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import escape, fold
 from topodiag.messages import printable
-from topodiag.topology.contract_schema import contract_entry
-from topodiag.topology.flowstyle import flow
+from topodiag.textfile import collector_paused
 from topodiag.topology.layout import Arrangement, Layout, wire_layout, wire_undescribed
-from topodiag.topology.model import Endpoint, LinkLimits, Marks, Switch, Topology
+from topodiag.topology.load import literal
+from topodiag.topology.model import Cable, Contract, Endpoint, LinkLimits, Marks, Switch, Topology
 from topodiag.topology.schema import VERSION
-from topodiag.topology.write_links import link_entries, ranges
 from topodiag.units import format_line_rate
 
 _Devices = tuple[tuple[str, ...], tuple[str, ...]]
+
+
+# Text that no YAML reader takes for a number, a date, a Boolean or a null.
+_PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_./-]*|0|[1-9][0-9]{0,17}|[0-9][0-9.]*[GM]")
+_RESERVED = frozenset(("null", "true", "false", "yes", "no", "on", "off", "y", "n"))
 
 
 @collector_paused()
@@ -44,7 +52,7 @@ def dump_topology(topology: Topology) -> str:
         *_key("nvlink_speed", nvlink and f"{nvlink!r} GB/s"),
         *_key("marks", marks or None),
         *_key("link_health", limits or None),
-        *_key("contract", contract_entry(topology.contract)),
+        *_key("contract", _contract_entry(topology.contract)),
         *(["fabric:", *(f"  {line}" for line in fabric)] if fabric else []),
         *_items("endpoints", _endpoint_entries(topology.endpoints, devices)),
     ]
@@ -52,17 +60,32 @@ def dump_topology(topology: Topology) -> str:
 
 
 def _key(key: str, value: object) -> list[str]:
-    return [] if value is None else [f"{key}: {flow(value)}"]
+    return [] if value is None else [f"{key}: {_flow(value)}"]
 
 
 def _items(key: str, items: Iterable[object]) -> list[str]:
-    lines = [f"  - {flow(item)}" for item in items]
+    lines = [f"  - {_flow(item)}" for item in items]
     return [f"{key}:", *lines] if lines else []
 
 
 def _entry(name: str, **details: object) -> object:
     """Return just the name, unless there is more to say."""
     return {"name": name, **details} if any(value is not None for value in details.values()) else name
+
+
+def _contract_entry(contract: Contract) -> dict[str, Any] | None:
+    """Return what a file holds under `contract`; None if the contract names nothing."""
+    if contract == Contract():
+        return None
+    collectives = [
+        {"op": c.op, "groups": c.groups, "busbw": f"{c.gbytes_per_s!r} GB/s", "size": c.size_bytes}
+        for c in contract.min_busbw
+    ]
+    return {
+        "min_bisection": contract.min_bisection and f"{contract.min_bisection!r} GB/s",
+        "min_busbw": collectives or None,
+        "max_latency_us": contract.max_latency_us,
+    }
 
 
 def _usual_speed(topology: Topology) -> float | None:
@@ -128,7 +151,7 @@ def _endpoint_entries(endpoints: Sequence[Endpoint], devices: Mapping[str, _Devi
             groups.setdefault((e.rail, (e.nics, e.gpus), e.guid, e.description), []).append(e.label)
     for (rail, own, guid, description), labels in groups.items():
         nics, gpus = (None if a == b else _listed(a) for a, b in zip(own, devices[rail], strict=True))
-        for text, _, _ in ranges(labels):
+        for text, _, _ in _ranges(labels):
             yield _entry(text, nics=nics, gpus=gpus, guid=guid, description=description)
 
 
@@ -137,7 +160,7 @@ def _wiring_lines(topology: Topology, speed: float | None) -> list[str]:
         undescribed = wire_undescribed(topology.name, topology.nodes, topology.endpoints, speed)
         if _same_wiring(undescribed, topology):
             return []
-    links = _items("links", link_entries(topology.cables, speed)) or ["links: []"]
+    links = _items("links", _link_entries(topology.cables, speed)) or ["links: []"]
     return [*_items("switches", _switch_entries(topology)), *links]
 
 
@@ -150,7 +173,7 @@ def _switch_entries(topology: Topology) -> Iterator[object]:
     for (rack, guid, description, assumed), group in itertools.groupby(
         topology.switches, lambda switch: (switch.rack, switch.guid, switch.description, switch.assumed)
     ):
-        for text, _, _ in ranges([switch.name for switch in group]):
+        for text, _, _ in _ranges([switch.name for switch in group]):
             yield _entry(text, rack=rack, guid=guid, description=description, assumed=assumed or None)
 
 
@@ -196,3 +219,89 @@ def _layout_lines(layout: Layout) -> list[str]:
         if (uplink := layout.uplink_gbytes_per_s) != layout.gbytes_per_s:
             lines += _key("uplink_speed", format_line_rate(uplink) if uplink else "unknown")
     return lines
+
+
+# Cables, folded into few `links` entries that expand to the same cables in the same order
+
+
+class _Fan(NamedTuple):
+    """Consecutive cables from one name to a range of names, equally many to each."""
+
+    b: str
+    count_each: int
+    cables: Sequence[Cable]
+
+
+def _link_entries(cables: Sequence[Cable], default_speed: float | None) -> Iterator[dict[str, object]]:
+    """Yield the entries for these cables."""
+    for (speed, lanes, *_), alike in itertools.groupby(cables, _kind):
+        rate = None if speed == default_speed else "unknown" if speed is None else format_line_rate(speed)
+        for (b, count), group in itertools.groupby(_fans(list(alike)), lambda fan: fan[:2]):
+            fans = list(group)
+            for a, start, stop in _ranges([fan.cables[0].a for fan in fans]):
+                block = [cable for fan in fans[start:stop] for cable in fan.cables]
+                for entry in _block_entries(a, b, count, block):
+                    yield entry | {"speed": rate, "lanes": lanes}
+
+
+def _ranges(names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+    """Yield text that `names_in` reads, with the slice of the names that it stands for."""
+    if len(names) == 1:
+        yield literal(names[0]), 0, 1
+        return
+    start = 0
+    for text, count in fold(names, inner=True):
+        yield (text if count > 1 else literal(names[start])), start, start + count
+        start += count
+
+
+def _kind(cable: Cable) -> tuple[float | None, int | None, bool, bool, bool]:
+    return cable.gbytes_per_s, cable.lanes, cable.a_port is None, cable.b_port is None, cable.label is None
+
+
+def _fans(cables: Sequence[Cable]) -> Iterator[_Fan]:
+    bundles = (list(bundle) for _, bundle in itertools.groupby(cables, lambda cable: (cable.a, cable.b)))
+    for (_, count), group in itertools.groupby(bundles, lambda bundle: (bundle[0].a, len(bundle))):
+        same = list(group)
+        if same[0][0].b_port is not None:  # ports on many switches in one range are hard to read and edit
+            yield from (_Fan(literal(bundle[0].b), count, bundle) for bundle in same)
+            continue
+        for b, start, stop in _ranges([bundle[0].b for bundle in same]):
+            yield _Fan(b, count, [cable for bundle in same[start:stop] for cable in bundle])
+
+
+def _block_entries(a: str, b: str, count: int, block: Sequence[Cable]) -> Iterator[dict[str, object]]:
+    """Yield one entry for a block, or one for each cable if its ports or labels form no range."""
+    details = {}
+    for key in "a_port", "b_port", "label":
+        values = [getattr(cable, key) for cable in block]
+        if values[0] is None:
+            continue
+        text, _, stop = next(_ranges(values[:1] if len(set(values)) == 1 else values))
+        if stop < len(values) and len(set(values)) > 1:
+            for cable in block:
+                yield from _block_entries(literal(cable.a), literal(cable.b), 1, [cable])
+            return
+        details[key] = text
+    yield {"a": a, "b": b, "count": count if count > 1 else None, **details}
+
+
+# Values as one-line YAML. PyYAML's emitter is slow on large fabrics, and wraps lines
+
+
+def _flow(value: object) -> str:
+    """Return text, a number, a list or a mapping as YAML. A mapping's None values are left out."""
+    if isinstance(value, str):
+        return value if _PLAIN.fullmatch(value) and value.lower() not in _RESERVED else _quoted(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_flow(v)}" for key, v in value.items() if v is not None) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_flow, value)) + "]"
+    return str(value).lower()
+
+
+def _quoted(text: str) -> str:
+    text = text.replace("\\", "\\\\").replace('"', '\\"')
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else f"\\U{ord(char):08x}" for char in text)
+    return f'"{text}"'

@@ -18,7 +18,7 @@ from topodiag.importers.topology import load_topology
 from topodiag.simulate.shapes import Shape
 from topodiag.simulate.tables import dump_fts, make_tables, with_port_numbers
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.tables import TABLES_FILE, load_tables, save_tables
+from topodiag.topology.tables import TABLES_FILE, load_tables, save_tables
 from topodiag.topology.write import dump_topology
 
 POD = replace(with_port_numbers(Shape(4, 2, nodes_per_leaf=4, spines=2).build()), routing="static")

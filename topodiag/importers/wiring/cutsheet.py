@@ -20,8 +20,7 @@ from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.infiniband import IN_SWITCH, MANAGED_SWITCH, NIC_NAME, switch_name
 from topodiag.importers.wiring.survey import NOTHING, CableEnd, Plan, Wire, is_device, plan_topology
 from topodiag.messages import counted
-from topodiag.topology.limits import check_count
-from topodiag.topology.model import Topology
+from topodiag.topology.model import Topology, check_count
 from topodiag.units import parse_speed
 
 _MOST_PARALLEL = 1024

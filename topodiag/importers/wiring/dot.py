@@ -12,8 +12,7 @@ from typing import NamedTuple
 from topodiag.errors import InputError
 from topodiag.importers.wiring.survey import CableEnd, Plan, Wire, is_device, plan_topology
 from topodiag.messages import counted
-from topodiag.topology.limits import check_count
-from topodiag.topology.model import Topology
+from topodiag.topology.model import Topology, check_count
 from topodiag.units import parse_speed
 
 SIGN = re.compile(

@@ -16,10 +16,8 @@ from typing import Any, NamedTuple
 from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, abridge, expand
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
-from topodiag.topology.assumed import assume_wiring
-from topodiag.topology.limits import check_count
-from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
-from topodiag.topology.supplement import NO_RAILS, NO_SPEED, RAIL_PER_LEAF
+from topodiag.topology.layout import NO_RAILS, NO_SPEED, RAIL_PER_LEAF, assume_wiring
+from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology, check_count
 from topodiag.yamlfile import line_of, parse_yaml, plain_key
 
 SLURM_CONF = re.compile(r"^[ \t]*+(?:switch|block|ring)name[ \t]*+=", re.I | re.M)
@@ -222,6 +220,7 @@ def _tree(
         tuple(map(Switch, nodes)),
         tuple(cables),
         notes=tuple(notes),
+        lacks_rails=True,
     )
 
 
@@ -274,6 +273,5 @@ def _bare_hosts(hosts: Iterable[str], file: str | PathLike[str]) -> Topology:
     """Return a topology that knows only its hosts."""
     endpoints = [Endpoint(host, "0") for host in dict.fromkeys(hosts)]
     check_count(len(endpoints), "nodes")
-    return replace(
-        assume_wiring(Path(file).stem, endpoints), notes=(NO_RAILS, NO_SPEED, "Unknown: the switches.")
-    )
+    notes = NO_RAILS, NO_SPEED, "Unknown: the switches."
+    return replace(assume_wiring(Path(file).stem, endpoints), notes=notes, lacks_rails=True)

@@ -322,7 +322,7 @@ def _check_complete(subnet: Subnet) -> None:
         problem = f"the file is cut short: {len(lost)} cables lack their other end, here {name!r}"
         raise subnet.error(problem, "save the tool's whole output, unfiltered", lost[0].line)
     if once:
-        subnet.notes.append(f"{INCOMPLETE}: it lists {counted(len(once), 'cable')} from one end only.")
+        subnet.note_incomplete(f"it lists {counted(len(once), 'cable')} from one end only.")
 
 
 def _switches(subnet: Subnet) -> dict[str, Switch]:

@@ -15,12 +15,10 @@ from typing import Any
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.infiniband import INCOMPLETE
 from topodiag.importers.wiring.survey import Adapter, CableEnd, Survey, Wire, assemble, numbered_lines
 from topodiag.textfile import read_text
 from topodiag.topology.layout import UNDESCRIBED_SPINE
-from topodiag.topology.limits import check_count
-from topodiag.topology.model import Cable, Switch, Topology
+from topodiag.topology.model import Cable, Switch, Topology, check_count
 
 _AROUND_THE_NAME = re.compile(
     r"^lldp(?:ctl)?[._-]|(?:[._-]lldp(?:ctl)?|\.(?:json0?|keyvalue|kv|txt|out|log))+$", re.I
@@ -152,7 +150,7 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
                     adapters[here] = Adapter(host, _plain(nic) or None)
     cabled = {end.device for end in adapters}
     if silent := [host for host in silent if f"host {host}" not in cabled]:
-        survey.notes.append(f"{INCOMPLETE}: no neighbour is listed for {abridge(silent)}. Is lldpd running?")
+        survey.note_incomplete(f"no neighbour is listed for {abridge(silent)}. Is lldpd running?")
     if not adapters:
         raise survey.error(
             "no host's file lists a switch",

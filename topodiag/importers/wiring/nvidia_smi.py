@@ -10,9 +10,8 @@ from pathlib import Path
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH, numbered_lines
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring, with_rails
 from topodiag.topology.model import Endpoint, Topology
-from topodiag.topology.supplement import lacks_rails, with_rails
 
 SIGN = re.compile(r"^[ \t]*+GPU0[ \t]*+X\b", re.I | re.M)
 
@@ -138,7 +137,7 @@ def _left_out(distances: Distances, chosen: Collection[str]) -> list[str]:
 
 def with_gpus(topology: Topology, distances: Distances) -> Topology:
     """Say which GPUs use each rail, taking every node to be like the one that was described."""
-    if lacks_rails(topology):
+    if topology.lacks_rails:
         chosen = list(gpus_by_nic(distances))
         topology = with_rails(topology, chosen)
         topology = replace(topology, notes=(*topology.notes, *_left_out(distances, chosen)))

@@ -18,9 +18,8 @@ from typing import NamedTuple
 from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, abridge, natural_key
 from topodiag.messages import counted
-from topodiag.topology.limits import LIMITS, check_count
-from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
-from topodiag.topology.supplement import NO_SPEED
+from topodiag.topology.layout import NO_SPEED
+from topodiag.topology.model import LIMITS, Cable, Endpoint, Node, Switch, Topology, check_count
 
 MAX_LINE_LENGTH = 1000
 """Of a line that describes one port. No tool prints a longer one, and patterns stay quick below it."""
@@ -90,6 +89,8 @@ class Survey:
     file: str | PathLike[str]
     wires: list[Wire] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)
+    """Those of the notes which say that the file lacks cables."""
     listed_twice: set[int] = field(default_factory=set)
     """The positions of the wires that the file gave from both ends."""
     _by_end: dict[CableEnd, int] = field(default_factory=dict)
@@ -117,6 +118,11 @@ class Survey:
             self.listed_twice.add(position)
         if wire.gbytes_per_s and (known.gbytes_per_s is None or wire.gbytes_per_s < known.gbytes_per_s):
             self.wires[position] = known._replace(gbytes_per_s=wire.gbytes_per_s, lanes=wire.lanes)
+
+    def note_incomplete(self, sign: str) -> None:
+        """Record a sign that the file lacks some of the fabric's cables."""
+        self.incomplete.append(f"The file may be cut short: {sign}")
+        self.notes.append(self.incomplete[-1])
 
     def error(self, problem: str, remedy: str, line: int | None = None) -> InputError:
         """Return an error placed in this file."""
@@ -183,6 +189,7 @@ def assemble(
         switches=tuple(sorted(switches.values(), key=lambda switch: rank(CableEnd(switch.name, None)))),
         cables=tuple(cable for _, cable in sorted(cables, key=lambda item: item[0])),
         notes=(*survey.notes, *_notes(plugs, rails, survey)),
+        incomplete=tuple(survey.incomplete),
     )
 
 

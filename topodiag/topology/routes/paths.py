@@ -6,8 +6,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
-from topodiag.arrays import Ints
-from topodiag.topology.routes.hashing import mix
+from topodiag.arrays import Ints, mix
 
 UNREACHABLE = np.iinfo(np.int16).max
 

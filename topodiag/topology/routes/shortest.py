@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from topodiag.arrays import Floats, Ints, combine, lowest, total
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.forwarding import NO_HOP
+from topodiag.topology.fabric import NO_HOP, Fabric
 from topodiag.topology.routes.links import Links, links_of
 from topodiag.topology.routes.paths import UNREACHABLE, spread
 
