@@ -11,10 +11,10 @@ from topodiag.analysis.group_retests import group_gaps, rows_behind, weak_crossi
 from topodiag.analysis.history.causes import WIDTH, could_cause, is_lone_dip
 from topodiag.analysis.history.wording import name_endpoints
 from topodiag.analysis.link_health.watched import unwatched
-from topodiag.analysis.repair import OUR_TRANSPORTS
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Ints
-from topodiag.journal.records import LOGS
+from topodiag.core.capabilities import capabilities
+from topodiag.core.findings import KINDS
 from topodiag.messages import counted
 from topodiag.topology.cable_names import cables_in
 from topodiag.topology.fabric import Crosses, Fabric
@@ -63,6 +63,8 @@ class LaterRun:
     def gaps(self, finding: Finding) -> Iterator[str]:
         """Yield the reasons why the later run's silence on a finding proves nothing."""
         was, now = self._before.launch, self._after.launch
+        if finding.kind not in KINDS:
+            yield "this release does not know its kind"
         if now.simulated and not was.simulated:
             yield "the later run is simulated"
         if subjects := unwatched(finding, self._before, self._after):
@@ -81,15 +83,15 @@ class LaterRun:
         inspected = was.command == "preflight" or finding.kind not in _NEED_TRAFFIC
         seen = self._after.coverage.launched if inspected else self._after.coverage.measured
         missed = [old for old, new in zip(finding.endpoints, ends, strict=True) if new < 0 or not seen[new]]
-        if missed and was.transport in LOGS and was.transport != now.transport:
+        if missed and capabilities(was.transport).from_logs and was.transport != now.transport:
             yield f"{was.transport} found it: run that again, and compare with its new logs"
         if missed or now.command == "audit":
             yield f"the later run did not test {name_endpoints(self._before.topology, missed) or 'it'}"
-        if inspected and now.transport not in OUR_TRANSPORTS:
+        if inspected and not capabilities(now.transport).inspects_hosts:
             yield "the later run did not inspect the hosts"
         if self._after.incomplete:
             yield f"the later run is incomplete: {self._after.incomplete[0]}"
-        if was.transport in OUR_TRANSPORTS and now.transport in {"mpi", "tcp"} - {was.transport}:
+        if not capabilities(now.transport).can_clear(was.transport):
             yield f"it was found with {was.transport}, and the later run used {now.transport}"
         if finding.kind == "corruption" and now.settings.get("check") == 0:
             yield "the later run did not check its data"
