@@ -17,7 +17,7 @@ from topodiag.runner.messages import Failure, Order, Reply
 from topodiag.runner.rank.path_evidence import Teardown
 from topodiag.runner.rank.phases import Phases
 from topodiag.transport.nccl import NcclTransport
-from topodiag.transport.protocol import Part
+from topodiag.transport.protocol import Member
 
 
 def passed_on(message):
@@ -27,7 +27,7 @@ def passed_on(message):
 @pytest.mark.parametrize(
     "message",
     [
-        (3, Order("offer", 30.0, (Part("exchange", range(0, 64, 8), 1, "site", 7),))),
+        (3, Order("offer", 30.0, (Member("exchange", range(0, 64, 8), 1, "site", 7),))),
         Reply((("fe80::1", 80, 0, 0), bytes(range(256)))),
         Reply(
             Teardown(True, None, (Notice("note", "x", "", "Genève \udcff"),), variables={"NCCL_NET": "IB"})

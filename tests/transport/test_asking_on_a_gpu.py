@@ -16,15 +16,15 @@ from topodiag.probe.inventory import take_inventory
 from topodiag.probe.nccl import view
 from topodiag.probe.nccl.profiles import worker_profile
 from topodiag.probe.binding import Binding
-from topodiag.transport import nccl_question
+from topodiag.transport import nccl
 
 def ask(environ):
-    question = nccl_question.Question(environ)
-    question.ask(take_inventory(0).gpus.visible[0].uuid)
-    print(*sorted(device.name for device in question.answer(Deadline(60)).devices if device.preferred))
+    query = nccl.NcclQuery(environ)
+    query.ask(take_inventory(0).gpus.visible[0].uuid)
+    print(*sorted(device.name for device in query.answer(Deadline(60)).devices if device.preferred))
 
 dumps = []
-nccl_question.read_view = lambda *args: dumps.append(args[2]) or view.read_view(*args)
+nccl.read_view = lambda *args: dumps.append(args[2]) or view.read_view(*args)
 ask(os.environ)
 binding = Binding(0, "node0", 0, "", nic_kind="plugin", nccl_topology=view.favouring(dumps[0], ["mlx5_10"]))
 ask(worker_profile(binding, "pinned", os.environ).environment)

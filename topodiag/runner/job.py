@@ -22,8 +22,7 @@ from topodiag.runner.message_classes import CODEC
 from topodiag.runner.rank.loop import RankLoop
 from topodiag.runner.signals import Signals
 from topodiag.runner.surplus import is_beyond_the_gpus, with_shared_views
-from topodiag.transport.nccl import start_spare_worker
-from topodiag.transport.nccl_question import Questions
+from topodiag.transport.nccl import NcclQueries, start_spare_worker
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
 Explain = Callable[[BaseException], int]
@@ -37,7 +36,7 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     every_rank = bool({"tcp", "mpi", "--share-gpu"} & set(words))
     no_worker = {"tcp", "mpi"} & set(words) or (is_beyond_the_gpus() and not every_rank)
     spare = None if no_worker else start_spare_worker()
-    questions = Questions(early=spare is not None and not is_on_one_host())
+    queries = NcclQueries(early=spare is not None and not is_on_one_host())
     parsing = None if launcher_rank() else Errands().submit(lambda: parse(argv))  # its imports take a second
     blame = partial(_blame, words)
     try:
@@ -50,14 +49,14 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     signals = Signals()
     if control.rank:
         try:
-            RankLoop(control, signals, startup_s, spare, questions).serve()
+            RankLoop(control, signals, startup_s, spare, queries).serve()
         except Exception as error:
             abort_after_output(control, explain(error))
         exit_monitor.dismiss()
         # Rank 0 has the status. It must be the first to give up on a rank that never leaves.
         control.close(Exit.PASS, 4 * startup_s)
         return Exit.PASS
-    coordinator = Coordinator(control, signals, startup_s, spare, questions)
+    coordinator = Coordinator(control, signals, startup_s, spare, queries)
     try:
         _gather_inventories(coordinator, every_rank)
         if spare:  # NCCL then works while rank 0 reads the flags and the topology

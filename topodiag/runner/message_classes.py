@@ -13,10 +13,9 @@ from topodiag.runner.messages import Failure, Order, Reply
 from topodiag.runner.rank.path_evidence import Teardown
 from topodiag.runner.rank.ping_pong import RoundTrips
 from topodiag.schedule.cases import Case
-from topodiag.transport.collective.work import Outcome, Work
-from topodiag.transport.protocol import Load, Part, Readiness
+from topodiag.transport.protocol import Load, Member, Outcome, Readiness, Work
 
-_ORDERS = (Order, Binding, Part, Load, Work, Case)
+_ORDERS = (Order, Binding, Member, Load, Work, Case)
 _REPLIES = (Reply, Failure, Readiness, Outcome, RoundTrips, Teardown, Notice)
 _INVENTORY = (Inventory, CpuQuota, Gpus, Gpu, Nic, Bond, Pci, Link, NcclView, Device)
 

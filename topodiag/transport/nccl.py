@@ -1,22 +1,29 @@
-"""The `nccl` transport: the rank's side, which supervises a worker for each profile."""
+"""NCCL as a rank uses it: always in a child process, which may hang or crash without harm.
+
+`NcclTransport` is the `nccl` transport. It keeps a worker for each profile, and passes its calls to the
+`gpu.engine` in that worker. `NcclQueries` asks NCCL what it makes of this host, before any NIC is chosen.
+"""
 
 import math
 import os
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from topodiag.control.deadline import Deadline
 from topodiag.probe.binding import Binding
-from topodiag.probe.nccl.log import lasting_lines
-from topodiag.probe.nccl.profiles import nccl_settings, worker_profile
+from topodiag.probe.nccl.log import SPEAKER, lasting_lines, parse_nccl_log
+from topodiag.probe.nccl.profiles import nccl_settings, question_environment, worker_profile
 from topodiag.probe.nccl.site_settings import site_variables
+from topodiag.probe.nccl.view import NcclView, has_paths, read_view
 from topodiag.schedule.rounds import PINNED
 from topodiag.schedule.variants import split_profile
-from topodiag.transport.collective.work import Outcome, Work
-from topodiag.transport.protocol import Load, Part, Readiness, TransferError
-from topodiag.transport.round_trips import Burst
+from topodiag.transport.protocol import Burst, Load, Member, Outcome, Readiness, TransferError, Work
 from topodiag.transport.worker import Worker
 
 _ENGINE = "topodiag.transport.gpu.engine:Engine"
@@ -32,29 +39,9 @@ _LEAST_IB_TIMEOUT = 14
 """NCCL's own default until version 2.14."""
 _SHARE_OF_DEADLINE = 1 / 3
 
-
-def start_spare_worker() -> Worker | None:
-    """On a host with GPUs, have a worker load CuPy and NCCL while MPI starts and rank 0 plans."""
-    return Worker(_ENGINE, {**os.environ, **_LOGGING}) if Path("/dev/nvidiactl").exists() else None
-
-
-def ib_timeout_within(timeout_s: float, site: Mapping[str, str]) -> dict[str, str]:
-    """Return the setting, if one is needed, that makes a NIC give up well before our deadline does.
-
-    A NIC waits 4.096 µs × 2^NCCL_IB_TIMEOUT for each try, and then reports error 12.
-    """
-
-    def number(name: str, default: int) -> int:
-        return int(site[name]) if site.get(name, "").isdecimal() else default
-
-    tries = 1 + number("NCCL_IB_RETRY_CNT", _NCCL_IB_RETRY_CNT)
-    fitting = max(_LEAST_IB_TIMEOUT, int(math.log2(_SHARE_OF_DEADLINE * timeout_s / tries / _IB_TICK_S)))
-    # 0 means for ever.
-    return (
-        {}
-        if 0 < number("NCCL_IB_TIMEOUT", _NCCL_IB_TIMEOUT) <= fitting
-        else {"NCCL_IB_TIMEOUT": str(fitting)}
-    )
+_QUERY_PROGRAM = (sys.executable, "-u", "-m", "topodiag.transport.gpu.one_rank")
+_LONGEST_REASON = 300
+_EXIT_S = 5.0
 
 
 class NcclTransport:
@@ -124,10 +111,10 @@ class NcclTransport:
             spare.kill()
         return Worker(_ENGINE, environment, cpus)
 
-    def offer(self, part: Part, deadline: Deadline) -> Any:
+    def offer(self, member: Member, deadline: Deadline) -> Any:
         """Return the NCCL id, on the group's first rank."""
-        self._profile = part.profile
-        return self._call("offer", deadline, part)
+        self._profile = member.profile
+        return self._call("offer", deadline, member)
 
     def hold(self, nccl_id: bytes, deadline: Deadline) -> bytes:
         """Hand the group's id to the worker; return the id that the worker then holds."""
@@ -194,3 +181,118 @@ class NcclTransport:
         self._preambles.pop(profile, None)
         worker = self._workers.pop(profile, None)
         return worker.kill() if worker else ""
+
+
+def start_spare_worker() -> Worker | None:
+    """On a host with GPUs, have a worker load CuPy and NCCL while MPI starts and rank 0 plans."""
+    return Worker(_ENGINE, {**os.environ, **_LOGGING}) if Path("/dev/nvidiactl").exists() else None
+
+
+def ib_timeout_within(timeout_s: float, site: Mapping[str, str]) -> dict[str, str]:
+    """Return the setting, if one is needed, that makes a NIC give up well before our deadline does.
+
+    A NIC waits 4.096 µs × 2^NCCL_IB_TIMEOUT for each try, and then reports error 12.
+    """
+
+    def number(name: str, default: int) -> int:
+        return int(site[name]) if site.get(name, "").isdecimal() else default
+
+    tries = 1 + number("NCCL_IB_RETRY_CNT", _NCCL_IB_RETRY_CNT)
+    fitting = max(_LEAST_IB_TIMEOUT, int(math.log2(_SHARE_OF_DEADLINE * timeout_s / tries / _IB_TICK_S)))
+    # 0 means for ever.
+    return (
+        {}
+        if 0 < number("NCCL_IB_TIMEOUT", _NCCL_IB_TIMEOUT) <= fitting
+        else {"NCCL_IB_TIMEOUT": str(fitting)}
+    )
+
+
+class NcclQueries:
+    """A rank's queries. With `early`, the first child starts now, to load while the job does."""
+
+    def __init__(self, early: bool = False) -> None:
+        self._idle = [NcclQuery(os.environ)] if early else []
+        self._asked: list[NcclQuery] = []
+
+    def ask(self, gpu_uuids: Sequence[str]) -> None:
+        """Start a query about each GPU."""
+        for uuid in gpu_uuids:
+            self._asked.append(self._idle.pop() if self._idle else NcclQuery(os.environ))
+            self._asked[-1].ask(uuid)
+
+    def answers(self, deadline: Deadline) -> tuple[NcclView, ...]:
+        """Wait for all the answers."""
+        asked, self._asked = self._asked, []
+        return tuple(query.answer(deadline) for query in asked)
+
+    def close(self) -> None:
+        """End the children that are left."""
+        for query in (*self._idle, *self._asked):
+            query.close()
+        self._idle, self._asked = [], []
+
+
+class NcclQuery:
+    """A child that loads NCCL at once, and makes a communicator of one rank when it is told the GPU."""
+
+    _gpu_uuid: str
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._site = site_variables(environ)
+        # Files without names leave nothing behind, however the job ends.
+        self._log, self._dump = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            _QUERY_PROGRAM,
+            env=question_environment(_path(self._dump.fileno()), environ),
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            bufsize=0,
+            pass_fds=[self._dump.fileno()],
+            start_new_session=True,
+        )
+
+    def ask(self, gpu_uuid: str) -> None:
+        """Name the GPU. The caller is free until it wants the answer."""
+        self._gpu_uuid = gpu_uuid
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # the answer will say why it has gone
+            self._process.stdin.write(f"{gpu_uuid}\n".encode())
+
+    def answer(self, deadline: Deadline) -> NcclView:
+        """Wait for NCCL's view, or for the reason that there is none; then end the child."""
+        log, dump = _path(self._log.fileno()), _path(self._dump.fileno())
+        try:
+            # The paths are the last thing that we need, well before the communicator is ready.
+            in_time = deadline.wait_for(lambda: self._process.poll() is not None or has_paths(_read(log)))
+            text = _read(log)
+            if self._process.returncode == 0 or has_paths(text):
+                return read_view(self._gpu_uuid, text, _read(dump), self._site)
+            reason = self._why_failed(text) if in_time else f"no answer in {deadline.seconds:g} s"
+            return NcclView(self._gpu_uuid, problem=reason[:_LONGEST_REASON])
+        finally:
+            self.close(wait=True)  # a GPU in exclusive mode takes the worker only once the child has gone
+
+    def close(self, wait: bool = False) -> None:
+        """End the child, whatever it is doing."""
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # one stuck in a driver cannot be reaped
+            self._process.wait(_EXIT_S * wait)
+        for file in filter(None, (self._process.stdin, self._log, self._dump)):
+            file.close()
+
+    def _why_failed(self, text: str) -> str:
+        if warnings := parse_nccl_log(text).warnings:
+            return warnings[-1]
+        if self._process.returncode < 0:
+            return f"it crashed with signal {-self._process.returncode}"
+        lines = [line for line in text.splitlines() if line and not SPEAKER.search(line)]
+        return lines[-1] if lines else f"it exited with status {self._process.returncode}"
+
+
+def _path(descriptor: int) -> Path:
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
+def _read(path: Path) -> str:
+    return path.read_text(errors="replace")

@@ -1,12 +1,16 @@
-"""What a rank asks of a transport, in the order that it asks within a round."""
+"""What a rank asks of a transport, in the order that it asks within a round.
+
+A transport is a class that follows `Transport`, and `Collectives` too if it runs them. It is made from the
+rank's `Binding`, and `core.capabilities` registers it. `tcp.py` is the example to copy.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from topodiag.control.deadline import Deadline
+from topodiag.schedule.cases import Case
 from topodiag.schedule.rounds import EXCHANGE
-from topodiag.transport.round_trips import Burst
 
 
 class TransferError(Exception):
@@ -28,11 +32,11 @@ class SoftwareError(TransferError):
 
 
 @dataclass(frozen=True)
-class Part:
-    """One rank's part in a round."""
+class Member:
+    """One rank as a member of its group, for one round."""
 
     op: str
-    members: Sequence[int]
+    group: Sequence[int]
     """The group's ranks."""
     position: int
     profile: str
@@ -45,12 +49,12 @@ class Part:
     @property
     def rank(self) -> int:
         """Return this rank's number."""
-        return self.members[self.position]
+        return self.group[self.position]
 
     @property
     def peer(self) -> int:
         """Return the other rank of a pair. A group of one is its own peer."""
-        return self.members[self.position - 1]
+        return self.group[self.position - 1]
 
     @property
     def sends(self) -> bool:
@@ -110,13 +114,22 @@ class Readiness:
     """It ended the other profiles, to make room for this one."""
 
 
+class Burst(NamedTuple):
+    """Round trips that ran back to back."""
+
+    seconds: list[float]
+    """What each took."""
+    cpu_wait_s: float | None
+    """For all of them together; None where the kernel does not count it."""
+
+
 class Transport(Protocol):
     """A way to move bytes within one group at a time. Any call may raise TransferError."""
 
     def prepare(self, profile: str, deadline: Deadline) -> Readiness:
         """Start whatever the profile needs."""
 
-    def offer(self, part: Part, deadline: Deadline) -> Any:
+    def offer(self, member: Member, deadline: Deadline) -> Any:
         """Return what the other members need to reach this one."""
 
     def connect(self, offers: Sequence[Any], deadline: Deadline) -> None:
@@ -142,3 +155,53 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Release everything."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """`agg_iters` operations to a group, each on its own data, `iters` times."""
+
+    case: Case
+    size_bytes: int
+    agg_iters: int = 1
+    iters: int = 1
+    graph_launches: int = 0
+    """If set, the iterations are captured in a CUDA graph, which is launched this often."""
+    stepwise: bool = False
+    """Wait for each plain iteration or graph launch, and time it on the host, launch and all."""
+    check: bool = False
+    """Only for one iteration: in place, a second would work on the first one's result."""
+    salt: int = 0
+    """Chooses the data, so that nothing left from other work can pass the check."""
+    plant_at_rank: int | None = None
+    """The rank that spoils one element of its result, to show that the check can fail."""
+
+    @property
+    def operations(self) -> int:
+        """Return how many operations are timed."""
+        return self.agg_iters * self.iters * max(1, self.graph_launches)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one member saw."""
+
+    seconds: tuple[float, ...]
+    """One figure for all the work, or one for each step of it."""
+    wrong: int = 0
+    first_wrong: str = ""
+    capture_s: float = 0.0
+
+
+@runtime_checkable
+class Collectives(Protocol):
+    """The calls that come between a transport's `connect` and `disconnect`, for a collective."""
+
+    def stage_work(self, work: Work, deadline: Deadline) -> None:
+        """Fill the inputs and poison the outputs."""
+
+    def run_work(self, deadline: Deadline) -> Outcome:
+        """Start the staged work together with the other members; time it, and check it if it asks."""
+
+
+Part = Member  # the old name, until its last users have changed

@@ -9,7 +9,7 @@ from topodiag.probe.binding import Binding
 from topodiag.runner.rank.failure_cause import Cause
 from topodiag.runner.rank.path_evidence import PathEvidence
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED
-from topodiag.transport.protocol import Part, TransferError, TransferTimeout
+from topodiag.transport.protocol import Member, TransferError, TransferTimeout
 
 RDMA = Binding(0, "gpu1", 0, "gpu1/mlx5_1", nics=("mlx5_1",), nic_kind="rdma")
 SOCKETS = replace(RDMA, nics=("eth1",), nic_kind="ethernet", interface="eth1")
@@ -31,7 +31,7 @@ def port(tmp_path, monkeypatch):
 
 
 def teardown_after(error, *lines, binding=RDMA, profile=PINNED, failed=True):
-    evidence = PathEvidence(binding, Part(EXCHANGE, (0, 1), 0, profile, 1))
+    evidence = PathEvidence(binding, Member(EXCHANGE, (0, 1), 0, profile, 1))
     evidence.error = error
     return evidence.check(failed, "".join(f"gpu1:7:7 [0] NCCL {line}\n" for line in lines), False)
 

@@ -18,8 +18,7 @@ from topodiag.runner.rank.failure_cause import SOFTWARE_KIND
 from topodiag.runner.settings import Settings
 from topodiag.schedule.cases import ALL_REDUCE, COLLECTIVE, Case
 from topodiag.schedule.variants import Variant
-from topodiag.transport.collective.work import Outcome, Work
-from topodiag.transport.protocol import Load
+from topodiag.transport.protocol import Load, Outcome, Work
 
 _CASE_S = 0.5
 _TRIAL_S = 0.125

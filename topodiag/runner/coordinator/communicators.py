@@ -16,7 +16,7 @@ from topodiag.runner.rank.failure_cause import Cause, software_notice
 from topodiag.runner.rank.path_evidence import Teardown
 from topodiag.schedule.cases import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL
-from topodiag.transport.protocol import Part, Readiness
+from topodiag.transport.protocol import Member, Readiness
 
 _log = logging.getLogger(__name__)
 NCCL_SAID = "NCCL on "
@@ -128,7 +128,7 @@ class Communicators:
         for rank, failure in failures.items():
             self._note_no_worker(self._group_of[rank], rank, failure)
         self._begun = self.live
-        offers = self.each("offer", self.live, lambda group, position: (self._part(group, position),))
+        offers = self.each("offer", self.live, lambda group, position: (self._member(group, position),))
         if self._op == COLLECTIVE:
             self._confirm_ids({g: made[0] for g, made in offers.items() if isinstance(made[0], bytes)})
         # Only the members of a pair need each other's offers.
@@ -200,8 +200,8 @@ class Communicators:
                         f"rank {binding.rank} holds another NCCL id than rank {group.ranks[0]} made"
                     )
 
-    def _part(self, group: Group, position: int) -> Part:
-        return Part(
+    def _member(self, group: Group, position: int) -> Member:
+        return Member(
             self._op,
             group.ranks,
             position,

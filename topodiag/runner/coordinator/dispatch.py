@@ -20,7 +20,7 @@ from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Or
 from topodiag.runner.rank.phases import Phases
 from topodiag.runner.relay import Hub
 from topodiag.runner.signals import Signals
-from topodiag.transport.nccl_question import Questions
+from topodiag.transport.nccl import NcclQueries
 from topodiag.transport.worker import Worker
 
 T = TypeVar("T")
@@ -79,11 +79,11 @@ class Coordinator:
         signals: Signals,
         startup_s: float,
         spare: Worker | None = None,
-        questions: Questions | None = None,
+        queries: NcclQueries | None = None,
     ) -> None:
         self.control, self.signals, self.startup_s = control, signals, startup_s
         self.size = control.size
-        self._phases = Phases(0, spare, self._is_called_off, questions)
+        self._phases = Phases(0, spare, self._is_called_off, queries)
         self._hub = Hub(control)
         self._others = list(range(1, control.size))
         self._timeout_s = startup_s

@@ -13,7 +13,7 @@ from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Order, Repl
 from topodiag.runner.rank.phases import Phases
 from topodiag.runner.relay import Spoke
 from topodiag.runner.signals import Signals
-from topodiag.transport.nccl_question import Questions
+from topodiag.transport.nccl import NcclQueries
 from topodiag.transport.worker import Worker
 
 _REPORTER_HEAD_START_S = 5.0
@@ -23,10 +23,10 @@ class RankLoop:
     """A rank that takes its orders from rank 0, and ends the job if they stop coming."""
 
     def __init__(
-        self, control: Control, signals: Signals, timeout_s: float, spare: Worker | None, questions: Questions
+        self, control: Control, signals: Signals, timeout_s: float, spare: Worker | None, queries: NcclQueries
     ) -> None:
         self._control, self._signals, self._timeout_s = control, signals, timeout_s
-        self._phases = Phases(control.rank, spare, self._is_called_off, questions)
+        self._phases = Phases(control.rank, spare, self._is_called_off, queries)
         self._spoke = Spoke(control)
         self._orders: deque[Order] = deque()
         self._leader = "rank 0"

@@ -14,7 +14,7 @@ from topodiag.probe.telemetry import find_port_down, read_traffic
 from topodiag.runner.rank.failure_cause import Cause, find_cause
 from topodiag.schedule.cases import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL, SITE
-from topodiag.transport.protocol import Part, TransferError
+from topodiag.transport.protocol import Member, TransferError
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Teardown:
 class PathEvidence:
     """The NICs' counters as a round began, and what has become of its transfers."""
 
-    def __init__(self, binding: Binding, part: Part) -> None:
-        self._binding, self._part = binding, part
-        self._on_the_rail = not part.same_host and part.profile != LOCAL
+    def __init__(self, binding: Binding, member: Member) -> None:
+        self._binding, self._member = binding, member
+        self._on_the_rail = not member.same_host and member.profile != LOCAL
         self._before = read_traffic(binding)
         self._port_down: Notice | None = None
         self.moved_bytes = 0
@@ -76,24 +76,26 @@ class PathEvidence:
         return Teardown(True, warning=said.words if said else None, cause=int(cause), reason=reason)
 
     def _check_path(self, log: NcclLog | None) -> Teardown:
-        binding, part = self._binding, self._part
-        if log is None and (part.same_host or (part.op == COLLECTIVE and not binding.host_devices)):
+        binding, member = self._binding, self._member
+        if log is None and (member.same_host or (member.op == COLLECTIVE and not binding.host_devices)):
             return Teardown(False)
-        if log and part.op == COLLECTIVE and part.profile != SITE:
+        if log and member.op == COLLECTIVE and member.profile != SITE:
             return Teardown(False, variables={"NCCL_NET": log.network or "", **log.variables})
         counted = self._before, read_traffic(binding)
-        if log and part.op == COLLECTIVE:
-            notices = [] if part.same_host and binding.shares_gpu else [*check_collective_path(binding, log)]
-            if part.one_rail and not any(notice.level == "incomplete" for notice in notices):
+        if log and member.op == COLLECTIVE:
+            notices = (
+                [] if member.same_host and binding.shares_gpu else [*check_collective_path(binding, log)]
+            )
+            if member.one_rail and not any(notice.level == "incomplete" for notice in notices):
                 for port in (binding, *binding.other_planes):
                     notices += check_own_rail(
                         port, log, *counted, self.moved_bytes // (1 + len(binding.other_planes))
                     )
             return Teardown(False, notices=tuple(notices))
-        moved = self.moved_bytes * part.sends, self.moved_bytes * part.receives
+        moved = self.moved_bytes * member.sends, self.moved_bytes * member.receives
         if binding.host_devices:
             return Teardown(False, notices=tuple(check_mpi_path(binding, *counted, *moved)))
-        path, notices = check_path(binding, part.profile, log, *counted, *moved)
-        nics = {nic for c in log.connections for nic in c.nics} if log and part.profile == SITE else ()
+        path, notices = check_path(binding, member.profile, log, *counted, *moved)
+        nics = {nic for c in log.connections for nic in c.nics} if log and member.profile == SITE else ()
         queue_pairs = count_queue_pairs(log, self.last_size_bytes) if log else 0
         return Teardown(False, path, tuple(notices), nics=tuple(sorted(nics)), queue_pairs=queue_pairs)

@@ -1,5 +1,6 @@
 """The phases of a job and of a round, as each rank runs them on rank 0's order."""
 
+import pkgutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import (
     slurm_node_name,
 )
+from topodiag.core.capabilities import capabilities
 from topodiag.errors import InputError
 from topodiag.probe import telemetry
 from topodiag.probe.binding import Binding
@@ -22,11 +24,18 @@ from topodiag.runner.messages import Failure, Order
 from topodiag.runner.rank.path_evidence import PathEvidence, Teardown
 from topodiag.runner.rank.ping_pong import RoundTrips, play
 from topodiag.runner.surplus import is_beyond_the_gpus
-from topodiag.transport.choose import make_transport
-from topodiag.transport.collective.work import Collectives, Outcome, Work
-from topodiag.transport.nccl import NcclTransport
-from topodiag.transport.nccl_question import Questions
-from topodiag.transport.protocol import Load, Part, Readiness, TransferError, TransferTimeout, Transport
+from topodiag.transport.nccl import NcclQueries, NcclTransport
+from topodiag.transport.protocol import (
+    Collectives,
+    Load,
+    Member,
+    Outcome,
+    Readiness,
+    TransferError,
+    TransferTimeout,
+    Transport,
+    Work,
+)
 from topodiag.transport.tcp import loopback_gbytes_per_s
 from topodiag.transport.worker import Worker, WorkerStopped
 
@@ -43,11 +52,11 @@ class Phases:
         rank: int,
         spare: Worker | None = None,
         is_called_off: Callable[[], bool] | None = None,
-        questions: Questions | None = None,
+        queries: NcclQueries | None = None,
     ) -> None:
         """`spare` is a worker that was started early. `is_called_off` ends a phase before its deadline."""
         self._rank, self._spare, self._is_called_off = rank, spare, is_called_off
-        self._questions = questions or Questions()
+        self._queries = queries or NcclQueries()
         self._gpus: dict[str | None, Gpu] = {}
         """By UUID, as the inventory found them."""
         self._evidence: PathEvidence | None = None
@@ -104,8 +113,8 @@ class Phases:
                 self._late_error = error
 
     def close(self) -> None:
-        """Release the transport, and end any question to NCCL."""
-        self._questions.close()
+        """Release the transport, and end any query of NCCL."""
+        self._queries.close()
         if self._transport is not None:
             self._transport.close()
 
@@ -130,15 +139,15 @@ class Phases:
 
     def ask_nccl(self, deadline: Deadline, gpu_uuids: Sequence[str]) -> None:
         """Start asking NCCL for its view from these GPUs."""
-        self._questions.ask(gpu_uuids)
+        self._queries.ask(gpu_uuids)
 
     def hear_nccl(self, deadline: Deadline) -> tuple[NcclView, ...]:
         """Return NCCL's answers."""
-        return self._questions.answers(deadline)
+        return self._queries.answers(deadline)
 
     def bind(self, deadline: Deadline, binding: Binding, transport: str) -> None:
         """Take the endpoint, GPU and NICs that rank 0 chose, in place of those of another plane."""
-        self._questions.close()
+        self._queries.close()
         if isinstance(self._transport, NcclTransport):
             self._transport.rebind(binding)
         else:
@@ -156,10 +165,10 @@ class Phases:
         """Start the transport for a profile."""
         return self.transport.prepare(profile, deadline)
 
-    def offer(self, deadline: Deadline, part: Part) -> Any:
+    def offer(self, deadline: Deadline, member: Member) -> Any:
         """Begin a round."""
-        self._evidence = PathEvidence(self._binding, part)
-        offer = self.transport.offer(part, deadline)
+        self._evidence = PathEvidence(self._binding, member)
+        offer = self.transport.offer(member, deadline)
         if self._evidence.port_is_down():  # NCCL would wait for it, or else fall back to sockets
             raise TransferError("its port is down")
         return offer
@@ -240,3 +249,14 @@ class Phases:
                 (risen, telemetry.read_gpu_celsius(binding)),
             )
         return health
+
+
+def make_transport(name: str, binding: Binding, timeout_s: float, spare: Worker | None) -> Transport:
+    """Import a transport and make it for a binding. Only NCCL has a use for a spare worker."""
+    abilities = capabilities(name)
+    make: Callable[..., Transport] = pkgutil.resolve_name(abilities.implementation)
+    if abilities.uses_nccl:
+        return make(binding, timeout_s, spare)
+    if spare:
+        spare.kill()
+    return make(binding)

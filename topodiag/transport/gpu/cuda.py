@@ -1,6 +1,12 @@
-"""CuPy's bindings, loaded in one place. Only copies and memset are used, so NVRTC is not needed."""
+"""The worker's one GPU: CuPy's bindings, loaded in one place, and the stream and memory that outlast a round.
+
+Only copies and memset are used, so NVRTC is not needed.
+"""
 
 import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +14,20 @@ import numpy as np
 
 from topodiag.arrays import Bytes
 from topodiag.errors import InputError
+from topodiag.transport.pattern import PIECE_BYTES
 from topodiag.transport.protocol import TransferError
 from topodiag.units import format_size
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _REMEDY = "install topodiag with its `cuda12` or `cuda13` extra, whichever the driver supports"
+
+_RING_LIMIT_BYTES = 512 * 2**20
+"""Several times any GPU's L2 cache, which a small ring would measure instead of the path."""
+
+_WAIT_UNTIL_EQUAL = 1
+_LONGEST_HOLD_S = 0.25
+"""A launch blocks if a queue fills while the stream is held; the gate then opens by itself."""
+
 
 try:
     import cupy
@@ -22,16 +37,8 @@ except ImportError as error:
 if not nccl.available:
     raise TransferError(f"CuPy cannot load NCCL: {_REMEDY}")
 
-__all__ = [
-    "DeviceBuffer",
-    "cupy",
-    "has_started",
-    "nccl",
-    "nccl_library",
-    "nccl_versions",
-    "pinned_bytes",
-    "runtime",
-]
+
+__all__ = ["Device", "cupy", "has_started", "nccl", "nccl_library", "nccl_versions"]
 
 
 def has_started() -> bool:
@@ -56,13 +63,21 @@ def nccl_versions() -> tuple[tuple[str, str], ...]:
     )
 
 
-def pinned_bytes(length: int) -> Bytes:
-    """Return page-locked host memory, which lasts as long as the worker."""
-    pointer = runtime.hostAlloc(length, 0)
-    return np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(pointer)), np.uint8)
+class Device:
+    """The only GPU that the worker's profile lets it see."""
+
+    def __init__(self) -> None:
+        runtime.setDevice(0)
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.gate = _Gate(self.stream)
+        self.start, self.stop = cupy.cuda.Event(), cupy.cuda.Event()
+        self.outgoing, self.incoming, self.flags = (_DeviceBuffer(self.stream) for _ in range(3))
+        self.flags.reserve(2)
+        self.staging = _pinned_bytes(PIECE_BYTES)
+        self.ring_limit_bytes: int = min(_RING_LIMIT_BYTES, runtime.memGetInfo()[0] // 8)
 
 
-class DeviceBuffer:
+class _DeviceBuffer:
     """GPU memory that grows as needed and is kept between rounds. Work on it goes through one stream."""
 
     def __init__(self, stream: Any) -> None:
@@ -103,3 +118,36 @@ class DeviceBuffer:
         runtime.memcpyAsync(into.ctypes.data, source, len(into), runtime.memcpyDeviceToHost, self._stream.ptr)
         self._stream.synchronize()
         return into
+
+
+class _Gate:
+    """A word of host memory that holds the stream back, so that Python's launches are not timed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._word = _pinned_bytes(4).view("<u4")
+        self._wait = getattr(ctypes.CDLL("libcuda.so.1"), "cuStreamWaitValue32_v2", None)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Hold an idle stream for the block. Where the driver cannot, the work just starts at once."""
+        self._word[0] = 0
+        timer = threading.Timer(_LONGEST_HOLD_S, self._open)
+        timer.start()
+        try:
+            if self._wait is not None:
+                stream, address = ctypes.c_void_p(self._stream.ptr), ctypes.c_uint64(self._word.ctypes.data)
+                self._wait(stream, address, 1, _WAIT_UNTIL_EQUAL)
+            yield
+        finally:
+            self._open()
+            timer.cancel()
+
+    def _open(self) -> None:
+        self._word[0] = 1
+
+
+def _pinned_bytes(length: int) -> Bytes:
+    """Return page-locked host memory, which lasts as long as the worker."""
+    pointer = runtime.hostAlloc(length, 0)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * length).from_address(pointer)), np.uint8)

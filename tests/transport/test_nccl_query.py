@@ -7,8 +7,8 @@ import pytest
 
 from tests.probe.nccl.test_view import CAPTURED
 from topodiag.control.deadline import Deadline
-from topodiag.transport import nccl_question
-from topodiag.transport.nccl_question import Question
+from topodiag.transport import nccl
+from topodiag.transport.nccl import NcclQuery
 
 ANSWERS_AND_HANGS = f"""
 assert input() == "GPU-a" and os.environ["NCCL_IB_GID_INDEX"] == "3"
@@ -22,11 +22,11 @@ time.sleep(600)
 def ask(monkeypatch):
     def ask(program, timeout_s=60):
         monkeypatch.setattr(
-            nccl_question, "PROGRAM", (sys.executable, "-u", "-c", f"import os, shutil, time\n{program}")
+            nccl, "_QUERY_PROGRAM", (sys.executable, "-u", "-c", f"import os, shutil, time\n{program}")
         )
-        question = Question({**os.environ, "NCCL_IB_GID_INDEX": "3"})
-        question.ask("GPU-a")
-        return question.answer(Deadline(timeout_s))
+        query = NcclQuery({**os.environ, "NCCL_IB_GID_INDEX": "3"})
+        query.ask("GPU-a")
+        return query.answer(Deadline(timeout_s))
 
     return ask
 

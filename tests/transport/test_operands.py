@@ -4,20 +4,18 @@ import numpy as np
 import pytest
 
 from topodiag.schedule.cases import COLLECTIVE, DTYPES, OPS, REDOPS, Case, all_cases
-from topodiag.transport.collective.host_buffer import HostBuffer
-from topodiag.transport.collective.operands import Operands
-from topodiag.transport.collective.values import Values, encode, spell
-from topodiag.transport.collective.work import Work
-from topodiag.transport.protocol import Part
+from topodiag.transport.host import HostBuffer
+from topodiag.transport.operands import Operands, Values, _format_element, encode
+from topodiag.transport.protocol import Member, Work
 
 STAGING = np.empty(40_000, np.uint8)
 """Small, so that results are read in several pieces."""
 
 
-class Member:
+class Rank:
     def __init__(self, work, position, n):
         self.dtype = work.case.dtype
-        self.operands = Operands(Part(COLLECTIVE, range(n), position, "site", 1), work, 2**20)
+        self.operands = Operands(Member(COLLECTIVE, range(n), position, "site", 1), work, 2**20)
         self.target = HostBuffer()
         self.source = self.target if work.case.in_place else HostBuffer()
         self.operands.fill(self.source, self.target)
@@ -46,7 +44,7 @@ def operate(case, inputs, position):
 
 def run(case, n=3, size_bytes=150_000, **options):
     work = Work(case, size_bytes, agg_iters=2, check=True, **options)
-    members = [Member(work, position, n) for position in range(n)]
+    members = [Rank(work, position, n) for position in range(n)]
     for slot in range(2):
         inputs = [member.input(slot) for member in members]
         for position, member in enumerate(members):
@@ -70,7 +68,7 @@ def test_a_wrong_element_is_given_with_its_index_and_both_values():
 
 @pytest.mark.parametrize("case", list(all_cases(OPS, ["float32"], ["sum"], [False, True], 0)), ids=str)
 def test_an_operation_that_never_ran_is_caught(case):
-    wrong, _ = Member(Work(case, 3_072, check=True), 1, 3).check()
+    wrong, _ = Rank(Work(case, 3_072, check=True), 1, 3).check()
     assert wrong >= 256
 
 
@@ -91,7 +89,7 @@ def test_sums_are_exact_in_any_order_and_need_every_member(dtype, n):
     assert inputs.any(axis=1).all()
     furthest = np.abs(inputs).sum(axis=0).max()
     for whole in (furthest, furthest - 1, 1 - furthest):
-        assert spell(encode(np.array([whole]), dtype), dtype) == str(whole)
+        assert _format_element(encode(np.array([whole]), dtype), dtype) == str(whole)
 
 
 def test_every_member_of_a_large_group_decides_some_minimum():

@@ -1,1 +1,0 @@
-"""What every transport shares of a collective: its work, its data and the check of its result."""
