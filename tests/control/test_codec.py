@@ -12,10 +12,9 @@ from topodiag.errors import InputError
 from topodiag.journal.notice import Notice
 from topodiag.probe.binding import Binding
 from topodiag.probe.place import place
-from topodiag.runner.message_classes import CODEC
-from topodiag.runner.messages import Failure, Order, Reply
-from topodiag.runner.rank.path_evidence import Teardown
-from topodiag.runner.rank.phases import Phases
+from topodiag.runner.messages import CODEC, Failure, Order, Reply
+from topodiag.runner.path_evidence import Teardown
+from topodiag.runner.phases import Phases
 from topodiag.transport.nccl import NcclTransport
 from topodiag.transport.protocol import Member
 
@@ -77,7 +76,7 @@ def test_the_messages_of_collectives_can_be_encoded(mpirun):
     """Under torchrun these need a GPU, so here they go through the codec on their way to MPI."""
     patch = """
 from topodiag.control.mpi import MpiControl
-from topodiag.runner.message_classes import CODEC
+from topodiag.runner.messages import CODEC
 send = MpiControl.send
 MpiControl.send = lambda self, rank, message: send(self, rank, CODEC.decode(CODEC.encode(message)))"""
     flags = ("--json", "--transport=mpi", "--groups=world", "--size=64K", "-n1")

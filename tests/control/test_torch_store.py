@@ -17,7 +17,7 @@ from tests.launching import TOPODIAG, Job
 from tests.measuring import NCCL, command, failures, verdict, wait_for_round
 from tests.needs import unavailable
 from topodiag.probe.binding import Binding
-from topodiag.runner.coordinator.communicators import Communicators, Group, Workers
+from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.schedule.cases import COLLECTIVE
 
 RECORD_PID = 'echo $$$$ > "$4/rank$RANK" && shift 4 && exec "$@"'

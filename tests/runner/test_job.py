@@ -83,7 +83,7 @@ def test_the_wrong_launcher_for_the_library_is_detected(tmp_path):
 def test_an_exception_on_any_rank_ends_the_job(mpirun, rank):
     patch = f"""
 from topodiag.control.launcher import launcher_rank
-from topodiag.runner.rank.phases import Phases
+from topodiag.runner.phases import Phases
 if launcher_rank() == {rank}:
     Phases.stage = lambda *_: 1 / 0"""
     done = mpirun(4, *with_patch(patch, "bisection", "--transport", "tcp"))
@@ -96,7 +96,7 @@ def test_a_rank_that_stops_before_the_first_round_is_named_too(mpirun, host):
     patch = """
 import os, signal
 from topodiag.control.launcher import launcher_rank
-from topodiag.runner.rank.phases import Phases
+from topodiag.runner.phases import Phases
 if launcher_rank() == 1:
     Phases.bind = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)"""
     done = mpirun(2, *with_patch(patch, "bisection", "--json", "--transport", "mpi", "--timeout", "1"))
@@ -108,7 +108,7 @@ if launcher_rank() == 1:
 def test_what_a_library_prints_does_not_spoil_the_json(mpirun):
     patch = """
 import os
-from topodiag.runner.rank.phases import Phases
+from topodiag.runner.phases import Phases
 Phases.ping = lambda *_: os.write(1, b"UCX WARN")"""
     done = mpirun(2, *with_patch(patch, "preflight", "--json", "--transport", "mpi"))
     assert verdict(done, 0)["verdict"] == "pass"
@@ -137,7 +137,7 @@ def test_the_journal_holds_settings_and_versions_but_not_the_environment(mpirun,
 def test_a_full_disk_ends_the_run_as_incomplete_with_its_rounds_kept(mpirun):
     patch = """
 import resource
-from topodiag.runner.coordinator.session import Session
+from topodiag.runner.session import Session
 def fill(self, *_, say=Session.say):
     limit = (self.journal.folder / "journal.jsonl").stat().st_size + 700
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
@@ -157,7 +157,7 @@ def test_preflight_lists_its_checks_and_measures_nothing(mpirun):
 
 def test_a_hiccup_in_the_first_trial_does_not_shrink_the_messages(mpirun, tmp_path):
     patch = """
-from topodiag.runner.rank.phases import Phases
+from topodiag.runner.phases import Phases
 hiccups = [0.5]
 Phases.transfer = lambda self, _: self._load.total_bytes / 1e8 + (hiccups.pop() if hiccups else 0)"""
     verdict(mpirun(2, *with_patch(patch, "bisection", "--json", "-c0", "--transport=tcp", "--out=run")), 0)
@@ -192,9 +192,8 @@ if launcher_rank() in (2, 3):
 def test_many_short_chores_on_rank_0_are_not_taken_for_a_stall(mpirun):
     patch = """
 import time
-from topodiag.runner import deadlines
-from topodiag.runner.coordinator import pair_step
-deadlines._GRACE_S = 0.5
+from topodiag.runner import pair_step, settings
+settings._GRACE_S = 0.5
 pair_step.PairStep.run = lambda _, session, place: [
     session.coordinator.while_busy(lambda: time.sleep(0.3)) for _ in range(18)
 ]"""
@@ -215,8 +214,8 @@ atexit.register(lambda: print(f"raised {resource.getrlimit(resource.RLIMIT_NOFIL
 
 def test_workers_start_afresh_now_and_then(mpirun):
     patch = """
-from topodiag.runner.coordinator import communicators
-from topodiag.runner.rank.phases import Phases
+from topodiag.runner import communicators
+from topodiag.runner.phases import Phases
 communicators._ROUNDS_PER_WORKER = 2
 Phases.prepare = lambda *args, prepare=Phases.prepare: print("started", file=sys.stderr) or prepare(*args)"""
     flags = ("--transport=tcp", "--pairing=random", "--rounds=1", "--size=1M", "-n1")
@@ -253,9 +252,8 @@ writer.dump_topology = fill"""
 def test_a_surplus_rank_that_stops_neither_holds_the_job_nor_changes_the_verdict(mpirun, tmp_path, host, mpi):
     patch = """
 import os, signal
-from topodiag.runner import deadlines
-from topodiag.runner.rank import loop
-deadlines._GRACE_S = 2
-loop.RankLoop._sit_out = lambda _: os.kill(os.getpid(), signal.SIGSTOP)"""
+from topodiag.runner import phases, settings
+settings._GRACE_S = 2
+phases.RankLoop._sit_out = lambda _: os.kill(os.getpid(), signal.SIGSTOP)"""
     flags = ("--json", "--transport", "tcp", "--timeout", "1", "--topology", topology(tmp_path, host))
     verdict(mpirun(3, *with_patch(patch, "bisection", *flags), mpi=mpi, timeout=40), 0)

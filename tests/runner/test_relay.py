@@ -8,7 +8,7 @@ import pytest
 from tests.measuring import failures, verdict, wait_for_round, with_patch
 
 RELAYED = """
-from topodiag.runner.coordinator import dispatch
+from topodiag.runner import dispatch
 dispatch._FEWEST_RANKS_FOR_RELAYS = 0
 """
 COUNTING = """

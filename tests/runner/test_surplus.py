@@ -13,7 +13,7 @@ from tests.probe.machines import FakeGpu, FakeNvml, Machine
 from topodiag.probe import gpus
 from topodiag.probe.inventory import host_only
 from topodiag.runner import job
-from topodiag.runner.surplus import with_shared_views
+from topodiag.runner.dispatch import with_shared_views
 from topodiag.transport import nccl
 from topodiag.transport.worker import Worker
 

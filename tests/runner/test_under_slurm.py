@@ -11,7 +11,7 @@ from tests.lab.slurm import CPUS, Slurm, kill_node, wait_until, why_no_slurm
 from tests.launching import CHECKOUT
 from tests.measuring import failures
 from tests.needs import unavailable
-from tests.runner.supervisor.runs import assert_every_round_once, journal_text, launches, write_suite
+from tests.runner.burnin.runs import assert_every_round_once, journal_text, launches, write_suite
 from tests.test_launch_lines import documented
 
 

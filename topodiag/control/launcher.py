@@ -1,8 +1,14 @@
-"""What the launcher's variables say of this process and its job, before any MPI library is loaded."""
+"""What the launcher's variables say of this process and its job, before any MPI library is loaded.
+
+`Signals` takes the SIGTERM or Ctrl-C that a launcher passes on: rank 0 then stops measuring and reports,
+while the other ranks stay alive for it.
+"""
 
 import os
 import re
-from collections.abc import Mapping
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, expand, natural_key
@@ -115,3 +121,31 @@ def describe_absent(present: Mapping[int, str], size: int) -> str:
 def name_present(present: Mapping[int, str]) -> str:
     """Name the hosts of some ranks."""
     return abridge(sorted(set(present.values()), key=natural_key))
+
+
+class Signals:
+    """Remembers a request to stop, and raises KeyboardInterrupt only where that is safe."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._raising = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self.receive)
+
+    def receive(self, *_: object) -> None:
+        """Take a request to stop, from a signal or from another rank."""
+        self.received = True
+        if self._raising:
+            self._raising = False  # launchers often deliver one twice
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Let a request to stop, even an earlier one, end the block."""
+        self._raising = True
+        try:
+            if self.received:
+                self.receive()
+            yield
+        finally:
+            self._raising = False

@@ -30,6 +30,7 @@ from topodiag.control.launcher import (
     slurm_node_name,
     under_srun,
 )
+from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import Exit, InputError
 
 Blame = Callable[[Sequence[str], str], None]
@@ -209,8 +210,8 @@ class _StartupFiles:
 def choose_interface(words: Sequence[str]) -> str | None:
     """Return the interface to restrict MPI to, for a command line; None to leave MPI as it is set up."""
     asked = os.environ.get(INTERFACE)
-    transport = words[words.index("--transport") + 1] if "--transport" in words[:-1] else "auto"
-    if asked == LEAVE_ALONE or transport == "mpi":
+    transport = words[words.index("--transport") + 1] if "--transport" in words[:-1] else AUTO
+    if asked == LEAVE_ALONE or capabilities(transport).uses_mpi:
         return None
     # With no GPUs, `auto` measures MPI's own path.
     has_gpus = "SLURM_GPUS_ON_NODE" in os.environ or Path("/dev/nvidiactl").exists()

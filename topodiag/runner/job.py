@@ -8,20 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from topodiag.control import exit_monitor
-from topodiag.control.launcher import absent_hosts, describe_absent, is_on_one_host, launcher_rank
+from topodiag.control.launcher import Signals, absent_hosts, describe_absent, is_on_one_host, launcher_rank
 from topodiag.control.mpi import choose_interface
 from topodiag.control.protocol import abort_after_output, connect
+from topodiag.core.capabilities import transports
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge
 from topodiag.messages import printable
 from topodiag.probe.unfit import UnfitHosts
-from topodiag.runner.coordinator.askers import begin_asking
-from topodiag.runner.coordinator.dispatch import Coordinator, Errands, Stall
-from topodiag.runner.deadlines import flag_words, startup_timeout_s
-from topodiag.runner.message_classes import CODEC
-from topodiag.runner.rank.loop import RankLoop
-from topodiag.runner.signals import Signals
-from topodiag.runner.surplus import is_beyond_the_gpus, with_shared_views
+from topodiag.runner.dispatch import BackgroundThread, Coordinator, Stall
+from topodiag.runner.messages import CODEC
+from topodiag.runner.phases import RankLoop, is_beyond_the_gpus
+from topodiag.runner.settings import flag_words, startup_timeout_s
 from topodiag.transport.nccl import NcclQueries, start_spare_worker
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
@@ -33,11 +31,14 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     _reserve_standard_output()
     startup_s = startup_timeout_s(argv)
     words = flag_words(argv)
-    every_rank = bool({"tcp", "mpi", "--share-gpu"} & set(words))
-    no_worker = {"tcp", "mpi"} & set(words) or (is_beyond_the_gpus() and not every_rank)
+    without_nccl = any(transport.name in words for transport in transports() if not transport.uses_nccl)
+    every_rank = without_nccl or "--share-gpu" in words
+    no_worker = without_nccl or (is_beyond_the_gpus() and not every_rank)
     spare = None if no_worker else start_spare_worker()
     queries = NcclQueries(early=spare is not None and not is_on_one_host())
-    parsing = None if launcher_rank() else Errands().submit(lambda: parse(argv))  # its imports take a second
+    parsing = (
+        None if launcher_rank() else BackgroundThread().submit(lambda: parse(argv))
+    )  # its imports take a second
     blame = partial(_blame, words)
     try:
         control = connect(startup_s, CODEC, choose_interface(words), blame)
@@ -58,9 +59,9 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         return Exit.PASS
     coordinator = Coordinator(control, signals, startup_s, spare, queries)
     try:
-        _gather_inventories(coordinator, every_rank)
+        coordinator.gather_inventories(every_rank)
         if spare:  # NCCL then works while rank 0 reads the flags and the topology
-            begin_asking(coordinator)
+            coordinator.start_nccl_queries()
         args = coordinator.while_busy(parsing.result if parsing else lambda: parse(argv))
         status = int(args.run(args, coordinator))
     except Stall as stall:
@@ -78,15 +79,6 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     exit_monitor.dismiss()
     coordinator.end_job(status)
     return status
-
-
-def _gather_inventories(coordinator: Coordinator, every_rank: bool) -> None:
-    """Get a view for each rank. Those beyond the GPUs look for themselves only if they may be active."""
-    coordinator.gather_inventories()
-    known = coordinator.inventories if every_rank else with_shared_views(coordinator.inventories)
-    needed = {inventory.rank: (True,) for inventory in known if not inventory.looked}
-    late = coordinator.call("inventory", needed, coordinator.startup_s)
-    coordinator.inventories = [late.get(inventory.rank, inventory) for inventory in known]
 
 
 def _who_stalled(coordinator: Coordinator, stall: Stall) -> tuple[list[str], str]:

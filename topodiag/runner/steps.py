@@ -1,10 +1,13 @@
-"""Run a plan and then its retests, on whatever makes the samples."""
+"""Run a plan and then its retests, on whatever makes the samples: a job's ranks, or the simulator."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from topodiag.analysis.retests import plan_retests
-from topodiag.journal.records import Key, Launch, PairRound
+from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, StepEnd
+from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.rounds import Round
+from topodiag.simulate.simulator import Simulator
 from topodiag.topology.fabric import Fabric
 
 Measure = Callable[[Round, Key], PairRound]
@@ -31,3 +34,21 @@ def run_plan(
         rounds = retests(fabric, launch, records)
         key = key._replace(attempt=key.attempt + 1)
     return records
+
+
+def simulate_plan(simulator: Simulator, fabric: Fabric, launch: Launch, rounds: Sequence[Round]) -> Run:
+    """Return the records that a job would leave. They hold samples, and nothing of the faults.
+
+    `fabric` is all that the retests and the analysis know, which may be less than the simulator does.
+    """
+    measured = run_plan(rounds, fabric, launch, partial(simulator.measure, time=launch.time))
+    records: list[Record] = [launch, *measured, StepEnd(0, 0, launch.time), End(launch.time)]
+    return Run(fabric.topology, lambda: records)
+
+
+def simulate_diagnosis(
+    simulator: Simulator, endpoints: Sequence[int] | None = None, seed: int = 0, time: float = 0
+) -> Run:
+    """Return the records of `diagnose` on a fabric that is wired as described."""
+    fabric, launch = simulator.fabric, simulator.launch(endpoints, time=time)
+    return simulate_plan(simulator, fabric, launch, diagnosis_rounds(fabric, launch.endpoints, seed))

@@ -16,7 +16,7 @@ from topodiag.journal.records import Run
 from topodiag.journal.writer import Journal
 from topodiag.runner.burnin.cycles import BurnIn
 from topodiag.runner.burnin.resume import TERMS, Progress, check_same_run, read_progress
-from topodiag.runner.coordinator.session import Position
+from topodiag.runner.session import Position
 from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.model import Marks
 

@@ -1,1 +1,1 @@
-"""Repeat a suite of steps for hours, and resume it after a cut."""
+"""A run that repeats a suite of steps for days: its cycles, resuming it, and restarting its job."""

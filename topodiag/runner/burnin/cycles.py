@@ -1,18 +1,29 @@
-"""Repeat a suite's steps until its cycles or its time have run out."""
+"""Repeat a suite's steps until its cycles or its time have run out, and report the progress on the way."""
 
 import gc
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from topodiag import log
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.history.wording import listed
+from topodiag.analysis.result import Finding, Waiver
+from topodiag.analysis.waivers import waive
+from topodiag.journal.reader import open_run
 from topodiag.runner.burnin.resume import Progress
 from topodiag.runner.burnin.suite import Suite
-from topodiag.runner.coordinator.session import Position, Session
+from topodiag.runner.session import Position, Session
 from topodiag.units import format_duration
 
 LONGEST_SILENCE_S = 60.0
 """Progress is printed for every step at first, and less often as the run grows long."""
+
+_log = logging.getLogger(__name__)
+SHARE_OF_TIME = 0.02
+"""The analysis reads the whole journal while nothing is measured, so it comes less often as that grows."""
+REMINDER_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -69,3 +80,30 @@ def seconds_left(duration_s: float | None, steps: int | None, done: int, spent_s
     if steps is not None and done:
         left_s.append((steps - done) * spent_s / done)
     return min(left_s, default=None)
+
+
+class ProgressReport:
+    """Is called after each step. It prints the findings so far when they have changed, or once an hour."""
+
+    def __init__(self, waivers: Sequence[Waiver]) -> None:
+        self._waivers = waivers
+        self._next_look = self._next_reminder = 0.0
+        self._said = ""
+
+    def __call__(self, session: Session) -> None:
+        began = time.monotonic()
+        if began < self._next_look:
+            return
+        result = session.coordinator.while_busy(lambda: analyze(open_run(session.journal.folder)))
+        now = time.monotonic()
+        self._next_look = began + (now - began) / SHARE_OF_TIME
+        found = [_brief(finding) for finding in waive(result, self._waivers).findings]
+        line = f"found so far: {listed(found) or 'nothing'}"
+        if line != self._said or now > self._next_reminder:
+            self._said, self._next_reminder = line, now + REMINDER_S
+            session.say(line)
+            _log.info("%s", line)
+
+
+def _brief(finding: Finding) -> str:
+    return f"{'waived' if finding.waived else finding.severity.upper()} {finding.id}"

@@ -15,13 +15,14 @@ from urllib.parse import unquote
 
 from topodiag.analysis.history.wording import when
 from topodiag.control import exit_monitor
+from topodiag.core.parts import Part
 from topodiag.hostrange import abridge
 from topodiag.journal.heartbeat import JOB, LATE_S
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Notices
 from topodiag.runner.burnin.resume import LastJob
-from topodiag.runner.coordinator.session import Session
-from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S
+from topodiag.runner.session import Session
+from topodiag.runner.settings import DEFAULT_TIMEOUT_S
 from topodiag.topology.model import Topology
 
 LOOK = "Look in the kernel log and the BMC's event log for a panic, an Xid or the out-of-memory killer."
@@ -40,7 +41,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class HostNotes:
-    """What the witnesses on one host wrote, and when they last did."""
+    """What the exit monitors on one host wrote, and when they last did."""
 
     lines: tuple[str, ...]
     time: float
@@ -50,8 +51,8 @@ class HostNotes:
         return [rest for first, _, rest in (line.partition(" ") for line in self.lines) if first == word]
 
 
-def post_witnesses(session: Session) -> None:
-    """Have every active rank leave word if it dies. See `control.witness`."""
+def start_exit_monitors(session: Session) -> None:
+    """Have every active rank leave word if it dies. See `control.exit_monitor`."""
     folder = session.journal.folder.absolute()
 
     def renew() -> None:
@@ -68,7 +69,7 @@ def post_witnesses(session: Session) -> None:
 
 
 def read_notes(folder: Path) -> dict[str, HostNotes]:
-    """Return the witnesses' notes by host."""
+    """Return the exit monitors' notes by host."""
     notes = {}
     for path in sorted((folder / exit_monitor.FOLDER).glob("[!.]*")):
         with suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
@@ -88,7 +89,7 @@ def clear_notes(folder: Path) -> None:
 
 
 def unaccounted_for(notes: Mapping[str, HostNotes]) -> list[str]:
-    """Return the hosts with a witness that should outlive the job, and has not written."""
+    """Return the hosts with an exit monitor that should outlive the job, and has not written."""
     return [
         host
         for host, own in notes.items()
@@ -100,7 +101,7 @@ def find_loss(
     folder: Path, topology: Topology, job: LastJob, named_by_launcher: Sequence[str] = ()
 ) -> Loss | None:
     """Return the loss that ended a job; None if nothing points to any node."""
-    return next(_Inquest(folder, topology, job, named_by_launcher).losses(), None)
+    return next(_Evidence(folder, topology, job, named_by_launcher).losses(), None)
 
 
 def as_notices(loss: Loss, topology: Topology | None, doubt_fails: bool) -> Notices:
@@ -126,7 +127,7 @@ def as_notices(loss: Loss, topology: Topology | None, doubt_fails: bool) -> Noti
     return Notices(loss.time, (notice,))
 
 
-class _Inquest:
+class _Evidence:
     def __init__(self, folder: Path, topology: Topology, job: LastJob, by_launcher: Sequence[str]) -> None:
         self._folder, self._topology, self._job, self._notes = folder, topology, job, read_notes(folder)
         self._nodes = job.nodes(topology)
@@ -143,8 +144,8 @@ class _Inquest:
         return filter(None, (kind() for kind in kinds))
 
     def _seen_by_rank_0(self) -> Loss | None:
-        stalls = [notice for notice in self._job.notices if notice.kind == "stall"]
-        if nodes := dict.fromkeys(n.target.partition("/")[0] for n in stalls if "/" in n.target):
+        stalled = (Part.parse(n.target, self._topology) for n in self._job.notices if n.kind == "stall")
+        if nodes := dict.fromkeys(part.node for part in stalled if part.kind == "endpoint" and part.node):
             return Loss(tuple(nodes), "it stopped answering rank 0", self._job.last_time)
         if self._leader and any(notice.kind == "control" for notice in self._job.notices):
             how = "it ran rank 0, which could no longer reach most other hosts"
@@ -186,3 +187,6 @@ class _Inquest:
             return Loss(tuple(nodes), "the launcher says that the job first failed there", time)
         ranks = died[nodes[0]].after(exit_monitor.DIED)
         return Loss(tuple(nodes), f"rank {' and rank '.join(ranks)} crashed or was killed", time)
+
+
+post_witnesses = start_exit_monitors  # the old name, until its last user has changed

@@ -1,19 +1,26 @@
-"""A burn-in suite: commands with their flags, and how long to repeat them."""
+"""A burn-in suite: commands with their flags, and how long to repeat them.
+
+On hosts that are measured without NCCL, the steps that need it are left out with a note.
+"""
 
 import argparse
 import difflib
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
+from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
-from topodiag.runner.burnin.left_out import WhereItCan
-from topodiag.runner.coordinator.session import Step
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import CollectiveRound, Key
+from topodiag.runner.session import Position, Session, Step
+from topodiag.runner.startup import Started
 from topodiag.units import parse_duration
-from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by, plain_key
+from topodiag.yamlfile import ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by, plain_key
 
 VERSION = 1
 MOST_STEPS = 1_000
@@ -33,8 +40,10 @@ WHOLE_JOB = (
 """The flags that hold for a job, and cannot change from step to step."""
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXAMPLE = "write a step as `- bisection: {agg_iters: 8}`"
-
 ParseStep = Callable[[Sequence[str]], argparse.Namespace]
+
+LEFT_OUT = "left-out"
+"""The kind of the note that says so."""
 
 
 class StepCommand(NamedTuple):
@@ -42,27 +51,6 @@ class StepCommand(NamedTuple):
 
     parse: ParseStep
     make: Callable[[argparse.Namespace], Step]
-
-
-def parse_run_length(text: str) -> float:
-    """Return the seconds that a burn-in is to last."""
-    if text.strip().replace(".", "").isdigit():
-        raise InputError(f"{text[:40]!r} has no unit", f"write {text[:40]}h, {text[:40]}m or {text[:40]}s")
-    seconds = parse_duration(text)
-    if not 0 < seconds <= LONGEST_S:
-        raise InputError(f"{text[:40]!r} is not between 0 and a year", "write a length such as 24h")
-    return seconds
-
-
-class _SuiteFile(FileModel):
-    version: int = VERSION
-    topology: str | None = None
-    transport: Annotated[Literal["auto", "nccl", "mpi", "tcp"], ANY_CASE] = "auto"
-    duration: Annotated[float, parsed_by(parse_run_length)] | None = None
-    cycles: Annotated[int, Field(ge=1, le=10**9)] | None = None
-    steps: Annotated[list[Any], Field(min_length=1, max_length=MOST_STEPS)]
-    report: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
-    collect: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +84,67 @@ class Suite:
         return {"duration": duration, "cycles": self.cycles, "steps": steps}
 
 
+@dataclass
+class OptionalStep:
+    """A step that, on a transport which cannot run it, journals a note and measures nothing."""
+
+    step: Step
+    name: str
+    suite: Sequence["OptionalStep"]
+    """All the suite's steps, which are checked in order."""
+    obstacle: InputError | None = None
+
+    def check(self, started: Started) -> None:
+        """Raise InputError if NCCL could not run the step either, or if no step of the suite can run."""
+        try:
+            self.step.check(started)
+        except InputError as error:
+            self.step.check(replace(started, launch=replace(started.launch, transport="nccl")))
+            self.obstacle = error
+            if all(step.obstacle for step in self.suite):
+                raise
+
+    def run(self, session: Session, position: Position) -> None:
+        """Run the step, or else journal an empty round, so that the journal has no gap."""
+        key = Key(position.cycle, position.step)
+        if self.obstacle is None:
+            self.step.run(session, position)
+        elif key not in position.finished:
+            message = f"left out {self.name}: {self.obstacle.problem}"
+            notice = Notice("note", LEFT_OUT, "", message, "run the suite again over nccl")
+            session.record(CollectiveRound(key, time.time(), (), (notice,)))
+            if not position.cycle:
+                session.say(message)
+
+
+def parse_run_length(text: str) -> float:
+    """Return the seconds that a burn-in is to last."""
+    if text.strip().replace(".", "").isdigit():
+        raise InputError(f"{text[:40]!r} has no unit", f"write {text[:40]}h, {text[:40]}m or {text[:40]}s")
+    seconds = parse_duration(text)
+    if not 0 < seconds <= LONGEST_S:
+        raise InputError(f"{text[:40]!r} is not between 0 and a year", "write a length such as 24h")
+    return seconds
+
+
+def _parse_transport(text: str) -> str:
+    name, choices = text.lower(), transport_choices()
+    if name not in choices:
+        raise InputError(f"{text[:40]!r} is not a transport", f"choose from {', '.join(choices)}")
+    return name
+
+
+class _SuiteFile(FileModel):
+    version: int = VERSION
+    topology: str | None = None
+    transport: Annotated[str, parsed_by(_parse_transport)] = AUTO
+    duration: Annotated[float, parsed_by(parse_run_length)] | None = None
+    cycles: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    steps: Annotated[list[Any], Field(min_length=1, max_length=MOST_STEPS)]
+    report: Annotated[tuple[str, ...], ONE_OR_MANY] = ()
+    collect: bool = False
+
+
 def load_suite(path: Path, commands: Mapping[str, StepCommand]) -> Suite:
     """Read a suite, and have each step's own command check its flags."""
     document = load_yaml(path, _SuiteFile)
@@ -103,17 +152,17 @@ def load_suite(path: Path, commands: Mapping[str, StepCommand]) -> Suite:
     if file.version != VERSION:
         problem = f"this topodiag reads suites of version {VERSION}, not {file.version}"
         raise document.error(problem, "upgrade topodiag", "version")
-    steps = _where_they_can([_step(document, number, commands) for number in range(len(file.steps))])
+    steps = _made_optional([_step(document, number, commands) for number in range(len(file.steps))])
     topology = path.parent / Path(file.topology).expanduser() if file.topology else None
     return Suite(
         steps, topology, file.transport, file.duration, file.cycles, file.report, document, file.collect
     )
 
 
-def _where_they_can(steps: Sequence[SuiteStep]) -> tuple[SuiteStep, ...]:
-    works: list[WhereItCan] = []
+def _made_optional(steps: Sequence[SuiteStep]) -> tuple[SuiteStep, ...]:
+    works: list[OptionalStep] = []
     for number, step in enumerate(steps, 1):
-        works.append(WhereItCan(step.work, f"step {number} ({step.command})", works))
+        works.append(OptionalStep(step.work, f"step {number} ({step.command})", works))
     return tuple(replace(step, work=work) for step, work in zip(steps, works, strict=True))
 
 

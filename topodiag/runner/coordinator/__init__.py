@@ -1,1 +1,3 @@
-"""What rank 0 alone does: start the job, size and order each round, and journal it."""
+"""Moved."""
+
+from topodiag.runner import sizing as sizing

@@ -1,1 +1,3 @@
-"""What every rank does: wait for rank 0's order, run that phase, and reply. No heavy library loads here."""
+"""Moved."""
+
+from topodiag.runner import phases as phases

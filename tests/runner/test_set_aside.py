@@ -7,7 +7,7 @@ from topodiag.analysis.step import judge_step
 from topodiag.importers.topology import load_topology
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Key, Launch, PairRound, Status
-from topodiag.runner.coordinator.set_aside import SetAside
+from topodiag.runner.pair_step import SetAside
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.rounds import LOCAL, ONE_WAY, Round

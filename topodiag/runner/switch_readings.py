@@ -13,17 +13,19 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import Heading, next_reading, parse_readings, store
+from topodiag.importers.forwarding_tables import read_tables, with_tables
 from topodiag.journal.notice import Notice
 from topodiag.probe.binding import Binding
-from topodiag.runner.table_readings import keep_reading
 from topodiag.textfile import read_text
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
+from topodiag.topology.routes.tables import load_tables, save_tables
 
 _log = logging.getLogger(__name__)
 DEADLINE_S = 120.0
@@ -41,24 +43,6 @@ _COUNTER_TOOLS = {
 }
 _TABLE_TOOL = "dump_fts"
 _BY_HAND = "read them where that works, and give the files to `topodiag analyze`"
-
-
-def subnet_flags(fabric: Fabric, bindings: Sequence[Binding]) -> list[tuple[str, ...]]:
-    """Return the flags that point a tool at each subnet of rank 0's host. The first HCA may be storage's."""
-    host = min(bindings, key=lambda binding: binding.rank).host if bindings else None
-    flags = {}
-    for binding in reversed(bindings):
-        if binding.host == host and binding.nic_kind == "rdma" and binding.nics:
-            device, _, port = binding.nics[0].partition(":")
-            flags[int(fabric.island_of[binding.endpoint])] = ("-C", device, *(("-P", port) if port else ()))
-    return sorted(flags.values()) or [()]
-
-
-def tables_deadline_s(topology: Topology) -> float:
-    """Return how long `dump_fts` may take. Every switch has a row for every port that has a LID."""
-    n_switches = len(topology.switches)
-    n_lids = max(max(topology.lids, default=0), len(topology.endpoints) + n_switches)
-    return DEADLINE_S + _BLOCK_S * n_switches * math.ceil(n_lids / _BLOCK_LIDS)
 
 
 class Collector:
@@ -86,7 +70,7 @@ class Collector:
         heading = Heading(time=time.time(), begins_job=self._read_at is None)
         for number, flags in enumerate(self._subnets, 1):
             for name, argv in _COUNTER_TOOLS.items():
-                path = place / f"{name}{f'-{number}' * (len(self._subnets) > 1)}.txt"
+                path = place / (f"{name}-{number}.txt" if len(self._subnets) > 1 else f"{name}.txt")
                 if self._failed.isdisjoint((path.name, f"{argv[0]} {number}")):
                     try:
                         store(path, self._counters([*argv, *flags]), heading)
@@ -143,6 +127,42 @@ class Collector:
             why = error.problem if error.file or error.remedy else f"{tool} {error.problem}"
         message = f"the switches' {what} were not collected: {why}"
         self._notes.append(Notice("note", "collect", "", message, _BY_HAND))
+
+
+def subnet_flags(fabric: Fabric, bindings: Sequence[Binding]) -> list[tuple[str, ...]]:
+    """Return the flags that point a tool at each subnet of rank 0's host. The first HCA may be storage's."""
+    host = min(bindings, key=lambda binding: binding.rank).host if bindings else None
+    flags = {}
+    for binding in reversed(bindings):
+        if binding.host == host and binding.nic_kind == "rdma" and binding.nics:
+            device, _, port = binding.nics[0].partition(":")
+            flags[int(fabric.island_of[binding.endpoint])] = ("-C", device, *(("-P", port) if port else ()))
+    return sorted(flags.values()) or [()]
+
+
+def tables_deadline_s(topology: Topology) -> float:
+    """Return how long `dump_fts` may take. Every switch has a row for every port that has a LID."""
+    n_switches = len(topology.switches)
+    n_lids = max(max(topology.lids, default=0), len(topology.endpoints) + n_switches)
+    return DEADLINE_S + _BLOCK_S * n_switches * math.ceil(n_lids / _BLOCK_LIDS)
+
+
+def keep_reading(folder: Path, topology: Topology, dump: Path) -> Topology:
+    """Store a run's first tables, or mark the stored ones if these differ; return the topology with them.
+
+    Only a first reading raises InputError. A later one that fails leaves the stored tables unproven.
+    """
+    stored = load_tables(folder)
+    if stored is None:
+        topology = with_tables(topology, read_tables(dump, topology))
+    else:
+        try:
+            tables = stored.beside(read_tables(dump, topology))
+        except InputError as error:
+            tables = replace(stored, flaw=f"they could not be read again after the run ({error.problem})")
+        topology = replace(topology, tables=tables)
+    save_tables(topology.tables, folder)
+    return topology
 
 
 def _run(argv: Sequence[str], output: IO[bytes], deadline_s: float) -> tuple[int, bytes]:

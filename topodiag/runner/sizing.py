@@ -1,4 +1,4 @@
-"""Choose sizes and counts, so that a round is timed for as long as its figures need, on any link."""
+"""Choose sizes and counts, so that a round is timed for as long as an accurate rate needs, on any link."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -38,11 +38,11 @@ class Pace:
     gbytes_per_s: float
     """Their usual rate. It is set once, so that all pairs get the same sizes."""
     settled: bool
-    """The usual pair's last two readings agreed, so timing it for longer would not change its figure."""
+    """The usual pair's last two readings agreed, so timing it for longer would not change its rate."""
 
     @property
     def least_s(self) -> float:
-        """Return the shortest time that gives a figure at this rate."""
+        """Return the shortest time that gives an accurate measurement at this rate."""
         return min(max(SHORTEST_ROUND_S, _ENOUGH_BYTES / self.gbytes_per_s / 1e9), LONGEST_ROUND_S)
 
     @property
@@ -80,7 +80,7 @@ def trial_load(total_bytes: float, ring_limit_bytes: int, gbytes_per_s: float) -
 
 
 def fitted_load(settings: Settings, size_bytes: int, gbytes_per_s: float, budget_s: float) -> Load:
-    """Return one group for a pair, shrunk if need be: a crawling link is a figure and not a timeout."""
+    """Return one group of messages, small enough for a slow link to finish before the timeout."""
     fitting_bytes = budget_s * gbytes_per_s * 1e9 / settings.agg_iters / max(1, settings.graph_launches)
     size_bytes = max(1, min(size_bytes, int(fitting_bytes)))
     return Load(size_bytes, settings.agg_iters, gbytes_per_s=gbytes_per_s)

@@ -1,16 +1,29 @@
-"""Keep a step from waiting, round after round, for endpoints that are known to be dead."""
+"""The step behind `bisection`, `diagnose` and `latency`: a plan of pairs, then its retests.
 
+`SetAside` keeps the step from waiting, round after round, for endpoints that are known to be dead.
+"""
+
+import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from topodiag.analysis.retests import plan_retests
 from topodiag.analysis.step import judge_step
-from topodiag.journal.records import Launch, PairRound
+from topodiag.errors import InputError
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import Key, Launch, Notices, PairRound
 from topodiag.probe.checks.path_check import FELL_BACK
-from topodiag.runner.coordinator.first_contact import NO_TRAFFIC, PINNING
-from topodiag.runner.rank.failure_cause import SOFTWARE_KIND
+from topodiag.probe.notices import name_endpoints
+from topodiag.runner.first_contact import NO_TRAFFIC, PINNING
+from topodiag.runner.path_evidence import SOFTWARE_KIND
+from topodiag.runner.session import Position, Session
+from topodiag.runner.settings import Settings
+from topodiag.runner.startup import Started, split_by_plane
+from topodiag.runner.steps import PlanRetests, run_plan
 from topodiag.schedule.rounds import LOCAL, Round
 from topodiag.topology.fabric import Fabric
 
@@ -18,8 +31,56 @@ _FEWEST_PARTNERS, _MOST_PARTNERS = 2, 3
 _MOST_PLANNED_LOSSES, _MOST_LOSSES = 2, 3
 """Of one pair, in the planned rounds and with its retests."""
 _MOST_SOFTWARE_FAILURES = 2
-
 Ends = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PairStep:
+    """`plan(fabric, endpoints, cycle)` gives the rounds; partners change with the cycle."""
+
+    plan: Callable[[Fabric, Sequence[int], int], Sequence[Round]]
+    settings: Settings
+    retests: PlanRetests = plan_retests
+
+    def check(self, started: Started) -> None:
+        """Raise InputError if no plan fits this launch."""
+        planter = self.settings.plant_wrong_byte
+        if planter is not None and all(binding.rank != planter for binding in started.placement.bindings):
+            raise InputError(f"--plant-wrong-byte: rank {planter} is not active", "name one that is")
+        fabric = Fabric(started.topology)
+        for plane in split_by_plane(started.placement.bindings) or [[]]:
+            self.plan(fabric, sorted({binding.endpoint for binding in plane}), 0)
+
+    def run(self, session: Session, position: Position) -> None:
+        """Measure the plan once for each turn: of the GPUs that share an endpoint, and of the planes."""
+        busy = session.coordinator.while_busy
+        endpoints = session.launch.endpoints if position.endpoints is None else position.endpoints
+        launched = set(session.launch.endpoints)
+
+        def measure(aside: SetAside, round_: Round, key: Key) -> PairRound:
+            record = position.finished.get(key)
+            if not isinstance(record, PairRound):
+                record = session.measure(aside.adapt(round_), key, self.settings)
+            newly = busy(partial(aside.learn, record))
+            if newly and key not in position.finished:
+                _announce(session, newly)
+            return record
+
+        def retests(fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
+            return busy(partial(self.retests, fabric, launch, records))
+
+        for turn, own in enumerate(session.turns):
+            # A resumed step keeps its plan, though some of those that began it have gone.
+            members = [endpoint for endpoint in endpoints if endpoint in own or endpoint not in launched]
+            launch = session.launch_of(turn)
+            run_plan(
+                busy(partial(self.plan, session.fabric, members, position.cycle)),
+                session.fabric,
+                launch,
+                partial(measure, SetAside(session.fabric, launch)),
+                Key(position.cycle, position.step, turn),
+                retests,
+            )
 
 
 class SetAside:
@@ -141,3 +202,11 @@ class SetAside:
             if end in named
             or (len(partners[end]) >= _MOST_PARTNERS and leaf_of[end] in leaf_of[partners[end]])
         }
+
+
+def _announce(session: Session, endpoints: Sequence[int]) -> None:
+    names = name_endpoints([session.fabric.topology.endpoints[endpoint] for endpoint in endpoints])
+    message = f"{names}: set aside for the rest of the step, so as not to hold up every round"
+    session.record(Notices(time.time(), (Notice("note", "set-aside", "", message),)))
+    if not session.quiet:
+        session.say(message)

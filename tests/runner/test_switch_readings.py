@@ -12,7 +12,7 @@ from topodiag.errors import InputError
 from topodiag.importers.forwarding_tables import read_tables
 from topodiag.importers.topology import parse_topology
 from topodiag.probe.binding import Binding
-from topodiag.runner.coordinator.collection import Collector, subnet_flags, tables_deadline_s
+from topodiag.runner.switch_readings import Collector, subnet_flags, tables_deadline_s
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.tables import load_tables
 

@@ -7,12 +7,13 @@ import logging
 import statistics
 from collections.abc import Callable, Collection, Sequence
 
+from topodiag.core.capabilities import capabilities
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch
 from topodiag.probe.checks.path_check import FELL_BACK
-from topodiag.runner.coordinator.communicators import NCCL_SAID, Group, Workers
-from topodiag.runner.coordinator.pair_round import PairMeasurement
+from topodiag.runner.communicators import Group, Workers
+from topodiag.runner.pair_round import PairMeasurement
 from topodiag.runner.settings import Settings
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.rounds import ONE_WAY, PINNED, SITE, Round
@@ -42,7 +43,6 @@ _RDMA_FIX = (
 _SOCKET_FIX = (
     "Check the hosts' firewalls and routes with ping. If those are right, the switches pass nothing."
 )
-
 Ends = tuple[int, ...]
 
 
@@ -53,13 +53,14 @@ class FirstContact:
         self, workers: Workers, fabric: Fabric, launch: Launch, make_pair: Callable[[Ends, str], Group]
     ) -> None:
         self._workers, self._fabric, self._launch, self._make_pair = workers, fabric, launch, make_pair
-        self._is_made = False
+        self._uses_nccl = capabilities(launch.transport).uses_nccl
+        self._has_crossed = False
         self.pinned_profile = PINNED
         """For pinned pairs from here on. It takes larger chunks once they have proved faster."""
 
     def review_pairs(self, measurement: PairMeasurement, settings: Settings) -> Notice | None:
         """Return why the round's pairs across the network are no evidence, if they are not."""
-        pairs = [] if self._is_made else [pair for pair in measurement.pairs if pair.crosses_network]
+        pairs = [] if self._has_crossed else [pair for pair in measurement.pairs if pair.crosses_network]
         if not pairs:
             return None
         rates = measurement.gbytes_per_s()
@@ -69,13 +70,13 @@ class FirstContact:
         slow = bool(shares) and statistics.median(shares) < self._fabric.topology.marks.line_warn
         judged = self._launch.held_to_line_rate and measurement.saturating
         notice = self._explain_slowness(settings) if slow and judged and self._is_pinned(pairs) else None
-        self._is_made = notice is None
+        self._has_crossed = notice is None
         return notice
 
     def review_failure(self, groups: Sequence[Group], settings: Settings) -> Notice | None:
         """Given groups that all failed, return why that is no evidence, unless nearer pairs get through."""
         # Sockets have no setting that could make the one cable between two hosts look dead.
-        if self._is_made or (self._launch.transport != "nccl" and len(self._launch.endpoints) <= 2):
+        if self._has_crossed or (not self._uses_nccl and len(self._launch.endpoints) <= 2):
             return None
         if any(group.port_down for group in groups) and all(g.port_down or g.left_out for g in groups):
             return None
@@ -83,10 +84,10 @@ class FirstContact:
         pairings = self._near_pairings(tried)
         for pairing in pairings:
             if self._probe(pairing, groups[0].profile, settings).gbytes_per_s():
-                self._is_made = True
+                self._has_crossed = True
                 return None
-        troubles = [trouble for group in groups for trouble in group.trouble]
-        first = next((trouble for trouble in troubles if trouble.startswith(NCCL_SAID)), troubles[0])
+        troubles = [trouble for group in groups for trouble in group.troubles]
+        first = next((trouble for trouble in troubles if trouble.from_nccl), troubles[0]).text
         also = ""
         if pairings and self._is_pinned(groups):
             site = self._probe(self._few(pairings[0]), SITE, settings)
@@ -99,12 +100,12 @@ class FirstContact:
         )
         if all(group.left_out for group in groups):  # their own notices have the fix
             return Notice("incomplete", NO_TRAFFIC, "", message)
-        rdma = self._launch.transport == "nccl" and groups[0].bindings[0].nic_kind == "rdma"
+        rdma = self._uses_nccl and groups[0].bindings[0].nic_kind == "rdma"
         return Notice("incomplete", NO_TRAFFIC, "", message, _RDMA_FIX if rdma else _SOCKET_FIX)
 
     def note_success(self) -> None:
         """Take in that a group has crossed the network."""
-        self._is_made = self._is_made or not self._launch.rails_chosen
+        self._has_crossed = self._has_crossed or not self._launch.rails_chosen
 
     def _explain_slowness(self, settings: Settings) -> Notice | None:
         threshold = self._fabric.topology.marks.line_warn
@@ -154,7 +155,7 @@ class FirstContact:
         return shares
 
     def _is_pinned(self, groups: Sequence[Group]) -> bool:
-        return self._launch.transport == "nccl" and groups[0].profile == self.pinned_profile
+        return self._uses_nccl and groups[0].profile == self.pinned_profile
 
     def _near_pairings(self, tried: Collection[frozenset[int]]) -> Sequence[Sequence[Ends]]:
         """Return pairings under the leaves: new pairs, or where there are none, the same again."""

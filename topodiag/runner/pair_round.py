@@ -1,31 +1,46 @@
-"""Measure one round of pairs."""
+"""Measure one round of pairs: their bandwidth under full load, or the latency of small messages."""
 
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from topodiag.arrays import Floats, Ints
+from topodiag.core.capabilities import capabilities
+from topodiag.journal.latency import LatencyColumns
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Key, PairRound, Status
 from topodiag.probe.checks.path_check import FEWEST_BYTES
-from topodiag.runner.coordinator import ping_pong, sizing
-from topodiag.runner.coordinator.communicators import Communicators, Group, Workers
-from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, round_timeout_s
-from topodiag.runner.rank.path_evidence import Teardown
-from topodiag.runner.settings import Settings
+from topodiag.runner import sizing
+from topodiag.runner.communicators import Communicators, Group, Workers
+from topodiag.runner.messages import RoundTrips
+from topodiag.runner.path_evidence import Teardown
+from topodiag.runner.settings import DEFAULT_TIMEOUT_S, Settings, round_timeout_s
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, Round
 from topodiag.transport.protocol import Load
 
 Rates = dict[Group, list[float]]
 """For each pair, the GB/s that each member received."""
-
 _CUT_SHORT = Notice(
     "note", "timeout", "", "Slow pairs moved less than was asked for, to finish in time", "raise --timeout"
 )
+
+_BURSTS = 5
+_WARMUP_TRIPS = 8
+_LATENCY_ROUND_S = 0.1
+_FEWEST_IN_A_BURST, _MOST_IN_A_BURST = 4, 200
+
+
+class Latency(NamedTuple):
+    """A pair's row of `LatencyColumns`."""
+
+    median_us: float = 0.0
+    fast_us: float = 0.0
+    cpu_wait_us: float = 0.0
 
 
 class PairMeasurement:
@@ -38,7 +53,7 @@ class PairMeasurement:
         self._damage: dict[tuple[Group, int], str] = {}
         self._began = time.time()
         self._measured: list[tuple[int, Rates]] = []
-        self.latencies: dict[Group, ping_pong.Latency] = {}
+        self.latencies: dict[Group, Latency] = {}
         self.saturating = not settings.ping_pong
         self.notices = self._comms.notices
         self.teardowns: dict[int, Teardown] = {}
@@ -83,9 +98,9 @@ class PairMeasurement:
 
     def _time_small_messages(self) -> None:
         comms, size_bytes = self._comms, self._settings.sizes[-1]
-        latencies = ping_pong.time_pairs(comms, self._settings)
+        latencies = _time_latencies(comms, self._settings)
         self._verify(list(latencies))
-        if self._workers.transport != "tcp":  # its sockets are bound to their NIC
+        if not capabilities(self._workers.transport).uses_sockets:  # those are bound to their NIC
             # Small messages are lost among a host's other traffic, so the byte counters need more to go on.
             self._try({pair: Load(FEWEST_BYTES) for pair in comms.live if pair.crosses_network})
         self.latencies = {pair: latencies[pair] for pair in comms.live}
@@ -132,17 +147,17 @@ class PairMeasurement:
         earlier = dict(rates)
         totals = {p: max(sizing.FIRST_TRIAL_BYTES, 1.5 * trial_s * rates[p] * 1e9) for p in pairs}
         # A first pace sizes the whole job's messages, and one hiccup would make them too small for good.
-        doubted = {pair for pair in pairs if pair.profile not in paces}
+        unconfirmed = {pair for pair in pairs if pair.profile not in paces}
         while totals:
             loads = {p: sizing.trial_load(total, ring_limit_bytes, rates[p]) for p, total in totals.items()}
             totals = {}
             for pair, seconds in self._try(loads).items():
                 total = loads[pair].total_bytes
                 earlier[pair], rates[pair] = rates[pair], total / seconds / 1e9
-                if seconds < trial_s / (1 if pair in doubted else 2):
+                if seconds < trial_s / (1 if pair in unconfirmed else 2):
                     totals[pair] = total * min(16, 1.5 * trial_s / seconds)
-                elif pair in doubted:
-                    doubted.remove(pair)
+                elif pair in unconfirmed:
+                    unconfirmed.remove(pair)
                     totals[pair] = total
         return earlier, {pair: rates[pair] for pair in self._comms.live}
 
@@ -186,7 +201,11 @@ class PairMeasurement:
 
         size_bytes, rates = measured[-1] if measured else (None, {})
         status = np.array([pair.status for pair, _ in rows], np.int32)
-        details = {row: "; ".join(pair.trouble) for row, (pair, _) in enumerate(rows) if pair.trouble}
+        details = {
+            row: "; ".join(trouble.text for trouble in pair.troubles)
+            for row, (pair, _) in enumerate(rows)
+            if pair.troubles
+        }
         notices = list(self._comms.notices)
         paths = defaultdict(list)
         for row, (pair, receiver) in enumerate(rows):
@@ -196,7 +215,7 @@ class PairMeasurement:
                 status[row] = status[row] or Status.CORRUPT
                 details.setdefault(row, damage)
                 notices.append(_corruption(pair, receiver, damage))
-        latency = ping_pong.as_columns(self.latencies, [pair for pair, _ in rows if self._settings.ping_pong])
+        latency = _latency_columns(self.latencies, [pair for pair, _ in rows if self._settings.ping_pong])
         return PairRound(
             key,
             self._began,
@@ -223,7 +242,7 @@ class PairMeasurement:
         def count(pair: Group) -> int:
             if pair.status != Status.OK or not pair.crosses_network or self._settings.ping_pong:
                 return 0
-            if self._workers.transport == "tcp":
+            if capabilities(self._workers.transport).uses_sockets:
                 return 1
             # NCCL makes as many as the end with more ports needs.
             return max(self.teardowns[rank].queue_pairs for rank in pair.ranks)
@@ -248,3 +267,36 @@ def _corruption(pair: Group, receiver: int, damage: str) -> Notice:
     source, target = pair.bindings[1 - receiver].label, pair.bindings[receiver].label
     action = f"retest {source} and {target} with other partners: either host, or the path, changes data"
     return Notice("fail", "corruption", target, f"received from {source}: {damage}", action)
+
+
+def _time_latencies(comms: Communicators, settings: Settings) -> dict[Group, Latency]:
+    """Warm each pair up, then time the user's count of round trips or a tenth of a second's worth."""
+    size_bytes = settings.sizes[-1]
+    warm_up = Load(size_bytes, iters=_WARMUP_TRIPS)
+    trials = comms.each("ping_pong", comms.live, lambda *_: (warm_up, 1), together=True)
+    loads = {
+        pair: Load(size_bytes, iters=_burst(settings, first.median_s, comms.timeout_s), check=settings.check)
+        for pair, (first, _) in trials.items()
+    }
+    timed = comms.each("ping_pong", list(loads), lambda pair, _: (loads[pair], _BURSTS), together=True)
+    return {pair: _one_way(*ends) for pair, ends in timed.items()}
+
+
+def _burst(settings: Settings, trip_s: float, timeout_s: float) -> int:
+    """Return the round trips in a burst. A slow link gets fewer, so that it finishes before the timeout."""
+    usual = min(max(int(_LATENCY_ROUND_S / _BURSTS / trip_s), _FEWEST_IN_A_BURST), _MOST_IN_A_BURST)
+    wanted = -(-settings.iters // _BURSTS) if settings.iters else usual
+    return max(1, min(wanted, int(timeout_s / 4 / _BURSTS / trip_s)))
+
+
+def _one_way(first: RoundTrips, second: RoundTrips) -> Latency:
+    """Halve the times of the rank that sends first. A wait for a CPU at either end is in them."""
+    waits = first.cpu_wait_s, second.cpu_wait_s
+    wait_us = -1.0 if None in waits else sum(filter(None, waits)) / 2 * 1e6
+    return Latency(first.median_s / 2 * 1e6, first.fast_s / 2 * 1e6, wait_us)
+
+
+def _latency_columns(latencies: Mapping[Group, Latency], pairs: Sequence[Group]) -> LatencyColumns:
+    """Return a row for each of some pairs."""
+    rows = np.array([latencies.get(pair, Latency()) for pair in pairs], float)
+    return LatencyColumns(*rows.reshape(-1, len(Latency._fields)).T)

@@ -1,9 +1,8 @@
 import pytest
 
 from topodiag.control.deadline import Deadline
-from topodiag.runner.coordinator import sizing
-from topodiag.runner.deadlines import round_timeout_s, startup_timeout_s
-from topodiag.runner.settings import Settings
+from topodiag.runner import sizing
+from topodiag.runner.settings import Settings, round_timeout_s, startup_timeout_s
 
 RING_BYTES = 2**29
 

@@ -3,7 +3,7 @@
 import pytest
 
 from topodiag.errors import InputError
-from topodiag.runner.supervisor.srun import Srun
+from topodiag.runner.burnin.slurm import Srun
 
 
 @pytest.mark.parametrize("flag", ["--exclusive", "--nodes=4", "-N4"])

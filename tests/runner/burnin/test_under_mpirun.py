@@ -11,7 +11,7 @@ from tests.lab.fabric import _remote_launch
 from tests.lab.slurm import kill_node, wait_until
 from tests.launching import TOPODIAG, Job, find_launcher
 from tests.measuring import command, verdict
-from tests.runner.supervisor.runs import assert_every_round_once, journal_text, launches, write_suite
+from tests.runner.burnin.runs import assert_every_round_once, journal_text, launches, write_suite
 
 pytestmark = pytest.mark.untimed
 BURNIN = ("suite.yaml", "--topology", "lab.yaml", "--out", "run", "--timeout", "3")

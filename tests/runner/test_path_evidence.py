@@ -6,8 +6,7 @@ import pytest
 
 from topodiag.control.deadline import Deadline
 from topodiag.probe.binding import Binding
-from topodiag.runner.rank.failure_cause import Cause
-from topodiag.runner.rank.path_evidence import PathEvidence
+from topodiag.runner.path_evidence import Cause, PathEvidence
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED
 from topodiag.transport.protocol import Member, TransferError, TransferTimeout
 

@@ -4,26 +4,33 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from topodiag.core.capabilities import capabilities
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Status
 from topodiag.probe.binding import Binding
-from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S
+from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.messages import Failure
-from topodiag.runner.rank.failure_cause import Cause, software_notice
-from topodiag.runner.rank.path_evidence import Teardown
+from topodiag.runner.path_evidence import Cause, Teardown, software_notice
+from topodiag.runner.settings import DEFAULT_TIMEOUT_S
 from topodiag.schedule.cases import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL
 from topodiag.transport.protocol import Member, Readiness
 
 _log = logging.getLogger(__name__)
-NCCL_SAID = "NCCL on "
-"""How a line of `Group.trouble` begins that quotes NCCL."""
 _MOST_TROUBLES_LOGGED = 4
 _ROUNDS_PER_WORKER = 500
 """Workers then start afresh, so that whatever NCCL or a plugin keeps of each communicator cannot pile up."""
+
+
+class Trouble(NamedTuple):
+    """One member's account of its group's failure."""
+
+    text: str
+    only_waited: bool = False
+    """It met no error, and its deadline passed."""
+    from_nccl: bool = False
 
 
 @dataclass(eq=False)
@@ -33,7 +40,7 @@ class Group:
     bindings: tuple[Binding, ...]
     profile: str
     status: Status = Status.OK
-    trouble: list[str] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)
     path: str | None = None
     one_rail: bool = False
     left_out: bool = False
@@ -120,7 +127,7 @@ class Communicators:
         workers.serial += 1
         if workers.serial % _ROUNDS_PER_WORKER == 0:
             workers.ready.clear()
-        if workers.transport == "nccl":  # no other has planes
+        if capabilities(workers.transport).uses_nccl:  # no other has planes
             workers.bind(binding for group in self.groups for binding in group.bindings)
         failures = workers.start(
             {binding.rank: group.profile for group in self.groups for binding in group.bindings}
@@ -172,7 +179,7 @@ class Communicators:
             self._take_teardowns(group, [teardowns[binding.rank] for binding in group.bindings])
         _log.debug("phases, each within %g s: %s", self.timeout_s, workers.coordinator.take_phase_times())
         if failed := [group for group in self.groups if group.status != Status.OK]:
-            first = "; ".join(failed[0].trouble[:_MOST_TROUBLES_LOGGED])
+            first = "; ".join(trouble.text for trouble in failed[0].troubles[:_MOST_TROUBLES_LOGGED])
             _log.info("%d of %d groups failed; the first: %s", len(failed), len(self.groups), first)
         return teardowns
 
@@ -189,7 +196,7 @@ class Communicators:
             if teardown.broken:
                 del self._workers.ready[binding.rank, group.profile]
             if teardown.warning:
-                group.trouble.append(f"{NCCL_SAID}{binding.label}: {teardown.warning}")
+                group.troubles.append(Trouble(f"NCCL on {binding.label}: {teardown.warning}", from_nccl=True))
 
     def _confirm_ids(self, nccl_ids: Mapping[Group, bytes]) -> None:
         """Have every member show its NCCL id. A wrong one would hang, and pass for a dead link."""
@@ -214,7 +221,7 @@ class Communicators:
     def _note_no_worker(self, group: Group, rank: int, failure: Failure) -> None:
         label = next(binding.label for binding in group.bindings if binding.rank == rank)
         group.status, group.left_out = Status.FAILED, True
-        group.trouble.append(f"{label}, in phase `prepare`: {failure.reason}")
+        group.troubles.append(_trouble(label, "prepare", failure))
         fix = "Check its GPU with nvidia-smi, and dmesg for an Xid."
         self.notices.append(software_notice(label, f"its worker did not start ({failure.reason})", fix))
 
@@ -223,7 +230,7 @@ class Communicators:
             if not isinstance(failure := replies.get(binding.rank), Failure):
                 continue
             if not failure.called_off:
-                group.trouble.append(f"{binding.label}, in phase `{phase}`: {failure.reason}")
+                group.troubles.append(_trouble(binding.label, phase, failure))
                 self._erred = binding.rank if self._erred is None else self._erred
             if phase in ("offer", "hold", "connect"):
                 group.status = Status.NO_CONNECTION
@@ -232,6 +239,11 @@ class Communicators:
             if failure.worker_stopped:
                 self._stalled.add(binding.label)
                 self.notices.append(stall_notice(binding, phase, failure.reason))
+
+
+def _trouble(label: str, phase: str, failure: Failure) -> Trouble:
+    only_waited = failure.timed_out and not failure.worker_stopped
+    return Trouble(f"{label}, in phase `{phase}`: {failure.reason}", only_waited)
 
 
 def stall_notice(binding: Binding, phase: str, how: str) -> Notice:

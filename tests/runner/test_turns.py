@@ -3,8 +3,8 @@
 from types import SimpleNamespace
 
 from topodiag.probe.binding import Binding
-from topodiag.runner.coordinator.communicators import Workers
-from topodiag.runner.coordinator.turns import list_turns
+from topodiag.runner.communicators import Workers
+from topodiag.runner.startup import list_turns
 from topodiag.transport.protocol import Readiness
 
 

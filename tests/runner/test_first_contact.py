@@ -8,10 +8,10 @@ import pytest
 from tests.probe.machines import topology_of
 from topodiag.journal.records import Launch
 from topodiag.probe.binding import Binding
-from topodiag.runner.coordinator import first_contact
-from topodiag.runner.coordinator.communicators import Group
-from topodiag.runner.coordinator.first_contact import LARGER_CHUNKS, PINNING, FirstContact
-from topodiag.runner.rank.path_evidence import Teardown
+from topodiag.runner import first_contact
+from topodiag.runner.communicators import Group
+from topodiag.runner.first_contact import LARGER_CHUNKS, PINNING, FirstContact
+from topodiag.runner.path_evidence import Teardown
 from topodiag.runner.settings import Settings
 from topodiag.schedule.rounds import PINNED, SITE
 from topodiag.schedule.variants import split_profile
