@@ -9,7 +9,7 @@ import pytest
 from tests.measuring import verdict, with_patch
 from tests.probe.machines import Machine, eight_nic_node, launch
 from topodiag.errors import InputError
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.binding import Binding
 from topodiag.probe.place import place
 from topodiag.runner.messages import CODEC, Failure, Order, Reply

@@ -18,7 +18,7 @@ from tests.measuring import NCCL, command, failures, verdict, wait_for_round
 from tests.needs import unavailable
 from topodiag.probe.binding import Binding
 from topodiag.runner.communicators import Communicators, Group, Workers
-from topodiag.schedule.cases import COLLECTIVE
+from topodiag.schedule.collectives import COLLECTIVE
 
 RECORD_PID = 'echo $$$$ > "$4/rank$RANK" && shift 4 && exec "$@"'
 """Stands in for the four words with which `Job` records a rank's process id: torchrun halves each `$$`."""

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from topodiag.errors import InputError
 from topodiag.journal import codec
-from topodiag.journal.notice import Notice
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import (
     CollectiveRound,
@@ -17,13 +16,14 @@ from topodiag.journal.records import (
     End,
     Key,
     Launch,
+    Notice,
     Notices,
     PairRound,
     Run,
     StepEnd,
 )
 from topodiag.journal.writer import Journal, new_folder, save_run
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint
 
 TOPOLOGY = assume_wiring("t", [Endpoint(f"n{i}", "eth0") for i in range(200)], 50.0)

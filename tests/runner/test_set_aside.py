@@ -5,8 +5,7 @@ import pytest
 
 from topodiag.analysis.step import judge_step
 from topodiag.importers.topology import load_topology
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Key, Launch, PairRound, Status
+from topodiag.journal.records import Key, Launch, Notice, PairRound, Status
 from topodiag.runner.pair_step import SetAside
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds

@@ -14,7 +14,7 @@ from topodiag.importers.topology import parse_topology
 from topodiag.probe.binding import Binding
 from topodiag.runner.switch_readings import Collector, subnet_flags, tables_deadline_s
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.tables import load_tables
+from topodiag.topology.tables import load_tables
 
 LINEAR_FORWARDING_TABLE = 0x19
 POD = "nodes: n[1-2]\nrails: [mlx5_0, mlx5_1]\nfabric: {spines: %d}"

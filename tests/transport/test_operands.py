@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from topodiag.schedule.cases import COLLECTIVE, DTYPES, OPS, REDOPS, Case, all_cases
+from topodiag.schedule.collectives import COLLECTIVE, DTYPES, OPS, REDOPS, Case, all_cases
 from topodiag.transport.host import HostBuffer
 from topodiag.transport.operands import Operands, Values, _format_element, encode
 from topodiag.transport.protocol import Member, Work

@@ -1,24 +1,35 @@
-"""Records to lines of JSON, and back."""
+"""Records to lines of JSON, and back. Short columns of numbers stay readable, and long ones are packed."""
 
+import base64
 import json
+import zlib
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from topodiag.journal.columns import pack_floats, pack_ints, unpack_floats, unpack_ints
-from topodiag.journal.latency import LatencyColumns
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import CollectiveRound, End, Key, Launch, Notices, PairRound, Record, StepEnd
+from topodiag.arrays import Floats, Ints
+from topodiag.journal.records import (
+    CollectiveRound,
+    End,
+    Key,
+    LatencyColumns,
+    Launch,
+    Notice,
+    Notices,
+    PairRound,
+    Record,
+    StepEnd,
+)
 
 FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"
 TOPOLOGY_FILE = "topology.yaml"
 HEADER = json.dumps({"journal": "topodiag", "format": FORMAT}).encode() + b"\n"
-
 _TYPES: dict[str, type] = {
     "launch": Launch,
     "pairs": PairRound,
@@ -31,6 +42,9 @@ _NAMES = {kind: name for name, kind in _TYPES.items()}
 _LAST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _INT_COLUMNS = ("src", "dst", "status")
 _OPTIONAL_COLUMNS = ("latency", "queue_pairs")
+
+_PLAIN_ROWS = 64
+MAX_ROWS = 2**24
 
 
 def encode(record: Record) -> bytes:
@@ -60,7 +74,7 @@ def decode(line: bytes, n_endpoints: int) -> Record:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return pack_floats(value) if value.dtype.kind == "f" else pack_ints(value)
+        return _pack_floats(value) if value.dtype.kind == "f" else _pack_ints(value)
     if isinstance(value, np.generic):
         return value.item()
     if is_dataclass(value):
@@ -74,17 +88,17 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _pair_round(stored: dict[str, Any]) -> PairRound:
-    stored |= {name: unpack_ints(stored[name]) for name in (*_INT_COLUMNS, *stored.keys() & {"queue_pairs"})}
+    stored |= {name: _unpack_ints(stored[name]) for name in (*_INT_COLUMNS, *stored.keys() & {"queue_pairs"})}
     stored |= {
         "key": Key(*map(int, stored["key"])),
         "time": float(stored["time"]),
-        "gbytes_per_s": unpack_floats(stored["gbytes_per_s"]),
-        "curve": tuple((int(size), unpack_floats(column)) for size, column in stored["curve"]),
-        "paths": {path: unpack_ints(rows) for path, rows in stored["paths"].items()},
+        "gbytes_per_s": _unpack_floats(stored["gbytes_per_s"]),
+        "curve": tuple((int(size), _unpack_floats(column)) for size, column in stored["curve"]),
+        "paths": {path: _unpack_ints(rows) for path, rows in stored["paths"].items()},
         "details": {int(row): str(text) for row, text in stored["details"].items()},
         "notices": _adapter(tuple[Notice, ...]).validate_python(stored["notices"]),
     }
-    times = {name: unpack_floats(column) for name, column in stored.pop("latency", {}).items()}
+    times = {name: _unpack_floats(column) for name, column in stored.pop("latency", {}).items()}
     record = PairRound(**stored, latency=LatencyColumns(**times) if times else None)
     columns = (record.src, record.dst, record.status, record.gbytes_per_s, *(c for _, c in record.curve))
     optional = (*times.values(), stored.get("queue_pairs", record.src))
@@ -104,3 +118,47 @@ def _endpoints_in(record: Record) -> Any:
         case StepEnd():
             return [*record.counters, *record.gpu_celsius]
     return ()
+
+
+def _pack_ints(column: Ints) -> list[int] | str:
+    """Store differences, which are mostly equal in a column of endpoints."""
+    if len(column) <= _PLAIN_ROWS:
+        return [int(value) for value in column]
+    return _pack(np.diff(np.asarray(column, np.int64), prepend=0).astype("<i4"))
+
+
+def _unpack_ints(stored: list[int] | str) -> Ints:
+    """Undo `_pack_ints`."""
+    if isinstance(stored, str):
+        return np.cumsum(_unpack(stored).view("<i4"), dtype=np.int32)
+    return np.array(stored, np.int32).reshape(len(stored))
+
+
+def _pack_floats(column: Floats) -> list[float] | str:
+    """Store long columns in single precision, far finer than any measurement."""
+    if len(column) <= _PLAIN_ROWS:
+        return [float(value) for value in column]
+    return _pack(np.ascontiguousarray(column, "<f4"))
+
+
+def _unpack_floats(stored: list[float] | str) -> Floats:
+    """Undo `_pack_floats`."""
+    if isinstance(stored, str):
+        return _unpack(stored).view("<f4").astype(float)
+    return np.array(stored, float).reshape(len(stored))
+
+
+def _pack(words: NDArray[Any]) -> str:
+    # The high bytes of neighbouring values are alike, so each byte position is stored together.
+    return base64.b64encode(zlib.compress(words.view(np.uint8).reshape(-1, 4).T.tobytes())).decode()
+
+
+def _unpack(text: str) -> NDArray[np.uint8]:
+    stream = zlib.decompressobj()
+    try:
+        raw = stream.decompress(base64.b64decode(text, validate=True), 4 * MAX_ROWS)
+    except zlib.error as error:
+        raise ValueError(str(error)) from error
+    if not stream.eof:
+        raise ValueError("a packed column is cut short or too long")
+    return np.frombuffer(raw, np.uint8).reshape(4, -1).T.flatten()

@@ -1,21 +1,28 @@
-"""Open a run folder, however its job ended."""
+"""Open a run folder, however its job ended and whichever release stored it.
+
+What an earlier release kept only in a sentence becomes data here, so no other code reads one.
+"""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from topodiag.errors import InputError
 from topodiag.journal.codec import FORMAT, JOURNAL_FILE, TOPOLOGY_FILE, decode
 from topodiag.journal.heartbeat import is_running
-from topodiag.journal.notice import Notice
-from topodiag.journal.old_audits import predates_repairs, with_repairs
-from topodiag.journal.records import Launch, Notices, Record, Run
+from topodiag.journal.records import Launch, Notice, Notices, Record, Run
 from topodiag.topology.load import load_yaml_topology
-from topodiag.topology.model import Topology
-from topodiag.topology.routes.tables import load_tables
+from topodiag.topology.model import Port, Topology
+from topodiag.topology.repairs import ConnectUplinks, Repair, RestoreSwitch, Swap
+from topodiag.topology.tables import load_tables
 
 MAX_LINE_BYTES = 2**28
+
+_OLD_PARTNER = re.compile(r"swapped with (.+?)(?: \([^()]*\))?\.?$")
+_OLD_COUNT = re.compile(r"missing (\d{1,6}) cables")
+_OLD_PLACE = re.compile(r"[:,] (\d{1,4}) to ([^,]+?)(?: port ([^,]+?))?(?: from port ([^,]+))?(?=,|$)")
 
 
 def is_run_folder(path: Path) -> bool:
@@ -73,11 +80,59 @@ def _records(folder: Path, topology: Topology) -> Iterator[Record]:
     for number, line, record in read_lines(folder, len(topology.endpoints)):
         if isinstance(record, Launch):
             is_audit = record.command == "audit"
-        if is_audit and isinstance(record, Notices) and predates_repairs(line):
-            record = with_repairs(record, topology)
+        if is_audit and isinstance(record, Notices) and _predates_repairs(line):
+            record = _with_repairs(record, topology)
         if isinstance(record, Launch) and record.command == "burnin":
             remedy = "--resume measures it again, if it was a round"
         if record is None:
             message = f"line {number} of {JOURNAL_FILE} is damaged, and what it held is lost"
             record = Notices(0.0, (Notice("incomplete", "journal", "", message, remedy),))
         yield record
+
+
+def _predates_repairs(line: bytes) -> bool:
+    """Tell whether a line of notices lacks the key. Inside a string, its quotes would be escaped."""
+    return b'"repair":' not in line
+
+
+def _with_repairs(record: Notices, topology: Topology) -> Notices:
+    """Recover the repairs of an audit that was stored before notices had a `repair`.
+
+    Such a journal has them only in its sentences, and lacks the plan from which to work them out again. The
+    patterns are the wording of those releases. They never see a newer notice, and never need to change.
+    """
+    switches = {switch.name for switch in topology.switches}
+    miswired = {
+        _as_worded(notice.target): _port(notice.target)
+        for notice in record.notices
+        if notice.kind == "miswired"
+    }
+    notices = (replace(notice, repair=_repair(notice, miswired, switches)) for notice in record.notices)
+    return replace(record, notices=tuple(notices))
+
+
+def _repair(notice: Notice, miswired: Mapping[str, Port], switches: Collection[str]) -> Repair | None:
+    if notice.kind == "miswired":
+        partner = _OLD_PARTNER.search(notice.message)
+        if partner and partner[1] in miswired:
+            return Swap(_port(notice.target), miswired[partner[1]])
+    elif notice.kind == "uplinks" and notice.target in switches:
+        count = _OLD_COUNT.search(notice.action)
+        cables = tuple(
+            (Port(notice.target, port or None), Port(spine if spine in switches else "", spine_port or None))
+            for number, spine, spine_port, port in _OLD_PLACE.findall(notice.action)
+            for _ in range(int(number))
+        )
+        return ConnectUplinks(int(count[1]) if count else 1, cables, "where the plan has" in notice.message)
+    elif notice.kind == "missing" and "switch's power" in notice.action and "/" not in notice.target:
+        return RestoreSwitch(notice.target)
+    return None
+
+
+def _port(target: str) -> Port:
+    device, colon, name = target.partition(":")
+    return Port(device, name) if colon and "/" not in device else Port(target)
+
+
+def _as_worded(target: str) -> str:
+    return target if "/" in target.partition(":")[0] else target.replace(":", " port ")

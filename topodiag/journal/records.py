@@ -1,19 +1,24 @@
-"""What a run leaves behind. A job, the simulator and other tools' logs all yield these records."""
+"""What a run leaves behind. A job, the simulator and other tools' logs all yield these records.
+
+A run is a `Launch`, the rounds of each step with a `StepEnd` after them, and an `End`. `Notices` may come
+anywhere. Every verdict is rebuilt from these alone.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
-from topodiag.arrays import Floats, Ints
-from topodiag.journal.latency import LatencyColumns
-from topodiag.journal.notice import Notice
+from topodiag.arrays import Bools, Floats, Ints
 from topodiag.schedule.rounds import PINNED, Role
 from topodiag.topology.model import Topology
+from topodiag.topology.repairs import Repair
 
 LOGS = ("nccl-tests", "perftest")
 """The sources whose every figure is the mean of a long run, made at an unknown time."""
+
+Level = Literal["note", "warn", "incomplete", "fail"]
 
 
 class Key(NamedTuple):
@@ -40,6 +45,33 @@ class Status(IntEnum):
 
 
 @dataclass(frozen=True)
+class Notice:
+    """Something seen directly, and not inferred from bandwidth.
+
+    `warn` and `fail` become findings, `incomplete` a reason for that verdict, and `note` is only shown.
+    """
+
+    level: Level
+    kind: str
+    """A finding's kind, such as `stall`, `corruption` or `degraded`; for the other levels, a short tag."""
+    target: str
+    """An endpoint's label or a node's name; empty where it concerns the whole run."""
+    message: str
+    action: str = ""
+    endpoints: tuple[int, ...] = ()
+    """Where it lies, as indices into the topology, if the target does not say."""
+    cables: tuple[int, ...] = ()
+    ratio: float | None = None
+    measured: float | None = None
+    """In GB/s, like `expected`."""
+    expected: float | None = None
+    confirmed: bool | None = None
+    """Whether it proves its target faulty; by default, its kind decides."""
+    candidates: tuple[str, ...] = ()
+    repair: Repair | None = None
+
+
+@dataclass(frozen=True)
 class Launch:
     """The start of a job. A resumed run has several."""
 
@@ -47,7 +79,7 @@ class Launch:
     """Seconds since the epoch, as in every record."""
     command: str
     transport: str
-    """nccl, mpi or tcp; or where the samples came from: csv, nccl-tests, simulated."""
+    """Our transport, or where else the samples came from: a name in `core.capabilities`."""
     endpoints: tuple[int, ...]
     """Those that were launched."""
     rails_chosen: bool = True
@@ -61,6 +93,21 @@ class Launch:
     settings: Mapping[str, Any] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
     nccl_settings: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LatencyColumns:
+    """Microseconds one way, which is half a round trip, by row. All are 0 where the pair never finished."""
+
+    median_us: Floats
+    fast_us: Floats
+    """The time that the fastest tenth of the messages kept to."""
+    cpu_wait_us: Floats
+    """How long the two ranks waited for a CPU, for each message. Negative where a kernel does not say."""
+
+    def rows(self, keep: Bools) -> "LatencyColumns":
+        """Return some of the rows."""
+        return LatencyColumns(self.median_us[keep], self.fast_us[keep], self.cpu_wait_us[keep])
 
 
 @dataclass(frozen=True)
@@ -82,21 +129,21 @@ class PairRound:
     saturating: bool = True
     """False where messages were too small to fill a link."""
     curve: tuple[tuple[int, Floats], ...] = ()
-    """A sweep's smaller sizes, each with every row's GB/s. Only a collapse from them is judged."""
+    """A sweep's smaller sizes, each with every row's GB/s. They are only checked for a collapse."""
     paths: Mapping[str, Ints] = field(default_factory=dict)
     """The rows that took each observed path, such as `NET/IB/GDRDMA, 8 channels`."""
     details: Mapping[int, str] = field(default_factory=dict)
     """What went wrong, by row."""
     notices: tuple[Notice, ...] = ()
     latency: LatencyColumns | None = None
-    """Of a round of `latency`. `gbytes_per_s` is then one message over its time, and is never judged."""
+    """Of a round of `latency`. `gbytes_per_s` is then one message over its time, and has no threshold."""
     queue_pairs: Ints | None = None
     """By row, how many connections the flow was spread over, each hashed on its own; 0 where unknown."""
 
 
 @dataclass(frozen=True)
 class CollectiveRow:
-    """One group's figures for one case of a collective."""
+    """One group's measurements for one case of a collective."""
 
     op: str
     group: str

@@ -17,7 +17,7 @@ from topodiag.journal.codec import HEADER, JOURNAL_FILE, TOPOLOGY_FILE, encode
 from topodiag.journal.reader import is_run_folder, open_run
 from topodiag.journal.records import Record, Run
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.tables import save_tables
+from topodiag.topology.tables import save_tables
 from topodiag.topology.write import dump_topology
 
 RUNS_FOLDER = Path("topodiag-runs")

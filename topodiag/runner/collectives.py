@@ -17,8 +17,7 @@ from topodiag.analysis.group_speeds import has_failed, plan_repeats
 from topodiag.core.capabilities import capabilities, transports
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notices, Status
+from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notice, Notices, Status
 from topodiag.probe.binding import Binding
 from topodiag.runner import sizing
 from topodiag.runner.communicators import Communicators, Group, Workers
@@ -27,7 +26,7 @@ from topodiag.runner.path_evidence import SOFTWARE_KIND, Teardown
 from topodiag.runner.session import Position, Session
 from topodiag.runner.settings import Settings, collective_timeout_s, round_timeout_s
 from topodiag.runner.startup import Started, split_by_plane
-from topodiag.schedule.cases import (
+from topodiag.schedule.collectives import (
     ALL_REDUCE,
     BROADCAST,
     COLLECTIVE,
@@ -35,11 +34,13 @@ from topodiag.schedule.cases import (
     MPI_DTYPES,
     REDOPS,
     Case,
+    Grouping,
+    Variant,
     all_cases,
+    every_size,
+    groups_of,
 )
-from topodiag.schedule.groups import Grouping, every_size, groups_of
 from topodiag.schedule.rounds import SITE
-from topodiag.schedule.variants import Variant
 from topodiag.topology.fabric import Fabric
 from topodiag.transport.protocol import Load, Outcome, Work
 

@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from topodiag.core.capabilities import capabilities
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Status
+from topodiag.journal.records import Notice, Status
 from topodiag.probe.binding import Binding
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.messages import Failure
 from topodiag.runner.path_evidence import Cause, Teardown, software_notice
 from topodiag.runner.settings import DEFAULT_TIMEOUT_S
-from topodiag.schedule.cases import COLLECTIVE
+from topodiag.schedule.collectives import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL
 from topodiag.transport.protocol import Member, Readiness
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from topodiag.core.capabilities import capabilities
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Launch
+from topodiag.journal.records import Launch, Notice
 from topodiag.probe.checks.path_check import FELL_BACK
 from topodiag.runner.communicators import Group, Workers
 from topodiag.runner.pair_round import PairMeasurement

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from topodiag.control.deadline import Deadline
 from topodiag.control.protocol import Control
 from topodiag.control.torch_store import Codec
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.binding import Binding
 from topodiag.probe.gpus import Gpu, Gpus
 from topodiag.probe.inventory import Inventory
@@ -22,7 +22,7 @@ from topodiag.probe.nccl.view import Device, NcclView
 from topodiag.probe.nics import Bond, Nic
 from topodiag.probe.sysfs import Link, Pci
 from topodiag.runner.path_evidence import Teardown
-from topodiag.schedule.cases import Case
+from topodiag.schedule.collectives import Case
 from topodiag.transport.protocol import Load, Member, Outcome, Readiness, Work
 
 WAIT = "wait"

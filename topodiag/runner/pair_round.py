@@ -11,9 +11,7 @@ import numpy as np
 
 from topodiag.arrays import Floats, Ints
 from topodiag.core.capabilities import capabilities
-from topodiag.journal.latency import LatencyColumns
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Key, PairRound, Status
+from topodiag.journal.records import Key, LatencyColumns, Notice, PairRound, Status
 from topodiag.probe.checks.path_check import FEWEST_BYTES
 from topodiag.runner import sizing
 from topodiag.runner.communicators import Communicators, Group, Workers

@@ -14,8 +14,7 @@ import numpy as np
 from topodiag.analysis.retests import plan_retests
 from topodiag.analysis.step import judge_step
 from topodiag.errors import InputError
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Key, Launch, Notices, PairRound
+from topodiag.journal.records import Key, Launch, Notice, Notices, PairRound
 from topodiag.probe.checks.path_check import FELL_BACK
 from topodiag.probe.notices import name_endpoints
 from topodiag.runner.first_contact import NO_TRAFFIC, PINNING

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.binding import Binding
 from topodiag.probe.checks.path_check import check_path, fell_back, lost_rdma
 from topodiag.probe.checks.path_check_unpinned import check_collective_path, check_mpi_path, check_own_rail
@@ -15,7 +15,7 @@ from topodiag.probe.nccl.errors import BOOTSTRAP, Explanation, explain_failure, 
 from topodiag.probe.nccl.log import NcclLog, parse_nccl_log
 from topodiag.probe.nccl.queue_pairs import count_queue_pairs
 from topodiag.probe.telemetry import find_port_down, read_traffic
-from topodiag.schedule.cases import COLLECTIVE
+from topodiag.schedule.collectives import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL, SITE
 from topodiag.transport.protocol import Member, SoftwareError, TransferError, TransferTimeout
 

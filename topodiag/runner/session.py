@@ -15,8 +15,7 @@ from typing import Protocol
 from topodiag import log
 from topodiag.hostrange import abridge
 from topodiag.journal.heartbeat import JOB, beating
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Key, Launch, Notices, PairRound, Record, StepEnd
+from topodiag.journal.records import End, Key, Launch, Notice, Notices, PairRound, Record, StepEnd
 from topodiag.journal.writer import Journal, JournalError
 from topodiag.messages import counted, printable
 from topodiag.runner.communicators import Group, stall_notice

@@ -22,8 +22,7 @@ from topodiag.control.launcher import slurm_job_id, slurm_mpi_plugin, under_srun
 from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, match_hosts
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Launch, Status
+from topodiag.journal.records import Launch, Notice, Status
 from topodiag.probe.binding import Binding
 from topodiag.probe.hosts import Host
 from topodiag.probe.inventory import Inventory

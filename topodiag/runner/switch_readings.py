@@ -20,12 +20,12 @@ from typing import IO
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import Heading, next_reading, parse_readings, store
 from topodiag.importers.forwarding_tables import read_tables, with_tables
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.binding import Binding
 from topodiag.textfile import read_text
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.tables import load_tables, save_tables
+from topodiag.topology.tables import load_tables, save_tables
 
 _log = logging.getLogger(__name__)
 DEADLINE_S = 120.0

@@ -17,7 +17,7 @@ from topodiag.control.deadline import Deadline
 from topodiag.control.mpi import DATA_TAGS
 from topodiag.errors import InputError
 from topodiag.probe.binding import Binding
-from topodiag.schedule.cases import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, COLLECTIVE, REDUCE_SCATTER
+from topodiag.schedule.collectives import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, COLLECTIVE, REDUCE_SCATTER
 from topodiag.transport.host import RING_LIMIT_BYTES, HostBuffer, PairBuffers, time_on_host, with_cpu_wait
 from topodiag.transport.operands import Operands
 from topodiag.transport.pattern import PIECE_BYTES

@@ -21,8 +21,8 @@ from topodiag.probe.nccl.log import SPEAKER, lasting_lines, parse_nccl_log
 from topodiag.probe.nccl.profiles import nccl_settings, question_environment, worker_profile
 from topodiag.probe.nccl.site_settings import site_variables
 from topodiag.probe.nccl.view import NcclView, has_paths, read_view
+from topodiag.schedule.collectives import split_profile
 from topodiag.schedule.rounds import PINNED
-from topodiag.schedule.variants import split_profile
 from topodiag.transport.protocol import Burst, Load, Member, Outcome, Readiness, TransferError, Work
 from topodiag.transport.worker import Worker
 

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from topodiag.arrays import Bytes, Ints
-from topodiag.schedule.cases import ALL_GATHER, BROADCAST, REDUCE_SCATTER, Case
+from topodiag.schedule.collectives import ALL_GATHER, BROADCAST, REDUCE_SCATTER, Case
 from topodiag.transport.protocol import Member, Work
 
 _SLOT_ALIGNMENT_BYTES = 256

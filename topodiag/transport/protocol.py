@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from topodiag.control.deadline import Deadline
-from topodiag.schedule.cases import Case
+from topodiag.schedule.collectives import Case
 from topodiag.schedule.rounds import EXCHANGE
 
 

@@ -17,7 +17,7 @@ from topodiag.journal.writer import Journal
 from topodiag.runner.burnin.cycles import BurnIn
 from topodiag.runner.burnin.resume import TERMS, Progress, check_same_run, read_progress
 from topodiag.runner.session import Position
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Marks
 
 TWO_STEPS = "steps:\n- diagnose\n- bisection: {agg_iters: 8}\n"

@@ -18,8 +18,7 @@ from topodiag.control import exit_monitor
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge
 from topodiag.journal.heartbeat import JOB, LATE_S
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Notices
+from topodiag.journal.records import Notice, Notices
 from topodiag.runner.burnin.resume import LastJob
 from topodiag.runner.session import Session
 from topodiag.runner.settings import DEFAULT_TIMEOUT_S

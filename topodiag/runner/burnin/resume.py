@@ -17,13 +17,13 @@ from topodiag.analysis.history.wording import listed
 from topodiag.analysis.slurm_commands import slurm_job_of
 from topodiag.errors import InputError
 from topodiag.journal.codec import JOURNAL_FILE, encode
-from topodiag.journal.notice import Notice
 from topodiag.journal.reader import MAX_LINE_BYTES, is_run_folder, read_lines
 from topodiag.journal.records import (
     CollectiveRound,
     End,
     Key,
     Launch,
+    Notice,
     Notices,
     PairRound,
     Record,
@@ -35,8 +35,8 @@ from topodiag.probe.assignment import link_planes
 from topodiag.runner.burnin.suite import Suite
 from topodiag.runner.session import Position, Session
 from topodiag.runner.startup import Started
+from topodiag.topology.layout import lacks_rails, with_rails
 from topodiag.topology.model import Cable, Topology
-from topodiag.topology.supplement import lacks_rails, with_rails
 
 TERMS = "suite"
 """The launch record's setting that holds what a resumed run must keep."""

@@ -15,8 +15,7 @@ from pydantic import Field
 
 from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import CollectiveRound, Key
+from topodiag.journal.records import CollectiveRound, Key, Notice
 from topodiag.runner.session import Position, Session, Step
 from topodiag.runner.startup import Started
 from topodiag.units import parse_duration

@@ -20,9 +20,8 @@ from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import Signals, slurm_job_id
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, match_hosts
-from topodiag.journal.notice import Notice
 from topodiag.journal.reader import open_run
-from topodiag.journal.records import Notices
+from topodiag.journal.records import Notice, Notices
 from topodiag.journal.writer import Journal
 from topodiag.messages import counted, printable
 from topodiag.runner.burnin import losses, slurm

@@ -17,7 +17,14 @@ from typing import Any
 from topodiag.arrays import Bytes
 from topodiag.control.deadline import Deadline
 from topodiag.probe.sysfs import read_text
-from topodiag.schedule.cases import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, BROADCAST, COLLECTIVE, REDUCE_SCATTER
+from topodiag.schedule.collectives import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    COLLECTIVE,
+    REDUCE_SCATTER,
+)
 from topodiag.transport import pattern
 from topodiag.transport.gpu.cuda import Device, cupy, has_started, nccl, nccl_library, nccl_versions
 from topodiag.transport.host import with_cpu_wait
