@@ -15,9 +15,9 @@ from topodiag.errors import InputError
 from topodiag.importers import measurements
 from topodiag.importers.topology import load_topology as read_topology
 from topodiag.journal.records import Run
-from topodiag.report import formats, json_format, selection
+from topodiag.report import formats, json_format
 from topodiag.report.graphml import annotated_graph
-from topodiag.report.spec import load_spec
+from topodiag.report.spec import load_spec, make_signoff_view, make_view
 from topodiag.topology import graph
 from topodiag.topology.model import Topology
 
@@ -67,11 +67,11 @@ def render_report(
         raise InputError(f"there is no format {format!r}", f"choose one of {', '.join(formats.RENDERERS)}")
     choices = load_spec(spec) if spec else None, redact, load_waivers(waivers) if waivers else ()
     if not isinstance(source, Mapping):
-        return formats.render(selection.make_view(_opened(source), *choices), format)
+        return formats.render(make_view(_opened(source), *choices), format)
     if not source:
         raise InputError("there is no run to report on", "give at least one")
     runs = {name: _opened(each) for name, each in source.items()}
-    return formats.render(selection.make_signoff_view(runs, *choices), format)
+    return formats.render(make_signoff_view(runs, *choices), format)
 
 
 def _opened(source: Run | Result | StrPath) -> Run | Result:

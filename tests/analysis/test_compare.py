@@ -23,7 +23,7 @@ from topodiag.analysis.result import Finding
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Notices, PairRound, Run
 from topodiag.journal.writer import save_run
-from topodiag.topology.routes.cable_names import cable_name
+from topodiag.topology.fabric import cable_name
 
 
 @pytest.fixture

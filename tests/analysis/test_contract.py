@@ -10,10 +10,10 @@ from tests.analysis.signoff.runs import POD, collective_run, run_of
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.errors import InputError
-from topodiag.schedule.cases import OPS
-from topodiag.topology.contract import BusBandwidth, Contract
-from topodiag.topology.contract_schema import Op
+from topodiag.schedule.collectives import OPS
 from topodiag.topology.load import parse_yaml_topology
+from topodiag.topology.model import BusBandwidth, Contract
+from topodiag.topology.schema import Op
 from topodiag.topology.write import dump_topology
 
 HOSTS = "nodes: gpu[1-4]\nrails: 2\nspeed: 400G\n"

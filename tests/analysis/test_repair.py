@@ -26,8 +26,8 @@ from topodiag.cli.main import parse
 from topodiag.cli.measure import STEPS
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Notices
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint
 
 

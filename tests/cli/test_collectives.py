@@ -11,7 +11,7 @@ from tests.launching import TOPODIAG
 from tests.measuring import NCCL, command, failures, verdict
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import CollectiveRound
-from topodiag.schedule.cases import OPS
+from topodiag.schedule.collectives import OPS
 
 BRIEF = ("--size", "64K", "-n", "1", "-w", "0")
 BUS_FACTORS = {"all_reduce": lambda n: 2 * (n - 1) / n, "broadcast": lambda n: 1}

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from tests.measuring import command, failures, needs_gpu, verdict, wait_for_round, worker_pid
-from topodiag.schedule.cases import DTYPES, OPS
+from topodiag.schedule.collectives import DTYPES, OPS
 
 rank_counts = pytest.mark.parametrize("n", [2, 4, 8])
 

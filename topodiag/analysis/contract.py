@@ -13,8 +13,8 @@ from topodiag.analysis.group_speeds import family, has_failed
 from topodiag.analysis.result import Finding, Result
 from topodiag.arrays import combine, dense, quantiles
 from topodiag.journal.records import CollectiveRow
-from topodiag.topology.contract import BusBandwidth, Contract
 from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.model import BusBandwidth, Contract
 from topodiag.units import format_size
 
 BISECTION, LATENCY = "bisection", "latency"

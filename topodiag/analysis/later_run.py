@@ -16,8 +16,7 @@ from topodiag.arrays import Ints
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import KINDS
 from topodiag.messages import counted
-from topodiag.topology.cable_names import cables_in
-from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.fabric import Crosses, Fabric, cables_in
 from topodiag.units import format_duration
 
 LEAST_GAIN = 1.05

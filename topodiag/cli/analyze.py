@@ -29,7 +29,7 @@ from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import is_run_folder
 from topodiag.messages import printable
 from topodiag.report.json_format import plain
-from topodiag.report.record import waiver_line
+from topodiag.report.signoff import waiver_line
 
 _COMPARISON_FORMAT = 1
 

@@ -35,11 +35,10 @@ from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
 from topodiag.journal.writer import Journal, new_folder
 from topodiag.messages import printable
+from topodiag.report.formats import write_whole
 from topodiag.report.headline import verdict_line
 from topodiag.report.json_format import to_document
-from topodiag.report.selection import check_spec
-from topodiag.report.spec import Spec, load_spec
-from topodiag.report.write import write_reports, write_whole
+from topodiag.report.spec import Spec, check_spec, load_spec, write_reports
 from topodiag.runner.burnin import losses
 from topodiag.runner.burnin.bulletin import Bulletin
 from topodiag.runner.burnin.cycles import BurnIn, seconds_left

@@ -17,8 +17,8 @@ from topodiag.journal.records import Run
 from topodiag.journal.writer import save_run
 from topodiag.messages import printable
 from topodiag.schedule.pairings import PAIRINGS
+from topodiag.topology.fabric import why_unusable
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.forwarding import why_unusable
 
 T = TypeVar("T")
 

@@ -32,12 +32,10 @@ from topodiag.runner.coordinator.dispatch import Coordinator
 from topodiag.runner.coordinator.pair_step import PairStep
 from topodiag.runner.coordinator.session import Step
 from topodiag.runner.settings import Settings
-from topodiag.schedule.cases import ALL_TO_ALL, DTYPES, OPS, REDOPS
+from topodiag.schedule.collectives import ALL_TO_ALL, DTYPES, OPS, REDOPS, parse_grouping, parse_variants
 from topodiag.schedule.diagnose import diagnosis_rounds
-from topodiag.schedule.groups import parse_grouping
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.schedule.rounds import EXCHANGE, SITE, Round
-from topodiag.schedule.variants import parse_variants
 from topodiag.topology.fabric import Fabric
 from topodiag.units import format_size, parse_size
 

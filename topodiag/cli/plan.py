@@ -26,8 +26,8 @@ from topodiag.messages import counted, printable
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.schedule.rounds import EXCHANGE, Round
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint
 
 MAX_RANKS = 1_048_576

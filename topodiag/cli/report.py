@@ -10,11 +10,9 @@ from topodiag.cli.flags import add_waivers
 from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.messages import printable
-from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, render
+from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, render, write_whole
 from topodiag.report.headline import verdict_line
-from topodiag.report.selection import make_signoff_view, make_view
-from topodiag.report.spec import SHIPPED, Spec, load_spec
-from topodiag.report.write import write_whole
+from topodiag.report.spec import SHIPPED, Spec, load_spec, make_signoff_view, make_view
 
 DEFAULT_FILE, SIGNOFF_FILE = "report.html", "sign-off.html"
 

@@ -30,9 +30,9 @@ from topodiag.importers.wiring import lldp
 from topodiag.importers.wiring.nvidia_smi import read_distances, with_gpus
 from topodiag.messages import printable
 from topodiag.textfile import read_text
+from topodiag.topology.layout import with_speed
 from topodiag.topology.model import Topology
 from topodiag.topology.summary import summarise
-from topodiag.topology.supplement import with_speed
 from topodiag.topology.write import dump_topology
 from topodiag.units import format_line_rate, format_speed, parse_speed
 

@@ -2,7 +2,7 @@
 
 from tests.report.examples import quantum_2, swapped, unplugged
 from topodiag.analysis.audit.as_design import with_cabling_warning
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 
 
 def test_faults_are_named_and_healthy_or_undescribed_cabling_gets_no_warning():

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.importers.wiring.exports import wired
-from topodiag.topology.repair import ConnectUplinks, Port
+from topodiag.topology.model import Port
+from topodiag.topology.repairs import ConnectUplinks
 from topodiag.topology.summary import summarise
 
 OLD = 12.5

@@ -23,7 +23,7 @@ from topodiag.analysis.signoff.join import sign_off
 from topodiag.errors import InputError
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Notices
-from topodiag.topology.contract import BusBandwidth, Contract
+from topodiag.topology.model import BusBandwidth, Contract
 
 AROUND_THE_FAULT, ELSEWHERE = (1, 2, 3, 4), (5, 6, 7, 8)
 

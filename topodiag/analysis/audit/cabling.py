@@ -8,8 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import Cable, Topology
-from topodiag.topology.repair import Port
+from topodiag.topology.model import Cable, Port, Topology
 
 T = TypeVar("T", bound=Hashable)
 

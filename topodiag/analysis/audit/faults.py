@@ -8,7 +8,8 @@ from topodiag.analysis.audit.cabling import Cabling, Link, most_common
 from topodiag.analysis.result import Finding, Severity
 from topodiag.hostrange import natural_key
 from topodiag.messages import counted
-from topodiag.topology.repair import ConnectUplinks, Port, Swap
+from topodiag.topology.model import Port
+from topodiag.topology.repairs import ConnectUplinks, Swap
 from topodiag.units import format_line_rate
 
 ANY_SWITCH = "another switch"

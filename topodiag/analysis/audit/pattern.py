@@ -17,7 +17,8 @@ from topodiag.analysis.audit.faults import Move, degraded, too_few_uplinks
 from topodiag.analysis.result import Finding, Severity
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
-from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch
+from topodiag.topology.model import Port
+from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch
 
 _Leaves = frozenset[str]
 _Wiring = Mapping[str, _Leaves]

@@ -9,9 +9,9 @@ from topodiag.analysis.audit.faults import ANY_SWITCH, Move, degraded, too_few_u
 from topodiag.analysis.result import Finding
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
-from topodiag.topology.model import Endpoint, Switch
-from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch
-from topodiag.topology.supplement import lacks_rails
+from topodiag.topology.layout import lacks_rails
+from topodiag.topology.model import Endpoint, Port, Switch
+from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch
 
 _SLOW = 0.95
 """FDR is planned as 56G and carries 54.5."""

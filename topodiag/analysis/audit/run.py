@@ -10,14 +10,14 @@ from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_upl
 from topodiag.analysis.audit.plan import PlanComparison
 from topodiag.analysis.result import Finding
 from topodiag.errors import InputError
-from topodiag.gc_pause import collector_paused
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.infiniband import INCOMPLETE
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, Launch, Notices, Record, Run
+from topodiag.textfile import collector_paused
+from topodiag.topology.layout import lacks_rails
 from topodiag.topology.model import Cable, Topology
-from topodiag.topology.supplement import lacks_rails
 from topodiag.version import __version__
 
 _Faults = list[Finding | Move]

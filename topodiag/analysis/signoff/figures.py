@@ -11,8 +11,7 @@ from topodiag.analysis.result import Coverage, Finding, Flows, LinkStatus, Parts
 from topodiag.analysis.signoff.model import SignedRun
 from topodiag.arrays import Bools, Ints
 from topodiag.journal.records import CollectiveRow
-from topodiag.topology.cable_names import cables_in
-from topodiag.topology.fabric import Crosses
+from topodiag.topology.fabric import Crosses, cables_in
 from topodiag.topology.model import Topology
 
 COMMAND = "sign-off"

@@ -16,8 +16,7 @@ from topodiag.analysis.signoff.repairs import follow_findings
 from topodiag.analysis.signoff.stages import judge_stage, replacement, stages_of
 from topodiag.analysis.waivers import waive
 from topodiag.hostrange import abridge
-from topodiag.topology.contract import Contract
-from topodiag.topology.model import Topology
+from topodiag.topology.model import Contract, Topology
 
 _UNDATED = "another tool's measurements carry no date, so the runs were taken in the order given"
 
