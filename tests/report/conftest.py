@@ -1,7 +1,12 @@
+from dataclasses import replace
+
 import pytest
 
 import topodiag
 from tests.report.examples import HOSTILE, SLOW, audit_of, pod, result_of, run_of, with_everything
+from topodiag.core import capabilities
+from topodiag.core.capabilities import Capabilities, Layer
+from topodiag.core.findings import KINDS, Finding, Kind
 from topodiag.journal.writer import save_run
 
 
@@ -38,3 +43,16 @@ def dgx(samples):
 def faulty17(samples):
     """Real nccl-tests logs of every pair of 17 nodes: five pairs are dead and eight slow."""
     return topodiag.analyze(samples / "nccl-tests-pairwise" / "faulty17")
+
+
+@pytest.fixture
+def extended(monkeypatch, healthy):
+    """A result of a new transport, with findings of two new kinds."""
+    monkeypatch.setitem(KINDS, "scorched", Kind(at_nic=True))
+    monkeypatch.setitem(KINDS, "fanless", Kind("switch"))
+    monkeypatch.setitem(capabilities._REGISTRY, "warp", Capabilities("warp", Layer.NIC, "warp:Warp"))
+    findings = (
+        Finding("scorched", SLOW, "fail", "Too hot.", endpoints=(13,)),
+        Finding("fanless", "spine1", "warn", "No fan."),
+    )
+    return replace(healthy, findings=findings, launch=replace(healthy.launch, transport="warp"))

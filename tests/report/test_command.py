@@ -136,6 +136,7 @@ def test_other_marks_judge_the_run_again_and_say_so(cli, tmp_path, define):
         ("marks:\n  peer_warn: 0.5\n  peer_fail: 0.9", 2, "lower peer_fail"),
         ("marks:\n  line_fail: lots", 2, "%"),
         ("filter:\n  nodes:\n    - gpu001\n    - gpu07", 4, "it has gpu[001-008]"),
+        ("filter:\n  kinds: [endpoint, nic]", 2, "uplinks"),
         ("filter:\n  nodes: gpu[9-1]", 2, "lower number first"),
     ],
 )

@@ -17,6 +17,7 @@ from topodiag.report.terminal import render_text
 from topodiag.report.view import View
 from topodiag.report.worklist import WorkList
 from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.contract import BusBandwidth, Contract
 from topodiag.topology.model import Switch
 
 FABRIC = quantum_2()
@@ -261,3 +262,15 @@ def test_the_real_fabrics_list(dgx):
     assert [bool(row["a_port"] and row["b_port"]) and row["inferred"] for row in uplinks] == 26 * ["yes"]
     assert all(row["retest"] for row in rows)
     assert "Look at A10-P1-IBSPINE-04 first: 10 of the 26" in render(View(dgx), "markdown")
+
+
+def test_a_term_of_the_contract_is_retested_by_the_command_that_measures_it(healthy):
+    contract = Contract(100, (BusBandwidth("all_reduce", "rows:2", 90),))
+    findings = tuple(
+        Finding("contract", name, "fail", "Short.") for name in ("bisection", "all_reduce rows:2")
+    )
+    result = replace(healthy, topology=replace(healthy.topology, contract=contract), findings=findings)
+    for view in View(result), redact(View(result)):
+        bisection, collective = (row["retest"] for row in rows_of(view))
+        assert "topodiag bisection" in bisection
+        assert "collectives --ops all_reduce --groups rows:2" in collective

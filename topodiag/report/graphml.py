@@ -8,13 +8,13 @@ import networkx as nx
 from topodiag.analysis.result import Parts, Result
 from topodiag.messages import printable
 from topodiag.report.layout import known
-from topodiag.report.view import STATUS_WORDS, View, share
+from topodiag.report.view import STATUS_WORDS, View, share, switch_of
 from topodiag.topology.graph import to_graph
 
 
 def annotated_graph(result: Result) -> nx.MultiGraph:
     """Return the graph with whichever it has of status, measured, expected, ratio, pooled and findings."""
-    topology = result.topology
+    topology, view = result.topology, View(result)
     graph = to_graph(topology)
     graph.graph.update(
         verdict=result.verdict, transport=result.launch.transport, simulated=result.launch.simulated
@@ -23,18 +23,22 @@ def annotated_graph(result: Result) -> nx.MultiGraph:
         graph.graph["waived"] = "; ".join(waived)
     edges = [graph.edges[cable.a, cable.b, key] for key, cable in enumerate(topology.cables)]
     _annotate(edges, result.links)
-    for edge, pooled in zip(edges, View(result).pooled.tolist(), strict=True):
+    for edge, pooled in zip(edges, view.pooled.tolist(), strict=True):
         if pooled and "measured" in edge:
             edge["pooled"] = True
     _annotate([graph.nodes[label] for label in topology.labels], result.endpoints)
     on_vertex, on_edge = defaultdict(list), defaultdict(list)
     for finding in result.findings:
-        at_switch = finding.kind in ("switch", "uplinks") and finding.target in graph
-        hosts = () if finding.kind == "cable" else finding.endpoints  # a cable's are only its victims
-        for vertex in [finding.target] if at_switch else [topology.labels[i] for i in hosts]:
-            on_vertex[vertex].append(finding.id)
-        for cable in () if finding.kind == "routing" else finding.cables:
-            on_edge[cable].append(finding.id)
+        part, traits = view.part(finding), finding.traits
+        if switch_of(view, finding) is not None:
+            on_vertex[part.name].append(finding.id)
+        elif part.kind != "cable":  # a cable's endpoints are only its victims
+            for endpoint in finding.endpoints:
+                on_vertex[topology.labels[endpoint]].append(finding.id)
+        in_forwarding_tables = traits.needs_switch_data and not traits.has_cables
+        if not in_forwarding_tables:
+            for cable in finding.cables:
+                on_edge[cable].append(finding.id)
     nx.set_node_attributes(graph, {vertex: "; ".join(ids) for vertex, ids in on_vertex.items()}, "findings")
     for cable, ids in on_edge.items():
         edges[cable]["findings"] = "; ".join(ids)

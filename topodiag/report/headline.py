@@ -34,7 +34,7 @@ class MainFigure:
 
 def is_inspection(result: Result) -> bool:
     """Tell an audit or a preflight, which look and send nothing, from a measurement."""
-    return not len(result.flows.src) and any(word in result.launch.command for word in ("audit", "preflight"))
+    return not len(result.flows.src) and result.launch.command in ("audit", "preflight")
 
 
 def covered(result: Result) -> Bools:
@@ -196,7 +196,7 @@ def finding_facts(finding: Finding) -> list[str]:
     facts = [DIRECTIONS[finding.direction]] if finding.direction else []
     if known(finding.ratio) is not None:
         facts.append(f"{percent(finding.ratio)} of expected")
-    if None not in (known(finding.measured), known(finding.expected)) and "GB/s" not in finding.summary:
+    if None not in (known(finding.measured), known(finding.expected)):
         facts.append(f"{figure(finding.measured)} of {figure(finding.expected)} GB/s")
     if finding.intermittent:
         facts.append("intermittent")

@@ -32,6 +32,7 @@ from topodiag.report.signoff import record_section
 from topodiag.report.view import SectionName, View, cables_of, is_inside_node, switch_of
 from topodiag.report.worklist import Job, WorkList, worklist_section
 from topodiag.topology.fabric import Crosses
+from topodiag.topology.repair import Swap
 from topodiag.version import __version__
 
 SCRIPTS = ("data.js", "plot.js", "pictures.js", "page.js")
@@ -76,10 +77,14 @@ def _template() -> Template:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=_printable_text,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment.get_template("page.html")
+
+
+def _printable_text(value: object) -> object:
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @cache
@@ -148,7 +153,7 @@ def page_data(view: View, work: WorkList) -> Data:
         "pairs": _pairs_data(view),
         "findings": [
             place | {key: _packed(place[key], "i4") for key in ("endpoints", "cables")}
-            for place in finding_places(view, work)
+            for place in _finding_places(view, work)
         ],
         "spread": plain(_spread(view)),
         "curves": plain([asdict(point) for point in result.curves]),
@@ -223,7 +228,7 @@ def _spread(view: View) -> list[Data]:
     return histograms
 
 
-def finding_places(view: View, work: WorkList) -> Iterator[dict[str, Any]]:
+def _finding_places(view: View, work: WorkList) -> Iterator[dict[str, Any]]:
     """Yield the place of each finding that the page has a card for."""
     jobs = defaultdict(list)
     for job in work.jobs:
@@ -232,20 +237,23 @@ def finding_places(view: View, work: WorkList) -> Iterator[dict[str, Any]]:
     by_id = {finding.id: finding for finding in view.result.findings}
     for finding in view.findings[:MAX_FINDINGS]:
         own = jobs[finding.id]
-        halves = [by_id[half.id] for half in own[0].findings] if finding.kind == "miswired" else []
+        halves = [by_id[half.id] for half in own[0].findings] if isinstance(finding.repair, Swap) else []
         yield _place(view, finding, own, halves)
 
 
 def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[Finding]) -> dict[str, Any]:
     ratio = "" if known(finding.ratio) is None else f" at {percent(finding.ratio)}"
-    name = finding.target if finding.kind == "endpoint" else f"{finding.kind} {finding.target}"
-    switch = switch_of(view, finding)
+    part, traits, switch = view.part(finding), finding.traits, switch_of(view, finding)
+    # A slow endpoint is the usual finding, and needs no word before its name.
+    name = part.name if finding.kind == part.kind == "endpoint" else f"{finding.kind} {part.name}"
+    cables = list(dict.fromkeys(cable for half in (finding, *halves) for cable in cables_of(view, half)))
     # Hosts whose traffic crossed a spine, or a cable between switches, are not where its fault lies.
-    above_leaves = finding.kind == "cable" or (switch is not None and view.fabric.tier[switch] != 1)
+    above_leaves = part.kind == "cable" or (switch is not None and view.fabric.tier[switch] != 1)
     own_figure = len(jobs) == 1 and jobs[0].measured is not None
     return {
         "kind": finding.kind,
-        "target": printable(finding.target),
+        "part": part.kind,
+        "switch": view.switch_vertex.get(part.device) if part.kind == "port" else switch,
         "label": printable(name + ratio),
         "severity": finding.severity,
         "facts": ", ".join(finding_facts(finding)),
@@ -254,7 +262,9 @@ def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[F
         "measured": known(finding.measured) if own_figure else None,
         "expected": known(finding.expected) if own_figure else None,
         "endpoints": () if above_leaves else finding.endpoints,
-        "cables": list(dict.fromkeys(c for half in (finding, *halves) for c in cables_of(view, half))),
+        "cables": cables,
+        # Lost bandwidth is shared by a group of cables, but wrong wiring holds for each of them.
+        "onEachCable": len(cables) == 1 or (traits.cabling and not traits.slows_traffic),
         "pairs": None if above_leaves else _which_pairs(view, finding),
         "tables": [_as_data(table) for table in _tables(view, finding, jobs)],
     }
@@ -264,15 +274,18 @@ def _which_pairs(view: View, finding: Finding) -> str | None:
     """Say which pairs show a finding: `between` its endpoints, `inside` its node, or `at` either end."""
     if is_inside_node(view, finding):
         return "inside"
-    if finding.kind == "path":
+    part, traits = view.part(finding), finding.traits
+    if part.kind == "path":
         return "between"
     # Pairs that share uplinks each get a part of them, which is not the share that the uplinks have left.
-    by_traffic = finding.ratio is not None or finding.kind in ("stall", "corruption")
-    return "at" if by_traffic and finding.kind not in ("uplinks", "group") else None
+    if part.kind in ("uplinks", "group"):
+        return None
+    by_failed_transfers = traits.needs_traffic and not traits.proves_fault
+    return "at" if finding.ratio is not None or by_failed_transfers else None
 
 
 def _tables(view: View, finding: Finding, jobs: Sequence[Job]) -> Iterator[Table]:
-    if finding.kind == "uplinks" and jobs and all(job.absent for job in jobs):
+    if jobs and all(job.absent for job in jobs):
         rows = [(str(j.a), str(j.b), "missing (ends inferred)" if j.inferred else "missing") for j in jobs]
         yield Table("Missing uplinks", ("from", "to", "status"), "lll", rows, alarming=range(len(rows)))
     if groups := rows_behind(view.result, finding):

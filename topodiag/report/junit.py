@@ -27,7 +27,7 @@ def render_junit(view: View) -> str:
     for number, reason in enumerate(result.incomplete, 1):
         gap = _case(suite, "run", f"incomplete {number}")
         SubElement(gap, "error", type="incomplete", message=printable(reason))
-    for stage in view.signoff.stages if view.signoff else ():
+    for stage in view.stages:
         case = _case(suite, "stages", stage.name)
         if stage.state != "done":
             SubElement(case, "error" if stage.required else "skipped", message=stage_words(stage))
@@ -53,6 +53,7 @@ def _text(*lines: str | None) -> str:
 def _verdict(case: Element, view: View) -> None:
     result = view.result
     line = headline.verdict_line(result)
+    cleared = view.signoff.cleared if view.signoff else ()
     if result.verdict != "pass":
         SubElement(
             case, "failure" if result.verdict == "fail" else "error", type=result.verdict, message=line
@@ -63,10 +64,7 @@ def _verdict(case: Element, view: View) -> None:
         headline.bandwidth_line(result),
         headline.marks_line(result),
         *(f"Waiver: {waiver_line(waiver)}" for waiver in result.waivers),
-        *(
-            f"Cleared by {c.cleared_by}: {c.finding.id}"
-            for c in (view.signoff.cleared if view.signoff else ())
-        ),
+        *(f"Cleared by {each.cleared_by}: {each.finding.id}" for each in cleared),
         *result.notes,
     )
 
@@ -93,8 +91,9 @@ def _finding(case: Element, finding: Finding, result: Result) -> None:
 def _nodes(suite: Element, view: View) -> None:
     result, node_of = view.result, view.fabric.node_of
     failures = [finding for finding in result.findings if finding.severity == "fail"]
-    failed = {int(node_of[endpoint]) for f in failures if f.kind != "cable" for endpoint in f.endpoints}
-    named = {finding.target.partition("/")[0] for finding in failures}
+    at_hosts = [finding for finding in failures if view.part(finding).kind != "cable"]
+    failed = {int(node_of[endpoint]) for finding in at_hosts for endpoint in finding.endpoints}
+    named = {view.part(finding).node for finding in failures}
     missed = np.bincount(node_of[~headline.covered(result)], minlength=len(result.topology.nodes))
     for index, node in enumerate(result.topology.nodes):
         if index not in failed and node.name not in named:

@@ -15,6 +15,14 @@ from topodiag.units import format_share
 UNKNOWN = "-"
 
 
+class Alarm(str):
+    """A cell that reports a fault. A terminal shows it in red."""
+
+
+class Caution(str):
+    """A cell that reports a suspect part. A terminal shows it in yellow."""
+
+
 @dataclass(frozen=True)
 class Table:
     """Rows of text. `align` has a letter for each column: `l`eft, `r`ight, or `c` for a command."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link
+from topodiag.core.parts import Part
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
@@ -37,7 +38,7 @@ class Location(NamedTuple):
 
     def __str__(self) -> str:
         port = f"{'ports' if ' ' in self.port else 'port'} {self.port}" if self.port else ""
-        nic = f"NIC {self.nic}" if self.nic and not self.name.endswith(f"/{self.nic}") else ""
+        nic = f"NIC {self.nic}" if self.nic and self.nic != Part("endpoint", self.name).rail else ""
         facts = ", ".join(
             filter(None, (nic, self.cage and f"cage {self.cage}", self.rack and f"rack {self.rack}"))
         )
@@ -59,16 +60,17 @@ class Ends:
     def at(self, name: str, port: str | None = None) -> Location:
         """Return the end at an endpoint, a node or a switch's port, which need not be in the topology."""
         index = self._topology.index.get(name)
-        node, _, rail = name.partition("/")
-        nic = rail if index is None else self._nic(self._topology.endpoints[index])
-        return Location(name, self._racks.get(node, ""), port or "", self.cage(name, port), nic)
+        part = Part("endpoint", name)  # a node or a switch has no rail
+        nic = (part.rail or "") if index is None else self._nic(self._topology.endpoints[index])
+        return Location(name, self._racks.get(part.node or name, ""), port or "", self.cage(name, port), nic)
 
     def of_cables(self, cables: Sequence[int], near: str | None = None) -> tuple[Location, Location]:
         """Return the near and the far end of some cables. By default the near one is the host's."""
         sides = []
         for cable in (self._topology.cables[i] for i in cables):
             a, b = self.at(cable.a, cable.a_port), self.at(cable.b, cable.b_port)
-            turned = cable.b == near if near in (cable.a, cable.b) else "/" in cable.b and "/" not in cable.a
+            only_b_is_a_host = cable.b in self._topology.index and cable.a not in self._topology.index
+            turned = cable.b == near if near in (cable.a, cable.b) else only_b_is_a_host
             sides.append((b, a) if turned else (a, b))
         return _together([a for a, _ in sides]), _together([b for _, b in sides])
 
@@ -216,7 +218,9 @@ def _with_spine_ports(cabling: Cabling, switch: str, cables: list[MissingUplink]
     for spine in {cable.spine for cable in cables if cable.spine in cabling.links}:
         rows = [i for i, cable in enumerate(cables) if cable.spine == spine and not cable.spine_port]
         empty = sorted(usual - {link.near_port for link in cabling.links[spine]}, key=natural_key)
-        for i, port in zip(rows, empty, strict=True) if len(rows) == len(empty) else ():
+        if len(rows) != len(empty):
+            continue
+        for i, port in zip(rows, empty, strict=True):
             cables[i] = cables[i]._replace(spine_port=port, inferred=True)
     return cables
 

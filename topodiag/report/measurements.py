@@ -11,12 +11,15 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import dijkstra
 
+from topodiag.analysis.group_speeds import family
 from topodiag.analysis.latency.table import Latencies
 from topodiag.analysis.result import LinkStatus
 from topodiag.arrays import Ints, combine, split
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.layout import (
     UNKNOWN,
+    Alarm,
+    Caution,
     Section,
     Table,
     figure,
@@ -32,15 +35,20 @@ from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.units import format_size
 
 MAX_RAILS = 32
-SYMBOLS = {LinkStatus.UNTESTED: "-", LinkStatus.OK: "o", LinkStatus.SUSPECT: "?", LinkStatus.WEAK: "X"}
+SYMBOLS = {
+    LinkStatus.UNTESTED: "-",
+    LinkStatus.OK: "o",
+    LinkStatus.SUSPECT: Caution("?"),
+    LinkStatus.WEAK: Alarm("X"),
+}
 FEW_PAIRS = 32
 WORST_HEALTHY = 5
 MAX_WEAK = 50
 ENDINGS = {
-    Status.NO_CONNECTION: "no connection",
-    Status.TIMED_OUT: "timed out",
-    Status.FAILED: "failed",
-    Status.CORRUPT: "wrong bytes",
+    Status.NO_CONNECTION: Alarm("no connection"),
+    Status.TIMED_OUT: Alarm("timed out"),
+    Status.FAILED: Alarm("failed"),
+    Status.CORRUPT: Alarm("wrong bytes"),
 }
 FEW_ROWS = 64
 CASE = ("operation", "size", "data")
@@ -151,11 +159,7 @@ def _bandwidth_tables(view: View) -> list[Table]:
         "crosses",
     )
     cells = [_pair_cells(view, routes, row, pair) for row in chosen]
-    alarming = {
-        i
-        for i, row in enumerate(cells)
-        if not row[headers.index("status")].startswith(("ok", "not compared"))
-    }
+    alarming = {i for i, row in enumerate(cells) if any(isinstance(cell, Alarm) for cell in row)}
     table = Table(caption, headers, "rllrrrrrll", cells, alarming=alarming)
     return [table.without_blank_columns()]
 
@@ -172,12 +176,11 @@ def _pair_cells(view: View, routes: "_Routes", row: int, pair: Ints) -> list[str
     src, dst = int(flows.src[row]), int(flows.dst[row])
     both = np.flatnonzero((pair == pair[row]) & (flows.round == flows.round[row]))
     back = both[flows.src[both] != src]
-    worse = both[np.argmin(view.flow_share[both])]
-    low = view.flow_share[worse] < view.result.topology.marks.peer_fail
+    worse = int(both[np.argmin(view.flow_share[both])])
     compared = bool(np.isfinite(flows.expected[worse]))
-    sound = "not compared" if not compared else "ok, though low" if low else "ok"
-    judged = "weak" if flows.weak[both].any() else sound
-    ending = ENDINGS.get(Status(flows.status[both].max()), judged)
+    status = _pair_status(view, both, worse)
+    if flows.retest[row]:
+        status = type(status)(f"{status}, retest")
     return [
         str(flows.round[row]),
         labels[src],
@@ -187,9 +190,21 @@ def _pair_cells(view: View, routes: "_Routes", row: int, pair: Ints) -> list[str
         figure(flows.expected[worse]),
         percent(view.flow_share[worse] if compared else None),
         line_percent(flows.line_share[both].min()),
-        ending + (", retest" if flows.retest[row] else ""),
+        status,
         routes.describe(src, dst, int(flows.crosses[row])),
     ]
+
+
+def _pair_status(view: View, both: Ints, worse: int) -> str:
+    """Say how a pair did, from the rows of both its directions and that of the slower one."""
+    flows = view.result.flows
+    if ending := ENDINGS.get(Status(flows.status[both].max())):
+        return ending
+    if flows.weak[both].any():
+        return Alarm("weak")
+    if not np.isfinite(flows.expected[worse]):
+        return "not compared"
+    return "ok, though low" if view.flow_share[worse] < view.result.topology.marks.peer_fail else "ok"
 
 
 class _Routes:
@@ -276,8 +291,10 @@ def _hop_count(table: Latencies, row: int) -> str:
 
 def _latency_status(table: Latencies, row: int) -> str:
     if table.status[row] != Status.OK:
-        return Status(table.status[row]).name.lower().replace("_", " ")
-    return "weak" if table.weak[row] else "ok" if np.isfinite(table.expected_us[row]) else "not compared"
+        return ENDINGS[Status(table.status[row])]
+    if table.weak[row]:
+        return Alarm("weak")
+    return "ok" if np.isfinite(table.expected_us[row]) else "not compared"
 
 
 def curves_section(view: View) -> Section:
@@ -354,7 +371,7 @@ def _case(row: CollectiveRow) -> tuple[str, str, str]:
 
 def _group_shape(row: CollectiveRow) -> str:
     """Return `node x8` for `node:gpu007` with 8 members: what makes groups alike."""
-    return f"{row.group.partition(':')[0]} x{len(row.members)}"
+    return f"{family(row)} x{len(row.members)}"
 
 
 def _named(name: str, row: CollectiveRow) -> str:
@@ -363,7 +380,7 @@ def _named(name: str, row: CollectiveRow) -> str:
 
 def _check(rows: Rows) -> str:
     if wrong := sum(row.wrong or 0 for row in rows):
-        return f"{wrong:,} wrong"
+        return Alarm(f"{wrong:,} wrong")
     unchecked = any(row.wrong is None for row in rows)
     return ENDINGS.get(Status(max(row.status for row in rows)), "not checked" if unchecked else "ok")
 

@@ -69,9 +69,9 @@ def _totals(view: View) -> Iterator[Sample]:
     yield "endpoints", {"state": "covered"}, covered(result).sum()
     for status, word in enumerate(STATUS_WORDS):
         yield "links", {"status": word}, (result.links.status == status).sum()
-    for severity in ("fail", "warn", *["waived"] * bool(result.waivers)):
+    for severity in ("fail", "warn", "waived") if result.waivers else ("fail", "warn"):
         yield "findings", {"severity": severity}, sum(standing(f) == severity for f in result.findings)
-    for stage in view.signoff.stages if view.signoff else ():
+    for stage in view.stages:
         yield "stage_done", {"stage": stage.name}, stage.state == "done"
     if bisection := result.bisection:
         yield "bisection_bytes_per_second", {}, _bytes(bisection.measured)
@@ -90,8 +90,7 @@ def _parts(result: Result) -> Iterator[Sample]:
         yield "endpoint_status", labels, parts.status[i]
         yield "endpoint_bytes_per_second", labels, _bytes(parts.measured[i])
         yield "endpoint_expected_bytes_per_second", labels, _bytes(parts.expected[i])
-    for row in sorted(
-        result.collectives, key=lambda row: (row.size_bytes, -row.busbw)
-    ):  # the last one stands
+    # A later sample replaces an earlier one, so each group keeps its slowest at the largest size.
+    for row in sorted(result.collectives, key=lambda row: (row.size_bytes, -row.busbw)):
         labels = {"op": row.op, "group": row.group, "variant": row.variant or ""}
         yield "collective_bus_bytes_per_second", labels, _bytes(row.busbw)

@@ -3,12 +3,15 @@
 That is the stages and their runs, the cleared findings, the contract, the waivers, and what was not measured.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from topodiag.analysis.contract import readings
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.signoff.model import STAGES, SignedRun, SignOff, Stage
 from topodiag.analysis.signoff.stages import stages_of
+from topodiag.core.capabilities import Layer, capabilities
 from topodiag.messages import counted
 from topodiag.report.headline import cautions, covered, is_inspection, verdict_line
 from topodiag.report.layout import UNKNOWN, Section, Table, moment
@@ -30,7 +33,7 @@ def signoff_section(view: View) -> Section:
 def what_was_not_measured(result: Result) -> str | None:
     """Say so if the run sent no traffic, or none over the network."""
     if is_inspection(result):
-        looked_at = "the cabling as its file lists it" if "audit" in result.launch.command else "the hosts"
+        looked_at = "the cabling as its file lists it" if result.launch.command == "audit" else "the hosts"
         return f"No traffic was sent, so no network link was measured. Only {looked_at} could be checked."
     if result.launch.simulated:
         return "No traffic was sent, so no network link was measured."
@@ -61,21 +64,31 @@ def limits(result: Result) -> list[str]:
 def stages_left_out(view: View) -> list[str]:
     """Say which stages of an acceptance the verdict does without, and on which transports it rests."""
     if view.signoff:
+        opening = "Not required for this verdict, and not done"
         lacking = [
             stage.name for stage in view.signoff.stages if not stage.required and stage.state != "done"
         ]
-        lines = [f"Not required for this verdict, and not done: {', '.join(lacking)}."] * bool(lacking)
     else:
+        opening = "This verdict is that of one run, and does not include"
         lacking = [stage for stage in STAGES if stage not in stages_of(view.result)]
-        lines = [f"This verdict is that of one run, and does not include: {', '.join(lacking)}."] * bool(
-            lacking
-        )
-    transports = {source.launch.transport for source in view.sources if not is_inspection(source)}
-    if transports and transports <= {"mpi", "tcp"}:
-        lines.append(
-            f"Only {' and '.join(sorted(transports))} carried traffic, so NCCL and the GPUs were not tested."
-        )
-    return lines
+    lines = [f"{opening}: {', '.join(lacking)}."] if lacking else []
+    return lines + _layers_left_out(view.sources)
+
+
+def _layers_left_out(results: Sequence[Result]) -> list[str]:
+    """Say so if no real traffic passed through NCCL or the GPUs. An unknown transport tests neither."""
+    used = {r.launch.transport for r in results if not (is_inspection(r) or r.launch.simulated)}
+    untested = [
+        words
+        for layer, words in ((Layer.NCCL, "NCCL"), (Layer.GPU, "the GPUs"))
+        if not any(layer in capabilities(transport).tests for transport in used)
+    ]
+    if not used or not untested:
+        return []
+    verb = "was" if untested == ["NCCL"] else "were"
+    return [
+        f"Only {' and '.join(sorted(used))} carried traffic, so {' and '.join(untested)} {verb} not tested."
+    ]
 
 
 def _crossed_the_network(result: Result) -> bool:

@@ -21,6 +21,7 @@ from topodiag.analysis.signoff.join import sign_off
 from topodiag.analysis.signoff.model import STAGES, StageName
 from topodiag.analysis.waivers import waive
 from topodiag.arrays import Bools
+from topodiag.core.findings import KINDS
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, expand, match_hosts
 from topodiag.journal.reader import open_run
@@ -40,26 +41,12 @@ UNSETTLED = (
     " put them under `marks` in the topology, and measure again"
 )
 Names = Annotated[list[Annotated[list[str], parsed_by(expand)]], ONE_OR_MANY]
-Kind = Literal[
-    "endpoint",
-    "node",
-    "switch",
-    "uplinks",
-    "cable",
-    "rail",
-    "cluster",
-    "path",
-    "stall",
-    "corruption",
-    "miswired",
-    "degraded",
-    "missing",
-    "group",
-    "drift",
-    "placement",
-    "contract",
-    "routing",
-]
+
+
+def _kind(text: str) -> str:
+    if text.lower() not in KINDS:
+        raise InputError(f"{text[:60]!r} is no kind of finding", f"choose from {', '.join(KINDS)}")
+    return text.lower()
 
 
 def _stage(text: str) -> str:
@@ -74,7 +61,7 @@ class Filter(FileModel):
     rails: Names = Field(default=[])
     racks: Names = Field(default=[])
     leaves: Names = Field(default=[])
-    kinds: Annotated[list[Annotated[Kind, ANY_CASE]], ONE_OR_MANY] = Field(default=[])
+    kinds: Annotated[list[Annotated[str, parsed_by(_kind)]], ONE_OR_MANY] = Field(default=[])
     severity: Annotated[Literal["fail", "warn"], ANY_CASE] | None = None
 
 

@@ -1,16 +1,13 @@
 """A result as text for a terminal or a job's log."""
 
-import re
-
 from tabulate import tabulate
 
 from topodiag.analysis.result import Finding, Result
 from topodiag.messages import counted, printable
 from topodiag.report import headline
 from topodiag.report.headline import next_steps
-from topodiag.report.layout import Section, Table
+from topodiag.report.layout import Alarm, Caution, Section, Table
 from topodiag.report.measurements import (
-    ENDINGS,
     collectives_section,
     curves_section,
     groups_section,
@@ -31,7 +28,7 @@ SCREEN_LINES = 24
 
 BOLD, RED, GREEN, YELLOW = "1", "1;31", "1;32", "1;33"
 STYLES = {"pass": GREEN, "fail": RED, "incomplete": YELLOW, "warn": YELLOW, "waived": BOLD}
-CELL_STYLES = {"X": RED, "?": YELLOW} | dict.fromkeys(("weak", *ENDINGS.values()), RED)
+CELL_STYLES: dict[type[str], str] = {Alarm: RED, Caution: YELLOW}
 
 
 def render_text(result: Result, colour: bool = False) -> str:
@@ -104,8 +101,7 @@ class Pen:
         return [self.styled(table.caption, BOLD), *(f"  {line}".rstrip() for line in lines)]
 
     def _cell(self, cell: str) -> str:
-        wrong = RED if re.fullmatch(r"[\d,]+ wrong", cell) else None
-        return self.styled(cell, CELL_STYLES.get(cell.removesuffix(", retest"), wrong))
+        return self.styled(cell, CELL_STYLES.get(type(cell)))
 
 
 def _findings(pen: Pen, findings: tuple[Finding, ...]) -> list[list[str]]:

@@ -11,8 +11,9 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
-from topodiag.analysis.signoff.model import SignOff
+from topodiag.analysis.signoff.model import SignOff, Stage
 from topodiag.arrays import Bools, Floats
+from topodiag.core.parts import Part
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.model import Marks
 
@@ -70,6 +71,11 @@ class View:
     def sources(self) -> tuple[Result, ...]:
         """Return each run's own result, with those of its findings that stand."""
         return tuple(run.result for run in self.signoff.runs) if self.signoff else (self.result,)
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """Return a sign-off's stages. A single run has none."""
+        return self.signoff.stages if self.signoff else ()
 
     @cached_property
     def fabric(self) -> Fabric:
@@ -133,6 +139,14 @@ class View:
         rows = flows.weak & (flows.crosses == Crosses.NODE)
         return np.isin(np.arange(self.fabric.n_endpoints), np.r_[flows.src[rows], flows.dst[rows]])
 
+    @cached_property
+    def _parts(self) -> Mapping[str, Part]:
+        return {finding.id: finding.part(self.result.topology) for finding in self.result.findings}
+
+    def part(self, finding: Finding) -> Part:
+        """Return the part that one of the result's findings is about."""
+        return self._parts[finding.id]
+
     def unfiltered(self) -> "View":
         """Return the same view of the whole result."""
         return replace(self, only_endpoints=None, only_findings=None)
@@ -154,40 +168,36 @@ def share(measured: Floats, expected: Floats) -> Floats:
     return np.asarray(measured / np.where(expected > 0, expected, np.nan))
 
 
-AT_A_NIC = ("endpoint", "degraded", "missing", "miswired")
-"""The kinds that lie on an endpoint's cable, unless they name another."""
-
-
 def is_inside_node(view: View, finding: Finding) -> bool:
     """Tell whether a finding is of NVLink or PCIe between one node's GPUs, and so of no cable."""
-    if finding.kind not in ("endpoint", "node", "path") or finding.cables or not finding.endpoints:
+    by_slow_traffic, ends = finding.traits.width is not None, list(finding.endpoints)
+    if not by_slow_traffic or view.part(finding).kind not in ("endpoint", "node", "path") or finding.cables:
         return False
-    return bool(view.weak_inside_node[list(finding.endpoints)].any()) and (
-        len(set(view.fabric.node_of[list(finding.endpoints)].tolist())) == 1
-    )
+    return bool(view.weak_inside_node[ends].any()) and len(set(view.fabric.node_of[ends].tolist())) == 1
 
 
 def switch_of(view: View, finding: Finding) -> int | None:
     """Return the vertex of the switch that a finding is about, if it is about one that is there."""
-    return view.switch_vertex.get(finding.target) if finding.kind in ("switch", "uplinks") else None
+    part = view.part(finding)
+    return view.switch_vertex.get(part.name) if part.kind in ("switch", "uplinks") else None
 
 
 def cables_of(view: View, finding: Finding) -> list[int]:
     """Return the described cables among which a finding lies. One in a host or a route lies on none."""
-    fabric, switch = view.fabric, switch_of(view, finding)
-    if finding.kind in ("cluster", "rail", "node", "group", "routing") or is_inside_node(view, finding):
+    fabric, part, switch = view.fabric, view.part(finding), switch_of(view, finding)
+    if not finding.traits.has_cables or is_inside_node(view, finding):
         return []
-    if finding.kind == "path":  # it blames neither end, and so neither's own cable
-        return [cable for cable in finding.cables if view.fabric.between_switches[cable]]
+    if part.kind == "path":  # it blames neither end, and so neither's own cable
+        return [cable for cable in finding.cables if fabric.between_switches[cable]]
     if finding.cables:
-        return [cable for cable in finding.cables if view.fabric.described[cable]]
+        return [cable for cable in finding.cables if fabric.described[cable]]
     if switch is not None:
         at = np.flatnonzero((fabric.cable_a == switch) | (fabric.cable_b == switch))
         far = fabric.cable_a[at] + fabric.cable_b[at] - switch
         upward = fabric.tier[far] > fabric.tier[switch]
-        return [int(cable) for cable in (at[upward] if finding.kind == "uplinks" else at)]
-    # What an audit finds missing is not in the topology; the cables that are there are the sound ones.
-    if finding.kind not in AT_A_NIC or view.result.launch.command == "audit":
+        return [int(cable) for cable in (at[upward] if part.kind == "uplinks" else at)]
+    # What an audit finds missing is not in the topology; the cables that are there are the healthy ones.
+    if not finding.traits.at_nic or view.result.launch.command == "audit":
         return []
     own = (cable for endpoint in finding.endpoints for cable in view.endpoint_cables.get(endpoint, ()))
-    return [cable for cable in own if view.fabric.described[cable]]
+    return [cable for cable in own if fabric.described[cable]]

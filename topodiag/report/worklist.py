@@ -14,16 +14,17 @@ from functools import cached_property
 from topodiag.analysis.audit.cabling import Cabling
 from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.group_retests import rows_behind
-from topodiag.analysis.repair import OUR_TRANSPORTS, retest_command
+from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import Finding, Result
+from topodiag.core.capabilities import capabilities
 from topodiag.hostrange import natural_key
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.messages import printable
 from topodiag.report.headline import standing, swaps
 from topodiag.report.layout import Section, Table, figure, known, percent, some
 from topodiag.report.locations import Ends, Location, MissingUplink, common_spine, missing_uplinks
-from topodiag.report.view import AT_A_NIC, View, cables_of, group_of, switch_of
-from topodiag.topology.repair import ConnectUplinks, Port
+from topodiag.report.view import View, cables_of, group_of, switch_of
+from topodiag.topology.repair import ConnectUplinks
 
 NOWHERE = Location()
 FORMULA_STARTS = tuple("=+-@")
@@ -42,7 +43,8 @@ class Job:
 
     findings: tuple[Finding, ...]
     """Those that it answers, the most severe first."""
-    action: str
+    actions: tuple[str, ...]
+    """What each of them calls for, without repeats."""
     a: Location
     b: Location = NOWHERE
     cables: tuple[int, ...] = ()
@@ -58,6 +60,11 @@ class Job:
     """It is an uplink that an audit did not find."""
     label: str = ""
     """What is written on its cables."""
+
+    @property
+    def action(self) -> str:
+        """Return all that is to be done."""
+        return " ".join(self.actions)
 
 
 class WorkList:
@@ -101,7 +108,7 @@ class _RunWork:
         self._view, self._result = view, view.result
         self._ends = Ends(view.result.topology)
         self._swaps = swaps(view.result.findings)
-        self.retests = Retests(view.result)
+        self.retests = _Retests(view.result)
 
     @cached_property
     def jobs(self) -> list[Job]:
@@ -156,52 +163,49 @@ class _RunWork:
             yield frozenset(job.cables) or finding.id, job
 
     def _plain_job(self, finding: Finding) -> Job:
-        view = self._view
-        job = Job((finding,), finding.action or finding.summary, NOWHERE, ratio=known(finding.ratio))
-        cables = () if finding.kind == "switch" else tuple(cables_of(view, finding))
-        if cables:
-            a, b = self._ends.of_cables(cables, _port_of(finding.target).device)
-        elif finding.kind == "cable" and finding.target.count(" ") == 1:  # the topology lacks it
-            a, b = (self._ends.at(*_port_of(end)) for end in finding.target.split(" "))
-        elif finding.kind == "path" and len(finding.endpoints) == 2:
-            a, b = (self._ends.at(self._result.topology.labels[end]) for end in finding.endpoints)
-        elif finding.kind == "path" and finding.target.count(" ") == 1:  # one of its pairs names it
-            a, b = map(self._ends.at, finding.target.split(" "))
-        elif finding.kind in AT_A_NIC or finding.target in self._result.topology.index:
-            a, b = self._ends.at(*_port_of(finding.target)), NOWHERE
-        else:
-            a, b = self._ends.at(finding.target)._replace(nic=self._nics(finding)), NOWHERE
-        job = replace(job, a=a, b=b, cables=cables)
+        whole_switch = self._view.part(finding).kind == "switch"
+        cables = () if whole_switch else tuple(cables_of(self._view, finding))
+        a, b = self._ends_of(finding, cables)
+        job = Job((finding,), (finding.action or finding.summary,), a, b, cables, ratio=known(finding.ratio))
         if not self._has_own_bandwidth(finding, cables):
             return job
         return replace(job, measured=known(finding.measured), expected=known(finding.expected))
 
-    def _nics(self, finding: Finding) -> str:
-        """Return the NICs of a node's or a rail's finding."""
-        labels = self._result.topology.labels
-        ends = finding.endpoints if finding.kind in ("node", "rail") else ()
-        return " ".join(dict.fromkeys(self._ends.at(labels[end]).nic for end in ends))
+    def _ends_of(self, finding: Finding, cables: Sequence[int]) -> tuple[Location, Location]:
+        """Return the two ends of a finding's cables or pair, or else its one place."""
+        part, ends, labels = self._view.part(finding), self._ends, self._result.topology.labels
+        if cables:
+            return ends.of_cables(cables, part.device)
+        if part.kind == "path" and len(finding.endpoints) == 2:
+            return ends.at(labels[finding.endpoints[0]]), ends.at(labels[finding.endpoints[1]])
+        if len(part.ports) == 2:  # a cable that the topology lacks, or a pair of hosts
+            return ends.at(*part.ports[0]), ends.at(*part.ports[1])
+        if finding.traits.part in ("node", "rail"):
+            nics = dict.fromkeys(ends.at(labels[end]).nic for end in finding.endpoints)
+            return ends.at(part.name)._replace(nic=" ".join(nics)), NOWHERE
+        return ends.at(*part.ports[0]) if part.ports else Location(part.name), NOWHERE
 
     def _has_own_bandwidth(self, finding: Finding, cables: Sequence[int]) -> bool:
         """Tell whether a finding's GB/s are those of one cable, NIC or pair, and not of a pool or a group."""
-        if finding.kind == "path":
+        part = self._view.part(finding)
+        if part.kind == "path":
             single = len(finding.endpoints) == 2 and not cables
         else:
-            single = finding.kind in (*AT_A_NIC, "cable") and len(cables) <= 1
+            single = (finding.traits.at_nic or part.kind == "cable") and len(cables) <= 1
         return single and not rows_behind(self._result, finding)
 
     def _swap_job(self, first: Finding, second: Finding) -> Job:
-        (a, b), (other_a, other_b) = (
-            self._ends.of_cables(half.cables, _port_of(half.target).device) for half in (first, second)
-        )
+        part, other_part = self._view.part(first), self._view.part(second)
+        a, b = self._ends.of_cables(first.cables, part.device)
+        other_a, other_b = self._ends.of_cables(second.cables, other_part.device)
         action = (
             f"Swap two cables, once: move this one from {b} to {other_b},"
             f" and that of {other_a} the other way."
         )
-        if "/" in a.name and a.name.partition("/")[0] == other_a.name.partition("/")[0]:
+        if part.node is not None and part.node == other_part.node:
             action += " Or swap the two at the host, but not at both ends."
         halves = tuple(sorted((first, second), key=lambda half: half.severity != "fail"))
-        return Job(halves, action, a, b, first.cables)
+        return Job(halves, (action,), a, b, first.cables)
 
     def _uplink_job(self, finding: Finding, cable: MissingUplink) -> Job:
         action = "Connect, reseat or replace this missing uplink."
@@ -212,7 +216,7 @@ class _RunWork:
         if self._common_spine and self._common_spine[0] == cable.spine:
             action = f"{self.first_look} {action}"
         a, b = self._ends.at(cable.switch, cable.port), self._ends.at(cable.spine, cable.spine_port)
-        return Job((finding,), action, a, b, inferred=cable.inferred, absent=True)
+        return Job((finding,), (action,), a, b, inferred=cable.inferred, absent=True)
 
     def group(self, job: Job) -> str:
         """Return the name of a job's rail, node, leaf or rack."""
@@ -227,19 +231,13 @@ class _RunWork:
         return names.pop() if len(names) == 1 else f"no {grouping}"
 
 
-def _port_of(target: str) -> Port:
-    """Return the port that a target names. A `cable` names two, and the first is taken."""
-    name, colon, port = target.partition(":")
-    return Port(target) if "/" in name or not colon else Port(name, port.partition(" ")[0])
-
-
 def _joined(first: Job, other: Job) -> Job:
-    action = first.action if other.action in first.action else f"{first.action} {other.action}"
+    actions = tuple(dict.fromkeys((*first.actions, *other.actions)))
     findings = {finding.id: finding for finding in (*first.findings, *other.findings)}
-    return replace(first, findings=tuple(findings.values()), action=action)
+    return replace(first, findings=tuple(findings.values()), actions=actions)
 
 
-class Retests:
+class _Retests:
     """Gives each finding of a result its retest. A simulation's are comments, since its hosts are made up."""
 
     def __init__(self, result: Result) -> None:
@@ -253,7 +251,7 @@ class Retests:
         return self._prefix + (retest_command(self._result, findings) or self._on_every_node(findings))
 
     def _audit_again(self) -> str:
-        """A run does not record its input files, so capitals stand for them."""
+        """Return another audit. A run does not record its input files, so they are placeholders."""
         result = self._result
         against = " --against PLAN" if result.launch.settings.get("against") else ""
         if any(switch.guid for switch in result.topology.switches):
@@ -263,22 +261,25 @@ class Retests:
     def _on_every_node(self, findings: Sequence[Finding]) -> str:
         """Return the retest of a part that lies on no few hosts, such as a spine."""
         result, launch = self._result, self._result.launch
-        words = ["mpirun", "topodiag", *_command(findings[0], launch.command)]
+        words = ["mpirun", "topodiag", *self._command(findings[0])]
         if result.folder and not all(switch.assumed for switch in result.topology.switches):
             words += ["--topology", str(result.folder.absolute() / TOPOLOGY_FILE)]
-        if launch.transport in OUR_TRANSPORTS:
+        if capabilities(launch.transport).runnable:
             words += ["--transport", launch.transport]
         return f"{shlex.join(map(printable, words))}  # on every node"
 
-
-def _command(finding: Finding, found_by: str) -> list[str]:
-    """Return the command, with its own flags, that could show a finding again."""
-    if finding.kind == "contract":
-        op, _, groups = finding.target.partition(" ")
-        return [BISECTION] if op == BISECTION else ["collectives", "--ops", op, "--groups", groups]
-    if finding.latency_us is not None:
-        return ["latency"]
-    return ["preflight" if found_by == "preflight" else "diagnose"]
+    def _command(self, finding: Finding) -> list[str]:
+        """Return the command, with its own flags, that could show a finding again."""
+        topology = self._result.topology
+        if finding.part(topology).kind == "group":  # a term of the contract, if it has that name
+            if finding.target == BISECTION:
+                return [BISECTION]
+            for term in topology.contract.min_busbw:
+                if finding.target == term.name:
+                    return ["collectives", "--ops", term.op, "--groups", term.groups]
+        if finding.latency_us is not None:
+            return ["latency"]
+        return ["preflight" if self._result.launch.command == "preflight" else "diagnose"]
 
 
 def render_csv(view: View) -> str:
@@ -288,9 +289,10 @@ def render_csv(view: View) -> str:
     writer.writeheader()
     for jobs in work.by_group().values():
         writer.writerows({key: _inert(cell) for key, cell in _row(view, work, job).items()} for job in jobs)
-    for reason in view.result.incomplete if view.signoff else ():  # a run that is lacking is work too
+    if view.signoff:  # a run that is lacking is work too
         simulated = _yes_or_no(view.result.launch.simulated)
-        writer.writerow({"severity": "incomplete", "action": _inert(reason), "simulated": simulated})
+        for reason in view.result.incomplete:
+            writer.writerow({"severity": "incomplete", "action": _inert(reason), "simulated": simulated})
     return out.getvalue()
 
 

@@ -115,3 +115,10 @@ def test_any_wiring_is_drawn_with_its_finding(show, topology):
     expect(page.locator("#fabric .pins .flag")).to_have_count(1)
     page.click("#finding-2 summary")
     expect(page.locator("#closeup")).to_contain_text("no known cable")
+
+
+def test_the_page_places_a_new_kind(extended, show):
+    page = show(extended)
+    assert page.locator("#fabric .pins .ring").count() == 2
+    page.locator("#finding-1 summary").click()
+    assert "leaf1 port 7" in page.locator("#closeup .cables").inner_text()

@@ -108,8 +108,8 @@ function findingsBy(partsOf) {
   return numbers;
 }
 
-const findingsAtEndpoint = findingsBy((finding) => (finding.kind === "uplinks" ? [] : finding.endpoints));
-const findingsOfCable = findingsBy((finding) => (finding.cables.length === 1 || finding.kind === "miswired" ? finding.cables : []));
+const findingsAtEndpoint = findingsBy((finding) => (finding.part === "uplinks" ? [] : finding.endpoints));
+const findingsOfCable = findingsBy((finding) => (finding.onEachCable ? finding.cables : []));
 
 function pairsWhere(members, wanted) {
   const own = new Uint8Array(nEndpoints);
@@ -142,17 +142,17 @@ function pairsOfFinding({ pairs: which, endpoints: members }) {
 
 function placeOfFinding(index) {
   const finding = findings[index];
-  const named = finding.kind === "switch" || finding.kind === "uplinks" || !finding.endpoints.length;
-  const vertex = vertexOfSwitch.get(finding.target) ?? vertexOfSwitch.get(finding.target.replace(/:[^:]*$/, ""));
+  // A switch's port is shown at the switch only if no endpoint is cabled to it.
+  const atSwitch = finding.switch !== null && (finding.part !== "port" || !finding.endpoints.length);
   let found = null;
   return {
     finding,
-    kind: finding.kind,
+    part: finding.part,
     severity: finding.severity,
     label: `${index + 1} · ${finding.label}`,
     endpoints: [...finding.endpoints],
     cables: [...finding.cables],
-    switches: named && vertex !== undefined ? [vertex] : [],
+    switches: atSwitch ? [finding.switch] : [],
     // Pins need no pairs, and there may be many of both.
     get pairs() {
       return (found ??= pairsOfFinding(finding));
@@ -182,18 +182,18 @@ function placeOfSwitch(vertex) {
 // Return a function that gives the place of a switch, a node or an endpoint, if the report has one so named.
 function placeNamed(name) {
   if (vertexOfSwitch.has(name)) return () => placeOfSwitch(vertexOfSwitch.get(name));
-  const node = nodeByName.get(name.split("/")[0]);
-  const endpoint = endpointsOfNode.get(node)?.find((member) => nameOf(member) === name);
+  const node = nodeByName.get(name);
+  const endpoint = shownEndpoints.find((member) => nameOf(member) === name);
   if (endpoint !== undefined) return () => placeOfEndpoints(name, [endpoint]);
-  return endpointsOfNode.has(node) && !name.includes("/") ? () => placeOfNode(node) : null;
+  return endpointsOfNode.has(node) ? () => placeOfNode(node) : null;
 }
 
 function findingsAt(place) {
-  const atSwitch = range(findings.length).filter((i) => place.switches.includes(vertexOfSwitch.get(findings[i].target)));
+  const atSwitch = range(findings.length).filter((i) => place.switches.includes(findings[i].switch));
   const onCables = place.cables.flatMap((cable) => findingsOfCable.get(cable) ?? []);
   const lists = place.endpoints.map((endpoint) => findingsAtEndpoint.get(endpoint) ?? []);
   // A pair has a path's finding only if both its ends do.
-  const atEndpoints = lists.flat().filter((i) => !place.isPair || findings[i].kind !== "path" || lists.every((list) => list.includes(i)));
+  const atEndpoints = lists.flat().filter((i) => !place.isPair || findings[i].part !== "path" || lists.every((list) => list.includes(i)));
   return [...new Set([...atSwitch, ...onCables, ...atEndpoints])].sort((a, b) => a - b);
 }
 

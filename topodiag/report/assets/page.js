@@ -34,7 +34,7 @@ function cablesTable({ cables: members, finding }) {
   const rank = (cable) => (findingsOfCable.has(cable) ? WEAK + 1 : cables.status[cable]);
   const listed = [...members].sort((a, b) => rank(b) - rank(a));
   const pooled = !data.inspection && members.some((cable) => cables.pooled[cable] && !findingsOfCable.has(cable));
-  const what = finding?.kind === "uplinks" ? (data.inspection ? "The uplinks that are there" : "Its uplinks") : "Cables";
+  const what = finding?.part === "uplinks" ? (data.inspection ? "The uplinks that are there" : "Its uplinks") : "Cables";
   return {
     caption: what + (pooled ? ". Cables that share their traffic have no figure of their own" : ""),
     headers: ["from", "to", "GB/s", "expected", "share", "status"],

@@ -17,7 +17,7 @@ class FabricPicture {
     const trunks = range(cables.a.length).filter((c) => isSwitch(cables.a[c]) && isSwitch(cables.b[c]));
     this.bundles = [...groupBy(trunks, bundleKey).values()];
     this.uplinks = groupBy(trunks, (c) => (tierOf(cables.a[c]) <= tierOf(cables.b[c]) ? cables.a[c] : cables.b[c]));
-    this.blamed = new Map(findings.filter((f) => f.kind === "switch").map((f) => [f.target, f.severity]));
+    this.blamed = new Map(findings.filter((f) => f.part === "switch").map((f) => [f.switch, f.severity]));
     const count = endpointsOfLeaf.size;
     this.leavesInRow = count <= 32 ? count : 16 * Math.ceil(Math.sqrt(6 * count) / 16);
     this.dense = count > this.leavesInRow || this.bundles.length > MAX_LINES;
@@ -54,7 +54,7 @@ class FabricPicture {
     const assumed = vertex < 0 || switches.assumed[vertex - nEndpoints];
     const name = nameOf(vertex) + (vertex >= 0 && assumed ? " (wiring not described)" : "");
     const sound = box.w < 36 ? "small-switch" : "switch";
-    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(name)] ?? sound);
+    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(vertex)] ?? sound);
     const target = { describe: () => name, choose: () => visit(placeOfSwitch(vertex)) };
     this.boxes.set(vertex, box);
     this.plot.cell(box, tone, target);
@@ -151,12 +151,12 @@ class FabricPicture {
 
   boxesOf(place) {
     // A cable is ringed on its line, off the middle, where many cross. Its switches are not at fault.
-    if (place.kind === "cable" && place.cables.length && place.cables.every((c) => this.lined.has(bundleKey(c)))) {
+    if (place.part === "cable" && place.cables.length && place.cables.every((c) => this.lined.has(bundleKey(c)))) {
       const along = ([from, to], axis) => from[axis] + 0.62 * (to[axis] - from[axis]);
       const lines = place.cables.map((cable) => this.lineOf(cable)).filter(Boolean);
       return lines.map((line) => ({ x: along(line, 0), y: along(line, 1), w: 0, h: 0 }));
     }
-    const whole = (vertex) => (place.kind === "uplinks" ? null : this.tiles.get(vertex)) ?? this.boxes.get(vertex);
+    const whole = (vertex) => (place.part === "uplinks" ? null : this.tiles.get(vertex)) ?? this.boxes.get(vertex);
     if (place.switches.length) return place.switches.map(whole).filter(Boolean);
     if (place.endpoints.length > MAX_RINGS) {
       return [...new Set(place.endpoints.map((e) => endpoints.leaf[e]))].map(whole).filter(Boolean);
@@ -204,7 +204,7 @@ function drawHeatmap(parent, width) {
   }
   plot.finish(y + (findings.length ? 30 : 0));
   // A fault in a leaf's uplinks is in none of its endpoints.
-  pinFindings(plot, (place) => (place.kind === "uplinks" ? [] : place.endpoints.map((e) => boxes.get(e)).filter(Boolean)));
+  pinFindings(plot, (place) => (place.part === "uplinks" ? [] : place.endpoints.map((e) => boxes.get(e)).filter(Boolean)));
 }
 
 // Senders down and receivers across. A cell shows its worst pair, and opens from leaves down to pairs.

@@ -188,7 +188,7 @@ function pinFindings(plot, boxesOf) {
   const pinned = findings.length <= MAX_RINGED_FINDINGS ? findings : findings.slice(0, MAX_FULL_FLAGS);
   const pins = pinned.map((finding, i) => ({
     // Many paths would ring nearly every node, though no node is to blame.
-    boxes: finding.kind === "path" && findings.length > MAX_FULL_FLAGS ? [] : boxesOf(placeOfFinding(i)),
+    boxes: finding.part === "path" && findings.length > MAX_FULL_FLAGS ? [] : boxesOf(placeOfFinding(i)),
     classes: finding.severity,
     label: pinned.length <= MAX_FULL_FLAGS || i === 0 ? `${i + 1} · ${finding.label}` : `${i + 1}`,
     choose: () => chooseFinding(i),
