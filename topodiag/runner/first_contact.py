@@ -67,8 +67,8 @@ class FirstContact:
             return self.review_failure(pairs, settings)
         shares = self._shares_of_line_rate(measurement)
         slow = bool(shares) and statistics.median(shares) < self._fabric.topology.marks.line_warn
-        judged = self._launch.held_to_line_rate and measurement.saturating
-        notice = self._explain_slowness(settings) if slow and judged and self._is_pinned(pairs) else None
+        can_fill = self._launch.held_to_line_rate and measurement.saturating
+        notice = self._explain_slowness(settings) if slow and can_fill and self._is_pinned(pairs) else None
         self._has_crossed = notice is None
         return notice
 

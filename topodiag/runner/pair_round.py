@@ -79,7 +79,7 @@ class PairMeasurement:
             )
             comms.timeout_s = round_timeout_s(settings, sizes[-1], pace.gbytes_per_s)
             self._measured = [(size, self._time(size, rates, sizing.SWEEP_POINT_S)) for size in sizes[:-1]]
-            self._measured.append((sizes[-1], self._time(sizes[-1], rates, pace.round_s, judged=True)))
+            self._measured.append((sizes[-1], self._time(sizes[-1], rates, pace.round_s, largest=True)))
             self.saturating = not settings.sizes or sizing.is_saturating(
                 sizes[-1], settings.agg_iters, pace.gbytes_per_s
             )
@@ -160,7 +160,7 @@ class PairMeasurement:
         return earlier, {pair: rates[pair] for pair in self._comms.live}
 
     def _time(
-        self, size_bytes: int, rates: Mapping[Group, float], target_s: float, judged: bool = False
+        self, size_bytes: int, rates: Mapping[Group, float], target_s: float, largest: bool = False
     ) -> Rates:
         comms, settings = self._comms, self._settings
         budget_s = comms.timeout_s / 2
@@ -173,7 +173,7 @@ class PairMeasurement:
         for pair, seconds in self._try(warm_ups).items():
             group_s[pair] = max(group_s[pair], seconds / counts[pair])
         live = comms.live
-        padded = judged and len(live) > 1
+        padded = largest and len(live) > 1
         loads = {
             pair: replace(
                 sizing.timed_load(settings, loads[pair], group_s[pair], target_s, budget_s), padded=padded

@@ -303,7 +303,7 @@ class MpiCollectives:
     def _wait(self, requests: Iterable[MPI.Request], deadline: Deadline) -> None:
         try:
             self._requests = list(requests)
-            # A collective moves only while MPI is called, so sleeping here would be in the figure.
+            # A collective moves only while MPI is called, so sleeping here would skew the time.
             while not MPI.Request.Testall(self._requests):
                 if deadline.passed():
                     raise TransferTimeout(deadline)

@@ -187,7 +187,7 @@ class Outcome:
     """What one member saw."""
 
     seconds: tuple[float, ...]
-    """One figure for all the work, or one for each step of it."""
+    """One time for all the work, or one for each step of it."""
     wrong: int = 0
     first_wrong: str = ""
     capture_s: float = 0.0

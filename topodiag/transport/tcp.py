@@ -195,7 +195,9 @@ class _Stream:
         while not stop():
             sending = self._sent < self._to_send or (self._endless and self._to_send)
             receiving = self._received < self._to_receive or (self._endless and self._to_receive)
-            ready = _poll(self._sock, select.POLLOUT * bool(sending) | select.POLLIN * bool(receiving))
+            ready = _poll(
+                self._sock, (select.POLLOUT if sending else 0) | (select.POLLIN if receiving else 0)
+            )
             try:
                 if receiving and ready & ~select.POLLOUT:
                     self._receive()

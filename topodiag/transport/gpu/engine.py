@@ -174,7 +174,7 @@ class _SendRecv:
             self._swap_flags()
             device.start.record(device.stream)
             if load.total_bytes > _BRIEF_S * load.gbytes_per_s * 1e9:
-                # Now the peer cannot send before our clock runs. In a brief run this would be in the figure.
+                # Now the peer cannot send before our clock runs. In a brief run this would skew the time.
                 self._swap_flags()
             if self._graph is None:
                 self._launch(range(held))
