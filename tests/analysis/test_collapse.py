@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.analysis.burnin.runs import one_step, result_of
-from topodiag.analysis.collapse import collapse_notices
+from topodiag.analysis.analyzers.bandwidth_findings import collapse_notices
 from topodiag.importers.topology import parse_topology
 from topodiag.journal.records import Key, Launch, PairRound
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED

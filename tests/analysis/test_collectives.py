@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.group_speeds import plan_repeats
+from topodiag.analysis.analyzers.collectives import plan_repeats
 from topodiag.analysis.repair import drain_commands
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Launch, Run, Status

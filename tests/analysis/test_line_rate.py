@@ -8,7 +8,7 @@ import pytest
 import topodiag
 from tests.analysis.burnin.runs import FABRIC, HALF, START, burn_in, ids, launch_of, result_of
 from tests.analysis.diagnosis.fabrics import ROUTINGS
-from topodiag.analysis.history import host_limits
+from topodiag.analysis.analyzers import host_limits
 from topodiag.analysis.result import LinkStatus
 from topodiag.analysis.signoff.join import sign_off
 from topodiag.journal.notice import Notice

@@ -1,7 +1,7 @@
 """What the analysis concludes, and all that reports are made from. NaN in a column is unknown."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from datetime import date
 from enum import IntEnum
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 
-from topodiag.analysis.latency.table import Latencies
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.findings import Direction as Direction
 from topodiag.core.findings import Finding as Finding
@@ -51,6 +50,39 @@ class Flows:
     line_share: Floats = field(default_factory=lambda: np.zeros(0))
     """Measured over what the line rate allows, 0 to 1. It is filled in when a step joins the run."""
 
+    @classmethod
+    def joined(cls, tables: Sequence["Flows"]) -> "Flows":
+        """Return the rows of all the tables, of which there may be none."""
+        if len(tables) == 1:
+            return tables[0]
+        dtypes = np.int32, np.int32, np.int32, float, float, np.uint8, np.uint8, bool, bool, float
+        return cls(
+            *(
+                np.concatenate([np.zeros(0, dtype), *(getattr(table, column.name) for table in tables)])
+                for column, dtype in zip(fields(cls), dtypes, strict=True)
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """A row for each direction of each pair. Times are in microseconds, one way; NaN is unknown."""
+
+    round: Ints
+    """Counted through the run's rounds of latency."""
+    src: Ints
+    dst: Ints
+    latency_us: Floats
+    expected_us: Floats
+    hops: Ints
+    """The switches that it crossed: 0 inside a node, and -1 where that is not known."""
+    crosses: Ints
+    """`topology.fabric.Crosses` values."""
+    status: Ints
+    """`journal.records.Status` values."""
+    weak: Bools
+    retest: Bools
+
 
 class LinkStatus(IntEnum):
     """What is known of a cable, from least to most alarming."""
@@ -72,6 +104,18 @@ class BandwidthTable:
 
 
 Parts = BandwidthTable
+
+
+def untested(size: int) -> BandwidthTable:
+    """Return rows for parts that nothing crossed."""
+    return BandwidthTable(np.full(size, np.nan), np.full(size, np.nan), np.zeros(size, np.uint8))
+
+
+def status_of(finding: Finding) -> int:
+    """Call a part weak only where it is itself the failure, and not one of several candidates."""
+    if finding.severity == "warn":
+        return LinkStatus.UNTESTED if finding.kind == "path" else LinkStatus.SUSPECT
+    return LinkStatus.SUSPECT if finding.kind == "path" or finding.candidates else LinkStatus.WEAK
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,18 @@ Code asks `finding.traits` what a kind implies, and `finding.part(topology)` wha
 is one row of `KINDS`, and one in docs/findings.md.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
 
 from topodiag.core.parts import Part, PartKind
 from topodiag.topology.model import Topology
 from topodiag.topology.repair import Repair
+
+if TYPE_CHECKING:  # every rank may import this module, and only rank 0 may load SciPy
+    from topodiag.topology.fabric import Fabric
 
 Severity = Literal["fail", "warn"]
 Direction = Literal["tx", "rx", "both"]
@@ -63,6 +69,7 @@ KINDS: dict[str, Kind] = {
     "drift": Kind(),
     "placement": Kind(),
 }
+WIDTH = {name: kind.width for name, kind in KINDS.items() if kind.width is not None}
 UNKNOWN_KIND = Kind(needs_traffic=True, proves_fault=False)
 """A later release's journal may hold a kind that `KINDS` lacks. It counts in the verdict, but is never folded
 into another finding and drains no node. No run can be known to have tested for it, so none clears it."""
@@ -120,3 +127,38 @@ class Finding:
     def part(self, topology: Topology) -> Part:
         """Return the part that its target names."""
         return Part.parse(self.target, topology, self.traits.part)
+
+
+def gravity(finding: Finding) -> tuple[bool, bool, float]:
+    """Order findings from the least to the most grave."""
+    return finding.severity == "fail", finding.confirmed, -(1.0 if finding.ratio is None else finding.ratio)
+
+
+def is_slow_path_warning(finding: Finding) -> bool:
+    """Tell whether a finding only warns of a slow path."""
+    return finding.kind == "path" and finding.severity == "warn"
+
+
+def is_of_a_group(finding: Finding) -> bool:
+    """Tell whether a finding says only that some member of a collective's group is slow."""
+    return finding.kind == "group" or (
+        finding.kind == "rail" and not finding.confirmed and bool(finding.candidates)
+    )
+
+
+def lies_in_trunks(fabric: "Fabric", finding: Finding) -> bool:
+    """Tell whether a finding is about cables between switches, so that its endpoints are only its victims."""
+    return bool(finding.cables and fabric.between_switches[finding.cables[0]])
+
+
+def placed(fabric: "Fabric", kind: str, target: str, endpoints: Sequence[int], like: Finding) -> Finding:
+    """Return a finding like another, about a part with these endpoints and their cables."""
+    cables = np.flatnonzero(np.isin(fabric.cable_a, endpoints) | np.isin(fabric.cable_b, endpoints))
+    return replace(
+        like,
+        kind=kind,
+        target=target,
+        candidates=(),
+        endpoints=tuple(endpoints),
+        cables=tuple(cables.tolist()),
+    )

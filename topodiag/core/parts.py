@@ -9,9 +9,13 @@
 Finding ids and journals hold a part's name as text. This is the only module that takes such a name apart.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
+
+from topodiag.arrays import Bools, Ints
 from topodiag.topology.model import Topology
 from topodiag.topology.repair import Port
 
@@ -21,6 +25,8 @@ if TYPE_CHECKING:  # every rank imports this module, and only rank 0 may load Sc
 PartKind = Literal[
     "endpoint", "node", "port", "cable", "uplinks", "switch", "path", "rail", "cluster", "group", "unknown"
 ]
+MOST = 0.75
+"""A part is named in place of its endpoints when more than this share of them show the same."""
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,8 @@ class Part:
             if all(port in ends or port in (Port(cable.a), Port(cable.b)) for port in self.ports):
                 found.append(i)
         if self.kind == "uplinks":
-            return tuple(i for i in found if self.name == _lower_end(fabric, i))
+            rises = fabric.tier[fabric.cable_a] != fabric.tier[fabric.cable_b]
+            return tuple(i for i in found if rises[i] and fabric.names[lower_switch(fabric, i)] == self.name)
         return tuple(found)
 
     def contains(self, other: "Part", fabric: "Fabric") -> bool:
@@ -107,6 +114,34 @@ class Part:
         if not endpoints and not cables:
             return False
         return endpoints.issubset(self.endpoints(fabric)) and cables.issubset(self.cables(fabric))
+
+
+def widest_parts(fabric: "Fabric", affected: Bools, tested: Bools) -> Iterator[tuple[str, str, list[int]]]:
+    """Yield the kind, name and affected endpoints of the fewest parts that account for them all."""
+    topology, left = fabric.topology, affected.copy()
+    leaf = np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of)
+    levels: list[tuple[str, Ints, Sequence[str]]] = [
+        ("cluster", np.zeros(len(left), int), [topology.name]),
+        ("rail", fabric.rail_of, topology.rails),
+        ("switch", leaf, fabric.names),
+        ("node", fabric.node_of, [node.name for node in topology.nodes]),
+    ]
+    for kind, group_of, names in levels:
+        size = np.bincount(group_of[tested & (group_of >= 0)], minlength=len(names))
+        count = np.bincount(group_of[left & (group_of >= 0)], minlength=len(names))
+        for group in np.flatnonzero((count > 1) & (count > MOST * size)).tolist():
+            members = np.flatnonzero(left & (group_of == group))
+            if kind == "node" or len(np.unique(fabric.node_of[members])) > 1:
+                left[members] = False
+                yield kind, names[group], members.tolist()
+    for endpoint in np.flatnonzero(left).tolist():
+        yield "endpoint", topology.labels[endpoint], [endpoint]
+
+
+def lower_switch(fabric: "Fabric", cable: int) -> int:
+    """Return the vertex of a cable's end that is nearer to the hosts: the one that its name starts with."""
+    ends = int(fabric.cable_a[cable]), int(fabric.cable_b[cable])
+    return min(ends, key=lambda end: (fabric.tier[end], end))
 
 
 def _kind_of(name: str, topology: Topology) -> PartKind:
@@ -127,9 +162,3 @@ def _kind_of(name: str, topology: Topology) -> PartKind:
 def _port(name: str) -> Port:
     device, colon, port = name.partition(":")
     return Port(device, port) if colon and "/" not in device else Port(name)
-
-
-def _lower_end(fabric: "Fabric", cable: int) -> str | None:
-    """Return the name of the cable's end that is nearer to the hosts; None if both are in one tier."""
-    lower, upper = sorted((fabric.cable_a[cable], fabric.cable_b[cable]), key=lambda end: fabric.tier[end])
-    return fabric.names[lower] if fabric.tier[lower] < fabric.tier[upper] else None

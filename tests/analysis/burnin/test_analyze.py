@@ -18,7 +18,7 @@ from tests.analysis.burnin.runs import (
     result_of,
     step_records,
 )
-from topodiag.analysis.history import tables
+from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Notices, PairRound, StepEnd
@@ -209,7 +209,7 @@ def test_a_slow_group_is_a_symptom_of_the_endpoint_that_another_step_names():
 
 
 def test_a_long_run_lists_its_weak_flows_and_its_last_cycle(monkeypatch):
-    monkeypatch.setattr(tables, "MOST_OLD_ROWS", 100)
+    monkeypatch.setattr(bandwidth, "MOST_OLD_ROWS", 100)
     records = burn_in(lambda cycle: [HALF] * (cycle == 2), cycles=12, steps=("bisection",))
     flows = result_of(records).flows
     last = sum(isinstance(record, PairRound) for record in records) - 1

@@ -18,9 +18,9 @@ from tests.analysis.burnin.runs import (
     step_records,
 )
 from tests.analysis.diagnosis.fabrics import scaled, touching
-from topodiag.analysis import analyze as analysis
-from topodiag.analysis.history.timeline import Timeline
+from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
+from topodiag.analysis.run_history import Timeline
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import End, PairRound, StepEnd
 from topodiag.simulate.shapes import Shape
@@ -231,7 +231,7 @@ def test_one_more_cycle_does_not_change_the_verdict_on_a_noisy_fabric():
 def test_windows_add_up_to_the_same_finding_as_one_judgement(monkeypatch):
     records = burn_in(one_in_five, cycles=10, steps=BOTH, dip_chance=0.002)
     (whole,) = result_of(records).findings
-    monkeypatch.setattr(analysis, "WINDOW_FLOWS", 300)
+    monkeypatch.setattr(bandwidth, "WINDOW_FLOWS", 300)
     (pieced,) = result_of(records).findings
     assert (pieced.id, pieced.severity, pieced.intermittent) == (whole.id, "fail", True)
     assert pieced.evidence[0] == whole.evidence[0] == "seen in 2 of the 10 cycles that tested it"

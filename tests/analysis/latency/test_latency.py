@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.latency.retests import plan_latency_retests
+from topodiag.analysis.analyzers.latency import plan_latency_retests
 from topodiag.cli.latency import latency_rounds
 from topodiag.journal.codec import decode, encode
 from topodiag.journal.latency import LatencyColumns

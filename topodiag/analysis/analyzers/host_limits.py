@@ -1,4 +1,4 @@
-"""A run that is far under the line rate is never a pass.
+"""Tell slow hosts from a slow network. A run that is far under the line rate is never a pass.
 
 Where nothing but the network could hold flows back, the diagnosis fails them. Where the hosts could, they are
 compared only with each other, and the run is incomplete unless the hosts came near the line rate at their
@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from topodiag.analysis.analyzer import Step
 from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
-from topodiag.analysis.history.ledger import COMMON
-from topodiag.analysis.history.steps import Turn
 from topodiag.analysis.line_rate import LineRates
-from topodiag.analysis.result import Finding
+from topodiag.analysis.run_history import COMMON
 from topodiag.arrays import Bools, Floats, combine, dense, split
+from topodiag.core.capabilities import capabilities
+from topodiag.core.findings import Finding
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch
 from topodiag.messages import counted
@@ -36,15 +37,13 @@ class Limit(NamedTuple):
 SOCKETS = Limit("sockets cannot fill such links", "measure with --transport nccl, on NICs with RDMA")
 MPI = Limit("MPI chooses its own NICs and protocol", "measure with --transport nccl")
 OTHER_TOOL = Limit(
-    "the figures do not say which NICs they took, or how",
+    "the measurements do not say which NICs they took, or how",
     "measure each NIC by itself, as `topodiag diagnose` does",
 )
 HOST_MEMORY = Limit(
     "the flows passed through host memory, without GPUDirect RDMA",
     "load nvidia-peermem or use NVIDIA's open kernel driver, and check NCCL_NET_GDR_LEVEL",
 )
-_BY_TRANSPORT = {"tcp": SOCKETS, "nccl": SOCKETS}
-"""Why a launch is not held to the line rate. For any other source of figures, it is not known."""
 _BY_NOTICE = {"few-cpus": "the job has too few CPUs"}
 """The kinds of notice that tell of a limit. Each brings its own remedy."""
 
@@ -81,18 +80,18 @@ class HostLimits:
                 remedy = notice.action[:1].lower() + notice.action[1:].removesuffix(".")
                 self._noticed.setdefault(launch.time, {})[Limit(_BY_NOTICE[notice.kind], remedy)] = None
 
-    def add_pairs(
-        self, turns: Sequence[Turn], rates: Sequence[LineRates], findings: Iterable[Finding]
+    def add_window(
+        self, steps: Sequence[Step], rates: Sequence[LineRates], findings: Iterable[Finding]
     ) -> bool:
         """Take in a window of steps. Tell whether it fails the cluster for what may be the hosts."""
         cluster_fails = any(f.kind == "cluster" and f.severity == "fail" and f.ratio for f in findings)
         # That failure goes by the typical flow, which lies under the best.
         floor = self._fabric.topology.marks.line_fail / (HEALTHY_SPREAD if cluster_fails else 1)
         excused = False
-        for cycle, steps in groupby(zip(turns, rates, strict=True), lambda each: each[0].step.cycle):
-            its_turns, its_rates = zip(*steps, strict=True)
+        for cycle, own in groupby(zip(steps, rates, strict=True), lambda each: each[0].cycle):
+            its_steps, its_rates = zip(*own, strict=True)
             self._cycles.add(cycle)
-            limits = self._limits_of(its_turns[-1].step.launch, any(r.by_node.any() for r in its_rates))
+            limits = self._limits_of(its_steps[-1].launch, any(r.by_node.any() for r in its_rates))
             for best in _at_their_best(self._fabric, its_rates, limits):
                 if best.share < floor:
                     key = best.limits, best.line_gbytes_per_s
@@ -108,23 +107,23 @@ class HostLimits:
                 yield _reason(shortfall, len(cycles), len(self._cycles))
 
     def _limits_of(self, launch: Launch, by_node: bool) -> tuple[Limit, ...]:
-        noticed = tuple(self._noticed.get(launch.time, {}))
-        if launch.transport == "mpi" and (by_node or not launch.held_to_line_rate):
+        noticed, transport = tuple(self._noticed.get(launch.time, {})), capabilities(launch.transport)
+        if transport.uses_mpi and (by_node or not launch.held_to_line_rate):
             return (MPI, *noticed)
         if not launch.held_to_line_rate:
-            return (_BY_TRANSPORT.get(launch.transport, OTHER_TOOL), *noticed)
+            return (SOCKETS if transport.runnable else OTHER_TOOL, *noticed)
         return noticed
 
 
 def _at_their_best(
     fabric: Fabric, turns: Iterable[LineRates], limits: tuple[Limit, ...]
 ) -> Iterator[Shortfall]:
-    """Yield the best figure of each class of endpoints that has some limit."""
+    """Yield the best bandwidth of each class of endpoints that has some limit."""
     size = fabric.n_endpoints
     fastest, allowed = np.zeros((2, size))
     direct, unhindered = np.zeros((2, size), bool)
     for turn in turns:
-        samples, rows = turn.samples, _telling(fabric, turn)
+        samples, rows = turn.samples, _shows_host_speed(fabric, turn)
         for end in (samples.src, samples.dst):
             np.maximum.at(fastest, end[rows], samples.rate[rows])
             np.maximum.at(allowed, end[rows], turn.allowed[rows])
@@ -135,7 +134,7 @@ def _at_their_best(
     for _, places in split(2 * np.unique(line, return_inverse=True)[1] + direct[ends]):
         alike = ends[places]
         its_limits = limits if direct[alike[0]] else (HOST_MEMORY, *limits)
-        best = alike[_standing_for(fastest[alike], allowed[alike], unhindered[alike])]
+        best = alike[_representative(fastest[alike], allowed[alike], unhindered[alike])]
         yield Shortfall(
             its_limits,
             float(line[places[0]]),
@@ -146,7 +145,7 @@ def _at_their_best(
         )
 
 
-def _telling(fabric: Fabric, turn: LineRates) -> Bools:
+def _shows_host_speed(fabric: Fabric, turn: LineRates) -> Bools:
     """Tell which flows show what their hosts can put on the network."""
     samples = turn.samples
     rows = ~turn.local & samples.saturating & (samples.rate > 0) & np.isfinite(turn.allowed)
@@ -160,10 +159,10 @@ def _telling(fabric: Fabric, turn: LineRates) -> Bools:
     return np.asarray(rows)
 
 
-def _standing_for(fastest: Floats, allowed: Floats, unhindered: Bools) -> int:
-    """Return the endpoint that stands for its class.
+def _representative(fastest: Floats, allowed: Floats, unhindered: Bools) -> int:
+    """Return the endpoint that represents its class.
 
-    That is the upper quartile's, by which the diagnosis judges the others. Where most had no flow that was
+    That is the upper quartile's, by which the diagnosis compares the others. Where most had no flow that was
     safe from collisions, it is the fastest.
     """
     # To fill a small share of thin uplinks shows little, if enough others had more room.

@@ -1,4 +1,4 @@
-"""From readings of running totals to what rose between them. One reading alone shows no rise."""
+"""From readings of ports' running totals to what rose between them. One reading alone shows no rise."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,15 +7,44 @@ from itertools import pairwise
 
 import numpy as np
 
-from topodiag.analysis.link_health.counts import HOUR_S, Count
-from topodiag.analysis.link_health.symptoms import PHYSICAL
-from topodiag.analysis.link_health.watched import subject_of
+from topodiag.analysis.result import Result
 from topodiag.arrays import Bools
+from topodiag.core.findings import Finding
 from topodiag.importers.counters.reading import LinkEnd, Port, Ports, Reading
-from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise
+from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise, unit_of
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Cable
 
+HOUR_S = 3600.0
+HOSTS = "hosts"
+"""The source of the counts that the ranks took themselves."""
+_MOST_TIMES = 100
+PHYSICAL = {
+    Kind.LINK_DOWNS: "link_downs",
+    Kind.LINK_RECOVERIES: "link_recoveries",
+    Kind.INTEGRITY_ERRORS: "integrity_errors",
+    Kind.BUFFER_OVERRUNS: "buffer_overruns",
+    Kind.SYMBOL_ERRORS: "symbol_errors",
+    Kind.RECEIVE_ERRORS: "receive_errors",
+    Kind.BAD_PACKETS: "receive_errors",
+    Kind.INPUT_ERRORS: "receive_errors",
+}
+"""The kinds of counter that only the link itself makes rise, each with the key of its threshold."""
 TRAFFIC = (Kind.SENT, Kind.RECEIVED)
+TRAFFIC_READ = "traffic"
+_SUBJECTS = {
+    Kind.LINK_DOWNS: "link-downs",
+    Kind.LINK_RECOVERIES: "link recoveries",
+    Kind.INTEGRITY_ERRORS: "link recoveries",
+    Kind.BUFFER_OVERRUNS: "buffer overruns",
+    Kind.SYMBOL_ERRORS: "symbol errors",
+    Kind.RECEIVE_ERRORS: "receive errors",
+    Kind.BAD_PACKETS: "receive errors",
+    Kind.INPUT_ERRORS: "receive errors",
+    Kind.SENT: TRAFFIC_READ,
+    Kind.RECEIVED: TRAFFIC_READ,
+    None: "",
+}
 _SWEPT = (
     "LinkDownedCounter",
     "LinkErrorRecoveryCounter",
@@ -27,9 +56,67 @@ _OUTSIDE_THE_RUN = "the readings' times lie outside the run"
 _UNREAD = "the earlier ibqueryerrors may not have read this port"
 _WHOLE_FABRIC = 0.6
 """A sweep of this share of the topology's ports is not one of a single switch, or of one plane of two."""
-
 _Point = tuple[int, float]
 """A reading's place among those of its tool, and a counter's value in it."""
+
+
+@dataclass
+class Count:
+    """What one counter of one port counted during a run.
+
+    Rises are added in the order of time. One in a longer span than an hour is spread evenly over it.
+    """
+
+    end: LinkEnd
+    source: str
+    name: str
+    """The counter's name. A host puts the NIC's before it."""
+    total: float = 0
+    seconds: float = 0
+    n_spans: int = 0
+    times: list[float] = field(default_factory=list)
+    """When it was seen to have risen, where that is known."""
+    at_maximum: bool = False
+    was_reset: bool = False
+    doubt: str = ""
+    """Why the rise may be older than the run."""
+    worst_hour: float = 0
+    """The most that it rose in one hour, or in all of a shorter run."""
+    _this_hour: float = 0
+    _hour_began_s: float = 0
+    _end_s: float = 0
+
+    @property
+    def counter(self) -> str:
+        """Return the name without a NIC's."""
+        return self.name.rpartition(" ")[2] if self.source == HOSTS else self.name
+
+    @property
+    def kind(self) -> Kind | None:
+        """Return what it measures."""
+        return kind_of(self.counter)
+
+    @property
+    def amount(self) -> float:
+        """Return the events or bytes that it counted."""
+        return self.total * unit_of(self.counter)
+
+    def add(self, rise: float, seconds: float, time: float | None = None) -> None:
+        """Take in the rise over a span, which ended at `time` if that is known."""
+        end_s = self._end_s + seconds if time is None else time
+        if not self.n_spans or end_s - self._hour_began_s > HOUR_S:
+            self._this_hour, self._hour_began_s = 0, end_s - seconds
+        self._end_s = end_s
+        self._this_hour += rise * HOUR_S / max(seconds, HOUR_S)
+        self.worst_hour = max(self.worst_hour, self._this_hour)
+        self.total += rise
+        self.seconds += seconds
+        self.n_spans += 1
+        if rise and time and len(self.times) < _MOST_TIMES:
+            self.times.append(time)
+
+    def __str__(self) -> str:
+        return f"{self.name} +{self.total:,.0f}{' or more' if self.at_maximum else ''}"
 
 
 @dataclass
@@ -47,7 +134,7 @@ class PortEvidence:
     """The subjects that were read twice on every port, though those with no errors are not listed."""
 
     def watched_cables(self, fabric: Fabric) -> dict[str, Bools]:
-        """Tell, by subject and cable, whether one of its ports has a rise or a level that could be judged."""
+        """Tell, by subject and cable, whether one of its ports has a usable rise or level."""
         ends, index = defaultdict[str, set[LinkEnd]](set), fabric.topology.index
         for count in (count for count in self.counts if not count.at_maximum):
             ends[subject_of(count.name)].add(count.end)
@@ -63,7 +150,7 @@ class PortEvidence:
         return watched
 
 
-def weigh_readings(
+def rises_between(
     readings: Sequence[Reading], ports: Ports, n_ports: int, during: tuple[float, float] | None
 ) -> PortEvidence:
     """Work out each counter's rise. `during` is the run's first and last time, where it has real ones."""
@@ -73,7 +160,7 @@ def weigh_readings(
     for own in by_tool.values():
         if all(reading.time is not None for reading in own):
             own.sort(key=lambda reading: reading.time or 0)
-        _Series(own, ports, n_ports, during, evidence).weigh()
+        _Series(own, ports, n_ports, during, evidence).add_to_evidence()
     return evidence
 
 
@@ -93,7 +180,7 @@ class _Series:
         self._first_listed: dict[str, int] = {}
         """By device, the first reading that lists one of its ports."""
 
-    def weigh(self) -> None:
+    def add_to_evidence(self) -> None:
         sweeps, by_counter = (
             [r.sweep for r in self._readings if r.sweep and self._is_whole(r)],
             self._points(),
@@ -169,3 +256,25 @@ class _Series:
         if self._during is None or start is None or end is None or end < self._during[0] / 2:
             return True  # such small times do not count from the epoch
         return start <= self._during[1] and end >= self._during[0]
+
+
+def subject_of(counter: str) -> str:
+    """Return what a counter or a gauge tells of a link; empty if no finding rests on it."""
+    if gauge := gauge_of(counter):
+        return "optical power" if "power" in gauge else "bit error rate" if "ber" in gauge else "speed"
+    return _SUBJECTS.get(kind_of(counter), "")
+
+
+def unwatched(finding: Finding, before: Result, after: Result) -> list[str]:
+    """Return the subjects on which a finding rests, and which the later run did not read at all its ports."""
+    own = {_ends(before.topology.cables[cable]) for cable in finding.cables}
+
+    def was_read(subject: str) -> bool:
+        cables = zip(after.topology.cables, after.watched_cables.get(subject, ()), strict=False)
+        return subject in after.watched_cables and own <= {_ends(cable) for cable, read in cables if read}
+
+    return [subject for subject in finding.from_readings if not was_read(subject)]
+
+
+def _ends(cable: Cable) -> frozenset[tuple[str, str | None]]:
+    return frozenset(((cable.a, cable.a_port), (cable.b, cable.b_port)))

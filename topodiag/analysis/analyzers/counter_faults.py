@@ -1,28 +1,55 @@
-"""A finding for each link whose ports show a fault, or for a switch or host whose links all went down."""
+"""Hold each link's error counters, bit error rates and optics to their thresholds.
+
+A `Symptom` is one value of one port that is near or past its threshold. `FaultyLinks` turns them into a
+finding for each link, or one for a switch or a host whose links all went down together.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import gammainc
 
-from topodiag.analysis.history.parts import MOST, placed, widest_parts
-from topodiag.analysis.history.wording import listed
-from topodiag.analysis.link_health.counts import HOSTS, Count
-from topodiag.analysis.link_health.symptoms import Symptom, count_symptoms, gauge_symptoms, gravest_first
-from topodiag.analysis.link_health.watched import subject_of
-from topodiag.analysis.result import Finding
+from topodiag.analysis.analyzers.counter_readings import HOSTS, PHYSICAL, Count, subject_of
+from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools
+from topodiag.core.findings import Finding, placed
+from topodiag.core.parts import MOST, lower_switch, widest_parts
+from topodiag.importers.counters.mlxlink import UNKNOWN_LINK
 from topodiag.importers.counters.reading import LinkEnd
 from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
+from topodiag.probe.counter_kinds import Kind
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import Cable
-from topodiag.topology.routes.cable_names import cable_name, reversed_names
+from topodiag.topology.model import Cable, LinkLimits
+from topodiag.topology.routes.cable_names import cable_name
+from topodiag.units import format_line_rate
 
+WARN = 0.5
+"""A value warns above this share of its threshold, as in NVIDIA's table of bit error rates."""
+_OTHER_CAUSES = {
+    Kind.BUFFER_OVERRUNS: "the firmware or the settings of either port may be at fault, and not the cable",
+    Kind.BAD_PACKETS: "PortRcvErrors also counts packets that were sent malformed",
+}
+"""Why a counter, by itself, is no ground for replacing a cable."""
+_BY_CHANCE = 1e-3
+"""A link is over its limit if one just at the limit would count as many errors less often than this."""
+_COPPER_BER = 1e-6
+_FEW_ERRORS = "too few errors were counted to tell the rate; read the port again later, without clearing it"
+_BIT_ERROR_RATES = {
+    "raw_ber": "raw",
+    "raw_ber_copper": "raw",
+    "effective_ber": "effective",
+    "symbol_ber": "symbol",
+}
+_FULL_SPEED = 0.9
+"""Tools round a line rate, and differ in whether they count the encoding."""
+_RESET = "the counter fell, so it was reset, or the readings are not in the order taken"
 _FEWEST_TOGETHER = 3
 """This many of a switch's links must go down before the switch is the likelier cause."""
 _IN_A_REBOOT = 4
@@ -54,11 +81,6 @@ def link_at(fabric: Fabric, end: LinkEnd) -> Link:
     return Link("cable", cable_name(fabric, end.cable), cable=end.cable)
 
 
-def lower_switch(fabric: Fabric, cable: int) -> int:
-    """Return the vertex of a cable's end that is nearer to the hosts."""
-    return int((fabric.cable_b if reversed_names(fabric, np.array([cable]))[0] else fabric.cable_a)[cable])
-
-
 def on_cable(fabric: Fabric, cable: int, like: Finding) -> Finding:
     """Return a finding like another, about a cable between switches. Its endpoints are those under it."""
     below = np.array([lower_switch(fabric, cable)])
@@ -69,18 +91,24 @@ def on_cable(fabric: Fabric, cable: int, like: Finding) -> Finding:
     return replace(like, kind="cable", target=cable_name(fabric, cable), cables=(cable,), endpoints=endpoints)
 
 
-def _subjects(symptoms: Iterable[Symptom]) -> tuple[str, ...]:
-    """Return what the switches' readings showed of a link, leaving out warnings beside a failure."""
-    read = [s for s in symptoms if not (s.count and s.count.source == HOSTS)]
-    grave = [symptom for symptom in read if symptom.fails] or read
-    return tuple(dict.fromkeys(subject_of(s.count.name if s.count else s.gauge) for s in grave))
+@dataclass(frozen=True)
+class Symptom:
+    """A value of one port that is near or past its threshold."""
+
+    fails: bool
+    text: str
+    count: Count | None = None
+    doubt: str = ""
+    """Why it confirms nothing."""
+    gauge: str = ""
+
+    @property
+    def link_downs(self) -> float:
+        """Return how often it says that the link went down."""
+        return self.count.amount if self.count and self.count.kind is Kind.LINK_DOWNS else 0
 
 
-def _link_downs(symptoms: Iterable[Symptom]) -> float:
-    return max((symptom.link_downs for symptom in symptoms), default=0)
-
-
-class SickLinks:
+class FaultyLinks:
     """The links that have symptoms, whether hosts or switches counted them."""
 
     def __init__(
@@ -97,9 +125,9 @@ class SickLinks:
         self._counts: dict[Link, list[Count]] = defaultdict(list)
         for end, own in by_end.items():
             self._counts[link_at(fabric, end)] += own
-        symptoms = {link: list(count_symptoms(own, limits)) for link, own in self._counts.items()}
+        symptoms = {link: list(_count_symptoms(own, limits)) for link, own in self._counts.items()}
         for end, levels in gauges.items():
-            at_port = gauge_symptoms(end, levels, limits, self._cable_at(end))
+            at_port = _gauge_symptoms(end, levels, limits, self._cable_at(end))
             symptoms.setdefault(link_at(fabric, end), []).extend(at_port)
         self._symptoms = {link: own for link, own in symptoms.items() if own}
 
@@ -128,10 +156,10 @@ class SickLinks:
                     cables[device].append(cable)
         return cables
 
-    def link_downs(self, endpoint: int) -> float:
-        """Return how often an endpoint's link went down, if that was too often."""
-        link = Link("endpoint", self._fabric.topology.labels[endpoint], endpoint)
-        return _link_downs(self._symptoms.get(link, ()))
+    def down_once(self) -> set[int]:
+        """Return the endpoints whose link went down just once, where that is too often."""
+        once = (link for link, symptoms in self._symptoms.items() if 0 < _link_downs(symptoms) < 2)
+        return {link.endpoint for link in once if link.endpoint is not None}
 
     def findings(self) -> Iterator[Finding]:
         """Yield a finding for each cause."""
@@ -205,7 +233,7 @@ class SickLinks:
         return len(neighbours) > 1 and len(cables) > MOST * max(own.sum(), _FEWEST_TOGETHER)
 
     def _finding(self, link: Link, symptoms: Sequence[Symptom]) -> Finding:
-        first, *others = gravest_first(symptoms)
+        first, *others = sorted(symptoms, key=lambda symptom: (not symptom.fails, bool(symptom.doubt)))
         sure = first.fails and not first.doubt
         counts = [symptom.count for symptom in symptoms if symptom.count]
         flaps = any(symptom.link_downs for symptom in symptoms)
@@ -247,3 +275,98 @@ class SickLinks:
             from_readings=each[0].from_readings if all(finding.from_readings for finding in each) else (),
             times=tuple(sorted({time for finding in each for time in finding.times})),
         )
+
+
+def _subjects(symptoms: Iterable[Symptom]) -> tuple[str, ...]:
+    """Return what the switches' readings showed of a link, leaving out warnings beside a failure."""
+    read = [s for s in symptoms if not (s.count and s.count.source == HOSTS)]
+    grave = [symptom for symptom in read if symptom.fails] or read
+    return tuple(dict.fromkeys(subject_of(s.count.name if s.count else s.gauge) for s in grave))
+
+
+def _link_downs(symptoms: Iterable[Symptom]) -> float:
+    return max((symptom.link_downs for symptom in symptoms), default=0)
+
+
+def _count_symptoms(counts: Sequence[Count], limits: LinkLimits) -> Iterator[Symptom]:
+    """Yield, for each kind of error on one link, the counter that rose the most if it rose too much."""
+    for kind, key in PHYSICAL.items():
+        own = [count for count in counts if count.kind is kind and count.total]
+        if kind is Kind.INPUT_ERRORS:  # where CRC errors are counted apart, as hosts do, those decide
+            apart = {count.end for count in counts if count.kind is Kind.RECEIVE_ERRORS}
+            own = [count for count in own if count.source != HOSTS and count.end not in apart]
+        limit = getattr(limits, key)
+        symptoms = [_symptom(count, kind, limit) for count in own if _compared_value(count) > WARN * limit]
+        if symptoms:
+            yield max(symptoms, key=lambda s: (s.fails, not s.doubt, s.count and _compared_value(s.count)))
+
+
+def _compared_value(count: Count) -> float:
+    return count.amount if count.kind is Kind.LINK_DOWNS else count.worst_hour
+
+
+def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
+    over = _compared_value(count) > limit or count.at_maximum
+    if kind is Kind.LINK_DOWNS:
+        text = f"went down {counted(max(round(count.amount), 1), 'time')} ({count})"
+        if limit:
+            text += f", where the threshold is {limit:,g}"
+    else:
+        hour = f", {count.worst_hour:,.0f} of them in one hour" if count.worst_hour < count.total else ""
+        text = f"counted {kind.value.replace('recovery', 'recoverie')}s ({count}{hour})"
+        text += f", where the threshold is {limit:,g} an hour" if limit else ", where there should be none"
+    doubt = count.doubt or (_RESET if count.was_reset else _OTHER_CAUSES.get(kind, ""))
+    return Symptom(over and not count.doubt, f"{_port_name(count.end)} {text}", count, doubt)
+
+
+def _gauge_symptoms(
+    end: LinkEnd, gauges: Mapping[str, float], limits: LinkLimits, cable: Cable | None
+) -> Iterator[Symptom]:
+    """Yield a port's speed under its cable's, high bit error rates, and optical power out of bounds."""
+    speed, wanted = gauges.get("link_gbits", inf) / 8, cable and cable.gbytes_per_s
+    if cable and not speed:
+        yield Symptom(True, f"{_port_name(end)} has no link", gauge="link_gbits")
+    elif wanted and speed < _FULL_SPEED * wanted:
+        text = f"runs at {format_line_rate(speed)}, where the topology has {format_line_rate(wanted)}"
+        yield Symptom(True, f"{_port_name(end)} {text}", gauge="link_gbits")
+    yield from _bit_error_symptoms(end, gauges, limits)
+    for way, verb in ("rx", "receives"), ("tx", "sends"):
+        if (dbm := gauges.get(f"{way}_power_dbm")) is not None:
+            low, high = (gauges.get(f"{way}_power_{level}_dbm", dbm) for level in ("low", "high"))
+            if not low <= dbm <= high:
+                bound = f"under its module's limit of {low:g}" if dbm < low else f"over its module's {high:g}"
+                yield Symptom(
+                    True, f"{_port_name(end)} {verb} light at {dbm:g} dBm, {bound}", gauge=f"{way}_power_dbm"
+                )
+
+
+def _bit_error_symptoms(end: LinkEnd, gauges: Mapping[str, float], limits: LinkLimits) -> Iterator[Symptom]:
+    for key, which in _BIT_ERROR_RATES.items():
+        rate, limit = gauges.get(key, 0), getattr(limits, key)
+        if limit is None:
+            usual = _COPPER_BER if key == "raw_ber_copper" else getattr(UNKNOWN_LINK, which)
+            limit = gauges.get(f"{which}_ber_limit", usual)
+        errors = gauges.get(f"{which}_ber_errors", 0)
+        article = "an" if which == "effective" else "a"
+        text = f"has {article} {which} bit error rate of {rate:.2g}, where the threshold is {limit:.2g}"
+        if _is_surely_over(rate, limit, errors):
+            yield Symptom(True, f"{_port_name(end)} {text}", gauge=key)
+        elif rate > limit:
+            yield Symptom(False, f"{_port_name(end)} {text}", doubt=_FEW_ERRORS, gauge=key)
+        elif _is_surely_over(rate, WARN * limit, errors):
+            yield Symptom(False, f"{_port_name(end)} {text}", gauge=key)
+
+
+def _is_surely_over(rate: float, limit: float, errors: float) -> bool:
+    """Test a rate that rests on so many errors, as a Poisson count. With 0 for unknown, it is believed."""
+    if rate <= limit or errors <= 0:
+        return rate > limit
+    return round(errors) > 1 and bool(gammainc(errors, errors * limit / rate) < _BY_CHANCE)
+
+
+def _port_name(end: LinkEnd) -> str:
+    """Return a port's name for a sentence."""
+    node, _, rail = end.device.partition("/")
+    if rail == ANY_RAIL and end.port:
+        return f"{node}/{end.port}"
+    return end.device if "/" in end.device or not end.port else f"{end.device} port {end.port}"

@@ -1,0 +1,263 @@
+"""The interface of a source of evidence, what it is fed, and the state that all sources share.
+
+A new source is one module with a subclass of `Analyzer`, and one `register` line in `analyze.py`.
+tests/analysis/test_new_analyzer.py has a whole example.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from topodiag.analysis.result import Coverage, Flows, Result, untested
+from topodiag.analysis.run_history import RunHistory
+from topodiag.arrays import Bools
+from topodiag.core.findings import Finding, Kind
+from topodiag.core.parts import Part
+from topodiag.journal.notice import Notice
+from topodiag.journal.records import (
+    CollectiveRound,
+    End,
+    Launch,
+    Notices,
+    PairRound,
+    Record,
+    Run,
+    Status,
+    StepEnd,
+)
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Topology
+
+MOST_REASONS = 10
+"""Once an analyzer has this many reasons for an incomplete verdict, later steps add none."""
+_FINISHED = (Status.OK, Status.CORRUPT)
+
+
+@dataclass
+class Step:
+    """The rounds of one step of one cycle, which may span several launches."""
+
+    launch: Launch
+    """The launch that began it."""
+    cycle: int
+    number: int
+    turns: dict[int, list[PairRound]] = field(default_factory=dict)
+    collectives: list[CollectiveRound] = field(default_factory=list)
+    finished: bool = True
+    """False where the run was cut off before the step's last retest."""
+
+
+Item = Step | Launch | Notices | StepEnd | End
+"""What an analyzer is fed."""
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What an analyzer hands to the merge, by how it relates to slow traffic.
+
+    What one step's traffic shows is not here. It goes into `RunState.history`, which weighs it over the run.
+    """
+
+    reported: Sequence[Finding] = ()
+    """Seen directly, as by a host check. Each joins a finding of slow traffic that it explains."""
+    at_ports: Sequence[Finding] = ()
+    """Links whose ports show a fault. Each takes the place of the slow traffic that it explains."""
+    down_once: Collection[int] = ()
+    """The endpoints whose link went down just once: no flapping, if the port was then found down."""
+    links_behind: Callable[[Finding], Iterable[Finding]] | None = None
+    """Given slow traffic that no port's fault explains, it returns the links that may be its cause."""
+    hints: Sequence[Finding] = ()
+    """A fault elsewhere could cause these, so they are reported only if nothing else fails."""
+
+
+class Analyzer:
+    """A source of evidence. Every method is optional, and `analyze` calls them in this order."""
+
+    kinds: ClassVar[Mapping[str, Kind]] = {}
+    """The kinds of finding that it adds to `KINDS`."""
+
+    def __init__(self, state: "RunState") -> None:
+        self.state, self.fabric = state, state.fabric
+
+    def add(self, item: Item) -> None:
+        """Take in the next step or record. What is kept must not grow with the length of the run."""
+
+    def with_measurements(self, result: Result) -> Result:
+        """Return the result with this source's tables and coverage in it. The run has ended."""
+        return result
+
+    def findings(self, result: Result) -> Findings:
+        """Return what this source found. The result has every source's measurements, and no findings."""
+        return Findings()
+
+    def evidence_on(self, finding: Finding) -> Iterable[str]:
+        """Return what this source saw where a finding lies, whichever source found it."""
+        return ()
+
+    def incomplete(self, findings: Sequence[Finding]) -> Iterable[str]:
+        """Return the reasons why the run cannot pass, each with its remedy."""
+        return ()
+
+    def notes(self, findings: Sequence[Finding]) -> Iterable[str]:
+        """Return what is worth knowing, and decides nothing."""
+        return ()
+
+
+class StepNotes:
+    """The latest notes of each step of a suite, and the first reasons why a step was incomplete."""
+
+    def __init__(self) -> None:
+        self._notes: dict[int, Sequence[str]] = {}
+        self.incomplete: dict[str, None] = {}
+
+    def add(self, number: int, finished: bool, notes: Sequence[str], incomplete: Sequence[str]) -> None:
+        """Take in what a step had to say. One that was cut off lacks its retests, and replaces nothing."""
+        if finished or number not in self._notes:
+            self._notes[number] = notes
+        if finished and len(self.incomplete) < MOST_REASONS:
+            self.incomplete |= dict.fromkeys(incomplete)
+
+    @property
+    def notes(self) -> list[str]:
+        """Return the notes of all the steps."""
+        return [note for notes in self._notes.values() for note in notes]
+
+
+class RunState:
+    """What every analyzer knows of the run so far. The masks are by endpoint."""
+
+    def __init__(self, run: Run, first: Launch) -> None:
+        self.run, self.fabric = run, Fabric(run.topology)
+        self.history = RunHistory(self.fabric)
+        self.launch = first
+        """The latest launch."""
+        self.launched = self._mask(first)
+        self._ever_launched = self.launched
+        self.measured = np.zeros(self.fabric.n_endpoints, bool)
+        self.crossed_a_cable = False
+        """Analyzers of traffic set this and `measured`."""
+        self.new_notices: list[Notices] = []
+        """An analyzer may append notices of its own. They are treated like those in the journal."""
+
+    def add(self, item: Item) -> None:
+        """Take in the next step or record, before any analyzer does."""
+        if isinstance(item, Launch):
+            self.launch, self.launched = item, self._mask(item)
+            self._ever_launched = self._ever_launched | self.launched
+        elif isinstance(item, StepEnd):
+            self.history.timeline.add_heat(item)
+
+    def add_to_timeline(self, step: Step, time: float, tested: Bools) -> int:
+        """Note that a step ran on some endpoints, and return its place in the timeline."""
+        return self.history.timeline.add(time, step.cycle, step.number, tested if step.finished else None)
+
+    @property
+    def dropped(self) -> Bools:
+        """Return the endpoints that an earlier launch had and the latest has not."""
+        return self._ever_launched & ~self.launched
+
+    @property
+    def is_dated(self) -> bool:
+        """Tell whether the run has cycles, so that its findings say when they were seen."""
+        return self.launch.command == "burnin" or self.history.timeline.n_cycles > 1
+
+    def empty_result(self) -> Result:
+        """Return a result for the analyzers to fill. An endpoint that left the job counts as untested."""
+        links, endpoints = untested(len(self.fabric.cable_a)), untested(self.fabric.n_endpoints)
+        coverage = Coverage(self.launched, self.measured & self.launched)
+        return Result(
+            self.run.topology,
+            self.launch,
+            Flows.joined([]),
+            links,
+            endpoints,
+            coverage,
+            folder=self.run.folder,
+        )
+
+    def endpoints_of(self, notice: Notice) -> Sequence[int]:
+        """Return the endpoints that a notice's target stands for."""
+        topology = self.run.topology
+        if notice.kind == "rail":
+            return Part("rail", notice.target).endpoints(self.fabric)
+        if notice.kind != "cluster" and notice.target in self.members:
+            return self.members[notice.target]
+        return range(len(topology.endpoints)) if notice.target in ("", topology.name) else ()
+
+    @cached_property
+    def members(self) -> Mapping[str, list[int]]:
+        """Return the endpoints that each node's name and each endpoint's label stands for."""
+        members: dict[str, list[int]] = {}
+        for i, endpoint in enumerate(self.run.topology.endpoints):
+            members.setdefault(endpoint.node, []).append(i)
+            members[endpoint.label] = [i]
+        return members
+
+    def _mask(self, launch: Launch) -> Bools:
+        mask = np.zeros(self.fabric.n_endpoints, bool)
+        mask[list(launch.endpoints)] = True
+        return mask
+
+
+def in_steps(topology: Topology, records: Iterable[Record]) -> Iterator[Item]:
+    """Yield rounds as whole steps, their notices apart, and other records as they are."""
+    launch: Launch | None = None
+    step: Step | None = None
+    for record in records:
+        if isinstance(record, PairRound | CollectiveRound):
+            if step and (step.cycle, step.number) != record.key[:2]:
+                yield step
+                step = None
+            assert launch, "a run begins with a launch"
+            step = step or Step(launch, record.key.cycle, record.key.step)
+            if isinstance(record, PairRound):
+                step.turns.setdefault(record.key.turn, []).append(record)
+            else:
+                step.collectives.append(record)
+            if not record.notices:
+                continue
+            record = Notices(record.time, record.notices)
+        if isinstance(record, Launch):
+            launch = record
+        elif step and isinstance(record, Notices):
+            _drop_stalled_flows(topology, step, record.notices)
+        elif step:
+            yield step
+            step = None
+        yield record
+    if step:
+        step.finished = False
+        yield step
+
+
+def _drop_stalled_flows(topology: Topology, step: Step, notices: Iterable[Notice]) -> None:
+    """Forget the flows that a stopped rank left unfinished: they say nothing about any link."""
+    targets = {notice.target for notice in notices if notice.kind == "stall"}
+    if targets:
+        stalled = np.array([e.label in targets or e.node in targets for e in topology.endpoints], bool)
+        for rounds in step.turns.values():
+            rounds[:] = [_without_lost_flows(round_, stalled) for round_ in rounds]
+        for number, round_ in enumerate(step.collectives):
+            rows = (r for r in round_.rows if r.status in _FINISHED or not stalled[list(r.endpoints)].any())
+            step.collectives[number] = replace(round_, rows=tuple(rows))
+
+
+def _without_lost_flows(round_: PairRound, stalled: Bools) -> PairRound:
+    keep = np.isin(round_.status, _FINISHED) | ~(stalled[round_.src] | stalled[round_.dst])
+    if keep.all():
+        return round_
+    row = np.cumsum(keep) - 1
+    return replace(
+        round_,
+        src=round_.src[keep],
+        dst=round_.dst[keep],
+        gbytes_per_s=round_.gbytes_per_s[keep],
+        status=round_.status[keep],
+        curve=tuple((size, column[keep]) for size, column in round_.curve),
+        paths={path: row[rows[keep[rows]]] for path, rows in round_.paths.items()},
+        details={int(row[old]): text for old, text in round_.details.items() if keep[old]},
+        latency=round_.latency and round_.latency.rows(keep),
+    )

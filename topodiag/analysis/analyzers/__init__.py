@@ -1,0 +1,1 @@
+"""One `Analyzer` for each source of evidence. `analysis/analyze.py` lists them."""

@@ -1,0 +1,450 @@
+"""The bandwidth of pairs: the main source of evidence.
+
+`Bandwidth` collects steps of pairs into windows, and `analyze_steps` analyzes each window:
+
+- `diagnosis.diagnose` finds the faults;
+- `bandwidth_findings` describes each as a finding;
+- `bandwidth_coverage` gives each cable and endpoint its reading, and says what the window could have missed.
+
+The findings go into the run's history. `host_limits` keeps slow hosts from being taken for a slow network.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate, chain, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from topodiag.analysis.analyzer import Analyzer, Findings, Item, RunState, Step, StepNotes
+from topodiag.analysis.analyzers.bandwidth_coverage import (
+    Sides,
+    cable_readings,
+    coverage_of,
+    endpoint_readings,
+    notes_on,
+    partly_tested,
+    tested_endpoints,
+)
+from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
+from topodiag.analysis.analyzers.host_limits import HostLimits
+from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
+from topodiag.analysis.diagnosis.faults import Fault
+from topodiag.analysis.diagnosis.samples import Samples, gather, reverse_rows
+from topodiag.analysis.diagnosis.sensitivity import smallest_losses
+from topodiag.analysis.diagnosis.tables_fit import TablesFit
+from topodiag.analysis.diagnosis.tuning import MOST
+from topodiag.analysis.line_rate import LineRates, line_rates_of
+from topodiag.analysis.result import BandwidthTable, Bisection, Coverage, CurvePoint, Flows, Result
+from topodiag.arrays import Bools, Floats, Ints, dense, quantiles, total
+from topodiag.core.findings import Finding, lies_in_trunks
+from topodiag.journal.records import Launch, Notices, PairRound
+from topodiag.messages import counted
+from topodiag.topology.fabric import Crosses, Fabric
+
+WINDOW_FLOWS, WINDOW_ROUNDS = 200_000, 2_000
+"""Steps are analyzed together until they hold this many flows or rounds."""
+MOST_OLD_ROWS = 100_000
+"""Flows kept from before the last cycle: all of them, then the weak ones, then an even share of those."""
+_NEARLY_ALL = 0.9
+
+
+class _Turn(NamedTuple):
+    """The rounds of one turn of a step, and their place in the run's timeline."""
+
+    step: Step
+    rounds: Sequence[PairRound]
+    place: int
+
+
+class Bandwidth(Analyzer):
+    """Every round of pairs that measured bandwidth."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._window: list[_Turn] = []
+        self._window_flows = self._window_rounds = 0
+        self._host_limits, self._routing = HostLimits(self.fabric), Routing(self.fabric)
+        self._flows, self._notes = _FlowTable(), StepNotes()
+        self._bisections: dict[int, list[Bisection]] = {}
+        self._curves: dict[tuple[str, int], CurvePoint] = {}
+        self._smallest_loss: dict[str, float] = {}
+        self._uplink_load: dict[str, float] = {}
+        self._coverage_notes: tuple[str, ...] | None = None
+        self._n_flows = self._n_outliers = 0
+
+    def add(self, item: Item) -> None:
+        """Add a step's rounds to the window, after analyzing the window if it is full."""
+        if isinstance(item, Notices):
+            self._host_limits.add_notices(self.state.launch, item.notices)
+        if not isinstance(item, Step):
+            return
+        # A step that was cut off lacks its retests, and is analyzed apart.
+        if not item.finished or self._window_flows >= WINDOW_FLOWS or self._window_rounds >= WINDOW_ROUNDS:
+            self._analyze_window()
+        for rounds in item.turns.values():
+            n_flows, time = sum(len(round_.src) for round_ in rounds), rounds[0].time
+            if n_flows and not rounds[0].latency:
+                place = self.state.add_to_timeline(item, time, tested_endpoints(self.fabric, rounds))
+                self.state.new_notices.append(
+                    Notices(time, collapse_notices(self.fabric, item.launch, rounds))
+                )
+                self._window.append(_Turn(item, rounds, place))
+                self._window_flows += n_flows
+                self._window_rounds += len(rounds)
+
+    def with_measurements(self, result: Result) -> Result:
+        """Analyze the last window, and add the flows, the bisection, the sweep and the coverage."""
+        self._analyze_window()
+        coverage = replace(
+            result.coverage,
+            measured=self.state.measured & self.state.launched,
+            smallest_loss=self._smallest_loss,
+            uplink_load=self._uplink_load,
+            remarks=self._coverage_notes or (),
+        )
+        curves = tuple(point for _, point in sorted(self._curves.items()))
+        return replace(
+            result, flows=self._flows.flows(), coverage=coverage, bisection=self._bisection(), curves=curves
+        )
+
+    def findings(self, result: Result) -> Findings:
+        """Return the finding on uneven routes. Each window's findings are in the history already."""
+        if self._routing.misfit:  # tables that misfit in one window confirm nothing in any
+            self.state.history.unconfirm(lambda finding: lies_in_trunks(self.fabric, finding))
+        return Findings(reported=self._routing.findings(self.state.launched))
+
+    def incomplete(self, findings: Sequence[Finding]) -> list[str]:
+        """Return what the diagnosis left in doubt, and where the hosts may have been the limit."""
+        return [*self._notes.incomplete, *self._host_limits.incomplete()]
+
+    def notes(self, findings: Sequence[Finding]) -> Iterator[str]:
+        """Yield the latest window's notes, and those on the whole run."""
+        yield from self._notes.notes
+        yield from self._routing.notes()
+        if self._n_outliers and self.state.history.timeline.n_cycles > 1:
+            yield (
+                f"{self._n_outliers:,} of {counted(self._n_flows, 'flow')} dipped or collided, on no part "
+                "more often than chance explains: no fault"
+            )
+        yield from self._flows.notes()
+
+    def _analyze_window(self) -> None:
+        turns, self._window = self._window, []
+        self._window_flows = self._window_rounds = 0
+        if not turns:
+            return
+        last, steps = turns[-1].step, [turn.rounds for turn in turns]
+        first_cycle = self.state.history.timeline.n_cycles == 1
+        rates = [line_rates_of(self.fabric, turn.step.launch, turn.rounds) for turn in turns]
+        found = analyze_steps(self.fabric, last.launch, steps, first_cycle)
+        if self._host_limits.add_window([turn.step for turn in turns], rates, found.findings):
+            among_peers = replace(last.launch, held_to_line_rate=False)
+            found = analyze_steps(self.fabric, among_peers, steps, first_cycle)
+        self._add_findings(turns, found)
+        self._add_coverage(found, last.finished)
+        blamed = np.zeros(self.fabric.n_endpoints, bool)
+        blamed[[end for finding in found.findings for end in finding.endpoints]] = True
+        for turn, line, measured in zip(turns, rates, found.steps, strict=True):
+            self._add_measurements(turn, line, measured, blamed)
+        self._routing.add(found.tables)
+        self._notes.add(0, last.finished, found.notes, found.incomplete)
+
+    def _add_findings(self, turns: Sequence[_Turn], found: "WindowAnalysis") -> None:
+        history, finished = self.state.history, turns[-1].step.finished
+        history.n_windows += finished
+        history.links.add(found.links)
+        history.endpoints.add(found.endpoints)
+        for finding in found.findings:
+            support = found.support[finding.id]
+            where = zip((turns[step] for step in support.steps), support.rounds, strict=True)
+            times = [(turn.place, turn.rounds[round_].time) for turn, round_ in where]
+            history.add_scored(finding, times, support.score, finished)
+
+    def _add_coverage(self, found: "WindowAnalysis", finished: bool) -> None:
+        coverage = found.coverage
+        self.state.measured |= coverage.measured
+        if finished or self._coverage_notes is None:
+            self._coverage_notes = coverage.remarks
+        for kind, loss in coverage.smallest_loss.items():
+            self._smallest_loss[kind] = min(loss, self._smallest_loss.get(kind, loss))
+        for leaf, load in coverage.uplink_load.items():
+            self._uplink_load[leaf] = max(load, self._uplink_load.get(leaf, load))
+
+    def _add_measurements(
+        self, turn: _Turn, line: LineRates, measured: "StepMeasurements", blamed: Bools
+    ) -> None:
+        step, rounds, flows = turn.step, turn.rounds, measured.flows
+        self._flows.add(replace(flows, line_share=line.shares), step.cycle, len(rounds))
+        self.state.crossed_a_cable |= bool((flows.crosses != Crosses.NODE).any())
+        self.state.history.timeline.add_shares(turn.place, flows)
+        if measured.bisection:
+            self._bisections.setdefault(step.number, []).append(line.with_shares(measured.bisection))
+        self._curves |= {(point.crosses, point.size_bytes): point for point in _curve(self.fabric, rounds)}
+        slow = flows.gbytes_per_s < self.fabric.topology.marks.peer_warn * flows.expected
+        self._n_flows += len(flows.src)
+        self._n_outliers += int((slow & ~blamed[flows.src] & ~blamed[flows.dst]).sum())
+        if step.finished:
+            # With other nodes in the job, pairs take other paths, so their bandwidths are not comparable.
+            alike = step.number, step.launch.endpoints
+            self.state.history.add_levels(alike, rounds[0].time, step.cycle, measured.levels)
+
+    def _bisection(self) -> Bisection | None:
+        """Return the median bisection of the step that crossed the highest tier; of equals, the first."""
+        tiers = [tier.word for tier in Crosses]
+        medians = [
+            sorted(own, key=lambda bisection: bisection.measured)[(len(own) - 1) // 2]
+            for own in self._bisections.values()
+        ]
+        return max(medians, key=lambda bisection: tiers.index(bisection.crosses), default=None)
+
+
+@dataclass(frozen=True)
+class StepMeasurements:
+    """What was measured in one step of one cycle and turn."""
+
+    flows: Flows
+    """The rounds' rows in the order given; `round` is the place in that sequence."""
+    bisection: Bisection | None
+    levels: Floats
+    """By endpoint, the GB/s that it gives alone; NaN where something else may have held it down."""
+
+
+@dataclass(frozen=True)
+class Support:
+    """The evidence for a finding."""
+
+    score: float
+    steps: Ints
+    rounds: Ints
+    """Each step that showed it, and the first of that step's rounds that did."""
+
+
+@dataclass(frozen=True)
+class WindowAnalysis:
+    """What some steps show together."""
+
+    steps: tuple[StepMeasurements, ...]
+    findings: tuple[Finding, ...]
+    support: Mapping[str, Support]
+    links: BandwidthTable
+    endpoints: BandwidthTable
+    coverage: Coverage
+    notes: tuple[str, ...] = ()
+    incomplete: tuple[str, ...] = ()
+    tables: TablesFit | None = None
+
+    @property
+    def flows(self) -> Flows:
+        """Return the last step's flows."""
+        return self.steps[-1].flows
+
+    @property
+    def bisection(self) -> Bisection | None:
+        """Return the last step's bisection."""
+        return self.steps[-1].bisection
+
+
+def analyze_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> WindowAnalysis:
+    """Analyze the rounds of one step of one cycle and turn, retests included."""
+    return analyze_steps(fabric, launch, [rounds])
+
+
+def analyze_steps(
+    fabric: Fabric, launch: Launch, steps: Sequence[Sequence[PairRound]], list_outliers: bool = True
+) -> WindowAnalysis:
+    """Analyze steps on all their flows at once. A long run has too many outliers to list them."""
+    samples = [gather(fabric.topology, rounds) for rounds in steps]
+    diagnosis = diagnose(fabric, launch, samples, list_outliers)
+    seen, faults, sides = diagnosis.seen, diagnosis.faults, Sides(fabric, diagnosis.seen)
+    findings = findings_of(diagnosis, list(chain.from_iterable(steps)))
+    endpoints = endpoint_readings(diagnosis, sides, findings)
+    partial = {_id(fault) for fault in faults if fault.partial}
+    measured = np.zeros(fabric.n_endpoints, bool)
+    for step in samples:
+        measured[step.src] = measured[step.dst] = True
+    coverage = coverage_of(diagnosis, sides, measured)
+    if not seen.local.all():
+        coverage = replace(coverage, smallest_loss=smallest_losses(diagnosis, sides))
+    reasons = [*diagnosis.incomplete]
+    reasons += filter(None, (reason_for(f) for f in faults if not f.fails and f.ratio < seen.fail[f.rows[0]]))
+    if launch.require_all:
+        reasons += (f"--require-all: tested {how}" for how in partly_tested(diagnosis, sides))
+    bounds, weak = pairwise(accumulate(map(len, samples), initial=0)), diagnosis.weak
+    return WindowAnalysis(
+        steps=tuple(
+            _measurements(fabric, diagnosis, rounds, step, slice(*rows), weak)
+            for rounds, step, rows in zip(steps, samples, bounds, strict=True)
+        ),
+        findings=findings,
+        support=_support(diagnosis),
+        links=cable_readings(diagnosis, endpoints, findings, partial),
+        endpoints=endpoints,
+        coverage=coverage,
+        notes=tuple(notes_on(diagnosis, sides)),
+        incomplete=tuple(dict.fromkeys(reasons)),
+        tables=diagnosis.tables,
+    )
+
+
+def _id(fault: Fault) -> str:
+    return f"{fault.kind}:{fault.target}"
+
+
+def _support(diagnosis: Diagnosis) -> dict[str, Support]:
+    seen, by_id = diagnosis.seen, dict[str, list[Fault]]()
+    for fault in diagnosis.faults:
+        by_id.setdefault(_id(fault), []).append(fault)
+    support = {}
+    for name, faults in by_id.items():
+        rows = np.unique(np.concatenate([fault.rows for fault in faults]))
+        steps, first = np.unique(seen.step[rows], return_index=True)
+        rounds = seen.round[rows[first]] - seen.round[np.searchsorted(seen.step, steps)]
+        support[name] = Support(
+            sum(fault.score if fault.measured else np.inf for fault in faults), steps, rounds
+        )
+    return support
+
+
+def _measurements(
+    fabric: Fabric,
+    diagnosis: Diagnosis,
+    rounds: Sequence[PairRound],
+    samples: Samples,
+    rows: slice,
+    weak: Bools,
+) -> StepMeasurements:
+    seen = diagnosis.seen
+    crosses = np.where(seen.local[rows], np.uint8(Crosses.NODE), fabric.crosses(samples.src, samples.dst))
+    # Where everything is slow, what the others give is no baseline.
+    scale = np.where(seen.slow_everywhere[rows], seen.line[rows] / seen.healthy[rows], 1)
+    expected = np.where(seen.warn[rows] > 0, seen.likely[rows] * scale, np.nan)
+    flows = Flows(
+        samples.round,
+        samples.src,
+        samples.dst,
+        samples.rate,
+        expected,
+        crosses,
+        samples.status,
+        weak[rows],
+        samples.retest,
+    )
+    own = rows.start + np.flatnonzero(
+        ~seen.local[rows] & ~seen.collided[rows] & (seen.rate[rows] > 0) & np.isfinite(seen.healthy[rows])
+    )
+    alone = np.tile(seen.rate[own] * seen.healthy[own] / seen.fair[own], 2)
+    levels = quantiles(np.r_[2 * seen.src[own], 2 * seen.dst[own] + 1], alone, MOST, 2 * fabric.n_endpoints)
+    levels = levels.reshape(-1, 2).min(axis=1)
+    if seen.by_node[rows].any():
+        levels = levels[fabric.first_of_node]
+    return StepMeasurements(flows, _bisection_of(rounds, samples, flows), levels)
+
+
+def _bisection_of(rounds: Sequence[PairRound], samples: Samples, flows: Flows) -> Bisection | None:
+    """Return the sum over all pairs at once, in the slower direction: the median of the rounds that count."""
+    counts = _counting_rounds(rounds, samples, flows.crosses)
+    counts[samples.round[samples.strayed]] = False
+    if not counts.any():
+        return None
+    reverse = reverse_rows(samples)
+    weight = np.where(reverse == np.arange(len(samples)), 1, 0.5)
+    measured, expected = (
+        total(samples.round, weight * np.minimum(rate, rate[reverse]), len(rounds))
+        for rate in (samples.rate, flows.expected)
+    )
+    numbers = np.flatnonzero(counts)
+    middle = numbers[np.argsort(measured[numbers], kind="stable")[(len(numbers) - 1) // 2]]
+    crosses = flows.crosses[counts[samples.round]]
+    reachable = crosses[crosses != Crosses.NO_PATH]
+    tier = Crosses(int(reachable.max() if len(reachable) else Crosses.NO_PATH))
+    usual = float(expected[middle]) if expected[middle] > 0 else None
+    return Bisection(float(measured[middle]), usual, tier.word, int(middle))
+
+
+def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Ints) -> Bools:
+    """Take the rounds planned as a bisection, or else those in which nearly all cross the highest tier."""
+    flows = total(samples.round, None, len(rounds))
+    planned: Bools = np.array([round_.role == "bisection" for round_ in rounds], bool) & (flows > 0)
+    if planned.any() or not len(samples):
+        return planned
+    rows = ~samples.retest & (crosses == crosses[crosses != Crosses.NO_PATH].max(initial=0))
+    weight = np.where(reverse_rows(samples) == np.arange(len(samples)), 1, 0.5)
+    pairs = total(samples.round[rows], weight[rows], len(rounds))
+    members = dense(np.r_[samples.src, samples.dst])[1]
+    near = np.array([round_.role == "leaf" for round_ in rounds], bool)
+    full = (pairs >= _NEARLY_ALL * (members // 2)) & (pairs > 0)
+    return np.asarray(full & ~near if (full & ~near).any() else full)
+
+
+def _curve(fabric: Fabric, rounds: Iterable[PairRound]) -> list[CurvePoint]:
+    """Return the spread at each size of a sweep, for each class of pair."""
+    samples: dict[tuple[int, int], list[Floats]] = {}
+    for round_ in rounds:
+        if not round_.curve or round_.key.attempt:
+            continue
+        crosses = fabric.crosses(round_.src, round_.dst)
+        largest = [(round_.size_bytes, round_.gbytes_per_s)] if round_.size_bytes else []
+        for size, rates in dict([*round_.curve, *largest]).items():
+            for tier in np.unique(crosses[rates > 0]):
+                samples.setdefault((int(tier), size), []).append(rates[(crosses == tier) & (rates > 0)])
+    return [
+        CurvePoint(Crosses(tier).word, size, *map(float, np.quantile(np.concatenate(rates), (0, 0.5, 1))))
+        for (tier, size), rates in samples.items()
+    ]
+
+
+class _FlowTable:
+    """The last cycle's flows, and as many of the earlier ones as matter."""
+
+    def __init__(self) -> None:
+        self._old: list[Flows] = []
+        self._n_old = 0
+        self._last: list[Flows] = []
+        self._cycle = 0
+        self._n_rounds = 0
+        self._weak_only = False
+        self._stride = 1
+        self._n_weak = 0
+
+    def add(self, flows: Flows, cycle: int, n_rounds: int) -> None:
+        """Take in a step's flows, numbering its rounds on from the last."""
+        if cycle != self._cycle:
+            for earlier in self._last:
+                self._retire(earlier)
+            self._last, self._cycle = [], cycle
+        self._last.append(replace(flows, round=flows.round.astype(np.int32) + self._n_rounds))
+        self._n_rounds += n_rounds
+
+    def flows(self) -> Flows:
+        """Return the rows kept."""
+        return Flows.joined([*self._old, *self._last])
+
+    def notes(self) -> list[str]:
+        """Say which rows were left out."""
+        if not self._weak_only:
+            return []
+        share = "those" if self._stride == 1 else f"one in {self._stride} of those"
+        return [f"the pairs listed are the last cycle's, and {share} weak before it; the journal has all"]
+
+    def _retire(self, flows: Flows) -> None:
+        if self._weak_only:
+            weak = np.flatnonzero(flows.weak)
+            flows = _rows(flows, weak[-self._n_weak % self._stride :: self._stride])
+            self._n_weak += len(weak)
+        self._old.append(flows)
+        self._n_old += len(flows.src)
+        if self._n_old > MOST_OLD_ROWS or len(self._old) > 256:
+            self._compact()
+
+    def _compact(self) -> None:
+        old = Flows.joined(self._old)
+        if len(old.src) > MOST_OLD_ROWS and not self._weak_only:
+            old, self._weak_only = _rows(old, old.weak), True
+        while len(old.src) > MOST_OLD_ROWS:
+            old, self._stride = _rows(old, np.arange(0, len(old.src), 2)), self._stride * 2
+        self._old, self._n_old = [old], len(old.src)
+
+
+def _rows(flows: Flows, rows: Ints | Bools) -> Flows:
+    return Flows(*(getattr(flows, column.name)[rows] for column in fields(Flows)))

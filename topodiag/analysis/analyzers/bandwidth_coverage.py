@@ -1,0 +1,258 @@
+"""What some rounds of pairs tested: a reading for each endpoint and cable, and what they could have missed.
+
+A part is `ok` only if it carried its full rate in both directions. Whatever was driven less hard, such as an
+uplink that the hosts could not fill, is named in the coverage.
+"""
+
+from collections.abc import Container, Iterator, Sequence
+
+import numpy as np
+
+from topodiag.analysis.diagnosis.diagnose import Diagnosis
+from topodiag.analysis.diagnosis.observations import Observations
+from topodiag.analysis.diagnosis.samples import off_path
+from topodiag.analysis.diagnosis.tuning import NOMINAL
+from topodiag.analysis.result import BandwidthTable, Coverage, LinkStatus, status_of, untested
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quantiles, row_of_highest, total
+from topodiag.core.findings import Finding, lies_in_trunks
+from topodiag.hostrange import abridge
+from topodiag.journal.records import PairRound
+from topodiag.messages import counted
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.routes.cable_names import cable_name
+from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes.survey import survey_of
+from topodiag.units import format_line_rate
+
+_BY_NODE = "This transport chooses its own NICs, so it tested nodes, and not each of their rails."
+_WORTH_A_NOTE = 3.0
+"""The score from which a trunk's low total is mentioned, short of proof."""
+
+
+class Sides:
+    """Every network flow twice: at its sender, as side 2e, and at its receiver, as side 2e + 1."""
+
+    def __init__(self, fabric: Fabric, seen: Observations) -> None:
+        self.size = 2 * fabric.n_endpoints
+        rows = np.flatnonzero(~seen.local & (np.isfinite(seen.healthy) | seen.dead))
+        self.flow, self.side = np.tile(rows, 2), np.r_[2 * seen.src[rows], 2 * seen.dst[rows] + 1]
+        self.of_line: Floats = np.nan_to_num(
+            seen.line[self.flow] / fabric.line_gbytes_per_s[self.side // 2], nan=1
+        )
+        """The share of this end's line rate that its partner's allows."""
+        self.offered: Floats = self.of_line * np.nan_to_num((seen.fair / seen.healthy)[self.flow], nan=1)
+        """The same, with the other flows of its round."""
+
+    def best(self, values: Floats | Bools) -> Floats:
+        """Return each endpoint's highest value in its worse direction; minus infinity if it lacks one."""
+        return np.asarray(highest(self.side, values.astype(float), self.size).reshape(-1, 2).min(axis=1))
+
+
+def tested_endpoints(fabric: Fabric, rounds: Sequence[PairRound]) -> Bools:
+    """Tell which endpoints had a flow that kept to its intended path, or was lost."""
+    tested = np.zeros(fabric.n_endpoints, bool)
+    for round_ in rounds:
+        on_path = ~off_path(fabric.topology, round_) | (round_.gbytes_per_s == 0)
+        tested[round_.src[on_path]] = tested[round_.dst[on_path]] = True
+    return tested
+
+
+def endpoint_readings(diagnosis: Diagnosis, sides: Sides, findings: Sequence[Finding]) -> BandwidthTable:
+    """Give each endpoint what it did in its slower direction, or what a finding says of it.
+
+    It is `ok` only if it both sent and received at its full rate.
+    """
+    fabric, seen, flow = diagnosis.fabric, diagnosis.seen, sides.flow
+    cleared = ~seen.under[flow] & (sides.offered > NOMINAL)
+    # The median of the flows that cleared it is fairer than the best, which would flatter a noisy link.
+    best = np.append(flow, -1)[row_of_highest(sides.side, seen.rate[flow], sides.size)]
+    measured, expected = (
+        np.where(
+            np.isnan(median := quantiles(sides.side[cleared], usual[flow[cleared]], 0.5, sides.size)),
+            np.append(other, np.nan)[best],
+            median,
+        )
+        for usual, other in ((seen.rate, seen.rate), (seen.fair, seen.likely))
+    )
+    side = _slower_sides(measured, expected)
+    parts = BandwidthTable(measured[side], expected[side], (sides.best(cleared) > 0).astype(np.uint8))
+    if seen.by_node.any():  # nobody knows which of a node's NICs such a transport used
+        first, alone = fabric.first_of_node, np.bincount(fabric.node_of)[fabric.node_of] == 1
+        parts = BandwidthTable(parts.measured[first], parts.expected[first], parts.status[first] * alone)
+    weak = np.bincount(sides.side[diagnosis.pairs.weak[seen.same_as[flow]]] // 2, minlength=len(side)) > 0
+    parts.status[weak & (parts.status == LinkStatus.UNTESTED)] = LinkStatus.SUSPECT
+    for finding in sorted(findings, key=status_of):
+        if not lies_in_trunks(fabric, finding) and status_of(finding):
+            members = list(finding.endpoints)
+            parts.status[members] = np.maximum(parts.status[members], status_of(finding))
+            if finding.kind == "cluster":
+                parts.expected[members] = fabric.line_gbytes_per_s[members]
+            elif finding.kind != "path" and finding.cables:
+                parts.measured[members], parts.expected[members] = finding.measured, finding.expected
+    return parts
+
+
+def _slower_sides(measured: Floats, expected: Floats) -> Ints:
+    share = np.nan_to_num(measured / expected, nan=np.inf).reshape(-1, 2)
+    return np.asarray(2 * np.arange(len(share)) + share.argmin(axis=1))
+
+
+def cable_readings(
+    diagnosis: Diagnosis, endpoints: BandwidthTable, findings: Sequence[Finding], partial: Container[str]
+) -> BandwidthTable:
+    """Give each cable its endpoint's reading, or an even share of what its trunk carried at full load.
+
+    The findings named in `partial` lie in only some of their cables.
+    """
+    fabric, loads = diagnosis.fabric, diagnosis.loads
+    links, parts = links_of(fabric), untested(len(fabric.cable_a))
+    full = np.flatnonzero(loads.likely >= NOMINAL * highest(loads.link, loads.likely, links.size)[loads.link])
+    # The best of those rounds, since a slow partner must not count against it.
+    best = row_of_highest(loads.link[full], (loads.carried / loads.likely)[full], links.size)
+    measured, expected = (np.append(column[full], np.nan)[best] for column in (loads.carried, loads.likely))
+    status = np.isfinite(measured).astype(np.uint8)
+    for by_link, own in zip((measured, expected, status), vars(endpoints).values(), strict=True):
+        by_link[: links.first_local] = np.repeat(own, 2)
+    status[: links.first_local] = np.repeat(endpoints.status == LinkStatus.OK, 2)
+    link, cable = links.cable_link, links.cable
+    share = np.nan_to_num(fabric.cable_gbytes_per_s[cable] / links.gbytes_per_s[link], nan=0)
+    share = np.where(share > 0, share, 1 / links.n_cables[link])
+    row = row_of_highest(cable, -np.nan_to_num((measured / expected)[link], nan=np.inf), len(parts.status))
+    known, row = row >= 0, row[row >= 0]
+    parts.measured[known], parts.expected[known] = (
+        column[link[row]] * share[row] for column in (measured, expected)
+    )
+    parts.status[known] = -highest(cable, -status[link].astype(float), len(known))[known]
+    for finding in findings:
+        cables, grave = list(finding.cables), status_of(finding)
+        parts.status[cables] = np.maximum(
+            parts.status[cables], min(grave, LinkStatus.SUSPECT) if finding.id in partial else grave
+        )
+    return parts
+
+
+def coverage_of(diagnosis: Diagnosis, sides: Sides, measured: Bools) -> Coverage:
+    """Say which endpoints took part, and how hard the uplinks were driven."""
+    fabric, seen = diagnosis.fabric, diagnosis.seen
+    launched = np.zeros(fabric.n_endpoints, bool)
+    launched[list(diagnosis.launch.endpoints)] = True
+    if seen.local.all():
+        return Coverage(launched, measured)
+    load, remarks = ({}, [_BY_NODE]) if seen.by_node.any() else _uplink_load(diagnosis)
+    remarks += _unfilled_cables(diagnosis)
+    remarks += (f"Tested {how}" for how in partly_tested(diagnosis, sides))
+    return Coverage(launched, measured, uplink_load=load, remarks=tuple(remarks))
+
+
+def partly_tested(diagnosis: Diagnosis, sides: Sides) -> Iterator[str]:
+    """Name the endpoints that took part, but in only one direction or with only slower partners."""
+    fabric = diagnosis.fabric
+    took_part = np.bincount(sides.side // 2, minlength=fabric.n_endpoints) > 0
+    of_line = sides.best(sides.of_line)
+    if len(one_way := np.flatnonzero(took_part & np.isinf(of_line))):
+        names = abridge(fabric.names[end] for end in one_way)
+        yield f"in one direction only: {names}; measure the pairs the other way too."
+    if len(held := np.flatnonzero(np.isfinite(of_line) & (of_line < NOMINAL))):
+        reached = format_line_rate(float((of_line[held] * fabric.line_gbytes_per_s[held]).min()))
+        names = abridge(fabric.names[end] for end in held)
+        yield f"only to {reached}, the speed of slower partners: {names}; pair each with an equal."
+
+
+def _uplink_load(diagnosis: Diagnosis) -> tuple[dict[str, float], list[str]]:
+    fabric, links, loads = diagnosis.fabric, links_of(diagnosis.fabric), diagnosis.loads
+    name = dict(zip(links.group_of.tolist(), fabric.names[fabric.n_endpoints :], strict=True))
+    ends = np.array([links.tail, links.head])
+    capacity = total(links.tail, links.gbytes_per_s[links.trunks], links.n_groups)
+    group = ends[:, loads.link - links.first_trunk].ravel()
+    slot, size = dense(combine(np.tile(loads.round, 2), 2 * group + np.repeat([0, 1], len(loads.link))))
+
+    def peak(gbytes_per_s: Floats) -> Floats:
+        most = highest(group, total(slot, np.tile(gbytes_per_s, 2), size)[slot], links.n_groups)
+        return np.asarray(most / np.where(capacity > 0, capacity, np.nan))
+
+    seen = diagnosis.seen
+    used = np.zeros(links.n_groups, bool)
+    used[links.port_leaf[np.isin(links.port_endpoint, np.r_[seen.src, seen.dst], kind="table")]] = True
+    carried, offered = peak(loads.carried), peak(loads.offered * links.gbytes_per_s[loads.link])
+    remarks = []
+    has_uplinks, crossed = (
+        np.bincount(links.tail, minlength=len(used)) > 0,
+        np.isin(np.arange(len(used)), group),
+    )
+    if len(idle := np.flatnonzero(used & has_uplinks & ~crossed)):
+        remarks.append(
+            f"No flow crossed the uplinks of {abridge(name[leaf] for leaf in idle)}, so they are untested."
+        )
+    if len(spare := offered[used & np.isfinite(offered) & (offered < NOMINAL)]):
+        remarks.append(
+            f"The hosts could not fill the uplinks of {len(spare)} of the leaves: those are tested "
+            f"only up to the load they carried, as little as {spare.min():.0%} of their line rate."
+        )
+    if (used & links.assumed).any():
+        remarks.append("The switches are not described, so none of them, and no uplink, can be named.")
+    return {name[leaf]: float(carried[leaf]) for leaf in np.flatnonzero(used & np.isfinite(carried))}, remarks
+
+
+def _unfilled_cables(diagnosis: Diagnosis) -> Iterator[str]:
+    """Name the routed cables that were not filled in both directions."""
+    if not diagnosis.fabric.forwarding:
+        return
+    cables, load = _fullest(diagnosis, np.nan_to_num(diagnosis.loads.offered, nan=1))
+    if len(short := cables[load < NOMINAL]):
+        yield (
+            f"The rounds did not fill {len(short):,} of the {counted(len(cables), 'routed cable')} between "
+            f"switches both ways, such as {cable_name(diagnosis.fabric, int(short[0]))}."
+        )
+
+
+def least_load(diagnosis: Diagnosis) -> float:
+    """Return the share of its line rate that healthy hosts asked of the least tested cable; 0 if unknown."""
+    if not (diagnosis.tables and diagnosis.tables.borne_out and diagnosis.fabric.forwarding):
+        return 0
+    loads = diagnosis.loads
+    asked = np.nan_to_num(loads.likely / links_of(diagnosis.fabric).gbytes_per_s[loads.link])
+    return float(_fullest(diagnosis, asked)[1].min(initial=1))
+
+
+def _fullest(diagnosis: Diagnosis, load: Floats) -> tuple[Ints, Floats]:
+    """Return the routed cables, and for each its highest load in the direction that had less."""
+    fabric, links = diagnosis.fabric, links_of(diagnosis.fabric)
+    routed = survey_of(fabric, diagnosis.launch.endpoints).routed.reshape(2, -1)
+    by_link = np.maximum(highest(diagnosis.loads.link, load, links.size), 0)
+    cables = np.flatnonzero(routed.any(axis=0))
+    return cables, np.where(routed, by_link[links.trunk_of_hop].reshape(2, -1), np.inf).min(axis=0)[cables]
+
+
+def notes_on(diagnosis: Diagnosis, sides: Sides) -> Iterator[str]:
+    """Yield what a reader of the measurements should also know."""
+    seen, parts, flow = diagnosis.seen, diagnosis.scorer.parts, sides.flow
+    reached = np.where(
+        seen.may_have_collided[flow] & seen.under[flow],
+        (seen.rate / seen.healthy)[flow],
+        sides.offered / sides.of_line,
+    )
+    reached = sides.best(np.where((diagnosis.weak | ~diagnosis.unexplained[seen.same_as])[flow], 1, reached))
+    if len(held := reached[np.isfinite(reached) & (reached < NOMINAL)]):
+        yield (
+            f"Shared or oversubscribed uplinks held {len(held):,} endpoints under their line rate, which "
+            f"would hide a NIC with as little as {NOMINAL * held.min():.0%} of its rate; `topodiag diagnose` "
+            "tests each inside its leaf."
+        )
+    trailing = [c.best for c in diagnosis.suspects if c.best.from_totals and c.best.score > _WORTH_A_NOTE]
+    if trailing:
+        names = abridge(name for hypothesis in trailing for name in parts.names(hypothesis.part))
+        yield (
+            f"The links of {names} carried less than they should, though chance could still explain it; "
+            "`topodiag topology audit` shows whether any are down."
+        )
+    if count := diagnosis.pairs.recovered:
+        yield (
+            f"{counted(count, 'slow pair')} {'was' if count == 1 else 'were'} fine when repeated alone: "
+            "congestion or a passing dip."
+        )
+    if unlisted := diagnosis.pairs.unlisted:
+        yield f"{unlisted:,} more weak pairs are marked among the pairs, with no finding of their own."
+    if len(flow) and np.isnan(seen.line[flow]).all() and np.isfinite(seen.healthy[flow]).any():
+        known = np.isfinite(diagnosis.fabric.line_gbytes_per_s[sides.side // 2]).any()
+        reason = "This transport is not held to the line rate" if known else "There is no line rate to go by"
+        yield f"{reason}, so pairs were compared only with their like."
