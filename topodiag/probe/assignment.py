@@ -13,15 +13,14 @@ from typing import NamedTuple
 from topodiag.probe.binding import Binding
 from topodiag.probe.endpoints import HostPort
 from topodiag.probe.gpus import Gpu
-from topodiag.probe.hosts import Host, commonest
+from topodiag.probe.hosts import Host, UnfitHosts, commonest
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER, expand_cpus
-from topodiag.probe.nccl.profiles import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, channels_for
-from topodiag.probe.nccl.view import favouring
+from topodiag.probe.nccl_environment import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, channels_for
+from topodiag.probe.nccl_view import favouring
 from topodiag.probe.nics import Nic, is_host_local
 from topodiag.probe.rails import assign_gpus, distribute_rails, nearer_port, rail_distance, uses_gpudirect
 from topodiag.probe.sysfs import normal_bus_id
-from topodiag.probe.unfit import UnfitHosts
 from topodiag.topology.model import Topology
 
 

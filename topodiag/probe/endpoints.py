@@ -11,13 +11,12 @@ from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.probe.hosts import Host, commonest, name_hosts
-from topodiag.probe.nccl.site_settings import turns_rdma_off
-from topodiag.probe.nccl.view import NcclView
+from topodiag.probe.nccl_environment import turns_rdma_off
+from topodiag.probe.nccl_view import NcclView
 from topodiag.probe.nics import Nic, is_host_local, slot_of
 from topodiag.probe.rails import ABSENT, Rail, discover_rails
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring, with_rails
 from topodiag.topology.model import Endpoint, Topology
-from topodiag.topology.supplement import with_rails
 
 _NEEDS = {
     "rdma": "libibverbs and the card's provider",

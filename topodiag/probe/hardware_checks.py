@@ -8,7 +8,6 @@ from topodiag.hostrange import abridge
 from topodiag.journal.notice import Level, Notice
 from topodiag.messages import counted
 from topodiag.probe.assignment import ActiveRank, lost_gpus
-from topodiag.probe.checks.path_check import no_gpudirect
 from topodiag.probe.endpoints import (
     HostPort,
     is_numbered,
@@ -17,6 +16,7 @@ from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import commonest, name_hosts
 from topodiag.probe.nics import Nic, card_of, is_host_local
 from topodiag.probe.notices import fold_faults, merge_findings, name_endpoints
+from topodiag.probe.path_check import no_gpudirect
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearer_port, rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE, Link

@@ -10,11 +10,10 @@ from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.journal.notice import Notice
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.nccl.site_settings import list_allows, turns_rdma_off
-from topodiag.probe.nccl.view import PATHS, Device, NcclView, is_libfabric
+from topodiag.probe.nccl_environment import list_allows, turns_rdma_off
+from topodiag.probe.nccl_view import PATHS, Device, NcclView, is_libfabric
 from topodiag.probe.nics import Nic, slot_of
 from topodiag.probe.sysfs import Pci
-from topodiag.probe.unfit import UnfitHosts
 from topodiag.topology.model import Topology
 
 T = TypeVar("T", bound=Hashable)
@@ -23,6 +22,17 @@ WITHOUT_GPUS = "or pass --transport tcp or mpi to measure without GPUs"
 _MOST_DEVICES = 32
 """NCCL stops listing RDMA ports here, though it can be pinned to any."""
 _PLUGINS_INTERFACES = ("NCCL_FASTRAK_IFNAME", "NCCL_GPUDIRECTTCPX_SOCKET_IFNAME")
+
+
+class UnfitHosts(InputError):
+    """Some hosts cannot take part, such as for want of a GPU. A supervised burn-in goes on without them."""
+
+    hosts: tuple[str, ...] = ()
+
+    def on(self, hosts: Iterable[str]) -> "UnfitHosts":
+        """Say which hosts, and return the error."""
+        self.hosts = tuple(hosts)
+        return self
 
 
 @dataclass(frozen=True)

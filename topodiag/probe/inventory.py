@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from topodiag.probe.gpus import Gpus, read_gpus
 from topodiag.probe.limits import CpuQuota, allowed_cpus, read_cpu_quota, read_memlock_bytes
-from topodiag.probe.nccl.site_settings import nccl_settings
-from topodiag.probe.nccl.view import NcclView
+from topodiag.probe.nccl_environment import nccl_settings
+from topodiag.probe.nccl_view import NcclView
 from topodiag.probe.nics import Nic, read_nics
 from topodiag.probe.sysfs import REAL_ROOT, exists, find_root, read_text
 from topodiag.version import __version__

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from topodiag.probe.binding import NicKind
-from topodiag.probe.nccl.view import Device
+from topodiag.probe.nccl_view import Device
 from topodiag.probe.sysfs import REAL_ROOT, Pci, driver_of, exists, list_names, read_int, read_pci, read_text
 
 RDMA_CLASS = "sys/class/infiniband"

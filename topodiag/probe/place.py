@@ -33,6 +33,7 @@ from topodiag.probe.endpoints import (
 from topodiag.probe.hosts import (
     WITHOUT_GPUS,
     Host,
+    UnfitHosts,
     choose_transport,
     commonest,
     group_hosts,
@@ -44,9 +45,8 @@ from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s, slot_of
 from topodiag.probe.notices import fold_faults
 from topodiag.probe.rails import rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
-from topodiag.probe.unfit import UnfitHosts
+from topodiag.topology.layout import lacks_rails
 from topodiag.topology.model import Endpoint, Topology
-from topodiag.topology.supplement import lacks_rails
 from topodiag.units import format_line_rate
 
 

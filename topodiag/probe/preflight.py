@@ -15,8 +15,8 @@ from topodiag.journal.notice import Notice
 from topodiag.messages import printable
 from topodiag.probe import hardware_checks as hardware
 from topodiag.probe import launch_checks as launch
-from topodiag.probe.checks.software import check_settings, check_versions
 from topodiag.probe.inventory import Inventory
+from topodiag.probe.launch_checks import check_settings, check_versions
 from topodiag.probe.notices import merge_findings
 from topodiag.probe.place import Placement, place_node
 from topodiag.topology.model import Topology

@@ -13,8 +13,7 @@ from tests.probe.machines import launch
 from tests.probe.real_machines import nccl_model
 from topodiag.analysis.analyze import analyze
 from topodiag.journal.records import End, Key, Launch, Notices, PairRound, Run, Status, StepEnd
-from topodiag.probe.nccl.profiles import question_environment, worker_profile
-from topodiag.probe.nccl.site_settings import site_variables
+from topodiag.probe.nccl_environment import question_environment, site_variables, worker_profile
 from topodiag.probe.place import list_choices, place
 from topodiag.probe.preflight import check_launch
 from topodiag.runner.coordinator.askers import choose_askers

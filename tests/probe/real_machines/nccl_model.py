@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
-from topodiag.probe.nccl.site_settings import list_allows, site_variables
-from topodiag.probe.nccl.view import PATHS, NcclView, read_view
+from topodiag.probe.nccl_environment import list_allows, site_variables
+from topodiag.probe.nccl_view import PATHS, NcclView, read_view
 
 PCIE_GBYTES_PER_S = 48.0
 

@@ -1,4 +1,4 @@
-"""`preflight --node`, on hosts made of files."""
+"""The table of host checks, in a job and under `preflight --node`, on hosts made of files."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import sys
 import pynvml
 import pytest
 
+from tests.probe.checking import HOSTS, POD, check, not_ok
 from tests.probe.machines import (
     DGX_RAILS,
     HDR,
@@ -23,9 +24,40 @@ from topodiag.probe import gpus, nics, preflight
 from topodiag.probe.place import place
 from topodiag.probe.preflight import HostCheck, check_launch, describe_checks
 
+NAMED = f"[{', '.join(DGX_RAILS)}]"
+
 
 @pytest.fixture
-def check(cli, monkeypatch, tmp_path):
+def pod(build):
+    return build(hosts=HOSTS)
+
+
+@pytest.mark.parametrize("topology", [POD, None])
+def test_a_healthy_pod_passes_every_check(pod, topology):
+    found = check(launch(pod, 8), topology)
+    assert (found.faults, not_ok(found), len(found.rows)) == ([], {}, 12)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize(
+    ("shape", "hosts"),
+    [(four_nic_node, HOSTS), (efa_node, HOSTS), (namespace_node, HOSTS), (None, ["laptop"])],
+)
+def test_other_healthy_hosts_give_no_warning(build, shape, hosts, transport):
+    found = check(launch(build(shape, hosts), 8), None, transport)
+    assert (found.faults, set(not_ok(found).values()) - {"unknown"}) == ([], set())
+
+
+def test_what_is_unknown_on_a_thousand_hosts_is_one_line(build):
+    view = build(namespace_node, ["node0"])[0].inventory()
+    found = check([view._replace(rank=i, host=f"node{i}") for i in range(1000)], None, "tcp")
+    assert [notice.message for notice in found.notices] == [
+        "Port rates are unknown on node[0-999]: the NICs are virtual, or do not say."
+    ]
+
+
+@pytest.fixture
+def check_node(cli, monkeypatch, tmp_path):
     """Run the command on a machine, as a prolog would; return its status and output."""
 
     def run(machine, *flags, rails=None):
@@ -43,9 +75,6 @@ def check(cli, monkeypatch, tmp_path):
     return run
 
 
-NAMED = f"[{', '.join(DGX_RAILS)}]"
-
-
 @pytest.mark.parametrize(
     "shape, rails",
     [
@@ -59,8 +88,8 @@ NAMED = f"[{', '.join(DGX_RAILS)}]"
         (namespace_node, None),
     ],
 )
-def test_a_sound_host_passes(build, check, shape, rails):
-    status, out = check(*build(shape, ["gpu1"]), rails=rails)
+def test_a_sound_host_passes(build, check_node, shape, rails):
+    status, out = check_node(*build(shape, ["gpu1"]), rails=rails)
     assert (status, out.splitlines()[0]) == (0, "PASS: every GPU and rail is fit")
 
 
@@ -95,10 +124,10 @@ def remove_nic(machine):
         (remove_gpu, "has 7 GPUs, not 8"),
     ],
 )
-def test_a_fault_of_any_gpu_or_rail_fails_in_the_first_line(build, check, fault, words, rails):
+def test_a_fault_of_any_gpu_or_rail_fails_in_the_first_line(build, check_node, fault, words, rails):
     (machine,) = build(hosts=["gpu1"])
     fault(machine)
-    status, out = check(machine, "--gpus", 8, rails=rails)
+    status, out = check_node(machine, "--gpus", 8, rails=rails)
     assert status == 1
     assert out.startswith("FAIL: ") and words in out.splitlines()[0]
 
@@ -107,38 +136,40 @@ def test_a_fault_of_any_gpu_or_rail_fails_in_the_first_line(build, check, fault,
     "rails, status, words",
     [(NAMED, 1, "has no mlx5_11"), (8, 1, "no NIC is behind"), (None, 0, "no NIC is behind")],
 )
-def test_a_nic_that_left_the_bus_fails_by_the_topology_and_else_warns(build, check, rails, status, words):
+def test_a_nic_that_left_the_bus_fails_by_the_topology_and_else_warns(
+    build, check_node, rails, status, words
+):
     (machine,) = build(hosts=["gpu1"])
     remove_nic(machine)
-    done = check(machine, rails=rails)
+    done = check_node(machine, rails=rails)
     assert done[0] == status and words in done[1].splitlines()[0]
 
 
-def test_a_gpu_that_the_driver_does_not_list_is_no_pass(build, check):
+def test_a_gpu_that_the_driver_does_not_list_is_no_pass(build, check_node):
     (machine,) = build(hosts=["gpu1"])
     machine.gpus.pop()
-    assert check(machine)[0] == check(machine, "--json")[0] == 3
+    assert check_node(machine)[0] == check_node(machine, "--json")[0] == 3
 
 
-def test_a_host_without_gpus_fails_for_a_rail_that_is_down_or_absent(build, check):
+def test_a_host_without_gpus_fails_for_a_rail_that_is_down_or_absent(build, check_node):
     (machine,) = build(namespace_node, ["gpu1"])
-    assert check(machine, rails="[ib0, ib1]")[0] == 1
+    assert check_node(machine, rails="[ib0, ib1]")[0] == 1
     machine.write("sys/class/net/rail1", operstate="down")
-    assert check(machine)[0] == check(machine, rails="[rail0, rail1]")[0] == 1
+    assert check_node(machine)[0] == check_node(machine, rails="[rail0, rail1]")[0] == 1
 
 
-def test_a_host_that_the_topology_lacks_is_a_mistake_and_not_a_fault(build, check):
-    assert check(*build(hosts=["login1"]), rails=NAMED)[0] == 2
+def test_a_host_that_the_topology_lacks_is_a_mistake_and_not_a_fault(build, check_node):
+    assert check_node(*build(hosts=["login1"]), rails=NAMED)[0] == 2
 
 
-def test_a_waiver_lets_a_known_fault_pass_and_the_run_can_be_stored(build, check, cli, tmp_path):
+def test_a_waiver_lets_a_known_fault_pass_and_the_run_can_be_stored(build, check_node, cli, tmp_path):
     (machine,) = build(hosts=["gpu1"])
     machine.take_down("mlx5_3")
     (tmp_path / "w.yaml").write_text('waivers: [{finding: "missing:gpu1/mlx5_3", reason: RMA}]')
-    status, out = check(machine, "--json", "--waivers", tmp_path / "w.yaml", "--out", tmp_path / "run")
+    status, out = check_node(machine, "--json", "--waivers", tmp_path / "w.yaml", "--out", tmp_path / "run")
     assert (status, [f["id"] for f in json.loads(out)["findings"]]) == (0, ["missing:gpu1/mlx5_3"])
-    assert check(machine, "--waivers", tmp_path / "w.yaml")[0] == 0
-    assert check(machine, "--json")[0] == 1
+    assert check_node(machine, "--waivers", tmp_path / "w.yaml")[0] == 0
+    assert check_node(machine, "--json")[0] == 1
     assert "missing gpu1/mlx5_3" in cli("analyze", tmp_path / "run")[1]
 
 
@@ -160,7 +191,7 @@ def check_kernel(placement):
 
 @pytest.mark.parametrize("kernel, status, state", [("6.8.0", 0, "ok"), ("4.18.0", 1, "fail")])
 def test_one_function_and_one_line_add_a_host_check_to_a_job_and_to_a_node(
-    build, check, monkeypatch, kernel, status, state
+    build, check_node, monkeypatch, kernel, status, state
 ):
     added = HostCheck("kernel", check_kernel, "new enough")
     monkeypatch.setattr(preflight, "HOST_CHECKS", [*preflight.HOST_CHECKS, added])
@@ -175,7 +206,7 @@ def test_one_function_and_one_line_add_a_host_check_to_a_job_and_to_a_node(
     assert [notice.target for notice in notices if notice.level == "fail"] == faulty
     assert describe_checks(inventories, placement)[-1][:2] == ("kernel", state)
 
-    node_status, out = check(machines[0], "--json")
+    node_status, out = check_node(machines[0], "--json")
     result = json.loads(out)
     assert (node_status, [finding["target"] for finding in result["findings"]]) == (status, faulty[:1])
     assert (result["checks"][-1]["check"], result["checks"][-1]["state"]) == ("kernel", state)

@@ -5,9 +5,8 @@ from dataclasses import replace
 import pytest
 
 from topodiag.probe.binding import Binding
-from topodiag.probe.checks.path_check import check_path
-from topodiag.probe.checks.path_check_unpinned import check_own_rail
-from topodiag.probe.nccl.log import parse_nccl_log, split_nccl_log
+from topodiag.probe.nccl_log import parse_nccl_log, split_nccl_log
+from topodiag.probe.path_check import check_own_rail, check_path
 from topodiag.schedule.rounds import LOCAL, PINNED, SITE
 
 GB = 10**9

@@ -16,7 +16,7 @@ from tests.probe.machines import (
 )
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
-from topodiag.probe.place import place
+from topodiag.probe.place import describe_placement, place
 
 HOSTS = ("gpu1", "gpu2")
 LAB = ("node0", "node1")
@@ -409,3 +409,12 @@ def test_nccl_meets_on_a_bridge_that_holds_the_hosts_own_address(build):
         machine.write("proc/net", route="br-ex\t00000000\t0100000A\t0003\t0\t0\t100\t00000000\t0\t0\t0")
         machine.write("etc", hosts=f"127.0.0.1 {machine.host}")
     assert bootstrap_interfaces(machines) == {"br-ex"}
+
+
+def test_each_rank_has_its_devices_and_the_storage_nics_are_named_as_passed_over(build):
+    rule, *lines = describe_placement(place(launch(build(), 8), None, "auto", False))
+    assert rule.startswith("no topology names the NICs")
+    assert lines[1].startswith("rank 1 is gpu1/mlx5_3: NIC mlx5_3 (rdma, up, 50 GB/s); GPU ")
+    assert all("behind the NIC's PCIe switch" in line for line in lines[:16])
+    passed_over = {line.split()[4] for line in lines[16:] if line.startswith("passed over on gpu[1-2]:")}
+    assert "mlx5_1" in passed_over and "mlx5_3" not in passed_over

@@ -7,7 +7,7 @@ import pytest
 from tests.probe.machines import DGX_RAILS, HDR, efa_node, four_nic_node, launch, topology_of
 from topodiag.probe.binding import Binding
 from topodiag.probe.limits import choose_cpus
-from topodiag.probe.nccl.profiles import channels_for, nccl_settings, question_environment, worker_profile
+from topodiag.probe.nccl_environment import channels_for, nccl_settings, question_environment, worker_profile
 from topodiag.probe.place import place
 from topodiag.schedule.rounds import LOCAL, PINNED, SITE
 
@@ -28,7 +28,7 @@ TRAINING = {
 
 @pytest.fixture(autouse=True)
 def no_site_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("topodiag.probe.nccl.site_settings.find_root", lambda *_: tmp_path)
+    monkeypatch.setattr("topodiag.probe.nccl_environment.find_root", lambda *_: tmp_path)
 
 
 def first_hosts_profiles(machines, topology=None):
