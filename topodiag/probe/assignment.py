@@ -10,6 +10,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from topodiag.core.capabilities import capabilities
 from topodiag.probe.binding import Binding
 from topodiag.probe.endpoints import HostPort
 from topodiag.probe.gpus import Gpu
@@ -175,18 +176,19 @@ def make_bindings(
     uses_rails: bool,
 ) -> Iterator[Binding]:
     """Yield a binding for each of `active_ranks`."""
+    can = capabilities(transport)
     users = Counter((active.gpu.uuid, active.plane) for active in active_ranks if active.gpu)
     bonded = any(nic.bond for active in active_ranks for nic in active.port.nics)
     channels = max((channels_for(s.port.nics, _line_rate(s.port)) for s in active_ranks), default=0)
-    unbound = (None, None) if transport == "mpi" else (LOOPBACK, "127.0.0.1")
-    bootstrap_interfaces = _bootstrap_interfaces(active_ranks) if transport == "nccl" and uses_rails else {}
+    unbound = (LOOPBACK, "127.0.0.1") if can.chooses_rail else (None, None)
+    bootstrap_interfaces = _bootstrap_interfaces(active_ranks) if can.uses_nccl and uses_rails else {}
     fenced, crowded = _fenced_hosts(active_ranks), _crowded_ranks(active_ranks)
     turns: Counter[str] = Counter()
     for port, gpu, inventory, plane in active_ranks:
         label = port.endpoint.label
         # Each rank has its own view of an interface, and with it its own address.
         own = {nic.name: nic for nic in inventory.nics}
-        nics = [own.get(nic.name, nic) for nic in port.nics[: 1 if transport == "tcp" else None]]
+        nics = [own.get(nic.name, nic) for nic in port.nics[: 1 if can.uses_sockets else None]]
         interface, address = (nics[0].interface, nics[0].address) if uses_rails else unbound
         near = gpu.pci if gpu else nics[0].pci if uses_rails else None
         yield Binding(
@@ -200,14 +202,14 @@ def make_bindings(
             shares_gpu=bool(gpu and users[gpu.uuid, plane] > 1),
             fenced=port.endpoint.node in fenced,
             nics=tuple(nic.name for nic in nics),
-            nic_kind="none" if not nics else "ethernet" if transport == "tcp" else port.nics[0].kind,
+            nic_kind="none" if not nics else "ethernet" if can.uses_sockets else port.nics[0].kind,
             interface=interface,
             address=address,
             bootstrap_interface=bootstrap_interfaces.get(inventory.rank),
             cpus=expand_cpus(near.cpulist) if near and inventory.rank not in crowded else (),
             gbytes_per_s=_line_rate(port),
             channels=channels,
-            host_devices=_devices(ports[port.endpoint.node]) if transport == "mpi" else (),
+            host_devices=() if can.chooses_rail else _devices(ports[port.endpoint.node]),
             plane=plane,
             gpudirect=uses_gpudirect(gpu, port.nics) if gpu else None,
             queue_pairs=QUEUE_PAIRS_FOR_A_BOND if bonded else 1,

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from topodiag.core.capabilities import capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
@@ -40,15 +41,15 @@ class HostPort:
 
 
 def rails_are_used(hosts: Sequence[Host], transport: str) -> bool:
-    """Tell whether traffic will be bound to NICs: on one host and under `mpi` it is not."""
-    return transport != "mpi" and len(hosts) > 1
+    """Tell whether traffic will be bound to NICs: on one host, or where MPI chooses, it is not."""
+    return capabilities(transport).chooses_rail and len(hosts) > 1
 
 
 def find_ports(
     hosts: Sequence[Host], topology: Topology, transport: str, all_rails: bool = False
 ) -> dict[str, list[HostPort]]:
     """Return each host's endpoints in the topology, with their NICs; with `all_rails`, even unused ones."""
-    sockets, used = transport == "tcp", all_rails or rails_are_used(hosts, transport)
+    sockets, used = capabilities(transport).uses_sockets, all_rails or rails_are_used(hosts, transport)
     endpoints, cables = defaultdict(list), defaultdict(list)
     for endpoint in topology.endpoints:
         endpoints[endpoint.node].append(endpoint)
@@ -134,7 +135,8 @@ def assume_ports(
     hosts: Sequence[Host], transport: str, every_rank: bool, all_rails: bool = False
 ) -> dict[str, list[HostPort]]:
     """Return endpoints named after each host's rails, or numbered where no rail can be chosen."""
-    discovered, used = discover_rails(hosts, transport == "tcp"), rails_are_used(hosts, transport)
+    can = capabilities(transport)
+    discovered, used = discover_rails(hosts, can.uses_sockets), rails_are_used(hosts, transport)
     if used and (bare := [name for name, rails in discovered.items() if not rails]):
         raise InputError(
             f"found no network interface to measure on {name_hosts(bare)}",
@@ -145,7 +147,7 @@ def assume_ports(
     for host in hosts:
         rails, count = discovered[host.name], len(host.ranks if every_rank else host.gpus)
         one_each = not every_rank and len(rails) == count and all(r[0].kind != "ethernet" for r in rails)
-        if (used or all_rails) and transport == "nccl":
+        if (used or all_rails) and can.uses_nccl:
             rails = [port for rail in rails for port in _single_ports(rail)]
         if used or one_each or (all_rails and rails):
             own = [_from_rail(_name_endpoint(host, rail), rail) for rail in rails]
@@ -206,7 +208,7 @@ def _usual_rates(nics: Sequence[Nic]) -> dict[str | None, float]:
 
 
 def _rate(port: HostPort, usual: Mapping[str | None, float], transport: str) -> float | None:
-    nics = port.nics[:1] if transport == "tcp" else port.nics
+    nics = port.nics[:1] if capabilities(transport).uses_sockets else port.nics
     if not nics or not all(nic.model in usual and (nic.gbytes_per_s or not nic.up) for nic in nics):
         return None
     return sum(max(usual[nic.model], (nic.up and nic.gbytes_per_s) or 0) for nic in nics)
@@ -241,9 +243,9 @@ def _unknown_rails(hosts: Sequence[Host], ports: Sequence[HostPort], transport: 
         by_rail[port.endpoint.rail].append(port)
     unknown = [rail for rail, own in by_rail.items() if all(o.absent and not o.nics for o in own)]
     # One host that lacks a NIC while it has its others has lost it.
-    if len(unknown) < len(by_rail) and transport != "mpi":
+    if len(unknown) < len(by_rail) and capabilities(transport).chooses_rail:
         unknown = [rail for rail in unknown if len(by_rail[rail]) > 1]
-    if unknown and transport != "mpi" and len(hosts) > 1:
+    if unknown and capabilities(transport).chooses_rail and len(hosts) > 1:
         present = abridge((nic.name for nic in hosts[0].nics.values() if not is_host_local(nic)), limit=12)
         nodes = name_hosts(port.endpoint.node for rail in unknown for port in by_rail[rail])
         raise InputError(
@@ -266,11 +268,12 @@ def _find_outage(port: HostPort, transport: str, uses_rails: bool) -> Notice | N
             )
     if not uses_rails:
         return None
-    for nic in port.nics[: 1 if transport == "tcp" else None]:
-        if (transport == "tcp" or nic.kind == "ethernet") and not nic.address:
+    can = capabilities(transport)
+    for nic in port.nics[: 1 if can.uses_sockets else None]:
+        if (can.uses_sockets or nic.kind == "ethernet") and not nic.address:
             message = f"{label} was not measured: {nic.name} has no IP address for sockets to use."
             return Notice("incomplete", "no-address", label, message, "Give its interface an address.")
-        if transport == "nccl" and not nic.accessible:
+        if can.uses_nccl and not nic.accessible:
             message = f"{label} was not measured: {nic.name} has no device file in /dev/infiniband."
             action = "Give the container the RDMA devices, or load the ib_uverbs module."
             return Notice("incomplete", "no-access", label, message, action)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.journal.notice import Notice
@@ -103,12 +104,12 @@ def _merge(name: str, ranks: Sequence[Inventory]) -> Host:
 
 def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notice]]:
     """Resolve `auto`, and refuse NCCL where some hosts could not take part."""
-    if asked not in ("auto", "nccl"):
+    if asked != AUTO and not capabilities(asked).uses_nccl:
         return asked, []
     _refuse_broken_gpus(hosts)
     without = [host for host in hosts if not host.usable_gpus]
     hidden = name_hosts(host.name for host in without if host.gpus)
-    if asked == "auto" and len(without) == len(hosts):
+    if asked == AUTO and len(without) == len(hosts):
         reason = f"the GPUs of {hidden} were not given to this job" if hidden else "no host has a GPU"
         return "mpi", [Notice("note", "transport", "", f"Using the mpi transport: {reason}.")]
     if without:
@@ -118,8 +119,9 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
             + ("" if len(without) == len(hosts) else ", though the other hosts have them"),
             f"check {check}, {WITHOUT_GPUS}",
         ).on(host.name for host in without)
-    chosen = Notice("note", "transport", "", "Using the nccl transport: every host has a GPU.")
-    return "nccl", [chosen] if asked == "auto" else []
+    if asked != AUTO:
+        return asked, []
+    return "nccl", [Notice("note", "transport", "", "Using the nccl transport: every host has a GPU.")]
 
 
 def _refuse_broken_gpus(hosts: Sequence[Host]) -> None:

@@ -56,13 +56,13 @@ def check_ranks(placement: Placement) -> Iterator[Notice]:
         yield Notice("incomplete", "no-rank", "", message, action + "measure in a topology.")
     elif empty := [e for e in topology.endpoints if e.node in launched and e.label not in taken]:
         action = "Start a rank for each rail of every node"
-        action += ", and give the job a GPU for each." if placement.transport == "nccl" else "."
+        action += ", and give the job a GPU for each." if placement.capabilities.uses_nccl else "."
         yield Notice("note", "no-rank", "", f"No rank drives {name_endpoints(empty)}.", action)
 
 
 def _undriven(placement: Placement) -> list[Endpoint]:
     """Return the ports of the compute fabric that are up, and that NCCL will not measure."""
-    ports = placement.undriven if placement.transport == "nccl" and placement.uses_rails else ()
+    ports = placement.undriven if placement.capabilities.uses_nccl and placement.uses_rails else ()
     return [port.endpoint for port in ports if any(nic.up for nic in port.nics)]
 
 
@@ -89,7 +89,7 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
     explained = _hosts_with_outages(placement)
     driven = Counter(host for host, _ in {(binding.host, binding.rank) for binding in placement.bindings})
     short = [h.name for h in placement.hosts if driven[h.name] < h.usable_gpus and h.name not in explained]
-    if short and placement.transport == "nccl":
+    if short and placement.capabilities.uses_nccl:
         action = "Start a rank for each GPU, and name each GPU's own NIC in the topology."
         yield Notice("note", "no-rank", "", f"No rank drives some GPUs of {name_hosts(short)}.", action)
 
@@ -156,7 +156,7 @@ def _dead_cards(host: Host) -> dict[str, str]:
 
 def check_network(placement: Placement) -> Iterator[Notice]:
     """Find the hosts where NCCL gave no answer, or would use sockets."""
-    if placement.transport != "nccl" or not placement.uses_rails:
+    if not placement.capabilities.uses_nccl or not placement.uses_rails:
         return
     silent = defaultdict(list)
     for host in placement.hosts:
@@ -181,7 +181,7 @@ def check_network(placement: Placement) -> Iterator[Notice]:
 def _chosen_rails(placement: Placement) -> dict[str, list[Nic]]:
     """Return each host's rails; none where a topology named them, or they are not used."""
     rails: dict[str, list[Nic]] = defaultdict(list)
-    if placement.transport == "nccl" and placement.uses_rails and not placement.rails_named:
+    if placement.capabilities.uses_nccl and placement.uses_rails and not placement.rails_named:
         for port in (*(active.port for active in placement.active_ranks), *placement.undriven):
             rails[port.endpoint.node] += port.nics
     return rails
@@ -302,7 +302,7 @@ def _refuse_old_nccl(placement: Placement) -> None:
 
 def check_settings(placement: Placement) -> Iterator[Notice]:
     """Find the hosts whose NCCL settings differ, as when a launcher does not pass them on."""
-    hosts = placement.hosts if placement.transport == "nccl" else ()
+    hosts = placement.hosts if placement.capabilities.uses_nccl else ()
     for name in sorted({name for host in hosts for name in _shared_settings(host)}):
         values = {host.name: host.ranks[0].nccl_settings.get(name, UNSET) for host in hosts}
         yield from _find_odd_ones(name, values, placement.topology.name)

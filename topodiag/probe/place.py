@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from topodiag.core.capabilities import Capabilities, capabilities
 from topodiag.hostrange import abridge
 from topodiag.journal.notice import Notice
 from topodiag.probe.assignment import (
@@ -45,7 +46,6 @@ from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s, slot_of
 from topodiag.probe.notices import fold_faults
 from topodiag.probe.rails import rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
-from topodiag.topology.layout import lacks_rails
 from topodiag.topology.model import Endpoint, Topology
 from topodiag.units import format_line_rate
 
@@ -80,6 +80,11 @@ class Placement:
     """What `preflight --node --gpus` says that the host should have."""
 
     @property
+    def capabilities(self) -> Capabilities:
+        """Return what the transport can do."""
+        return capabilities(self.transport)
+
+    @property
     def notices(self) -> tuple[Notice, ...]:
         """Return what was chosen, and what is out of service."""
         return self.notes + self.outages
@@ -110,15 +115,15 @@ def place(
     """Place the ranks, in time that grows with their number. Raise InputError if the launch cannot work."""
     hosts = group_hosts(inventories, topology)
     transport, notes = choose_transport(hosts, transport)
-    uses_rails = rails_are_used(hosts, transport)
-    if transport == "nccl":
+    can, uses_rails = capabilities(transport), rails_are_used(hosts, transport)
+    if can.uses_nccl:
         hosts = with_nccl_facts(hosts)
-    share_gpu = share_gpu and transport == "nccl"
-    by_gpu = transport == "nccl" and not share_gpu
+    share_gpu = share_gpu and can.uses_nccl
+    by_gpu = can.uses_nccl and not share_gpu
     described = topology is not None
     rails_named = topology is not None and not all(map(is_numbered, topology.endpoints))
     if topology:
-        if lacks_rails(topology) and transport != "mpi":
+        if topology.lacks_rails and can.chooses_rail:
             topology = add_rails(hosts, topology, assume_ports(hosts, transport, every_rank=not by_gpu))
         ports = find_ports(hosts, topology, transport)
     else:
@@ -143,7 +148,7 @@ def place(
     labels = {active.port.endpoint.label for active in active_ranks}
     launched = [o for host in hosts for o in ports[host.name] if o.endpoint.label in labels]
     undriven = [o for host in hosts for o in ports[host.name] if o.endpoint.label not in labels]
-    if described and not rails_named and transport == "nccl":
+    if described and not rails_named and can.uses_nccl:
         undriven += uncounted_ports(hosts, ports)
     topology = topology or assume_topology(launched)
     outages = find_outages(hosts, launched, transport, uses_rails)
@@ -174,7 +179,7 @@ def place(
 def place_node(inventory: Inventory, topology: Topology | None, expected_gpus: int | None) -> Placement:
     """Return the placement that would drive every working rail of one host, from each of its GPUs."""
     (host,) = group_hosts([inventory], topology)
-    if topology and not lacks_rails(topology):
+    if topology and not topology.lacks_rails:
         rails_named, ports = True, find_ports([host], topology, "nccl", all_rails=True)[host.name]
     else:
         rails_named, ports = False, assume_ports([host], "nccl", every_rank=False, all_rails=True)[host.name]
@@ -273,7 +278,7 @@ def describe_placement(placement: Placement) -> Iterator[str]:
 
 def _rule(placement: Placement) -> str:
     if not placement.uses_rails:
-        why = "MPI chooses its own" if placement.transport == "mpi" else "all ranks are on one host"
+        why = "all ranks are on one host" if placement.capabilities.chooses_rail else "MPI chooses its own"
         return f"no traffic is bound to a NIC: {why}"
     if placement.rails_named:
         return "the NICs are those that the topology names"

@@ -132,7 +132,7 @@ def _state_of(notice: Notice, check: HostCheck) -> State:
 
 
 def _has_gpus(placement: Placement) -> bool:
-    return placement.transport == "nccl"
+    return placement.capabilities.uses_nccl
 
 
 def _has_own_gpus(placement: Placement) -> bool:
