@@ -19,7 +19,7 @@ from tests.probe.machines import (
     namespace_node,
 )
 from tests.probe.real_machines import shapes
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe import gpus, nics, preflight
 from topodiag.probe.place import place
 from topodiag.probe.preflight import HostCheck, check_launch, describe_checks

@@ -12,9 +12,9 @@ from topodiag.control.deadline import Deadline
 from topodiag.probe import gpus
 from topodiag.probe.binding import Binding
 from topodiag.probe.telemetry import RESEAT_CARD, read_errors, read_gpu_celsius, read_traffic, rises
-from topodiag.runner.rank import phases
+from topodiag.runner import phases
 from topodiag.transport.nccl import NcclTransport
-from topodiag.transport.protocol import Load, Part
+from topodiag.transport.protocol import Load, Member
 
 BINDING = Binding(
     0, "gpu1", 0, "gpu1/mlx5_0", gpu_uuid="GPU-0-gpu1", nics=("mlx5_0",), nic_kind="rdma", interface="ib0"
@@ -122,7 +122,7 @@ def notices_after(pod, job, speeds, lanes=16):
     ):
         rank.inventory(deadline)
         rank.bind(deadline, binding, "nccl")
-    rank.offer(deadline, Mock(Part, same_host=True))
+    rank.offer(deadline, Mock(Member, same_host=True))
     for speed in speeds:
         link = {"current_link_speed": f"{speed} GT/s PCIe", "current_link_width": lanes}
         machine.write(machine.gpu_folder(1), **link)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from topodiag.core.capabilities import capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.hosts import Host, commonest, name_hosts
 from topodiag.probe.nccl_environment import turns_rdma_off
 from topodiag.probe.nccl_view import NcclView

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Level, Notice
+from topodiag.journal.records import Level, Notice
 from topodiag.messages import counted
 from topodiag.probe.assignment import ActiveRank, lost_gpus
 from topodiag.probe.endpoints import (

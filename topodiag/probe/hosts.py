@@ -8,7 +8,7 @@ from typing import TypeVar
 from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, match_hosts, natural_key
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.nccl_environment import list_allows, turns_rdma_off

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.hosts import Host, UnfitHosts, commonest, name_hosts
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 
 DATA_DIRECT = "_dma"
 """NCCL adds this to the name of a NIC that has a direct link to the GPU."""

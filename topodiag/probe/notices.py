@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.topology.model import Endpoint
 
 _FEWEST_FOR_A_RAIL = 3

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.messages import counted
 from topodiag.probe.binding import Binding
 from topodiag.probe.nccl_environment import CHANNEL_GBYTES_PER_S, LOOPBACK

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from topodiag.core.capabilities import Capabilities, capabilities
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.probe.assignment import (
     ActiveRank,
     fill_slots,

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from tabulate import tabulate
 
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.messages import printable
 from topodiag.probe import hardware_checks as hardware
 from topodiag.probe import launch_checks as launch

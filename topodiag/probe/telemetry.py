@@ -7,7 +7,7 @@ be read is left out, and is never a fault.
 from collections.abc import Mapping
 from pathlib import Path
 
-from topodiag.journal.notice import Level, Notice
+from topodiag.journal.records import Level, Notice
 from topodiag.probe.binding import Binding
 from topodiag.probe.counter_kinds import AT_MAXIMUM, is_at_maximum, rise
 from topodiag.probe.gpus import Gpu, read_celsius, read_gpu_errors, read_gpu_link

@@ -16,8 +16,8 @@ from topodiag.journal.records import End, Key, Launch, Notices, PairRound, Run, 
 from topodiag.probe.nccl_environment import question_environment, site_variables, worker_profile
 from topodiag.probe.place import list_choices, place
 from topodiag.probe.preflight import check_launch
-from topodiag.runner.coordinator.askers import choose_askers
-from topodiag.runner.coordinator.turns import list_turns
+from topodiag.runner.dispatch import assign_queries
+from topodiag.runner.startup import list_turns
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
@@ -40,7 +40,7 @@ class Job:
         inventories = launch(machines, per_host)
         for machine, inventory in zip(machines, inventories[::per_host], strict=True):
             machine.sysfs_nics = inventory.nics
-        for rank, uuids in choose_askers(inventories).items() if ask else ():
+        for rank, uuids in assign_queries(inventories).items() if ask else ():
             machine = self.machines[inventories[rank].host]
             environ = question_environment("dump.xml", self._site(machine))
             views = tuple(nccl_model.view_of(machine, uuid, environ) for uuid in uuids)
