@@ -66,13 +66,22 @@ def test_a_prefix_on_every_line_and_lost_spacing_change_nothing(prefix, spaces):
 @pytest.mark.parametrize("hosts", [HOSTS, ("10-0-0-1", "10-0-0-2"), ("e01", "e02")])
 @pytest.mark.parametrize("prefix", ["", "[1,0]<stdout>:", "0: "])
 @pytest.mark.parametrize("after", [r"sum +-1", r"\d\.\d\d +0", "N/A"])
-def test_a_row_torn_by_nccl_is_joined_again(hosts, prefix, after):
+@pytest.mark.parametrize("level", ["NCCL INFO", "init.cc:9 NCCL WARN", "init.cc:9 (init) NCCL ATTN"])
+def test_a_row_torn_by_nccl_is_joined_again(hosts, prefix, after, level):
     clean = text_log(hosts, 48)
-    noise = f"{hosts[0]}:100:200 [0] NCCL INFO Connected all rings\n{hosts[1]}:7:8 [0] NCCL INFO 1 2 3 4 5\n"
+    noise = f"{hosts[0]}:100:200 [0] {level} Connected all rings\n{hosts[1]}:7:8 [0] {level} 1 2 3 4 5\n"
     torn = re.sub(after + r"(?=\s)", lambda found: found[0] + noise, clean)
     trial = only("".join(prefix + line for line in torn.splitlines(keepends=True)))
     assert trial.rows == only(clean).rows
     assert [log.host for log in trial.nccl_logs] == list(hosts)
+
+
+def test_an_attn_line_anywhere_is_neither_an_error_nor_a_warning():
+    said = "Cuda failure alloc.h:9, falling back to /dev/shm"
+    attn = f"[2027-01-05 10:00:00] {HOSTS[0]}:100:200 [0] shm.cc:9 (open) NCCL ATTN {said}\n"
+    trial = only("".join(attn + line for line in CLEAN.splitlines(keepends=True)))
+    assert (trial.rows, trial.finished, trial.error, trial.warnings) == (only(CLEAN).rows, True, None, {})
+    assert set(trial.nccl_logs[0].attentions) == {said}
 
 
 @pytest.mark.parametrize("style", ["new", "old"])

@@ -31,7 +31,7 @@ ELEMENT_BYTES = {
 _LONGEST_LINE = 2048
 _MOST_GPUS = 16
 
-
+_FROM_NCCL = re.compile(r" NCCL (?:INFO|ATTN|WARN) |NCCL version")
 _VERSION = re.compile(r"nccl-tests version \S+(?: nccl-headers=\d+ nccl-library=(\d{1,9}))?")
 _NCCL_VERSION = re.compile(r"NCCL version (\d{1,4}\.\d{1,4}\.\d{1,4})")
 _PROGRAM = re.compile(r"Collective test starting: (\S+)")
@@ -332,7 +332,7 @@ class _Reader:
 
     def read(self, line: str, number: int) -> None:
         self._number = number
-        if " NCCL INFO " in line or " NCCL WARN " in line or "NCCL version" in line:
+        if _FROM_NCCL.search(line):
             line = self._take_nccl_line(line)
         line = self._take_error(line)
         if self._read_preamble(line):
