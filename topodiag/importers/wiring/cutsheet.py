@@ -18,9 +18,9 @@ from topodiag.csvfile import Columns, Table, find_table, heading_key, parse_numb
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.infiniband import IN_SWITCH, MANAGED_SWITCH, NIC_NAME, switch_name
-from topodiag.importers.wiring.survey import NOTHING, CableEnd, Plan, Wire, is_device, plan_topology
+from topodiag.importers.wiring.survey import NOTHING, Plan, Wire, is_device, plan_topology
 from topodiag.messages import counted
-from topodiag.topology.model import Topology, check_count
+from topodiag.topology.model import Port, Topology, check_count
 from topodiag.units import parse_speed
 
 _MOST_PARALLEL = 1024
@@ -182,7 +182,7 @@ def _namesakes(rows: Sequence[_Row]) -> set[str]:
 
 
 def _add(plan: Plan, table: Table, row: _Row, namesakes: set[str]) -> None:
-    def end(side: str) -> CableEnd:
+    def end(side: str) -> Port:
         socket, rack = row.sockets[side], row.cells.get(f"{side}_rack")
         name = f"{rack}-{socket.device}" if rack and socket.device in namesakes else socket.device
         found = plan.end(name, socket.port, row.line)

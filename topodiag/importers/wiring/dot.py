@@ -10,9 +10,9 @@ from os import PathLike
 from typing import NamedTuple
 
 from topodiag.errors import InputError
-from topodiag.importers.wiring.survey import CableEnd, Plan, Wire, is_device, plan_topology
+from topodiag.importers.wiring.survey import Plan, Wire, is_device, plan_topology
 from topodiag.messages import counted
-from topodiag.topology.model import Topology, check_count
+from topodiag.topology.model import Port, Topology, check_count
 from topodiag.units import parse_speed
 
 SIGN = re.compile(
@@ -49,7 +49,7 @@ def read(text: str, file: str | PathLike[str]) -> Topology:
             plan.set_role(plan.device(name), attributes.get(key, ""))
         if attributes.get("rack"):
             plan.racks[plan.device(name)] = attributes["rack"]
-    seen: Counter[tuple[CableEnd, CableEnd]] = Counter()
+    seen: Counter[tuple[Port, Port]] = Counter()
     for edge in (edge for edge in graph.edges if is_device(edge.tail[0]) and is_device(edge.head[0])):
         a = plan.end(edge.tail[0], edge.tail[1] or edge.attributes.get("tailport"), edge.line)
         b = plan.end(edge.head[0], edge.head[1] or edge.attributes.get("headport"), edge.line)
@@ -73,7 +73,7 @@ class Edge(NamedTuple):
     line: int
 
 
-def _wire(a: CableEnd, b: CableEnd, edge: Edge, file: str | PathLike[str]) -> Wire:
+def _wire(a: Port, b: Port, edge: Edge, file: str | PathLike[str]) -> Wire:
     try:
         speed = _speed(edge.attributes)
     except InputError as error:

@@ -13,9 +13,9 @@ from os import PathLike
 from typing import Literal, NamedTuple
 
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.survey import Adapter, CableEnd, Survey, Wire, assemble, numbered_lines
+from topodiag.importers.wiring.survey import Adapter, Survey, Wire, assemble, numbered_lines
 from topodiag.messages import counted
-from topodiag.topology.model import Switch, Topology
+from topodiag.topology.model import Port, Switch, Topology
 from topodiag.units import LANE_GBITS_PER_S
 
 _FLAGS = re.I | re.A
@@ -109,15 +109,15 @@ class Subnet(Survey):
     """A survey whose devices are GUIDs, where the format gives them."""
 
     devices: dict[str, Device] = field(default_factory=dict)
-    port_guids: dict[CableEnd, str] = field(default_factory=dict)
+    port_guids: dict[Port, str] = field(default_factory=dict)
     """Of hosts' ports, where they are not the device's own."""
-    lids: dict[CableEnd, int] = field(default_factory=dict)
+    lids: dict[Port, int] = field(default_factory=dict)
 
 
 def _add_port(subnet: Subnet, device: str, match: re.Match[str], number: int) -> None:
     near, far = (
-        CableEnd(device, str(int(match["port"]))),
-        CableEnd(guid(match["guid"]), str(int(match["far_port"]))),
+        Port(device, str(int(match["port"]))),
+        Port(guid(match["guid"]), str(int(match["far_port"]))),
     )
     if far.device not in subnet.devices:
         subnet.devices[far.device] = _device(match["kind"], match["description"])
@@ -132,7 +132,7 @@ def _add_port(subnet: Subnet, device: str, match: re.Match[str], number: int) ->
     subnet.add(_wire(near, far, number, rate))
 
 
-def _wire(near: CableEnd, far: CableEnd, number: int, rate: re.Match[str] | None) -> Wire:
+def _wire(near: Port, far: Port, number: int, rate: re.Match[str] | None) -> Wire:
     lanes = int(rate["lanes"] or 0) or None if rate else None
     return Wire(near, far, number, _link_speed(lanes, rate["generation"]) if rate else None, lanes)
 
@@ -146,12 +146,12 @@ def read_ibnetdiscover_ports(text: str, file: str | PathLike[str]) -> Topology:
             if re.match(r"(?i:sw|ca|rt)(\s+\d|$)", line):
                 raise subnet.broken_line("ibnetdiscover -p", number)
             continue
-        near = CableEnd(guid(match["guid"]), str(int(match["port"])))
+        near = Port(guid(match["guid"]), str(int(match["port"])))
         subnet.lids[near] = int(match["lid"][:5])
         description = match["alone"] or match["unquoted"] or match["description"]
         subnet.devices[near.device] = _device(match["kind"], description)
         if match["far_guid"]:
-            far = CableEnd(guid(match["far_guid"]), str(int(match["far_port"])))
+            far = Port(guid(match["far_guid"]), str(int(match["far_port"])))
             subnet.devices[far.device] = _device(match["far_kind"], match["far_description"])
             subnet.add(_wire(near, far, number, match))
     return _subnet_topology(subnet)
@@ -186,13 +186,13 @@ def read_iblinkinfo(text: str, file: str | PathLike[str]) -> Topology:
         owners[row.near, row.far].add(row.guid)
         owners[row.near.lid, row.near.description].add(row.guid)
     for row in rows:
-        subnet.lids[CableEnd(row.guid, row.near.port)] = int(row.near.lid[:5])
+        subnet.lids[Port(row.guid, row.near.port)] = int(row.near.lid[:5])
         if row.far:
             far = row.far_guid or _far_device(subnet, row, row.far, owners)
             rate = _LINK_STATE.match(row.state)
             lanes = int(rate[1]) or None if rate else None
             generation = rate and ("FDR10" if rate[3] else _GENERATIONS.get(int(rate[2] or 0)))
-            ends = CableEnd(row.guid, row.near.port), CableEnd(far, row.far.port)
+            ends = Port(row.guid, row.near.port), Port(far, row.far.port)
             subnet.add(Wire(*ends, row.line, _link_speed(lanes, generation), lanes))
     _note_states(subnet, rows)
     return _subnet_topology(subnet)
@@ -360,10 +360,10 @@ def _host_and_nic(description: str) -> tuple[str | None, str | None]:
     return words[0][:200], nic if nic and nic != words[0] else words[1][:200] if len(words) == 2 else None
 
 
-def _adapters(subnet: Subnet) -> dict[CableEnd, Adapter]:
+def _adapters(subnet: Subnet) -> dict[Port, Adapter]:
     ends = [end for w in subnet.wires for end in (w.a, w.b) if subnet.devices[end.device].kind == "host"]
     names = {end: _host_and_nic(subnet.devices[end.device].description) for end in ends}
-    claims = Counter((*names[end], end.port) for end in ends)
+    claims = Counter((*names[end], end.name) for end in ends)
     shared = {host for (host, nic, _), count in claims.items() if host and nic and count > 1}
     shared |= {host for host, _, _ in claims if host and _DEFAULT_HOST.fullmatch(host)}
     ports: dict[tuple[str | None, str | None], set[str | None]] = defaultdict(set)
@@ -371,13 +371,13 @@ def _adapters(subnet: Subnet) -> dict[CableEnd, Adapter]:
         ports[host, nic].add(port)
     adapters = {}
     for end, (host, nic) in names.items():
-        if nic and end.port != "1" and len(ports[host, nic]) > 1:
-            nic = f"{nic}:{end.port}"
+        if nic and end.name != "1" and len(ports[host, nic]) > 1:
+            nic = f"{nic}:{end.name}"
         if host is None or host in shared:
             host = f"{(host or 'hca').strip('()')}-{end.device.removeprefix('0x')}"
         port_guid = subnet.port_guids.get(end, end.device if end.device.startswith("0x") else None)
         description = subnet.devices[end.device].description or None
-        adapters[end] = Adapter(host, nic, None if end.port == "1" else end.port, port_guid, description)
+        adapters[end] = Adapter(host, nic, None if end.name == "1" else end.name, port_guid, description)
     if unnamed := sum(host is None for host, _ in names.values()):
         subnet.notes.append(f"Unknown: the hosts of {counted(unnamed, 'adapter')}. Each is a node, hca-GUID.")
     if shared:

@@ -15,10 +15,10 @@ from typing import Any
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.survey import Adapter, CableEnd, Survey, Wire, assemble, numbered_lines
+from topodiag.importers.wiring.survey import Adapter, Survey, Wire, assemble, numbered_lines
 from topodiag.textfile import read_text
 from topodiag.topology.layout import UNDESCRIBED_SPINE
-from topodiag.topology.model import Cable, Switch, Topology, check_count
+from topodiag.topology.model import Cable, Port, Switch, Topology, check_count
 
 _AROUND_THE_NAME = re.compile(
     r"^lldp(?:ctl)?[._-]|(?:[._-]lldp(?:ctl)?|\.(?:json0?|keyvalue|kv|txt|out|log))+$", re.I
@@ -121,28 +121,28 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
     }
     name_of = _switch_names([n for own in (*hosts.values(), *above.values()) for n in own])
     as_seen = {_short(name): name for name in name_of.values()}
-    adapters, taken = {}, dict[CableEnd, CableEnd]()
+    adapters, taken = {}, dict[Port, Port]()
     for device, own in (*hosts.items(), *above.items()):
         near = f"host {device}" if device in hosts else as_seen.get(_short(device), device)
         for neighbour in own:
-            here = CableEnd(near, neighbour.interface)
-            far = CableEnd(name_of[neighbour.chassis or neighbour.name], _port(neighbour))
+            here = Port(near, neighbour.interface)
+            far = Port(name_of[neighbour.chassis or neighbour.name], _port(neighbour))
             if taken.setdefault(far, here) != here or taken.setdefault(here, far) != far:
                 problem = (
-                    f"two cables are listed for {far.device} port {far.port}, or for {device}/{here.port}"
+                    f"two cables are listed for {far.device} port {far.name}, or for {device}/{here.name}"
                 )
                 raise survey.error(problem, "save every host's output again; check that no file is a copy")
             survey.add(Wire(here, far, 1))
             if device in hosts:
                 adapters[here] = Adapter(device, _plain(neighbour.interface) or None)
     # LLDP is heard at each end apart: a switch may list a host that has not yet heard from it.
-    host_of, nics = {_short(host): host for host in hosts}, {end.port for end in adapters}
+    host_of, nics = {_short(host): host for host in hosts}, {end.name for end in adapters}
     for device in switch_files:
         for neighbour in seen[device]:
             if (host := host_of.get(_short(neighbour.name))) and (nic := _port(neighbour)) in nics:
                 here, far = (
-                    CableEnd(f"host {host}", nic),
-                    CableEnd(as_seen.get(_short(device), device), neighbour.interface),
+                    Port(f"host {host}", nic),
+                    Port(as_seen.get(_short(device), device), neighbour.interface),
                 )
                 if here not in taken and far not in taken:
                     taken |= {here: far, far: here}

@@ -19,7 +19,7 @@ from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, abridge, natural_key
 from topodiag.messages import counted
 from topodiag.topology.layout import NO_SPEED
-from topodiag.topology.model import LIMITS, Cable, Endpoint, Node, Switch, Topology, check_count
+from topodiag.topology.model import LIMITS, Cable, Endpoint, Node, Port, Switch, Topology, check_count
 
 MAX_LINE_LENGTH = 1000
 """Of a line that describes one port. No tool prints a longer one, and patterns stay quick below it."""
@@ -52,18 +52,11 @@ NOTHING = frozenset(("", "-", "--", "?", "n/a", "na", "none", "unknown", "tbd"))
 _NO_DEVICE = NOTHING | {"spare", "unused", "empty", "free", "reserved", "unconnected", "outbound"}
 
 
-class CableEnd(NamedTuple):
-    """Where a cable is plugged in. `device` is whatever the format tells devices apart by."""
-
-    device: str
-    port: str | None
-
-
 class Wire(NamedTuple):
-    """A cable as one line of a file gives it."""
+    """A cable as one line of a file gives it. Its devices go by whatever tells them apart in that format."""
 
-    a: CableEnd
-    b: CableEnd
+    a: Port
+    b: Port
     line: int
     gbytes_per_s: float | None = None
     lanes: int | None = None
@@ -93,11 +86,11 @@ class Survey:
     """Those of the notes which say that the file lacks cables."""
     listed_twice: set[int] = field(default_factory=set)
     """The positions of the wires that the file gave from both ends."""
-    _by_end: dict[CableEnd, int] = field(default_factory=dict)
+    _by_end: dict[Port, int] = field(default_factory=dict)
 
     def add(self, wire: Wire) -> None:
         """Add a cable, unless it is one that is already known from its other end."""
-        ends = [end for end in (wire.a, wire.b) if end.port is not None]
+        ends = [end for end in (wire.a, wire.b) if end.name is not None]
         for end in ends:
             if end in self._by_end:
                 self._confirm(self._by_end[end], wire, end)
@@ -109,10 +102,10 @@ class Survey:
         self._by_end.update(dict.fromkeys(ends, len(self.wires)))
         self.wires.append(wire)
 
-    def _confirm(self, position: int, wire: Wire, end: CableEnd) -> None:
+    def _confirm(self, position: int, wire: Wire, end: Port) -> None:
         known = self.wires[position]
         if {known.a, known.b} != {wire.a, wire.b}:
-            problem = f"port {end.port} of {end.device} already has another cable, on line {known.line}"
+            problem = f"port {end.name} of {end.device} already has another cable, on line {known.line}"
             raise self.error(problem, "correct one of the two, or capture the fabric again", wire.line)
         if known.a == wire.b:
             self.listed_twice.add(position)
@@ -150,9 +143,7 @@ def is_anonymous(node: str) -> bool:
     return bool(_ANONYMOUS.search(node))
 
 
-def assemble(
-    survey: Survey, switches: Mapping[str, Switch], adapters: Mapping[CableEnd, Adapter]
-) -> Topology:
+def assemble(survey: Survey, switches: Mapping[str, Switch], adapters: Mapping[Port, Adapter]) -> Topology:
     """Return the topology. Each end of each wire is an adapter, or a port of one of the switches."""
     if not adapters:
         raise survey.error("the file lists no cable to a host", "give the whole file; it may be cut short")
@@ -164,29 +155,29 @@ def assemble(
     ordered = sorted(endpoints.values(), key=lambda e: (is_anonymous(e.node), key(e.node), key(e.rail)))
     racks = {adapter.host: adapter.rack for adapter in adapters.values() if adapter.rack}
 
-    def place(end: CableEnd) -> CableEnd:
+    def place(end: Port) -> Port:
         if end in adapters:
-            return CableEnd(endpoints[end].label, adapters[end].port)
-        return CableEnd(switches[end.device].name, end.port)
+            return Port(endpoints[end].label, adapters[end].port)
+        return Port(switches[end.device].name, end.name)
 
     ends = [(place(wire.a), place(wire.b)) for wire in survey.wires]
     tier = _tiers(ends)
 
-    def rank(end: CableEnd) -> tuple[float, object, object]:
-        return tier.get(end.device, float("inf")), key(end.device), key(end.port or "")
+    def rank(end: Port) -> tuple[float, object, object]:
+        return tier.get(end.device, float("inf")), key(end.device), key(end.name or "")
 
     cables = []
     for pair, wire in zip(ends, survey.wires, strict=True):
         a, b = sorted(pair, key=rank)
         order = (0, rank(b), rank(a)) if "/" in a.device else (1, rank(a), rank(b))
         cables.append(
-            (order, Cable(a.device, b.device, wire.gbytes_per_s, a.port, b.port, wire.lanes, wire.label))
+            (order, Cable(a.device, b.device, wire.gbytes_per_s, a.name, b.name, wire.lanes, wire.label))
         )
     return Topology(
         name=Path(survey.file).stem,
         nodes=tuple(Node(name, racks.get(name)) for name in dict.fromkeys(e.node for e in ordered)),
         endpoints=tuple(ordered),
-        switches=tuple(sorted(switches.values(), key=lambda switch: rank(CableEnd(switch.name, None)))),
+        switches=tuple(sorted(switches.values(), key=lambda switch: rank(Port(switch.name)))),
         cables=tuple(cable for _, cable in sorted(cables, key=lambda item: item[0])),
         notes=(*survey.notes, *_notes(plugs, rails, survey)),
         incomplete=tuple(survey.incomplete),
@@ -201,7 +192,7 @@ def _endpoint(adapter: Adapter, rail: str) -> Endpoint:
     return Endpoint(adapter.host, rail, nics, guid=adapter.guid, description=description)
 
 
-def _tiers(ends: Iterable[tuple[CableEnd, CableEnd]]) -> dict[str, int]:
+def _tiers(ends: Iterable[tuple[Port, Port]]) -> dict[str, int]:
     """Return each name's hops from the nearest endpoint."""
     neighbours = defaultdict(set)
     for a, b in ends:
@@ -340,7 +331,7 @@ class Plan(Survey):
     """The modular switch that each of its chips is in."""
     _spellings: dict[str, str] = field(default_factory=dict)
 
-    def end(self, name: str, port: str | None, line: int) -> CableEnd:
+    def end(self, name: str, port: str | None, line: int) -> Port:
         """Return a cable's end. With no port, `node/rail` and `switch:port` give both."""
         if not port and ("/" in name or ":" in name):
             is_endpoint = "/" in name.partition(":")[0]
@@ -349,7 +340,7 @@ class Plan(Survey):
                 self.is_host[self.device(name)] = True
         if not name.strip() or max(len(name), len(port or "")) > MAX_NAME_LENGTH:
             raise self.error("a device's name is empty or far too long", "name both ends of the cable", line)
-        return CableEnd(self.device(name), port or None)
+        return Port(self.device(name), port or None)
 
     def device(self, name: str) -> str:
         """Return a device's name as the file first spelt it."""
@@ -391,11 +382,11 @@ def plan_topology(plan: Plan, needs_hosts: bool = True) -> Topology:
     adapters = {}
     for i, wire in enumerate(plan.wires):
         # Cables to a host with no port named are each a NIC of their own.
-        a, b = (CableEnd(e.device, f"#{i}") if is_host[e.device] and not e.port else e for e in wire[:2])
+        a, b = (Port(e.device, f"#{i}") if is_host[e.device] and not e.name else e for e in wire[:2])
         plan.wires[i] = Wire(a, b, *wire[2:])
         for end, given in (a, wire.a), (b, wire.b):
             if is_host[end.device]:
-                adapters[end] = Adapter(end.device, given.port, rack=plan.racks.get(end.device))
+                adapters[end] = Adapter(end.device, given.name, rack=plan.racks.get(end.device))
     switches = {name: Switch(name, plan.racks.get(name)) for name, host in is_host.items() if not host}
     return _with_backplanes(assemble(plan, switches, adapters), plan.chassis)
 
@@ -403,7 +394,7 @@ def plan_topology(plan: Plan, needs_hosts: bool = True) -> Topology:
 def _switches_alone(plan: Plan, names: Collection[str]) -> Topology:
     switches = tuple(Switch(name, plan.racks.get(name)) for name in sorted(names, key=natural_key))
     cables = tuple(
-        Cable(w.a.device, w.b.device, w.gbytes_per_s, w.a.port, w.b.port, label=w.label) for w in plan.wires
+        Cable(w.a.device, w.b.device, w.gbytes_per_s, w.a.name, w.b.name, label=w.label) for w in plan.wires
     )
     note = "The file lists no hosts, so it serves only as a plan for `topology audit --against`."
     return Topology(Path(plan.file).stem, (), (), switches, cables, notes=(*plan.notes, note))
@@ -431,7 +422,7 @@ def _roles(plan: Plan) -> dict[str, bool]:
     neighbours: dict[str, Counter[str]] = defaultdict(Counter)
     for wire in plan.wires:
         for near, far in (wire.a, wire.b), (wire.b, wire.a):
-            ports[near.device].append(near.port or "")
+            ports[near.device].append(near.name or "")
             neighbours[near.device][far.device] += 1
     roles = {}
     for name, own in ports.items():
