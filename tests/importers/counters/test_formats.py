@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import re
 from contextlib import suppress
 
 import pytest
@@ -11,6 +12,8 @@ from tests.importers.wiring.test_mutated_topologies import mutate
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.errors import InputError
+from topodiag.importers.counters import files
+from topodiag.importers.counters.reading import Format, Port, Reading
 from topodiag.importers.topology import parse_topology
 from topodiag.journal.records import Run
 
@@ -206,3 +209,15 @@ def test_sound_ports_of_real_sites_pass_and_fail_once_dimmed(cli, saved, samples
     text = (samples / "mlxlink" / name).read_text()
     for reading, status in (text, 0), (text.replace("3.253", "-13").replace("1.989", "-13"), 1):
         assert cli("topology", "audit", saved(DUMP), "--counters", saved(reading, "leaf1_31"))[0] == status
+
+
+def test_a_new_format_needs_only_a_reader_and_a_line_in_the_list(cli, saved, monkeypatch):
+    def read(text, file):
+        counters = {name: int(value) for name, value in re.findall(r"(\w+) is (\d+)", text)}
+        return [Reading(file, "portstat", {Port("", ""): counters}, named_by_file=True)]
+
+    monkeypatch.setattr(files, "FORMATS", [Format("portstat", read, re.compile("^portstat")), *files.FORMATS])
+    before = saved("portstat\nLinkDownedCounter is 1\n", "leaf1_31.before.txt")
+    after = saved("portstat\nLinkDownedCounter is 4\n", "leaf1_31.after.txt")
+    _, out, _ = cli("topology", "audit", saved(DUMP), "--counters", before, "--counters", after, "--json")
+    assert [(finding["id"], finding["severity"]) for finding in json.loads(out)["findings"]] == [CABLE]

@@ -5,13 +5,12 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from os import PathLike
 
-from topodiag.csvfile import Table, find_table, parse_number
+from topodiag.csvfile import find_table, parse_number
 from topodiag.errors import InputError
-from topodiag.importers.counters.reading import Port, Reading
+from topodiag.importers.counters.reading import Format, Port, Reading
 from topodiag.probe.counter_kinds import Kind, kind_of
 
-HEADER = "time,device,port,counter,value"
-TOOL = "CSV"
+_HEADER = "time,device,port,counter,value"
 _COLUMNS = {
     "time": ("time", "timestamp"),
     "device": ("device", "switch"),
@@ -26,41 +25,40 @@ _LATEST_S = 1e11
 """A larger number of seconds since the epoch is one of milliseconds, or of something finer."""
 
 
-def find_counters(text: str, file: str | PathLike[str]) -> Table | None:
-    """Return the table of counters in a file, if it has one."""
-    return find_table(text, file, _COLUMNS, _COLUMNS)
-
-
-def read(table: Table) -> list[Reading]:
+def _read(text: str, file: str | PathLike[str]) -> list[Reading]:
     """Return a reading for each time. Times that are words, such as `before`, are in the file's order."""
+    table = find_table(text, file, _COLUMNS, _COLUMNS)
+    if table is None:
+        return []
     readings: list[Reading] = []
     by_time: dict[str, Reading] = {}
     for line, row in table.rows():
         if not (row["device"] and row["counter"]):
-            raise InputError(
-                "this row lacks its device or its counter", f"fill in {HEADER}", table.file, line
-            )
+            raise InputError("this row lacks its device or its counter", f"fill in {_HEADER}", file, line)
         if row["value"].lower() in _NOT_READ:
             continue
         port, counter = Port(row["device"], re.sub(r"^(\d+)[.,]0$", r"\1", row["port"])), row["counter"]
         try:
             value, time = _value(row["value"], counter), _parse_time(row["time"])
         except InputError as error:
-            raise error.at(table.file, line) from None
+            raise error.at(file, line) from None
         reading = by_time.get(row["time"])
         if reading is None or reading.ports.get(port, {}).get(counter, value) != value:
-            reading = by_time[row["time"]] = Reading(table.file, TOOL, time=time)
+            reading = by_time[row["time"]] = Reading(file, "CSV", time=time)
             readings.append(reading)
         reading.ports.setdefault(port, {})[counter] = value
     if not readings:
-        raise InputError("the table holds no counter's value", f"add rows of {HEADER}", table.file)
+        raise InputError("the table holds no counter's value", f"add rows of {_HEADER}", file)
     times = [reading.time or 0 for reading in readings]
     if 40_000 < min(times) < max(times) < min(min(times) + 4, 60_000) and any(time % 1 for time in times):
-        raise InputError("the times look like a spreadsheet's count of days", _TIMES, table.file)
+        raise InputError("the times look like a spreadsheet's count of days", _TIMES, file)
     if any(reading.time is None for reading in readings):
         for reading in readings:
             reading.time = None
     return sorted(readings, key=lambda reading: reading.time or 0)
+
+
+FORMAT = Format(f"a CSV with the header {_HEADER}", _read)
 
 
 def _value(cell: str, counter: str) -> float:

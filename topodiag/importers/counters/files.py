@@ -18,13 +18,20 @@ from topodiag.importers.counters.reading import Port, Ports, Reading
 from topodiag.textfile import read_text
 from topodiag.topology.model import Topology
 
+FORMATS = [
+    infiniband.IBQUERYERRORS,
+    infiniband.PERFQUERY,
+    mlxlink.FORMAT,
+    counter_csv.FORMAT,
+]
+"""Tried in this order. A new format is a module that defines a `Format`, and a line here."""
+
 FOLDER = "counters"
 VERSION = 1
 _MARK = "# topodiag reading "
 _SNIFFED = 2**18
 _UNNAMED = Port("", "")
 """In a heading, this stands for any port whose host is not named."""
-_FORMATS = f"the output of ibqueryerrors, perfquery or mlxlink, or a CSV with the header {counter_csv.HEADER}"
 
 
 class Heading(BaseModel):
@@ -34,7 +41,7 @@ class Heading(BaseModel):
     time: FiniteFloat | None = None
     begins_job: bool = False
     ports: list[tuple[Port, Port]] = []
-    """Those that went by a LID or by the file's name, each with a name that lasts."""
+    """Those that went by a LID or by the file's name, each with a name that does not change."""
 
 
 def load_readings(paths: Iterable[Path], ports: Ports) -> list[Reading]:
@@ -71,31 +78,30 @@ def copy_readings(paths: Sequence[Path], topology: Topology, folder: Path) -> No
         place = next_reading(folder)
         for number, file in enumerate(_files(path), 1):
             heading, text = _split(read_text(file), file)
-            lasting = dict(heading.ports)
+            stable = dict(heading.ports)
             for port, name in _names(parse_readings(text, file), file, ports).items():
                 if (port.device.startswith("lid ") or name != port) and (end := ports.find(name)):
-                    lasting.setdefault(port, Port(end.device, name.number))
-            heading.ports = list(lasting.items())
+                    stable.setdefault(port, Port(end.device, name.number))
+            heading.ports = list(stable.items())
             store(place / (f"{number}-{file.name}" if path.is_dir() else file.name), text, heading)
 
 
 def parse_readings(text: str, file: Path) -> list[Reading]:
     """Return the readings in a file's text, with their ports as the tool names them."""
     start = text[:_SNIFFED]
-    for sign, read in (
-        (infiniband.IBQUERYERRORS, infiniband.read_ibqueryerrors),
-        (infiniband.PERFQUERY, infiniband.read_perfquery),
-        (mlxlink.SIGN, mlxlink.read),
-    ):
-        if sign.search(start) and (readings := read(text, file)):
-            return list(readings)
-    if table := counter_csv.find_counters(text, file):
-        return counter_csv.read(table)
+    for known in FORMATS:
+        if (not known.sign or known.sign.search(start)) and (readings := known.read(text, file)):
+            return readings
     said = re.search(r"^(?:-E-|ibwarn|\w+: iberror).{0,200}", start, re.M)
     problem = (
         f"the tool failed: {said[0]!r}" if said else "this is not a reading of counters, or it is cut short"
     )
-    raise InputError(problem, f"give {_FORMATS}", file)
+    raise InputError(problem, _what_we_read(), file)
+
+
+def _what_we_read() -> str:
+    *others, last = (known.name for known in FORMATS)
+    return f"give the output of {', '.join(others)}, or {last}"
 
 
 def _files(path: Path) -> list[Path]:
@@ -103,7 +109,7 @@ def _files(path: Path) -> list[Path]:
         return [path]
     files = [f for f in (*path.glob("*"), *path.glob("*/*")) if f.is_file() and not f.name.startswith(".")]
     if not files:
-        raise InputError("the folder holds no file", f"give {_FORMATS}", path)
+        raise InputError("the folder holds no file", _what_we_read(), path)
     return sorted(files, key=lambda file: natural_key(str(file)))
 
 
@@ -123,10 +129,10 @@ def _split(text: str, file: Path) -> tuple[Heading, str]:
 def _load(file: Path, ports: Ports) -> Iterator[Reading]:
     heading, text = _split(read_text(file), file)
     readings = parse_readings(text, file)
-    names, lasting = _names(readings, file, ports), dict(heading.ports)
+    names, stable = _names(readings, file, ports), dict(heading.ports)
     for reading in readings:
         reading.ports = {
-            lasting.get(port if port.device or port in lasting else _UNNAMED, names[port]): values
+            stable.get(port if port.device or port in stable else _UNNAMED, names[port]): values
             for port, values in reading.ports.items()
         }
         reading.time = heading.time if reading.time is None else reading.time
@@ -134,7 +140,7 @@ def _load(file: Path, ports: Ports) -> Iterator[Reading]:
     listed = [port for reading in readings for port in reading.ports]
     # A sweep of the fabric may rightly list only ports outside the topology, such as a storage host's.
     if listed and not readings[0].sweep and not any(map(ports.find, listed)):
-        raise _unplaced(listed[0], file)
+        raise _unplaced(listed[0], readings[0].tool, file)
     yield from readings
 
 
@@ -147,12 +153,12 @@ def _names(readings: Sequence[Reading], file: Path, ports: Ports) -> dict[Port, 
             continue
         if port.device.startswith("lid "):
             names[port] = ports.in_file_name(file, port.number) or port
-        elif readings[0].tool == mlxlink.TOOL and (one_device or not port.device):
-            names[port] = _of_mlxlink(port, file, ports, alone=len(names) == 1) or port
+        elif readings[0].named_by_file and (one_device or not port.device):
+            names[port] = _from_file_name(port, file, ports, alone=len(names) == 1) or port
     return names
 
 
-def _of_mlxlink(port: Port, file: Path, ports: Ports, alone: bool) -> Port | None:
+def _from_file_name(port: Port, file: Path, ports: Ports, alone: bool) -> Port | None:
     """Take from the file's name what the command line leaves open, and nothing that contradicts it."""
     machine = ports.machine(port.device)
     if port.number and not machine and (found := ports.in_file_name(file, port.number)):
@@ -167,11 +173,11 @@ def _of_mlxlink(port: Port, file: Path, ports: Ports, alone: bool) -> Port | Non
     return None if is_other_port else named
 
 
-def _unplaced(port: Port, file: Path) -> InputError:
+def _unplaced(port: Port, tool: str, file: Path) -> InputError:
     if not port.device or port.bus_address:
         remedy = "name the file after a port of the topology, such as leaf3_17.txt or gpu007_mlx5_3.json"
         read = f" ({str(port)[:120]})" if port.bus_address else ""
-        return InputError(f"mlxlink does not say which port of the topology it read{read}", remedy, file)
+        return InputError(f"{tool} does not say which port of the topology it read{read}", remedy, file)
     problem = (
         f"the topology has none of these ports, such as port {port.number[:40]!r} of {port.device[:80]!r}"
     )

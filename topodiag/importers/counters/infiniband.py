@@ -8,13 +8,13 @@ import re
 from os import PathLike
 
 from topodiag.errors import InputError
-from topodiag.importers.counters.reading import Port, Reading, Sweep
+from topodiag.importers.counters.reading import Format, Port, Reading, Sweep
 from topodiag.importers.wiring.infiniband import guid
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
 
 _SWEEP_TOOL = "ibqueryerrors"
 _FLAGS = re.I | re.A
-IBQUERYERRORS = re.compile(
+_SWEEP_SIGN = re.compile(
     r"^[ \t]*+(?:guid 0x[0-9a-f]++ ++port |## ++summary: ++\d++ nodes checked)", _FLAGS | re.M
 )
 
@@ -23,14 +23,14 @@ _PORT = re.compile(r"guid 0x([0-9a-f]{1,16}) port (all|\d{1,3}):(.*)", _FLAGS)
 _SWEEP_COUNTER = re.compile(r" ?\[(\w++) ==? (\d{1,20})(?: \([^()\[\]]*+\))?\]", _FLAGS)
 _CHECKED = re.compile(r"## (\d{1,9}) ports checked", _FLAGS)
 _FAILED = re.compile(r"## (\d{1,9}) pma query failures", _FLAGS)
-PERFQUERY = re.compile(r"^[ \t]*+# *+port (?:extended )?counters:", _FLAGS | re.M)
+_PERFQUERY_SIGN = re.compile(r"^[ \t]*+# *+port (?:extended )?counters:", _FLAGS | re.M)
 
 _PERFQUERY_HEADING = re.compile(r"# ?port (extended )?counters: lid (\d{1,5}) port (\d{1,3})\b.*", _FLAGS)
 _PERFQUERY_COUNTER = re.compile(r"(\w++): ?\.*+ ?(\d{1,20}|0x[0-9a-f]++)", _FLAGS)
 _ALL_PORTS = 255
 
 
-def read_ibqueryerrors(text: str, file: str | PathLike[str]) -> list[Reading]:
+def _read_ibqueryerrors(text: str, file: str | PathLike[str]) -> list[Reading]:
     """Return a reading for each time that the tool was run. Each ends with its summary."""
     readings, listing = [], _Listing(file)
     for number, whole in enumerate(text.split("\n"), 1):
@@ -82,7 +82,7 @@ class _Listing:
         return Reading(self._file, _SWEEP_TOOL, self.ports, sweep=sweep)
 
 
-def read_perfquery(text: str, file: str | PathLike[str]) -> list[Reading]:
+def _read_perfquery(text: str, file: str | PathLike[str]) -> list[Reading]:
     """Return a reading for each heading, but for those that add up all of a switch's ports."""
     readings: list[Reading] = []
     counters: dict[str, float] | None = None
@@ -92,13 +92,19 @@ def read_perfquery(text: str, file: str | PathLike[str]) -> list[Reading]:
             counters = {}
             if int(heading[3]) != _ALL_PORTS:
                 port = Port(f"lid {int(heading[2])}", str(int(heading[3])))
-                readings.append(Reading(file, "perfquery" + " -x" * bool(heading[1]), {port: counters}))
+                readings.append(
+                    Reading(file, "perfquery -x" if heading[1] else "perfquery", {port: counters})
+                )
         elif counters is not None and (counter := _PERFQUERY_COUNTER.fullmatch(line)):
             if counter[2].isdecimal():
                 counters[counter[1]] = int(counter[2])
-        elif PERFQUERY.match(line) or re.match(r"\w+:\.\.", line):
+        elif _PERFQUERY_SIGN.match(line) or re.match(r"\w+:\.\.", line):
             problem = "this line of perfquery output is damaged, or names no LID and port"
             raise InputError(problem, "save the whole output of `perfquery -x LID PORT`", file, number)
     if not readings:
         raise InputError("perfquery added up all ports", "query each port, or use `perfquery -l -a`", file)
     return readings
+
+
+IBQUERYERRORS = Format("ibqueryerrors", _read_ibqueryerrors, _SWEEP_SIGN)
+PERFQUERY = Format("perfquery", _read_perfquery, _PERFQUERY_SIGN)

@@ -11,17 +11,16 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from topodiag.errors import InputError
-from topodiag.importers.counters.reading import Port, Reading
+from topodiag.importers.counters.reading import Format, Port, Reading
 from topodiag.importers.wiring.survey import MAX_LINE_LENGTH
 from topodiag.units import parse_speed
 
 _FLAGS = re.I | re.A
-SIGN = re.compile(
+_SIGN = re.compile(
     r'^[ \t]*+(?:operational info|module info|physical counters and ber info)[ \t]*+$|"output"\s*+:\s*+\{'
     r'|"status"\s*+:\s*+\{\s*+"code"',
     _FLAGS | re.M,
 )
-TOOL = "mlxlink"
 
 _COMMAND = re.compile(r"^[^\n]{0,200}?\bmlxlink[ \t][^\n]{0,200}?(?<!\S)(?:-d|--device)\b[^\n]*+", re.M)
 _COUNTERS = {
@@ -51,11 +50,11 @@ _POWER = re.compile(rf"({_NUMBER}(?:, ?{_NUMBER})*+) ?\[({_NUMBER})\.\.({_NUMBER
 _DARK_DBM = -30
 
 
-def read(text: str, file: str | PathLike[str]) -> list[Reading]:
+def _read(text: str, file: str | PathLike[str]) -> list[Reading]:
     """Return a reading for each output. Its port is as far named as the command line above it goes."""
     commands = ["", *_COMMAND.findall(text)]
     readings = [
-        Reading(file, TOOL, {_port(command): counters})
+        Reading(file, FORMAT.name, {_port(command): counters}, named_by_file=True)
         for command, output in zip(commands, _COMMAND.split(text), strict=True)
         if (counters := _counters(_fields(output, file)))
     ]
@@ -63,6 +62,9 @@ def read(text: str, file: str | PathLike[str]) -> list[Reading]:
         problem = "this output of mlxlink has no counters, bit error rate or optical power"
         raise InputError(problem, "save the output of `mlxlink -d DEVICE -m -c`", file)
     return readings
+
+
+FORMAT = Format("mlxlink", _read, _SIGN)
 
 
 def _port(command: str) -> Port:
@@ -125,7 +127,7 @@ def _link_gbits(fields: Mapping[str, str], width: str) -> float | None:
 
 
 def _ber_standards(fields: Mapping[str, str], counters: Mapping[str, float]) -> Iterator[tuple[str, float]]:
-    """Yield what each bit error rate is judged by: this link's limit, and how many errors it rests on."""
+    """Yield what each bit error rate is compared with: this link's limit, and how many errors it rests on."""
     speed, gbits = fields.get("speed", "").upper(), counters.get("link_gbits", 0)
     if generation := re.fullmatch(r"(?:IB-)?([A-Z]DR)", speed):
         limits = _infiniband_limits(generation[1], fields.get("fec", ""), _is_copper(fields))
@@ -160,11 +162,11 @@ def _counters(fields: Mapping[str, str]) -> dict[str, float]:
         counters["raw_ber_copper"] = counters.pop("raw_ber")
     for way in "rx", "tx":
         power = _POWER.fullmatch(fields.get(f"{way} power current [dbm]", ""))
-        if power and (low := float(power[2])) < (high := float(power[3])):
+        if power and float(power[2]) < float(power[3]):
+            low, high = float(power[2]), float(power[3])
             lanes = sorted(map(float, power[1].split(",")), reverse=True)
-            used = (
-                int(width[1]) if width else 0
-            )  # a module may have more lanes than the link, and those are dark
+            # A module may have more lanes than the link, and those are dark.
+            used = int(width[1]) if width else 0
             lanes = [dbm for i, dbm in enumerate(lanes) if not 0 < used <= i or dbm > _DARK_DBM]
             worst = min(lanes, key=lambda dbm: min(dbm - low, high - dbm))
             counters |= {

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
@@ -53,8 +53,21 @@ class Reading:
     time: float | None = None
     """In seconds, since the epoch or any other moment."""
     sweep: Sweep | None = None
+    named_by_file: bool = False
+    """The tool need not say which port it read, so the file's name may have to."""
     begins_job: bool = False
     """What rose before it rose between two jobs, perhaps during a repair."""
+
+
+class Format(NamedTuple):
+    """A way of printing counters. `files.FORMATS` lists them all."""
+
+    name: str
+    """For messages, such as `mlxlink`."""
+    read: Callable[[str, Path], list[Reading]]
+    """Return the readings in a file's text; none if the text is in another format."""
+    sign: re.Pattern[str] | None = None
+    """If it is given, only files that have this near their start are read."""
 
 
 class LinkEnd(NamedTuple):
@@ -128,9 +141,8 @@ class Ports:
             return LinkEnd(device) if device else None
         own, number = self._ports[device], port.number.lower()
         if number not in own and device in self._with_guid and (cage := _CAGE.fullmatch(number)):
-            number = str(
-                2 * int(cage[1]) + int(cage[2]) - 2
-            )  # the label 1/16/1 of a twin-port cage is port 31
+            # The label 1/16/1 of a twin-port cage is port 31.
+            number = str(2 * int(cage[1]) + int(cage[2]) - 2)
         if number in own:
             return own[number]
         return None if any(end.port for end in own.values()) else LinkEnd(device, port.number)
