@@ -22,12 +22,11 @@ from tests.probe.machines import DGX_RAILS, Machine, eight_nic_node
 from tests.probe.real_machines.nccl_model import view_of
 from topodiag.cli.main import parse
 from topodiag.control.deadline import Deadline
+from topodiag.control.launcher import Signals
 from topodiag.control.mpi import MpiControl
-from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.runner.messages import LEAVE, NO_REPLY, Order, Reply
-from topodiag.runner.rank.path_evidence import Teardown
-from topodiag.runner.relay import Batch
-from topodiag.runner.signals import Signals
+from topodiag.runner.dispatch import Coordinator
+from topodiag.runner.messages import LEAVE, NO_REPLY, Batch, Order, Reply
+from topodiag.runner.path_evidence import Teardown
 from topodiag.transport.protocol import Readiness
 
 GPUS_PER_NODE = 8

@@ -15,7 +15,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result
 from topodiag.report.formats import render
 from topodiag.report.view import View
-from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.faults import Fault
 from topodiag.simulate.shapes import shape_for
 from topodiag.simulate.simulator import Simulator

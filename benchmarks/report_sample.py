@@ -14,7 +14,7 @@ import topodiag
 from tests.lab.fabric import Lab, why_no_lab
 from tests.launching import TOPODIAG
 from topodiag.errors import Exit
-from topodiag.report.redaction.redact import FOLDER
+from topodiag.report.redaction import FOLDER
 
 WIDTH = 1320
 ROOT = Path(__file__).resolve().parents[1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.cables.routings import Routing
 from topodiag.analysis.analyze import analyze
-from topodiag.runner.simulation import simulate_plan
+from topodiag.runner.steps import simulate_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault
 from topodiag.simulate.simulator import Simulator

@@ -6,7 +6,7 @@ import pytest
 
 from tests.importers.wiring.exports import wired
 from topodiag.analysis.analyze import analyze
-from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.simulator import Simulator
 from topodiag.topology.fabric import Fabric, tiers_of
 from topodiag.topology.layout import assume_wiring

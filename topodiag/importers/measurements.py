@@ -15,9 +15,8 @@ from topodiag.importers.nccl_tests.run import settle, trials_run
 from topodiag.importers.perftest import SIGN as PERFTEST
 from topodiag.importers.perftest import Transfer, hosts_in_name, read_transfers, transfers_run
 from topodiag.journal.codec import JOURNAL_FILE
-from topodiag.journal.notice import Notice
 from topodiag.journal.reader import is_run_folder, open_run
-from topodiag.journal.records import Launch, Notices, Record, Run
+from topodiag.journal.records import Launch, Notice, Notices, Record, Run
 from topodiag.textfile import read_text
 from topodiag.topology.model import Topology
 

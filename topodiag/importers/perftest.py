@@ -13,15 +13,19 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
-
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, hosts_named_in, match_hosts
-from topodiag.importers.endpoints import ANY_RAIL, Mention, assume_endpoints, find_endpoints
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Key, Launch, Notices, PairRound, Record, Run, Status
-from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
-from topodiag.topology.model import Topology
+from topodiag.importers.imported_run import (
+    Mention,
+    assume_endpoints,
+    build_run,
+    find_endpoints,
+    not_compared,
+    round_of_one_pair,
+    unlike_runs,
+)
+from topodiag.journal.records import Key, Notice, PairRound, Run, Status
+from topodiag.topology.model import ANY_RAIL, Topology
 from topodiag.units import format_size
 
 SIGN = re.compile(r"BW (?:Multicast )?Test|BW average\[")
@@ -133,12 +137,8 @@ class _Reader:
             whole = run.local.queue and "Device" in run.settings
             run.is_server |= bool(whole) and "TX depth" not in run.settings and not run.remote.host
             self._transfers.append(run)
-        self._run, self._titled, self._gbytes, self._awaits_gid = (
-            Transfer(self._file, number),
-            False,
-            None,
-            None,
-        )
+        self._run, self._titled = Transfer(self._file, number), False
+        self._gbytes = self._awaits_gid = None
 
     def _read_opening(self, line: str, number: int) -> bool:
         """Read what may start a run: its command, the server's banner, CUDA's lines and the title."""
@@ -334,8 +334,8 @@ class _Kind(NamedTuple):
     on_gpu: bool
 
     def __str__(self) -> str:
-        flags = f"{' -b' * self.both_ways} -c {self.connection} -q {self.queue_pairs}"
-        return f"ib_{self.verb}_bw{flags}{' from GPU memory' * self.on_gpu}"
+        both_ways, memory = " -b" if self.both_ways else "", " from GPU memory" if self.on_gpu else ""
+        return f"ib_{self.verb}_bw{both_ways} -c {self.connection} -q {self.queue_pairs}{memory}"
 
 
 def transfers_run(transfers: Sequence[Transfer], topology: Topology | None, notices: Sequence[Notice]) -> Run:
@@ -362,29 +362,23 @@ def transfers_run(transfers: Sequence[Transfer], topology: Topology | None, noti
             said.append(notice)
         else:
             kinds.setdefault(_kind(transfer), []).append(transfer)
-    said += _remarks(kinds)
-    records: list[Record] = [
-        Launch(0.0, "analyze", "perftest", tuple(sorted(set(index.values())))),
-        Notices(0.0, tuple(dict.fromkeys(said))),
-    ]
+    said += _comparison_notices(kinds)
+    rounds = []
     for step, like in enumerate(kinds.values()):
         for number, transfer in enumerate(like):
             near, far = (index[_label(side, topology)] for side in (transfer.local, transfer.remote))
-            records.append(_round(Key(step=step, round=number), transfer, near, far))
-    records.append(End(0.0))
-    return Run(view, lambda: records)
+            rounds.append(_round(Key(step=step, round=number), transfer, near, far))
+    return build_run("perftest", view, index.values(), rounds, said)
 
 
-def _remarks(kinds: Mapping[_Kind, Sequence[Transfer]]) -> Iterator[Notice]:
+def _comparison_notices(kinds: Mapping[_Kind, Sequence[Transfer]]) -> Iterator[Notice]:
     """Say where runs could not be compared with the rest."""
     if len(kinds) < 2:
         return
-    counts = ", ".join(f"{len(like)} of {kind}" for kind, like in list(kinds.items())[:6])
-    yield Notice("note", "unlike runs", "", f"only like runs are compared with each other: {counts}")
+    yield unlike_runs((kind, len(like)) for kind, like in kinds.items())
     for kind, like in kinds.items():
         if len(like) == 1 and any(len(others) > 1 for others in kinds.values()):
-            message = f"{like[0].place}: no other pair ran {kind}, so this one was not compared"
-            yield Notice("incomplete", "unlike runs", "", message, "run every pair with the same flags")
+            yield not_compared(like[0].place, kind)
 
 
 def _each_once(transfers: Sequence[Transfer]) -> list[Transfer]:
@@ -473,22 +467,11 @@ def _round(key: Key, transfer: Transfer, near: int, far: int) -> PairRound:
     # A read brings the server's bytes to the client.
     near_sends = (transfer.verb == "read") == (transfer.is_server != transfer.reversed)
     flows = [(near, far), (far, near)] if transfer.both_ways else [(near, far) if near_sends else (far, near)]
-    src, dst = np.array(flows, np.int32).T
-    failed = _failed(transfer)
-    *curve, (size_bytes, rate) = [(None, 0.0)] if failed else _sweep(transfer)
-    count = transfer.settings.get("Number of qps", "")
-    status = Status.FAILED if failed else Status.OK if rate else Status.TIMED_OUT
-    return PairRound(
-        key,
-        0.0,
-        EXCHANGE if transfer.both_ways else ONE_WAY,
-        "imported",
-        src,
-        dst,
-        np.full(len(src), rate),
-        np.full(len(src), status, np.uint8),
-        size_bytes=size_bytes,
-        curve=tuple((size, np.full(len(src), figure)) for size, figure in curve if size),
-        details=dict.fromkeys(range(len(src)), f"{transfer.place}: {_quoted(transfer)}") if failed else {},
-        queue_pairs=np.full(len(src), int(count), np.int32) if re.fullmatch("[0-9]{1,5}", count) else None,
-    )
+    stated = transfer.settings.get("Number of qps", "")
+    queue_pairs = [int(stated) if re.fullmatch("[0-9]{1,5}", stated) else 0] * len(flows)
+    if _failed(transfer):
+        detail = f"{transfer.place}: {_quoted(transfer)}"
+        return round_of_one_pair(key, flows, [], Status.FAILED, detail, queue_pairs)
+    sweep = list(_sweep(transfer))
+    status = Status.OK if sweep[-1][1] else Status.TIMED_OUT
+    return round_of_one_pair(key, flows, sweep, status, "", queue_pairs)

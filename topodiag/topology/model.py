@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from topodiag.topology.tables import Tables
 
 Routing = Literal["adaptive", "ecmp", "static", "unknown"]
+ANY_RAIL = "any"
+"""The rail of an endpoint that stands for whichever of its host's NICs were used."""
 FASTEST_NIC_GBYTES_PER_S = 200
 """No GPU has more than 1.6T of NICs."""
 LIMITS = {"nodes": 1_000_000, "endpoints": 2_000_000, "switches": 1_000_000, "cables": 5_000_000}

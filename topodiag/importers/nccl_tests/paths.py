@@ -17,7 +17,7 @@ import numpy as np
 
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.nccl_tests.output import FabricState, Trial, bandwidth, most_over_nics
-from topodiag.journal.notice import Notice
+from topodiag.journal.records import Notice
 from topodiag.messages import counted
 from topodiag.probe.checks.path_check import fell_back, lacks_gpudirect, no_gpudirect, used_sockets
 from topodiag.probe.nccl.log import NcclLog

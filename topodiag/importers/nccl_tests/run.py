@@ -8,15 +8,21 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-import numpy as np
-
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, hosts_named_in, match_hosts, natural_key
-from topodiag.importers.endpoints import find_nodes, host_view
+from topodiag.importers.imported_run import (
+    build_run,
+    find_nodes,
+    host_view,
+    not_compared,
+    round_of_one_pair,
+    unlike_runs,
+)
 from topodiag.importers.nccl_tests.output import Trial, bandwidth, sweep
 from topodiag.importers.nccl_tests.paths import (
     NVLINK,
@@ -28,20 +34,15 @@ from topodiag.importers.nccl_tests.paths import (
     path_notices,
     slow_versions,
 )
-from topodiag.journal.notice import Notice
 from topodiag.journal.records import (
     CollectiveRound,
     CollectiveRow,
-    End,
     Key,
-    Launch,
-    Notices,
+    Notice,
     PairRound,
-    Record,
     Run,
     Status,
 )
-from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
 from topodiag.topology.model import Marks, Topology
 from topodiag.units import format_size, format_speed
 
@@ -76,7 +77,11 @@ def trials_run(
     networked = [trial for trial in paired if nvlink.route(trial) != NVLINK]
     above_line = _above_line(networked, hosts, topology) if topology else []
     view, endpoint_of = host_view(hosts, topology, bool(above_line) or any(map(nics.off_path, paired)))
-    said = [*notices, *_remarks(kinds), *(notice for trial in others for notice in _unjudged(trial))]
+    said = [
+        *notices,
+        *_comparison_notices(kinds),
+        *(notice for trial in others for notice in _unjudged(trial)),
+    ]
     said += [*above_line, *nics.notices(), *(notice for version in slow for notice in version.notices())]
     said += [*nvlink.notices(), *_warnings(trials)]
     said += _wrong_results(trials, view, endpoint_of)
@@ -86,29 +91,26 @@ def trials_run(
     versions = sorted({version for trial in trials for version in trial.nccl_versions})
     if len(versions) > 1 and not slow:
         said.append(Notice("note", "versions", "", f"the runs mix NCCL {' and '.join(versions)}"))
-    records: list[Record] = [
-        Launch(
-            0.0,
-            "analyze",
-            "nccl-tests",
-            tuple(sorted(set(endpoint_of.values()))),
-            rails_chosen=view is topology,
-            # With several GPUs a host, bus bandwidth mixes NVLink with the NICs, each program in its own way.
-            held_to_line_rate=all(
-                kind.gpus == (1, 1) and kind.route != SOCKETS and not kind.apart for kind in kinds if kind
-            ),
-            versions={"nccl": ", ".join(versions)} if versions else {},
-        ),
-        Notices(0.0, tuple(dict.fromkeys(said))),
-    ]
+    rounds: list[PairRound | CollectiveRound] = []
     for step, like in enumerate(kinds.values()):
-        records += pair_rounds(step, like, endpoint_of, nvlink.profile)
+        rounds += _pair_rounds(step, like, endpoint_of, nvlink.profile)
     # A lone pair has nothing to be compared with, so its figures are what there is to show.
     shown = trials if len({frozenset(trial.hosts) for trial in trials}) == 1 else others
     for number, trial in enumerate(trial for trial in shown if trial.hosts and trial.largest_rows()):
-        records.append(CollectiveRound(Key(step=len(kinds), round=number), 0.0, _figures(trial, endpoint_of)))
-    records.append(End(0.0))
-    return Run(view, lambda: records)
+        rounds.append(CollectiveRound(Key(step=len(kinds), round=number), 0.0, _figures(trial, endpoint_of)))
+    return build_run(
+        "nccl-tests",
+        view,
+        endpoint_of.values(),
+        rounds,
+        said,
+        rails_chosen=view is topology,
+        # With several GPUs a host, bus bandwidth mixes NVLink with the NICs, each program in its own way.
+        held_to_line_rate=all(
+            kind.gpus == (1, 1) and kind.route != SOCKETS and not kind.apart for kind in kinds if kind
+        ),
+        versions={"nccl": ", ".join(versions)} if versions else {},
+    )
 
 
 class Kind(NamedTuple):
@@ -189,20 +191,18 @@ def _figures(trial: Trial, endpoint_of: Mapping[str, int]) -> tuple[CollectiveRo
     )
 
 
-def _remarks(kinds: Mapping[Kind | None, Sequence[Trial]]) -> Iterator[Notice]:
+def _comparison_notices(kinds: Mapping[Kind | None, Sequence[Trial]]) -> Iterator[Notice]:
     """Say where pairs could not be compared with the rest."""
     kinds = {kind: like for kind, like in kinds.items() if kind}
     if len(kinds) < 2:
         return
-    counts = ", ".join(f"{len(like)} of {kind}" for kind, like in list(kinds.items())[:6])
-    yield Notice("note", "unlike runs", "", f"only like runs are compared with each other: {counts}")
+    yield unlike_runs((kind, len(like)) for kind, like in kinds.items())
     networked = {kind: like for kind, like in kinds.items() if kind and kind.route != NVLINK}
     met = {kind: {frozenset(trial.hosts) for trial in like} for kind, like in networked.items()}
     compared = {pair for its in met.values() if len(its) > 1 for pair in its}
     for kind, its in met.items():
         if compared and not its <= compared:
-            message = f"{kinds[kind][0].place}: no other pair ran {kind}, so this one was not compared"
-            yield Notice("incomplete", "unlike runs", "", message, "run every pair with the same flags")
+            yield not_compared(kinds[kind][0].place, kind)
 
 
 def _unjudged(trial: Trial) -> Iterator[Notice]:
@@ -386,37 +386,25 @@ def _sort_by_kind(
     return dict(sorted(kinds.items(), key=lambda item: item[0] is not None and item[0].route == NVLINK))
 
 
-def pair_rounds(
+def _pair_rounds(
     step: int, trials: Sequence[Trial], endpoint_of: Mapping[str, int], profile: Callable[[Trial], str]
 ) -> Iterator[PairRound]:
-    """Yield a round for each run: logs do not say which ran together, so each is taken to have run alone."""
+    """Yield a round for each run."""
     rows = [row for trial in trials if not trial.died for row in trial.largest_rows()]
     saturating = not rows or (
         rows[0].size_bytes >= _SATURATING_BYTES
         or median(row.timings[0].time_us for row in rows) >= _SATURATING_US
     )
     for number, trial in enumerate(trials):
-        op, flows = _flows(trial)
-        src, dst = np.array([[endpoint_of[a], endpoint_of[b]] for a, b in flows], np.int32).T
-        status = Status.OK if not trial.died else Status.FAILED if trial.error else Status.TIMED_OUT
-        counts = [_queue_pairs(trial, a, b) for a, b in flows]
-        *curve, (size_bytes, rate) = [(None, 0.0)] if trial.died else sweep(trial)
-        yield PairRound(
-            Key(step=step, round=number),
-            0.0,
-            op,
-            "imported",
-            src,
-            dst,
-            np.full(len(src), rate),
-            np.full(len(src), status, np.uint8),
-            profile(trial),
-            size_bytes,
-            saturating,
-            tuple((size, np.full(len(src), figure)) for size, figure in curve if size),
-            details=dict.fromkeys(range(len(src)), _how_it_died(trial)) if trial.died else {},
-            queue_pairs=np.array(counts, np.int32) if any(counts) else None,
-        )
+        hosts = _flows(trial)
+        key, flows = Key(step=step, round=number), [(endpoint_of[a], endpoint_of[b]) for a, b in hosts]
+        queue_pairs = [_queue_pairs(trial, a, b) for a, b in hosts]
+        if trial.died:
+            status = Status.FAILED if trial.error else Status.TIMED_OUT
+            round_ = round_of_one_pair(key, flows, [], status, _how_it_died(trial), queue_pairs)
+        else:
+            round_ = round_of_one_pair(key, flows, sweep(trial), Status.OK, "", queue_pairs)
+        yield replace(round_, profile=profile(trial), saturating=saturating)
 
 
 def _queue_pairs(trial: Trial, sender: str, receiver: str) -> int:
@@ -446,7 +434,9 @@ def _how_it_died(trial: Trial) -> str:
 
 def _quote_warnings(trial: Trial) -> str:
     """Quote NCCL's first warnings and its last: the cause may follow harmless ones, or lead to many."""
-    lines = [f"{host}{': ' * bool(host)}NCCL WARN {text}" for text, host in trial.warnings.items()]
+    lines = [
+        f"{host}: NCCL WARN {text}" if host else f"NCCL WARN {text}" for text, host in trial.warnings.items()
+    ]
     return "; ".join(lines[:2] + lines[2:][-1:])
 
 
@@ -474,11 +464,11 @@ def _kind(trial: Trial, route: str, apart: str) -> Kind:
     return Kind(operation, gpus, len(trial.groups), size_bytes, route, apart)
 
 
-def _flows(trial: Trial) -> tuple[str, list[tuple[str, str]]]:
+def _flows(trial: Trial) -> list[tuple[str, str]]:
     a, b = dict.fromkeys(trial.hosts)
     operation = trial.operation()
     roots = {row.root for row in trial.largest_rows()}
     root = roots.pop() if len(roots) == 1 else None
     if operation not in _FROM_ROOT + _TO_ROOT or root is None or not 0 <= root < len(trial.hosts):
-        return EXCHANGE, [(a, b), (b, a)]
-    return ONE_WAY, [(a, b) if (trial.hosts[root] == a) == (operation in _FROM_ROOT) else (b, a)]
+        return [(a, b), (b, a)]
+    return [(a, b) if (trial.hosts[root] == a) == (operation in _FROM_ROOT) else (b, a)]
