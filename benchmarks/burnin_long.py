@@ -1,6 +1,6 @@
 """Size a 72-hour burn-in of 1,024 GPUs, from synthetic records: python -m benchmarks.burnin_long.
 
-The records come from the flow model, at a round a second, with its passing dips. Each is encoded and
+The records come from the flow model, at a round a second, with its outliers. Each is encoded and
 decoded as the journal would, and streamed into the analyser; none touches a disk.
 """
 
@@ -41,7 +41,7 @@ class Source:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.fabric = Fabric(shape_for(args.gpus, routing=args.routing.removesuffix("-pair")).build())
-        self.sound, self.flapping = (
+        self.healthy, self.flapping = (
             Simulator(self.fabric, faults, WORLDS[args.world], args.seed, args.routing)
             for faults in ([], [Fault("endpoint")])
         )
@@ -56,7 +56,7 @@ class Source:
             yield decode(line, self.fabric.n_endpoints)
 
     def _lines(self) -> Iterator[bytes]:
-        launch, rng = self.sound.launch(command="burnin"), np.random.default_rng(0)
+        launch, rng = self.healthy.launch(command="burnin"), np.random.default_rng(0)
         yield encode(launch)
         while self.rounds < self.seconds:
             began = time.process_time()
@@ -72,7 +72,7 @@ class Source:
         yield encode(End(self.rounds))
 
     def _measure(self, round_: Round, key: Key) -> PairRound:
-        record = (self.flapping if key.cycle % 5 == 2 else self.sound).measure(round_, key, self.rounds)
+        record = (self.flapping if key.cycle % 5 == 2 else self.healthy).measure(round_, key, self.rounds)
         self.rounds += 1
         self.samples += len(record.src)
         return replace(record, size_bytes=2**28, paths={PATH: np.arange(len(record.src), dtype=np.int32)})

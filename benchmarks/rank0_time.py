@@ -112,7 +112,7 @@ def answer(control: MpiControl, ranks: ModelledRanks) -> None:
 
 
 def run_rank(size: int) -> None:
-    """Be rank 0, which prints its figures, or the process that answers it."""
+    """Be rank 0, which prints its results, or the process that answers it."""
     control = MpiControl(60)
     ranks = ModelledRanks(Path(f"sysfs{control.rank}").absolute())
     if control.rank:
@@ -125,10 +125,10 @@ def run_rank(size: int) -> None:
         args = parse(["diagnose", "--topology", "pod.yaml", "--out", "run", "--timeout", "600"])
         with contextlib.redirect_stdout(io.StringIO()):
             args.run(args, coordinator)
-        figures = {"cpu_s": time.process_time() - began_s, "sent": crowd.sent}
+        results = {"cpu_s": time.process_time() - began_s, "sent": crowd.sent}
         crowd.send(1, Order(LEAVE, 1))
         Deadline(60).wait_for(control.flushed)
-        print(json.dumps(figures))
+        print(json.dumps(results))
     control.close(0, 60)
 
 
@@ -143,10 +143,10 @@ def measure(size: int) -> list[float]:
         done = lab.run(line, timeout=3600)
         if done.returncode:
             raise SystemExit(done.stderr)
-        figures, rounds = json.loads(done.stdout), len(pair_rounds(Path(folder, "run")))
+        results, rounds = json.loads(done.stdout), len(pair_rounds(Path(folder, "run")))
         findings = len(json.loads(Path(folder, "run/result.json").read_text())["findings"])
-    cpu_s = figures["cpu_s"]
-    return [size, findings, rounds, figures["sent"], cpu_s, cpu_s + rounds * RANKS_ROUND_S]
+    cpu_s = results["cpu_s"]
+    return [size, findings, rounds, results["sent"], cpu_s, cpu_s + rounds * RANKS_ROUND_S]
 
 
 def main() -> None:

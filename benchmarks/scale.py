@@ -31,13 +31,13 @@ MOST_GIB = 4
 
 def diagnose(gpus: int, routing: str) -> dict[str, float]:
     """Return the CPU seconds of each stage and of the model, the peak memory, and what was found."""
-    figures: Counter[str] = Counter()
+    results: Counter[str] = Counter()
 
     @contextmanager
     def timed(stage: str) -> Iterator[None]:
         start = time.process_time()
         yield
-        figures[stage] += time.process_time() - start
+        results[stage] += time.process_time() - start
 
     topology = shape_for(gpus, routing=routing.removesuffix("-pair")).build()
     # The faults grow with the cluster, so that the work for each finding is timed too.
@@ -54,8 +54,8 @@ def diagnose(gpus: int, routing: str) -> dict[str, float]:
         result = analyze(Run(topology, lambda: [launch, *rounds, StepEnd(0, 0, 0), End(0)]))
     put_in = {f"{fault.kind}:{fault.target}" for fault in simulator.faults}
     return {
-        **figures,
-        "total": sum(figures[stage] for stage in STAGES),
+        **results,
+        "total": sum(results[stage] for stage in STAGES),
         "GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
         "rounds": len(planned),
         "retest rounds": len(rounds) - len(planned),

@@ -66,7 +66,7 @@ def shaped(mbit: int) -> tuple[float, float, float]:
 
 
 def main() -> int:
-    """Print the figures; return 1 if one misses its target."""
+    """Print the results; return 1 if one misses its target."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("binary", type=Path, help="nccl-tests' sendrecv_perf")
     parser.add_argument("--repeats", type=int, default=5)

@@ -161,7 +161,7 @@ def natural_key(name: str) -> tuple[str | int, ...]:
 
 
 def match_hosts(hosts: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-    """Return each host's known name. Either may be short or fully qualified; doubtful ones are left out."""
+    """Return each host's known name. Either may be short or fully qualified; ambiguous ones are left out."""
     exact = dict.fromkeys(known)
     by_short: dict[str, list[str]] = {}
     for name in exact:

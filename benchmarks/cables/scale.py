@@ -34,7 +34,7 @@ def write_inputs(gpus: int, wiring: Path, dump: Path) -> int:
 
 
 def main() -> int:
-    """Print the figures; return 1 if the tables were not used or a target is missed."""
+    """Print the results; return 1 if the tables were not used or a target is missed."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cables.scale", description=__doc__)
     parser.add_argument("--gpus", type=int, default=16_384)
     gpus = parser.parse_args().gpus

@@ -63,7 +63,7 @@ def run_trial(scenario: str, routing: Routing, real: Fabric, world: str, seed: i
     result = analyze(replace(run, topology=given.topology))
 
     truth = {f"{fault.kind}:{fault.target}": fault for fault in faults}
-    # A path that warns is a passing dip, and uneven routes are real.
+    # A path that warns is an outlier, and uneven routes are real.
     accused = [f for f in result.findings if f.kind != "routing" and (f.kind, f.severity) != ("path", "warn")]
     right = [f for f in accused if f.id in truth]
     wrong = [f for f in accused if f.id not in truth and f.target not in pulled]

@@ -43,7 +43,7 @@ def load_run(paths: Sequence[Path], topology: Topology | None = None, require_al
     stored = [path for path in paths if is_run_folder(path)]
     if stored and len(paths) > 1:
         raise InputError(
-            "a run folder is analysed alone", "to compare two, use `topodiag compare`", stored[0]
+            "a run folder is analyzed alone", "to compare two, use `topodiag compare`", stored[0]
         )
     run = _rewired(open_run(stored[0]), topology) if stored else _import(paths, topology, require_all)
     if not require_all:
@@ -55,7 +55,7 @@ def load_run(paths: Sequence[Path], topology: Topology | None = None, require_al
 
 
 def _rewired(run: Run, topology: Topology | None) -> Run:
-    """Judge a run by other wiring, speeds or marks. Its samples name endpoints by their place."""
+    """Give a run other wiring, speeds or thresholds. Its samples name endpoints by their place."""
     if topology and topology.labels != run.topology.labels:
         problem = f"the topology {topology.name!r} does not have the run's endpoints in the run's order"
         raise InputError(problem, "leave out --topology, or edit a copy of the run's own", run.folder)
@@ -65,11 +65,11 @@ def _rewired(run: Run, topology: Topology | None) -> Run:
 def _import(paths: Sequence[Path], topology: Topology | None, require_all: bool) -> Run:
     found = _read_all(paths)
     if found.tables and any(trial.rows for trial in found.trials):
-        problem = f"a CSV cannot be judged together with nccl-tests output ({found.trials[0].file})"
-        raise InputError(problem, "analyse each by itself", found.tables[0].file)
+        problem = f"a CSV cannot be analyzed together with nccl-tests output ({found.trials[0].file})"
+        raise InputError(problem, "analyze each by itself", found.tables[0].file)
     if found.transfers and (found.tables or any(trial.rows for trial in found.trials)):
-        problem = "perftest's output cannot be judged together with a CSV or nccl-tests output"
-        raise InputError(problem, "analyse each by itself", found.transfers[0].file)
+        problem = "perftest's output cannot be analyzed together with a CSV or nccl-tests output"
+        raise InputError(problem, "analyze each by itself", found.transfers[0].file)
     if found.transfers:
         return transfers_run(found.transfers, topology, [*found.unread, *_lost_runs(found, topology)])
     if found.tables:
@@ -135,7 +135,7 @@ def _read(file: Path, named: bool, found: _Found) -> bool:
     if named and not trials and (error := explain_header(text, file)):
         raise error
     if trials and PERFTEST.search(text):
-        message = f"{file.name} also holds perftest's output, which was not judged"
+        message = f"{file.name} also holds perftest's output, which was not analyzed"
         found.unread.append(Notice("note", "perftest", "", message, "give it a file of its own"))
     found.trials += trials
     return bool(trials)

@@ -57,7 +57,7 @@ _BETWEEN_HOSTS = re.compile(r"[-_](?:to|vs)[-_]|--|[_ +,]")
 _Port = tuple[str | None, str | None]
 """An address; and the device's name, where each rail is a subnet with the same LIDs."""
 
-SMALLEST_JUDGED_BYTES = 2**16
+SMALLEST_ANALYZED_BYTES = 2**16
 """perftest's default. Smaller messages time the host's message rate more than the link."""
 _NAME_THEM = "name each file after its two hosts, the client first, as in gpu001_gpu002.log"
 
@@ -192,7 +192,7 @@ class _Reader:
             run.settings.update(_SETTING.findall(line))
 
     def _interleaved(self, number: int) -> InputError:
-        problem = "several programs wrote to this file at once, so their figures cannot be told apart"
+        problem = "several programs wrote to this file at once, so their results cannot be told apart"
         return InputError(problem, "give each client and each server a file of its own", self._file, number)
 
 
@@ -325,7 +325,7 @@ def _assumptions(files: Sequence[str], places: Sequence[str]) -> Iterator[Notice
 
 
 class _Kind(NamedTuple):
-    """What two runs must share for their figures to be compared."""
+    """What two runs must share for their results to be compared."""
 
     verb: str
     both_ways: bool
@@ -358,7 +358,7 @@ def transfers_run(transfers: Sequence[Transfer], topology: Topology | None, noti
     view, index = (topology, _find(mentions, topology)) if topology else assume_endpoints(mentions)
     kinds: dict[_Kind, list[Transfer]] = {}
     for transfer in transfers:
-        if notice := _why_not_judged(transfer, topology):
+        if notice := _why_not_analyzed(transfer, topology):
             said.append(notice)
         else:
             kinds.setdefault(_kind(transfer), []).append(transfer)
@@ -411,7 +411,7 @@ def _find(mentions: Mapping[str, Mention], topology: Topology) -> dict[str, int]
     return find_endpoints(named, topology, own_names=True)
 
 
-def _why_not_judged(transfer: Transfer, topology: Topology | None) -> Notice | None:
+def _why_not_analyzed(transfer: Transfer, topology: Topology | None) -> Notice | None:
     def reason(tag: str, message: str, action: str) -> Notice:
         return Notice("incomplete", tag, "", f"{transfer.place}: {message}", action)
 
@@ -422,7 +422,7 @@ def _why_not_judged(transfer: Transfer, topology: Topology | None) -> Notice | N
         return reason("unnamed", "nothing names this run's two hosts", _NAME_THEM)
     if near == far:
         return Notice(
-            "note", "loopback", "", f"{transfer.place}: both sides ran on {near}, so it was not judged"
+            "note", "loopback", "", f"{transfer.place}: both sides ran on {near}, so it was not analyzed"
         )
     if _failed(transfer):
         return None
@@ -433,9 +433,9 @@ def _why_not_judged(transfer: Transfer, topology: Topology | None) -> Notice | N
             "cut short", "the title is lost, which tells one direction from two", "give the whole output"
         )
     if transfer.settings.get("Dual-port") == "ON":
-        return reason("dual port", "the figure is the sum of two ports", "run it again without -O")
-    if max(transfer.rows)[0] < SMALLEST_JUDGED_BYTES:
-        message = f"no message reached {format_size(SMALLEST_JUDGED_BYTES)}, so it says little of the link"
+        return reason("dual port", "the bandwidth is the sum of two ports", "run it again without -O")
+    if max(transfer.rows)[0] < SMALLEST_ANALYZED_BYTES:
+        message = f"no message reached {format_size(SMALLEST_ANALYZED_BYTES)}, so it says little of the link"
         return reason("small messages", message, "run it again with -s 1048576")
     return None
 

@@ -40,8 +40,9 @@ def filling_every_cable(
         for times in range(due):
             own.fill(order[filled[order] == times])
         own.add_pairs(round_.groups)
-        for times in np.unique(filled[order]).tolist() if round_.role == "spine" else ():
-            own.fill(order[filled[order] == times])
+        if round_.role == "spine":
+            for times in np.unique(filled[order]).tolist():
+                own.fill(order[filled[order] == times])
         filled += own.full
         reshaped.append(replace(round_, groups=tuple(own.pairs)))
     return reshaped

@@ -186,4 +186,4 @@ def test_a_stored_run_can_be_held_to_more(analyze, refusal, write, tmp_path):
 def test_inputs_that_make_no_run_are_refused(refusal, write, tmp_path):
     assert "holds no measurements" in refusal(tmp_path)
     assert "No such file" in refusal(tmp_path / "absent.csv")
-    assert "cannot be judged together" in refusal(write("m.csv", SLOW), write("r.log", text_log("ab", 48)))
+    assert "cannot be analyzed together" in refusal(write("m.csv", SLOW), write("r.log", text_log("ab", 48)))

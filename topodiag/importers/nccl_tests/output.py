@@ -53,9 +53,9 @@ _ERROR = re.compile(
 # Open MPI's tags, which are not always followed by a space, and may fall inside a line.
 _TAG = re.compile(r"\[[\w@.-]+,\d+\](?:\[[^\[\]]*\])?<std(?:out|err)>:")
 
-_FIGURE = r"N/A|-?(?:\d{1,15}(?:\.\d{1,9})?(?:e[+-]\d\d)?|inf|nan)"
-_is_figure = re.compile(_FIGURE, re.ASCII).fullmatch
-_LEADING_FIGURE = re.compile(_FIGURE, re.ASCII)
+_NUMBER_TEXT = r"N/A|-?(?:\d{1,15}(?:\.\d{1,9})?(?:e[+-]\d\d)?|inf|nan)"
+_is_number = re.compile(_NUMBER_TEXT, re.ASCII).fullmatch
+_LEADING_NUMBER = re.compile(_NUMBER_TEXT, re.ASCII)
 _ROW = re.compile(
     rf"(?<![\w.])(\d{{1,15}})\s+(\d{{1,15}})\s+({'|'.join(ELEMENT_BYTES)})\b"
     r"(?:\s+(sum|prod|max|min|avg|mulsum|none)\b)?",
@@ -75,7 +75,7 @@ _Count = Annotated[int, Field(ge=0, le=10**18)]
 
 
 class Timing(NamedTuple):
-    """The figures of one size, in place or out of place."""
+    """The numbers of one size, in place or out of place."""
 
     time_us: float
     algbw: float
@@ -216,12 +216,12 @@ def _version_of(code: int) -> str:
 
 
 def bandwidth(trial: Trial) -> float:
-    """Return the figure of a run that finished, in GB/s."""
+    """Return the bus bandwidth at the largest size, of a run that finished, in GB/s."""
     return sweep(trial)[-1][1]
 
 
 def most_over_nics(trial: Trial) -> int:
-    """Return how many GPUs' NICs, at most, add up in a run's figure."""
+    """Return how many GPUs' NICs, at most, add up in a run's bandwidth."""
     gpus = max(Counter(trial.hosts).values())
     # In sendrecv's ring one GPU of a host sends to the other host, and in an all-to-all each sends half.
     return min(gpus, {"sendrecv": 1, "all_to_all": 2}.get(trial.operation(), gpus))
@@ -238,7 +238,7 @@ def sweep(trial: Trial) -> list[tuple[int, float]]:
 
 
 def _bus_bandwidth(row: Row, operation: str) -> float:
-    # The better of the two: a passing dip spares one, and out of place some programs also copy locally.
+    # The better of the two: an outlier affects only one, and out of place some programs also copy locally.
     timing = max(row.timings, key=lambda timing: (timing.busbw, -timing.time_us))
     if timing.busbw < 1 and timing.time_us > 0:
         # Two decimals are too few for a slow link. Between two ranks the bus factor is 1 or a half.
@@ -400,14 +400,14 @@ class _Reader:
         return " ".join(before)
 
     def _glued(self, before: str, word: str) -> int:
-        """Return the length of the row's last figure, in a word where a host's name follows it unspaced."""
+        """Return the length of the row's last number, in a word where a host's name follows it unspaced."""
         for cut in range(min(len(word), 16)):
             if word[cut:] in self._hosts:
                 return cut
         if before == "N/":
             return 1
-        figure = _LEADING_FIGURE.match(word)
-        return figure.end() if figure and word[figure.end() :][:1].isalpha() else 0
+        number = _LEADING_NUMBER.match(word)
+        return number.end() if number and word[number.end() :][:1].isalpha() else 0
 
 
 # The text's table of results
@@ -415,7 +415,7 @@ class _Reader:
 
 @dataclass(frozen=True)
 class Columns:
-    """The names of the figures that follow a row's type and reduction."""
+    """The names of the numbers that follow a row's type and reduction."""
 
     names: Sequence[str]
     time_unit_us: float = 1.0
@@ -430,10 +430,10 @@ class Columns:
 
     @classmethod
     def of_width(cls, width: int) -> "Columns":
-        """Return the columns of a row with this many figures, where the header is lost."""
+        """Return the columns of a row with this many numbers, where the header is lost."""
         per_iteration = ("i_min", "i_max", "i_p99", "i_cv%") if width >= 16 else ()
         group = ("time", "algbw", "busbw", "#wrong", *per_iteration)
-        return cls(("root",) * (width % 4 == 1) + group * 2)
+        return cls(("root", *group, *group) if width % 4 == 1 else (*group, *group))
 
 
 @dataclass
@@ -441,28 +441,28 @@ class OpenRow:
     """A row as it is printed: in pieces, between which other output may fall."""
 
     start: re.Match[str]
-    figures: list[str]
+    numbers: list[str]
 
     @classmethod
     def of_line(cls, line: str) -> "OpenRow | None":
         """Return the row that begins on a line, after any prefix."""
         found = _ROW.search(line)
-        return cls(found, list(takewhile(_is_figure, line[found.end() :].split()))) if found else None
+        return cls(found, list(takewhile(_is_number, line[found.end() :].split()))) if found else None
 
     def is_whole(self, columns: Columns | None) -> bool:
-        """Tell whether it has all its figures."""
-        return len(self.figures) >= (len(columns.names) if columns else 8)
+        """Tell whether it has all its numbers."""
+        return len(self.numbers) >= (len(columns.names) if columns else 8)
 
     def go_on(self, line: str) -> None:
-        """Add the figures on a later line, if it has a timing's worth of them."""
-        figures = list(takewhile(_is_figure, dropwhile(lambda word: not _is_figure(word), line.split())))
-        if len(figures) >= 4:
-            self.figures += figures
+        """Add the numbers on a later line, if it has a timing's worth of them."""
+        numbers = list(takewhile(_is_number, dropwhile(lambda word: not _is_number(word), line.split())))
+        if len(numbers) >= 4:
+            self.numbers += numbers
 
     def close(self, columns: Columns | None) -> Row:
         """Return the row, with the timings that are whole."""
-        columns = columns or Columns.of_width(len(self.figures))
-        cells = list(zip(columns.names, self.figures, strict=False))
+        columns = columns or Columns.of_width(len(self.numbers))
+        cells = list(zip(columns.names, self.numbers, strict=False))
         root = dict(cells).get("root", "")
         starts = [i for i, (name, _) in enumerate(cells) if name in ("time", "cputime")]
         timings = [
@@ -476,11 +476,11 @@ class OpenRow:
 
 
 def _timing(cells: dict[str, str], time_unit_us: float) -> Timing | None:
-    figures = [cells.get("time", cells.get("cputime", "")), cells.get("algbw", ""), cells.get("busbw", "")]
+    numbers = [cells.get("time", cells.get("cputime", "")), cells.get("algbw", ""), cells.get("busbw", "")]
     # The check comes last, so without it the bandwidth may have lost digits.
-    if not any(name in cells for name in _CHECKS) or not all(figure[:1].isdecimal() for figure in figures):
+    if not any(name in cells for name in _CHECKS) or not all(number[:1].isdecimal() for number in numbers):
         return None
-    time, algbw, busbw = map(float, figures)
+    time, algbw, busbw = map(float, numbers)
     # Before `#wrong` the column held the largest rounding error, which is no count.
     wrong = cells.get("#wrong", "")
     counted = wrong[:1].isdecimal() and "e-" not in wrong

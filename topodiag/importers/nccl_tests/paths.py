@@ -61,7 +61,7 @@ def path_notices(
     """Yield socket fall-backs, PXN relays and missing GPUDirect, by node."""
     hosts = match_hosts({log.host for trial in trials for log in trial.nccl_logs}, endpoint_of)
     node_of = {host: view.endpoints[endpoint_of[known]].node for host, known in hosts.items()}
-    rails = {name for e in (topology.endpoints if topology else ()) for name in (e.rail, *e.nics)}
+    rails = {name for e in topology.endpoints for name in (e.rail, *e.nics)} if topology else set()
     for trial in trials:
         several_hosts = len(set(trial.hosts)) > 1
         by_node: dict[str, list[NcclLog]] = {}
@@ -95,13 +95,14 @@ def _notices(node: str, logs: Sequence[NcclLog], rails: set[str]) -> Iterator[No
 
 
 class NvlinkUse:
-    """The route of each run on two hosts, from NCCL's log or else from its figure."""
+    """The route of each run on two hosts, from NCCL's log or else from its bandwidth."""
 
     def __init__(self, trials: Sequence[Trial], paired: Sequence[Trial], topology: Topology | None) -> None:
         hosts = {host for trial in paired for host in trial.hosts}
+        nodes = topology.nodes if topology else ()
         self._paired = paired
-        self._node_of = match_hosts(hosts, (n.name for n in topology.nodes)) if topology else {}
-        declared = {node.name: node.nvlink_domain for node in (topology.nodes if topology else ())}
+        self._node_of = match_hosts(hosts, (node.name for node in nodes))
+        declared = {node.name: node.nvlink_domain for node in nodes}
         self._domain_of = {host: declared[node] for host, node in self._node_of.items() if declared[node]}
         self._line_of = line_rates(topology) if topology else {}
         self._states: dict[str, set[FabricState]] = defaultdict(set)
@@ -111,23 +112,23 @@ class NvlinkUse:
         for state in states:
             self._states[known.get(state.host, state.host)].add(state)
         self._too_fast = {id(trial): trial for trial in paired if self._outruns_nics(trial)}
-        rode = [t for t in paired if id(t) in self._too_fast or _route_of(t.nccl_logs) == NVLINK]
-        self._rode = {frozenset(trial.hosts) for trial in rode}
-        self._group_of = _groups(self._rode)
+        over_nvlink = [t for t in paired if id(t) in self._too_fast or _route_of(t.nccl_logs) == NVLINK]
+        self._over_nvlink = {frozenset(trial.hosts) for trial in over_nvlink}
+        self._group_of = _groups(self._over_nvlink)
         """For each host that used NVLink, a name for all those that NVLink was seen to join."""
-        self._also_without = self._rode & {
+        self._also_without = self._over_nvlink & {
             frozenset(t.hosts)
             for t in paired
             if not (t.died or id(t) in self._too_fast or _route_of(t.nccl_logs) == NVLINK)
         }
         """The pairs that were also run over the network, as NCCL_MNNVL_ENABLE=0 makes them."""
-        self._any_network = any(not t.died and frozenset(t.hosts) not in self._rode for t in paired)
+        self._any_network = any(not t.died and frozenset(t.hosts) not in self._over_nvlink for t in paired)
 
     def route(self, trial: Trial) -> str:
         """Name what a run took instead of RDMA, or should have taken; empty for RDMA."""
         if logged := _route_of(trial.nccl_logs):
             return logged
-        if _logs_network(trial) or not self._rode:
+        if _logs_network(trial) or not self._over_nvlink:
             return ""
         a, b = dict.fromkeys(trial.hosts)
         joined = a in self._group_of and self._group_of[a] == self._group_of.get(b)
@@ -161,7 +162,7 @@ class NvlinkUse:
         return bool(bandwidth(trial) > _MARGIN * limit)
 
     def notices(self) -> Iterator[Notice]:
-        """Yield the hosts that are off their NVLink fabric, or may be, and say what the figures showed."""
+        """Yield the hosts that are off their NVLink fabric, or may be, and say what the bandwidths showed."""
         unjoined = {host: notice for host in self._states if (notice := self._unjoined(host))}
         yield from (unjoined[host] for host in sorted(unjoined, key=natural_key))
         networked = [
@@ -169,7 +170,7 @@ class NvlinkUse:
             for trial in self._paired
             if not (trial.died or self.route(trial) or _turned_off(trial) or unjoined.keys() & trial.hosts)
         ]
-        if self._rode:
+        if self._over_nvlink:
             yield from self._off_nvlink(networked)
         elif inside := [trial for trial in networked if self._in_one_domain(trial)]:
             message = f"{inside[0].place}: its hosts share an `nvlink_domain`, but no run took NVLink"
@@ -185,20 +186,24 @@ class NvlinkUse:
         states = self._states[host]
         if not (waiting := [state for state in states if not state.completed]):
             return None
-        lasting = {state.bus_id for state in waiting} - {state.bus_id for state in states if state.completed}
+        never_joined = {state.bus_id for state in waiting} - {
+            state.bus_id for state in states if state.completed
+        }
         node = self._node_of.get(host, host)
-        what = "has not joined the NVLink fabric" if lasting else "was off the NVLink fabric in some runs"
+        what = (
+            "has not joined the NVLink fabric" if never_joined else "was off the NVLink fabric in some runs"
+        )
         message = f"NCCL's log shows that {node} {what} (state {min(state.state for state in waiting)})."
-        return Notice("fail" if lasting else "warn", "node", node, message, _JOIN)
+        return Notice("fail" if never_joined else "warn", "node", node, message, _JOIN)
 
     def _off_nvlink(self, networked: Sequence[Trial]) -> Iterator[Notice]:
-        """Judge the hosts of the runs that took the network, while other runs took NVLink."""
+        """Report the hosts of the runs that took the network, while other runs took NVLink."""
         strays = defaultdict(set)
         for trial in networked:
             a, b = dict.fromkeys(trial.hosts)
             strays[a].add(b)
             strays[b].add(a)
-        split, lone = set[str](), []
+        split, isolated = set[str](), []
         for host in sorted(strays, key=natural_key):
             node, domain = self._node_of.get(host, host), self._domain_of.get(host)
             mates = {other for other in strays[host] if domain and self._domain_of.get(other) == domain}
@@ -216,16 +221,16 @@ class NvlinkUse:
                 )
                 yield Notice("fail", "node", node, message, _JOIN, confirmed=False)
             elif mates or not (self._domain_of or self._is_elsewhere(host)):
-                lone.append(node)
+                isolated.append(node)
         if split:
             hosts = abridge(sorted(split, key=natural_key))
             message = f"NVLink joins {hosts} only in separate groups, where the topology has one domain"
             action = "compare their ClusterUUID and CliqueId in `nvidia-smi -q`, or correct `nvlink_domain`"
             yield Notice("incomplete", "nvlink split", "", message, action)
-        if lone:
+        if isolated:
             message = (
-                f"{abridge(lone)} reached no host by NVLink, as others did: that is right only for a host "
-                "with no partner in its own rack"
+                f"{abridge(isolated)} reached no host by NVLink, as others did: that is right only for a "
+                "host with no partner in its own rack"
             )
             action = f"check the Fabric in its `nvidia-smi -q`, or {_NAME_DOMAINS}"
             yield Notice("incomplete", "nvlink", "", message, action)
@@ -244,7 +249,7 @@ class NvlinkUse:
         message = (
             f"no NIC carries {format_speed(max(map(bandwidth, trials)))}, so the runs within "
             f"{' and '.join(within[:4])}{' and more' if within[4:] else ''} took multi-node NVLink, and are "
-            "no yardstick for the rest"
+            "not compared with the rest"
         )
         action = "to test their NICs, set NCCL_MNNVL_ENABLE=0"
         if not all(map(self._in_one_domain, trials)):
@@ -301,7 +306,8 @@ class NicUse:
         listed = (log.devices.get("IB", {}).values() for trial in trials for log in trial.nccl_logs)
         seen = {nic for devices in listed for nics in devices for nic in nics}
         names: dict[str, set[str]] = defaultdict(set)
-        for endpoint in topology.endpoints if topology else ():
+        endpoints = topology.endpoints if topology else ()
+        for endpoint in endpoints:
             names[endpoint.node].update(nic.partition(":")[0] for nic in endpoint.nics or (endpoint.rail,))
         self._planned = {
             node: nics

@@ -48,8 +48,8 @@ from topodiag.units import format_size, format_speed
 
 _PAIRWISE = "to find a faulty part, give runs on two hosts at a time, or use `topodiag diagnose`"
 
-SMALLEST_JUDGED_BYTES = 2**20
-"""Under this a run times latency, and a link at half rate reads much like a sound one."""
+SMALLEST_ANALYZED_BYTES = 2**20
+"""Under this a run times latency, and a link at half rate reads much like a healthy one."""
 _PLATEAU_BYTES = 2**30
 """From here on, bandwidth no longer grows with size."""
 _SATURATING_BYTES = 2**27
@@ -64,7 +64,7 @@ _ADVICE = re.compile(r" ?\(run with NCCL_DEBUG=\w+ for details\)")
 
 
 def trials_run(
-    trials: Sequence[Trial], topology: Topology | None, notices: Sequence[Notice], require_all: bool
+    trials: Sequence[Trial], topology: Topology | None, file_notices: Sequence[Notice], require_all: bool
 ) -> Run:
     """Return the run that the trials make together, with notices about their files."""
     speakers = (log.host for trial in trials for log in trial.nccl_logs if log.host and not trial.hosts)
@@ -77,33 +77,35 @@ def trials_run(
     networked = [trial for trial in paired if nvlink.route(trial) != NVLINK]
     above_line = _above_line(networked, hosts, topology) if topology else []
     view, endpoint_of = host_view(hosts, topology, bool(above_line) or any(map(nics.off_path, paired)))
-    said = [
-        *notices,
+    notices = [
+        *file_notices,
         *_comparison_notices(kinds),
-        *(notice for trial in others for notice in _unjudged(trial)),
+        *(notice for trial in others for notice in _why_no_pair(trial)),
     ]
-    said += [*above_line, *nics.notices(), *(notice for version in slow for notice in version.notices())]
-    said += [*nvlink.notices(), *_warnings(trials)]
-    said += _wrong_results(trials, view, endpoint_of)
-    said += path_notices(trials, view, endpoint_of, topology)
+    notices += [*above_line, *nics.notices(), *(notice for version in slow for notice in version.notices())]
+    notices += [*nvlink.notices(), *_warnings(trials)]
+    notices += _wrong_results(trials, view, endpoint_of)
+    notices += path_notices(trials, view, endpoint_of, topology)
     if topology and view is not topology:
-        said += _merged_rails(trials, topology, view, endpoint_of, require_all)
+        notices += _merged_rails(trials, topology, view, endpoint_of, require_all)
     versions = sorted({version for trial in trials for version in trial.nccl_versions})
     if len(versions) > 1 and not slow:
-        said.append(Notice("note", "versions", "", f"the runs mix NCCL {' and '.join(versions)}"))
+        notices.append(Notice("note", "versions", "", f"the runs mix NCCL {' and '.join(versions)}"))
     rounds: list[PairRound | CollectiveRound] = []
     for step, like in enumerate(kinds.values()):
         rounds += _pair_rounds(step, like, endpoint_of, nvlink.profile)
-    # A lone pair has nothing to be compared with, so its figures are what there is to show.
+    # A single pair has nothing to be compared with, so its bandwidths are what there is to show.
     shown = trials if len({frozenset(trial.hosts) for trial in trials}) == 1 else others
     for number, trial in enumerate(trial for trial in shown if trial.hosts and trial.largest_rows()):
-        rounds.append(CollectiveRound(Key(step=len(kinds), round=number), 0.0, _figures(trial, endpoint_of)))
+        rounds.append(
+            CollectiveRound(Key(step=len(kinds), round=number), 0.0, _collective_rows(trial, endpoint_of))
+        )
     return build_run(
         "nccl-tests",
         view,
         endpoint_of.values(),
         rounds,
-        said,
+        notices,
         rails_chosen=view is topology,
         # With several GPUs a host, bus bandwidth mixes NVLink with the NICs, each program in its own way.
         held_to_line_rate=all(
@@ -114,7 +116,7 @@ def trials_run(
 
 
 class Kind(NamedTuple):
-    """What two runs must share for their figures to be compared."""
+    """What two runs must share for their bandwidths to be compared."""
 
     operation: str
     gpus: tuple[int, ...]
@@ -123,7 +125,7 @@ class Kind(NamedTuple):
     route: str
     """What the run took instead of RDMA, if anything."""
     apart: str
-    """What else the log shows that could explain its figure, such as `with NCCL 2.21.5`."""
+    """What else the log shows that could explain its bandwidth, such as `with NCCL 2.21.5`."""
 
     def __str__(self) -> str:
         size = format_size(self.size_bytes) + (" or more" if self.size_bytes == _PLATEAU_BYTES else "")
@@ -149,7 +151,7 @@ def _comparable(
 
 
 def _above_line(trials: Sequence[Trial], hosts: Collection[str], topology: Topology) -> list[Notice]:
-    """Explain a figure above the line rate, where the definition of bus bandwidth does."""
+    """Explain a bandwidth above the line rate, where the definition of bus bandwidth does."""
     nodes, line_of = find_nodes(hosts, topology), line_rates(topology)
     for trial in trials:
         if _outruns_wire(trial, line := min(line_of[nodes[host]] for host in trial.hosts)):
@@ -169,7 +171,7 @@ def _warnings(trials: Sequence[Trial]) -> Iterator[Notice]:
         yield Notice("note", "nccl-warn", "", f"{trial.place}: {_quote_warnings(trial)}")
 
 
-def _figures(trial: Trial, endpoint_of: Mapping[str, int]) -> tuple[CollectiveRow, ...]:
+def _collective_rows(trial: Trial, endpoint_of: Mapping[str, int]) -> tuple[CollectiveRow, ...]:
     hosts = sorted(set(trial.hosts), key=natural_key)
     group = f"{'node' if len(hosts) == 1 else 'hosts'}:{abridge(hosts)}"
     members = tuple(range(len(trial.hosts)))
@@ -205,7 +207,7 @@ def _comparison_notices(kinds: Mapping[Kind | None, Sequence[Trial]]) -> Iterato
             yield not_compared(kinds[kind][0].place, kind)
 
 
-def _unjudged(trial: Trial) -> Iterator[Notice]:
+def _why_no_pair(trial: Trial) -> Iterator[Notice]:
     """Say why a run gave no pair."""
     n_hosts = len(set(trial.hosts))
     if trial.died:
@@ -214,17 +216,17 @@ def _unjudged(trial: Trial) -> Iterator[Notice]:
         return  # NCCL's log alone
     elif not trial.hosts or not trial.finished:
         lacks = "its end" if trial.hosts else "its list of devices"
-        message = f"{trial.place}: the log is cut short: it lacks {lacks}, so the run was not judged"
+        message = f"{trial.place}: the log is cut short: it lacks {lacks}, so the run was not analyzed"
         yield Notice("incomplete", "cut short", "", message, "give the whole output, or run it again")
     elif n_hosts == 2 or not trial.largest_rows():
-        least = format_size(SMALLEST_JUDGED_BYTES)
+        least = format_size(SMALLEST_ANALYZED_BYTES)
         message = f"{trial.place}: no message reached {least}, so the run says nothing of bandwidth"
         yield Notice("incomplete", "small messages", "", message, "run it again with -e 1G")
     elif n_hosts == 1:
-        message = "a run on one host gives figures, and they were not judged"
+        message = "a run on one host gives bandwidths, and they were not analyzed"
         yield Notice("note", "collective", "", message)
     else:
-        message = "a collective over more than two hosts gives figures, and they were not judged"
+        message = "a collective over more than two hosts gives bandwidths, and they were not analyzed"
         yield Notice("note", "collective", "", message, _PAIRWISE)
 
 
@@ -278,7 +280,7 @@ def settle(trials: Sequence[Trial], others: Sequence[Path]) -> tuple[list[Trial]
     for trial in trials:
         if not trial.hosts and len(named := hosts_named_in(trial.file.name, hosts)) == 2:
             trial.hosts = named if trial.died else []
-    _doubt_lone_endings(trials)
+    _mark_excerpts(trials)
     if not any(trial.hosts or trial.nccl_logs for trial in trials):
         trial = trials[0]
         problem = "the run names no hosts: " + (trial.error or "the file lacks lines under `Using devices`")
@@ -321,7 +323,7 @@ def _adopt_logs(trials: Sequence[Trial]) -> None:
             (owners[0] if len(owners) == 1 else alone).nccl_logs += (log,)
 
 
-def _doubt_lone_endings(trials: Sequence[Trial]) -> None:
+def _mark_excerpts(trials: Sequence[Trial]) -> None:
     """Take a log that stops for a partial copy, unless other hosts' logs of that program stand beside it."""
     ran: dict[tuple[str, int], set[frozenset[str]]] = {}
     for trial in trials:
@@ -370,7 +372,7 @@ def _is_pair(trial: Trial) -> bool:
     """Tell whether a run says anything about the path between just two hosts."""
     if len(set(trial.hosts)) != 2:
         return False
-    return trial.died or (trial.finished and _largest(trial) >= SMALLEST_JUDGED_BYTES)
+    return trial.died or (trial.finished and _largest(trial) >= SMALLEST_ANALYZED_BYTES)
 
 
 def _sort_by_kind(
@@ -441,7 +443,7 @@ def _quote_warnings(trial: Trial) -> str:
 
 
 def _outruns_wire(trial: Trial, line_gbytes_per_s: float) -> bool:
-    """Tell whether a run's figure is above the hosts' line rate only by the way that it is defined.
+    """Tell whether a run's bandwidth is above the hosts' line rate only by the way that it is defined.
 
     Bus bandwidth counts what a flat ring would send. An algorithm that first reduces or gathers inside each
     host sends less between the two: by the factor 2(n-1)/n for n ranks.

@@ -248,9 +248,9 @@ def _speed(cells: Mapping[str, str], table: Table) -> float | None:
     if re.fullmatch(r"\d{1,3}([,. ]000)+", cell):
         cell = re.sub(r"\D", "", cell)
     if not re.fullmatch(r"[\d.,]+([Ee][+-]?\d+)?", cell):
-        # In `400G NDR` or `HDR (100G)`, the figure says more than the generation.
-        figure = re.sub(r"(?i)\b[a-z]dr\b|[()]", "", cell).strip()
-        return parse_speed((figure if re.match(r"\d[\d.,]*+ ?[GgMm]", figure) else cell).replace(",", "."))
+        # In `400G NDR` or `HDR (100G)`, the rate says more than the generation.
+        rate = re.sub(r"(?i)\b[a-z]dr\b|[()]", "", cell).strip()
+        return parse_speed((rate if re.match(r"\d[\d.,]*+ ?[GgMm]", rate) else cell).replace(",", "."))
     number, heading = parse_number(cell), table.headings[table.places["speed"]]
     if unit := re.search(r"(?i)[gm](?:b(?:it)?(?:/s|ps|e))?(?=\W*$)", heading):
         return parse_speed(f"{number:f} {unit[0].replace('BPS', 'bps')}")

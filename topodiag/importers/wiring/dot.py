@@ -202,9 +202,9 @@ class _Parser:
         while self.take("--", "->"):
             groups.append(self.operand(defaults))
         if len(groups) == 1:
-            own = self.attributes({})
-            for name, _ in groups[0] if own else ():
-                self.graph.nodes[name] = self.bounded({**self.graph.nodes[name], **own})
+            if own := self.attributes({}):
+                for name, _ in groups[0]:
+                    self.graph.nodes[name] = self.bounded({**self.graph.nodes[name], **own})
             return groups[0]
         attributes = self.attributes(defaults["edge"])
         for tails, heads in itertools.pairwise(groups):

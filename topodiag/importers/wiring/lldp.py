@@ -139,11 +139,10 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
     host_of, nics = {_short(host): host for host in hosts}, {end.name for end in adapters}
     for device in switch_files:
         for neighbour in seen[device]:
-            if (host := host_of.get(_short(neighbour.name))) and (nic := _port(neighbour)) in nics:
-                here, far = (
-                    Port(f"host {host}", nic),
-                    Port(as_seen.get(_short(device), device), neighbour.interface),
-                )
+            host, nic = host_of.get(_short(neighbour.name)), _port(neighbour)
+            if host and nic in nics:
+                here = Port(f"host {host}", nic)
+                far = Port(as_seen.get(_short(device), device), neighbour.interface)
                 if here not in taken and far not in taken:
                     taken |= {here: far, far: here}
                     survey.add(Wire(here, far, 1))

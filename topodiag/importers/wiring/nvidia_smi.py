@@ -99,7 +99,9 @@ def gpus_by_nic(distances: Distances, among: Collection[str] | None = None) -> d
     for nearest, gpus in choosers.items():
         infiniband = [nic for nic in nearest if nic.startswith("ib")]
         nics = infiniband if len(infiniband) >= len(gpus) else nearest
-        for i, gpu in enumerate(gpus if nics else ()):
+        if not nics:
+            continue
+        for i, gpu in enumerate(gpus):
             nic = nics[i * len(nics) // len(gpus)]
             owners[nic] = (*owners.get(nic, ()), gpu)
     return owners

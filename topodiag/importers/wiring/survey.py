@@ -435,11 +435,11 @@ def _roles(plan: Plan) -> dict[str, bool]:
         if (role := next((sign for sign in signs if sign is not None), None)) is not None:
             roles[name] = role
     any_host = any(roles.values())
-    unsigned = [name for name in ports if name not in roles]
-    roles |= {n: _could_be_host(ports[n]) and _by_place(neighbours[n], roles, any_host) for n in unsigned}
-    if not any(roles.values()) and any(_could_be_host(ports[name]) for name in unsigned):
+    unmarked = [name for name in ports if name not in roles]
+    roles |= {n: _could_be_host(ports[n]) and _by_place(neighbours[n], roles, any_host) for n in unmarked}
+    if not any(roles.values()) and any(_could_be_host(ports[name]) for name in unmarked):
         raise plan.error("nothing tells which devices are hosts", _SAY_WHICH)
-    _refuse_implausible(plan, roles, unsigned, neighbours)
+    _refuse_implausible(plan, roles, unmarked, neighbours)
     for is_host, what in (True, "hosts"), (False, "switches"):
         if guessed := [name for name in ports if name not in plan.is_host and roles[name] == is_host]:
             which = abridge(sorted(guessed, key=natural_key))
@@ -453,14 +453,14 @@ def _could_be_host(ports: Collection[str]) -> bool:
 
 
 def _refuse_implausible(
-    plan: Plan, roles: Mapping[str, bool], unsigned: Collection[str], neighbours: Mapping[str, Counter[str]]
+    plan: Plan, roles: Mapping[str, bool], unmarked: Collection[str], neighbours: Mapping[str, Counter[str]]
 ) -> None:
     """Refuse a reading with fewer hosts than devices that are taken for spines for want of any sign."""
     n_hosts = sum(roles.values())
-    doubtful = [n for n in unsigned if not roles[n] and not any(roles[other] for other in neighbours[n])]
-    if n_hosts and len(doubtful) > max(n_hosts, 2):
+    unexplained = [n for n in unmarked if not roles[n] and not any(roles[other] for other in neighbours[n])]
+    if n_hosts and len(unexplained) > max(n_hosts, 2):
         reading = f"{counted(n_hosts, 'host')} and {counted(len(roles) - n_hosts, 'switch')}"
-        which = abridge(sorted(doubtful, key=natural_key), 3)
+        which = abridge(sorted(unexplained, key=natural_key), 3)
         problem = f"this would be {reading}, which is implausible: nothing tells whether {which} are hosts"
         raise plan.error(problem, _SAY_WHICH)
 
