@@ -16,7 +16,7 @@ MOST_GROWTH_MIB = 2
 LOOKS = 25
 # The runner as it ships, but for the trial that sizes each round, whose 60 ms would add ten minutes.
 RANK = (
-    "import sys; from topodiag.runner.coordinator import sizing; sizing.TRIAL_S = 1e-4;"
+    "import sys; from topodiag.runner import sizing; sizing.TRIAL_S = 1e-4;"
     "from topodiag.cli.main import main; sys.exit(main())"
 )
 

@@ -61,7 +61,7 @@ class ModelledRanks:
             case "trial" | "transfer":
                 (load,) = order.args or (self._loads[rank],)
                 part = self._parts[rank]
-                slow = not part.same_host and any(member % 1000 == 999 for member in part.members)
+                slow = not part.same_host and any(member % 1000 == 999 for member in part.group)
                 return load.total_bytes / 1e9 / GBYTES_PER_S * (1 + slow) * self._random.uniform(1, 1.01)
             case "disconnect":
                 return Teardown(False, "NET/IB/GDRDMA, 8 channels")

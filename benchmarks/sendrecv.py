@@ -21,7 +21,7 @@ from topodiag.control.deadline import Deadline
 from topodiag.probe.binding import Binding
 from topodiag.schedule.rounds import EXCHANGE, SITE
 from topodiag.transport.nccl import NcclTransport
-from topodiag.transport.protocol import Load, Part
+from topodiag.transport.protocol import Load, Member
 from topodiag.units import format_size
 
 SELF_SIZES = [16 * 4**step for step in range(13)]
@@ -35,7 +35,7 @@ def our_self_times_us(agg_iters: int, graphs: bool, repeats: int) -> dict[int, l
     """Send to ourselves through the product's transport, which leaves only the tool's own overhead."""
     transport, times = NcclTransport(Binding(0, "self", 0, "self/0")), defaultdict(list)
     transport.prepare(SITE, Deadline(120))
-    transport.connect([transport.offer(Part(EXCHANGE, (0,), 0, SITE, 1), Deadline(60))], Deadline(60))
+    transport.connect([transport.offer(Member(EXCHANGE, (0,), 0, SITE, 1), Deadline(60))], Deadline(60))
     for size in SELF_SIZES:
         rate = 0.0
         for _ in range(1 + repeats):

@@ -53,6 +53,6 @@ def test_a_burn_in_keeps_the_rounds_of_its_first_cycle_and_the_time_of_every_ste
 
 @pytest.mark.untimed
 def test_an_error_of_our_own_leaves_its_traceback(mpirun, tmp_path):
-    patch = "from topodiag.runner.coordinator import sizing\nsizing.trial_load = lambda *_: 1 / 0"
+    patch = "from topodiag.runner import sizing\nsizing.trial_load = lambda *_: 1 / 0"
     assert mpirun(2, *with_patch(patch, "bisection", "--transport=tcp", "--out=run")).returncode == 4
     assert "ZeroDivisionError" in (tmp_path / "run/topodiag.log").read_text()

@@ -8,7 +8,7 @@ from tests.importers.wiring.exports import wired
 from topodiag.analysis.analyze import analyze
 from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.simulator import Simulator
-from topodiag.topology.fabric import Fabric, tiers_of
+from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import assume_wiring
 
 HOSTS = [(f"gpu{leaf}{n}/mlx5_0", f"leaf{leaf}") for leaf in range(8) for n in range(4)]
@@ -30,7 +30,7 @@ def test_a_leaf_is_a_leaf_and_a_spine_a_spine_wherever_the_hosts_are(more):
 
 def test_cables_to_a_spine_with_a_stray_host_are_uplinks():
     fabric = Fabric(wired(CLOS + STRAY_HOST))
-    (leaves,) = tiers_of(fabric)
+    (leaves,) = fabric.tiers
     assert leaves.n_uplinks[leaves.group_of[: len(HOSTS)]].tolist() == len(HOSTS) * [4]
 
 

@@ -180,7 +180,7 @@ def test_a_stored_run_can_be_held_to_more(analyze, refusal, write, tmp_path):
     assert analyze(run, "--require-all")["verdict"] == "incomplete"
     assert analyze(run, "--topology", write("fast.yaml", pod.replace("400G", "800G")))["verdict"] == "fail"
     assert "does not have the run's endpoints" in refusal(run, "--topology", write("other.yaml", POD))
-    assert "analysed alone" in refusal(run, tmp_path / "m.csv")
+    assert "analyzed alone" in refusal(run, tmp_path / "m.csv")
 
 
 def test_inputs_that_make_no_run_are_refused(refusal, write, tmp_path):

@@ -150,7 +150,7 @@ def test_latency_tests_and_loopbacks_give_no_flow(write):
 
 
 def test_it_is_not_mixed_with_other_tools(refusal, write):
-    assert "analyse each by itself" in refusal(write("r.log", ONE), write("m.csv", measurement_csv(4)))
+    assert "analyze each by itself" in refusal(write("r.log", ONE), write("m.csv", measurement_csv(4)))
 
 
 @pytest.mark.parametrize("sides", [["server"], ["client", "server"]], ids="+".join)
