@@ -6,7 +6,7 @@ sections: [findings, fabric, heatmap, summary, spread, curves, timeline, collect
 group_by: rail
 # Of several runs, the stages that a pass needs. The page names any that is left out here.
 requires: [audit, diagnosis, collectives, burn-in]
-# A contract's own marks go here. The report then says that they are not the run's.
+# A contract's own thresholds go here. The report then says that they are not the run's.
 # marks: {line_warn: 90%, line_fail: 85%}
 outputs:
   - {format: html, file: acceptance.html}

@@ -6,8 +6,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.analysis.result import CurvePoint, TimePoint
 from topodiag.journal.records import CollectiveRow, End, Run, StepEnd
-from topodiag.runner.simulation import simulate_diagnosis
-from topodiag.runner.steps import run_plan
+from topodiag.runner.steps import run_plan, simulate_diagnosis
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.faults import Fault, choose_targets, parse_fault
 from topodiag.simulate.shapes import shape_for

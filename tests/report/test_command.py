@@ -111,7 +111,7 @@ def test_a_filter_narrows_the_list_and_never_the_verdict(cli, folder, define, wa
     assert len(json.loads(cli("report", folder, "--spec", spec, "--json")[1])["findings"]) == 1
 
 
-def test_other_marks_judge_the_run_again_and_say_so(cli, tmp_path, define):
+def test_other_thresholds_analyze_the_run_again_and_say_so(cli, tmp_path, define):
     folder = save_run(run_of(pod(), {SLOW: 0.85}), tmp_path / "run").folder
     spec = define("marks: {peer_fail: 90%}")
     document = json.loads(cli("report", folder, "--spec", spec, "--json")[1])

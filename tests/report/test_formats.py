@@ -17,7 +17,7 @@ from topodiag.messages import printable
 from topodiag.report import json_format
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.view import View
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 
 SCHEMA = json.loads((files("topodiag.report") / "result.schema.json").read_text())
 
@@ -121,7 +121,7 @@ def test_graphml_has_every_cable_with_its_measurement(faulty):
     assert graph.nodes[SLOW]["findings"] == f"endpoint:{SLOW}"
 
 
-def test_a_pooled_figure_and_an_assumed_cable_are_marked_for_machines(faulty):
+def test_a_pooled_bandwidth_and_an_assumed_cable_are_marked_for_machines(faulty):
     links = strict_json(faulty)["links"]
     assert {(link["b"][:-1], link["pooled"], link["assumed"]) for link in links} == {
         ("leaf", False, False),

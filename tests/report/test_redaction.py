@@ -22,8 +22,8 @@ from topodiag.analysis.result import Finding
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.redaction import Pseudonyms, redact
 from topodiag.report.view import View
-from topodiag.topology.model import Cable, Switch
-from topodiag.topology.repair import ConnectUplinks, Port, RestoreSwitch, Swap
+from topodiag.topology.model import Cable, Port, Switch
+from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch, Swap
 
 SECRETS = (
     "gpu0",

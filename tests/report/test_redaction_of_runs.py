@@ -13,12 +13,12 @@ import topodiag
 from tests.report.examples import bisection_of, collective, pod, run_of
 from topodiag.analysis.audit.run import audit
 from topodiag.hostrange import abridge
-from topodiag.journal.notice import Notice
 from topodiag.journal.records import (
     CollectiveRound,
     End,
     Key,
     Launch,
+    Notice,
     Notices,
     PairRound,
     Run,
@@ -68,13 +68,13 @@ def bisection(names, _):
 
 
 def burn_in(names, _):
-    records, sound = [], run_of(cluster(names))
-    for cycle, run in enumerate([sound, run_of(sound.topology, {f"{names[0]}/mlx5_1": 0.5}), sound]):
+    records, healthy = [], run_of(cluster(names))
+    for cycle, run in enumerate([healthy, run_of(healthy.topology, {f"{names[0]}/mlx5_1": 0.5}), healthy]):
         time = 1.8e9 + 600 * cycle
         rounds = (record for record in run.records() if isinstance(record, PairRound))
         records += [replace(r, key=r.key._replace(cycle=cycle), time=time) for r in rounds]
         records += [StepEnd(cycle, 0, time), Notices(time, (Notice("note", "log", "", complaint(names)),))]
-    return with_records(sound.topology, "burnin", records)
+    return with_records(healthy.topology, "burnin", records)
 
 
 def collectives(names, _):

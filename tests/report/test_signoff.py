@@ -22,7 +22,7 @@ from topodiag.report.formats import RENDERERS, render
 from topodiag.report.spec import make_signoff_view
 from topodiag.report.terminal import render_text
 from topodiag.report.view import View
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 
 OTHER = "endpoint:gpu010/mlx5_0"
 WAIVERS = f"""version: 1

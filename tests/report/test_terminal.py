@@ -6,7 +6,7 @@ import pytest
 from tests.report.examples import SLOW, bisection_of, collective, pod, result_of, with_everything
 from topodiag.analysis.analyze import analyze
 from topodiag.journal.records import Status
-from topodiag.report.layout import figure
+from topodiag.report.layout import three_digits
 from topodiag.report.terminal import render_text
 from topodiag.simulate.shapes import shape_for
 
@@ -26,8 +26,8 @@ def words(text):
         (float("nan"), "-"),
     ],
 )
-def test_figures_keep_three_digits_at_any_magnitude(value, text):
-    assert figure(value) == text
+def test_values_keep_three_digits_at_any_magnitude(value, text):
+    assert three_digits(value) == text
 
 
 def test_a_fault_is_shown_with_its_evidence_its_place_and_its_repair(faulty):

@@ -16,9 +16,8 @@ from topodiag.report.redaction import redact
 from topodiag.report.terminal import render_text
 from topodiag.report.view import View
 from topodiag.report.worklist import WorkList
-from topodiag.topology.assumed import assume_wiring
-from topodiag.topology.contract import BusBandwidth, Contract
-from topodiag.topology.model import Switch
+from topodiag.topology.layout import assume_wiring
+from topodiag.topology.model import BusBandwidth, Contract, Switch
 
 FABRIC = quantum_2()
 
@@ -36,7 +35,7 @@ def ends(result):
     return columns(result, "a", "a_port", "b", "b_port", "inferred")
 
 
-def test_a_row_has_both_ends_of_the_cable_its_figure_and_its_retest(faulty):
+def test_a_row_has_both_ends_of_the_cable_its_bandwidth_and_its_retest(faulty):
     (row,) = rows_of(faulty)
     places = [row[key] for key in ("a", "a_nic", "a_rack", "a_port", "b", "b_rack", "b_port")]
     assert places == [SLOW, "mlx5_1", "r2", "1", "leaf1", "net", "7"]
@@ -71,7 +70,7 @@ def test_a_fault_on_nvlink_sends_nobody_to_a_cable():
 
 
 @pytest.mark.parametrize(("kind", "cables"), [("uplinks", "32"), ("switch", "")])
-def test_a_pooled_figure_is_no_cables_own(kind, cables):
+def test_a_pooled_bandwidth_is_no_cables_own(kind, cables):
     result = simulated(256, f"{kind}:leaf3=0.5")
     (row,) = rows_of(result)
     assert (row["a"], row["cables"], row["measured_gbytes_per_s"]) == ("leaf3", cables, "")
@@ -82,10 +81,10 @@ def test_a_pooled_figure_is_no_cables_own(kind, cables):
 def test_a_bond_and_a_leafs_uplinks_are_each_one_row_with_their_ports():
     second = replace(FABRIC.cables[0], b_port="9")
     result = result_of(replace(FABRIC, cables=(*FABRIC.cables, second)))
-    figures = {"ratio": 0.5, "measured": 50.0, "expected": 100.0}
+    values = {"ratio": 0.5, "measured": 50.0, "expected": 100.0}
     findings = (
-        Finding("endpoint", "dgx00/rail0", "fail", "Slow.", endpoints=(0,), **figures),
-        Finding("uplinks", "leaf2", "fail", "Slow.", **figures),
+        Finding("endpoint", "dgx00/rail0", "fail", "Slow.", endpoints=(0,), **values),
+        Finding("uplinks", "leaf2", "fail", "Slow.", **values),
     )
     assert columns(replace(result, findings=findings), "a_port", "b", "b_port", "measured_gbytes_per_s") == [
         ("", "leaf0", "1 9", ""),
@@ -106,7 +105,7 @@ def test_a_spine_and_one_cable_between_switches_have_a_retest():
     }
 
 
-def test_a_cable_that_was_not_measured_has_its_findings_figures():
+def test_a_cable_that_was_not_measured_has_its_findings_bandwidth():
     finding = Finding(
         "degraded", "gpu008/mlx5_1", "fail", "Narrow.", measured=12.5, expected=50, endpoints=(15,)
     )
@@ -151,7 +150,7 @@ def test_a_swap_is_one_job_however_it_is_reported(one, other, plan):
     assert row["retest"].endswith("topology audit after.txt" + " --against PLAN" * bool(plan))
     assert len(rows_of(result, only_findings=(1,))) == len(rows_of(redact(View(result)))) == 1
     for text in render_text(result), render(View(result), "markdown"):
-        assert text.count("nothing more: the one swap") == 1
+        assert text.count("no action: the swap") == 1
 
 
 def test_two_swaps_between_the_same_leaves_are_two_jobs():

@@ -1,4 +1,7 @@
-"""The verdict and the findings in words, the same in every format."""
+"""The verdict and the findings in words, the same in every format.
+
+The phrases are made from a result's fields. A finding's own sentences are passed on, and never read.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
@@ -9,20 +12,20 @@ from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools
 from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
-from topodiag.report.layout import figure, known, line_percent, moment, percent, some
+from topodiag.report.layout import first_few, known, line_percent, percent, three_digits, utc_time
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 from topodiag.topology.model import Marks
-from topodiag.topology.repair import Swap
+from topodiag.topology.repairs import Swap
 
-SIMULATED = "SIMULATED: these figures come from a model. Nothing was measured."
+SIMULATED = "SIMULATED: these values come from a model. Nothing was measured."
 DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}
 _OVERSUBSCRIBED = 1.05
 """Uplinks that allow less than the NICs do, by this factor, are worth a mention."""
 
 
 @dataclass(frozen=True)
-class MainFigure:
+class MainBandwidth:
     """The bandwidth that heads a report, in GB/s."""
 
     name: str
@@ -56,14 +59,14 @@ def cables_tested(view: View) -> str | None:
     return f"{tested.sum()} of {view.fabric.described.sum()}"
 
 
-def standing(finding: Finding) -> str:
+def finding_status(finding: Finding) -> str:
     """Return `waived`, or else the finding's severity."""
     return "waived" if finding.waived else finding.severity
 
 
 def findings_phrase(result: Result) -> str:
     """Count the failures, the warnings and the waived findings."""
-    states = [standing(finding) for finding in result.findings]
+    states = [finding_status(finding) for finding in result.findings]
     nouns = {"fail": "failure", "warn": "warning", "waived": "waived finding"}
     counts = ((states.count(state), noun) for state, noun in nouns.items())
     return ", ".join(counted(number, noun) for number, noun in counts if number) or "no findings"
@@ -86,22 +89,22 @@ def run_line(result: Result) -> str:
     if not (is_inspection(result) or launch.simulated):
         facts.append(f"transport {launch.transport}")
     if launch.time > 0 and not launch.simulated:
-        facts.append(moment(launch.time))
+        facts.append(utc_time(launch.time))
     return ", ".join(facts)
 
 
 def running_head(view: View) -> str:
-    """Return what stands on each printed page: the cluster, the run's date and the verdict."""
+    """Return the heading of each printed page: the cluster, the run's date and the verdict."""
     result, launch = view.result, view.result.launch
-    date = moment(launch.time) if launch.time > 0 else "date of the run unknown"
+    date = utc_time(launch.time) if launch.time > 0 else "date of the run unknown"
     return f"{title(view)} · {date} · {result.verdict.upper()}{' (simulated)' if launch.simulated else ''}"
 
 
-def main_figure(result: Result) -> MainFigure | None:
+def main_bandwidth(result: Result) -> MainBandwidth | None:
     """Return the bisection bandwidth or, if no round was a bisection, that of the median pair."""
     if total := result.bisection:
         name = f"bisection bandwidth {_where(total.crosses)}"
-        return MainFigure(name, total.measured, total.expected, total.line_share, total.oversubscription)
+        return MainBandwidth(name, total.measured, total.expected, total.line_share, total.oversubscription)
     flows = result.flows
     rows, crosses = np.flatnonzero(~flows.retest & (flows.crosses != Crosses.NODE)), Crosses.NETWORK
     if not len(rows):
@@ -110,7 +113,9 @@ def main_figure(result: Result) -> MainFigure | None:
         return None
     row = rows[np.argsort(flows.gbytes_per_s[rows])[(len(rows) - 1) // 2]]
     measured, expected, share = (flows.gbytes_per_s[row], flows.expected[row], flows.line_share[row])
-    return MainFigure(f"median pair {_where(crosses.word)}", float(measured), known(expected), known(share))
+    return MainBandwidth(
+        f"median pair {_where(crosses.word)}", float(measured), known(expected), known(share)
+    )
 
 
 def _where(crosses: str) -> str:
@@ -119,21 +124,21 @@ def _where(crosses: str) -> str:
 
 def speed_phrase(gbytes_per_s: float) -> str:
     """Give a bandwidth in bytes, as NCCL does, and in bits, as links are sold."""
-    return f"{figure(gbytes_per_s)} GB/s ({figure(8 * gbytes_per_s)} Gb/s)"
+    return f"{three_digits(gbytes_per_s)} GB/s ({three_digits(8 * gbytes_per_s)} Gb/s)"
 
 
-def expected_phrase(main: MainFigure) -> str:
+def expected_phrase(main: MainBandwidth) -> str:
     """Give what the run's own pairs, and the routing, lead one to expect."""
     if not (expected := known(main.expected)):
         return "nothing to compare it with"
-    return f"expected {figure(expected)} GB/s ({percent(main.measured / expected)})"
+    return f"expected {three_digits(expected)} GB/s ({percent(main.measured / expected)})"
 
 
-def line_rate_phrase(result: Result, main: MainFigure) -> str:
+def line_rate_phrase(result: Result, main: MainBandwidth) -> str:
     """Say what the share of the line rate is a share of, or that there is none."""
     hosts_only = result.topology.rails == (ANY_RAIL,)
     if main.line_share is None:
-        return "no line rate is known" + (" for a host's figure" if hosts_only else "")
+        return "no line rate is known" + (" for a host's bandwidth" if hosts_only else "")
     if main.oversubscription and main.oversubscription > _OVERSUBSCRIBED:
         of_nics = line_percent(main.line_share / main.oversubscription)
         return f"of the line rate of oversubscribed uplinks ({of_nics} of the NICs')"
@@ -141,8 +146,8 @@ def line_rate_phrase(result: Result, main: MainFigure) -> str:
 
 
 def bandwidth_line(result: Result) -> str | None:
-    """Give the main figure, its share of the line rate, and what was expected."""
-    if (main := main_figure(result)) is None:
+    """Give the main bandwidth, its share of the line rate, and what was expected."""
+    if (main := main_bandwidth(result)) is None:
         return None
     of_line = line_rate_phrase(result, main)
     if main.line_share is not None:
@@ -150,20 +155,20 @@ def bandwidth_line(result: Result) -> str | None:
     return f"{main.name.capitalize()}: {speed_phrase(main.measured)}, {of_line}; {expected_phrase(main)}"
 
 
-def marks_phrase(marks: Marks) -> str:
-    """Give the four marks."""
-    peer_warn, peer_fail, line_warn, line_fail = (f"{mark * 100:g}%" for mark in astuple(marks))
+def thresholds_phrase(marks: Marks) -> str:
+    """Give the four thresholds."""
+    peer_warn, peer_fail, line_warn, line_fail = (f"{share * 100:g}%" for share in astuple(marks))
     return (
-        f"warn under {peer_warn} and fail under {peer_fail} of like measurements;"
+        f"warn under {peer_warn} and fail under {peer_fail} of comparable measurements;"
         f" warn under {line_warn} and fail under {line_fail} of what the line rate allows"
     )
 
 
-def marks_line(result: Result) -> str | None:
-    """Say what the measurements were held to."""
+def thresholds_line(result: Result) -> str | None:
+    """Say which thresholds applied to the measurements."""
     if not len(result.flows.src) and result.launch.command not in ("collectives", "burnin"):
         return None
-    line = f"Marks: {marks_phrase(result.topology.marks)}."
+    line = f"Thresholds: {thresholds_phrase(result.topology.marks)}."
     if result.launch.held_to_line_rate:
         return line
     return f"{line} The hosts may limit this run, so the line rate can only make it incomplete."
@@ -175,9 +180,10 @@ def cautions(view: View) -> list[str]:
     lines = [SIMULATED] if result.launch.simulated else []
     if view.original:
         lines.append(
-            f"This report's pass marks differ from the run's. Here: {marks_phrase(result.topology.marks)}."
+            "This report's thresholds differ from the run's."
+            f" Here: {thresholds_phrase(result.topology.marks)}."
             f" The run's own verdict was {view.original.verdict.upper()}, and its retests were chosen,"
-            f" by its marks: {marks_phrase(view.original.marks)}."
+            f" by its thresholds: {thresholds_phrase(view.original.marks)}."
         )
     if view.only_endpoints is not None or view.only_findings is not None:
         lines.append(
@@ -192,12 +198,12 @@ def cautions(view: View) -> list[str]:
 
 
 def finding_facts(finding: Finding) -> list[str]:
-    """Return a finding's direction, figures and standing, each in a few words."""
+    """Return a finding's direction, bandwidth and status, each in a few words."""
     facts = [DIRECTIONS[finding.direction]] if finding.direction else []
     if known(finding.ratio) is not None:
         facts.append(f"{percent(finding.ratio)} of expected")
     if None not in (known(finding.measured), known(finding.expected)):
-        facts.append(f"{figure(finding.measured)} of {figure(finding.expected)} GB/s")
+        facts.append(f"{three_digits(finding.measured)} of {three_digits(finding.expected)} GB/s")
     if finding.intermittent:
         facts.append("intermittent")
     if finding.confirmed and facts:
@@ -209,9 +215,9 @@ def finding_evidence(finding: Finding) -> list[str]:
     """Return the evidence, then the candidates and the times."""
     lines = list(finding.evidence)
     if finding.candidates:
-        lines.append(f"Could be: {some(finding.candidates)}")
+        lines.append(f"Could be: {first_few(finding.candidates)}")
     if finding.times:
-        lines.append(f"Seen at: {some([moment(time) for time in finding.times], 4)}")
+        lines.append(f"Seen at: {first_few([utc_time(time) for time in finding.times], 4)}")
     return lines
 
 
@@ -221,7 +227,7 @@ def next_steps(findings: Sequence[Finding]) -> list[str]:
     for finding in findings:
         other = other_half.get(finding.id)
         if other and other.id in seen:
-            actions.append(f"nothing more: the one swap for {other.target} fixes both cables")
+            actions.append(f"no action: the swap for {other.target} fixes both cables")
         else:
             actions.append(finding.action)
         seen.add(finding.id)

@@ -1,6 +1,6 @@
 """The report as one HTML file that works offline.
 
-The template in assets/ holds the text and the tables. The scripts there draw the pictures from `page_data`,
+The template in assets/ holds the text and the tables. The scripts there draw the pictures from `_page_data`,
 in which long columns of numbers travel as base64, to keep the file small.
 """
 
@@ -32,7 +32,7 @@ from topodiag.report.signoff import record_section
 from topodiag.report.view import SectionName, View, cables_of, is_inside_node, switch_of
 from topodiag.report.worklist import Job, WorkList, worklist_section
 from topodiag.topology.fabric import Crosses
-from topodiag.topology.repair import Swap
+from topodiag.topology.repairs import Swap
 from topodiag.version import __version__
 
 SCRIPTS = ("data.js", "plot.js", "pictures.js", "page.js")
@@ -61,7 +61,7 @@ def render_html(view: View) -> str:
         findings=view.findings[:MAX_FINDINGS],
         actions=next_steps(view.findings[:MAX_FINDINGS]),
         sections=sections,
-        data=page_data(view, work),
+        data=_page_data(view, work),
         record=record_section(view),
         style=Markup(_assets("page.css")),
         script=Markup(script),
@@ -112,7 +112,7 @@ def _section(view: View, name: SectionName, work: WorkList) -> Section | None:
     return SECTIONS[name](view) or None
 
 
-def page_data(view: View, work: WorkList) -> Data:
+def _page_data(view: View, work: WorkList) -> Data:
     """Return the fabric, its measurements and the findings' places."""
     result, fabric = view.result, view.fabric
     topology = result.topology
@@ -210,8 +210,8 @@ def _spread(view: View) -> list[Data]:
     first = view.shown_flows & ~flows.retest & np.isfinite(flows.gbytes_per_s)
     histograms = []
     for tier in np.unique(flows.crosses[first]):
-        like = first & (flows.crosses == tier)
-        speeds, expected = flows.gbytes_per_s[like], flows.expected[like]
+        same_tier = first & (flows.crosses == tier)
+        speeds, expected = flows.gbytes_per_s[same_tier], flows.expected[same_tier]
         expected = expected[np.isfinite(expected)]
         typical = float(np.median(expected)) if len(expected) else None
         top = 1.05 * max(float(speeds.max()), typical or 0) or 1
@@ -222,7 +222,7 @@ def _spread(view: View) -> list[Data]:
                 "median": np.median(speeds),
                 "expected": typical,
                 "all": np.histogram(speeds, BINS, (0, top))[0],
-                "weak": np.histogram(speeds[flows.weak[like]], BINS, (0, top))[0],
+                "weak": np.histogram(speeds[flows.weak[same_tier]], BINS, (0, top))[0],
             }
         )
     return histograms
@@ -249,7 +249,7 @@ def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[F
     cables = list(dict.fromkeys(cable for half in (finding, *halves) for cable in cables_of(view, half)))
     # Hosts whose traffic crossed a spine, or a cable between switches, are not where its fault lies.
     above_leaves = part.kind == "cable" or (switch is not None and view.fabric.tier[switch] != 1)
-    own_figure = len(jobs) == 1 and jobs[0].measured is not None
+    own_bandwidth = len(jobs) == 1 and jobs[0].measured is not None
     return {
         "kind": finding.kind,
         "part": part.kind,
@@ -259,8 +259,8 @@ def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[F
         "facts": ", ".join(finding_facts(finding)),
         "summary": printable(finding.summary),
         "candidates": [printable(name) for name in finding.candidates[:MAX_CANDIDATES]],
-        "measured": known(finding.measured) if own_figure else None,
-        "expected": known(finding.expected) if own_figure else None,
+        "measured": known(finding.measured) if own_bandwidth else None,
+        "expected": known(finding.expected) if own_bandwidth else None,
         "endpoints": () if above_leaves else finding.endpoints,
         "cables": cables,
         # Lost bandwidth is shared by a group of cables, but wrong wiring holds for each of them.

@@ -28,7 +28,7 @@ def to_document(result: Result) -> Document:
     """Return the verdict and all behind it as plain data, with None for what is unknown."""
     launch = result.launch
     pairs, links = _pairs(result), _links(result)
-    timed, untold = latency_rows(result, MAX_ROWS)
+    timed, untold = _latency_rows(result, MAX_ROWS)
     document = {
         "format": FORMAT,
         "verdict": result.verdict,
@@ -65,7 +65,7 @@ def to_document(result: Result) -> Document:
     if result.collectives or launch.command == "collectives":
         document["collectives"] = [_collective(row) for row in result.collectives]
     if contract := tuple(readings(result)):
-        document["contract"] = contract_document(contract)
+        document["contract"] = _contract(contract)
     if result.waivers:
         document["waivers"] = [asdict(waiver) for waiver in result.waivers]
     return {**plain(document), "pairs": pairs + timed, "links": links}
@@ -75,9 +75,9 @@ def render_json(view: View) -> str:
     """Return the document as text, with what the report changed."""
     document = to_document(view.result)
     if signoff := view.signoff:
-        document |= plain({"signoff": signoff_document(signoff), "repair": repair_lines(view.sources)})
+        document |= plain({"signoff": _signoff(signoff), "repair": repair_lines(view.sources)})
         if signoff.contract:
-            document["contract"] = plain(contract_document(signoff.contract))
+            document["contract"] = plain(_contract(signoff.contract))
     if view.original:
         document["original"] = asdict(view.original)
     if view.redaction_key is not None:
@@ -187,7 +187,7 @@ def _collective(row: CollectiveRow) -> Document:
     }
 
 
-def latency_rows(result: Result, most: int) -> tuple[list[dict[str, Any]], int]:
+def _latency_rows(result: Result, most: int) -> tuple[list[dict[str, Any]], int]:
     """Return the latencies as rows of the JSON's `pairs`, and how many were left out.
 
     Past `most`, only the weak ones are listed. Their rounds are numbered after those of bandwidth.
@@ -222,7 +222,7 @@ def _latency_number(value: float) -> float | None:
     return float(f"{value:.6g}") if math.isfinite(value) else None
 
 
-def signoff_document(signoff: SignOff) -> dict[str, Any]:
+def _signoff(signoff: SignOff) -> dict[str, Any]:
     """Return the JSON's `signoff`."""
     return {
         "missing": signoff.missing,
@@ -252,7 +252,7 @@ def signoff_document(signoff: SignOff) -> dict[str, Any]:
     }
 
 
-def contract_document(contract: tuple[Reading, ...]) -> list[dict[str, Any]]:
+def _contract(contract: tuple[Reading, ...]) -> list[dict[str, Any]]:
     """Return the JSON's `contract`."""
     return [
         {"name": r.name, "required": r.required, "measured": r.measured, "unit": r.unit, "met": r.met}

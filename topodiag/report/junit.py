@@ -62,7 +62,7 @@ def _verdict(case: Element, view: View) -> None:
         *headline.cautions(view),
         line,
         headline.bandwidth_line(result),
-        headline.marks_line(result),
+        headline.thresholds_line(result),
         *(f"Waiver: {waiver_line(waiver)}" for waiver in result.waivers),
         *(f"Cleared by {each.cleared_by}: {each.finding.id}" for each in cleared),
         *result.notes,

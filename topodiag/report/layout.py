@@ -72,7 +72,7 @@ def known(value: float | None) -> float | None:
     return None if value is None or not math.isfinite(value) else float(value)
 
 
-def figure(value: float | None) -> str:
+def three_digits(value: float | None) -> str:
     """Give three significant digits, and never an exponent: 0.0125, 48.2, 3072."""
     value = known(value)
     if value is None:
@@ -94,12 +94,12 @@ def line_percent(share: float | None) -> str:
     return UNKNOWN if share is None else format_share(share)
 
 
-def moment(time: float) -> str:
+def utc_time(time: float) -> str:
     """Give seconds since the epoch in UTC, so that a report reads the same on any machine."""
     return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def some(names: Sequence[str], limit: int = 8) -> str:
+def first_few(names: Sequence[str], limit: int = 8) -> str:
     """List the first few names, and count the rest."""
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

@@ -14,7 +14,7 @@ from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
 from topodiag.topology.model import Endpoint, Topology
-from topodiag.topology.repair import ConnectUplinks
+from topodiag.topology.repairs import ConnectUplinks
 
 _QUANTUM_2 = re.compile(r"\bM?QM97\d\d\b")
 """The QM9700 family: 64 ports, two in each of 32 OSFP cages. A managed switch's description has its model."""

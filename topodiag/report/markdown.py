@@ -19,7 +19,7 @@ _MARKUP = re.compile(
 def render_markdown(view: View) -> str:
     """Return the verdict, and then each chosen section."""
     result = view.result
-    facts = (headline.run_line(result), headline.bandwidth_line(result), headline.marks_line(result))
+    facts = (headline.run_line(result), headline.bandwidth_line(result), headline.thresholds_line(result))
     blocks = [
         f"# {escape(headline.title(view))}",
         *(f"> **{escape(line)}**" for line in headline.cautions(view)),
@@ -30,7 +30,7 @@ def render_markdown(view: View) -> str:
     ]
     notes = _section(Section("Notes", result.notes))
     for name in view.sections:
-        if name == "signoff":  # nothing that bears on the verdict may stand under the signatures
+        if name == "signoff":  # nothing that bears on the verdict may come after the signatures
             blocks, notes = blocks + notes, []
         if name == "findings":
             blocks += _findings(view)
@@ -53,7 +53,7 @@ def _findings(view: View) -> list[str]:
     for finding, action in zip(view.findings, next_steps(view.findings), strict=True):
         lines = [", ".join(headline.finding_facts(finding)), *headline.finding_evidence(finding)]
         blocks += [
-            f"### {headline.standing(finding).upper()} {escape(f'{finding.kind} {finding.target}')}",
+            f"### {headline.finding_status(finding).upper()} {escape(f'{finding.kind} {finding.target}')}",
             escape(finding.summary),
             "\n".join(f"- {escape(line)}" for line in lines if line),
             f"**Next:** {escape(action)}" if action else "",

@@ -22,13 +22,13 @@ from topodiag.report.layout import (
     Caution,
     Section,
     Table,
-    figure,
+    first_few,
     first_rows,
     line_percent,
-    moment,
     name_range,
     percent,
-    some,
+    three_digits,
+    utc_time,
 )
 from topodiag.report.view import View, group_of
 from topodiag.topology.fabric import Crosses, Fabric
@@ -117,8 +117,8 @@ def _group_cells(view: View, endpoints: list[int]) -> list[str]:
     measured, expected = measured[np.isfinite(measured)], expected[np.isfinite(expected)]
     return [
         f"{(status != LinkStatus.UNTESTED).sum()} of {len(endpoints)}",
-        *(map(figure, np.percentile(measured, [0, 50, 100])) if len(measured) else [UNKNOWN] * 3),
-        figure(float(np.median(expected)) if len(expected) else None),
+        *(map(three_digits, np.percentile(measured, [0, 50, 100])) if len(measured) else [UNKNOWN] * 3),
+        three_digits(float(np.median(expected)) if len(expected) else None),
         str((status == LinkStatus.WEAK).sum()),
         str((status == LinkStatus.SUSPECT).sum()),
     ]
@@ -126,7 +126,7 @@ def _group_cells(view: View, endpoints: list[int]) -> list[str]:
 
 def pairs_section(view: View) -> Section:
     """List the pairs' bandwidth, and then their latency."""
-    return Section("Pairs", tables=[*_bandwidth_tables(view), *latency_tables(view)])
+    return Section("Pairs", tables=[*_bandwidth_tables(view), *_latency_tables(view)])
 
 
 def _bandwidth_tables(view: View) -> list[Table]:
@@ -185,9 +185,9 @@ def _pair_cells(view: View, routes: "_Routes", row: int, pair: Ints) -> list[str
         str(flows.round[row]),
         labels[src],
         labels[dst],
-        figure(flows.gbytes_per_s[row]),
-        figure(flows.gbytes_per_s[back[0]] if len(back) else None),
-        figure(flows.expected[worse]),
+        three_digits(flows.gbytes_per_s[row]),
+        three_digits(flows.gbytes_per_s[back[0]] if len(back) else None),
+        three_digits(flows.expected[worse]),
         percent(view.flow_share[worse] if compared else None),
         line_percent(flows.line_share[both].min()),
         status,
@@ -234,10 +234,10 @@ class _Routes:
 
 def latency_section(view: View) -> Section:
     """Give the latencies, unless the section of pairs has them already."""
-    return Section("Latency", tables=[] if "pairs" in view.sections else latency_tables(view))
+    return Section("Latency", tables=[] if "pairs" in view.sections else _latency_tables(view))
 
 
-def latency_tables(view: View) -> list[Table]:
+def _latency_tables(view: View) -> list[Table]:
     """Give the spread for each hop count, and list the weak pairs or else the slowest."""
     table = view.result.latencies
     if table is None:
@@ -252,7 +252,7 @@ def _latency_by_hops(view: View, table: Latencies, rows: Ints) -> Table:
     for _, own in split(combine(table.hops[rows] + 1, table.crosses[rows].astype(int))):
         first, times = rows[own[0]], table.latency_us[rows[own]]
         pairs = len(np.unique(combine(table.src[rows[own]], table.dst[rows[own]])))
-        spread = map(figure, np.quantile(times, (0, 0.5, 0.99, 1)))
+        spread = map(three_digits, np.quantile(times, (0, 0.5, 0.99, 1)))
         cells.append([_hop_count(table, first), Crosses(table.crosses[first]).word, f"{pairs:,}", *spread])
     limit_us = view.result.topology.contract.max_latency_us
     caption = "Latency, in µs one way" + (f" (threshold {limit_us:g})" if limit_us else "")
@@ -273,8 +273,8 @@ def _latency_by_pair(view: View, table: Latencies, rows: Ints) -> Table:
             str(table.round[row]),
             labels[table.src[row]],
             labels[table.dst[row]],
-            figure(table.latency_us[row]),
-            figure(table.expected_us[row]),
+            three_digits(table.latency_us[row]),
+            three_digits(table.expected_us[row]),
             _hop_count(table, row),
             _latency_status(table, row),
         ]
@@ -300,11 +300,13 @@ def _latency_status(table: Latencies, row: int) -> str:
 def curves_section(view: View) -> Section:
     """List the spread of each class of pairs at each message size."""
     points = sorted(view.result.curves, key=lambda point: (point.crosses, point.size_bytes))
-    rows = [[p.crosses, format_size(p.size_bytes), *map(figure, (p.low, p.median, p.high))] for p in points]
+    rows = [
+        [p.crosses, format_size(p.size_bytes), *map(three_digits, (p.low, p.median, p.high))] for p in points
+    ]
     headers = ("crosses", "size", "lowest", "median", "highest")
     swept = len({point.size_bytes for point in points}) > 1
     table = Table(
-        "Pairs at each message size, in GB/s; only the large sizes are judged", headers, "lrrrr", rows
+        "Pairs at each message size, in GB/s; only the large sizes decide the verdict", headers, "lrrrr", rows
     )
     return Section("Bandwidth over message size", tables=[table] if swept else [])
 
@@ -319,12 +321,12 @@ def timeline_section(view: View) -> Section:
         points = [points[0], *[point for point in points[1:-1] if point.findings][: limit - 2], points[-1]]
     rows = [
         [
-            moment(point.time),
+            utc_time(point.time),
             str(point.cycle),
             percent(point.low_share),
             percent(point.median_share),
-            figure(point.max_gpu_celsius),
-            some(point.findings, 2),
+            three_digits(point.max_gpu_celsius),
+            first_few(point.findings, 2),
         ]
         for point in points
     ]
@@ -339,7 +341,7 @@ def timeline_section(view: View) -> Section:
 
 
 def collectives_section(view: View) -> Section:
-    """List every group when there are few, and like groups together when there are many."""
+    """List every group when there are few, and similar groups together when there are many."""
     rows = [
         row for row in view.result.collectives if not row.endpoints or view.shown[list(row.endpoints)].any()
     ]
@@ -392,7 +394,7 @@ def each_group(rows: Rows, limit: int, caption: str) -> Table:
             *_case(row),
             _named(row.group, row),
             str(len(row.members)),
-            *map(figure, (row.time_us, row.algbw, row.busbw)),
+            *map(three_digits, (row.time_us, row.algbw, row.busbw)),
             _check([row]),
             row.detail,
         )
@@ -403,7 +405,7 @@ def each_group(rows: Rows, limit: int, caption: str) -> Table:
 
 
 def _similar_groups(rows: Rows, limit: int) -> list[Table]:
-    caption = "Like groups: bus bandwidth in GB/s"
+    caption = "Similar groups: bus bandwidth in GB/s"
     cases = _gather(rows, lambda row: (*_case(row), _group_shape(row), row.variant))
     if len(cases) > limit:
         caption += f", at the largest size; the check covers all {len(cases):,} cases"
@@ -423,7 +425,7 @@ def _similar_cells(rows: Rows) -> Sequence[str]:
         *case,
         _named(_group_shape(timed[0]), timed[0]),
         str(len({row.group for row in timed})),
-        *map(figure, (median(row.time_us for row in timed), *spread)),
+        *map(three_digits, (median(row.time_us for row in timed), *spread)),
         timed[0].group,
         _check(rows),
     )
@@ -435,7 +437,11 @@ def _variants(rows: Rows, limit: int) -> Table:
     for case in _gather(rows, lambda row: (*_case(row), _group_shape(row))):
         speeds = ([row.busbw for row in case if row.variant == variant] for variant in variants)
         cells.append(
-            (*_case(case[0]), _group_shape(case[0]), *(figure(median(s)) if s else UNKNOWN for s in speeds))
+            (
+                *_case(case[0]),
+                _group_shape(case[0]),
+                *(three_digits(median(s)) if s else UNKNOWN for s in speeds),
+            )
         )
     headers = (*CASE, "kind", *(variant or "site" for variant in variants))
     caption = "NCCL settings side by side: median bus bandwidth in GB/s"
@@ -447,9 +453,9 @@ def _graphs(rows: Rows, limit: int) -> list[Table]:
     for row in rows:
         graphs, case = row.graphs or {}, (*_case(row), _named(row.group, row))
         times = {way: graphs.get(f"{way}_us", ()) for way in ("plain", "graph")}
-        figures = (graphs.get("capture_us"), *(fmean(t) if len(t) else None for t in times.values()))
-        means.append((*case, *map(figure, (*figures, graphs.get("speedup"))), _check([row])))
-        iterations += [(*case, way, " ".join(map(figure, t))) for way, t in times.items()]
+        values = (graphs.get("capture_us"), *(fmean(t) if len(t) else None for t in times.values()))
+        means.append((*case, *map(three_digits, (*values, graphs.get("speedup"))), _check([row])))
+        iterations += [(*case, way, " ".join(map(three_digits, t))) for way, t in times.items()]
     headers = (*CASE, "group", "capture", "plain mean", "graph mean", "speed-up", "check")
     return [
         first_rows("CUDA graphs against plain launches, in us", headers, "lrllrrrrl", means, limit),

@@ -5,14 +5,14 @@ from typing import get_args
 
 from topodiag.analysis.result import Result, Verdict
 from topodiag.messages import printable
-from topodiag.report.headline import covered, standing
+from topodiag.report.headline import covered, finding_status
 from topodiag.report.layout import known
 from topodiag.report.view import STATUS_WORDS, View
 
 BYTES_PER_GB = 1e9
 GAUGES = {
     "verdict": "1 for the run's verdict, 0 for the others.",
-    "own_marks": "1 if the verdict is by the run's own pass marks, 0 if by a report's.",
+    "own_marks": "1 if the verdict is by the run's own thresholds, 0 if by a report's.",
     "run_timestamp_seconds": "When the run's latest launch began.",
     "endpoints": "Endpoints in the topology, launched, and covered by the verdict.",
     "links": "Cables with each status.",
@@ -33,7 +33,7 @@ Sample = tuple[str, Mapping[str, str], float | None]
 
 
 def render_prometheus(view: View) -> str:
-    """Return every known figure as a gauge."""
+    """Return every known value as a gauge."""
     result = view.result
     shared = {"cluster": result.topology.name} | ({"simulated": "true"} if result.launch.simulated else {})
     # Keyed by labels, since one repeated series makes the collector drop the whole file.
@@ -70,7 +70,7 @@ def _totals(view: View) -> Iterator[Sample]:
     for status, word in enumerate(STATUS_WORDS):
         yield "links", {"status": word}, (result.links.status == status).sum()
     for severity in ("fail", "warn", "waived") if result.waivers else ("fail", "warn"):
-        yield "findings", {"severity": severity}, sum(standing(f) == severity for f in result.findings)
+        yield "findings", {"severity": severity}, sum(finding_status(f) == severity for f in result.findings)
     for stage in view.stages:
         yield "stage_done", {"stage": stage.name}, stage.state == "done"
     if bisection := result.bisection:
@@ -81,7 +81,7 @@ def _totals(view: View) -> Iterator[Sample]:
 
 def _parts(result: Result) -> Iterator[Sample]:
     for finding in result.findings:
-        labels = {"kind": finding.kind, "target": finding.target, "severity": standing(finding)}
+        labels = {"kind": finding.kind, "target": finding.target, "severity": finding_status(finding)}
         yield "finding", labels, 1
         yield "finding_ratio", labels, finding.ratio
     parts = result.endpoints

@@ -19,7 +19,8 @@ from topodiag.analysis.result import Result
 from topodiag.errors import InputError
 from topodiag.hostrange import compress, escape, expand
 from topodiag.report.view import View
-from topodiag.topology.repair import Port, RestoreSwitch
+from topodiag.topology.model import Port
+from topodiag.topology.repairs import RestoreSwitch
 
 FOLDER = Path("/path/to/run")
 """Absolute, or the retest command would put the working folder before it."""
@@ -273,8 +274,8 @@ class Pseudonyms:
         word = match[0].lower()
         if match[0] in self._kept:
             return match[0]
-        if like := self._patterns.get(_DIGITS.sub("#", word.partition(".")[0])):
-            return self._other(like.partition("-")[0], word.partition(".")[0])
+        if same_tier := self._patterns.get(_DIGITS.sub("#", word.partition(".")[0])):
+            return self._other(same_tier.partition("-")[0], word.partition(".")[0])
         if _QUALIFIED.fullmatch(word):
             return self._other("host", word)
         return match[0] if is_safe(match[0]) else self._other("name", match[0])

@@ -14,7 +14,7 @@ from topodiag.analysis.signoff.stages import stages_of
 from topodiag.core.capabilities import Layer, capabilities
 from topodiag.messages import counted
 from topodiag.report.headline import cautions, covered, is_inspection, verdict_line
-from topodiag.report.layout import UNKNOWN, Section, Table, moment
+from topodiag.report.layout import UNKNOWN, Section, Table, utc_time
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 from topodiag.units import format_duration
@@ -25,7 +25,7 @@ _STATES = {"done": "done", "partial": "done on part of the cluster", "simulated"
 def signoff_section(view: View) -> Section:
     """Leave room for signatures under the verdict, and under what the run left undone."""
     rows = [(role, "", "", "") for role in ("Tested by", "Accepted by")]
-    lines = [*cautions(view), f"{verdict_line(view.result)}.", *limits(view.result), *stages_left_out(view)]
+    lines = [*cautions(view), f"{verdict_line(view.result)}.", *_limits(view.result), *_stages_left_out(view)]
     signatures = Table("", ("role", "name", "date", "signature"), "llll", rows)
     return Section("Sign-off", lines, [*record_tables(view), signatures])
 
@@ -46,7 +46,7 @@ def what_was_not_measured(result: Result) -> str | None:
     return None
 
 
-def limits(result: Result) -> list[str]:
+def _limits(result: Result) -> list[str]:
     """Return all that someone who signs for the network must know was left undone."""
     lines = [f"Incomplete: {reason}" for reason in result.incomplete]
     if unmeasured := what_was_not_measured(result):
@@ -55,13 +55,13 @@ def limits(result: Result) -> list[str]:
         lines.append("Wiring that the topology does not describe was not tested cable by cable.")
     network = result.flows.crosses != Crosses.NODE
     if network.any() and np.isnan(result.flows.expected[network]).all():
-        lines.append("The network's figures had nothing to be compared with.")
+        lines.append("The network's measurements had nothing to be compared with.")
     elif network.any() and not result.launch.held_to_line_rate:
         lines.append("Parts were compared with each other, and none was failed against a line rate.")
     return lines
 
 
-def stages_left_out(view: View) -> list[str]:
+def _stages_left_out(view: View) -> list[str]:
     """Say which stages of an acceptance the verdict does without, and on which transports it rests."""
     if view.signoff:
         opening = "Not required for this verdict, and not done"
@@ -159,7 +159,7 @@ def _run_cells(run: SignedRun) -> tuple[str, ...]:
         run.name,
         launch.command,
         UNKNOWN if is_inspection(result) else launch.transport,
-        moment(result.timeline[0].time if result.timeline else launch.time) if launch.time > 0 else UNKNOWN,
+        utc_time(result.timeline[0].time if result.timeline else launch.time) if launch.time > 0 else UNKNOWN,
         _length(result),
         f"{covered(result).sum()} of {len(result.topology.endpoints)}",
         run.verdict.upper() + (f", replaced by {run.replaced_by}" if run.replaced_by else ""),
@@ -188,7 +188,7 @@ def _contract(view: View) -> Table:
         for r in contract
     ]
     unmet = [i for i, reading in enumerate(contract) if reading.breached]
-    return Table("Contract", ("figure", "required", "measured", "state"), "lrrl", rows, alarming=unmet)
+    return Table("Contract", ("measurement", "required", "measured", "state"), "lrrl", rows, alarming=unmet)
 
 
 def _waivers(result: Result) -> Table:

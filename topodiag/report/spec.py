@@ -37,7 +37,7 @@ from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_y
 SHIPPED = ("acceptance", "worklist", "vendor")
 PLACES: dict[str, Grouping] = {"nodes": "node", "rails": "rail", "racks": "rack", "leaves": "leaf"}
 UNSETTLED = (
-    "this report's marks call for retests that the run did not make;"
+    "this report's thresholds call for retests that the run did not make;"
     " put them under `marks` in the topology, and measure again"
 )
 Names = Annotated[list[Annotated[list[str], parsed_by(expand)]], ONE_OR_MANY]
@@ -99,8 +99,8 @@ class Spec:
             Output(format="html", file=f"{Path(self.document.file).stem}.html")
         ]
 
-    def marks(self, own: Marks) -> Marks:
-        """Return a run's marks with this definition's laid over them."""
+    def thresholds(self, own: Marks) -> Marks:
+        """Return a run's thresholds with this definition's laid over them."""
         given = self.document.value.marks.model_dump(exclude_none=True)
         marks = replace(own, **given)
         for row in ("peer", "line"):
@@ -125,7 +125,7 @@ def load_spec(name_or_path: str | PathLike[str], beside: Path | None = None) -> 
     _refuse_repeats(document, "sections", list(document.value.sections))
     _refuse_repeats(document, "outputs", [os.path.normpath(output.file) for output in document.value.outputs])
     spec = Spec(document)
-    spec.marks(Marks(peer_warn=1, peer_fail=0, line_warn=1, line_fail=0))  # wrong whatever the run's are
+    spec.thresholds(Marks(peer_warn=1, peer_fail=0, line_warn=1, line_fail=0))  # wrong whatever the run's are
     return spec
 
 
@@ -144,8 +144,8 @@ def _refuse_repeats(document: Document[Definition], key: str, values: list[str])
 
 
 def check_spec(spec: Spec, topology: Topology) -> None:
-    """Refuse, before a long run, a definition whose marks or filter do not fit its topology."""
-    spec.marks(topology.marks)
+    """Refuse, before a long run, a definition whose thresholds or filter do not fit its topology."""
+    spec.thresholds(topology.marks)
     _masks(Fabric(topology), spec)
 
 
@@ -164,8 +164,8 @@ def make_view(
     """Return what a report shows of a run. A result keeps its own waivers unless others are given."""
     own = source if isinstance(source, Result) else analyze(source)
     waivers = waivers or own.waivers
-    judged, own = waive(_by_marks(own, source, spec), waivers), waive(own, waivers)
-    return _defined(View(judged, original=_original(own, judged)), spec, redacted)
+    analyzed, own = waive(_with_thresholds(own, source, spec), waivers), waive(own, waivers)
+    return _defined(View(analyzed, original=_original(own, analyzed)), spec, redacted)
 
 
 def make_signoff_view(
@@ -177,11 +177,11 @@ def make_signoff_view(
     """Return what one report shows of several runs of a cluster, which are given by name."""
     required = spec.document.value.requires if spec else STAGES
     own = {name: run if isinstance(run, Result) else analyze(run) for name, run in sources.items()}
-    signoff = by_own_marks = sign_off(own, waivers, required)
-    judged = {name: _by_marks(result, sources[name], spec) for name, result in own.items()}
-    if any(judged[name] is not own[name] for name in own):
-        signoff = sign_off(judged, waivers, required)
-    original = _original(by_own_marks.result, signoff.result)
+    signoff = by_own_thresholds = sign_off(own, waivers, required)
+    analyzed = {name: _with_thresholds(result, sources[name], spec) for name, result in own.items()}
+    if any(analyzed[name] is not own[name] for name in own):
+        signoff = sign_off(analyzed, waivers, required)
+    original = _original(by_own_thresholds.result, signoff.result)
     view = View(signoff.result, sections=get_args(SectionName), original=original, signoff=signoff)
     return _defined(view, spec, redacted)
 
@@ -197,21 +197,21 @@ def _defined(view: View, spec: Spec | None, redacted: bool) -> View:
     return redact(view) if redacted else view
 
 
-def _by_marks(result: Result, source: Run | Result, spec: Spec | None) -> Result:
-    """Judge the same samples again, if the definition's marks are not the run's."""
+def _with_thresholds(result: Result, source: Run | Result, spec: Spec | None) -> Result:
+    """Analyze the same samples again, if the definition's thresholds are not the run's."""
     own = result.topology.marks
-    if spec is None or (marks := spec.marks(own)) == own:
+    if spec is None or (marks := spec.thresholds(own)) == own:
         return result
     if isinstance(source, Result):
         if source.folder is None:
-            problem = "other marks need the run's samples, and this result has no run folder"
+            problem = "other thresholds need the run's samples, and this result has no run folder"
             raise spec.document.error(problem, "save the run, or leave `marks` out", "marks")
         source = open_run(source.folder)
-    return judge_by(source, marks)
+    return analyze_with(source, marks)
 
 
-def judge_by(run: Run, marks: Marks) -> Result:
-    """Return the result by other marks. A pair that only they find slow was not retested: no pass."""
+def analyze_with(run: Run, marks: Marks) -> Result:
+    """Analyze a run with other thresholds. It cannot pass if they find a pair slow that was not retested."""
     own, topology = run.topology.marks, replace(run.topology, marks=marks)
     result = analyze(replace(run, topology=topology))
     stricter = marks.peer_fail > own.peer_fail or marks.line_fail > own.line_fail
@@ -233,8 +233,10 @@ def _wants_more_retests(run: Run, topology: Topology) -> bool:
     return False
 
 
-def _original(own: Result, judged: Result) -> Original | None:
-    return None if own.topology.marks == judged.topology.marks else Original(own.topology.marks, own.verdict)
+def _original(own: Result, analyzed: Result) -> Original | None:
+    return (
+        None if own.topology.marks == analyzed.topology.marks else Original(own.topology.marks, own.verdict)
+    )
 
 
 def _filtered(view: View, spec: Spec) -> View:

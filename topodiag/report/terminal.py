@@ -32,13 +32,13 @@ CELL_STYLES: dict[type[str], str] = {Alarm: RED, Caution: YELLOW}
 
 
 def render_text(result: Result, colour: bool = False) -> str:
-    """Return the verdict, the findings and the figures behind them, with no final newline."""
+    """Return the verdict, the findings and the measurements behind them, with no final newline."""
     view = View(result, max_rows=MAX_ROWS)
-    pen = Pen(colour)
+    pen = _Pen(colour)
     verdict = pen.styled(headline.verdict_line(result), STYLES[result.verdict])
     cautions = [pen.styled(line, YELLOW) for line in headline.cautions(view)]
     opening = [headline.run_line(result), headline.bandwidth_line(result)]
-    figures = (
+    measurements = (
         map_section,
         pairs_section,
         groups_section,
@@ -51,19 +51,19 @@ def render_text(result: Result, colour: bool = False) -> str:
         *_findings(pen, result.findings),
         pen.section(Section("Incomplete", result.incomplete)),
         *map(pen.table, record_tables(view)),
-        *(pen.table(table) for section in figures for table in section(view).tables),
+        *(pen.table(table) for section in measurements for table in section(view).tables),
         pen.section(coverage_section(view)),
         pen.section(Section("Notes", result.notes)),
         pen.section(repair_section(view)),
     ]
-    closing = [headline.marks_line(result), f"Run folder: {result.folder}" if result.folder else None]
+    closing = [headline.thresholds_line(result), f"Run folder: {result.folder}" if result.folder else None]
     blocks.append([printable(line) for line in closing if line])
     if sum(map(len, blocks)) > SCREEN_LINES:  # the top has scrolled away
         blocks[-1] += [*cautions, verdict]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-class Pen:
+class _Pen:
     """Writes lines in which users' text cannot act on the terminal."""
 
     def __init__(self, colour: bool) -> None:
@@ -104,7 +104,7 @@ class Pen:
         return self.styled(cell, CELL_STYLES.get(type(cell)))
 
 
-def _findings(pen: Pen, findings: tuple[Finding, ...]) -> list[list[str]]:
+def _findings(pen: _Pen, findings: tuple[Finding, ...]) -> list[list[str]]:
     brief = [_title(pen, finding) for finding in findings[MAX_IN_FULL:MAX_FINDINGS]]
     if len(findings) > MAX_FINDINGS:
         brief.append(f"... and {counted(len(findings) - MAX_FINDINGS, 'more finding')}")
@@ -114,14 +114,14 @@ def _findings(pen: Pen, findings: tuple[Finding, ...]) -> list[list[str]]:
     return [*(_in_full(pen, *each) for each in zip(first, next_steps(first), strict=True)), brief]
 
 
-def _title(pen: Pen, finding: Finding) -> str:
+def _title(pen: _Pen, finding: Finding) -> str:
     facts = ", ".join(headline.finding_facts(finding)) or finding.summary
-    standing = headline.standing(finding)
-    severity = pen.styled(standing.upper(), STYLES[standing])
+    status = headline.finding_status(finding)
+    severity = pen.styled(status.upper(), STYLES[status])
     return f"{severity}  {pen.styled(f'{finding.kind} {finding.target}', BOLD)}: {printable(facts)}"
 
 
-def _in_full(pen: Pen, finding: Finding, action: str) -> list[str]:
+def _in_full(pen: _Pen, finding: Finding, action: str) -> list[str]:
     evidence = headline.finding_evidence(finding)
     if len(finding.evidence) > MAX_EVIDENCE:
         evidence[MAX_EVIDENCE : len(finding.evidence)] = [f"and {len(finding.evidence) - MAX_EVIDENCE} more"]

@@ -43,7 +43,7 @@ STATUS_WORDS = tuple(status.name.lower() for status in LinkStatus)
 
 @dataclass(frozen=True)
 class Original:
-    """The run's own marks and verdict, where a report judges it by other marks."""
+    """The run's own thresholds and verdict, where a report analyzes it with other thresholds."""
 
     marks: Marks
     verdict: Verdict
@@ -69,7 +69,7 @@ class View:
 
     @property
     def sources(self) -> tuple[Result, ...]:
-        """Return each run's own result, with those of its findings that stand."""
+        """Return each run's own result, with those of its findings that are still open."""
         return tuple(run.result for run in self.signoff.runs) if self.signoff else (self.result,)
 
     @property
@@ -101,12 +101,12 @@ class View:
 
     @cached_property
     def flow_share(self) -> Floats:
-        """Return each flow's share of what was expected or, with no expectation, of its like's median."""
+        """Return each flow's share of what was expected or, with no expectation, of its tier's median."""
         flows = self.result.flows
         reference = np.array(flows.expected, float)
         for tier in np.unique(flows.crosses[np.isnan(reference)]):
-            like = flows.crosses == tier
-            reference[like & np.isnan(reference)] = np.median(flows.gbytes_per_s[like])
+            same_tier = flows.crosses == tier
+            reference[same_tier & np.isnan(reference)] = np.median(flows.gbytes_per_s[same_tier])
         return share(flows.gbytes_per_s, reference)
 
     @cached_property
@@ -126,7 +126,7 @@ class View:
 
     @cached_property
     def pooled(self) -> Bools:
-        """Return whether each cable's figure is a share of several cables': an uplink's, or a bond's."""
+        """Return whether each cable's bandwidth is a share of several cables': an uplink's, or a bond's."""
         bonded = [cable for cables in self.endpoint_cables.values() if len(cables) > 1 for cable in cables]
         pooled = self.fabric.between_switches.copy()
         pooled[bonded] = True

@@ -20,11 +20,11 @@ from topodiag.core.capabilities import capabilities
 from topodiag.hostrange import natural_key
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.messages import printable
-from topodiag.report.headline import standing, swaps
-from topodiag.report.layout import Section, Table, figure, known, percent, some
+from topodiag.report.headline import finding_status, swaps
+from topodiag.report.layout import Section, Table, first_few, known, percent, three_digits
 from topodiag.report.locations import Ends, Location, MissingUplink, common_spine, missing_uplinks
 from topodiag.report.view import View, cables_of, group_of, switch_of
-from topodiag.topology.repair import ConnectUplinks
+from topodiag.topology.repairs import ConnectUplinks
 
 NOWHERE = Location()
 FORMULA_STARTS = tuple("=+-@")
@@ -304,8 +304,8 @@ def _row(view: View, work: WorkList, job: Job) -> dict[str, str]:
         "confirmed": _yes_or_no(worst.confirmed),
         "direction": worst.direction or "",
         "label": job.label,
-        "measured_gbytes_per_s": "" if job.measured is None else figure(job.measured),
-        "expected_gbytes_per_s": "" if job.expected is None else figure(job.expected),
+        "measured_gbytes_per_s": "" if job.measured is None else three_digits(job.measured),
+        "expected_gbytes_per_s": "" if job.expected is None else three_digits(job.expected),
         "action": job.action,
         "retest": work.retest(job),
         "simulated": _yes_or_no(view.result.launch.simulated),
@@ -352,18 +352,20 @@ def _cells(work: WorkList, job: Job) -> tuple[str, ...]:
     worst, label = job.findings[0], job.label
     ids = "; ".join(finding.id for finding in job.findings)
     return (
-        f"{standing(worst).upper()} {ids}{'' if worst.confirmed else ' (not confirmed)'}",
+        f"{finding_status(worst).upper()} {ids}{'' if worst.confirmed else ' (not confirmed)'}",
         f"{job.a}, cable {label}" if label else str(job.a),
         str(job.b),
         _outcome(job),
-        f"{job.action} Could be: {some(worst.candidates)}." if worst.candidates else job.action,
+        f"{job.action} Could be: {first_few(worst.candidates)}." if worst.candidates else job.action,
         work.retest(job),
     )
 
 
 def _outcome(job: Job) -> str:
     if job.measured is not None:
-        return figure(job.measured) + (f" of {figure(job.expected)} GB/s" if job.expected else " GB/s")
+        return three_digits(job.measured) + (
+            f" of {three_digits(job.expected)} GB/s" if job.expected else " GB/s"
+        )
     if job.ratio is None:
         return ""
     pool = f", {len(job.cables)} cables together" if len(job.cables) > 1 else ""

@@ -1,4 +1,4 @@
-"""A click shows the thing that was clicked, with its own figures."""
+"""A click shows the thing that was clicked, with its own values."""
 
 from dataclasses import replace
 
@@ -113,7 +113,7 @@ def test_every_rail_of_a_host_is_in_sight(show):
 
 
 @pytest.mark.parametrize("routing", ["adaptive", "ecmp"])
-def test_an_oversubscribed_leaf_has_one_figure_and_its_uplinks_none(show, routing):
+def test_an_oversubscribed_leaf_has_one_bandwidth_and_its_uplinks_none(show, routing):
     result = simulated(256, "uplinks:leaf3=0.5", oversubscription=2, routing=routing)
     page = show(result)
     finding = click_finding(page, result, lambda f: f.id == "uplinks:leaf3")
@@ -128,7 +128,7 @@ def test_an_oversubscribed_leaf_has_one_figure_and_its_uplinks_none(show, routin
     assert {row["GB/s"] for row in table(page, "cables") if "spine" in row["to"]} == {"–"}
 
 
-def test_a_cable_has_the_figure_that_is_on_its_card(show, faulty):
+def test_a_cable_has_the_bandwidth_that_is_on_its_card(show, faulty):
     page = show(faulty)
     finding = click_finding(page, faulty, lambda f: f.target == SLOW)
     (row,) = table(page, "cables")
@@ -165,7 +165,7 @@ def test_an_audit_shows_a_missing_uplink_and_both_cables_of_a_swap(show):
         "dgx01/rail1 (NIC mlx5_2)",
         "dgx01/rail0 (NIC mlx5_0)",
     ]
-    expect(page.locator(".finding.chosen .action")).to_contain_text("nothing more")
+    expect(page.locator(".finding.chosen .action")).to_contain_text("no action")
 
 
 def test_a_spine_shows_its_own_cables_and_leads_to_its_candidates(show, healthy):
@@ -183,11 +183,11 @@ def test_a_spine_shows_its_own_cables_and_leads_to_its_candidates(show, healthy)
 
 
 def test_a_cable_between_switches_is_ringed_and_listed_alone(show):
-    sound = result_of(quantum_2())
-    (cable,) = (i for i, c in enumerate(sound.topology.cables) if (c.a, c.a_port) == ("leaf3", "35"))
+    healthy = result_of(quantum_2())
+    (cable,) = (i for i, c in enumerate(healthy.topology.cables) if (c.a, c.a_port) == ("leaf3", "35"))
     victims = tuple(range(3, 16, 4))
     finding = Finding("cable", "leaf3:35 spine1:7", "fail", "Slow.", endpoints=victims, cables=(cable,))
-    page = show(replace(sound, findings=(finding,)))
+    page = show(replace(healthy, findings=(finding,)))
     ring = page.locator("#fabric .pins .ring")
     expect(ring).to_have_count(1)
     expect(page.locator("#heatmap .pin")).to_have_count(0)

@@ -9,7 +9,7 @@ from tests.report.examples import HOSTILE, SLOW, pod, result_of, with_everything
 from tests.report.html.clicking import click_cell
 from topodiag.analysis.result import Finding
 from topodiag.simulate.shapes import Shape
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 
 pytestmark = pytest.mark.browser
 

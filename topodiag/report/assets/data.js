@@ -1,4 +1,6 @@
-// The report's data. Vertices are numbered as in the topology: the endpoints, then the switches.
+// The report's data, and the places in it that a reader can choose.
+
+// Vertices are numbered as in the topology: the endpoints, then the switches.
 const ARRAYS = { u1: Uint8Array, u2: Uint16Array, i4: Int32Array, f4: Float32Array };
 const [UNTESTED, OK, SUSPECT, WEAK] = [0, 1, 2, 3];
 const STATUS_WORDS = ["untested", "ok", "suspect", "weak"];
@@ -51,14 +53,14 @@ function cablesAt(vertices) {
   return range(cables.a.length).filter((c) => wanted.has(cables.a[c]) || wanted.has(cables.b[c]));
 }
 
-function figure(value) {
+function threeDigits(value) {
   if (!Number.isFinite(value)) return "–";
   return value >= 99.95 || value === 0 ? value.toFixed(0) : value.toPrecision(3);
 }
 
 const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–");
 const linePercent = (share) => (share > 0 && share < 0.01 ? `${Number((100 * share).toPrecision(1))}%` : percent(share));
-// A pooled cable's figure is a share of its group's, and says nothing of that one cable.
+// A pooled cable's bandwidth is a share of its group's, and says nothing of that one cable.
 const shareOf = (parts, i) => (parts.pooled?.[i] ? NaN : parts.measured[i] / parts.expected[i]);
 const isDead = (parts, i) => parts.measured[i] === 0 && !parts.pooled?.[i] && (parts === pairs || parts.status[i] === WEAK);
 const isUncompared = (parts, i) => parts.status[i] === OK && parts.measured[i] > 0 && Number.isNaN(parts.expected[i]);
@@ -95,7 +97,7 @@ function describe(parts, i) {
   if (!Number.isFinite(parts.measured[i])) return status;
   const share = Number.isFinite(shareOf(parts, i)) ? `, ${percent(shareOf(parts, i))} of expected` : "";
   const ofLine = Number.isFinite(parts.lineShare?.[i]) ? `, ${linePercent(parts.lineShare[i])} of the line rate` : "";
-  return `${figure(parts.measured[i])} GB/s${share}${ofLine}: ${status}`;
+  return `${threeDigits(parts.measured[i])} GB/s${share}${ofLine}: ${status}`;
 }
 
 // What a reader can choose. A place has a `label`, and its `endpoints`, `switches`, `cables` and `pairs`.
@@ -197,15 +199,15 @@ function findingsAt(place) {
   return [...new Set([...atSwitch, ...onCables, ...atEndpoints])].sort((a, b) => a - b);
 }
 
-// An endpoint's figure is that of its NIC, which a fault between the GPUs of its node does not touch.
+// An endpoint's bandwidth is that of its NIC, which a fault between the GPUs of its node does not touch.
 function failsOnlyInNode(endpoint) {
   const own = findingsAtEndpoint.get(endpoint) ?? [];
   return own.length > 0 && own.every((i) => findings[i].pairs === "inside");
 }
 
-function endpointFigure(endpoint) {
+function endpointText(endpoint) {
   if (failsOnlyInNode(endpoint)) return "in node";
-  return isDead(endpoints, endpoint) ? "dead" : figure(endpoints.measured[endpoint]);
+  return isDead(endpoints, endpoint) ? "dead" : threeDigits(endpoints.measured[endpoint]);
 }
 
 function endpointTarget(endpoint) {

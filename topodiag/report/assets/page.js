@@ -1,3 +1,5 @@
+// What a reader does: the close-up of a chosen place with its tables, the search, and printing.
+
 // The tables of a place. Each has a `caption`, `headers`, and `rows` of `cells` that may be `alarming`.
 const FIRST_ROWS = 16;
 const MAX_ROWS = 512;
@@ -10,9 +12,9 @@ function cableEnd(vertex, port, cage) {
   return [nameOf(vertex), port && `port ${port}`, facts.length && `(${facts.join(", ")})`].filter(Boolean).join(" ");
 }
 
-const figureCells = (measured, expected) => [figure(measured), figure(expected), percent(expected ? (measured ?? NaN) / expected : NaN)];
+const bandwidthCells = (measured, expected) => [threeDigits(measured), threeDigits(expected), percent(expected ? (measured ?? NaN) / expected : NaN)];
 
-// A finding on this one cable speaks for it. One in a pool, or of a weak node or switch, has no figure of its own.
+// A finding on this one cable speaks for it. One in a pool, or of a weak node or switch, has no bandwidth of its own.
 function cableRow(cable, chosen) {
   const ends = [
     cableEnd(cables.a[cable], cables.aPort[cable], cables.aCage[cable]),
@@ -21,13 +23,13 @@ function cableRow(cable, chosen) {
   const own = (findingsOfCable.get(cable) ?? []).map((i) => findings[i]);
   const finding = own.includes(chosen) ? chosen : own[0];
   const alarming = Boolean(finding) || cables.status[cable] >= SUSPECT;
-  const row = (figures, status) => ({ cells: [...ends, ...figures, status], alarming });
-  const none = figureCells(NaN, NaN);
-  if (finding) return row(figureCells(finding.measured, finding.expected), `${finding.kind} ${finding.severity === "fail" ? "fault" : "warning"}`);
+  const row = (values, status) => ({ cells: [...ends, ...values, status], alarming });
+  const none = bandwidthCells(NaN, NaN);
+  if (finding) return row(bandwidthCells(finding.measured, finding.expected), `${finding.kind} ${finding.severity === "fail" ? "fault" : "warning"}`);
   if (data.inspection) return row(none, "present");
   const inGroup = cables.status[cable] === WEAK || (cables.pooled[cable] && cables.status[cable] !== UNTESTED);
   if (inGroup) return row(none, `in a group that is ${STATUS_WORDS[cables.status[cable]]}`);
-  return row(chosen ? none : figureCells(cables.measured[cable], cables.expected[cable]), statusOf(cables, cable));
+  return row(chosen ? none : bandwidthCells(cables.measured[cable], cables.expected[cable]), statusOf(cables, cable));
 }
 
 function cablesTable({ cables: members, finding }) {
@@ -36,7 +38,7 @@ function cablesTable({ cables: members, finding }) {
   const pooled = !data.inspection && members.some((cable) => cables.pooled[cable] && !findingsOfCable.has(cable));
   const what = finding?.part === "uplinks" ? (data.inspection ? "The uplinks that are there" : "Its uplinks") : "Cables";
   return {
-    caption: what + (pooled ? ". Cables that share their traffic have no figure of their own" : ""),
+    caption: what + (pooled ? ". Cables that share their traffic have no bandwidth of their own" : ""),
     headers: ["from", "to", "GB/s", "expected", "share", "status"],
     rows: listed.slice(0, MAX_ROWS).map((cable) => cableRow(cable, finding)),
     total: members.length,
@@ -45,7 +47,7 @@ function cablesTable({ cables: members, finding }) {
 
 function endpointsTable(members) {
   const rows = [...members].sort((a, b) => endpoints.status[b] - endpoints.status[a]).slice(0, MAX_ROWS).map((e) => ({
-    cells: [cableEnd(e), cableEnd(endpoints.leaf[e]), ...figureCells(endpoints.measured[e], endpoints.expected[e]), statusOf(endpoints, e)],
+    cells: [cableEnd(e), cableEnd(endpoints.leaf[e]), ...bandwidthCells(endpoints.measured[e], endpoints.expected[e]), statusOf(endpoints, e)],
     alarming: endpoints.status[e] >= SUSPECT,
   }));
   const headers = ["endpoint", "to", "GB/s", "expected", "share", "status"];
@@ -59,7 +61,7 @@ function pairsTable(members, caption) {
       nameOf(pairs.src[pair]),
       nameOf(pairs.dst[pair]),
       staysInNode(pair) ? "inside the node" : elsewhere,
-      ...figureCells(pairs.measured[pair], pairs.expected[pair]),
+      ...bandwidthCells(pairs.measured[pair], pairs.expected[pair]),
       linePercent(pairs.lineShare[pair]),
       statusOf(pairs, pair),
     ],
@@ -67,7 +69,7 @@ function pairsTable(members, caption) {
   }));
   const omitted = pairs.omitted ? ` The run's best ${pairs.omitted} pairs are left out.` : "";
   const headers = ["sender", "receiver", "path", "GB/s", "expected", "share", "of line rate", "status"];
-  return { caption: `${caption}: the lowest figure in each direction.${omitted}`, headers, rows, total: members.length };
+  return { caption: `${caption}: the lowest bandwidth in each direction.${omitted}`, headers, rows, total: members.length };
 }
 
 function tablesOf(place) {

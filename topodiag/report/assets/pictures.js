@@ -1,3 +1,5 @@
+// The pictures: the fabric, the heat map, the matrix of pairs, and the charts.
+
 // The fabric in tiers: spines on top, and each leaf over its endpoints. Many leaves wrap into rows.
 const GUTTER = 58;
 const MAX_LINES = 1200;
@@ -32,7 +34,7 @@ class FabricPicture {
     // A switch with hosts is drawn over them, whatever its tier.
     const withHosts = new Set(range(cables.a.length).flatMap((c) => (isSwitch(cables.a[c]) && isSwitch(cables.b[c]) ? [] : [cables.a[c], cables.b[c]])));
     const upper = [...vertexOfSwitch.values()].filter((vertex) => !withHosts.has(vertex));
-    // Switches that reach no endpoint have tier -1, and stand above the rest.
+    // Switches that reach no endpoint have tier -1, and are drawn above the rest.
     const tiers = [...groupBy(upper, (vertex) => (tierOf(vertex) < 0 ? Infinity : tierOf(vertex)))].sort(([a], [b]) => b - a);
     for (const [tier, members] of tiers) {
       this.plot.text(0, y + 14, { 1: "no hosts", 2: "spines", 3: "cores", Infinity: "unjoined" }[tier] ?? `tier ${tier}`);
@@ -53,8 +55,8 @@ class FabricPicture {
   drawSwitch(vertex, box) {
     const assumed = vertex < 0 || switches.assumed[vertex - nEndpoints];
     const name = nameOf(vertex) + (vertex >= 0 && assumed ? " (wiring not described)" : "");
-    const sound = box.w < 36 ? "small-switch" : "switch";
-    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(vertex)] ?? sound);
+    const healthy = box.w < 36 ? "small-switch" : "switch";
+    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(vertex)] ?? healthy);
     const target = { describe: () => name, choose: () => visit(placeOfSwitch(vertex)) };
     this.boxes.set(vertex, box);
     this.plot.cell(box, tone, target);
@@ -108,7 +110,7 @@ class FabricPicture {
       if (!grid.named && tone === "dead") this.plot.cross(box);
       if (!grid.named) return;
       this.plot.text(x + 6, box.y + 15, shorten(nameOf(endpoint), box.w - 46), inkOn(tone));
-      this.plot.text(x + box.w - 6, box.y + 15, endpointFigure(endpoint), `end ${inkOn(tone)}`);
+      this.plot.text(x + box.w - 6, box.y + 15, endpointText(endpoint), `end ${inkOn(tone)}`);
     });
     this.tiles.set(leaf, hull([cap, this.boxes.get(members.at(-1))]));
   }
@@ -196,7 +198,7 @@ function drawHeatmap(parent, width) {
         const tone = toneOf(endpoints, endpoint);
         boxes.set(endpoint, box);
         plot.cell(box, tone, endpointTarget(endpoint));
-        if (w >= 44) plot.text(x + w / 2, box.y + 15, endpointFigure(endpoint), `middle ${inkOn(tone)}`);
+        if (w >= 44) plot.text(x + w / 2, box.y + 15, endpointText(endpoint), `middle ${inkOn(tone)}`);
         else if (tone === "dead") plot.cross(box);
       }
     });
@@ -298,10 +300,10 @@ class PairMatrix {
       const [x, y] = [left + (column + 0.5) * w, top - 6];
       plot.text(x, y, shorten(band.label, 150), weight(band)).setAttribute("transform", `rotate(-60 ${x} ${y})`);
     });
-    const marks = matrixCells(rows, columns, this.marked?.pairs ?? []);
-    for (const [key, cell] of new Map([...matrixCells(rows, columns, allPairs), ...marks])) {
+    const outlined = matrixCells(rows, columns, this.marked?.pairs ?? []);
+    for (const [key, cell] of new Map([...matrixCells(rows, columns, allPairs), ...outlined])) {
       const box = boxAt(cell.row, cell.column);
-      this.drawCell(plot, box, cell, this.target(cell, rows[cell.row], columns[cell.column]), marks.has(key));
+      this.drawCell(plot, box, cell, this.target(cell, rows[cell.row], columns[cell.column]), outlined.has(key));
     }
     plot.finish(top + rows.length * h);
   }
@@ -311,7 +313,7 @@ class PairMatrix {
     const faded = this.marked && !isMarked;
     plot.cell(box, tone, target, faded ? "faded" : "");
     if (isMarked) plot.add("outline", `M${box.x} ${box.y}h${box.w}v${box.h}h${-box.w}z`);
-    const text = tone === "dead" ? "dead" : figure(pairs.measured[worst]);
+    const text = tone === "dead" ? "dead" : threeDigits(pairs.measured[worst]);
     if (box.w >= 43 && box.h >= 15) plot.text(x, y + 4, text, `middle ${faded ? "" : inkOn(tone)}`);
     else if (tone === "dead") plot.cross(box);
   }
@@ -373,19 +375,19 @@ function drawSpread(parent, width) {
   parent.append(html("p", { className: "quiet" }, "Measurements at each GB/s, on a log scale so that a single one shows."));
   for (const { crosses, top, median, expected, all, weak } of data.spread) {
     const total = all.reduce((a, b) => a + b);
-    const heading = `${WHERE[crosses] ?? "With no path"}: ${total} measurements, median ${figure(median)} GB/s`;
+    const heading = `${WHERE[crosses] ?? "With no path"}: ${total} measurements, median ${threeDigits(median)} GB/s`;
     const chart = new Chart(parent, width, 150, heading, ticks(top).map((t) => [t / top, t]), []);
     const rise = (count) => chart.y(Math.log1p(count) / Math.log1p(Math.max(...all)));
     all.forEach((count, bin) => {
       const [from, to] = [bin / all.length, (bin + 1) / all.length];
       const bar = (low, high) => ({ x: chart.x(from), y: rise(high), w: chart.x(to) - chart.x(from) - 1, h: rise(low) - rise(high) });
-      const target = { describe: () => `${figure(from * top)} to ${figure(to * top)} GB/s: ${count}, ${weak[bin]} weak` };
+      const target = { describe: () => `${threeDigits(from * top)} to ${threeDigits(to * top)} GB/s: ${count}, ${weak[bin]} weak` };
       if (count > weak[bin]) chart.cell(bar(weak[bin], count), "ok", target);
       if (weak[bin]) chart.cell(bar(0, weak[bin]), "weaker", target);
     });
     if (expected) {
       chart.line("mark", [chart.x(expected / top), chart.y(0) + 3], [chart.x(expected / top), chart.y(1) - 6]);
-      chart.text(chart.x(expected / top), chart.y(1) - 9, `expected ${figure(expected)}`, "middle");
+      chart.text(chart.x(expected / top), chart.y(1) - 9, `expected ${threeDigits(expected)}`, "middle");
     }
     chart.finish(150);
   }
@@ -409,7 +411,7 @@ function drawCurves(parent, width) {
     chart.band(xs, shares("low"), shares("high"));
     chart.trace(xs, shares("median"));
     points.forEach((p, i) => {
-      const text = `${sizeText(p.size_bytes)}: ${figure(p.median)} GB/s (${figure(p.low)} to ${figure(p.high)})`;
+      const text = `${sizeText(p.size_bytes)}: ${threeDigits(p.median)} GB/s (${threeDigits(p.low)} to ${threeDigits(p.high)})`;
       chart.dot(xs[i], p.median / top, 6, "switch", text);
     });
     chart.finish(220);

@@ -1,4 +1,6 @@
-// Drawing. Users' text only ever enters the page as text nodes.
+// What every picture is drawn with: SVG shapes, and the pins that show findings on them.
+
+// Users' text only ever enters the page as text nodes.
 const CHARACTER_WIDTH = 6.2;
 const MIN_ALARM_SIZE = 6;
 const tip = document.getElementById("tip");
