@@ -260,4 +260,5 @@ def _without_lost_flows(round_: PairRound, stalled: Bools) -> PairRound:
         paths={path: row[rows[keep[rows]]] for path, rows in round_.paths.items()},
         details={int(row[old]): text for old, text in round_.details.items() if keep[old]},
         latency=round_.latency and round_.latency.rows(keep),
+        queue_pairs=None if round_.queue_pairs is None else round_.queue_pairs[keep],
     )

@@ -18,10 +18,20 @@ from tests.analysis.burnin.runs import (
     result_of,
     step_records,
 )
+from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
 from topodiag.journal.notice import Notice
-from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Notices, PairRound, StepEnd
+from topodiag.journal.records import (
+    CollectiveRound,
+    CollectiveRow,
+    End,
+    Key,
+    Notices,
+    PairRound,
+    Status,
+    StepEnd,
+)
 
 LABELS = FABRIC.topology.labels
 INDEX = FABRIC.topology.index
@@ -127,6 +137,16 @@ def test_flows_lost_to_a_stopped_rank_blame_no_link_even_after_resuming():
     assert ids(result_of([launch, lost, stall])) == [f"stall:{BAD}"]
     rest = step_records(launch, "diagnose")[1:]
     assert ids(result_of([launch, lost, stall, launch, *rest, End(START)])) == [f"stall:{BAD}"]
+
+
+def test_flows_lost_to_a_stopped_rank_leave_every_column():
+    src, status = np.arange(3), np.array([Status.OK, Status.TIMED_OUT, Status.OK])
+    round_ = PairRound(Key(), START, "one-way", "extra", src, src + 8, np.array([40.0, 0, 41]), status)
+    stall = Notices(START, (Notice("fail", "stall", FABRIC.names[1], "rank 1 stopped"),))
+    records = [launch_of(), replace(round_, queue_pairs=np.array([1, 2, 4])), stall]
+    (step,) = (item for item in in_steps(FABRIC.topology, records) if isinstance(item, Step))
+    (kept,) = step.turns[0]
+    assert (kept.src.tolist(), kept.queue_pairs.tolist()) == ([0, 2], [1, 4])
 
 
 def test_a_partial_job_passes_and_says_so_unless_all_are_required():
