@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import topodiag
-from tests.analysis.burnin.runs import FABRIC, HALF, START, burn_in, ids, launch_of, result_of
+from tests.analysis.burnin.runs import FABRIC, HALF, START, burn_in, endpoints_of, ids, launch_of, result_of
 from tests.analysis.diagnosis.fabrics import ROUTINGS
+from topodiag import to_dict
 from topodiag.analysis.analyzers import host_limits
 from topodiag.analysis.result import LinkStatus
 from topodiag.analysis.signoff.join import sign_off
@@ -180,6 +181,41 @@ def test_a_slow_cluster_with_few_cpus_is_incomplete_and_without_them_fails(step,
     records = run(f"cluster={left}", step=step)
     assert [(f.kind, f.severity) for f in result_of(records).findings] == [("cluster", "fail")]
     assert_incomplete_for(result_of(with_few_cpus(records)), "ask for whole nodes")
+
+
+def short_of_cpus(records, nodes):
+    notice = replace(FEW_CPUS, endpoints=tuple(endpoints_of(*nodes)))
+    return [records[0], Notices(START, (notice,)), *records[1:]]
+
+
+@pytest.mark.parametrize("step", ["bisection", "diagnose"])
+def test_a_few_slow_hosts_that_are_short_of_cpus_are_incomplete_and_not_drained(step):
+    records = run("node:gpu002=50%", "node:gpu005=50%", step=step)
+    assert result_of(records).verdict == "fail"
+    result = result_of(short_of_cpus(records, (2, 5)))
+    assert result.verdict == "incomplete"
+    assert {(finding.severity, finding.confirmed) for finding in result.findings} == {("warn", False)}
+    assert ["ask for whole nodes" in reason for reason in result.incomplete] == [True]
+    assert max(result.endpoints.status.max(), result.links.status.max()) < LinkStatus.WEAK
+    assert "DRAIN" not in str(to_dict(result))
+
+
+@pytest.mark.parametrize(
+    ("fault", "nodes"),
+    [("node:gpu003=50%", (2,)), ("node:gpu002=dead", (2,)), ("node:gpu002=50%", range(1, 100))],
+    ids=["another host", "a dead host", "every host is as short"],
+)
+def test_few_cpus_do_not_excuse(fault, nodes):
+    (finding,) = result_of(short_of_cpus(run(fault), nodes)).findings
+    assert (finding.kind, finding.severity, finding.confirmed) == ("node", "fail", True)
+
+
+def test_a_host_that_is_still_slow_once_it_has_enough_cpus_fails():
+    first = short_of_cpus(run("node:gpu002=50%", command="burnin"), (2,))
+    again = burn_in(lambda _: ["node:gpu002=50%"], 2, launch=launch_of(time=START + 30))
+    second_cycle = [r for r in again if isinstance(r, PairRound) and r.key.cycle == 1]
+    result = result_of([*first[:-1], again[0], *second_cycle, *again[-2:]])
+    assert (result.verdict, ids(result)[0], result.incomplete) == ("fail", "node:gpu002", ())
 
 
 def test_each_remedy_for_few_cpus_is_given():

@@ -9,8 +9,9 @@
 The findings go into the run's history. `host_limits` keeps slow hosts from being taken for a slow network.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
@@ -79,8 +80,7 @@ class Bandwidth(Analyzer):
             self._host_limits.add_notices(self.state.launch, item.notices)
         if not isinstance(item, Step):
             return
-        # A step that was cut off lacks its retests, and is analyzed apart.
-        if not item.finished or self._window_flows >= WINDOW_FLOWS or self._window_rounds >= WINDOW_ROUNDS:
+        if self._window and not self._fits_the_window(item):
             self._analyze_window()
         for rounds in item.turns.values():
             n_flows, time = sum(len(round_.src) for round_ in rounds), rounds[0].time
@@ -116,7 +116,7 @@ class Bandwidth(Analyzer):
 
     def incomplete(self, findings: Sequence[Finding]) -> list[str]:
         """Return what the diagnosis left in doubt, and where the hosts may have been the limit."""
-        return [*self._notes.incomplete, *self._host_limits.incomplete()]
+        return [*self._notes.incomplete, *self._host_limits.incomplete(findings)]
 
     def notes(self, findings: Sequence[Finding]) -> Iterator[str]:
         """Yield the latest window's notes, and those on the whole run."""
@@ -129,6 +129,12 @@ class Bandwidth(Analyzer):
             )
         yield from self._flows.notes()
 
+    def _fits_the_window(self, step: Step) -> bool:
+        """Keep apart a step that was cut off before its retests, or whose hosts had other CPUs."""
+        short_of_cpus = self._host_limits.short_of_cpus
+        alike = step.finished and short_of_cpus(step.launch) == short_of_cpus(self._window[-1].step.launch)
+        return alike and self._window_flows < WINDOW_FLOWS and self._window_rounds < WINDOW_ROUNDS
+
     def _analyze_window(self) -> None:
         turns, self._window = self._window, []
         self._window_flows = self._window_rounds = 0
@@ -137,10 +143,11 @@ class Bandwidth(Analyzer):
         last, steps = turns[-1].step, [turn.rounds for turn in turns]
         first_cycle = self.state.history.timeline.n_cycles == 1
         rates = [line_rates_of(self.fabric, turn.step.launch, turn.rounds) for turn in turns]
-        found = analyze_steps(self.fabric, last.launch, steps, first_cycle)
+        excuse = partial(self._host_limits.excuse, last.launch)
+        found = analyze_steps(self.fabric, last.launch, steps, first_cycle, excuse)
         if self._host_limits.add_window([turn.step for turn in turns], rates, found.findings):
             among_peers = replace(last.launch, held_to_line_rate=False)
-            found = analyze_steps(self.fabric, among_peers, steps, first_cycle)
+            found = analyze_steps(self.fabric, among_peers, steps, first_cycle, excuse)
         self._add_findings(turns, found)
         self._add_coverage(found, last.finished)
         blamed = np.zeros(self.fabric.n_endpoints, bool)
@@ -251,15 +258,22 @@ def analyze_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) ->
 
 
 def analyze_steps(
-    fabric: Fabric, launch: Launch, steps: Sequence[Sequence[PairRound]], list_outliers: bool = True
+    fabric: Fabric,
+    launch: Launch,
+    steps: Sequence[Sequence[PairRound]],
+    list_outliers: bool = True,
+    excuse: Callable[[Finding], Finding] = lambda finding: finding,
 ) -> WindowAnalysis:
-    """Analyze steps on all their flows at once. A long run has too many outliers to list them."""
+    """Analyze steps on all their flows at once. A long run has too many outliers to list them.
+
+    `excuse` may lower a finding for what is known of its hosts, before it marks any part.
+    """
     samples = [gather(fabric.topology, rounds) for rounds in steps]
     diagnosis = diagnose(fabric, launch, samples, list_outliers)
     seen, faults, sides = diagnosis.seen, diagnosis.faults, Sides(fabric, diagnosis.seen)
-    findings = findings_of(diagnosis, list(chain.from_iterable(steps)))
+    findings = tuple(map(excuse, findings_of(diagnosis, list(chain.from_iterable(steps)))))
     endpoints = endpoint_readings(diagnosis, sides, findings)
-    partial = {_id(fault) for fault in faults if fault.partial}
+    in_some_cables = {_id(fault) for fault in faults if fault.partial}
     measured = np.zeros(fabric.n_endpoints, bool)
     for step in samples:
         measured[step.src] = measured[step.dst] = True
@@ -278,7 +292,7 @@ def analyze_steps(
         ),
         findings=findings,
         support=_support(diagnosis),
-        links=cable_readings(diagnosis, endpoints, findings, partial),
+        links=cable_readings(diagnosis, endpoints, findings, in_some_cables),
         endpoints=endpoints,
         coverage=coverage,
         notes=tuple(notes_on(diagnosis, sides)),

@@ -2,11 +2,11 @@
 
 Where nothing but the network could hold flows back, the diagnosis fails them. Where the hosts could, they are
 compared only with each other, and the run is incomplete unless the hosts came near the line rate at their
-best.
+best. A part that is slow on hosts with too few CPUs, among hosts with enough, only warns for the same reason.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -17,9 +17,10 @@ from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
 from topodiag.analysis.line_rate import LineRates
 from topodiag.analysis.run_history import COMMON
+from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Floats, combine, dense, split
 from topodiag.core.capabilities import capabilities
-from topodiag.core.findings import Finding
+from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import Launch
 from topodiag.messages import counted
@@ -68,7 +69,10 @@ class HostLimits:
     def __init__(self, fabric: Fabric) -> None:
         self._fabric = fabric
         self._noticed: dict[float, dict[Limit, None]] = {}
-        """By the time of the launch."""
+        self._short_of_cpus: dict[float, dict[int, Limit]] = {}
+        """Both are by the time of the launch; this one then by endpoint."""
+        self._excused: dict[int, Limit] = {}
+        """The endpoints whose failure was put down to their host."""
         self._cycles: set[int] = set()
         self._short: dict[tuple[tuple[Limit, ...], float], tuple[Shortfall, set[int]]] = {}
         self._excused_a_failure = False
@@ -78,7 +82,33 @@ class HostLimits:
         for notice in notices:
             if notice.kind in _BY_NOTICE:
                 remedy = notice.action[:1].lower() + notice.action[1:].removesuffix(".")
-                self._noticed.setdefault(launch.time, {})[Limit(_BY_NOTICE[notice.kind], remedy)] = None
+                limit = Limit(_BY_NOTICE[notice.kind], remedy)
+                self._noticed.setdefault(launch.time, {})[limit] = None
+                self._short_of_cpus.setdefault(launch.time, {}).update(dict.fromkeys(notice.endpoints, limit))
+
+    def short_of_cpus(self, launch: Launch) -> Mapping[int, Limit]:
+        """Return the endpoints with too few CPUs. If all have, none is worse off than its peers."""
+        short = self._short_of_cpus.get(launch.time, {})
+        return {} if short.keys() >= set(launch.endpoints) else short
+
+    def excuse(self, launch: Launch, finding: Finding) -> Finding:
+        """Return a failure as a warning, if it is slow traffic at the NICs of hosts with too few CPUs."""
+        short = self.short_of_cpus(launch)
+        own = {end: short[end] for end in finding.endpoints if end in short}
+        # Either end of a path can slow it. NVLink needs no CPU, and a lack of CPUs loses no transfer.
+        on_those_hosts = len(own) >= len(finding.endpoints) / (2 if finding.kind == "path" else 1)
+        at_nics = bool(finding.cables) and not lies_in_trunks(self._fabric, finding)
+        if not (own and on_those_hosts and at_nics and finding.ratio and finding.severity == "fail"):
+            return finding
+        self._excused |= own
+        limit = next(iter(own.values()))
+        return replace(
+            finding,
+            severity="warn",
+            confirmed=False,
+            action=f"Replace nothing yet: {limit.remedy}, and measure again.",
+            evidence=(f"The host may be the limit: {limit.cause}.", *finding.evidence),
+        )
 
     def add_window(
         self, steps: Sequence[Step], rates: Sequence[LineRates], findings: Iterable[Finding]
@@ -100,11 +130,16 @@ class HostLimits:
         self._excused_a_failure |= excused
         return excused
 
-    def incomplete(self) -> Iterator[str]:
+    def incomplete(self, findings: Iterable[Finding]) -> Iterator[str]:
         """Yield the reasons why the run cannot pass. A few slow cycles of many are left to the diagnosis."""
         for shortfall, cycles in self._short.values():
             if self._excused_a_failure or len(cycles) >= COMMON * len(self._cycles):
                 yield _reason(shortfall, len(cycles), len(self._cycles))
+        warned = {end for f in findings if f.severity == "warn" and f.ratio for end in f.endpoints}
+        for limit in dict.fromkeys(self._excused.values()):
+            if slow := [end for end, own in self._excused.items() if own == limit and end in warned]:
+                names = name_endpoints(self._fabric.topology, slow)
+                yield f"{names} read slow, and {limit.cause} there. To test the network, {limit.remedy}."
 
     def _limits_of(self, launch: Launch, by_node: bool) -> tuple[Limit, ...]:
         noticed, transport = tuple(self._noticed.get(launch.time, {})), capabilities(launch.transport)
