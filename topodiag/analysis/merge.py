@@ -58,6 +58,7 @@ def merge(state: RunState, sources: Sequence[Findings], flows: Flows) -> Merged:
     findings.sort(key=_importance)
     links, endpoints = _marked_parts(state, findings)
     _clear_victims(fabric, links, endpoints, findings, explained)
+    _mark_failed_hosts(fabric, endpoints, findings)
 
     ids = {finding.id for finding in findings}
     seen_at = {own.finding.id: own.times for own in traffic if own.finding.id in ids}
@@ -351,6 +352,14 @@ def _marked_parts(state: RunState, findings: Iterable[Finding]) -> tuple[Bandwid
     gone = np.r_[dropped, np.zeros(len(fabric.names) - len(dropped), bool)]
     links = state.history.links.table(cables, gone[fabric.cable_a] | gone[fabric.cable_b])
     return links, state.history.endpoints.table(endpoints, dropped)
+
+
+def _mark_failed_hosts(fabric: Fabric, endpoints: BandwidthTable, findings: Iterable[Finding]) -> None:
+    """Show no endpoint as `ok` where it or its node fails for another reason than its bandwidth."""
+    for finding in findings:
+        if finding.severity == "fail" and finding.ratio is None and finding.part(fabric.topology).node:
+            rows = [end for end in finding.endpoints if endpoints.status[end] == LinkStatus.OK]
+            endpoints.status[rows] = status_of(finding) if finding.confirmed else LinkStatus.SUSPECT
 
 
 def _clear_victims(

@@ -131,6 +131,8 @@ class Bisection:
     """Measured over what the line rate allows, 0 to 1."""
     oversubscription: float | None = None
     """The line rate of the pairs' own ports, over what the uplinks between them allow: 1 or more."""
+    between_hosts: bool = False
+    """Some pair joined two hosts. If it also `crosses` no more than a node, it took multi-node NVLink."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tests.analysis.burnin.runs import (
 from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
+from topodiag.importers.topology import parse_topology
 from topodiag.journal.notice import Notice
 from topodiag.journal.records import (
     CollectiveRound,
@@ -32,6 +33,7 @@ from topodiag.journal.records import (
     Status,
     StepEnd,
 )
+from topodiag.topology.fabric import Fabric
 
 LABELS = FABRIC.topology.labels
 INDEX = FABRIC.topology.index
@@ -104,6 +106,36 @@ def test_a_degraded_port_and_the_slow_endpoint_it_causes_are_one_finding():
     (finding,) = result_of(with_notices(one_step(HALF), narrow)).findings
     assert (finding.id, finding.severity, finding.action) == (f"endpoint:{BAD}", "fail", "reseat the card")
     assert "PCIe runs at x8" in finding.evidence[0]
+
+
+@pytest.mark.parametrize(
+    ("level", "kind", "status"),
+    [
+        ("fail", "node", LinkStatus.WEAK),
+        ("fail", "stall", LinkStatus.SUSPECT),
+        ("warn", "drift", LinkStatus.OK),
+    ],
+)
+def test_a_node_that_fails_is_not_shown_as_ok_though_its_bandwidth_is(level, kind, status):
+    launch, *rest = one_step()
+    result = result_of([launch, Notices(START, (Notice(level, kind, "gpu003", "It is bad."),)), *rest])
+    own = np.isin(np.arange(FABRIC.n_endpoints), endpoints_of(3))
+    assert (result.endpoints.status == np.where(own, status, LinkStatus.OK)).all()
+    assert (result.links.status <= LinkStatus.OK).all()
+
+
+def test_a_bisection_tells_nvlink_between_hosts_from_nvlink_inside_one():
+    fabric = Fabric(parse_topology("nodes: [{name: 'n[1-2]', nvlink_domain: a}]\nrails: 2", "rack"))
+
+    def bisection(*pair):
+        flows = np.array(pair), np.array(pair[::-1]), np.full(2, 650.0), np.zeros(2, np.uint8)
+        round_ = PairRound(Key(), START, "exchange", "bisection", *flows, profile="site")
+        return result_of([launch_of(fabric), round_, End(START)], fabric).bisection
+
+    assert [(b.crosses, b.between_hosts) for b in (bisection(0, 1), bisection(0, 2))] == [
+        ("node", False),
+        ("node", True),
+    ]
 
 
 def test_a_degraded_port_names_the_end_of_a_slow_path():

@@ -352,10 +352,12 @@ def _measurements(
     levels = levels.reshape(-1, 2).min(axis=1)
     if seen.by_node[rows].any():
         levels = levels[fabric.first_of_node]
-    return StepMeasurements(flows, _bisection_of(rounds, samples, flows), levels)
+    return StepMeasurements(flows, _bisection_of(fabric, rounds, samples, flows), levels)
 
 
-def _bisection_of(rounds: Sequence[PairRound], samples: Samples, flows: Flows) -> Bisection | None:
+def _bisection_of(
+    fabric: Fabric, rounds: Sequence[PairRound], samples: Samples, flows: Flows
+) -> Bisection | None:
     """Return the sum over all pairs at once, in the slower direction: the median of the rounds that count."""
     counts = _counting_rounds(rounds, samples, flows.crosses)
     counts[samples.round[samples.strayed]] = False
@@ -373,7 +375,8 @@ def _bisection_of(rounds: Sequence[PairRound], samples: Samples, flows: Flows) -
     reachable = crosses[crosses != Crosses.NO_PATH]
     tier = Crosses(int(reachable.max() if len(reachable) else Crosses.NO_PATH))
     usual = float(expected[middle]) if expected[middle] > 0 else None
-    return Bisection(float(measured[middle]), usual, tier.word, int(middle))
+    apart = (fabric.node_of[samples.src] != fabric.node_of[samples.dst])[samples.round == middle]
+    return Bisection(float(measured[middle]), usual, tier.word, int(middle), between_hosts=bool(apart.any()))
 
 
 def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Ints) -> Bools:
