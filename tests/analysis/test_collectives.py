@@ -6,12 +6,10 @@ import pytest
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.collectives import plan_repeats
 from topodiag.analysis.repair import drain_commands
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Launch, Run, Status
-from topodiag.runner.coordinator.variant_check import check_variant
-from topodiag.runner.rank.path_evidence import Teardown
-from topodiag.schedule.groups import groups_of, parse_grouping
-from topodiag.schedule.variants import parse_variants
+from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Launch, Notice, Run, Status
+from topodiag.runner.collectives import check_variant
+from topodiag.runner.path_evidence import Teardown
+from topodiag.schedule.collectives import groups_of, parse_grouping, parse_variants
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.load import parse_yaml_topology
 

@@ -10,8 +10,7 @@ from topodiag import render_report
 from topodiag.analysis.analyze import ANALYZERS, register
 from topodiag.analysis.analyzer import Analyzer, Findings
 from topodiag.core.findings import KINDS, Finding, Kind
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Notices, StepEnd
+from topodiag.journal.records import Notice, Notices, StepEnd
 from topodiag.report.terminal import render_text
 
 

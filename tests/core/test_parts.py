@@ -3,8 +3,7 @@ import pytest
 from topodiag.core.findings import KINDS, UNKNOWN_KIND, Finding
 from topodiag.core.parts import Part
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
-from topodiag.topology.repair import Port
+from topodiag.topology.model import Cable, Endpoint, Node, Port, Switch, Topology
 
 TOPOLOGY = Topology(
     "lab",

@@ -16,11 +16,11 @@ from topodiag.analysis.run_history import RunHistory
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding, Kind
 from topodiag.core.parts import Part
-from topodiag.journal.notice import Notice
 from topodiag.journal.records import (
     CollectiveRound,
     End,
     Launch,
+    Notice,
     Notices,
     PairRound,
     Record,

@@ -12,7 +12,7 @@ import numpy as np
 
 from topodiag.core.parts import Part, PartKind
 from topodiag.topology.model import Topology
-from topodiag.topology.repair import Repair
+from topodiag.topology.repairs import Repair
 
 if TYPE_CHECKING:  # every rank may import this module, and only rank 0 may load SciPy
     from topodiag.topology.fabric import Fabric

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from topodiag.arrays import Bools, Ints
-from topodiag.topology.model import Topology
-from topodiag.topology.repair import Port
+from topodiag.topology.model import Port, Topology
 
 if TYPE_CHECKING:  # every rank imports this module, and only rank 0 may load SciPy
     from topodiag.topology.fabric import Fabric

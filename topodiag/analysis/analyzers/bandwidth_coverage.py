@@ -18,10 +18,9 @@ from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.hostrange import abridge
 from topodiag.journal.records import PairRound
 from topodiag.messages import counted
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.cable_names import cable_name
+from topodiag.topology.fabric import Fabric, cable_name
+from topodiag.topology.route_survey import survey_of
 from topodiag.topology.routes.links import links_of
-from topodiag.topology.routes.survey import survey_of
 from topodiag.units import format_line_rate
 
 _BY_NODE = "This transport chooses its own NICs, so it tested nodes, and not each of their rails."
@@ -138,10 +137,10 @@ def coverage_of(diagnosis: Diagnosis, sides: Sides, measured: Bools) -> Coverage
     launched[list(diagnosis.launch.endpoints)] = True
     if seen.local.all():
         return Coverage(launched, measured)
-    load, remarks = ({}, [_BY_NODE]) if seen.by_node.any() else _uplink_load(diagnosis)
-    remarks += _unfilled_cables(diagnosis)
-    remarks += (f"Tested {how}" for how in partly_tested(diagnosis, sides))
-    return Coverage(launched, measured, uplink_load=load, remarks=tuple(remarks))
+    load, notes = ({}, [_BY_NODE]) if seen.by_node.any() else _uplink_load(diagnosis)
+    notes += _unfilled_cables(diagnosis)
+    notes += (f"Tested {how}" for how in partly_tested(diagnosis, sides))
+    return Coverage(launched, measured, uplink_load=load, remarks=tuple(notes))
 
 
 def partly_tested(diagnosis: Diagnosis, sides: Sides) -> Iterator[str]:
@@ -174,23 +173,23 @@ def _uplink_load(diagnosis: Diagnosis) -> tuple[dict[str, float], list[str]]:
     used = np.zeros(links.n_groups, bool)
     used[links.port_leaf[np.isin(links.port_endpoint, np.r_[seen.src, seen.dst], kind="table")]] = True
     carried, offered = peak(loads.carried), peak(loads.offered * links.gbytes_per_s[loads.link])
-    remarks = []
+    notes = []
     has_uplinks, crossed = (
         np.bincount(links.tail, minlength=len(used)) > 0,
         np.isin(np.arange(len(used)), group),
     )
     if len(idle := np.flatnonzero(used & has_uplinks & ~crossed)):
-        remarks.append(
+        notes.append(
             f"No flow crossed the uplinks of {abridge(name[leaf] for leaf in idle)}, so they are untested."
         )
     if len(spare := offered[used & np.isfinite(offered) & (offered < NOMINAL)]):
-        remarks.append(
+        notes.append(
             f"The hosts could not fill the uplinks of {len(spare)} of the leaves: those are tested "
             f"only up to the load they carried, as little as {spare.min():.0%} of their line rate."
         )
     if (used & links.assumed).any():
-        remarks.append("The switches are not described, so none of them, and no uplink, can be named.")
-    return {name[leaf]: float(carried[leaf]) for leaf in np.flatnonzero(used & np.isfinite(carried))}, remarks
+        notes.append("The switches are not described, so none of them, and no uplink, can be named.")
+    return {name[leaf]: float(carried[leaf]) for leaf in np.flatnonzero(used & np.isfinite(carried))}, notes
 
 
 def _unfilled_cables(diagnosis: Diagnosis) -> Iterator[str]:

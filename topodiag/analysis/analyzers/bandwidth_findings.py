@@ -21,15 +21,13 @@ from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
+from topodiag.core.parts import Part
 from topodiag.hostrange import abridge, natural_key
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Launch, PairRound, Status
+from topodiag.journal.records import Launch, Notice, PairRound, Status
 from topodiag.messages import counted
 from topodiag.schedule.rounds import LOCAL, SITE
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.balance import Balance, balance_of
-from topodiag.topology.routes.cable_names import cable_name
-from topodiag.topology.routes.forwarding import why_unusable
+from topodiag.topology.fabric import Fabric, cable_name, why_unusable
+from topodiag.topology.route_survey import Balance, balance_of
 from topodiag.topology.routes.links import links_of
 from topodiag.units import format_size, format_speed
 
@@ -181,10 +179,8 @@ class _FaultWording:
         n, way = len(fault.endpoints), _WAYS.get(fault.direction, "through")
         if lies_between_switches(self._fabric, fault):
             which = "one or more of these switches" if len(fault.candidates) > 1 else "this switch"
-            ends = fault.target.split()[:: -1 if fault.direction == "rx" else 1]
-            from_to = f" from {' to '.join(ends)}" if fault.direction in _WAYS else ""
             where = {
-                "cable": f"over this cable{from_to}",
+                "cable": f"over this cable{self._from_to(fault)}",
                 "uplinks": f"{_UPLINK_WAYS.get(fault.direction, 'over')} its uplinks",
                 "switch": f"through {which}",
                 "cluster": "between leaves",
@@ -199,6 +195,15 @@ class _FaultWording:
             "cluster": "All traffic",
             "path": "Traffic between this pair" if n == 2 else f"Traffic among {n} endpoints",
         }[fault.kind]
+
+    def _from_to(self, fault: Fault) -> str:
+        """Return which way a cable is slow, if it is slow one way only."""
+        ports = Part.parse(fault.target, self._fabric.topology, "cable").ports
+        if fault.direction not in _WAYS or not ports:
+            return ""
+        ends = [":".join(filter(None, port)) for port in ports]
+        source, destination = ends if fault.direction == "tx" else reversed(ends)
+        return f" from {source} to {destination}"
 
     def _summary(self, fault: Fault) -> str:
         subject = self._subject(fault)
@@ -404,7 +409,7 @@ class Routing:
         if not (balance := self._balance):
             return
         if self._borne_out:
-            yield "Traffic kept to the forwarding tables, so each routed cable was judged by itself."
+            yield "Traffic kept to the forwarding tables, so each routed cable was tested by itself."
             if (tables := self._fabric.topology.tables) and not tables.read_again:
                 yield (
                     "The tables were read only once, so they confirm nothing: older ones that put the same "

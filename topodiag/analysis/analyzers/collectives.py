@@ -133,12 +133,12 @@ def plan_repeats(
     """Return the rounds of an attempt, from 1, given those before it; none once nothing is in doubt."""
     if attempt > ALONE:
         return []
-    doubts: dict[str, list[_Slowness]] = defaultdict(list)
+    suspects_by_family: dict[str, list[_Slowness]] = defaultdict(list)
     for slow in _GroupSpeeds(fabric, launch, rounds).slow():
         if slow.slow_under_load and len(slow.busbws) == attempt:
-            doubts[family(slow.row)].append(slow)
+            suspects_by_family[family(slow.row)].append(slow)
     repeats = []
-    for name, slows in doubts.items():
+    for name, slows in suspects_by_family.items():
         if attempt < ALONE:
             batches = [[row.group for round_ in rounds for row in round_.rows if family(row) == name]]
         else:

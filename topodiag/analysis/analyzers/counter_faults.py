@@ -22,12 +22,10 @@ from topodiag.core.findings import Finding, placed
 from topodiag.core.parts import MOST, lower_switch, widest_parts
 from topodiag.importers.counters.mlxlink import UNKNOWN_LINK
 from topodiag.importers.counters.reading import LinkEnd
-from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
 from topodiag.probe.counter_kinds import Kind
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import Cable, LinkLimits
-from topodiag.topology.routes.cable_names import cable_name
+from topodiag.topology.fabric import Fabric, cable_name
+from topodiag.topology.model import ANY_RAIL, Cable, LinkLimits
 from topodiag.units import format_line_rate
 
 WARN = 0.5
@@ -98,7 +96,7 @@ class Symptom:
     fails: bool
     text: str
     count: Count | None = None
-    doubt: str = ""
+    caveat: str = ""
     """Why it confirms nothing."""
     gauge: str = ""
 
@@ -190,7 +188,7 @@ class FaultyLinks:
             )
         )
         return [
-            replace(symptom, fails=False, doubt=_REBOOT)
+            replace(symptom, fails=False, caveat=_REBOOT)
             if 0 < symptom.link_downs <= _IN_A_REBOOT and not counted_by_host
             else symptom
             for symptom in symptoms
@@ -233,8 +231,8 @@ class FaultyLinks:
         return len(neighbours) > 1 and len(cables) > MOST * max(own.sum(), _FEWEST_TOGETHER)
 
     def _finding(self, link: Link, symptoms: Sequence[Symptom]) -> Finding:
-        first, *others = sorted(symptoms, key=lambda symptom: (not symptom.fails, bool(symptom.doubt)))
-        sure = first.fails and not first.doubt
+        first, *others = sorted(symptoms, key=lambda symptom: (not symptom.fails, bool(symptom.caveat)))
+        sure = first.fails and not first.caveat
         counts = [symptom.count for symptom in symptoms if symptom.count]
         flaps = any(symptom.link_downs for symptom in symptoms)
         finding = Finding(
@@ -245,7 +243,7 @@ class FaultyLinks:
             REPAIR if sure else LOOK,
             evidence=(
                 *(f"{symptom.text}." for symptom in others),
-                *([] if sure else dict.fromkeys(f"Unsure: {s.doubt}." for s in symptoms if s.doubt)),
+                *([] if sure else dict.fromkeys(f"Unsure: {s.caveat}." for s in symptoms if s.caveat)),
             ),
             confirmed=sure,
             intermittent=flaps,
@@ -298,7 +296,7 @@ def _count_symptoms(counts: Sequence[Count], limits: LinkLimits) -> Iterator[Sym
         limit = getattr(limits, key)
         symptoms = [_symptom(count, kind, limit) for count in own if _compared_value(count) > WARN * limit]
         if symptoms:
-            yield max(symptoms, key=lambda s: (s.fails, not s.doubt, s.count and _compared_value(s.count)))
+            yield max(symptoms, key=lambda s: (s.fails, not s.caveat, s.count and _compared_value(s.count)))
 
 
 def _compared_value(count: Count) -> float:
@@ -315,8 +313,8 @@ def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
         hour = f", {count.worst_hour:,.0f} of them in one hour" if count.worst_hour < count.total else ""
         text = f"counted {kind.value.replace('recovery', 'recoverie')}s ({count}{hour})"
         text += f", where the threshold is {limit:,g} an hour" if limit else ", where there should be none"
-    doubt = count.doubt or (_RESET if count.was_reset else _OTHER_CAUSES.get(kind, ""))
-    return Symptom(over and not count.doubt, f"{_port_name(count.end)} {text}", count, doubt)
+    caveat = count.caveat or (_RESET if count.was_reset else _OTHER_CAUSES.get(kind, ""))
+    return Symptom(over and not count.caveat, f"{_port_name(count.end)} {text}", count, caveat)
 
 
 def _gauge_symptoms(
@@ -352,7 +350,7 @@ def _bit_error_symptoms(end: LinkEnd, gauges: Mapping[str, float], limits: LinkL
         if _is_surely_over(rate, limit, errors):
             yield Symptom(True, f"{_port_name(end)} {text}", gauge=key)
         elif rate > limit:
-            yield Symptom(False, f"{_port_name(end)} {text}", doubt=_FEW_ERRORS, gauge=key)
+            yield Symptom(False, f"{_port_name(end)} {text}", caveat=_FEW_ERRORS, gauge=key)
         elif _is_surely_over(rate, WARN * limit, errors):
             yield Symptom(False, f"{_port_name(end)} {text}", gauge=key)
 

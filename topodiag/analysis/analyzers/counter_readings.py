@@ -78,7 +78,7 @@ class Count:
     """When it was seen to have risen, where that is known."""
     at_maximum: bool = False
     was_reset: bool = False
-    doubt: str = ""
+    caveat: str = ""
     """Why the rise may be older than the run."""
     worst_hour: float = 0
     """The most that it rose in one hour, or in all of a shorter run."""
@@ -234,14 +234,14 @@ class _Series:
         if place and before and now and count.name not in before.suppressed:
             covered = before.ports >= max(now.ports, _WHOLE_FABRIC * self._n_ports)
             if not covered and self._first_listed[count.end.device] == place:
-                count.doubt = _UNREAD
+                count.caveat = _UNREAD
             yield place - 1, min(before.thresholds.get(count.name, 0), value)
 
     def _add_rises(self, count: Count, points: Sequence[_Point]) -> None:
         readings = self._readings
         spans = [(a, b) for a, b in pairwise(points) if not readings[b[0]].begins_job]
         if not (inside := [(a, b) for a, b in spans if self._in_the_run(a[0], b[0])]) and spans:
-            count.doubt = _OUTSIDE_THE_RUN
+            count.caveat = _OUTSIDE_THE_RUN
         run_s = self._during[1] - self._during[0] if self._during else 0
         for (first, before), (last, now) in inside or spans:
             start, end = readings[first].time, readings[last].time

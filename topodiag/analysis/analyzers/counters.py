@@ -39,8 +39,7 @@ from topodiag.importers.counters.reading import LinkEnd, Ports
 from topodiag.journal.records import Launch, StepEnd
 from topodiag.messages import counted
 from topodiag.probe.counter_kinds import AT_MAXIMUM, Kind, kind_of
-from topodiag.topology.fabric import Crosses, Fabric
-from topodiag.topology.routes.cable_names import cable_name
+from topodiag.topology.fabric import Crosses, Fabric, cable_name
 
 MOST_SHOWN = 3
 _STUCK = "counters are stuck at their maximum, and can show no rise: {}"
@@ -207,7 +206,7 @@ class Siblings:
             ):
                 lower = lower_switch(fabric, cable)
                 down = (fabric.names[lower] == count.end.device) != (count.kind is Kind.SENT)
-                if count.n_spans and not (count.was_reset or count.at_maximum or count.doubt):
+                if count.n_spans and not (count.was_reset or count.at_maximum or count.caveat):
                     self._bytes[lower].setdefault(cable, [None, None])[down] = count
         self._short = {short.cable: short for switch in self._bytes for short in self._shortfalls(switch)}
 
@@ -370,7 +369,7 @@ def _retransmitters(fabric: Fabric, counts: Iterable[Count], launched: Bools) ->
             who = f"{counted(len(members), 'endpoint')}, most of all {who},"
         text = f"{who} retransmitted ({count}), where the threshold is {limit:,g} an hour."
         finding = Finding(kind, target, "warn", text, _CHECK_CONGESTION)
-        if kind == "endpoint" and count.kind is Kind.TIMEOUTS and not count.doubt:
+        if kind == "endpoint" and count.kind is Kind.TIMEOUTS and not count.caveat:
             usual = np.median(timeouts[launched]) if launched.any() else 0
             if count.worst_hour > STANDS_OUT * usual:
                 finding = replace(finding, severity="fail", action=_CHECK_THE_NIC)

@@ -21,8 +21,7 @@ from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Floats, combine, dense, split
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding, lies_in_trunks
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Launch
+from topodiag.journal.records import Launch, Notice
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.units import format_line_rate, format_share, format_speed

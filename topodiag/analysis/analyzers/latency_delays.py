@@ -24,7 +24,7 @@ _UNIT = 4.0
 _WARN, _FAIL = 1.0, 2.0
 """The excess, in allowances, at which a flow warns and fails."""
 _MOST = 0.5
-"""An excuse holds if it accounts for this share of the excess."""
+"""A wait for a CPU, or uneven times, explain an excess if they account for this share of it."""
 _FAST_PAIRS = 0.1
 """This quantile of a class is healthy, even where a fault delays most of its pairs."""
 _ALIKE = 1.5

@@ -13,8 +13,7 @@ from topodiag.analysis.analyzers.notices import ENDINGS
 from topodiag.analysis.wording import name_endpoints, when
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Launch, Notices, StepEnd
+from topodiag.journal.records import End, Launch, Notice, Notices, StepEnd
 from topodiag.messages import counted
 from topodiag.schedule.diagnose import NETWORK_ROUNDS, diagnosis_rounds
 from topodiag.schedule.rounds import LOCAL

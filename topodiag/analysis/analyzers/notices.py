@@ -13,8 +13,7 @@ from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed, name_endpoints
 from topodiag.core.findings import Finding, Severity, traits_of
 from topodiag.core.parts import Part
-from topodiag.journal.notice import Level, Notice
-from topodiag.journal.records import Launch, Notices
+from topodiag.journal.records import Launch, Level, Notice, Notices
 
 MOST_WORDINGS = 8
 """Messages may hold numbers that differ every time. Past this many of one kind, one stands for the rest."""

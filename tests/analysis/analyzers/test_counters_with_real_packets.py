@@ -8,7 +8,7 @@ import numpy as np
 from tests.measuring import command, failures, verdict
 from topodiag.importers.topology import load_topology
 from topodiag.simulate.tables import dump_fts, with_port_numbers
-from topodiag.topology.routes.tables import Tables
+from topodiag.topology.tables import Tables
 from topodiag.topology.write import dump_topology
 
 LOAD = ("--size", "512K", "--iters", "2")

@@ -22,12 +22,12 @@ from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.topology import parse_topology
-from topodiag.journal.notice import Notice
 from topodiag.journal.records import (
     CollectiveRound,
     CollectiveRow,
     End,
     Key,
+    Notice,
     Notices,
     PairRound,
     Status,

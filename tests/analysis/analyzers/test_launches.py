@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.analysis.burnin.runs import FABRIC, START, burn_in, launch_of, one_step, result_of
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Notices, PairRound, Run, StepEnd
+from topodiag.journal.records import Notice, Notices, PairRound, Run, StepEnd
 from topodiag.journal.writer import save_run
 
 SUITE = {

@@ -7,14 +7,13 @@ import pytest
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.latency import plan_latency_retests
-from topodiag.cli.latency import latency_rounds
+from topodiag.cli.measure import latency_rounds
 from topodiag.journal.codec import decode, encode
-from topodiag.journal.latency import LatencyColumns
-from topodiag.journal.records import End, Key, Launch, PairRound, Run, Status, StepEnd
+from topodiag.journal.records import End, Key, LatencyColumns, Launch, PairRound, Run, Status, StepEnd
 from topodiag.runner.steps import run_plan
 from topodiag.simulate.shapes import Shape
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Contract
 
 POD = Shape(16, 2, nodes_per_leaf=8, spines=4, links_per_spine=2).build()

@@ -12,9 +12,8 @@ from topodiag import to_dict
 from topodiag.analysis.analyzers import host_limits
 from topodiag.analysis.result import LinkStatus
 from topodiag.analysis.signoff.join import sign_off
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Key, Launch, Notices, PairRound, Run
-from topodiag.report.other_marks import judge_by
+from topodiag.journal.records import End, Key, Launch, Notice, Notices, PairRound, Run
+from topodiag.report.spec import analyze_with
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.fabric import Crosses, Fabric
 
@@ -291,7 +290,7 @@ def test_a_report_goes_by_its_own_thresholds():
     assert result_of(records).verdict == "pass"
     stricter = replace(FABRIC.topology.marks, line_warn=0.95, line_fail=0.9)
     assert_incomplete_for(
-        judge_by(Run(FABRIC.topology, lambda: records), stricter), host_limits.SOCKETS.remedy
+        analyze_with(Run(FABRIC.topology, lambda: records), stricter), host_limits.SOCKETS.remedy
     )
 
 

@@ -8,9 +8,8 @@ import pytest
 
 from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.analyzers.counter_readings import Count
+from topodiag.analysis.analyzers.counter_readings import Count, unwatched
 from topodiag.analysis.analyzers.counters import Siblings
-from topodiag.analysis.link_health.watched import unwatched
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.counters.reading import LinkEnd

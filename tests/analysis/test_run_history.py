@@ -21,8 +21,7 @@ from tests.analysis.diagnosis.fabrics import scaled, touching
 from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
 from topodiag.analysis.run_history import Timeline
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, PairRound, StepEnd
+from topodiag.journal.records import End, Notice, PairRound, StepEnd
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.fabric import Fabric
 

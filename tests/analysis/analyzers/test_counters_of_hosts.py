@@ -9,8 +9,7 @@ from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step, 
 from topodiag.analysis.repair import drain_commands
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.topology import parse_topology
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Notices, PairRound, Status, StepEnd
+from topodiag.journal.records import Notice, Notices, PairRound, Status, StepEnd
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.write import dump_topology
 
