@@ -20,7 +20,6 @@ from tests.analysis.burnin.runs import (
 from topodiag.analysis.compare import compare
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
 from topodiag.analysis.result import Finding
-from topodiag.analysis.slurm_commands import short_reason
 from topodiag.cli.job import given_flags
 from topodiag.cli.main import parse
 from topodiag.cli.measure import STEPS
@@ -73,8 +72,11 @@ def test_no_node_is_drained_for_a_doubt_a_warning_or_a_fault_of_the_fabric(fault
     ],
 )
 def test_slurms_reason_leads_with_the_fault(how, reason):
-    finding = Finding("endpoint", "gpu007/mlx5_3", "fail", "", **how)
-    assert short_reason([finding]) == f"{reason} (topodiag)"
+    finding = Finding("endpoint", "gpu007/mlx5_3", "fail", "", confirmed=True, endpoints=(0,), **how)
+    result = degraded("gpu007", "mlx5_3")
+    launch = replace(result.launch, settings={"slurm": {"id": "7"}})
+    (line,) = drain_commands(replace(result, launch=launch, findings=(finding,)))
+    assert shlex.split(line)[-1] == f"Reason={reason} (topodiag)"
 
 
 def test_a_simulation_gives_no_commands():

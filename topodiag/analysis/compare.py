@@ -1,11 +1,15 @@
-"""Compare two runs. A fault is fixed only if the later run could have seen it, and did not."""
+"""What became of one run's findings in a later one.
+
+A fault is fixed only if the later run meets its `clearing.Requirement`, and did not see it again.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
+from topodiag.analysis.clearing import Gap, Lack, LaterRun, requirement_of
 from topodiag.analysis.drift import find_drift
-from topodiag.analysis.later_run import LaterRun
+from topodiag.analysis.history.causes import could_cause, is_lone_dip
 from topodiag.analysis.result import Finding, Result, Verdict, Waiver
 from topodiag.analysis.waivers import waive
 from topodiag.journal.records import Launch
@@ -13,7 +17,7 @@ from topodiag.journal.records import Launch
 Outcome = Literal["still bad", "new", "not retested", "fixed"]
 OUTCOMES: tuple[Outcome, ...] = ("still bad", "new", "not retested", "fixed")
 _NO_SETTINGS = ("slurm", "supervised", "resume", "suite_file", "topology", "require_all", "timeout")
-"""What a launch records that has no bearing on its figures."""
+"""What a launch records that has no bearing on what it measures."""
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,10 @@ class Change:
     outcome: Outcome
     before: Finding | None
     after: Finding | None = None
-    reason: str = ""
-    conclusive: bool = False
-    """It is still bad, and the later run was a whole test of it, so `after` says all that is left of it."""
+    gaps: tuple[Gap, ...] = ()
+    """What the later run lacks to clear `before`."""
+    drifted: bool = False
+    """`after` is a fall from the part's own earlier bandwidth."""
 
     @property
     def finding(self) -> Finding:
@@ -33,6 +38,25 @@ class Change:
         finding = self.before or self.after
         assert finding
         return finding
+
+    @property
+    def latest(self) -> Finding:
+        """Return the finding as it was last known."""
+        return self.after or self.finding
+
+    @property
+    def was_retested(self) -> bool:
+        """Tell whether the later run was a whole test of it, so that `after` says all that is left of it."""
+        return all(gap.lack is Lack.SPEED for gap in self.gaps)
+
+    @property
+    def reason(self) -> str:
+        """Return the outcome's reason in words; empty if it needs none."""
+        if self.after is None:
+            return str(self.gaps[0]) if self.gaps else ""
+        if self.drifted:
+            return self.after.summary
+        return "" if self.after.id == self.finding.id else f"now seen as {self.after.id}"
 
 
 @dataclass(frozen=True)
@@ -50,25 +74,24 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         """Return `fail` while a failure remains, and `incomplete` while one has not been retested."""
-        latest = ((change.outcome, change.after or change.finding) for change in self.changes)
-        grave = {outcome for outcome, finding in latest if finding.severity == "fail" and not finding.waived}
-        if grave & {"still bad", "new"}:
+        failures = {c.outcome for c in self.changes if c.latest.severity == "fail" and not c.latest.waived}
+        if failures & {"still bad", "new"}:
             return "fail"
-        return "incomplete" if "not retested" in grave or self.incomplete else "pass"
+        return "incomplete" if "not retested" in failures or self.incomplete else "pass"
 
 
 def compare(before: Result, after: Result, waivers: Sequence[Waiver] = ()) -> Comparison:
     """Sort two runs' findings, and add the parts that slowed. The topologies need only share names."""
     drift = find_drift(before, after)
-    retest = LaterRun(before, after)
-    changes = [_change(retest, finding) for finding in before.findings]
-    known = {other.id for finding in before.findings for other in retest.successors(finding)}
+    later = _FollowUp(before, after)
+    changes = [later.change(finding) for finding in before.findings]
+    known = {other.id for finding in before.findings for other in later.successors(finding)}
     changes += [Change("new", None, finding) for finding in after.findings if finding.id not in known]
     changes = _with_drift(changes, drift.findings, after)
-    # A waiver is held against the name that a fault has now.
-    waived = waive(replace(after, findings=tuple(c.after or c.finding for c in changes)), waivers)
+    # A waiver is matched with the name that a fault has now.
+    waived = waive(replace(after, findings=tuple(c.latest for c in changes)), waivers)
     accepted = {finding.id for finding in waived.findings if finding.waived}
-    changes = [_waived(c) if (c.after or c.finding).id in accepted else c for c in changes]
+    changes = [_waived(c) if c.latest.id in accepted else c for c in changes]
     changes.sort(key=lambda change: OUTCOMES.index(change.outcome))
     differences = tuple(_differences(before, after))
     return Comparison(tuple(changes), after.incomplete, differences, drift.notes, waived.waivers)
@@ -76,22 +99,56 @@ def compare(before: Result, after: Result, waivers: Sequence[Waiver] = ()) -> Co
 
 def follow_up(before: Result, after: Result) -> list[Change]:
     """Return what became of each of the earlier run's findings."""
-    retest = LaterRun(before, after)
-    return [_change(retest, finding) for finding in before.findings]
+    return list(map(_FollowUp(before, after).change, before.findings))
 
 
-def _change(retest: LaterRun, finding: Finding) -> Change:
-    """Return what became of an earlier finding."""
-    again = min(retest.successors(finding), key=lambda other: other.severity != "fail", default=None)
-    gap = next(retest.gaps(finding), "")
-    if again:
-        now = "" if again.id == finding.id else f"now seen as {again.id}"
-        return Change("still bad", finding, again, now, conclusive=not gap)
-    if gap:
-        return Change("not retested", finding, reason=gap)
-    if reason := retest.no_faster(finding):
-        return Change("still bad", finding, reason=reason)
-    return Change("fixed", finding)
+class _FollowUp:
+    """The later run's findings, indexed by where they lie."""
+
+    def __init__(self, before: Result, after: Result) -> None:
+        self._before, self._later = before, LaterRun(after, before.topology)
+        self._by_id = {finding.id: finding for finding in after.findings}
+        self._at: dict[int, list[Finding]] = {}
+        for finding in after.findings:
+            if not is_lone_dip(finding):
+                for end in finding.endpoints:
+                    self._at.setdefault(end, []).append(finding)
+
+    def change(self, finding: Finding) -> Change:
+        """Return what became of an earlier finding."""
+        again = min(self.successors(finding), key=lambda other: other.severity != "fail", default=None)
+        gaps = self._later.lacks(requirement_of(self._before, finding))
+        if again or any(gap.lack is Lack.SPEED for gap in gaps):
+            return Change("still bad", finding, again, gaps)
+        return Change("not retested" if gaps else "fixed", finding, gaps=gaps)
+
+    def successors(self, finding: Finding) -> Iterator[Finding]:
+        """Yield the later findings that are this one, under its own name or another."""
+        if finding.id in self._by_id:
+            yield self._by_id[finding.id]
+        ends = tuple(end for end in self._later.own_endpoints(finding.endpoints) if end >= 0)
+        near = {other.id: other for end in ends for other in self._at.get(end, ())}
+        near.pop(finding.id, None)
+        if not near:
+            return
+        fabric, moved = self._later.fabric, replace(finding, endpoints=ends)
+        symptoms = [other for other in near.values() if could_cause(fabric, moved, other)]
+        # One bad endpoint is what is left of a bad node, but it is news on a rail that was bad.
+        spread = {end for other in symptoms for end in other.endpoints}.intersection(ends)
+        if finding.traits.part in ("endpoint", "node") or 2 * len(spread) >= len(ends):
+            yield from symptoms
+        for other in near.values():
+            both_paths = finding.traits.part == other.traits.part == "path"
+            one_fault = _explains(finding, other) or _explains(other, finding)
+            if both_paths or one_fault or could_cause(fabric, other, moved):
+                yield other
+
+
+def _explains(port: Finding, slow: Finding) -> bool:
+    """Tell whether one finding is a port's bad state, and the other is slow traffic at a host."""
+    return (
+        port.traits.cabling and port.traits.slows_traffic and slow.traits.part in ("endpoint", "node", "path")
+    )
 
 
 def _with_drift(changes: Sequence[Change], falls: Sequence[Finding], after: Result) -> list[Change]:
@@ -107,8 +164,8 @@ def _with_drift(changes: Sequence[Change], falls: Sequence[Finding], after: Resu
     for change in changes:
         fall = news.pop(change.after.id, None) if change.after else None
         worse = fall and change.after and change.after.severity == "warn"
-        kept.append(replace(change, after=fall, reason=fall.summary) if fall and worse else change)
-    return [*kept, *(Change("new", None, fall, fall.summary) for fall in news.values())]
+        kept.append(replace(change, after=fall, drifted=True) if fall and worse else change)
+    return [*kept, *(Change("new", None, fall, drifted=True) for fall in news.values())]
 
 
 def _waived(change: Change) -> Change:
@@ -128,8 +185,13 @@ def _differences(before: Result, after: Result) -> Iterator[str]:
 
 def _setup(result: Result) -> dict[str, object]:
     launch, topology = result.launch, result.topology
-    marks = {name: f"{share * 100:g}%" for name, share in asdict(topology.marks).items()}
-    return {"command": launch.command, "transport": launch.transport, "routing": topology.routing, **marks}
+    thresholds = {name: f"{share * 100:g}%" for name, share in asdict(topology.marks).items()}
+    return {
+        "command": launch.command,
+        "transport": launch.transport,
+        "routing": topology.routing,
+        **thresholds,
+    }
 
 
 def _flags(launch: Launch) -> dict[str, object]:

@@ -1,34 +1,80 @@
-"""Commands for the repair loop. They are printed for a person to run, and never run by us."""
+"""The commands of the repair loop: drain the bad nodes, retest them, and resume those that passed.
 
+They are printed for a person to run, and topodiag never runs them.
+"""
+
+import re
 import shlex
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
-from topodiag.analysis.group_retests import rows_behind
+from topodiag.analysis.clearing import LaterRun, Reach, Requirement, rows_behind
 from topodiag.analysis.result import Finding, LinkStatus, Result
-from topodiag.analysis.slurm_commands import ONE_HOST, resume_lines, retest_lines, short_reason, slurm_job_of
-from topodiag.hostrange import compress
+from topodiag.core.capabilities import capabilities, transports
+from topodiag.errors import InputError
+from topodiag.hostrange import compress, expand
 from topodiag.journal.codec import TOPOLOGY_FILE
+from topodiag.journal.records import Launch
 from topodiag.messages import printable
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Topology
 
-HOST_SIDE = ("endpoint", "node", "degraded", "missing", "stall")
-"""The kinds of fault that leave the cluster with their node."""
-OUR_TRANSPORTS = ("nccl", "mpi", "tcp")
-COLLECTIVE_FLAGS = (
+OUR_TRANSPORTS = tuple(transport.name for transport in transports())
+RETEST_OF = "TOPODIAG_RETEST_OF"
+"""The printed retest names in it the drained nodes that a pass returns to service."""
+# Quotes hold off the shell, but Slurm and MPI would still read `a,b`, `n[1-9]`, `n:4` or `ALL` as more.
+_ONE_HOST = re.compile(r"(?!all\Z)\w[\w.-]*", re.ASCII | re.IGNORECASE)
+_COLLECTIVE_FLAGS = (
     *("ops", "groups", "dtypes", "redops", "root", "in_place", "sweep", "compare_graphs", "nccl_variants"),
     *("size", "min_size", "max_size", "step_factor", "iters", "agg_iters", "graph_launches"),
 )
 """Those that choose the cases. Wrong elements may come in only one of them."""
-_USUAL = {"step_factor": 2, "agg_iters": 1, "graph_launches": 0}
-GOOD_PARTNERS = 3
-"""Sound nodes wanted beside a suspect, so that none of them can be mistaken for it."""
-MOST_REASON_CHARS = 200
+_DEFAULTS = {"step_factor": 2, "agg_iters": 1, "graph_launches": 0}
+_GOOD_PARTNERS = 3
+"""Healthy nodes wanted beside a suspect, so that none of them can be mistaken for it."""
+_MOST_REASON_CHARS = 200
+
+
+@dataclass(frozen=True)
+class SlurmJob:
+    """A launch record's `slurm` setting. A run outside Slurm has one with no `id`."""
+
+    id: str = ""
+    user: str = ""
+    account: str = ""
+    partition: str = ""
+    gpus_per_node: str = ""
+    mpi: str = ""
+    retest_of: str = ""
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    """Slurm's names, for the nodes that the topology calls otherwise."""
+
+    def name_of(self, node: str) -> str:
+        """Return Slurm's name for a node of the topology."""
+        return self.nodes.get(node, node)
+
+
+def slurm_job_of(launch: Launch) -> SlurmJob:
+    """Return the Slurm job that a launch was part of."""
+    try:
+        return _reader().validate_python(launch.settings.get("slurm") or {})
+    except ValueError:
+        return SlurmJob()
+
+
+@cache
+def _reader() -> TypeAdapter[SlurmJob]:
+    return TypeAdapter(SlurmJob)
+
+
+# Drain
 
 
 def drain_commands(result: Result) -> list[str]:
@@ -41,13 +87,61 @@ def exclude_list(result: Result) -> str:
     return compress(map(slurm_job_of(result.launch).name_of, _faulty_nodes(result)))
 
 
+def _faulty_nodes(result: Result) -> dict[str, list[Finding]]:
+    """Return, in the topology's order, the nodes that are surely at fault themselves."""
+    nodes: dict[str, list[Finding]] = {}
+    findings = [
+        f for f in result.findings if f.traits.drains_node and not (f.waived or result.launch.simulated)
+    ]
+    job = slurm_job_of(result.launch)
+    for finding in sorted(findings, key=lambda finding: finding.endpoints[:1]):
+        where = {result.topology.endpoints[i].node for i in finding.endpoints}
+        certain = finding.severity == "fail" and finding.confirmed and len(finding.candidates) < 2
+        if certain and len(where) == 1:
+            nodes.setdefault(where.pop(), []).append(finding)
+    return {node: own for node, own in nodes.items() if _ONE_HOST.fullmatch(job.name_of(node))}
+
+
+def _drain(result: Result, node: str, findings: Sequence[Finding]) -> str:
+    job = slurm_job_of(result.launch)
+    if job.id:
+        reason = f"{', '.join(_fault(f, result.topology) for f in findings)} (topodiag)"
+    else:
+        reason = f"topodiag: {', '.join(f.id for f in findings)}"
+    settings = (
+        f"NodeName={job.name_of(node)}",
+        "State=DRAIN",
+        f"Reason={printable(reason)[:_MOST_REASON_CHARS]}",
+    )
+    return shlex.join(("scontrol", "update", *settings))
+
+
+def _fault(finding: Finding, topology: Topology) -> str:
+    """Return a fault in a few words: `sinfo -R` shows only the first 20 characters of a drain reason."""
+    if finding.kind == "stall":
+        return "lost in burn-in"
+    part = finding.part(topology).rail or "node"
+    if finding.traits.cabling:
+        return f"{part} {finding.kind}"
+    if finding.direction in ("tx", "rx") and finding.ratio != 0:
+        part += f" {finding.direction}"
+    if finding.intermittent:
+        return f"{part} flaps"
+    if finding.ratio is None:
+        return f"{part} faulty" if finding.latency_us is None else f"{part} latency"
+    return f"{part} at {finding.ratio:.0%}" if finding.ratio else f"{part} dead"
+
+
+# Retest
+
+
 def retest_command(result: Result, findings: Sequence[Finding] | None = None) -> str | None:
     """Return `retest_commands` as one line of shell; None if there are none."""
     return "; ".join(retest_commands(result, findings)).replace("\n", " ") or None
 
 
 def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -> list[str]:
-    """Return the lines that test the findings again, on their nodes and a few sound ones.
+    """Return the lines that test the findings again, on their nodes and a few healthy ones.
 
     There are none for a simulation, for an audit of files, or for findings that lie on no host.
     """
@@ -64,44 +158,18 @@ def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -
     everywhere = [replace(findings[0], kind="cluster", endpoints=launch.endpoints)]
     hosts = _hosts(result).for_retest([*findings, *everywhere] if in_groups else findings)
     job = slurm_job_of(launch)
-    if not all(ONE_HOST.fullmatch(job.name_of(host)) for host in hosts):
+    if not all(_ONE_HOST.fullmatch(job.name_of(host)) for host in hosts):
         return []
     command = ["topodiag", *_command(result, findings, in_groups), *_job_flags(result)]
-    if any(finding.from_readings or finding.kind in ("cable", "routing") for finding in findings):
+    if any(finding.from_readings or finding.traits.needs_switch_data for finding in findings):
         command.append("--collect")  # only the switches' counters and tables can clear those
     if job.id:
         faulty = {node: own for node, own in _faulty_nodes(result).items() if node in hosts}
         drained = {node: _drain(result, node, own) for node, own in faulty.items()}
         lost = [node for node, own in faulty.items() if any(finding.kind == "stall" for finding in own)]
-        return retest_lines(job, hosts, drained, lost, command)
+        return _slurm_retest(job, hosts, drained, lost, command)
     places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
-    words = ("mpirun", "-n", str(sum(hosts.values())), "-host", places, *command)
-    return [shlex.join(map(printable, words))]
-
-
-def resume_commands(result: Result) -> list[str]:
-    """Return the line that puts drained nodes back in service, if this is their retest and they passed it."""
-    job, endpoints = slurm_job_of(result.launch), result.topology.endpoints
-    if not job.retest_of or result.verdict != "pass":
-        return []
-    tested = result.coverage.launched if result.launch.command == "preflight" else result.coverage.measured
-    doubtful = {
-        *np.flatnonzero(~tested),
-        *(end for f in result.findings if not f.waived for end in f.endpoints),
-    }
-    sound = {end.node for end in endpoints} - {endpoints[end].node for end in doubtful}
-    return resume_lines(job, sound)
-
-
-def _drain(result: Result, node: str, findings: Sequence[Finding]) -> str:
-    job = slurm_job_of(result.launch)
-    reason = short_reason(findings) if job.id else f"topodiag: {', '.join(f.id for f in findings)}"
-    settings = (
-        f"NodeName={job.name_of(node)}",
-        "State=DRAIN",
-        f"Reason={printable(reason)[:MOST_REASON_CHARS]}",
-    )
-    return shlex.join(("scontrol", "update", *settings))
+    return [_line(("mpirun", "-n", str(sum(hosts.values())), "-host", places, *command))]
 
 
 def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> list[str]:
@@ -115,7 +183,7 @@ def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> li
         if in_groups or len({finding.latency_us is None for finding in findings}) > 1:
             return [*suite, "--cycles=1"]
     if command == "collectives":
-        return [command, *_given(settings, COLLECTIVE_FLAGS)]
+        return [command, *_given(settings, _COLLECTIVE_FLAGS)]
     if findings[0].latency_us is not None:  # a test of bandwidth would pass it
         return ["latency", *_given(settings, ["size", "iters"])]
     return [command if command == "preflight" else "diagnose"]
@@ -129,17 +197,17 @@ def _given(settings: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
             value = ",".join(map(str, value)) or None
         if value is True:
             yield flag
-        elif value is not False and value not in (None, _USUAL.get(name)):
+        elif value is not False and value not in (None, _DEFAULTS.get(name)):
             yield f"{flag}={value}"
 
 
 def _job_flags(result: Result) -> Iterator[str]:
     launch, settings = result.launch, result.launch.settings
-    # A topology that was made from the hosts is made again: as a file it would be held against them.
+    # A topology that was made from the hosts is made again: as a file it would be compared with them.
     from_file = "topology" in settings or not all(switch.assumed for switch in result.topology.switches)
     if result.folder and from_file:
         yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
-    if launch.transport in OUR_TRANSPORTS:
+    if capabilities(launch.transport).runnable:
         yield from ("--transport", launch.transport)
     if settings.get("share_gpu"):
         yield "--share-gpu"
@@ -147,23 +215,51 @@ def _job_flags(result: Result) -> Iterator[str]:
         yield from ("--nccl-env", "site")
 
 
-def _faulty_nodes(result: Result) -> dict[str, list[Finding]]:
-    """Return, in the topology's order, the nodes that are surely at fault themselves."""
-    nodes: dict[str, list[Finding]] = {}
-    findings = [
-        f for f in result.findings if f.kind in HOST_SIDE and not (f.waived or result.launch.simulated)
+def _slurm_retest(
+    job: SlurmJob,
+    ranks: Mapping[str, int],
+    drains: Mapping[str, str],
+    lost: Collection[str],
+    command: Sequence[str],
+) -> list[str]:
+    """Return the lines that run a command on some nodes, each with its ranks, and leave all as it was.
+
+    Slurm starts nothing on a drained node. So those in `drains` are opened inside a reservation, which keeps
+    other jobs off them, and are drained again by their own lines before it ends. `lost` ones may be DOWN too.
+    """
+
+    def names(nodes: Collection[str]) -> str:
+        return compress(map(job.name_of, nodes))
+
+    name = f"topodiag-{job.id}"
+    reserve = ("scontrol", "create", "reservation", f"ReservationName={name}", f"Nodes={names(ranks)}")
+    terms = (f"Users={job.user or 'root'}", "StartTime=now", "Duration=UNLIMITED", "Flags=MAINT,IGNORE_JOBS")
+    states = {"UNDRAIN": [node for node in drains if node not in lost], "RESUME": list(lost)}
+    opening = [
+        ("scontrol", "update", f"NodeName={names(own)}", f"State={state}")
+        for state, own in states.items()
+        if own
     ]
-    job = slurm_job_of(result.launch)
-    for finding in sorted(findings, key=lambda finding: finding.endpoints[:1]):
-        where = {result.topology.endpoints[i].node for i in finding.endpoints}
-        certain = finding.severity == "fail" and finding.confirmed and len(finding.candidates) < 2
-        if certain and len(where) == 1 and ONE_HOST.fullmatch(job.name_of(node := where.pop())):
-            nodes.setdefault(node, []).append(finding)
-    return nodes
+    flags = {
+        "reservation": name,
+        "partition": job.partition,
+        "account": job.account,
+        "nodelist": names(ranks),
+        "nodes": len(ranks),
+        "ntasks-per-node": max(ranks.values()),
+        "gpus-per-node": job.gpus_per_node,
+    }
+    # Given to srun itself, --exclusive would leave each task one CPU.
+    salloc = ["salloc", *(f"--{flag}={value}" for flag, value in flags.items() if value), "--exclusive"]
+    srun = ["srun", *([f"--mpi={job.mpi}"] if job.mpi else []), "--cpu-bind=none", "--wait=30"]
+    srun += ["env", f"{RETEST_OF}={names(drains)}"] if drains else []
+    # A job would wait for ever for a node that stays drained, and with no reservation others could use it.
+    retest = " &&\n".join(map(_line, ((*reserve, *terms), *opening, (*salloc, *srun, *command))))
+    return [retest, *drains.values(), _line(("scontrol", "delete", f"ReservationName={name}"))]
 
 
 class _Hosts:
-    """A result's nodes under each leaf, those that it showed to be sound first."""
+    """A result's nodes under each leaf, those that it showed to be healthy first."""
 
     def __init__(self, result: Result) -> None:
         topology, fabric = result.topology, Fabric(result.topology)
@@ -174,12 +270,12 @@ class _Hosts:
         self._ranks = Counter[int]()
         for node, endpoint in zip(self._node_of, topology.endpoints, strict=True):
             self._ranks[node] += max(len(endpoint.gpus), 1)
-        doubts = (result.endpoints.status != LinkStatus.OK) & launched
-        doubts[[end for finding in result.findings for end in finding.endpoints]] = True
-        self._doubts = np.bincount(fabric.node_of, doubts, len(self._names))
+        unhealthy = (result.endpoints.status != LinkStatus.OK) & launched
+        unhealthy[[end for finding in result.findings for end in finding.endpoints]] = True
+        self._unhealthy = np.bincount(fabric.node_of, unhealthy, len(self._names))
         self._by_leaf: dict[int, dict[int, None]] = {}
         self._leaves: dict[int, dict[int, None]] = {}
-        for end in sorted(np.flatnonzero(launched).tolist(), key=lambda i: self._doubts[self._node_of[i]]):
+        for end in sorted(np.flatnonzero(launched).tolist(), key=lambda i: self._unhealthy[self._node_of[i]]):
             self._by_leaf.setdefault(self._leaf_of[end], {})[self._node_of[end]] = None
             self._leaves.setdefault(self._island_of[end], {})[self._leaf_of[end]] = None
 
@@ -190,9 +286,12 @@ class _Hosts:
         for finding in findings:
             for leaf, end in {self._leaf_of[end]: end for end in finding.endpoints}.items():
                 others = (n for other in self._leaves_near(end) for n in self._by_leaf[other])
-                partners = _first((n for n in others if n not in suspects), GOOD_PARTNERS)
+                partners = _first((n for n in others if n not in suspects), _GOOD_PARTNERS)
                 nodes.update(partners)
-                if finding.kind in ("uplinks", "switch"):  # only its full load, beside a peer's, shows these
+                if finding.traits.part in (
+                    "uplinks",
+                    "switch",
+                ):  # they show only under full load, beside a peer
                     peer = [other for other in self._leaves_near(end) if other != leaf][:1]
                     nodes.update(node for each in (leaf, *peer) for node in self._by_leaf.get(each, ()))
         return {self._names[node]: self._ranks[node] for node in sorted(nodes)}
@@ -222,3 +321,28 @@ def _hosts(result: Result) -> _Hosts:
     if not _latest or _latest[0][0]() is not result:
         _latest[:] = [(weakref.ref(result), _Hosts(result))]
     return _latest[0][1]
+
+
+# Resume
+
+
+def resume_commands(result: Result) -> list[str]:
+    """Return the line that puts drained nodes back in service, if this is their retest and they passed it."""
+    job, topology = slurm_job_of(result.launch), result.topology
+    if not job.retest_of or result.verdict != "pass":
+        return []
+    reach = Reach.LAUNCH if result.launch.command == "preflight" else Reach.TRAFFIC
+    need = Requirement(topology, tuple(range(len(topology.endpoints))), reach)
+    doubtful = set(need.endpoints) - LaterRun(result, topology).verifies(need)
+    doubtful.update(end for finding in result.findings if not finding.waived for end in finding.endpoints)
+    healthy = {end.node for end in topology.endpoints} - {topology.endpoints[end].node for end in doubtful}
+    passed = set(map(job.name_of, healthy))
+    try:
+        nodes = [node for node in expand(job.retest_of) if node in passed and _ONE_HOST.fullmatch(node)]
+    except InputError:
+        return []
+    return [_line(("scontrol", "update", f"NodeName={compress(nodes)}", "State=RESUME"))] if nodes else []
+
+
+def _line(words: Sequence[str]) -> str:
+    return shlex.join(map(printable, words))

@@ -119,7 +119,7 @@ def _line(change: Change) -> str:
         for word, finding in (("was", change.before), ("now", change.after))
         if finding
     ]
-    if (change.after or change.finding).waived:
+    if change.latest.waived:
         states.append("waived")
     return f"  {change.finding.id}  ({', '.join(states)})  {change.reason}".rstrip()
 
@@ -149,7 +149,7 @@ def _entry(change: Change) -> dict[str, Any]:
         "before": _state(change.before),
         "after": _state(change.after),
         "reason": change.reason or None,
-        "waived": (change.after or finding).waived,
+        "waived": change.latest.waived,
     }
 
 

@@ -1,0 +1,603 @@
+"""The one rule for what a run must have done before its silence about a part counts as evidence.
+
+    requirement = requirement_of(earlier, finding)
+    gaps = LaterRun(later, earlier.topology).lacks(requirement)
+
+With no gaps, the later run would have seen the fault if it were still there. `compare`, the stages of a
+sign-off and the line that resumes Slurm's nodes all ask this. A new condition is a field of `Requirement`,
+which `requirement_of` fills in, a check in `LaterRun`, and a member of `Lack`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from topodiag.analysis.contract import readings
+from topodiag.analysis.group_speeds import family
+from topodiag.analysis.history.causes import is_of_a_group
+from topodiag.analysis.history.wording import name_endpoints
+from topodiag.analysis.result import LinkStatus, Result
+from topodiag.arrays import Bools, Ints
+from topodiag.core.capabilities import capabilities
+from topodiag.core.findings import KINDS, Finding
+from topodiag.core.parts import Part
+from topodiag.journal.records import CollectiveRow
+from topodiag.messages import counted
+from topodiag.topology.fabric import Crosses, Fabric, cables_in
+from topodiag.topology.model import Cable, Topology
+from topodiag.units import format_duration
+
+LEAST_GAIN = 1.05
+"""Two bandwidths or loads that differ by a smaller factor are taken as equal."""
+MISSED_RETURNS = 3
+"""A fault that comes at random stays away for three of its mean gaps once in twenty times."""
+
+
+class Reach(Enum):
+    """What a run must have done with each endpoint."""
+
+    LAUNCH = auto()
+    TRAFFIC = auto()
+    COLLECTIVE = auto()
+    """It was in a group of several nodes: a group inside one node shows nothing of the network."""
+    AUDIT = auto()
+    """Its node was in the audited file, which may call the NICs by other names, or was reported missing."""
+
+
+class Counters(NamedTuple):
+    """The switches' readings that showed a fault. An idle link counts few errors, so load must return too."""
+
+    subjects: tuple[str, ...]
+    cables: tuple[int, ...]
+    loaded_endpoints: tuple[int, ...] = ()
+    loaded_cables: tuple[int, ...] = ()
+
+
+class Audit(NamedTuple):
+    """The audit that showed a fault."""
+
+    device: str
+    had_plan: bool
+
+
+class Latency(NamedTuple):
+    """The round of latency that showed a fault."""
+
+    limit_us: float
+    hops: int
+    """How many switches some pair must cross."""
+
+
+class Collectives(NamedTuple):
+    """The collectives that showed a fault."""
+
+    rows: tuple[CollectiveRow, ...]
+    was_slow: bool
+    """A slow group shows only beside a like one."""
+
+
+class Bandwidth(NamedTuple):
+    """What it takes for pairs to show a loss of bandwidth again."""
+
+    kind: str
+    """The key of `Coverage.smallest_loss`."""
+    ratio: float | None
+    chosen_rails: bool
+    inside_node: bool = False
+    over_cables: bool = False
+    senders: tuple[int, ...] = ()
+    receivers: tuple[int, ...] = ()
+    same_path: bool = False
+
+
+class Trunks(NamedTuple):
+    """What it takes to show a fault between switches again."""
+
+    cables: tuple[int, ...] = ()
+    """Each must carry traffic."""
+    leaf: str = ""
+    load: float = 0.0
+    """The share of their line rate that the uplinks of `leaf` must exceed."""
+    one_cable: bool = False
+    """The run must be able to tell one slow cable from the others."""
+    routed_endpoints: int | None = None
+    """The run must have forwarding tables, and at least this many endpoints."""
+
+
+class Duration(NamedTuple):
+    """How long a burn-in must last, in either measure."""
+
+    cycles: float
+    seconds: float
+
+
+class Speed(NamedTuple):
+    """The mean bandwidth of a fault's slow endpoints. Among peers as slow, they would give no finding."""
+
+    endpoints: tuple[int, ...]
+    gbytes_per_s: float
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """What a run must have done to vouch for a part. By default: a complete, real run that sent traffic."""
+
+    topology: Topology = field(repr=False)
+    """All endpoints and cables are indices into this one. The run's own need only share their names."""
+    endpoints: tuple[int, ...] = ()
+    reach: Reach = Reach.TRAFFIC
+    by_host: bool = False
+    """Another tool's logs that name only hosts count for all of a host's endpoints."""
+    may_be_simulated: bool = False
+    may_be_incomplete: bool = False
+    transport: str | None = None
+    """The run's own must show all that this one does."""
+    known_kind: bool = True
+    job: bool = False
+    """An audit will not do."""
+    host_checks: bool = False
+    checked_data: bool = False
+    contract: str | None = None
+    """The name of a figure in the contract of `topology`. A lower one in a later file repairs nothing."""
+    counters: Counters | None = None
+    audit: Audit | None = None
+    latency: Latency | None = None
+    collectives: Collectives | None = None
+    bandwidth: Bandwidth | None = None
+    trunks: Trunks | None = None
+    duration: Duration | None = None
+    faster_than: Speed | None = None
+
+
+def requirement_of(result: Result, finding: Finding) -> Requirement:
+    """Return what it takes to clear one of a run's findings."""
+    launch, topology = result.launch, result.topology
+    need = Requirement(
+        topology,
+        may_be_simulated=launch.simulated,
+        known_kind=finding.kind in KINDS,
+        counters=Counters(finding.from_readings, finding.cables) if finding.from_readings else None,
+        faster_than=_speed(result, finding),
+    )
+    if finding.from_readings and finding.ratio is None:
+        return replace(need, counters=_loaded_counters(result, finding), duration=_duration(result, finding))
+    if launch.command == "audit":
+        device = finding.part(topology).device or finding.target
+        return replace(need, audit=Audit(device, bool(launch.settings.get("against"))))
+    if finding.kind == "contract":
+        return replace(need, contract=finding.target)
+
+    inspected = launch.command == "preflight" or not finding.traits.needs_traffic
+    need = replace(
+        need,
+        endpoints=finding.endpoints,
+        reach=Reach.LAUNCH if inspected else Reach.TRAFFIC,
+        transport=launch.transport,
+        job=True,
+        host_checks=inspected,
+        checked_data=finding.kind == "corruption",
+        duration=_duration(result, finding),
+    )
+    if finding.latency_us is not None:
+        between_nodes = finding.traits.above_leaves or finding.traits.part in ("switch", "path")
+        hops = _most_hops(result) if between_nodes else 0
+        return replace(need, latency=Latency(_latency_limit(topology), hops))
+    if rows := rows_behind(result, finding):
+        return replace(need, collectives=Collectives(tuple(rows), bool(finding.ratio)))
+    if not inspected and (finding.traits.width is not None or finding.traits.needs_switch_data):
+        return replace(need, bandwidth=_bandwidth(result, finding), trunks=_trunks(result, finding))
+    return need
+
+
+def rows_behind(result: Result, finding: Finding) -> list[CollectiveRow]:
+    """Return the collectives that showed a finding; none if pairs or the hosts did."""
+    ends = set(finding.endpoints)
+    if finding.kind == "corruption":
+        return [row for row in result.collectives if ends.intersection(row.wrong_endpoints)]
+    if not result.collectives or finding.ratio is None:
+        return []
+    if not is_of_a_group(finding) and (finding.traits.width is None or _weak_crossings(result, finding)):
+        return []
+    near = [row for row in result.collectives if row.variant is None and ends.intersection(row.endpoints)]
+    return [row for row in near if set(row.endpoints) == ends] or near
+
+
+def _weak_crossings(result: Result, finding: Finding) -> set[int]:
+    """Return the `Crosses` values of a run's weak flows at a finding."""
+    flows = result.flows
+    weak = np.flatnonzero(flows.weak)
+    own = np.isin(flows.src[weak], finding.endpoints) | np.isin(flows.dst[weak], finding.endpoints)
+    return set(flows.crosses[weak[own]].tolist())
+
+
+def _loaded_counters(result: Result, finding: Finding) -> Counters:
+    if not result.coverage.measured.any():
+        return Counters(finding.from_readings, finding.cables)
+    endpoints = () if finding.traits.part == "cable" else finding.endpoints
+    cables = tuple(cable for cable in finding.cables if np.isfinite(result.links.measured[cable]))
+    return Counters(finding.from_readings, finding.cables, endpoints, cables)
+
+
+def _bandwidth(result: Result, finding: Finding) -> Bandwidth:
+    part = finding.traits.part
+    chosen_rails = result.launch.rails_chosen and part != "node"
+    need = Bandwidth(finding.kind, finding.ratio, chosen_rails, same_path=part == "path")
+    if _weak_crossings(result, finding) == {Crosses.NODE}:
+        return need._replace(inside_node=True)
+    if not np.isfinite(result.endpoints.measured[list(finding.endpoints)]).any():
+        return need
+    if finding.traits.above_leaves or part == "cluster":
+        return need._replace(over_cables=True)
+    flows = result.flows
+    weak = flows.weak & (flows.crosses != Crosses.NODE)
+    senders, receivers = (
+        tuple(np.intersect1d(side[weak], finding.endpoints).tolist()) for side in (flows.src, flows.dst)
+    )
+    return need._replace(over_cables=True, senders=senders, receivers=receivers)
+
+
+def _trunks(result: Result, finding: Finding) -> Trunks | None:
+    topology, loads = result.topology, result.coverage.uplink_load
+    part = finding.part(topology)
+    if finding.kind == "routing":
+        return Trunks(routed_endpoints=int(result.coverage.launched.sum()))
+    if part.kind == "uplinks":
+        return Trunks(leaf=part.device, load=loads.get(part.device, 0.0) * LEAST_GAIN)
+    ends = {i: (topology.cables[i].a, topology.cables[i].b) for i in finding.cables}
+    trunks = [i for i in finding.cables if topology.index.keys().isdisjoint(ends[i])]
+    if part.kind not in ("cable", "switch") or not trunks:
+        return None
+    tested = tuple(i for i in trunks if result.links.status[i] != LinkStatus.UNTESTED)
+    if part.kind == "cable" and finding.from_readings and loads.get(part.device):
+        return Trunks(tested, part.device, loads[part.device] / LEAST_GAIN)
+    return Trunks(tested, one_cable=part.kind == "cable" and not finding.from_readings)
+
+
+def _duration(result: Result, finding: Finding) -> Duration | None:
+    if not finding.intermittent or not result.timeline:
+        return None
+    share = min(MISSED_RETURNS / max(len(finding.times), 1), 1.0)
+    cycles, seconds = _length(result)
+    return Duration(share * cycles, share * seconds)
+
+
+def _speed(result: Result, finding: Finding) -> Speed | None:
+    margin = LEAST_GAIN**2
+    if finding.traits.width is None or finding.traits.part == "uplinks" or (finding.ratio or 1) * margin > 1:
+        return None
+    measured, expected = result.endpoints.measured, result.endpoints.expected
+    slow = [end for end in finding.endpoints if measured[end] * margin < expected[end]]
+    return Speed(tuple(slow), float(np.mean(measured[slow]))) if slow else None
+
+
+class Lack(Enum):
+    """Each way to fall short of a requirement, with its wording. `str(gap)` fills in the fields."""
+
+    KNOWN_KIND = "this release does not know its kind"
+    REAL_RUN = "the later run is simulated"
+    COUNTERS = "the later run did not read its ports' {detail}; give it --collect or --counters"
+    LOAD = "its counters rose under load, and the later run did not load it"
+    AUDIT = "only another audit can clear a finding about the cabling"
+    PLAN = "it was found against a plan, and the later audit had none"
+    DEVICE = "the later topology lacks it"
+    CONTRACT = "the later run does not show the figure: {detail}"
+    WHOLE_CLUSTER = "the later run's topology is only a part of the cluster"
+    SAME_TOOL = "{need.transport} found it: run that again, and compare with its new logs"
+    ENDPOINTS = "the later run did not test {endpoints}"
+    JOB = "the later run did not test it"
+    HOST_CHECKS = "the later run did not inspect the hosts"
+    COMPLETE_RUN = "the later run is incomplete: {detail}"
+    TRANSPORT = "it was found with {need.transport}, and the later run used {detail}"
+    CHECKED_DATA = "the later run did not check its data"
+    LATENCY = "it showed in latency, which the later run did not measure there"
+    LATENCY_LIMIT = "it was held to {need.latency.limit_us:g} us, and the later run was not"
+    HOPS = "the later run's pairs crossed fewer switches"
+    COLLECTIVE = "it showed in collectives, and the later run did not repeat {detail} on its endpoints"
+    LIKE_GROUP = "the later run had no like group to compare its {detail.op} with"
+    BANDWIDTH = "the later run measured only latency"
+    CHOSEN_RAILS = "the later run could not choose its rail"
+    INSIDE_NODE = "the later run did not test the paths inside its node"
+    OVER_CABLES = "the later run did not measure its cables"
+    SENDING = "{endpoints} sent nothing in the later run"
+    RECEIVING = "{endpoints} received nothing in the later run"
+    SAME_PATH = "the later run neither paired its two ends nor diagnosed the fabric between them"
+    SENSITIVITY = "the later run could not have seen a loss of under {detail:.0%}"
+    ROUTES = "it takes the forwarding tables and as many endpoints to clear it"
+    TRUNK_TRAFFIC = "the later run sent nothing over a cable that it lies on"
+    UPLINK_LOAD = (
+        "the later run loaded {need.trunks.leaf}'s uplinks to {detail:.0%}, "
+        "and it takes over {need.trunks.load:.0%} to clear it"
+    )
+    ONE_CABLE = "the later run could not have seen a loss in one cable; give it --routes"
+    DURATION = "it came and went, so it takes a burn-in of {duration} to clear it"
+    SPEED = "it reads {detail:.3g} GB/s, and read {need.faster_than.gbytes_per_s:.3g} before"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """One thing that a run lacks."""
+
+    lack: Lack
+    need: Requirement = field(repr=False)
+    detail: object = None
+    """What the run has instead, or which of several things it lacks."""
+    endpoints: tuple[int, ...] = ()
+    """Those that lack it; none if the whole run does."""
+
+    def __str__(self) -> str:
+        need, detail, duration = self.need, self.detail, ""
+        if isinstance(detail, tuple):
+            detail = ", ".join(detail)
+        elif isinstance(detail, CollectiveRow) and self.lack is Lack.COLLECTIVE:
+            detail = f"{detail.op} of {detail.dtype} over {family(detail)} groups"
+        if need.duration:
+            cycles = counted(int(np.ceil(need.duration.cycles)), "cycle")
+            duration = f"{cycles} or {format_duration(need.duration.seconds)}"
+        endpoints = name_endpoints(need.topology, self.endpoints)
+        return self.lack.value.format(need=need, detail=detail, endpoints=endpoints, duration=duration)
+
+
+class LaterRun:
+    """A run as evidence for requirements, all of which are in terms of `topology`."""
+
+    def __init__(self, result: Result, topology: Topology) -> None:
+        self._run, self._topology = result, topology
+        self._index: Ints = np.array([result.topology.index.get(name, -1) for name in topology.labels], int)
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        """Return the run's own fabric."""
+        return Fabric(self._run.topology)
+
+    def own_endpoints(self, endpoints: Sequence[int]) -> list[int]:
+        """Return the run's own indices for some endpoints; -1 for those that its topology lacks."""
+        return [int(self._index[end]) for end in endpoints]
+
+    def lacks(self, need: Requirement) -> tuple[Gap, ...]:
+        """Return what keeps the run from meeting a requirement, the most basic first.
+
+        `Lack.SPEED` comes only by itself: the run was a whole test of the part, which is still slow.
+        """
+        return tuple(self._gaps(need)) or tuple(self._speed_gaps(need))
+
+    def verifies(self, need: Requirement) -> set[int]:
+        """Return those of a requirement's endpoints for which the run lacks nothing."""
+        gaps = self.lacks(need)
+        if not all(gap.endpoints for gap in gaps):
+            return set()
+        return set(need.endpoints).difference(*(gap.endpoints for gap in gaps))
+
+    def _gaps(self, need: Requirement) -> Iterator[Gap]:
+        launch = self._run.launch
+        if not need.known_kind:
+            yield Gap(Lack.KNOWN_KIND, need)
+        if launch.simulated and not need.may_be_simulated:
+            yield Gap(Lack.REAL_RUN, need)
+        if need.counters:
+            yield from self._counter_gaps(need, need.counters)
+        if need.audit:
+            yield from self._audit_gaps(need, need.audit)
+        if need.contract:
+            yield from self._contract_gaps(need)
+        if need.endpoints:
+            yield from self._reach_gaps(need)
+        if need.job and launch.command == "audit":
+            yield Gap(Lack.JOB, need)
+        if need.host_checks and not capabilities(launch.transport).inspects_hosts:
+            yield Gap(Lack.HOST_CHECKS, need)
+        if self._run.incomplete and not need.may_be_incomplete:
+            yield Gap(Lack.COMPLETE_RUN, need, self._run.incomplete[0])
+        if need.transport is not None and not capabilities(launch.transport).can_clear(need.transport):
+            yield Gap(Lack.TRANSPORT, need, launch.transport)
+        if need.checked_data and launch.settings.get("check") == 0:
+            yield Gap(Lack.CHECKED_DATA, need)
+        if need.latency:
+            yield from self._latency_gaps(need, need.latency)
+        if need.collectives:
+            yield from self._collective_gaps(need, need.collectives)
+        if need.bandwidth:
+            yield from self._bandwidth_gaps(need, need.bandwidth)
+        if need.trunks:
+            yield from self._trunk_gaps(need, need.trunks)
+        if need.duration:
+            cycles, seconds = _length(self._run)
+            if cycles < need.duration.cycles and not seconds >= 0.9 * need.duration.seconds > 0:
+                yield Gap(Lack.DURATION, need)
+
+    def _counter_gaps(self, need: Requirement, counters: Counters) -> Iterator[Gap]:
+        wanted = {_ports(self._topology.cables[cable]) for cable in counters.cables}
+        read = self._cables_read
+        if unread := tuple(s for s in counters.subjects if s not in read or not wanted <= read[s]):
+            yield Gap(Lack.COUNTERS, need, unread)
+        idle = self._outside(self._run.coverage.measured, counters.loaded_endpoints)
+        if idle or self._any_idle(counters.loaded_cables):
+            yield Gap(Lack.LOAD, need)
+
+    def _audit_gaps(self, need: Requirement, audit: Audit) -> Iterator[Gap]:
+        launch = self._run.launch
+        if launch.command != "audit":
+            yield Gap(Lack.AUDIT, need)
+        elif audit.had_plan and not launch.settings.get("against"):
+            yield Gap(Lack.PLAN, need)
+        elif audit.device not in self._devices:
+            yield Gap(Lack.DEVICE, need)
+
+    def _contract_gaps(self, need: Requirement) -> Iterator[Gap]:
+        for reading in readings(self._run, self._topology.contract):
+            if reading.name == need.contract and not reading.met:
+                yield Gap(Lack.CONTRACT, need, reading.shortfall or "it falls short of the earlier contract")
+        if (self._index < 0).any():
+            yield Gap(Lack.WHOLE_CLUSTER, need)
+
+    def _reach_gaps(self, need: Requirement) -> Iterator[Gap]:
+        if not (missed := self._not_reached(need)):
+            return
+        if (
+            need.transport
+            and capabilities(need.transport).from_logs
+            and need.transport != self._run.launch.transport
+        ):
+            yield Gap(Lack.SAME_TOOL, need, endpoints=missed)
+        yield Gap(Lack.ENDPOINTS, need, endpoints=missed)
+
+    def _not_reached(self, need: Requirement) -> tuple[int, ...]:
+        run, theirs = self._run, self._topology.endpoints
+        if need.reach is Reach.AUDIT:
+            absent = (Part.parse(f.target, run.topology) for f in run.findings if f.kind == "missing")
+            names = [*(node.name for node in run.topology.nodes), *(p.node or p.name for p in absent)]
+            hosts = set(map(host_key, names))
+            return tuple(end for end in need.endpoints if host_key(theirs[end].node) not in hosts)
+        if need.reach is Reach.COLLECTIVE:
+            reached = np.zeros_like(run.coverage.measured)
+            for members in {row.endpoints for row in run.collectives}:
+                nodes = {run.topology.endpoints[end].node for end in members}
+                if len(nodes) > 1 or len(self._topology.nodes) == 1:
+                    reached[list(members)] = True
+        else:
+            reached = run.coverage.launched if need.reach is Reach.LAUNCH else run.coverage.measured
+        if need.by_host and run.launch.command == "analyze" and not run.launch.rails_chosen:
+            hosts = {run.topology.endpoints[end].node for end in np.flatnonzero(reached).tolist()}
+            return tuple(end for end in need.endpoints if theirs[end].node not in hosts)
+        return self._outside(reached, need.endpoints)
+
+    def _latency_gaps(self, need: Requirement, latency: Latency) -> Iterator[Gap]:
+        table = self._run.latencies
+        ends = self.own_endpoints(need.endpoints)
+        if table is None or not np.isin(ends, np.r_[table.src, table.dst]).all():
+            yield Gap(Lack.LATENCY, need)
+        elif _latency_limit(self._run.topology) > latency.limit_us:
+            yield Gap(Lack.LATENCY_LIMIT, need)
+        elif _most_hops(self._run) < latency.hops:
+            yield Gap(Lack.HOPS, need)
+
+    def _collective_gaps(self, need: Requirement, collectives: Collectives) -> Iterator[Gap]:
+        alike: dict[tuple[object, ...], list[CollectiveRow]] = {}
+        for row in self._run.collectives:
+            if row.wrong is not None or not need.checked_data:
+                alike.setdefault(_case(row), []).append(row)
+        ends = self.own_endpoints(need.endpoints)
+        for case, row in {_case(row): row for row in collectives.rows}.items():
+            again = alike.get(case, ())
+            whole_group_was_slow = collectives.was_slow and set(row.endpoints) == set(need.endpoints)
+            if not {end for other in again for end in other.endpoints}.issuperset(ends):
+                yield Gap(Lack.COLLECTIVE, need, row)
+            elif whole_group_was_slow and len({other.group for other in again}) < 2:
+                yield Gap(Lack.LIKE_GROUP, need, row)
+
+    def _bandwidth_gaps(self, need: Requirement, bandwidth: Bandwidth) -> Iterator[Gap]:
+        run = self._run
+        if run.latencies and not len(run.flows.src) and bandwidth.ratio:
+            yield Gap(Lack.BANDWIDTH, need)
+        if bandwidth.chosen_rails and not run.launch.rails_chosen:
+            yield Gap(Lack.CHOSEN_RAILS, need)
+        inside, sent, received = self._in_flows
+        if bandwidth.inside_node and (idle := self._outside(inside, need.endpoints)):
+            yield Gap(Lack.INSIDE_NODE, need, endpoints=idle)
+        unmeasured = self._outside(~np.isnan(run.endpoints.measured), need.endpoints)
+        if bandwidth.over_cables and unmeasured == need.endpoints:
+            yield Gap(Lack.OVER_CABLES, need)
+        if idle := self._outside(sent, bandwidth.senders):
+            yield Gap(Lack.SENDING, need, endpoints=idle)
+        if idle := self._outside(received, bandwidth.receivers):
+            yield Gap(Lack.RECEIVING, need, endpoints=idle)
+        if bandwidth.same_path and not self._retraced(self.own_endpoints(need.endpoints)):
+            yield Gap(Lack.SAME_PATH, need)
+        least = run.coverage.smallest_loss.get(bandwidth.kind, 0.0)
+        if bandwidth.ratio is not None and 1 - bandwidth.ratio < least:
+            yield Gap(Lack.SENSITIVITY, need, least)
+
+    def _retraced(self, ends: list[int]) -> bool:
+        """Tell whether the run sent over the path between these endpoints, or over all that it could be."""
+        if min(ends, default=-1) < 0:
+            return False
+        if self.fabric.crosses(np.array(ends[:1]), np.array(ends[-1:]))[0] == Crosses.LEAF:
+            return True
+        flows = self._run.flows
+        met = (np.isin(flows.src, ends) & np.isin(flows.dst, ends)).any()
+        return bool(met) or self._run.launch.command in ("diagnose", "burnin", "simulate")
+
+    def _trunk_gaps(self, need: Requirement, trunks: Trunks) -> Iterator[Gap]:
+        coverage, least = self._run.coverage, trunks.routed_endpoints
+        if least is not None and (self._run.topology.tables is None or coverage.launched.sum() < least):
+            yield Gap(Lack.ROUTES, need)
+        if self._any_idle(trunks.cables):
+            yield Gap(Lack.TRUNK_TRAFFIC, need)
+        load = coverage.uplink_load.get(trunks.leaf, 0.0)
+        if trunks.leaf and load <= trunks.load:
+            yield Gap(Lack.UPLINK_LOAD, need, load)
+        if trunks.one_cable and coverage.smallest_loss.get("cable") is None:
+            yield Gap(Lack.ONE_CABLE, need)
+
+    def _speed_gaps(self, need: Requirement) -> Iterator[Gap]:
+        if speed := need.faster_than:
+            now = float(np.mean(self._run.endpoints.measured[self.own_endpoints(speed.endpoints)]))
+            if now < LEAST_GAIN * speed.gbytes_per_s:
+                yield Gap(Lack.SPEED, need, now, speed.endpoints)
+
+    def _outside(self, chosen: Bools, endpoints: Sequence[int]) -> tuple[int, ...]:
+        """Return the endpoints that are not among the `chosen` ones of the run's own."""
+        own = self.own_endpoints(endpoints)
+        return tuple(end for end, i in zip(endpoints, own, strict=True) if i < 0 or not chosen[i])
+
+    def _any_idle(self, cables: Sequence[int]) -> bool:
+        status = self._run.links.status
+        own = (self._own_cables[cable] for cable in cables)
+        return any(i < 0 or status[i] == LinkStatus.UNTESTED for i in own)
+
+    @cached_property
+    def _own_cables(self) -> Ints:
+        return cables_in(self._topology, self._run.topology)
+
+    @cached_property
+    def _devices(self) -> set[str]:
+        return {*self.fabric.names, *(node.name for node in self._run.topology.nodes)}
+
+    @cached_property
+    def _cables_read(self) -> dict[str, set[object]]:
+        """Return, for each subject of the switches' readings, the cables on which it was read."""
+        cables = self._run.topology.cables
+        return {
+            subject: {_ports(cables[i]) for i in np.flatnonzero(read).tolist()}
+            for subject, read in self._run.watched_cables.items()
+        }
+
+    @cached_property
+    def _in_flows(self) -> tuple[Bools, Bools, Bools]:
+        """Return whether each endpoint had a flow inside its node, sent out of it, and received into it."""
+        flows, ends = self._run.flows, np.arange(len(self._run.topology.endpoints))
+        local = flows.crosses == Crosses.NODE
+        inside = np.isin(ends, np.r_[flows.src[local], flows.dst[local]])
+        return inside, np.isin(ends, flows.src[~local]), np.isin(ends, flows.dst[~local])
+
+
+def host_key(name: str) -> str:
+    """Return what a host's short and qualified names share. An address stays whole."""
+    return name if name.replace(".", "").isdigit() else name.casefold().partition(".")[0]
+
+
+def _ports(cable: Cable) -> object:
+    return frozenset(((cable.a, cable.a_port), (cable.b, cable.b_port)))
+
+
+def _case(row: CollectiveRow) -> tuple[object, ...]:
+    """Return what makes two rows the same test. A run may choose the size for itself."""
+    return family(row), row.op, row.dtype, row.redop, row.in_place, row.variant
+
+
+def _latency_limit(topology: Topology) -> float:
+    return topology.contract.max_latency_us or np.inf
+
+
+def _most_hops(result: Result) -> int:
+    return int(result.latencies.hops.max(initial=0)) if result.latencies else 0
+
+
+def _length(result: Result) -> Duration:
+    if not result.timeline:
+        return Duration(1, 0.0)
+    first, last = result.timeline[0], result.timeline[-1]
+    return Duration(last.cycle - first.cycle + 1, last.time - first.time)
