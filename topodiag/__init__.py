@@ -28,8 +28,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from topodiag.analysis.result import Finding, Result
+    from topodiag.analysis.result import Result
     from topodiag.api import analyze, load_run, load_topology, render_report, to_dict, to_graph
+    from topodiag.core.findings import Finding
     from topodiag.journal.records import Run
     from topodiag.topology.model import Topology
 else:

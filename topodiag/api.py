@@ -8,9 +8,9 @@ from typing import Any
 import networkx as nx
 
 from topodiag.analysis import analyze as analysis
-from topodiag.analysis.result import Finding as Finding
 from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import load_waivers, waive
+from topodiag.core.findings import Finding as Finding
 from topodiag.errors import InputError
 from topodiag.importers import measurements
 from topodiag.importers.topology import load_topology as read_topology

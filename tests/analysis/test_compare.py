@@ -19,9 +19,8 @@ from tests.analysis.burnin.runs import (
 )
 from tests.analysis.signoff.runs import diagnosis, sound_runs
 from topodiag.analysis.compare import compare
-from topodiag.analysis.result import Finding
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Notices, PairRound, Run
+from topodiag.core.findings import Finding
+from topodiag.journal.records import End, Notice, Notices, PairRound, Run
 from topodiag.journal.writer import save_run
 from topodiag.topology.fabric import cable_name
 

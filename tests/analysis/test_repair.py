@@ -19,12 +19,11 @@ from tests.analysis.burnin.runs import (
 )
 from topodiag.analysis.compare import compare
 from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
-from topodiag.analysis.result import Finding
 from topodiag.cli.job import given_flags
 from topodiag.cli.main import parse
 from topodiag.cli.measure import STEPS
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Notices
+from topodiag.core.findings import Finding
+from topodiag.journal.records import End, Notice, Notices
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint

@@ -8,8 +8,9 @@ import pytest
 from tests.analysis.burnin.runs import BAD, HALF
 from tests.analysis.signoff.runs import diagnosis
 from topodiag.analysis.compare import compare
-from topodiag.analysis.result import Finding, Waiver
+from topodiag.analysis.result import Waiver
 from topodiag.analysis.waivers import load_waivers, waive
+from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 
 ID, LAST_DAY = f"endpoint:{BAD}", date(2027, 2, 1)

@@ -9,7 +9,7 @@ mpi4py.rc.initialize = mpi4py.rc.finalize = False
 
 from topodiag.cli.main import main  # noqa: E402
 from topodiag.control.launcher import launcher_rank  # noqa: E402
-from topodiag.transport.mpi_collectives import MpiCollectives  # noqa: E402
+from topodiag.transport.mpi import MpiCollectives  # noqa: E402
 
 start = MpiCollectives._start
 

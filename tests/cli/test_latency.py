@@ -29,7 +29,7 @@ def test_every_transport_times_every_pair_and_the_journal_gives_the_same(mpirun,
 @pytest.mark.parametrize("transport", ["tcp", "mpi", NCCL])
 def test_the_bytes_of_small_messages_are_checked(mpirun, transport):
     patch = (
-        "from dataclasses import replace\nfrom topodiag.runner.rank.phases import Phases\n"
+        "from dataclasses import replace\nfrom topodiag.runner.phases import Phases\n"
         "Phases.stage = lambda self, by, load, stage=Phases.stage: "
         "stage(self, by, replace(load, plant_wrong_byte=self._rank == 1))"
     )

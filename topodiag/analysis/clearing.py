@@ -16,14 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from topodiag.analysis.analyzers.collectives import family
 from topodiag.analysis.contract import readings
-from topodiag.analysis.group_speeds import family
-from topodiag.analysis.history.causes import is_of_a_group
-from topodiag.analysis.history.wording import name_endpoints
 from topodiag.analysis.result import LinkStatus, Result
+from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Ints
 from topodiag.core.capabilities import capabilities
-from topodiag.core.findings import KINDS, Finding
+from topodiag.core.findings import KINDS, Finding, is_of_a_group
 from topodiag.core.parts import Part
 from topodiag.journal.records import CollectiveRow
 from topodiag.messages import counted

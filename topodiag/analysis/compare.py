@@ -9,9 +9,10 @@ from typing import Literal
 
 from topodiag.analysis.clearing import Gap, Lack, LaterRun, requirement_of
 from topodiag.analysis.drift import find_drift
-from topodiag.analysis.history.causes import could_cause, is_lone_dip
-from topodiag.analysis.result import Finding, Result, Verdict, Waiver
+from topodiag.analysis.merge import could_cause
+from topodiag.analysis.result import Result, Verdict, Waiver
 from topodiag.analysis.waivers import waive
+from topodiag.core.findings import Finding, is_slow_path_warning
 from topodiag.journal.records import Launch
 
 Outcome = Literal["still bad", "new", "not retested", "fixed"]
@@ -110,7 +111,7 @@ class _FollowUp:
         self._by_id = {finding.id: finding for finding in after.findings}
         self._at: dict[int, list[Finding]] = {}
         for finding in after.findings:
-            if not is_lone_dip(finding):
+            if not is_slow_path_warning(finding):
                 for end in finding.endpoints:
                     self._at.setdefault(end, []).append(finding)
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from topodiag.analysis.group_speeds import family, has_failed
-from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.analyzers.collectives import family, has_failed
+from topodiag.analysis.result import Result
 from topodiag.arrays import combine, dense, quantiles
+from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRow
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.model import BusBandwidth, Contract

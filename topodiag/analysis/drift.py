@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from topodiag.analysis.diagnosis.edges import lies_in_trunks
-from topodiag.analysis.group_speeds import family, has_failed
-from topodiag.analysis.history.causes import is_of_a_group
-from topodiag.analysis.result import Finding, LinkStatus, Result
+from topodiag.analysis.analyzers.collectives import family, has_failed
+from topodiag.analysis.result import LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints, quantiles
+from topodiag.core.findings import Finding, is_of_a_group, lies_in_trunks
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Crosses, Fabric
 

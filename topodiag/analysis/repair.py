@@ -16,8 +16,9 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from topodiag.analysis.clearing import LaterRun, Reach, Requirement, rows_behind
-from topodiag.analysis.result import Finding, LinkStatus, Result
-from topodiag.core.capabilities import capabilities, transports
+from topodiag.analysis.result import LinkStatus, Result
+from topodiag.core.capabilities import capabilities
+from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import compress, expand
 from topodiag.journal.codec import TOPOLOGY_FILE
@@ -26,7 +27,6 @@ from topodiag.messages import printable
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
 
-OUR_TRANSPORTS = tuple(transport.name for transport in transports())
 RETEST_OF = "TOPODIAG_RETEST_OF"
 """The printed retest names in it the drained nodes that a pass returns to service."""
 # Quotes hold off the shell, but Slurm and MPI would still read `a,b`, `n[1-9]`, `n:4` or `ALL` as more.

@@ -13,11 +13,20 @@ import numpy as np
 from topodiag.analysis.clearing import LaterRun, Reach, Requirement, host_key
 from topodiag.analysis.compare import follow_up
 from topodiag.analysis.contract import Reading, breach, readings
-from topodiag.analysis.diagnosis.edges import untested
-from topodiag.analysis.history.wording import name_endpoints
-from topodiag.analysis.latency.table import Latencies
-from topodiag.analysis.result import Coverage, Finding, Flows, LinkStatus, Parts, Result, Verdict, Waiver
+from topodiag.analysis.result import (
+    BandwidthTable,
+    Coverage,
+    Finding,
+    Flows,
+    Latencies,
+    LinkStatus,
+    Result,
+    Verdict,
+    Waiver,
+    untested,
+)
 from topodiag.analysis.waivers import waive
+from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Ints
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
@@ -451,7 +460,7 @@ def _coverage(placed: Sequence[_Placed], main: _Placed) -> Coverage:
     )
 
 
-def _parts(placed: Sequence[_Placed], column: str, size: int) -> Parts:
+def _parts(placed: Sequence[_Placed], column: str, size: int) -> BandwidthTable:
     """Give each part its latest reading, or the one behind an open finding on it."""
     joined = untested(size)
     for of_open_findings in (False, True):
@@ -462,7 +471,7 @@ def _parts(placed: Sequence[_Placed], column: str, size: int) -> Parts:
                 rows &= own.status >= joined.status[where] if size else False
             else:  # an alarm with no finding left behind it has been cleared
                 rows = (where >= 0) & (own.status == LinkStatus.OK)
-            for name in (field.name for field in fields(Parts)):
+            for name in (field.name for field in fields(BandwidthTable)):
                 getattr(joined, name)[where[rows]] = getattr(own, name)[rows]
     return joined
 

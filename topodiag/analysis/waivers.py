@@ -13,7 +13,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from topodiag.analysis.result import Finding, Result, Waiver
+from topodiag.analysis.result import Result, Waiver
+from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.yamlfile import ONE_OR_MANY, FileModel, load_yaml, parsed_by
 

@@ -9,7 +9,6 @@ from typing import Any
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import OUTCOMES, Change, Comparison, compare
 from topodiag.analysis.repair import retest_command
-from topodiag.analysis.result import Finding
 from topodiag.analysis.waivers import waive
 from topodiag.cli.flags import (
     add_counters,
@@ -23,6 +22,7 @@ from topodiag.cli.flags import (
 )
 from topodiag.cli.verdict import conclude
 from topodiag.core.capabilities import capabilities
+from topodiag.core.findings import Finding
 from topodiag.errors import Exit
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology

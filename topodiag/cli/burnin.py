@@ -18,9 +18,9 @@ from typing import Any, Literal
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.history.wording import when
 from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import waive
+from topodiag.analysis.wording import when
 from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
 from topodiag.cli.job import add_launch, given_flags, launch_options, measure, new_journal, run_work
 from topodiag.cli.main import Parser, parse
@@ -40,9 +40,8 @@ from topodiag.report.headline import verdict_line
 from topodiag.report.json_format import to_document
 from topodiag.report.spec import Spec, check_spec, load_spec, write_reports
 from topodiag.runner.burnin import losses
-from topodiag.runner.burnin.bulletin import Bulletin
-from topodiag.runner.burnin.cycles import BurnIn, seconds_left
-from topodiag.runner.burnin.mend import mend
+from topodiag.runner.burnin.cycles import BurnIn, ProgressReport, seconds_left
+from topodiag.runner.burnin.launchers import Launcher, MpiRun
 from topodiag.runner.burnin.resume import (
     TERMS,
     Progress,
@@ -51,16 +50,15 @@ from topodiag.runner.burnin.resume import (
     has_begun,
     read_progress,
     rejoin,
+    repair_journal,
 )
+from topodiag.runner.burnin.slurm import Srun
 from topodiag.runner.burnin.suite import StepCommand, Suite, load_suite, parse_run_length
-from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.runner.coordinator.session import Session
-from topodiag.runner.coordinator.startup import Started, start
-from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, startup_timeout_s
-from topodiag.runner.supervisor.launcher import Launcher
-from topodiag.runner.supervisor.mpirun import MpiRun
-from topodiag.runner.supervisor.srun import Srun
-from topodiag.runner.supervisor.supervise import MOST_RESTARTS, Plan, Supervisor
+from topodiag.runner.burnin.supervise import MOST_RESTARTS, Plan, Supervisor
+from topodiag.runner.dispatch import Coordinator
+from topodiag.runner.session import Session
+from topodiag.runner.settings import DEFAULT_TIMEOUT_S, startup_timeout_s
+from topodiag.runner.startup import Started, start
 from topodiag.topology.model import Topology
 from topodiag.units import format_duration, parse_duration
 
@@ -104,7 +102,7 @@ def run_burnin(args: argparse.Namespace, coordinator: Coordinator) -> int:
             for spec in specs:
                 busy(partial(check_spec, spec, started.topology))
         journal = journal or stack.enter_context(new_journal(args, started))
-        work = partial(_burn_in, suite, progress, Bulletin(args.waivers))
+        work = partial(_burn_in, suite, progress, ProgressReport(args.waivers))
         if args.supervised:
             return _measure_only(started, journal, work)
         result = measure(started, journal, work, args.waivers)
@@ -169,7 +167,7 @@ def _record_loss(journal: Journal, run: Run, progress: Progress) -> None:
     job = progress.last_job
     unexplained = job and not progress.ended and not any(notice.kind == "stall" for notice in job.notices)
     if job and unexplained and (loss := losses.find_loss(journal.folder, run.topology, job)):
-        journal.append(losses.as_notices(loss, run.topology, doubt_fails=False))
+        journal.append(losses.as_notices(loss, run.topology, False))
     losses.clear_notes(journal.folder)
 
 
@@ -197,10 +195,10 @@ def _start(
     return started
 
 
-def _burn_in(suite: Suite, progress: Progress, bulletin: Bulletin, session: Session) -> None:
-    losses.post_witnesses(session)
+def _burn_in(suite: Suite, progress: Progress, bulletin: ProgressReport, session: Session) -> None:
+    losses.start_exit_monitors(session)
     if progress.damaged:
-        mend(session, suite, progress)
+        repair_journal(session, suite, progress)
     if not progress.ended:
         BurnIn(suite, progress, after_step=bulletin).run(session)
     session.coordinator.while_busy(lambda: losses.clear_notes(session.journal.folder))

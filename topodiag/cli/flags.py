@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from topodiag.analysis.history.routing import set_aside
+from topodiag.analysis.analyzers.bandwidth_findings import set_aside
 from topodiag.analysis.waivers import load_waivers
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import copy_readings, load_readings, stored_readings

@@ -30,13 +30,11 @@ from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import open_run
 from topodiag.journal.writer import Journal, new_folder
 from topodiag.messages import printable
-from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.runner.coordinator.session import Position, Session, Step
-from topodiag.runner.coordinator.shutdown import run_to_end
-from topodiag.runner.coordinator.startup import LaunchOptions, Started, start
-from topodiag.runner.deadlines import DEFAULT_TIMEOUT_S, parse_timeout
-from topodiag.runner.settings import Settings
-from topodiag.runner.table_readings import keep_reading
+from topodiag.runner.dispatch import Coordinator
+from topodiag.runner.session import Position, Session, Step, run_to_end
+from topodiag.runner.settings import DEFAULT_TIMEOUT_S, Settings, parse_timeout
+from topodiag.runner.startup import LaunchOptions, Started, start
+from topodiag.runner.switch_readings import keep_reading
 from topodiag.schedule.rounds import PINNED, SITE
 from topodiag.units import format_size, parse_size
 

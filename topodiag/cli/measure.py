@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from topodiag.analysis.latency.retests import plan_latency_retests
+from topodiag.analysis.analyzers.latency import plan_latency_retests
 from topodiag.cli.flags import add_pairing, add_routes, add_seed, parsed_by, whole_number
 from topodiag.cli.job import (
     add_launch,
@@ -27,10 +27,10 @@ from topodiag.errors import InputError
 from topodiag.messages import printable
 from topodiag.probe.place import list_choices
 from topodiag.probe.preflight import as_table, describe_checks
-from topodiag.runner.coordinator.collective_step import CollectiveStep
-from topodiag.runner.coordinator.dispatch import Coordinator
-from topodiag.runner.coordinator.pair_step import PairStep
-from topodiag.runner.coordinator.session import Step
+from topodiag.runner.collectives import CollectiveStep
+from topodiag.runner.dispatch import Coordinator
+from topodiag.runner.pair_step import PairStep
+from topodiag.runner.session import Step
 from topodiag.runner.settings import Settings
 from topodiag.schedule.collectives import ALL_TO_ALL, DTYPES, OPS, REDOPS, parse_grouping, parse_variants
 from topodiag.schedule.diagnose import diagnosis_rounds

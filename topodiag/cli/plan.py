@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from topodiag.analysis.history.steps import Step, in_steps
+from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.retests import plan_retests
 from topodiag.cli.flags import (
     add_json,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
-from topodiag.analysis.history.wording import listed
+from topodiag.analysis.wording import listed
 from topodiag.errors import InputError
 from topodiag.messages import counted
 from topodiag.topology.model import Topology

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link, most_common
-from topodiag.analysis.result import Finding, Severity
+from topodiag.core.findings import Finding, Severity
 from topodiag.hostrange import natural_key
 from topodiag.messages import counted
 from topodiag.topology.model import Port

@@ -14,7 +14,7 @@ import networkx as nx
 
 from topodiag.analysis.audit.cabling import Cabling, Link, most_common, stem, upward_links
 from topodiag.analysis.audit.faults import Move, degraded, too_few_uplinks
-from topodiag.analysis.result import Finding, Severity
+from topodiag.core.findings import Finding, Severity
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.model import Port

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from topodiag.analysis.audit.cabling import Cabling, Link, upward_links
 from topodiag.analysis.audit.faults import ANY_SWITCH, Move, degraded, too_few_uplinks
-from topodiag.analysis.result import Finding
+from topodiag.core.findings import Finding
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.layout import lacks_rails

@@ -8,13 +8,12 @@ from topodiag.analysis.audit.cabling import Cabling
 from topodiag.analysis.audit.faults import Move, merge_equally_slow, miswired
 from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_uplinks
 from topodiag.analysis.audit.plan import PlanComparison
-from topodiag.analysis.result import Finding
+from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.infiniband import INCOMPLETE
 from topodiag.importers.wiring.survey import is_anonymous
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import End, Launch, Notices, Record, Run
+from topodiag.journal.records import End, Launch, Notice, Notices, Record, Run
 from topodiag.textfile import collector_paused
 from topodiag.topology.layout import lacks_rails
 from topodiag.topology.model import Cable, Topology

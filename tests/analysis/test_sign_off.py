@@ -19,10 +19,9 @@ from tests.analysis.signoff.runs import (
 from tests.report.examples import pod, result_of, swapped
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import LinkStatus, Waiver
-from topodiag.analysis.signoff.join import sign_off
+from topodiag.analysis.sign_off import sign_off
 from topodiag.errors import InputError
-from topodiag.journal.notice import Notice
-from topodiag.journal.records import Notices
+from topodiag.journal.records import Notice, Notices
 from topodiag.topology.model import BusBandwidth, Contract
 
 AROUND_THE_FAULT, ELSEWHERE = (1, 2, 3, 4), (5, 6, 7, 8)
