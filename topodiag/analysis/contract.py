@@ -1,7 +1,7 @@
-"""Hold a run's bisection and collectives to the absolute thresholds in its topology's `contract`.
+"""Compare a run's bisection and collectives with the absolute thresholds in its topology's `contract`.
 
-A figure that falls short is a `contract` finding. It names no part: the other findings do that.
-Latency is only read here: `analysis.latency` holds each pair to its threshold, and names the part.
+A measurement that falls short is a `contract` finding. It names no part: the other findings do that.
+Latency is only read here: its own analyzer compares each pair with the threshold, and names the part.
 """
 
 from collections.abc import Iterator
@@ -20,22 +20,22 @@ from topodiag.units import format_size
 
 BISECTION, LATENCY = "bisection", "latency"
 _MOST_EVIDENCE = 6
-_ACTION = "mend the other findings; if there are none, run `topodiag diagnose` and check NCCL's settings"
+_ACTION = "repair the other findings; if there are none, run `topodiag diagnose` and check NCCL's settings"
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What one run shows of one figure of a contract."""
+    """What one run shows of one term of a contract."""
 
     name: str
     """`bisection`, or such as `all_reduce world`."""
     required: float
     measured: float | None = None
-    """None if the run has no such figure. Of several groups, the slowest."""
+    """None if the run did not measure it. Of several groups, the slowest."""
     shortfall: str = ""
-    """Why the run cannot show that the whole cluster meets the figure; empty if it can."""
+    """Why the run cannot show that the whole cluster meets the term; empty if it can."""
     conclusive: bool = False
-    """A figure under `required` is a breach. It is none if, say, half of the cluster sat out a bisection."""
+    """A value under `required` is a breach. It is none if, say, half of the cluster sat out a bisection."""
     evidence: tuple[str, ...] = ()
 
     @property
@@ -45,24 +45,24 @@ class Reading:
 
     @property
     def unit(self) -> str:
-        """Return the unit of both figures."""
+        """Return the unit of both values."""
         return "us" if self.is_ceiling else "GB/s"
 
     @property
     def met(self) -> bool | None:
-        """Tell whether the whole cluster meets the figure; None if the run does not settle it."""
+        """Tell whether the whole cluster meets the term; None if the run does not settle it."""
         return False if self.breached else None if self.shortfall else True
 
     @property
     def breached(self) -> bool:
-        """Tell whether the run shows that the figure is not met."""
+        """Tell whether the run shows that the term is not met."""
         if not self.conclusive or self.measured is None:
             return False
         return self.measured > self.required if self.is_ceiling else self.measured < self.required
 
 
 def readings(result: Result, contract: Contract | None = None) -> Iterator[Reading]:
-    """Yield a reading for each figure that a contract names; by default, the result's own contract."""
+    """Yield a reading for each term that a contract names; by default, the result's own contract."""
     contract = contract or result.topology.contract
     if contract.min_bisection:
         yield _bisection(result, contract.min_bisection)
@@ -73,7 +73,7 @@ def readings(result: Result, contract: Contract | None = None) -> Iterator[Readi
 
 
 def hold_to_contract(result: Result) -> Result:
-    """Return the result with a finding for each figure that is not met, and a note for each left open."""
+    """Return the result with a finding for each term that is not met, and a note for each left open."""
     all_read = [reading for reading in readings(result) if not reading.is_ceiling]
     if not all_read:
         return result
@@ -88,7 +88,7 @@ def hold_to_contract(result: Result) -> Result:
 
 
 def breach(reading: Reading) -> Finding:
-    """Return the finding for a figure that is not met."""
+    """Return the finding for a term that is not met."""
     assert reading.measured is not None
     what = "the bisection bandwidth" if reading.name == BISECTION else "the bus bandwidth"
     return Finding(
@@ -138,13 +138,14 @@ def _too_near(fabric: Fabric) -> list[str]:
     n_nodes = len(fabric.topology.nodes)
     one_leaf_joins_all = nodes_under_leaf.max() == n_nodes
     has_uplinks = fabric.between_switches.any()
-    return [Crosses.NODE.word] * (n_nodes > 1) + [Crosses.LEAF.word] * bool(
-        has_uplinks and not one_leaf_joins_all
-    )
+    tiers = [Crosses.NODE.word] if n_nodes > 1 else []
+    if has_uplinks and not one_leaf_joins_all:
+        tiers.append(Crosses.LEAF.word)
+    return tiers
 
 
 def _collective(result: Result, term: BusBandwidth) -> Reading:
-    """Take each group's best figure over its sizes and cases, as nccl-tests' peak is quoted."""
+    """Take each group's best bandwidth over its sizes and cases, as nccl-tests' peak is quoted."""
     best: dict[str, CollectiveRow] = {}
     for row in result.collectives:
         # nccl-tests' logs name a group by its hosts.

@@ -1,4 +1,4 @@
-"""Hold each part against its own figure in an earlier run.
+"""Compare each part with its own bandwidth in an earlier run.
 
 One run compares a part with its peers, so it cannot see a loss that they all share. Here a part has drifted
 if it has less than `peer_warn` of its earlier bandwidth left, and the fall is well beyond the scatter between
@@ -40,7 +40,7 @@ class Drift:
 
 
 def find_drift(before: Result, after: Result) -> Drift:
-    """Return a finding for each part that has fallen from its own earlier figure."""
+    """Return a finding for each part that has fallen from its own earlier bandwidth."""
     was, now = before.launch, after.launch
     if not all(len(run.flows.src) or run.collectives for run in (before, after)):
         return Drift()
@@ -60,10 +60,12 @@ def find_drift(before: Result, after: Result) -> Drift:
 
 
 def _unlike_loads(was: Launch, now: Launch) -> list[str]:
-    """Return the differences in how two runs measured that would change a sound part's figure."""
+    """Return the differences in how two runs measured that would change a healthy part's bandwidth."""
     unlike = [f"--{f.replace('_', '-')}" for f in _LOAD_FLAGS if _flag(was, f) != _flag(now, f)]
     # A bisection loads both directions at once.
-    return ["their command"] * ((was.command == "bisection") != (now.command == "bisection")) + unlike
+    if (was.command == "bisection") != (now.command == "bisection"):
+        unlike.insert(0, "their command")
+    return unlike
 
 
 def _flag(launch: Launch, name: str) -> object:
@@ -71,8 +73,8 @@ def _flag(launch: Launch, name: str) -> object:
     return None if not value or (name == "agg_iters" and value == 1) else value
 
 
-class _Figures:
-    """Two figures for each of some parts, in an order in which neighbours are alike."""
+class _Bandwidths:
+    """The earlier and the later bandwidths of some parts, in an order in which neighbours are alike."""
 
     def __init__(self, was: Floats, now: Floats, threshold: float, order: Ints | None = None) -> None:
         self.was, self.now = was, now
@@ -113,7 +115,7 @@ class _Figures:
 
 
 class _Runs:
-    """Two runs' figures, in the later one's topology."""
+    """Two runs' bandwidths, in the later one's topology."""
 
     def __init__(self, before: Result, after: Result) -> None:
         self._before, self._after, self._fabric = before, after, Fabric(after.topology)
@@ -123,12 +125,12 @@ class _Runs:
     def nics(self) -> Iterator[Finding]:
         """Yield the fewest parts that account for the endpoints whose own bandwidth fell."""
         fabric, topology = self._fabric, self._after.topology
-        was, now = self._of_earlier(_own_figures(self._before)), _own_figures(self._after)
+        was, now = self._of_earlier(_own_bandwidths(self._before)), _own_bandwidths(self._after)
         order = np.argsort(fabric.rail_of, kind="stable")
-        wide = _Figures(was, now, self._threshold, order)
-        # Sound pairs can differ by 10% for good, so an endpoint's lead over its peers may have been luck.
-        unflattered = np.fmin(was, self._of_earlier(self._before.endpoints.expected))
-        narrow = _Figures(np.where(np.isnan(was), np.nan, unflattered), now, self._threshold, order)
+        wide = _Bandwidths(was, now, self._threshold, order)
+        # Healthy pairs can differ by 10%, so an endpoint's lead over its peers may have been chance.
+        at_most_expected = np.fmin(was, self._of_earlier(self._before.endpoints.expected))
+        narrow = _Bandwidths(np.where(np.isnan(was), np.nan, at_most_expected), now, self._threshold, order)
         levels: list[tuple[str, Ints, Sequence[str]]] = [("cluster", fabric.node_of * 0, [topology.name])]
         if self._after.launch.rails_chosen:
             leaf = np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of)
@@ -140,32 +142,33 @@ class _Runs:
         several_partners = _partners(self._after) > 1
         left = wide.known.copy()
         for kind, part_of, names in levels:
-            figures = narrow if kind in ("node", "endpoint") else wide
+            on_one_node = kind in ("node", "endpoint")
+            bandwidths = narrow if on_one_node else wide
             lower = np.flatnonzero(left & (part_of >= 0))
-            for part in np.unique(part_of[lower[figures.lower(lower)]]).tolist():
+            for part in np.unique(part_of[lower[bandwidths.lower(lower)]]).tolist():
                 members = np.flatnonzero(left & (part_of == part))
-                if kind in ("node", "endpoint"):
+                if on_one_node:
                     fits = several_partners[members].all() and (kind == "endpoint" or len(members) > 1)
                 else:
                     fits = len(np.unique(fabric.node_of[members])) > 1
-                if fits and figures.fell(members):
+                if fits and bandwidths.fell(members):
                     left[members] = False
                     what = "its bandwidth" if kind == "endpoint" else "its endpoints' median bandwidth"
-                    yield figures.finding(kind, names[part], members, what, members.tolist())
+                    yield bandwidths.finding(kind, names[part], members, what, members.tolist())
 
     def inside_nodes(self) -> Iterator[Finding]:
         """Yield the cluster, or else each node, whose paths between its own GPUs became slower."""
         fabric, topology = self._fabric, self._after.topology
-        columns = self._of_earlier(_local_figures(self._before)), _local_figures(self._after)
+        columns = self._of_earlier(_local_bandwidths(self._before)), _local_bandwidths(self._after)
         both = (columns[0] > 0) & (columns[1] > 0)
         was, now = (quantiles(fabric.node_of[both], c[both], 0.5, len(topology.nodes)) for c in columns)
-        figures = _Figures(was, now, self._threshold)
-        for nodes in _all_or_each(figures):
+        bandwidths = _Bandwidths(was, now, self._threshold)
+        for nodes in _all_or_each(bandwidths):
             kind, name = (
                 ("cluster", topology.name) if len(nodes) > 1 else ("node", topology.nodes[nodes[0]].name)
             )
             endpoints = np.flatnonzero(both & np.isin(fabric.node_of, nodes)).tolist()
-            yield figures.finding(kind, name, nodes, "the bandwidth between a node's own GPUs", endpoints)
+            yield bandwidths.finding(kind, name, nodes, "the bandwidth between a node's own GPUs", endpoints)
 
     def bisection(self) -> Iterator[Finding]:
         """Yield the cluster, if the same endpoints in the same pairing carry less together."""
@@ -181,11 +184,11 @@ class _Runs:
             "pairing", "auto"
         )
         collides = after.topology.routing != "adaptive" and after.bisection.crosses in ("spine", "network")
-        was, now = (np.array([figure.measured]) for figure in (before.bisection, after.bisection))
-        figures, only = _Figures(was, now, self._threshold), np.array([0])
-        if same_job and same_pairs and figures.fell(only):
+        was, now = (np.array([each.measured]) for each in (before.bisection, after.bisection))
+        bandwidths, only = _Bandwidths(was, now, self._threshold), np.array([0])
+        if same_job and same_pairs and bandwidths.fell(only):
             what, ends = "the bisection bandwidth", np.flatnonzero(launched).tolist()
-            finding = figures.finding("cluster", after.topology.name, only, what, ends)
+            finding = bandwidths.finding("cluster", after.topology.name, only, what, ends)
             if collides and launched.sum() < FEWEST_HASHED_FLOWS:
                 summary = f"{finding.summary}, which colliding routes alone could explain"
                 finding = replace(finding, severity="warn", summary=summary)
@@ -198,35 +201,34 @@ class _Runs:
         for case in (case for case in later if case in earlier):
             shared = [group for group in later[case] if group in earlier[case]]
             was, now = (np.array([side[case][group] for group in shared]) for side in (earlier, later))
-            figures = _Figures(was, now, self._threshold)
-            for rows in _all_or_each(figures):
+            bandwidths = _Bandwidths(was, now, self._threshold)
+            for rows in _all_or_each(bandwidths):
                 name = f"every {case[0]}" if len(rows) > 1 else shared[rows[0]][0]
                 endpoints = sorted({index[label] for row in rows for label in shared[row][1]})
-                yield figures.finding("group", name, rows, f"the bus bandwidth of {case[1]}", endpoints)
+                yield bandwidths.finding("group", name, rows, f"the bus bandwidth of {case[1]}", endpoints)
 
     def _of_earlier(self, column: Floats | Bools) -> Floats:
         return np.asarray(np.append(column.astype(float), np.nan)[self._earlier])
 
 
-def _all_or_each(figures: _Figures) -> list[Ints]:
+def _all_or_each(bandwidths: _Bandwidths) -> list[Ints]:
     """Return all the parts as one, if they fell together, or else each that fell."""
-    known = np.flatnonzero(figures.known)
-    if len(known) and figures.fell(known):
+    known = np.flatnonzero(bandwidths.known)
+    if len(known) and bandwidths.fell(known):
         return [known]
-    return [one for one in known[figures.lower(known)].reshape(-1, 1) if figures.fell(one)]
+    return [one for one in known[bandwidths.lower(known)].reshape(-1, 1) if bandwidths.fell(one)]
 
 
-def _own_figures(result: Result) -> Floats:
+def _own_bandwidths(result: Result) -> Floats:
     """Return each endpoint's GB/s, but NaN where a partner, a shared link or a collision may have set it."""
     fabric, parts = Fabric(result.topology), result.endpoints
     own = parts.status == LinkStatus.OK
-    if not result.launch.rails_chosen:  # such a run clears no single NIC, and gives each its node's figure
+    if not result.launch.rails_chosen:  # such a run clears no single NIC, and gives each its node's bandwidth
         own = parts.status <= LinkStatus.OK
     for finding in result.findings:
-        at_hosts = finding.kind in ("endpoint", "node", "rail", "switch", "cluster") and not is_of_a_group(
-            finding
-        )
-        if at_hosts and not lies_in_trunks(fabric, finding):
+        traits = finding.traits
+        at_hosts = bool(traits.width) and not traits.above_leaves  # a path, of width 0, blames neither end
+        if at_hosts and not is_of_a_group(finding) and not lies_in_trunks(fabric, finding):
             own[list(finding.endpoints)] = True
     return np.where(own, parts.measured, np.nan)
 
@@ -240,7 +242,7 @@ def _partners(result: Result) -> Ints:
     )
 
 
-def _local_figures(result: Result) -> Floats:
+def _local_bandwidths(result: Result) -> Floats:
     """Return the median GB/s that each endpoint sent inside its node."""
     flows = result.flows
     rows = (flows.crosses == Crosses.NODE) & (flows.gbytes_per_s > 0) & ~flows.retest

@@ -68,14 +68,14 @@ def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) 
         return result
     today = today or datetime.now(UTC).date()
     found = {_key(finding.id) for finding in result.findings}
-    judged = tuple(
+    checked = tuple(
         replace(w, expired=w.until is not None and w.until < today, matched=_key(w.finding) in found)
         for w in waivers
     )
-    in_force = {_key(waiver.finding) for waiver in judged if not waiver.expired}
+    in_force = {_key(waiver.finding) for waiver in checked if not waiver.expired}
     findings = [replace(finding, waived=_key(finding.id) in in_force) for finding in result.findings]
     findings.sort(key=lambda finding: finding.waived)
-    return replace(result, findings=tuple(findings), waivers=judged)
+    return replace(result, findings=tuple(findings), waivers=checked)
 
 
 def waivers_of(result: Result, finding: Finding) -> list[Waiver]:

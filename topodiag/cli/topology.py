@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.audit.as_design import with_cabling_warning
-from topodiag.analysis.audit.run import audit
+from topodiag.analysis.audit.run import audit, with_cabling_warning
 from topodiag.analysis.waivers import waive
 from topodiag.cli.flags import (
     add_counters,

@@ -1,7 +1,7 @@
 """Importing a dump that has cabling faults."""
 
 from tests.report.examples import quantum_2, swapped, unplugged
-from topodiag.analysis.audit.as_design import with_cabling_warning
+from topodiag.analysis.audit.run import with_cabling_warning
 from topodiag.topology.layout import assume_wiring
 
 

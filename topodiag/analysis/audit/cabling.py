@@ -1,4 +1,4 @@
-"""A topology as the audit looks at it: who is cabled to whom, and which parts are alike."""
+"""A topology as the audit sees it, and the findings that both the plan and the pattern can lead to."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,11 +6,20 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
+from topodiag.core.findings import Finding, Severity
+from topodiag.hostrange import natural_key
 from topodiag.importers.wiring.survey import is_anonymous
+from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Port, Topology
+from topodiag.topology.repairs import ConnectUplinks, Swap
+from topodiag.units import format_line_rate
 
 T = TypeVar("T", bound=Hashable)
+ANY_SWITCH = "another switch"
+"""Stands for every switch above the leaves that goes by different names in the plan and the fabric."""
+_MAX_PLACES_NAMED = 8
+_FEWEST_FOLDED = 16
 
 
 class Link(NamedTuple):
@@ -29,7 +38,7 @@ class Link(NamedTuple):
     @property
     def near_end(self) -> Port:
         """Return this end as findings know it: an endpoint as a whole, or a switch's port."""
-        return Port(self.near, None if "/" in self.near else self.near_port)
+        return Port(self.near, None if is_endpoint(self.near) else self.near_port)
 
     @property
     def near_place(self) -> str:
@@ -43,9 +52,9 @@ class Link(NamedTuple):
         return f"{self.far} port {self.far_port}" if self.far_port else self.far
 
 
-def most_common(values: Iterable[T]) -> tuple[T, int]:
-    """Return the most common value, the first of equals, and its count."""
-    return Counter(values).most_common(1)[0]
+def is_endpoint(name: str) -> bool:
+    """Tell an endpoint's label from a switch's name, whichever topology it is of."""
+    return "/" in name
 
 
 class Cabling:
@@ -59,6 +68,8 @@ class Cabling:
             if cable.a != cable.b and cable.a in self.links and cable.b in self.links:
                 self.links[cable.a].append(Link(i, cable.a, cable.a_port, cable.b, cable.b_port))
                 self.links[cable.b].append(Link(i, cable.b, cable.b_port, cable.a, cable.a_port))
+        self.node_of = {endpoint.label: endpoint.node for endpoint in topology.endpoints}
+        self.rail_of = {endpoint.label: endpoint.rail for endpoint in topology.endpoints}
         self.rails_of: dict[str, list[str]] = {node.name: [] for node in topology.nodes}
         for endpoint in topology.endpoints:
             self.rails_of[endpoint.node].append(endpoint.rail)
@@ -96,6 +107,10 @@ class Cabling:
         """Return the endpoints on a switch."""
         return self.endpoints(link.far for link in self.links[switch])
 
+    def nodes_on(self, switch: str) -> set[str]:
+        """Return the nodes that are cabled to a switch."""
+        return {self.node_of[link.far] for link in self.links[switch] if is_endpoint(link.far)}
+
     @cached_property
     def bandwidth(self) -> Mapping[str, float]:
         """Return what each node's cables carry together; 0 where speeds are unknown."""
@@ -109,7 +124,7 @@ class Cabling:
         """Return the speed of each switch's and each node's fastest cable; 0 where speeds are unknown."""
         top: dict[str, float] = defaultdict(float)
         for name, links in self.links.items():
-            part = name.partition("/")[0]
+            part = self.node_of.get(name, name)
             top[part] = max([top[part], *(self.cable(link).gbytes_per_s or 0.0 for link in links)])
         return top
 
@@ -149,11 +164,6 @@ class Cabling:
         return {node: i for i, node in enumerate(named) if node in equipped or node in named_alike}
 
 
-def stem(name: str) -> str:
-    """Return a name without its numbers, or the GUID that was added to it."""
-    return re.sub(r"[0-9a-f]{16}|\d+", "#", name.lower())
-
-
 def upward_links(cabling: Cabling) -> Iterator[Link]:
     """Yield each cable once, seen from the end nearer to the hosts."""
     seen = set()
@@ -162,3 +172,149 @@ def upward_links(cabling: Cabling) -> Iterator[Link]:
             if link.cable not in seen:
                 seen.add(link.cable)
                 yield link
+
+
+def stem(name: str) -> str:
+    """Return a name without its numbers, or the GUID that was added to it."""
+    return re.sub(r"[0-9a-f]{16}|\d+", "#", name.lower())
+
+
+def most_common(values: Iterable[T]) -> tuple[T, int]:
+    """Return the most common value, the first of equals, and its count."""
+    return Counter(values).most_common(1)[0]
+
+
+class Move(NamedTuple):
+    """A cable whose far end belongs somewhere else."""
+
+    link: Link
+    to: str
+    to_port: str | None
+    reason: str
+    """Completes `..., but `."""
+    severity: Severity = "fail"
+
+
+def miswired(cabling: Cabling, moves: Sequence[Move]) -> Iterator[Finding]:
+    """Yield a finding for each cable. The two of a swap name each other."""
+    for move, partner in zip(moves, _partners(cabling, moves), strict=True):
+        link, name = move.link, _name(cabling, move.link)
+        if partner:
+            action = f"swap the cables in {link.far_place} and {partner.link.far_place}"
+            if is_endpoint(link.near) and cabling.node_of[link.near] == cabling.node_of.get(
+                partner.link.near
+            ):
+                action += f", or at the host, between {name} and {_name(cabling, partner.link)}"
+        else:
+            place = f"{move.to} port {move.to_port}" if move.to_port else move.to
+            action = f"move this cable from {link.far_place} to {place}"
+        swapped = f"; it is swapped with {_name(cabling, partner.link)}" if partner else ""
+        yield Finding(
+            "miswired",
+            link.near_place,
+            move.severity,
+            f"{name} is cabled to {link.far_place}, but {move.reason}{swapped}",
+            action,
+            endpoints=cabling.endpoints([link.near]),
+            cables=(link.cable,),
+            repair=Swap(link.near_end, partner.link.near_end) if partner else None,
+        )
+
+
+def _name(cabling: Cabling, link: Link) -> str:
+    return cabling.named(link.near) if is_endpoint(link.near) else link.reversed().far_place
+
+
+def _partners(cabling: Cabling, moves: Sequence[Move]) -> list[Move | None]:
+    """Pair moves that undo each other: by port, then within a host, then between any two."""
+    partners: list[Move | None] = [None] * len(moves)
+    for by in "port", "host", "switch":
+        waiting: dict[object, list[int]] = defaultdict(list)
+        for i, move in enumerate(moves):
+            if partners[i] or (by == "port") != bool(move.to_port and move.link.far_port):
+                continue
+            host = cabling.node_of.get(move.link.near, move.link.near) if by == "host" else None
+            here, there = (move.link.far, move.link.far_port), (move.to, move.to_port)
+            if by != "port":
+                here, there = (here[0], None), (there[0], None)
+            if waiting[host, there, here]:
+                other = waiting[host, there, here].pop()
+                partners[i], partners[other] = moves[other], move
+            else:
+                waiting[host, here, there].append(i)
+    return partners
+
+
+def too_few_uplinks(
+    cabling: Cabling, switch: str, present: int, repair: ConnectUplinks, severity: Severity
+) -> Finding:
+    """Return the finding for a switch that lacks some of its uplinks."""
+    expected = present + repair.count
+    source = "the plan has" if repair.planned else "its peers have"
+    action = "connect, reseat or replace the missing "
+    action += "cable" if repair.count == 1 else f"{repair.count} cables"
+    counts = Counter(_where_to(*cable) for cable in repair.cables)
+    places = [f"{counts[place]} to {place}" for place in sorted(counts, key=natural_key)]
+    if len(places) > _MAX_PLACES_NAMED:
+        places[_MAX_PLACES_NAMED:] = ["..."]
+    if places:
+        action += f": {', '.join(places)}"
+    return Finding(
+        "uplinks",
+        switch,
+        severity,
+        f"{switch} has {counted(present, 'uplink')}, where {source} {expected}",
+        action,
+        ratio=present / expected,
+        endpoints=cabling.below(switch),
+        repair=repair,
+    )
+
+
+def _where_to(lower: Port, upper: Port) -> str:
+    place = upper.device or ANY_SWITCH
+    if upper.name:
+        place += f" port {upper.name}"
+    if lower.name:
+        place += f" from port {lower.name}"
+    return place
+
+
+def degraded(
+    cabling: Cabling, link: Link, expected: float, lanes: int | None, source: str, severity: Severity
+) -> Finding:
+    """Return the finding for a slow cable."""
+    cable = cabling.cable(link)
+    speed = cable.gbytes_per_s or 0.0
+    narrow = cable.lanes and lanes and cable.lanes < lanes
+    width = f" on {cable.lanes} of {lanes} lanes" if narrow else ""
+    return Finding(
+        "degraded",
+        link.near_place,
+        severity,
+        f"the link from {_name(cabling, link)} to {link.far_place} runs at {format_line_rate(speed)}{width}, "
+        f"where {source} {format_line_rate(expected)}",
+        "reseat the cable at both ends and clean its connectors; if it stays slow, "
+        + ("replace it" if narrow else "check both ports' enabled speeds, then replace it"),
+        ratio=speed / expected,
+        measured=speed,
+        expected=expected,
+        endpoints=cabling.endpoints([link.near]),
+        cables=(link.cable,),
+    )
+
+
+def merge_equally_slow(cabling: Cabling, findings: Sequence[Finding]) -> list[Finding]:
+    """Make one finding of links that are all equally slow: that is a setting or a wrong plan, not cables."""
+    ratio, count = most_common([f.ratio for f in findings if f.kind == "degraded"] or [None])
+    if ratio is None or count < max(_FEWEST_FOLDED, 0.9 * len(cabling.topology.cables)):
+        return list(findings)
+    cluster = Finding(
+        "cluster",
+        cabling.topology.name,
+        "fail",
+        f"{count:,} of {len(cabling.topology.cables):,} links run at {ratio:.0%} of the speed they should",
+        "check the switches' and NICs' enabled speeds and widths, the type of cable, and the plan's speed",
+        ratio=ratio,
+    )
+    return [cluster, *(f for f in findings if (f.kind, f.ratio) != ("degraded", ratio))]

@@ -12,8 +12,17 @@ from dataclasses import dataclass, field
 
 import networkx as nx
 
-from topodiag.analysis.audit.cabling import Cabling, Link, most_common, stem, upward_links
-from topodiag.analysis.audit.faults import Move, degraded, too_few_uplinks
+from topodiag.analysis.audit.cabling import (
+    Cabling,
+    Link,
+    Move,
+    degraded,
+    is_endpoint,
+    most_common,
+    stem,
+    too_few_uplinks,
+    upward_links,
+)
 from topodiag.core.findings import Finding, Severity
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
@@ -70,7 +79,9 @@ class HostPattern:
 
     def _wiring_of(self, node: str) -> _Wiring:
         links = {rail: self.cabling.links[f"{node}/{rail}"] for rail in self.cabling.rails_of[node]}
-        switches = {rail: frozenset(k.far for k in own if "/" not in k.far) for rail, own in links.items()}
+        switches = {
+            rail: frozenset(k.far for k in own if not is_endpoint(k.far)) for rail, own in links.items()
+        }
         return {rail: leaves for rail, leaves in switches.items() if leaves}
 
     def _is_irregular(self, node: str) -> bool:
@@ -126,8 +137,10 @@ class HostPattern:
 
     def moves(self) -> Iterator[Move]:
         """Yield the cables that are on another leaf than their group's."""
+        if not self.prevails:
+            return
         may_straddle = self._usual_leaf_count == 1 and self._filled_port_by_port()
-        for group in self.groups if self.prevails else ():
+        for group in self.groups:
             leaves = frozenset().union(*group.wiring.values())
             for node in group.members:
                 if may_straddle and self.cabling.peers[node] not in group.span:
@@ -174,7 +187,9 @@ class HostPattern:
                     yield self._missing_leaf(group, rail)
                 else:
                     yield from self._missing_cables(group, rail)
-        for node in cabling.peers if self.groups else ():
+        if not self.groups:
+            return
+        for node in cabling.peers:
             if not self.wiring[node] and not any(
                 cabling.links[f"{node}/{r}"] for r in cabling.rails_of[node]
             ):
@@ -187,12 +202,10 @@ class HostPattern:
                 yield Finding("missing", target, "fail", summary, action, endpoints=cabling.endpoints(labels))
 
     def _missing_cables(self, group: _Group, rail: str) -> Iterator[Finding]:
-        counts = {
-            f"{node}/{rail}": len(self.cabling.links.get(f"{node}/{rail}", ())) for node in group.members
-        }
+        counts = {node: len(self.cabling.links.get(f"{node}/{rail}", ())) for node in group.members}
         usual, _ = most_common(sorted(filter(None, counts.values()), reverse=True) or [1])
-        for label, count in counts.items():
-            node = label.partition("/")[0]
+        for node, count in counts.items():
+            label = f"{node}/{rail}"
             has_another = len(self.cabling.rails_of[node]) >= len(self.cabling.usual_rails)
             if count >= usual or (has_another and label not in self.cabling.links):
                 continue
@@ -260,7 +273,7 @@ def check_uplinks(cabling: Cabling) -> Iterator[Finding | Move]:
                     yield from _Peers(cabling, {switch: to_spines[switch] for switch in alike}).faults()
         if tier == 1 and 0 < 2 * len(alone) <= len(uplinks) and (usual := _usual_count(uplinks)):
             for leaf in alone:
-                if all("/" in link.far for link in cabling.links[leaf]):
+                if all(is_endpoint(link.far) for link in cabling.links[leaf]):
                     yield too_few_uplinks(cabling, leaf, 0, ConnectUplinks(usual, (), planned=False), "fail")
 
 
@@ -279,7 +292,7 @@ def _kinds(cabling: Cabling, pod: Sequence[str], older: set[str]) -> Iterable[li
     """Set apart older switches, and the leaves of hosts with far less bandwidth, such as storage."""
     weights = {}
     for switch in pod:
-        hosts = {link.far.partition("/")[0] for link in cabling.links[switch] if "/" in link.far}
+        hosts = cabling.nodes_on(switch)
         if named := [cabling.bandwidth[host] for host in hosts if not is_anonymous(host)]:
             weights[switch] = statistics.median_high(named)
     heaviest = max(weights.values(), default=0.0)
@@ -379,7 +392,7 @@ def check_speeds(cabling: Cabling) -> Iterator[Finding]:
     alike: dict[Hashable, list[Link]] = defaultdict(list)
     for link in upward_links(cabling):
         if cabling.cable(link).gbytes_per_s:
-            rail = link.near.partition("/")[2]
+            rail = cabling.rail_of.get(link.near)
             alike[rail or (cabling.tier[link.near], cabling.tier[link.far])].append(link)
     older = older_switches(cabling)
     for links in alike.values():
@@ -410,9 +423,9 @@ def _check_similar_links(cabling: Cabling, links: Sequence[Link], older: set[str
         elif any(end in older and speed == cabling.top_speed[end] for end in (link.near, link.far)):
             continue
         elif speed < usual and not (around[speed] > 1 and _is_slower_by_design(cabling, link, speed, around)):
-            node = link.near.partition("/")[0]
+            node = cabling.node_of.get(link.near)
             other_kind = (
-                "/" in link.near and stem(link.near) not in stems and not _has_faster(cabling, node, speed)
+                node is not None and stem(link.near) not in stems and not _has_faster(cabling, node, speed)
             )
             may_be_designed = other_kind or _may_be_an_older_spine(cabling, link, lanes)
             severity: Severity = "fail" if 2 * n_usual >= len(links) and not may_be_designed else "warn"
@@ -423,7 +436,7 @@ def _check_similar_links(cabling: Cabling, links: Sequence[Link], older: set[str
 
 def _switch(link: Link) -> str:
     """Return the leaf of a host's cable, or the lower switch of any other."""
-    return link.far if "/" in link.near else link.near
+    return link.far if is_endpoint(link.near) else link.near
 
 
 def _has_faster(cabling: Cabling, node: str, speed: float) -> bool:
@@ -433,7 +446,7 @@ def _has_faster(cabling: Cabling, node: str, speed: float) -> bool:
 def _may_be_an_older_spine(cabling: Cabling, link: Link, lanes: int | None) -> bool:
     """Tell whether a link at full width runs as fast as any of several on the switch above it."""
     cable = cabling.cable(link)
-    several = "/" not in link.near and len(cabling.links[link.far]) > 2
+    several = not is_endpoint(link.near) and len(cabling.links[link.far]) > 2
     return several and cable.lanes == lanes and cable.gbytes_per_s == cabling.top_speed[link.far]
 
 
@@ -441,8 +454,8 @@ def _is_slower_by_design(cabling: Cabling, link: Link, speed: float, around: Cou
     """Tell an older part of the fabric, where this speed is the rule, from a fault."""
     if 2 * around[speed] <= around.total():
         return False
-    if "/" in link.near:
-        return not _has_faster(cabling, link.near.partition("/")[0], speed)
+    if is_endpoint(link.near):
+        return not _has_faster(cabling, cabling.node_of[link.near], speed)
     return len(around) == 1 and _usual_speed_below(cabling, link.near) < cabling.usual_host_speed
 
 
@@ -462,7 +475,7 @@ def older_switches(cabling: Cabling) -> set[str]:
     slow = [switch for switch in cabling.switches if 0 < top[switch] < fastest]
     older = set()
     for switch in slow:
-        nodes = {link.far.partition("/")[0] for link in cabling.links[switch] if "/" in link.far}
+        nodes = cabling.nodes_on(switch)
         if 2 * sum(top[node] <= top[switch] for node in nodes) > len(nodes):
             older.add(switch)
     for switch in sorted(slow, key=cabling.tier.__getitem__):

@@ -4,12 +4,19 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from topodiag.analysis.audit.cabling import Cabling, Link, upward_links
-from topodiag.analysis.audit.faults import ANY_SWITCH, Move, degraded, too_few_uplinks
+from topodiag.analysis.audit.cabling import (
+    ANY_SWITCH,
+    Cabling,
+    Link,
+    Move,
+    degraded,
+    is_endpoint,
+    too_few_uplinks,
+    upward_links,
+)
 from topodiag.core.findings import Finding
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
-from topodiag.topology.layout import lacks_rails
 from topodiag.topology.model import Endpoint, Port, Switch
 from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch
 
@@ -74,15 +81,17 @@ class PlanComparison:
             )
         if self._ports_agree:
             pairs += self._pair_by(lambda k, near, far: k.near_port and (near, port(k.near_port)))
-        return pairs + self._pair_by(lambda k, near, far: (near, "/" in far))
+        return pairs + self._pair_by(lambda k, near, far: (near, is_endpoint(far)))
 
     def _pair_by(self, key: Callable[[Link, str, str], Hashable]) -> list[_Pair]:
         waiting: dict[Hashable, deque[Link]] = defaultdict(deque)
         for link in self._planned:
             waiting[key(link, link.near, link.far)].append(link)
         waiting.pop(None, None)
+        if not waiting:
+            return []
         pairs = []
-        for links in self.fabric.links.values() if waiting else ():
+        for links in self.fabric.links.values():
             for link in (link for link in links if link.cable in self._free):
                 if queue := waiting.get(key(link, self._seen_as(link.near), self._seen_as(link.far))):
                     pairs.append(_Pair(queue.popleft(), link))
@@ -121,14 +130,14 @@ class PlanComparison:
             yield Move(found, planned.far, to_port, reason, "warn")  # the right switch: it costs no bandwidth
         elif (
             self._ports_agree
-            and "/" not in found.near
+            and not is_endpoint(found.near)
             and _on_other_port(planned.reversed(), found.reversed())
         ):
             reason = f"the plan has {planned.reversed().far_place}"
             yield Move(found.reversed(), planned.near, planned.near_port, reason, "warn")
 
     def _absent_switch(self, name: str) -> Finding:
-        hosts = [link.far for link in self.plan.links[name] if "/" in link.far]
+        hosts = [link.far for link in self.plan.links[name] if is_endpoint(link.far)]
         cables = len(self.plan.links[name])
         summary = f"the plan's switch {name} is absent from the fabric, with its {cables} cables"
         if hosts:
@@ -151,7 +160,7 @@ class PlanComparison:
         for node, rails in self.plan.rails_of.items():
             lost = [label for rail in rails if not self._has_link(label := f"{node}/{rail}")]
             lost = [label for label in lost if not self._on_only(label, absent)]
-            if len(lost) == len(rails) and len(rails) > (0 if lacks_rails(self.plan.topology) else 1):
+            if len(lost) == len(rails) and len(rails) > (0 if self.plan.topology.lacks_rails else 1):
                 summary = f"{node} is in the plan, but has no link on any rail"
                 action = "power the node on and connect its cables" + self._unnamed_hint()
                 yield Finding("missing", node, "fail", summary, action, endpoints=self._indices(lost))
@@ -186,7 +195,7 @@ class PlanComparison:
         for link in self._planned:
             by_near[link.near].append(link)
         for near, links in by_near.items():
-            if near in self.fabric.links and not self.fabric.links[near] and "/" in near:
+            if near in self.fabric.links and not self.fabric.links[near] and is_endpoint(near):
                 continue  # reported as an absent endpoint
             if self.fabric.tier[near] == 1 and all(self.fabric.tier[k.far] != 1 for k in links):
                 repair = ConnectUplinks(len(links), tuple(map(_ports_of, links)), planned=True)
@@ -205,7 +214,7 @@ class PlanComparison:
         yield from self.notes
         matched = set(self.names.values())
         if extra := [label for label in self.fabric.topology.labels if label not in matched]:
-            extra.sort(key=lambda label: natural_key(label.partition("/")[2]))
+            extra.sort(key=lambda label: natural_key(self.fabric.rail_of[label]))
             yield f"Not in the plan: {abridge(extra)}."
         if self._unmatched and not self._pooled:
             yield f"Switches that are not in the plan: {abridge(sorted(self._unmatched, key=natural_key))}."
@@ -287,7 +296,8 @@ def match_switches(
     made_up = "leaf0" in plan.links and "leaf0" not in keys and not set(fabric.switches) <= set(plan.switches)
     matched = {} if made_up else match_hosts(plan.switches, fabric.switches)
     taken = set(matched.values())
-    for switch in plan.topology.switches if not made_up else ():
+    named = () if made_up else plan.topology.switches
+    for switch in named:
         name = next((keys[key] for key in _keys(switch) if key in keys and keys[key] not in taken), None)
         if name and switch.name not in matched and not switch.assumed:
             matched[switch.name] = name
@@ -297,7 +307,9 @@ def match_switches(
         for label, ours_label in endpoints.items()
         for planned in plan.links[label]
         for found in fabric.links[ours_label]
-        if "/" not in planned.far + found.far and planned.far not in matched and found.far not in taken
+        if not (is_endpoint(planned.far) or is_endpoint(found.far))
+        and planned.far not in matched
+        and found.far not in taken
     )
     for (planned, found), _ in votes.most_common():
         if planned not in matched and found not in taken:

@@ -1,21 +1,20 @@
-"""An audit as a run with no measurements, so that every report and comparison works on it."""
+"""The cabling audit, as a run with no measurements, so that every report and comparison works on it."""
 
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 
-from topodiag.analysis.audit.cabling import Cabling
-from topodiag.analysis.audit.faults import Move, merge_equally_slow, miswired
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.audit.cabling import Cabling, Move, merge_equally_slow, miswired
 from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_uplinks
 from topodiag.analysis.audit.plan import PlanComparison
+from topodiag.analysis.wording import listed
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.wiring.infiniband import INCOMPLETE
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.journal.records import End, Launch, Notice, Notices, Record, Run
+from topodiag.messages import counted
 from topodiag.textfile import collector_paused
-from topodiag.topology.layout import lacks_rails
 from topodiag.topology.model import Cable, Topology
 from topodiag.version import __version__
 
@@ -26,7 +25,7 @@ _Faults = list[Finding | Move]
 def audit(topology: Topology, plan: Topology | None = None) -> Run:
     """Compare a fabric with its plan, or else with its own prevailing pattern."""
     cabling = Cabling(topology)
-    if not any(cabling.links.values()) or (plan and lacks_rails(topology) and not lacks_rails(plan)):
+    if not any(cabling.links.values()) or (plan and topology.lacks_rails and not plan.lacks_rails):
         problem = f"{topology.name} lists no cables, so there is nothing to audit"
         raise InputError(problem, "give the output of ibnetdiscover or iblinkinfo, or a cut sheet")
     if plan is None:
@@ -37,7 +36,11 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
         faults, notes = _against_switches(cabling, plan)
     found = merge_equally_slow(cabling, [fault for fault in faults if isinstance(fault, Finding)])
     found += miswired(cabling, [fault for fault in faults if isinstance(fault, Move)])
-    notices = [*map(_notice, found), *_note_notices([*notes, *topology.notes])]
+    notices = list(map(_notice, found))
+    for i, note in enumerate([*notes, *topology.notes]):
+        notices.append(
+            Notice("incomplete" if note in topology.incomplete else "note", f"audit-{i}", "", note)
+        )
     now = time.time()
     launch = Launch(
         now,
@@ -49,6 +52,22 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
     )
     records: tuple[Record, ...] = launch, Notices(now, tuple(notices)), End(now)
     return Run(topology, lambda: records)
+
+
+def with_cabling_warning(topology: Topology) -> Topology:
+    """Return a topology that is to become the design, with a first note that names any cabling faults."""
+    try:
+        faults = [finding.id for finding in analyze(audit(topology)).findings]
+    except InputError:  # it lists no cables, as a host file does
+        return topology
+    if not faults:
+        return topology
+    warning = (
+        f"Warning: this cabling has {counted(len(faults), 'fault')}: {listed(faults)}. As a design it makes "
+        "them look intended, so a slow or missing cable would pass. `topodiag topology audit` on the same "
+        "file says what to repair; then dump and import it again."
+    )
+    return replace(topology, notes=(warning, *topology.notes))
 
 
 def _by_pattern(cabling: Cabling) -> tuple[_Faults, list[str]]:
@@ -80,7 +99,7 @@ def _against(cabling: Cabling, plan: Cabling) -> tuple[_Faults, list[str]]:
     if not plan.switches:
         faults += _by_pattern(cabling)[0]
         notes.append("The plan has no switches, so cables were compared with the fabric's own pattern.")
-    elif lacks_rails(plan.topology):
+    elif plan.topology.lacks_rails:
         planned = set(comparison.endpoints.values())
         faults += [move for move in HostPattern(cabling).moves() if move.link.near not in planned]
     return faults, notes
@@ -126,8 +145,3 @@ def _notice(finding: Finding) -> Notice:
         expected=finding.expected,
         repair=finding.repair,
     )
-
-
-def _note_notices(notes: Iterable[str]) -> Iterable[Notice]:
-    for i, note in enumerate(notes):
-        yield Notice("incomplete" if note.startswith(INCOMPLETE) else "note", f"audit-{i}", "", note)
