@@ -21,7 +21,7 @@ def on(transport, result):
     return replace(result, launch=replace(result.launch, transport=transport))
 
 
-@pytest.mark.parametrize("redacted", [False])
+@pytest.mark.parametrize("redacted", [False, True])
 @pytest.mark.parametrize("format", RENDERERS)
 def test_every_format_shows_a_new_kind_and_transport(extended, format, redacted):
     text = render(make_view(extended, redacted=redacted), format)

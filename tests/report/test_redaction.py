@@ -1,12 +1,13 @@
 import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.report import safe_words
 from tests.report.examples import (
     SLOW,
     audit_of,
@@ -18,11 +19,13 @@ from tests.report.examples import (
     unplugged,
     with_everything,
 )
-from topodiag.analysis.result import Finding
+from topodiag.analysis.result import Finding, Waiver
 from topodiag.report.formats import RENDERERS, render
-from topodiag.report.redaction import Pseudonyms, redact
+from topodiag.report.redaction import Pseudonyms, is_safe, redact
+from topodiag.report.spec import make_signoff_view, make_view
 from topodiag.report.view import View
-from topodiag.topology.model import Cable, Port, Switch
+from topodiag.topology.layout import assume_wiring
+from topodiag.topology.model import Cable, Endpoint, Port, Switch
 from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch, Swap
 
 SECRETS = (
@@ -215,3 +218,126 @@ def test_a_repair_names_only_stand_ins():
         RestoreSwitch(alias["annex"]),
     }
     assert alias["annex"].startswith("switch-")
+
+
+def test_the_list_has_every_word_of_our_messages():
+    assert safe_words.words_of_messages() - safe_words.listed()[1] == set(), (
+        "run `python -m tests.report.safe_words`, or these come out as name-0001 in redacted reports"
+    )
+
+
+def test_the_list_has_no_word_with_a_digit():
+    assert [word for word in safe_words.listed()[1] if re.search(r"\d", word)] == []
+
+
+def every_format(view):
+    return re.sub(r'"base64":"[^"]*"', "", "".join(render(view, format) for format in RENDERERS)).lower()
+
+
+def with_settings(result, settings=None, **fields):
+    return replace(result, launch=replace(result.launch, settings=settings or {}, **fields))
+
+
+def with_finding(result, kind, target, **fields):
+    return replace(result, findings=(Finding(kind, target, "fail", f"{target} is faulty", **fields),))
+
+
+def with_topology(result, **fields):
+    return replace(result, topology=replace(result.topology, **fields))
+
+
+def on_rails(*rails):
+    endpoints = [Endpoint(f"n{i}", rail) for i in range(6) for rail in rails]
+    return result_of(assume_wiring("pod", endpoints, 50.0, rails_joined=False), {f"n1/{rails[0]}": 0.5})
+
+
+@dataclass(frozen=True)
+class LaterRecord:
+    owner: str
+
+
+PLACES_OF_A_NAME = {
+    "cluster": lambda r, name: with_finding(with_topology(r, name=name), "cluster", name),
+    "rail": lambda _, name: with_finding(on_rails(name, "mlx5_1"), "rail", name),
+    "absent host": lambda r, name: with_finding(r, "missing", name),
+    "absent endpoint": lambda r, name: with_finding(r, "missing", f"{name}/ib9"),
+    "absent switch's port": lambda r, name: with_finding(r, "degraded", f"{name}:3"),
+    "absent cable's far end": lambda r, name: with_finding(r, "cable", f"leaf0:1 {name}:3"),
+    "candidate": lambda r, name: with_finding(r, "switch", "leaf0", candidates=(name,)),
+    "chassis": lambda r, name: with_topology(
+        r, switches=(*r.topology.switches, Switch(f"{name}-backplane", assumed=True))
+    ),
+    "NVLink domain": lambda r, name: with_topology(
+        r, nodes=tuple(replace(node, nvlink_domain=name) for node in r.topology.nodes)
+    ),
+    "group": lambda r, name: replace(r, collectives=(collective(f"leaf:{name}"),)),
+    "user": lambda r, name: replace(with_settings(r, {"slurm": {"user": name}}), notes=(f"{name} ran it",)),
+    "Slurm's node": lambda r, name: replace(
+        with_settings(r, {"slurm": {"nodes": {"gpu001": name}}}), notes=(f"{name} is down",)
+    ),
+    "plan": lambda r, name: replace(with_settings(r, {"against": name}), notes=(f"the plan is {name}",)),
+    "file": lambda r, name: with_settings(r, {"topology": name, "routes": [name]}),
+    "home": lambda r, name: with_settings(r, {"suite_file": f"/home/{name}"}),
+    "interface": lambda r, name: with_settings(r, nccl_settings={"NCCL_SOCKET_IFNAME": name}),
+    "run folder": lambda r, name: replace(r, folder=Path("/home", name)),
+    "waived finding": lambda r, name: replace(r, waivers=(Waiver(f"missing:{name}", "late"),)),
+    "waiver's reason": lambda r, name: replace(r, waivers=(Waiver("node:gpu001", f"ask {name}"),)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES_OF_A_NAME)
+def test_a_name_that_is_an_english_word_goes_from_any_field(healthy, place):
+    view = View(PLACES_OF_A_NAME[place](healthy, "storage"))
+    assert is_safe("storage") and "storage" in every_format(view)
+    assert "storage" not in every_format(redact(view))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("/home/storage", "/home/storage/", "~storage", "storage/pod.yaml", "./storage", "/storage"),
+        *("storage@gpu001", "root@storage", "storage:22", "storage<4000>", "tcp://storage", "storage.local"),
+        *("storage:41:42 [0] NCCL WARN on storage", "storage/mlx5_0, so storage"),
+    ],
+)
+def test_an_english_word_goes_from_a_path_a_login_or_an_address(healthy, text):
+    (note,) = redact(View(replace(healthy, notes=(f"cannot reach {text} at all",)))).result.notes
+    assert (note.startswith("cannot reach "), "storage" in note) == (True, False)
+
+
+def test_a_sign_off_names_no_run_folder_and_its_waivers_still_fit(healthy, faulty):
+    waivers = [Waiver(faulty.findings[0].id, "late")]
+    runs = {"storage": replace(healthy, incomplete=("cut off",)), "archive/run": faulty}
+    view = make_signoff_view(runs, redacted=True, waivers=waivers)
+    assert re.findall("storage|archive", every_format(view)) == []
+    assert [waiver.finding for waiver in view.result.waivers] == [f.id for f in view.result.findings]
+    assert [run.name for run in view.signoff.runs] == ["run-0001", "run-0002"]
+
+
+def test_a_field_that_is_added_later_is_taken_for_a_name_or_refused(healthy):
+    later = redact(View(with_settings(healthy, {"new": LaterRecord("storage")}))).result.launch.settings
+    assert later == {"new": LaterRecord("name-0001")}
+    with pytest.raises(TypeError, match="bytes"):
+        redact(View(with_settings(healthy, {"new": b"storage"})))
+
+
+@pytest.mark.parametrize("rail", ["mlx5_bond_0", "rail3", "ibp24s0", "enp24s0np0", "HCA-5", "a", "7", "any"])
+def test_a_rail_that_is_named_after_a_device_or_a_number_stays(rail):
+    assert redact(View(on_rails(rail))).result.topology.rails == (rail,)
+
+
+def test_hosts_rails_and_ports_that_are_numbers_are_kept_apart():
+    topology = assume_wiring(
+        "pod", [Endpoint(str(node), str(rail)) for node in range(6) for rail in range(2)], 50.0
+    )
+    result = make_view(result_of(topology, {"1/1": 0.5}), redacted=True).result
+    assert [finding.target for finding in result.findings] == [result.topology.labels[3]] == ["host-0002/1"]
+
+
+def test_the_choices_among_the_settings_stay_even_if_a_host_is_named_like_one():
+    settings = {"groups": ["node", "rows:2"], "ops": ["all_reduce"], "nccl_env": "site", "size": "64K"}
+    result = with_settings(
+        result_of(pod(("node", "site", "a", "b"))), settings, nccl_settings={"NCCL_ALGO": "Ring"}
+    )
+    launch = redact(View(result)).result.launch
+    assert (launch.settings, launch.nccl_settings) == (settings, {"NCCL_ALGO": "Ring"})

@@ -26,6 +26,7 @@ from topodiag.journal.records import (
     StepEnd,
 )
 from topodiag.report.formats import RENDERERS, render
+from topodiag.report.redaction import is_safe
 from topodiag.report.spec import make_view
 
 # Each name has a telling stem, which no English word holds. The first six are the cluster's hosts, the next
@@ -37,6 +38,9 @@ FORMS = st.lists(
     max_size=12,
 )
 BIRDS = "falcon osprey kestrel merlin harrier condor buzzard goshawk ubuntu debian petrel shrike"
+ENGLISH = ["storage", "archive", "console", "copper", "relay", "router"]
+ENGLISH += ["station", "speaker", "master", "library", "cabinet", "governor"]
+STORED = sorted(path.parent for path in (Path(__file__).parents[1] / "stored").glob("*/*/journal.jsonl"))
 
 
 def cluster(names):
@@ -143,13 +147,26 @@ def nccl_tests_log(names, folder):
     return topodiag.load_run(saved(folder / f"sendrecv_{names[0]}_from_{names[10]}.log", lines))
 
 
-@pytest.mark.parametrize(
-    "make_run",
-    [
-        *(diagnosis, bisection, burn_in, collectives, preflight),
-        *(audit_against_a_plan, audit_of_a_dump, measurement_csv, nccl_tests_log),
-    ],
-)
+RUNS = (diagnosis, bisection, burn_in, collectives, preflight)
+RUNS += (audit_against_a_plan, audit_of_a_dump, measurement_csv, nccl_tests_log)
+
+
+def named(view, format, names):
+    text = re.sub(r'"base64":"[^"]*"', "", render(view, format)).lower()
+    return [name for name in names if name in text]
+
+
+def assert_redacted(plain, redacted, names):
+    """The names are in the plain report and in no redacted one, which has the same findings."""
+    assert named(plain, "json", names)
+    leaks = {format: named(redacted, format, names) for format in RENDERERS}
+    assert leaks == {format: [] for format in RENDERERS}
+    assert [(f.kind, f.severity) for f in redacted.result.findings] == [
+        (f.kind, f.severity) for f in plain.result.findings
+    ]
+
+
+@pytest.mark.parametrize("make_run", RUNS)
 @settings(max_examples=6)
 @given(stems=STEMS, forms=FORMS)
 @example(stems=BIRDS.split(), forms=12 * ["{}"])
@@ -157,14 +174,47 @@ def test_no_name_is_left(make_run, stems, forms):
     with tempfile.TemporaryDirectory() as folder:
         run = make_run([form.format(stem) for form, stem in zip(forms, stems, strict=True)], Path(folder))
     plain = make_view(run)
+    assert_redacted(plain, make_view(plain.result, redacted=True), (*stems, "corp.example"))
+
+
+def test_the_english_names_are_words_that_free_text_may_keep():
+    assert all(map(is_safe, ENGLISH))
+
+
+@pytest.mark.parametrize("make_run", RUNS)
+def test_no_name_is_left_that_is_also_an_english_word(make_run, tmp_path):
+    # Nothing shows that the last three are names where only a library's error has them, in running text.
+    only_quoted = make_run in (burn_in, collectives, preflight, nccl_tests_log)
+    names = [*ENGLISH[:9], *BIRDS.split()[9:]] if only_quoted else ENGLISH
+    plain = make_view(make_run(names, tmp_path))
+    assert_redacted(plain, make_view(plain.result, redacted=True), names)
+
+
+@pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
+def test_a_stored_run_loses_its_names_and_none_of_its_words(folder, tmp_path):
+    """Its cluster, its last rail, two hosts and two switches are given English names."""
+    topology = topodiag.load_topology(folder / "topology.yaml")
+    switches = [switch.name for switch in topology.switches if not switch.assumed]
+    old = [topology.name, topology.rails[-1], *(node.name for node in topology.nodes[:2]), *switches[:2]]
+    old = [name for name in old if not name.isdigit()]
+    new = dict(zip(old, ENGLISH, strict=False))
+    pattern = re.compile(rf"\b(?:{'|'.join(map(re.escape, old))})\b")
+
+    def renamed(text):
+        return pattern.sub(lambda name: new[name[0]], text)
+
+    (tmp_path / "topology.yaml").write_text((folder / "topology.yaml").read_text())
+    (tmp_path / "journal.jsonl").write_text(renamed((folder / "journal.jsonl").read_text()))
+    topology = replace(
+        topology,
+        name=new[topology.name],
+        nodes=tuple(replace(node, name=renamed(node.name)) for node in topology.nodes),
+        endpoints=tuple(replace(e, node=renamed(e.node), rail=renamed(e.rail)) for e in topology.endpoints),
+        switches=tuple(replace(switch, name=renamed(switch.name)) for switch in topology.switches),
+        cables=tuple(replace(c, a=renamed(c.a), b=renamed(c.b)) for c in topology.cables),
+    )
+    plain = make_view(replace(topodiag.load_run(tmp_path), topology=topology))
     redacted = make_view(plain.result, redacted=True)
-
-    def named(view, format):
-        text = re.sub(r'"base64":"[^"]*"', "", render(view, format)).lower()
-        return [stem for stem in (*stems, "corp.example") if stem in text]
-
-    assert named(plain, "json")
-    assert {format: named(redacted, format) for format in RENDERERS} == {format: [] for format in RENDERERS}
-    assert [(f.kind, f.severity) for f in redacted.result.findings] == [
-        (f.kind, f.severity) for f in plain.result.findings
-    ]
+    assert_redacted(plain, redacted, new.values())
+    said = [text for f in redacted.result.findings for text in (f.id, f.summary, f.action, *f.evidence)]
+    assert [text for text in (*said, *redacted.result.notes) if "name-" in text] == []

@@ -10,12 +10,11 @@ import numpy as np
 
 from topodiag.analysis.result import Finding, LinkStatus, Result
 from topodiag.arrays import Bools
-from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
 from topodiag.report.layout import first_few, known, line_percent, percent, three_digits, utc_time
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
-from topodiag.topology.model import Marks
+from topodiag.topology.model import ANY_RAIL, Marks
 from topodiag.topology.repairs import Swap
 
 SIMULATED = "SIMULATED: these values come from a model. Nothing was measured."

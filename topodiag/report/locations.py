@@ -11,9 +11,8 @@ from typing import NamedTuple
 from topodiag.analysis.audit.cabling import Cabling, Link
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge, natural_key
-from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.messages import counted
-from topodiag.topology.model import Endpoint, Topology
+from topodiag.topology.model import ANY_RAIL, Endpoint, Topology
 from topodiag.topology.repairs import ConnectUplinks
 
 _QUANTUM_2 = re.compile(r"\bM?QM97\d\d\b")

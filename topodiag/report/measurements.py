@@ -11,9 +11,8 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import dijkstra
 
-from topodiag.analysis.group_speeds import family
-from topodiag.analysis.latency.table import Latencies
-from topodiag.analysis.result import LinkStatus
+from topodiag.analysis.analyzers.collectives import family
+from topodiag.analysis.result import Latencies, LinkStatus
 from topodiag.arrays import Ints, combine, split
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.layout import (

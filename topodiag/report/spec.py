@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.history.steps import Step, in_steps
+from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.result import Finding, Result, Waiver
 from topodiag.analysis.retests import plan_retests
 from topodiag.analysis.signoff.join import sign_off
