@@ -63,6 +63,10 @@ def names():
         ),
         ("fe80::1%ib0 is fe80:0:0:0:0:0:0:1", "address-0001%ib0 is address-0001"),
         ("GID ::ffff:10.1.2.3", "GID address-0001"),
+        (
+            "localGid fe80::946d:0:0 remoteGidsfe80::946d:2:100",
+            "localGid address-0001 remoteGidsaddress-0002",
+        ),
         ("MAC 0C:42:A1:00:11:22", "MAC address-0001"),
         ("0x0002c90300a1b2c3, H-0002C90300A1B2C3", "guid-0001, H-guid-0001"),
         ("0002:c903:00a1:b2c3 or 0x2c90300a1b2c3", "guid-0001 or guid-0001"),

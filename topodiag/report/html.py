@@ -18,7 +18,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
-from topodiag.analysis.group_retests import rows_behind
+from topodiag.analysis.clearing import rows_behind
 from topodiag.analysis.result import Finding, LinkStatus, Parts
 from topodiag.messages import counted, printable
 from topodiag.report import headline, layout, signoff

@@ -10,7 +10,7 @@ import numpy as np
 
 from topodiag.analysis.contract import Reading, readings
 from topodiag.analysis.result import Bisection, Finding, LinkStatus, Result
-from topodiag.analysis.signoff.model import SignOff
+from topodiag.analysis.sign_off import SignOff
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import covered, verdict_line

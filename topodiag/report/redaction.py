@@ -29,9 +29,9 @@ from typing import Any, Literal, get_args, get_origin
 import numpy as np
 
 from topodiag.analysis.contract import Reading
+from topodiag.analysis.repair import slurm_job_of
 from topodiag.analysis.result import Result
-from topodiag.analysis.signoff.model import STAGES
-from topodiag.analysis.slurm_commands import slurm_job_of
+from topodiag.analysis.sign_off import STAGES
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import KINDS, Finding, traits_of
 from topodiag.core.parts import Part
@@ -97,7 +97,7 @@ _NCCL_PATH = re.compile(r"(?:NET|P2P|SHM|NVLS|COLLNET)/.*")
 _IDENTIFIER = re.compile(
     r"""
       (?P<range>(?<![\w.-])[\w.-]{0,253}(?:\[\d[\d,\ -]*(?:\]|\.\.\.)[\w.-]{0,253})+)
-    | (?<![^\W_])(?:
+    | (?:(?<![^\W_])|(?<=Gids))(?:                                  # NCCL writes remoteGidsfe80::1
         (?P<guid>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}
           | (?:0x)?[0-9a-f]{16,32} | 0x[0-9a-f]{11,15} | [0-9a-f]{4}(?::[0-9a-f]{4}){3}(?!:[0-9a-f:]))
       | (?P<mac>[0-9a-f]{2}(?:[:-][0-9a-f]{2}){5,19})
@@ -190,7 +190,7 @@ def _hosts(result: Result) -> Iterator[str]:
     yield from slurm_job_of(result.launch).nodes.values()
     # In free text, a word before one of our rails or before a port, as NCCL writes one, is a host.
     rails = "|".join(map(re.escape, topology.rails))
-    host_shape = re.compile(rf"(?<![\w./-])([^\W\d][\w.-]*)(?:/(?:{rails})(?![\w/-])|<\d+>|:\d+:\d+ )")
+    host_shape = re.compile(rf"(?<![\w./-])([^\W\d][\w.-]*)(?:/(?:{rails})(?![\w/-])|<\d+>|:\d+:\d+ \[)")
     texts = [text for f in result.findings for text in (f.summary, f.action, *f.evidence)]
     for text in (*texts, *result.notes, *result.incomplete, *(row.detail for row in result.collectives)):
         yield from host_shape.findall(text)

@@ -9,8 +9,7 @@ import numpy as np
 
 from topodiag.analysis.contract import readings
 from topodiag.analysis.result import Result, Waiver
-from topodiag.analysis.signoff.model import STAGES, SignedRun, SignOff, Stage
-from topodiag.analysis.signoff.stages import stages_of
+from topodiag.analysis.sign_off import STAGES, SignedRun, SignOff, Stage, stages_of
 from topodiag.core.capabilities import Layer, capabilities
 from topodiag.messages import counted
 from topodiag.report.headline import cautions, covered, is_inspection, verdict_line

@@ -17,8 +17,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.result import Finding, Result, Waiver
 from topodiag.analysis.retests import plan_retests
-from topodiag.analysis.signoff.join import sign_off
-from topodiag.analysis.signoff.model import STAGES, StageName
+from topodiag.analysis.sign_off import STAGES, StageName, sign_off
 from topodiag.analysis.waivers import waive
 from topodiag.arrays import Bools
 from topodiag.core.findings import KINDS

@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
-from topodiag.analysis.signoff.model import SignOff, Stage
+from topodiag.analysis.sign_off import SignOff, Stage
 from topodiag.arrays import Bools, Floats
 from topodiag.core.parts import Part
 from topodiag.topology.fabric import Crosses, Fabric

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from topodiag.analysis.audit.cabling import Cabling
+from topodiag.analysis.clearing import rows_behind
 from topodiag.analysis.contract import BISECTION
-from topodiag.analysis.group_retests import rows_behind
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import Finding, Result
 from topodiag.core.capabilities import capabilities
