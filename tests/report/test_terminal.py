@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.report.examples import SLOW, bisection_of, collective, pod, result_of, with_everything
@@ -9,6 +10,7 @@ from topodiag.journal.records import Status
 from topodiag.report.layout import three_digits
 from topodiag.report.terminal import render_text
 from topodiag.simulate.shapes import shape_for
+from topodiag.topology.fabric import Crosses
 
 
 def words(text):
@@ -96,3 +98,12 @@ def test_among_thousands_of_groups_the_slowest_and_the_wrong_are_named(healthy):
     assert re.search(r"40\.0 .* node:slow", text)
     assert re.search(r"node:corrupt .* 3 wrong", text)
     assert len(text.splitlines()) < 60
+
+
+@pytest.mark.parametrize("keeps_bisection", [True, False])
+def test_nvlink_between_hosts_is_not_called_inside_the_node(keeps_bisection):
+    result = analyze(bisection_of(pod(["a1", "a2"])))
+    flows = replace(result.flows, crosses=np.full_like(result.flows.crosses, Crosses.NODE))
+    bisection = replace(result.bisection, crosses="node", between_hosts=True) if keeps_bisection else None
+    text = render_text(replace(result, flows=flows, bisection=bisection))
+    assert (text.count("over NVLink"), "inside the node" in text) == (3, False)

@@ -102,7 +102,7 @@ def running_head(view: View) -> str:
 def main_bandwidth(result: Result) -> MainBandwidth | None:
     """Return the bisection bandwidth or, if no round was a bisection, that of the median pair."""
     if total := result.bisection:
-        name = f"bisection bandwidth {_where(total.crosses)}"
+        name = f"bisection bandwidth {_where(total.crosses, total.between_hosts)}"
         return MainBandwidth(name, total.measured, total.expected, total.line_share, total.oversubscription)
     flows = result.flows
     rows, crosses = np.flatnonzero(~flows.retest & (flows.crosses != Crosses.NODE)), Crosses.NETWORK
@@ -111,14 +111,21 @@ def main_bandwidth(result: Result) -> MainBandwidth | None:
     if not len(rows):
         return None
     row = rows[np.argsort(flows.gbytes_per_s[rows])[(len(rows) - 1) // 2]]
+    src, dst = (result.topology.endpoints[end[row]] for end in (flows.src, flows.dst))
+    between_hosts = src.node != dst.node
     measured, expected, share = (flows.gbytes_per_s[row], flows.expected[row], flows.line_share[row])
     return MainBandwidth(
-        f"median pair {_where(crosses.word)}", float(measured), known(expected), known(share)
+        f"median pair {_where(crosses.word, between_hosts)}", float(measured), known(expected), known(share)
     )
 
 
-def _where(crosses: str) -> str:
-    return "inside the node" if crosses == Crosses.NODE.word else f"across the {crosses}"
+def _where(crosses: str, between_hosts: bool) -> str:
+    return off_network_phrase(between_hosts) if crosses == Crosses.NODE.word else f"across the {crosses}"
+
+
+def off_network_phrase(between_hosts: bool) -> str:
+    """Say where traffic went that crossed no cable. NVLink may join several hosts."""
+    return "over NVLink" if between_hosts else "inside the node"
 
 
 def speed_phrase(gbytes_per_s: float) -> str:
@@ -151,7 +158,8 @@ def bandwidth_line(result: Result) -> str | None:
     of_line = line_rate_phrase(result, main)
     if main.line_share is not None:
         of_line = f"{line_percent(main.line_share)} {of_line}"
-    return f"{main.name.capitalize()}: {speed_phrase(main.measured)}, {of_line}; {expected_phrase(main)}"
+    name = main.name[0].upper() + main.name[1:]
+    return f"{name}: {speed_phrase(main.measured)}, {of_line}; {expected_phrase(main)}"
 
 
 def thresholds_phrase(marks: Marks) -> str:

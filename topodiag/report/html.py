@@ -190,6 +190,8 @@ def _pairs_data(view: View) -> Data:
     pair = flows.src[rows].astype(np.int64) * n_endpoints + flows.dst[rows]
     distinct = rows[np.sort(np.unique(pair, return_index=True)[1])]
     rows = distinct[:MAX_PAIRS]
+    node_of = view.fabric.node_of
+    over_nvlink = (flows.crosses == Crosses.NODE) & (node_of[flows.src] != node_of[flows.dst])
     index = "u2" if n_endpoints <= 2**16 else "i4"
     return {
         "src": _packed(flows.src[rows], index),
@@ -197,6 +199,7 @@ def _pairs_data(view: View) -> Data:
         "measured": _packed(flows.gbytes_per_s[rows], "f4"),
         "expected": _packed(flows.expected[rows], "f4"),
         "lineShare": _packed(flows.line_share[rows], "f4"),
+        "overNvlink": _packed(over_nvlink[rows], "u1") if over_nvlink.any() else None,
         "ending": _packed(flows.status[rows], "u1"),
         "endings": {int(status): word for status, word in ENDINGS.items()},
         "status": _packed(np.where(flows.weak[rows], LinkStatus.WEAK, LinkStatus.OK), "u1"),

@@ -15,6 +15,7 @@ from topodiag.analysis.analyzers.collectives import family
 from topodiag.analysis.result import Latencies, LinkStatus
 from topodiag.arrays import Ints, combine, split
 from topodiag.journal.records import CollectiveRow, Status
+from topodiag.report.headline import off_network_phrase
 from topodiag.report.layout import (
     UNKNOWN,
     Alarm,
@@ -220,8 +221,10 @@ class _Routes:
         """Return each hop in turn, such as `leaf1 > spine[1-8] > leaf4`."""
         fabric = self._fabric
         leaves = fabric.leaf_of[[src, dst]]
+        if crosses == Crosses.NODE:
+            return off_network_phrase(fabric.node_of[src] != fabric.node_of[dst])
         if crosses not in (Crosses.LEAF, Crosses.SPINE) or leaves.min() < 0:
-            return "inside the node" if crosses == Crosses.NODE else Crosses(crosses).word
+            return Crosses(crosses).word
         from_src, from_dst = dijkstra(self._graph, directed=False, indices=leaves, unweighted=True)
         length = from_src[leaves[1]]
         if not np.isfinite(length):

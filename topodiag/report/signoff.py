@@ -41,7 +41,7 @@ def what_was_not_measured(result: Result) -> str | None:
             return "Only latency was measured, so the bandwidth of no link was."
         return "No traffic was measured, so no network link was measured."
     if not _crossed_the_network(result):
-        return "No network link was measured: all the traffic stayed inside its node."
+        return "No network link was measured: all the traffic stayed inside its node, or on NVLink."
     return None
 
 

@@ -54,13 +54,15 @@ function endpointsTable(members) {
   return { caption: "Endpoints, each over all its partners", headers, rows, total: members.length };
 }
 
+const offNetwork = (pair) => (staysInNode(pair) ? "inside the node" : pairs.overNvlink?.[pair] ? "over NVLink" : "");
+
 function pairsTable(members, caption) {
-  const elsewhere = members.some(staysInNode) ? "network" : "";
+  const elsewhere = members.some(offNetwork) ? "network" : "";
   const rows = members.slice(0, MAX_ROWS).map((pair) => ({
     cells: [
       nameOf(pairs.src[pair]),
       nameOf(pairs.dst[pair]),
-      staysInNode(pair) ? "inside the node" : elsewhere,
+      offNetwork(pair) || elsewhere,
       ...bandwidthCells(pairs.measured[pair], pairs.expected[pair]),
       linePercent(pairs.lineShare[pair]),
       statusOf(pairs, pair),

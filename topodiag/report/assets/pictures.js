@@ -333,7 +333,12 @@ class PairMatrix {
 }
 
 // The spread of bandwidth, curves over message size, and a burn-in's time line.
-const WHERE = { node: "Inside a node", leaf: "Across one leaf", spine: "Across the spines", network: "Across the network" };
+const WHERE = {
+  node: pairs.overNvlink ? "Inside a node or over NVLink" : "Inside a node",
+  leaf: "Across one leaf",
+  spine: "Across the spines",
+  network: "Across the network",
+};
 
 // Return round numbers from 0 to `top`.
 function ticks(top) {
