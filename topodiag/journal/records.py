@@ -4,19 +4,23 @@ A run is a `Launch`, the rounds of each step with a `StepEnd` after them, and an
 anywhere. Every verdict is rebuilt from these alone.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from topodiag.arrays import Bools, Floats, Ints
 from topodiag.schedule.rounds import PINNED, Role
 from topodiag.topology.model import Topology
 from topodiag.topology.repairs import Repair
 
+if TYPE_CHECKING:  # `preflight --node` runs in a Slurm prolog, which must not wait for NumPy
+    from topodiag.arrays import Bools, Floats, Ints
+
 LOGS = ("nccl-tests", "perftest")
-"""The sources whose every figure is the mean of a long run, made at an unknown time."""
+"""The sources whose every value is the mean of a long run, made at an unknown time."""
 
 Level = Literal["note", "warn", "incomplete", "fail"]
 
@@ -105,7 +109,7 @@ class LatencyColumns:
     cpu_wait_us: Floats
     """How long the two ranks waited for a CPU, for each message. Negative where a kernel does not say."""
 
-    def rows(self, keep: Bools) -> "LatencyColumns":
+    def rows(self, keep: Bools) -> LatencyColumns:
         """Return some of the rows."""
         return LatencyColumns(self.median_us[keep], self.fast_us[keep], self.cpu_wait_us[keep])
 

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.runner import sizing as sizing

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.runner.pair_step import PairStep as PairStep

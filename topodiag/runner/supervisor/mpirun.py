@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.runner.burnin.launchers import MpiRun as MpiRun

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.runner.burnin.slurm import Srun as Srun
