@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from topodiag.analysis.step import judge_step
+from topodiag.analysis.analyzers.bandwidth import analyze_step
 from topodiag.importers.topology import load_topology
 from topodiag.journal.records import Key, Launch, Notice, PairRound, Status
 from topodiag.runner.pair_step import SetAside
@@ -56,7 +56,7 @@ def test_a_dead_cable_costs_at_most_three_deadlines_and_is_still_named(fabric, s
     records, aside = diagnose(fabric, lambda key, *ends: DEAD in ends and key[3:] >= (0, from_round), seed)
     assert aside == [DEAD]
     assert sum((record.gbytes_per_s == 0).any() for record in records) <= 3
-    findings = judge_step(fabric, launch_of(fabric), records).findings
+    findings = analyze_step(fabric, launch_of(fabric), records).findings
     assert [(finding.kind, finding.endpoints) for finding in findings] == [("endpoint", (DEAD,))]
     assert all(DEAD in (*record.src, *record.dst) for record in records if record.profile == LOCAL)
 

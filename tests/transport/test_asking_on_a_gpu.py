@@ -13,8 +13,8 @@ STEERED = """
 import os
 from topodiag.control.deadline import Deadline
 from topodiag.probe.inventory import take_inventory
-from topodiag.probe.nccl import view
-from topodiag.probe.nccl.profiles import worker_profile
+from topodiag.probe import nccl_view as view
+from topodiag.probe.nccl_environment import worker_profile
 from topodiag.probe.binding import Binding
 from topodiag.transport import nccl
 

@@ -15,7 +15,7 @@ from tests.measuring import (
     weak_pairs,
     worker_pid,
 )
-from topodiag.probe.nccl.log import parse_nccl_log
+from topodiag.probe.nccl_log import parse_nccl_log
 
 MBIT = 200
 LINE_GBYTES_PER_S = MBIT / 8e3

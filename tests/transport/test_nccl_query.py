@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.probe.nccl.test_view import CAPTURED
+from tests.probe.test_nccl_view import CAPTURED
 from topodiag.control.deadline import Deadline
 from topodiag.transport import nccl
 from topodiag.transport.nccl import NcclQuery

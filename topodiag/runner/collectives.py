@@ -13,7 +13,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from topodiag.analysis.group_speeds import has_failed, plan_repeats
+from topodiag.analysis.analyzers.collectives import has_failed, plan_repeats
 from topodiag.core.capabilities import capabilities, transports
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from topodiag.core.capabilities import capabilities
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Launch, Notice
-from topodiag.probe.checks.path_check import FELL_BACK
+from topodiag.probe.path_check import FELL_BACK
 from topodiag.runner.communicators import Group, Workers
 from topodiag.runner.pair_round import PairMeasurement
 from topodiag.runner.settings import Settings

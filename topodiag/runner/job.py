@@ -15,7 +15,7 @@ from topodiag.core.capabilities import transports
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge
 from topodiag.messages import printable
-from topodiag.probe.unfit import UnfitHosts
+from topodiag.probe.hosts import UnfitHosts
 from topodiag.runner.dispatch import BackgroundThread, Coordinator, Stall
 from topodiag.runner.messages import CODEC
 from topodiag.runner.phases import RankLoop, is_beyond_the_gpus

@@ -18,7 +18,7 @@ from topodiag.probe.binding import Binding
 from topodiag.probe.gpus import Gpu, Gpus
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CpuQuota
-from topodiag.probe.nccl.view import Device, NcclView
+from topodiag.probe.nccl_view import Device, NcclView
 from topodiag.probe.nics import Bond, Nic
 from topodiag.probe.sysfs import Link, Pci
 from topodiag.runner.path_evidence import Teardown

@@ -12,7 +12,7 @@ import numpy as np
 from topodiag.arrays import Floats, Ints
 from topodiag.core.capabilities import capabilities
 from topodiag.journal.records import Key, LatencyColumns, Notice, PairRound, Status
-from topodiag.probe.checks.path_check import FEWEST_BYTES
+from topodiag.probe.path_check import FEWEST_BYTES
 from topodiag.runner import sizing
 from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.messages import RoundTrips

@@ -11,12 +11,12 @@ from functools import partial
 
 import numpy as np
 
+from topodiag.analysis.analyzers.bandwidth import analyze_step
 from topodiag.analysis.retests import plan_retests
-from topodiag.analysis.step import judge_step
 from topodiag.errors import InputError
 from topodiag.journal.records import Key, Launch, Notice, Notices, PairRound
-from topodiag.probe.checks.path_check import FELL_BACK
 from topodiag.probe.notices import name_endpoints
+from topodiag.probe.path_check import FELL_BACK
 from topodiag.runner.first_contact import NO_TRAFFIC, PINNING
 from topodiag.runner.path_evidence import SOFTWARE_KIND
 from topodiag.runner.session import Position, Session
@@ -186,7 +186,7 @@ class SetAside:
             return set()
         named = {
             endpoint
-            for finding in judge_step(self._fabric, self._launch, self._records).findings
+            for finding in analyze_step(self._fabric, self._launch, self._records).findings
             if finding.confirmed
             and finding.ratio == 0
             and finding.kind in ("endpoint", "node", "switch", "rail")

@@ -9,11 +9,23 @@ from enum import IntEnum
 
 from topodiag.journal.records import Notice
 from topodiag.probe.binding import Binding
-from topodiag.probe.checks.path_check import check_path, fell_back, lost_rdma
-from topodiag.probe.checks.path_check_unpinned import check_collective_path, check_mpi_path, check_own_rail
-from topodiag.probe.nccl.errors import BOOTSTRAP, Explanation, explain_failure, quote_attentions
-from topodiag.probe.nccl.log import NcclLog, parse_nccl_log
-from topodiag.probe.nccl.queue_pairs import count_queue_pairs
+from topodiag.probe.nccl_log import (
+    BOOTSTRAP,
+    Explanation,
+    NcclLog,
+    count_queue_pairs,
+    explain_failure,
+    parse_nccl_log,
+    quote_attentions,
+)
+from topodiag.probe.path_check import (
+    check_collective_path,
+    check_mpi_path,
+    check_own_rail,
+    check_path,
+    fell_back,
+    lost_rdma,
+)
 from topodiag.probe.telemetry import find_port_down, read_traffic
 from topodiag.schedule.collectives import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL, SITE

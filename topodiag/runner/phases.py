@@ -22,10 +22,10 @@ from topodiag.core.capabilities import capabilities
 from topodiag.errors import Exit, InputError
 from topodiag.probe import telemetry
 from topodiag.probe.binding import Binding
-from topodiag.probe.checks.path_check import FELL_BACK
 from topodiag.probe.gpus import Gpu, count_device_files
 from topodiag.probe.inventory import Inventory, host_only, take_inventory
-from topodiag.probe.nccl.view import NcclView
+from topodiag.probe.nccl_view import NcclView
+from topodiag.probe.path_check import FELL_BACK
 from topodiag.probe.sysfs import find_root
 from topodiag.probe.telemetry import LoadedGpuLink
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Order, Reply, RoundTrips, Spoke

@@ -17,18 +17,17 @@ from typing import Any, TypeAlias
 from networkx.utils import UnionFind
 
 from topodiag import log
-from topodiag.analysis.slurm_commands import RETEST_OF
+from topodiag.analysis.repair import RETEST_OF
 from topodiag.control.launcher import slurm_job_id, slurm_mpi_plugin, under_srun, under_torchrun
 from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, match_hosts
 from topodiag.journal.records import Launch, Notice, Status
 from topodiag.probe.binding import Binding
-from topodiag.probe.hosts import Host
+from topodiag.probe.hosts import Host, UnfitHosts
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.place import Placement, describe_placement, place
 from topodiag.probe.preflight import check_launch
-from topodiag.probe.unfit import UnfitHosts
 from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.dispatch import Coordinator, Stall
 from topodiag.runner.settings import DEFAULT_TIMEOUT_S

@@ -17,10 +17,14 @@ from typing import Any
 
 from topodiag.control.deadline import Deadline
 from topodiag.probe.binding import Binding
-from topodiag.probe.nccl.log import SPEAKER, lasting_lines, parse_nccl_log
-from topodiag.probe.nccl.profiles import nccl_settings, question_environment, worker_profile
-from topodiag.probe.nccl.site_settings import site_variables
-from topodiag.probe.nccl.view import NcclView, has_paths, read_view
+from topodiag.probe.nccl_environment import (
+    nccl_settings,
+    question_environment,
+    site_variables,
+    worker_profile,
+)
+from topodiag.probe.nccl_log import SPEAKER, lasting_lines, parse_nccl_log
+from topodiag.probe.nccl_view import NcclView, has_paths, read_view
 from topodiag.schedule.collectives import split_profile
 from topodiag.schedule.rounds import PINNED
 from topodiag.transport.protocol import Burst, Load, Member, Outcome, Readiness, TransferError, Work

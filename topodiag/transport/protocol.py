@@ -202,6 +202,3 @@ class Collectives(Protocol):
 
     def run_work(self, deadline: Deadline) -> Outcome:
         """Start the staged work together with the other members; time it, and check it if it asks."""
-
-
-Part = Member  # the old name, until its last users have changed

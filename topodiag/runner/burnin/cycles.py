@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.history.wording import listed
 from topodiag.analysis.result import Finding, Waiver
 from topodiag.analysis.waivers import waive
+from topodiag.analysis.wording import listed
 from topodiag.journal.reader import open_run
 from topodiag.runner.burnin.resume import Progress
 from topodiag.runner.burnin.suite import Suite

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from topodiag.analysis.history.wording import when
+from topodiag.analysis.wording import when
 from topodiag.control import exit_monitor
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge
@@ -103,8 +103,8 @@ def find_loss(
     return next(_Evidence(folder, topology, job, named_by_launcher).losses(), None)
 
 
-def as_notices(loss: Loss, topology: Topology | None, doubt_fails: bool) -> Notices:
-    """Word a loss. A list of candidates only warns, unless `doubt_fails`."""
+def as_notices(loss: Loss, topology: Topology | None, candidates_fail: bool) -> Notices:
+    """Word a loss. A list of candidates only warns, unless `candidates_fail`."""
     moment = when(loss.time)
     if loss.certain:
         named = (
@@ -113,7 +113,7 @@ def as_notices(loss: Loss, topology: Topology | None, doubt_fails: bool) -> Noti
         return Notices(loss.time, tuple(named))
     nodes = set(loss.nodes)
     notice = Notice(
-        "fail" if doubt_fails else "warn",
+        "fail" if candidates_fail else "warn",
         "stall",
         "",
         f"A rank or a node was lost at {moment}, and the evidence cannot say which: {loss.how}.",
@@ -186,6 +186,3 @@ class _Evidence:
             return Loss(tuple(nodes), "the launcher says that the job first failed there", time)
         ranks = died[nodes[0]].after(exit_monitor.DIED)
         return Loss(tuple(nodes), f"rank {' and rank '.join(ranks)} crashed or was killed", time)
-
-
-post_witnesses = start_exit_monitors  # the old name, until its last user has changed

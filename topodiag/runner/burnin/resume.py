@@ -12,9 +12,9 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from topodiag.analysis.history.notices import ENDINGS
-from topodiag.analysis.history.wording import listed
-from topodiag.analysis.slurm_commands import slurm_job_of
+from topodiag.analysis.analyzers.notices import ENDINGS
+from topodiag.analysis.repair import slurm_job_of
+from topodiag.analysis.wording import listed
 from topodiag.errors import InputError
 from topodiag.journal.codec import JOURNAL_FILE, encode
 from topodiag.journal.reader import MAX_LINE_BYTES, is_run_folder, read_lines

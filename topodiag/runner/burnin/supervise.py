@@ -14,7 +14,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from topodiag import log
-from topodiag.analysis.history.wording import when
+from topodiag.analysis.wording import when
 from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import Signals, slurm_job_id
@@ -205,7 +205,9 @@ class Supervisor:
             Loss((self._node(host),), f"nothing can be started there ({why})", time_lost)
             for host, why in absent.items()
         ] or list(self._other_losses(ending, launched))
-        records = [losses.as_notices(loss, self._topology, doubt_fails=ending is not None) for loss in found]
+        records = [
+            losses.as_notices(loss, self._topology, candidates_fail=ending is not None) for loss in found
+        ]
         lost = {node for loss in found if loss.certain for node in loss.nodes}
         for host in dict.fromkeys((*state.hosts, *absent)):
             # A host that was lost under an earlier job may have been repaired since.

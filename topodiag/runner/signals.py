@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.control.launcher import Signals as Signals

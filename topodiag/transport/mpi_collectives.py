@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.transport.mpi import MpiCollectives as MpiCollectives
