@@ -18,6 +18,7 @@ from tests.analysis.burnin.runs import (
     result_of,
 )
 from tests.analysis.signoff.runs import diagnosis, sound_runs
+from topodiag.analysis.clearing import Lack
 from topodiag.analysis.compare import compare
 from topodiag.core.findings import Finding
 from topodiag.journal.records import End, Notice, Notices, PairRound, Run
@@ -32,6 +33,11 @@ def saved(tmp_path):
 
 def outcomes(before, after):
     return [(c.outcome, c.reason) for c in compare(result_of(before), result_of(after)).changes]
+
+
+def only_change(before, after):
+    (change,) = compare(result_of(before), result_of(after)).changes
+    return change
 
 
 def checked(command, *notices):
@@ -71,18 +77,18 @@ def test_a_missing_run_is_one_message(cli, saved, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "after, words",
+    "after, lack, words",
     [
-        (lambda: one_step()[:-1], "cut off"),
-        (lambda: one_step(simulated=True), "simulated"),
-        (lambda: one_step(transport="tcp"), "the later run used tcp"),
-        (lambda: one_step(rails_chosen=False), "could not choose its rail"),
-        (lambda: checked("preflight"), f"did not test {BAD}"),
+        (lambda: one_step()[:-1], Lack.COMPLETE_RUN, "cut off"),
+        (lambda: one_step(simulated=True), Lack.REAL_RUN, "simulated"),
+        (lambda: one_step(transport="tcp"), Lack.TRANSPORT, "tcp"),
+        (lambda: one_step(rails_chosen=False), Lack.CHOSEN_RAILS, "rail"),
+        (lambda: checked("preflight"), Lack.ENDPOINTS, BAD),
     ],
 )
-def test_a_run_that_could_not_have_seen_the_fault_fixes_nothing(after, words):
-    ((outcome, reason),) = outcomes(one_step(HALF), after())
-    assert outcome == "not retested" and words in reason
+def test_a_run_that_could_not_have_seen_the_fault_fixes_nothing(after, lack, words):
+    change = only_change(one_step(HALF), after())
+    assert (change.outcome, change.gaps[0].lack) == ("not retested", lack) and words in change.reason
 
 
 @pytest.mark.parametrize(
@@ -96,8 +102,9 @@ def test_a_run_that_could_not_have_seen_the_fault_fixes_nothing(after, words):
     ],
 )
 def test_a_fault_seen_under_another_name_is_still_bad_and_not_new(before, after):
-    ((outcome, reason),) = outcomes(before(), after())
-    assert outcome == "still bad" and reason.startswith("now seen as")
+    change = only_change(before(), after())
+    assert change.outcome == "still bad" and change.before.id != change.after.id
+    assert change.after.id in change.reason
 
 
 def test_a_part_that_is_no_faster_is_still_bad_though_it_has_no_better_peer():
@@ -123,8 +130,8 @@ def test_a_slow_path_inside_a_node_is_not_cleared_by_pairs_that_leave_it():
     assert outcomes(before, one_step()) == [("fixed", "")]
 
 
-@pytest.mark.parametrize("way, column, verb", [("tx", "src", "sent"), ("rx", "dst", "received")])
-def test_a_slow_direction_is_not_cleared_by_a_run_that_measured_only_the_other(way, column, verb):
+@pytest.mark.parametrize("way, column, lack", [("tx", "src", Lack.SENDING), ("rx", "dst", Lack.RECEIVING)])
+def test_a_slow_direction_is_not_cleared_by_a_run_that_measured_only_the_other(way, column, lack):
     def without(record):
         if not isinstance(record, PairRound):
             return record
@@ -134,13 +141,16 @@ def test_a_slow_direction_is_not_cleared_by_a_run_that_measured_only_the_other(w
 
     before = result_of(one_step(f"endpoint:{BAD}=50%,{way}"))
     (change,) = compare(before, result_of(list(map(without, one_step())))).changes
-    assert (change.outcome, f"{BAD} {verb} nothing" in change.reason) == ("not retested", True)
+    assert (change.outcome, change.gaps[0].lack) == ("not retested", lack)
+    assert change.gaps[0].endpoints == (FABRIC.topology.index[BAD],) and BAD in change.reason
 
 
 def test_an_intermittent_fault_takes_a_burn_in_to_clear():
     before = burn_in(lambda cycle: [HALF] * (cycle % 3 == 1), cycles=18)
-    ((outcome, reason),) = outcomes(before, burn_in(cycles=4))
-    assert outcome == "not retested" and "9 cycles" in reason
+    change = only_change(before, burn_in(cycles=4))
+    (gap,) = change.gaps
+    assert (change.outcome, gap.lack, gap.need.duration.cycles) == ("not retested", Lack.DURATION, 9)
+    assert "9 cycles" in change.reason
     assert outcomes(before, burn_in(cycles=9)) == [("fixed", "")]
 
 

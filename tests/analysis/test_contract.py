@@ -9,6 +9,7 @@ from tests.analysis.burnin.runs import endpoints_of, ids, one_step
 from tests.analysis.signoff.runs import POD, collective_run, run_of
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
+from topodiag.analysis.contract import readings
 from topodiag.errors import InputError
 from topodiag.schedule.collectives import OPS
 from topodiag.topology.load import parse_yaml_topology
@@ -63,7 +64,8 @@ def test_a_bisection_under_the_contracts_fails_unless_part_of_the_cluster_sat_ou
         measured,
     )
     part = analyze(run_of(one_step(step="bisection", endpoints=endpoints_of(1, 2, 9, 10)), strict))
-    assert part.verdict == "pass" and "it ran on 8 of 32 endpoints" in part.notes[-1]
+    (reading,) = readings(part)
+    assert (part.verdict, reading.met) == ("pass", None) and "8 of 32" in part.notes[-1]
     # Neither a smaller job nor a file without the figure mends it.
     assert {compare(short, later).verdict for later in (part, analyze(run_of(records)))} == {"incomplete"}
 

@@ -33,6 +33,10 @@ def signed(*waivers, **changes):
     return sign_off(in_order(**runs), waivers)
 
 
+def state_of(signoff, stage):
+    return next(each.state for each in signoff.stages if each.name == stage)
+
+
 def test_four_passing_stages_pass():
     signoff = signed()
     assert (signoff.result.verdict, signoff.missing, signoff.result.findings) == ("pass", (), ())
@@ -46,7 +50,7 @@ def test_four_passing_stages_pass():
 def test_a_missing_stage_is_named_and_is_no_pass_unless_it_is_not_required(run, stage):
     signoff = signed(**{run: None})
     assert (signoff.result.verdict, signoff.missing) == ("incomplete", (stage,))
-    assert f"no run did the {stage}" in signoff.result.incomplete[0]
+    assert state_of(signoff, stage) == "missing" and stage in signoff.result.incomplete[0]
     others = {name: result for name, result in sound_runs().items() if name != run}
     required = [each.name for each in signoff.stages if each.name != stage]
     assert sign_off(others, required=required).result.verdict == "pass"
@@ -60,8 +64,9 @@ def test_a_burn_in_counts_for_the_steps_of_its_suite():
 
 
 def test_a_stage_counts_only_on_the_endpoints_that_it_covered_and_only_if_measured():
-    (reason,) = signed(diagnose=diagnosis(nodes=AROUND_THE_FAULT)).result.incomplete
-    assert "the diagnosis did not cover gpu[005-016]" in reason
+    partial = signed(diagnose=diagnosis(nodes=AROUND_THE_FAULT))
+    (reason,) = partial.result.incomplete
+    assert state_of(partial, "diagnosis") == "partial" and "gpu[005-016]" in reason
     inside_nodes = {f"node:{node.name}": ((2 * i, 2 * i + 1), 300.0) for i, node in enumerate(POD.nodes)}
     assert signed(collectives=analyze(collective_run(groups=inside_nodes))).result.verdict == "incomplete"
     modelled = replace(diagnosis(), launch=replace(diagnosis().launch, simulated=True))
@@ -96,8 +101,9 @@ def test_a_fault_that_several_runs_saw_is_listed_once():
 
 def test_a_part_that_failed_the_burn_in_needs_another_after_its_repair():
     retested = {"burn": burned_in(HALF), "retest": diagnosis()}
-    (reason,) = signed(**retested).result.incomplete
-    assert reason.startswith(f"{BAD} failed the burn-in, and had none since the repair")
+    signoff = signed(**retested)
+    (reason,) = signoff.result.incomplete
+    assert state_of(signoff, "burn-in") == "partial" and reason.startswith(BAD) and "repair" in reason
     assert signed(**retested, again=burned_in()).result.verdict == "pass"
 
 
@@ -112,7 +118,7 @@ def test_an_incomplete_run_holds_the_sign_off_until_it_is_done_again_and_no_waiv
     cut_off = analyze(run_of(one_step(HALF)[:-1]))
     runs = {"burn": burned_in(), "diagnose": None, "late": cut_off}
     result = signed(Waiver(f"endpoint:{BAD}", "RMA"), **runs).result
-    assert result.verdict == "incomplete" and result.incomplete[0].startswith("late: the run was cut off")
+    assert result.verdict == "incomplete" and result.incomplete[0] == f"late: {cut_off.incomplete[0]}"
     assert signed(**runs, again=diagnosis()).result.verdict == "pass"
 
 
