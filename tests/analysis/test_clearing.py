@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.analysis.burnin.runs import BAD, HALF
-from tests.analysis.signoff.runs import POD, audited, diagnosis
+from tests.analysis.signoff.runs import POD, audited, collective_run, diagnosis
 from tests.analysis.test_collectives import measure, only, result_of, row
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import Audit, Lack, Latency, LaterRun, Requirement, Trunks, requirement_of
 from topodiag.analysis.compare import compare
 from topodiag.analysis.repair import retest_command
+from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRound, Key
+from topodiag.topology.model import BusBandwidth, Contract
 
 
 def over(transport, result):
@@ -41,6 +44,20 @@ def lacks(result, need):
 )
 def test_only_a_transport_that_is_known_to_show_as_much_clears_a_fault(found_with, retested_with, outcome):
     assert outcomes(over(found_with, diagnosis(HALF)), over(retested_with, diagnosis())) == [outcome]
+
+
+def test_a_contract_that_nccl_fell_short_of_is_not_met_over_mpi():
+    topology = replace(POD, contract=Contract(min_busbw=(BusBandwidth("all_reduce", "world", 40.0),)))
+    short, enough = (analyze(collective_run(busbw, topology=topology)) for busbw in (30.0, 45.0))
+    assert (outcomes(short, enough), outcomes(short, over("mpi", enough))) == (["fixed"], ["not retested"])
+
+
+def test_counters_that_rose_under_nccl_are_not_cleared_under_tcp():
+    end = POD.index[BAD]
+    erring = Finding("degraded", BAD, "fail", "Errors.", endpoints=(end,), from_readings=("symbol errors",))
+    before = replace(diagnosis(), findings=(erring,))
+    quiet = replace(diagnosis(), watched_cables={"symbol errors": np.ones(len(POD.cables), bool)})
+    assert (outcomes(before, quiet), outcomes(before, over("tcp", quiet))) == (["fixed"], ["not retested"])
 
 
 def test_nothing_clears_a_finding_of_an_unknown_kind():

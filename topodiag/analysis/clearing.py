@@ -158,12 +158,16 @@ def requirement_of(result: Result, finding: Finding) -> Requirement:
     need = Requirement(
         topology,
         may_be_simulated=launch.simulated,
+        transport=launch.transport,
         known_kind=finding.kind in KINDS,
         counters=Counters(finding.from_readings, finding.cables) if finding.from_readings else None,
         faster_than=_speed(result, finding),
     )
     if finding.from_readings and finding.ratio is None:
-        return replace(need, counters=_loaded_counters(result, finding), duration=_duration(result, finding))
+        need = replace(need, duration=_duration(result, finding))
+        if not result.coverage.measured.any():  # the counters rose with no traffic of this run's
+            return replace(need, transport=None)
+        return replace(need, counters=_loaded_counters(result, finding))
     if launch.command == "audit":
         device = finding.part(topology).device or finding.target
         return replace(need, audit=Audit(device, bool(launch.settings.get("against"))))
@@ -175,7 +179,6 @@ def requirement_of(result: Result, finding: Finding) -> Requirement:
         need,
         endpoints=finding.endpoints,
         reach=Reach.LAUNCH if inspected else Reach.TRAFFIC,
-        transport=launch.transport,
         job=True,
         host_checks=inspected,
         checked_data=finding.kind == "corruption",
@@ -214,8 +217,6 @@ def _weak_crossings(result: Result, finding: Finding) -> set[int]:
 
 
 def _loaded_counters(result: Result, finding: Finding) -> Counters:
-    if not result.coverage.measured.any():
-        return Counters(finding.from_readings, finding.cables)
     endpoints = () if finding.traits.part == "cable" else finding.endpoints
     cables = tuple(cable for cable in finding.cables if np.isfinite(result.links.measured[cable]))
     return Counters(finding.from_readings, finding.cables, endpoints, cables)
