@@ -107,6 +107,22 @@ def test_a_part_that_failed_the_burn_in_needs_another_after_its_repair():
     assert signed(**retested, again=burned_in()).result.verdict == "pass"
 
 
+def over_tcp(result):
+    return replace(result, launch=replace(result.launch, transport="tcp"))
+
+
+def test_a_burn_in_over_tcp_does_not_repeat_one_that_failed_over_nccl():
+    signoff = signed(burn=burned_in(HALF), retest=diagnosis(), again=over_tcp(burned_in()))
+    assert (signoff.result.verdict, state_of(signoff, "burn-in")) == ("incomplete", "partial")
+    assert signed(burn=over_tcp(burned_in(HALF)), again=over_tcp(burned_in())).result.verdict == "pass"
+
+
+def test_a_run_over_tcp_does_not_replace_one_that_was_cut_off_over_nccl():
+    cut_off = analyze(run_of(one_step()[:-1]))
+    signoff = signed(diagnose=cut_off, again=over_tcp(diagnosis()))
+    assert signoff.result.verdict == "incomplete" and not any(run.replaced_by for run in signoff.runs)
+
+
 def test_only_another_audit_clears_wrong_cabling():
     wrong = analyze(audited(swapped(POD, "gpu001/mlx5_0", "gpu001/mlx5_1"), POD))
     assert {finding.kind for finding in signed(audit=wrong).result.findings} == {"miswired"}

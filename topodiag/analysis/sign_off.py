@@ -297,7 +297,9 @@ def _replacement(result: Result, later: Mapping[str, Result]) -> str | None:
         return None
     stages, launch = set(stages_of(result)), result.launch
     launched = tuple(np.flatnonzero(result.coverage.launched).tolist())
-    need = Requirement(result.topology, launched, Reach.LAUNCH, may_be_simulated=launch.simulated)
+    need = Requirement(
+        result.topology, launched, Reach.LAUNCH, may_be_simulated=launch.simulated, transport=launch.transport
+    )
     for name, other in later.items():
         alike = stages <= set(stages_of(other)) if stages else other.launch.command == launch.command
         if alike and not LaterRun(other, result.topology).lacks(need):
@@ -324,8 +326,10 @@ class _Progress:
             return f"the {name} was only simulated; {remedy}"
         which = name_endpoints(cluster, self.left)
         if self.only_repaired:
-            return f"{which} failed the {name}, and had none since the repair; {remedy} that includes them"
-        return f"the {name} did not cover {which}; {remedy} that includes them"
+            lack = f"{which} failed the {name}, and had none like it since the repair"
+        else:
+            lack = f"the {name} did not cover {which}"
+        return f"{lack}; {remedy} that includes them"
 
 
 def _stage_progress(
@@ -346,21 +350,20 @@ def _stage_progress(
     need = Requirement(
         cluster, everywhere, _STAGE_REACH.get(stage, Reach.TRAFFIC), by_host=True, may_be_incomplete=True
     )
-    left, repaired = set(everywhere), set[int]()
+    needs, repaired = [need], set[int]()
     for run in own:
         if run.result.launch.simulated:
             continue
-        left -= LaterRun(results[run.name], cluster).verifies(need)
+        later = LaterRun(results[run.name], cluster)
         # An open finding that a NIC is down accounts for that NIC, as it does in the run itself.
-        left -= _failed_endpoints(
-            cluster, run.result, (f for f in run.result.findings if f.kind == "missing")
-        )
+        down = _failed_endpoints(cluster, run.result, (f for f in run.result.findings if f.kind == "missing"))
+        needs = [replace(n, endpoints=tuple(set(n.endpoints) - later.verifies(n) - down)) for n in needs]
         if stage == "burn-in":  # a short retest shows that a repair works, but not that it lasts
-            again = _failed_endpoints(
-                cluster, run.result, (c.finding for c in cleared if c.found_by == run.name)
-            )
-            left |= again
-            repaired |= again
+            faults = (each.finding for each in cleared if each.found_by == run.name)
+            if again := _failed_endpoints(cluster, run.result, faults):
+                needs.append(replace(need, endpoints=tuple(again), transport=run.result.launch.transport))
+                repaired |= again
+    left = {end for each in needs for end in each.endpoints}
     return _Progress(Stage(stage, "partial" if left else "done", names, required), left, left <= repaired)
 
 
