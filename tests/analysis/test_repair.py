@@ -1,6 +1,7 @@
 """Drain lines, the exclude list and the retest command."""
 
 import shlex
+import shutil
 import subprocess
 from dataclasses import replace
 
@@ -18,12 +19,19 @@ from tests.analysis.burnin.runs import (
     result_of,
 )
 from topodiag.analysis.compare import compare
-from topodiag.analysis.repair import drain_commands, exclude_list, retest_command
+from topodiag.analysis.repair import (
+    drain_commands,
+    exclude_list,
+    resume_commands,
+    retest_command,
+    still_drained,
+)
 from topodiag.cli.job import given_flags
 from topodiag.cli.main import parse
 from topodiag.cli.measure import STEPS
 from topodiag.core.findings import Finding
-from topodiag.journal.records import End, Notice, Notices
+from topodiag.journal.records import End, Notice, Notices, Run
+from topodiag.journal.writer import save_run
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint
@@ -169,3 +177,49 @@ def test_a_suite_is_repeated_for_as_long_as_the_command_line_said():
     launch = replace(launch_of(), settings={"suite_file": "/soak.yaml", "duration": 7200.0})
     result = result_of(burn_in(lambda cycle: [HALF] * (cycle == 1), cycles=3, launch=launch))
     assert "burnin /soak.yaml --duration=7200s" in retest_command(result)
+
+
+RESUME = ["scontrol update NodeName=gpu003 State=RESUME"]
+
+
+def drained_for(fault, folder):
+    """Store a Slurm job that found a fault; return the `slurm` setting that its printed retest would have."""
+    records = one_step(fault, settings={"slurm": {"id": "7"}})
+    save_run(Run(FABRIC.topology, lambda: records), folder)
+    words = shlex.split(retest_command(result_of(records, folder=folder)))
+    given = dict(word.split("=", 1) for word in words if word.startswith("TOPODIAG_"))
+    return {"id": "8", "retest_of": given["TOPODIAG_RETEST_OF"], "found_in": given["TOPODIAG_FOUND_IN"]}
+
+
+@pytest.mark.parametrize(
+    "faults, launch, resumed",
+    [
+        ((), {}, True),
+        ((), {"endpoints": endpoints_of(1, 2, 3, 4)}, True),
+        ((), {"endpoints": endpoints_of(5, 6, 7, 8)}, False),
+        ((), {"transport": "tcp"}, False),
+        ((), {"rails_chosen": False}, False),
+        (("cluster=76%",), {"held_to_line_rate": False}, False),
+        ((f"endpoint:{BAD}=86%",), {}, False),
+    ],
+)
+def test_a_node_is_resumed_only_if_its_fault_is_fixed(tmp_path, faults, launch, resumed):
+    job = drained_for(f"endpoint:{BAD}=76%", tmp_path / "a run")
+    retest = result_of(one_step(*faults, settings={"slurm": job}, **launch))
+    assert retest.verdict == "pass"
+    assert resume_commands(retest) == (RESUME if resumed else [])
+    assert ["gpu003" in line and BAD in line for line in still_drained(retest)] == ([] if resumed else [True])
+
+
+def test_no_node_is_resumed_without_the_run_that_drained_it(cli, tmp_path):
+    records = one_step(settings={"slurm": drained_for(HALF, tmp_path / "first")})
+    save_run(Run(FABRIC.topology, lambda: records), tmp_path / "retest")
+    shutil.rmtree(tmp_path / "first")
+    status, out, err = cli("analyze", tmp_path / "retest")
+    assert (status, "RESUME" in out) == (0, False) and str(tmp_path / "first") in err
+
+
+def test_a_stored_retest_that_names_no_earlier_run_resumes_the_nodes_that_it_measured():
+    job = {"id": "8", "retest_of": "gpu[003,009]"}
+    retest = result_of(one_step(settings={"slurm": job}, endpoints=endpoints_of(1, 2, 3, 4)))
+    assert resume_commands(retest) == RESUME

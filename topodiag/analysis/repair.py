@@ -9,19 +9,24 @@ import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
 
-from topodiag.analysis.clearing import LaterRun, Reach, Requirement, rows_behind
+from topodiag.analysis.analyze import analyze
+from topodiag.analysis.clearing import Gap, LaterRun, Reach, Requirement, rows_behind
+from topodiag.analysis.compare import Change, follow_up
 from topodiag.analysis.result import LinkStatus, Result
+from topodiag.analysis.waivers import waive, without_waived
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
-from topodiag.hostrange import compress, expand
+from topodiag.hostrange import abridge, compress, expand
 from topodiag.journal.codec import TOPOLOGY_FILE
+from topodiag.journal.reader import open_run
 from topodiag.journal.records import Launch
 from topodiag.messages import printable
 from topodiag.topology.fabric import Fabric
@@ -29,6 +34,8 @@ from topodiag.topology.model import Topology
 
 RETEST_OF = "TOPODIAG_RETEST_OF"
 """The printed retest names in it the drained nodes that a pass returns to service."""
+FOUND_IN = "TOPODIAG_FOUND_IN"
+"""And in this one the folder of the run that drained them."""
 # Quotes hold off the shell, but Slurm and MPI would still read `a,b`, `n[1-9]`, `n:4` or `ALL` as more.
 _ONE_HOST = re.compile(r"(?!all\Z)\w[\w.-]*", re.ASCII | re.IGNORECASE)
 _COLLECTIVE_FLAGS = (
@@ -53,6 +60,7 @@ class SlurmJob:
     gpus_per_node: str = ""
     mpi: str = ""
     retest_of: str = ""
+    found_in: str = ""
     nodes: Mapping[str, str] = field(default_factory=dict)
     """Slurm's names, for the nodes that the topology calls otherwise."""
 
@@ -167,7 +175,7 @@ def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -
         faulty = {node: own for node, own in _faulty_nodes(result).items() if node in hosts}
         drained = {node: _drain(result, node, own) for node, own in faulty.items()}
         lost = [node for node, own in faulty.items() if any(finding.kind == "stall" for finding in own)]
-        return _slurm_retest(job, hosts, drained, lost, command)
+        return _slurm_retest(job, hosts, drained, lost, result.folder, command)
     places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
     return [_line(("mpirun", "-n", str(sum(hosts.values())), "-host", places, *command))]
 
@@ -220,6 +228,7 @@ def _slurm_retest(
     ranks: Mapping[str, int],
     drains: Mapping[str, str],
     lost: Collection[str],
+    folder: Path | None,
     command: Sequence[str],
 ) -> list[str]:
     """Return the lines that run a command on some nodes, each with its ranks, and leave all as it was.
@@ -252,7 +261,10 @@ def _slurm_retest(
     # Given to srun itself, --exclusive would leave each task one CPU.
     salloc = ["salloc", *(f"--{flag}={value}" for flag, value in flags.items() if value), "--exclusive"]
     srun = ["srun", *([f"--mpi={job.mpi}"] if job.mpi else []), "--cpu-bind=none", "--wait=30"]
-    srun += ["env", f"{RETEST_OF}={names(drains)}"] if drains else []
+    if drains:
+        srun += ["env", f"{RETEST_OF}={names(drains)}"]
+        if folder:
+            srun.append(f"{FOUND_IN}={folder.absolute()}")
     # A job would wait for ever for a node that stays drained, and with no reservation others could use it.
     retest = " &&\n".join(map(_line, ((*reserve, *terms), *opening, (*salloc, *srun, *command))))
     return [retest, *drains.values(), _line(("scontrol", "delete", f"ReservationName={name}"))]
@@ -328,20 +340,76 @@ def _hosts(result: Result) -> _Hosts:
 
 def resume_commands(result: Result) -> list[str]:
     """Return the line that puts drained nodes back in service, if this is their retest and they passed it."""
-    job, topology = slurm_job_of(result.launch), result.topology
-    if not job.retest_of or result.verdict != "pass":
-        return []
-    reach = Reach.LAUNCH if result.launch.command == "preflight" else Reach.TRAFFIC
-    need = Requirement(topology, tuple(range(len(topology.endpoints))), reach)
-    doubtful = set(need.endpoints) - LaterRun(result, topology).verifies(need)
-    doubtful.update(end for finding in result.findings if not finding.waived for end in finding.endpoints)
-    healthy = {end.node for end in topology.endpoints} - {topology.endpoints[end].node for end in doubtful}
-    passed = set(map(job.name_of, healthy))
-    try:
-        nodes = [node for node in expand(job.retest_of) if node in passed and _ONE_HOST.fullmatch(node)]
-    except InputError:
-        return []
+    nodes = [node for node, obstacle in _retested_nodes(result).items() if obstacle is None]
     return [_line(("scontrol", "update", f"NodeName={compress(nodes)}", "State=RESUME"))] if nodes else []
+
+
+def still_drained(result: Result) -> list[str]:
+    """Say why a retest that passed does not resume some of its drained nodes."""
+    nodes: dict[str, list[str]] = {}
+    for node, obstacle in _retested_nodes(result).items():
+        if isinstance(obstacle, Finding):
+            nodes.setdefault(f"the retest found {obstacle.id}", []).append(node)
+        elif isinstance(obstacle, Change):
+            why = f"{obstacle.finding.id} is {obstacle.outcome}"
+            nodes.setdefault(f"{why}: {obstacle.reason}" if obstacle.reason else why, []).append(node)
+        elif obstacle:
+            nodes.setdefault(str(obstacle), []).append(node)
+    return [f"not resuming {abridge(own)}: {why}" for why, own in nodes.items()]
+
+
+_Obstacle = Finding | Change | Gap | InputError
+
+
+def _retested_nodes(result: Result) -> dict[str, _Obstacle | None]:
+    """Return the drained nodes of a retest that passed, by Slurm's names, each with what keeps it drained."""
+    job = slurm_job_of(result.launch)
+    if not job.retest_of or result.verdict != "pass":
+        return {}
+    try:
+        drained = expand(job.retest_of)
+    except InputError:
+        return {}
+    known = {job.name_of(node.name) for node in result.topology.nodes}
+    obstacles = dict(reversed(list(_obstacles(without_waived(result), job))))
+    return {node: obstacles.get(node) for node in drained if node in known and _ONE_HOST.fullmatch(node)}
+
+
+def _obstacles(result: Result, job: SlurmJob) -> Iterator[tuple[str, _Obstacle]]:
+    """Yield Slurm's name for a node, with something that keeps it out of service.
+
+    Each fault that drained it must be fixed, as `compare` would say. All its endpoints must have been tested,
+    and have no finding.
+    """
+    topology, transport = result.topology, None
+    if job.found_in:
+        earlier = _earlier_run(job.found_in, result.launch.time)
+        if isinstance(earlier, InputError):
+            yield from ((job.name_of(node.name), earlier) for node in topology.nodes)
+            return
+        earlier, transport = waive(earlier, result.waivers), earlier.launch.transport
+        faults = [(node, finding) for node, own in _faulty_nodes(earlier).items() for finding in own]
+        changes = follow_up(replace(earlier, findings=tuple(finding for _, finding in faults)), result)
+        earlier_job = slurm_job_of(earlier.launch)
+        for (node, _), change in zip(faults, changes, strict=True):
+            if change.outcome != "fixed":
+                yield earlier_job.name_of(node), change
+    names = [job.name_of(endpoint.node) for endpoint in topology.endpoints]
+    for finding in result.findings:
+        yield from ((names[end], finding) for end in finding.endpoints)
+    reach = Reach.LAUNCH if result.launch.command == "preflight" else Reach.TRAFFIC
+    need = Requirement(topology, tuple(range(len(names))), reach, transport=transport)
+    for gap in LaterRun(result, topology).lacks(need):
+        yield from ((names[end], replace(gap, endpoints=(end,))) for end in gap.endpoints or need.endpoints)
+
+
+@lru_cache(maxsize=1)
+def _earlier_run(folder: str, retest_time: float) -> Result | InputError:
+    """Analyze the run that drained the nodes, once for all the reports of one retest."""
+    try:
+        return analyze(open_run(Path(folder)))
+    except (InputError, OSError):
+        return InputError(f"the run that drained it, {folder}, cannot be read", "use `topodiag compare`")
 
 
 def _line(words: Sequence[str]) -> str:

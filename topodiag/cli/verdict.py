@@ -4,8 +4,10 @@ import json
 import os
 import sys
 
+from topodiag.analysis.repair import still_drained
 from topodiag.analysis.result import Result
 from topodiag.errors import Exit
+from topodiag.messages import printable
 from topodiag.report.json_format import to_document
 from topodiag.report.terminal import render_text
 
@@ -17,6 +19,8 @@ def conclude(result: Result, as_json: bool, **more_json: object) -> int:
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         print(render_text(result, colour).rstrip("\n"), flush=True)
+    for line in still_drained(result):
+        print(printable(f"topodiag: {line}"), file=sys.stderr)
     return Exit[result.verdict.upper()]
 
 
