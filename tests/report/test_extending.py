@@ -34,7 +34,7 @@ def test_every_format_shows_a_new_kind_and_transport(extended, format, redacted)
 def test_a_new_kind_is_placed_by_its_row_and_retested_on_the_new_transport(extended):
     nic, switch = csv.DictReader(io.StringIO(render(View(extended), "csv")))
     assert (nic["a"], nic["b"], nic["b_port"], switch["a"]) == (SLOW, "leaf1", "7", "spine1")
-    assert "--transport warp" in switch["retest"]
+    assert all("--transport warp" in row["retest"] for row in (nic, switch))
 
 
 def test_a_definition_can_filter_by_a_new_kind(extended, tmp_path):

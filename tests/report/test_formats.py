@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.report.examples import HOSTILE, SLOW, pod, result_of, with_everything
-from topodiag.analysis.result import Finding
+from topodiag.core.findings import Finding
 from topodiag.messages import printable
 from topodiag.report import json_format
 from topodiag.report.formats import RENDERERS, render

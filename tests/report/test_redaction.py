@@ -19,7 +19,8 @@ from tests.report.examples import (
     unplugged,
     with_everything,
 )
-from topodiag.analysis.result import Finding, Waiver
+from topodiag.analysis.result import Waiver
+from topodiag.core.findings import Finding
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.redaction import Pseudonyms, is_safe, redact
 from topodiag.report.spec import make_signoff_view, make_view

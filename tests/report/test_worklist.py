@@ -10,7 +10,7 @@ from tests.importers.wiring.exports import wired
 from tests.report.examples import SLOW, audit_of, pod, quantum_2, result_of, simulated, swapped, unplugged
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
-from topodiag.analysis.result import Finding
+from topodiag.core.findings import Finding
 from topodiag.report.formats import render
 from topodiag.report.redaction import redact
 from topodiag.report.terminal import render_text

@@ -5,7 +5,7 @@ from typing import Any
 
 import networkx as nx
 
-from topodiag.analysis.result import Parts, Result
+from topodiag.analysis.result import BandwidthTable, Result
 from topodiag.messages import printable
 from topodiag.report.layout import known
 from topodiag.report.view import STATUS_WORDS, View, share, switch_of
@@ -45,7 +45,7 @@ def annotated_graph(result: Result) -> nx.MultiGraph:
     return graph
 
 
-def _annotate(attributes: list[dict[str, Any]], parts: Parts) -> None:
+def _annotate(attributes: list[dict[str, Any]], parts: BandwidthTable) -> None:
     columns = {
         "measured": parts.measured,
         "expected": parts.expected,

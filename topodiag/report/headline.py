@@ -8,8 +8,9 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from topodiag.analysis.result import Finding, LinkStatus, Result
+from topodiag.analysis.result import LinkStatus, Result
 from topodiag.arrays import Bools
+from topodiag.core.findings import Finding
 from topodiag.messages import counted
 from topodiag.report.layout import first_few, known, line_percent, percent, three_digits, utc_time
 from topodiag.report.view import View

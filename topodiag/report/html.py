@@ -19,7 +19,8 @@ from markupsafe import Markup
 from numpy.typing import ArrayLike
 
 from topodiag.analysis.clearing import rows_behind
-from topodiag.analysis.result import Finding, LinkStatus, Parts
+from topodiag.analysis.result import BandwidthTable, LinkStatus
+from topodiag.core.findings import Finding
 from topodiag.messages import counted, printable
 from topodiag.report import headline, layout, signoff
 from topodiag.report.headline import finding_facts, is_inspection, next_steps
@@ -174,7 +175,7 @@ def _column(texts: list[str]) -> list[str]:
     return [printable(text) for text in texts] if any(texts) else []
 
 
-def _parts(parts: Parts) -> Data:
+def _parts(parts: BandwidthTable) -> Data:
     return {
         "measured": _packed(parts.measured, "f4"),
         "expected": _packed(parts.expected, "f4"),

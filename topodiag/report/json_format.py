@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from topodiag.analysis.contract import Reading, readings
-from topodiag.analysis.result import Bisection, Finding, LinkStatus, Result
+from topodiag.analysis.result import Bisection, LinkStatus, Result
 from topodiag.analysis.sign_off import SignOff
 from topodiag.arrays import Bools, Floats, Ints
+from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import covered, verdict_line
 from topodiag.report.sections import repair_lines

@@ -5,8 +5,9 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import waivers_of
+from topodiag.core.findings import Finding
 from topodiag.messages import printable
 from topodiag.report import headline
 from topodiag.report.signoff import stage_words, waiver_line

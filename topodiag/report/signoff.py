@@ -56,7 +56,7 @@ def _limits(result: Result) -> list[str]:
     if network.any() and np.isnan(result.flows.expected[network]).all():
         lines.append("The network's measurements had nothing to be compared with.")
     elif network.any() and not result.launch.held_to_line_rate:
-        lines.append("Parts were compared with each other, and none was failed against a line rate.")
+        lines.append("BandwidthTable were compared with each other, and none was failed against a line rate.")
     return lines
 
 

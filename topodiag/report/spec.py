@@ -15,12 +15,12 @@ from pydantic import Field
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzer import Step, in_steps
-from topodiag.analysis.result import Finding, Result, Waiver
+from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.retests import plan_retests
 from topodiag.analysis.sign_off import STAGES, StageName, sign_off
 from topodiag.analysis.waivers import waive
 from topodiag.arrays import Bools
-from topodiag.core.findings import KINDS
+from topodiag.core.findings import KINDS, Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, expand, match_hosts
 from topodiag.journal.reader import open_run

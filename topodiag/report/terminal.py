@@ -2,7 +2,8 @@
 
 from tabulate import tabulate
 
-from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.result import Result
+from topodiag.core.findings import Finding
 from topodiag.messages import counted, printable
 from topodiag.report import headline
 from topodiag.report.headline import next_steps

@@ -10,9 +10,10 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from topodiag.analysis.result import Finding, LinkStatus, Result, Verdict
+from topodiag.analysis.result import LinkStatus, Result, Verdict
 from topodiag.analysis.sign_off import SignOff, Stage
 from topodiag.arrays import Bools, Floats
+from topodiag.core.findings import Finding
 from topodiag.core.parts import Part
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.model import Marks

@@ -15,8 +15,9 @@ from topodiag.analysis.audit.cabling import Cabling
 from topodiag.analysis.clearing import rows_behind
 from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.repair import retest_command
-from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.result import Result
 from topodiag.core.capabilities import capabilities
+from topodiag.core.findings import Finding
 from topodiag.hostrange import natural_key
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.messages import printable

@@ -18,7 +18,8 @@ from tests.report.examples import (
     unplugged,
 )
 from tests.report.html.clicking import cell_box, click_cell, click_finding, count_cells, table
-from topodiag.analysis.result import Finding, LinkStatus, Parts
+from topodiag.analysis.result import BandwidthTable, LinkStatus
+from topodiag.core.findings import Finding
 from topodiag.simulate.shapes import Shape
 
 pytestmark = pytest.mark.browser
@@ -214,7 +215,7 @@ def test_all_of_a_red_square_opens_its_endpoint_among_16384(show):
     topology = Shape(2048, spines=1, links_per_spine=1).build()
     is_slow = np.array(topology.labels) == slow
     status = np.where(is_slow, LinkStatus.WEAK, LinkStatus.OK)
-    endpoints = Parts(np.where(is_slow, 25.0, 50.0), np.full(16384, 50.0), status)
+    endpoints = BandwidthTable(np.where(is_slow, 25.0, 50.0), np.full(16384, 50.0), status)
     page = show(replace(result_of(topology, endpoints=[0, 8]), endpoints=endpoints))
     for picture in "#fabric", "#heatmap":
         assert cell_box(page, f"{picture} .cells.weaker")[2] < 7

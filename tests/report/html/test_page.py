@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.report.examples import HOSTILE, SLOW, pod, result_of, with_everything
 from tests.report.html.clicking import click_cell
-from topodiag.analysis.result import Finding
+from topodiag.core.findings import Finding
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.layout import assume_wiring
 
