@@ -1,4 +1,4 @@
-"""Tell whether a GPU cluster's network is sound and, if not, which part to fix.
+"""Tell whether a GPU cluster's network is healthy and, if not, which part to fix.
 
     result = topodiag.analyze("topodiag-runs/first")
     print(result.verdict, [finding.id for finding in result.findings])

@@ -30,7 +30,7 @@ def load_topology(path: StrPath) -> Topology:
 
 
 def load_run(path: StrPath, *more: StrPath, topology: Topology | StrPath | None = None) -> Run:
-    """Open a run folder, measurement CSVs or nccl-tests logs; the last two may be given a topology."""
+    """Open a run folder, or else measurement CSVs or other tools' logs, which may be given a topology."""
     if topology is not None and not isinstance(topology, Topology):
         topology = load_topology(topology)
     return measurements.load_run([Path(each) for each in (path, *more)], topology)

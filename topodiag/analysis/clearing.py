@@ -141,7 +141,7 @@ class Requirement:
     host_checks: bool = False
     checked_data: bool = False
     contract: str | None = None
-    """The name of a figure in the contract of `topology`. A lower one in a later file repairs nothing."""
+    """The name of a term of the contract of `topology`. A lower one in a later file repairs nothing."""
     counters: Counters | None = None
     audit: Audit | None = None
     latency: Latency | None = None
@@ -284,7 +284,7 @@ class Lack(Enum):
     AUDIT = "only another audit can clear a finding about the cabling"
     PLAN = "it was found against a plan, and the later audit had none"
     DEVICE = "the later topology lacks it"
-    CONTRACT = "the later run does not show the figure: {detail}"
+    CONTRACT = "the later run does not show that the contract is met: {detail}"
     WHOLE_CLUSTER = "the later run's topology is only a part of the cluster"
     SAME_TOOL = "{need.transport} found it: run that again, and compare with its new logs"
     ENDPOINTS = "the later run did not test {endpoints}"

@@ -40,7 +40,7 @@ class Reading:
 
     @property
     def is_ceiling(self) -> bool:
-        """Tell a latency, which must stay under its figure, from a bandwidth."""
+        """Tell a latency, which must stay under its threshold, from a bandwidth."""
         return self.name == LATENCY
 
     @property

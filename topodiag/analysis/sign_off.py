@@ -1,7 +1,7 @@
 """Join an audit, a diagnosis, collectives and a burn-in of one cluster into one verdict.
 
 The sign-off fails while a failure is open: no later run has cleared it, and no waiver accepts it. Otherwise
-it is incomplete while a stage, an endpoint of a stage or a figure of the contract lacks a complete run.
+it is incomplete while a stage, an endpoint of a stage or a term of the contract lacks a complete run.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -135,8 +135,8 @@ def sign_off(
     notes: list[str] = []
     if others := _nodes_outside(cluster, results):
         # A topology file says what the cluster is. One made from a job's hosts may just have missed some.
-        remarks = notes if _has_topology_file(whole) else incomplete
-        remarks.append(
+        lines = notes if _has_topology_file(whole) else incomplete
+        lines.append(
             f"this sign-off does not cover {abridge(others)}, which the topology {cluster.name} lacks"
         )
     if not dated:
@@ -153,7 +153,7 @@ def sign_off(
 
 
 def _contract(cluster: Topology, runs: Sequence[SignedRun]) -> list[Reading]:
-    """Return each of the contract's figures, from the latest run that settles it for the whole cluster."""
+    """Return each of the contract's terms, from the latest run that settles it for the whole cluster."""
     latest: dict[str, Reading] = {}
     for run in runs:
         whole = run.result.topology.index.keys() >= cluster.index.keys() and not run.result.launch.simulated

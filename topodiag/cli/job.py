@@ -90,7 +90,12 @@ def add_load(parser: argparse.ArgumentParser) -> None:
     flag("--size", type=size, help="of one message, such as 32M")
     flag("-b", "--min-size", "--minbytes", type=size, metavar="SIZE", help="where a sweep of sizes begins")
     flag(
-        "-e", "--max-size", "--maxbytes", type=size, metavar="SIZE", help="where it ends; the last is judged"
+        "-e",
+        "--max-size",
+        "--maxbytes",
+        type=size,
+        metavar="SIZE",
+        help="where it ends; the last decides the verdict",
     )
     flag(
         "-f", "--step-factor", type=whole_number(2), default=2, metavar="N", help="between sizes (default: 2)"

@@ -159,7 +159,7 @@ def _round_lines(
     counts = ", ".join(
         f"{counted(n, 'pair')} {PLACES.get(word, word)}" for word, n in Counter(crosses).items()
     )
-    aside = " (not in the bisection figure)" if round_.role == "extra" else ""
+    aside = " (not in the bisection bandwidth)" if round_.role == "extra" else ""
     yield f"Round {number}, {round_.op}: {counts}{aside}"
     rows = [(str(names[a]), str(names[b])) for a, b in round_.groups[:most]]
     width = max((len(name) for row in rows for name in row), default=0)
