@@ -69,7 +69,6 @@ KINDS: dict[str, Kind] = {
     "drift": Kind(),
     "placement": Kind(),
 }
-WIDTH = {name: kind.width for name, kind in KINDS.items() if kind.width is not None}
 UNKNOWN_KIND = Kind(needs_traffic=True, proves_fault=False)
 """A later release's journal may hold a kind that `KINDS` lacks. It counts in the verdict, but is never folded
 into another finding and drains no node. No run can be known to have tested for it, so none clears it."""

@@ -8,8 +8,9 @@ import pytest
 
 from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.analyzers.counter_readings import Count, unwatched
+from topodiag.analysis.analyzers.counter_readings import Count
 from topodiag.analysis.analyzers.counters import Siblings
+from topodiag.analysis.clearing import Lack, LaterRun, requirement_of
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.counters.reading import LinkEnd
@@ -148,7 +149,12 @@ def test_only_a_run_that_read_its_ports_can_clear_a_cable(judged):
         judged([("leaf1", PORT, name, 2, 2)]) for name in ("tx_bytes", "symbol_error")
     )
     later = same, other, traffic_only, errors_only
-    assert [unwatched(before.findings[0], before, after) for after in later] == [[]] + [["link-downs"]] * 3
+    need = requirement_of(before, before.findings[0])
+    unread = [
+        [gap.detail for gap in LaterRun(after, before.topology).lacks(need) if gap.lack is Lack.COUNTERS]
+        for after in later
+    ]
+    assert unread == [[]] + [["link-downs"]] * 3
     assert retest_command(before).endswith(" --collect")
 
 

@@ -7,13 +7,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from topodiag.analysis.result import Result
 from topodiag.arrays import Bools
-from topodiag.core.findings import Finding
 from topodiag.importers.counters.reading import LinkEnd, Port, Ports, Reading
 from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise, unit_of
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import Cable
 
 HOUR_S = 3600.0
 HOSTS = "hosts"
@@ -263,18 +260,3 @@ def subject_of(counter: str) -> str:
     if gauge := gauge_of(counter):
         return "optical power" if "power" in gauge else "bit error rate" if "ber" in gauge else "speed"
     return _SUBJECTS.get(kind_of(counter), "")
-
-
-def unwatched(finding: Finding, before: Result, after: Result) -> list[str]:
-    """Return the subjects on which a finding rests, and which the later run did not read at all its ports."""
-    own = {_ends(before.topology.cables[cable]) for cable in finding.cables}
-
-    def was_read(subject: str) -> bool:
-        cables = zip(after.topology.cables, after.watched_cables.get(subject, ()), strict=False)
-        return subject in after.watched_cables and own <= {_ends(cable) for cable, read in cables if read}
-
-    return [subject for subject in finding.from_readings if not was_read(subject)]
-
-
-def _ends(cable: Cable) -> frozenset[tuple[str, str | None]]:
-    return frozenset(((cable.a, cable.a_port), (cable.b, cable.b_port)))
