@@ -154,7 +154,7 @@ def test_only_a_run_that_read_its_ports_can_clear_a_cable(judged):
         [gap.detail for gap in LaterRun(after, before.topology).lacks(need) if gap.lack is Lack.COUNTERS]
         for after in later
     ]
-    assert unread == [[]] + [["link-downs"]] * 3
+    assert unread == [[]] + [[("link-downs",)]] * 3
     assert retest_command(before).endswith(" --collect")
 
 
