@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 from networkx.utils import UnionFind
 
 from topodiag import log
-from topodiag.analysis.repair import RETEST_OF
+from topodiag.analysis.repair import FOUND_IN, RETEST_OF
 from topodiag.control.launcher import slurm_job_id, slurm_mpi_plugin, under_srun, under_torchrun
 from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError
@@ -61,7 +61,7 @@ _SLURM_VARIABLES = {
     "partition": "SLURM_JOB_PARTITION",
     "gpus_per_node": "SLURM_GPUS_ON_NODE",
     "retest_of": RETEST_OF,
-    "found_in": "TOPODIAG_FOUND_IN",
+    "found_in": FOUND_IN,
 }
 
 _PROBED_NODES = 8
