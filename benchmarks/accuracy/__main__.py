@@ -25,15 +25,21 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, help="processes to use (default: one for each core)")
     for name, choices in SLICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, help="run only these")
+    parser.add_argument("--queue-pairs", type=int, metavar="N", help="for every flow (default: 1 to 16)")
     parser.add_argument("--quick", action="store_true", help="score diagnose alone")
     parser.add_argument("--flaws", action="store_true", help="list each miss and false finding")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="show these cases in full")
     args = parser.parse_args()
+
+    def draw(seed: int) -> Case:
+        case = draw_case(seed)
+        return replace(case, queue_pairs=args.queue_pairs or case.queue_pairs)
+
     if args.replay:
         for seed in args.replay:
-            replay(run_trial(draw_case(seed)))
+            replay(run_trial(draw(seed)))
         return
-    drawn = map(draw_case, islice(count(args.first), 10_000 + 1000 * args.fabrics))
+    drawn = map(draw, islice(count(args.first), 10_000 + 1000 * args.fabrics))
     cases = (
         c for c in drawn if all(getattr(c, name) in (getattr(args, name) or SLICES[name]) for name in SLICES)
     )
@@ -68,7 +74,8 @@ def describe(case: Case) -> str:
     shape = site.shape
     return (
         f"seed {case.seed} {case.world} {case.scenario} {case.family} {shape.nodes}x{shape.rails} "
-        f"{shape.layout}/{shape.nodes_per_leaf} {case.routing}{'?' * (site.described.routing == 'unknown')}"
+        f"{shape.layout}/{shape.nodes_per_leaf} {case.routing}{'?' * (site.described.routing == 'unknown')} "
+        f"x{case.queue_pairs}"
     )
 
 

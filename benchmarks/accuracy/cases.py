@@ -50,6 +50,7 @@ NEED_UPLINKS = (
     "wrong-file",
     "other-traffic",
 )
+QUEUE_PAIRS = (1, 2, 4, 8, 16)
 MOST_CYCLES, MOST_IN_A_BURN_IN = 100, 128
 
 
@@ -64,6 +65,7 @@ class Case:
     """The share of health that the faulty parts have left."""
     family: str
     routing: str
+    queue_pairs: int = 1
 
     @cached_property
     def drawn(self) -> tuple[Site, list[Fault]]:
@@ -118,7 +120,7 @@ def draw_case(seed: int) -> Case:
     )
     unfit |= set(FAMILIES) - {"three-tier", "four-tier"} if scenario == "core" else set()
     family = rng.choices(FAMILIES, [w * (f not in unfit) for f, w in zip(FAMILIES, WEIGHTS, strict=True)])[0]
-    return Case(seed, world, scenario, depth, family, routing)
+    return Case(seed, world, scenario, depth, family, routing, rng.choice(QUEUE_PAIRS))
 
 
 def _faults(case: Case, site: Site, rng: Random) -> list[Fault]:

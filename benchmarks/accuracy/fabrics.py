@@ -5,7 +5,7 @@ from random import Random
 
 from benchmarks.accuracy.rewiring import REWIRED
 from topodiag.simulate.shapes import Shape, shape_for
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Topology
 
 FAMILIES = (

@@ -69,3 +69,5 @@ REWIRED = {
     "dragonfly+": _dragonfly_plus,
     "mixed-speeds": _mixed_speeds,
 }
+TWINNED = ("two-planes", "two-leaves")
+"""Every flow through one leaf also crosses its twin, so no measurement tells the two apart."""

@@ -65,17 +65,19 @@ class Trial:
         return flaws if flaws or self.truths or score.passed else ["a healthy fabric did not pass"]
 
 
-def run_trial(case: Case, quick: bool = False) -> Trial:
+def run_trial(case: Case, quick: bool = False, faults: list[Fault] | None = None) -> Trial:
     """Diagnose the case. The analysis gets the topology as its owner describes it, and the samples.
 
-    Unless `quick`, score the other methods too, and a bisection of a healthy fabric.
+    Unless `quick`, score the other methods too, and a bisection of a healthy fabric. `faults` take the
+    place of the case's own.
     """
-    referee, faults = Referee(case), case.drawn[1]
-    site, quick = referee.site, quick or case.scenario in SOUND[1:]
+    referee = Referee(case, faults)
+    site, faults = referee.site, referee.faults
+    quick = quick or case.scenario in SOUND[1:]
     fabric = Fabric(site.described)
 
     def diagnose(faults: list[Fault], cycles: int = 1) -> tuple[Simulator, Run]:
-        simulator = Simulator(referee.fabric, faults, case.conditions, case.seed, case.routing)
+        simulator = referee.simulator(faults, case.conditions)
         launch = simulator.launch(site.launched, "burnin" if cycles > 1 else "diagnose")
         records: list[Record] = [launch]
         for cycle in range(cycles):

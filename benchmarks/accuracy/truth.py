@@ -7,12 +7,12 @@ from itertools import permutations
 import numpy as np
 
 from benchmarks.accuracy.cases import Case
-from benchmarks.accuracy.rewiring import REWIRED
+from benchmarks.accuracy.rewiring import REWIRED, TWINNED
 from topodiag.journal.records import Key
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault, health_with
 from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import EXACT
+from topodiag.simulate.worlds import EXACT, World
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Marks
 
@@ -66,6 +66,11 @@ class Referee:
             self.ports["switch", cable.b].add(launched[cable.a])
         self.stranded = {i for ends in self.islands.values() if len(self._nodes(ends)) < 2 for i in ends}
 
+    def simulator(self, faults: list[Fault], world: World) -> Simulator:
+        """Return the case's fabric with some faults."""
+        case = self.case
+        return Simulator(self.fabric, faults, world, case.seed, case.routing, case.queue_pairs)
+
     def truths(self) -> list[Truth]:
         """Return one for each faulty part."""
         return [self._truth(fault) for fault in dict.fromkeys(self.faults)]
@@ -87,7 +92,8 @@ class Referee:
         judges = {"uplink": self._uplinks, "uplinks": self._uplinks, "nvlink": self._nvlink}
         truth = judges.get(fault.kind, self._ports)(fault)
         if truth.standing == NO_YARDSTICK or fault.down:
-            return truth
+            twins = self.case.family in TWINNED and truth.standing == TARGET
+            return replace(truth, standing=WIDER) if twins else truth
         unsure = fault.kind == "uplinks" and (rewired or len(self.faults) > 1)
         # Fixed routes may take none of a partial job's flows over one cable.
         unsure |= fault.kind == "uplink" and truth.standing == TWO_ENDS and self.case.routing == "static"
@@ -115,7 +121,7 @@ class Referee:
         plan = diagnosis_rounds(Fabric(self.site.described), self.site.launched, self.case.seed)
         rates = []
         for faults in ([f for f in self.faults if f != fault], self.faults):
-            model = Simulator(self.fabric, faults, EXACT, self.case.seed, self.case.routing)
+            model = self.simulator(faults, EXACT)
             rates.append([model.measure(round_, Key(round=n)).gbytes_per_s for n, round_ in enumerate(plan)])
         depth = TARGET_DEPTH[self.case.world] + 1e-9
         return (
@@ -212,5 +218,7 @@ class Referee:
         if self.case.routing != "adaptive" and not fault.down:  # each flow has one cable, and feels its loss
             return min(1, left / max(hosts[list(own)].max(), 1e-9))
         uplinks = self.site.shape.spines * self.site.shape.links_per_spine
-        load = min(uplinks, hosts[list(own)].sum(), sum(min(uplinks, len(ends)) for ends in others))
+        speed = self.fabric.line_gbytes_per_s / self.site.shape.gbytes_per_s
+        far = sum(min(uplinks, speed[list(ends)].sum()) for ends in others if ends != own)
+        load = min(uplinks, (hosts[: len(speed)] * speed)[list(own)].sum(), far)
         return min(1, left * uplinks / max(load, 1e-9))

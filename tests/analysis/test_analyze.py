@@ -9,6 +9,7 @@ from tests.analysis.burnin.runs import (
     BAD,
     FABRIC,
     HALF,
+    ONE_PAIRING,
     START,
     burn_in,
     endpoints_of,
@@ -140,7 +141,7 @@ def test_a_bisection_tells_nvlink_between_hosts_from_nvlink_inside_one():
 
 def test_a_degraded_port_names_the_end_of_a_slow_path():
     narrow = Notice("warn", "degraded", BAD, "PCIe runs at x8")
-    (finding,) = result_of(with_notices(one_step(HALF, step="bisection"), narrow)).findings
+    (finding,) = result_of(with_notices(one_step(HALF, step=ONE_PAIRING), narrow)).findings
     assert (finding.target, finding.severity, finding.confirmed) == (BAD, "fail", False)
     assert finding.ratio == pytest.approx(0.5, abs=0.05)
 

@@ -10,6 +10,7 @@ from tests.analysis.burnin.runs import (
     BAD,
     FABRIC,
     HALF,
+    ONE_PAIRING,
     START,
     burn_in,
     endpoints_of,
@@ -94,8 +95,8 @@ def test_a_run_that_could_not_have_seen_the_fault_fixes_nothing(after, lack, wor
 @pytest.mark.parametrize(
     "before, after",
     [
-        (lambda: one_step(HALF, step="bisection"), lambda: one_step(HALF)),
-        (lambda: one_step(HALF), lambda: one_step(HALF, step="bisection")),
+        (lambda: one_step(HALF, step=ONE_PAIRING), lambda: one_step(HALF)),
+        (lambda: one_step(HALF), lambda: one_step(HALF, step=ONE_PAIRING)),
         (lambda: one_step("node:gpu003=50%"), lambda: one_step(HALF)),
         (lambda: one_step(HALF), lambda: one_step("switch:leaf1=50%")),
         (lambda: checked("preflight", Notice("fail", "degraded", BAD, "x8")), lambda: one_step(HALF)),

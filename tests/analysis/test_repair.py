@@ -11,6 +11,7 @@ from tests.analysis.burnin.runs import (
     BAD,
     FABRIC,
     HALF,
+    ONE_PAIRING,
     START,
     burn_in,
     endpoints_of,
@@ -59,7 +60,7 @@ def test_each_node_with_a_confirmed_fault_of_its_own_is_drained_once():
 
 @pytest.mark.parametrize(
     "fault, step",
-    [(HALF, "bisection"), (f"endpoint:{BAD}=86%", "diagnose")]
+    [(HALF, ONE_PAIRING), (f"endpoint:{BAD}=86%", "diagnose")]
     + [(f"{part}=40%", "diagnose") for part in ("switch:leaf1", "uplinks:leaf1", "rail:mlx5_0", "cluster")],
 )
 def test_no_node_is_drained_for_a_doubt_a_warning_or_a_fault_of_the_fabric(fault, step):

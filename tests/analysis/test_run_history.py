@@ -10,6 +10,7 @@ from tests.analysis.burnin.runs import (
     CYCLE_S,
     FABRIC,
     HALF,
+    ONE_PAIRING,
     START,
     burn_in,
     ids,
@@ -137,7 +138,7 @@ def test_the_few_transfers_that_one_uplink_lost_are_never_put_down_to_dips():
 
 def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_if_its_levels_are_those_of_dips():
     records = burn_in(cycles=20, steps=("bisection",), dip_chance=0.05)
-    *rounds, end = step_records(records[0], "bisection", 20, faults=[HALF])
+    *rounds, end = step_records(records[0], ONE_PAIRING, 20, faults=[HALF])
 
     def verdict(*shares):
         slow = [scaled(r, touching(r, END), share) for r, share in zip(rounds, shares, strict=True)]

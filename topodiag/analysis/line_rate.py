@@ -78,7 +78,7 @@ def line_rates_of(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -
     allowed, may_collide = at_ends.copy(), np.zeros(len(samples), bool)
     if len(rows := np.flatnonzero(~media.local & np.isfinite(at_ends))):
         sharing = _on_all_paths(fabric.without_tables, samples, rows, at_ends[rows])
-        allowed[rows] *= sharing.fair_share
+        allowed[rows] *= sharing.fair_share(samples.queue_pairs[rows])
         may_collide[rows] = sharing.any_use(sharing.blind)
         if fabric.topology.routing != "adaptive":
             may_collide[rows] |= sharing.any_use(sharing.trunk & (sharing.company > 1))

@@ -28,6 +28,7 @@ from topodiag.topology.model import Routing, Topology
 
 DEFAULT_GPUS = 1024
 MAX_GPUS = 262_144
+MAX_QUEUE_PAIRS = 64
 TABLES_DUMP = "dump_fts.txt"
 _DESCRIBED_AS: dict[str, Routing] = {TABLES: "static", "ecmp-pair": "ecmp"}
 SHAPE_FLAGS = ("gpus", "rails", "layout", "oversubscription")
@@ -49,9 +50,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--routing",
         choices=(*ROUTINGS, TABLES),
-        help="ecmp hashes each connection, ecmp-pair each pair; tables is static, and the analysis gets "
+        help="ecmp hashes each queue pair, ecmp-pair each pair; tables is static, and the analysis gets "
         "the forwarding tables (default: tables with --routes; else the topology's; else tables for a "
         "fault of a cable, or adaptive)",
+    )
+    parser.add_argument(
+        "--queue-pairs",
+        type=whole_number(1, MAX_QUEUE_PAIRS),
+        metavar="N",
+        help="for each flow; ecmp hashes each on its own (default: as our nccl rounds use, 8 at 400G)",
     )
     parser.add_argument(
         "--world", choices=WORLDS, default="tight", help="how much healthy pairs differ (default: tight)"
@@ -107,7 +114,7 @@ def _simulator(args: argparse.Namespace) -> Simulator:
     if routing == TABLES and not args.routes:
         linked = health_with(fabric, [fault for fault in faults if fault.duty == 1]).linked
         fabric = Fabric(replace(topology, tables=make_tables(fabric, linked)))
-    return Simulator(fabric, faults, WORLDS[args.world], args.seed, routing)
+    return Simulator(fabric, faults, WORLDS[args.world], args.seed, routing, args.queue_pairs)
 
 
 def _topology(args: argparse.Namespace) -> Topology:

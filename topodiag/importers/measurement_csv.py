@@ -1,5 +1,6 @@
 """Read `round,src,dst,GB/s`, the form in which any tool's measurements can be handed over."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -14,7 +15,7 @@ from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
 from topodiag.importers.endpoints import Mention, assume_endpoints, find_endpoints, host_view
 from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, Status
-from topodiag.schedule.rounds import EXCHANGE, ONE_WAY
+from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, Role
 from topodiag.topology.model import Topology
 
 HEADER = "round,src,dst,GB/s"
@@ -25,14 +26,22 @@ _COLUMNS = {
     "dst": ("dst", "dest", "destination", "receiver", "to"),
     "GB/s": ("gbs", "gbytespers", "gbytess", "bandwidthgbs"),
     "batch": ("batch",),
+    "queue_pairs": ("queuepairs", "qps"),
 }
 _REQUIRED = ("round", "src", "dst", "GB/s")
 _MOST_BATCHES = 9999
+_MOST_QUEUE_PAIRS = 4096
 
 _MOST_NAMES = 2**31
-_Round = dict[int, float]
-"""GB/s by `src * _MOST_NAMES + dst`: one number, as a file may have millions of rows."""
 _Place = tuple[Table, int]
+
+
+@dataclass
+class _Round:
+    """Flows go by `src * _MOST_NAMES + dst`: one number, as a file may have millions of rows."""
+
+    gbytes_per_s: dict[int, float] = field(default_factory=dict)
+    queue_pairs: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -97,15 +106,19 @@ def _read(table: Table, samples: _Samples) -> None:
     if "Gb/s" in heading:
         remedy = "write GB/s, after dividing the figures by 8 if they are bits"
         raise InputError(f"the heading {heading!r} says gigabits", remedy, table.file, table.header_line)
-    rounds: dict[tuple[int, str], _Round] = {}
+    rounds = defaultdict[tuple[int, str], _Round](_Round)
     line = table.header_line
     for line, row in table.rows():
         try:
             batch = _batch(row.pop("batch", ""))
+            queue_pairs = _queue_pairs(row.pop("queue_pairs", ""))
             rate = _rate(row)
             src, dst = row["src"], row["dst"]
             pair = samples.number(src, table, line) * _MOST_NAMES + samples.number(dst, table, line)
-            if rounds.setdefault((batch, row["round"].casefold()), {}).setdefault(pair, rate) != rate:
+            flows = rounds[batch, row["round"].casefold()]
+            if queue_pairs:
+                flows.queue_pairs[pair] = queue_pairs
+            if flows.gbytes_per_s.setdefault(pair, rate) != rate:
                 problem = f"round {row['round']} already has another figure for {src} to {dst}"
                 raise InputError(problem, "give a repeat a round of its own")
         except InputError as error:
@@ -129,6 +142,16 @@ def _batch(cell: str) -> int:
     return int(number)
 
 
+def _queue_pairs(cell: str) -> int:
+    if not cell:
+        return 0
+    number = parse_number(cell) if cell[0].isdecimal() else 0
+    if number % 1 or not 1 <= number <= _MOST_QUEUE_PAIRS:
+        remedy = f"write 1 to {_MOST_QUEUE_PAIRS:,}, or leave the cell empty to have it estimated"
+        raise InputError(f"{cell[:40]!r} is no number of queue pairs", remedy)
+    return int(number)
+
+
 def _rate(row: Mapping[str, str]) -> float:
     """Return a row's GB/s, if the row is sound."""
     for name, cell in row.items():
@@ -146,7 +169,7 @@ def _rate(row: Mapping[str, str]) -> float:
 def _refuse_cut_figure(table: Table, line: int, last: str, rounds: Iterable[_Round]) -> None:
     """Refuse a file that may end inside its last figure: 48.2 cut to 4 would accuse a sound link."""
     if last.isdecimal() and table.text.endswith(last):
-        rates = [rate for flows in rounds for rate in flows.values()]
+        rates = [rate for flows in rounds for rate in flows.gbytes_per_s.values()]
         if 0 < float(last) < median(rates) / 5 and 2 * sum(rate % 1 > 0 for rate in rates) > len(rates):
             remedy = "if the figure is whole, end the line with a newline"
             raise InputError(f"the file seems cut short inside the figure {last}", remedy, table.file, line)
@@ -166,10 +189,11 @@ def _mentions(names: Mapping[str, _Place]) -> dict[str, Mention]:
 
 
 def _pair_round(key: Key, flows: _Round, endpoints: Ints) -> PairRound:
-    names = np.fromiter(flows, np.int64, len(flows))
+    rates = flows.gbytes_per_s
+    names = np.fromiter(rates, np.int64, len(rates))
     src, dst = endpoints[names // _MOST_NAMES], endpoints[names % _MOST_NAMES]
     order = np.lexsort((dst, src))  # so that the order of a file's rows changes nothing
-    src, dst, rate = src[order], dst[order], np.fromiter(flows.values(), float, len(flows))[order]
+    src, dst, rate = src[order], dst[order], np.fromiter(rates.values(), float, len(rates))[order]
     # A row taken for one-way would put the blame on a direction, so any exchange makes the round one.
     wide_src, wide_dst = src.astype(np.int64), dst.astype(np.int64)
     op = (
@@ -178,4 +202,7 @@ def _pair_round(key: Key, flows: _Round, endpoints: Ints) -> PairRound:
         else ONE_WAY
     )
     status = np.where(rate > 0, Status.OK, Status.TIMED_OUT).astype(np.uint8)
-    return PairRound(key, 0.0, op, "retest" if key.attempt else "imported", src, dst, rate, status)
+    stated = flows.queue_pairs
+    queue_pairs = np.array([stated.get(name, 0) for name in rates], np.int32)[order] if stated else None
+    role: Role = "retest" if key.attempt else "imported"
+    return PairRound(key, 0.0, op, role, src, dst, rate, status, queue_pairs=queue_pairs)

@@ -36,7 +36,8 @@ def diagnosis_rounds(fabric: Fabric, endpoints: Sequence[int], seed: int = 0) ->
     for turn in range(PAIRINGS_OF_EACH_KIND):
         planners = equals if turn in _AMONG_EQUALS else [planner]
         across = [pair for own in planners for pair in own.across_leaves(turn)] or planner.across_leaves(turn)
-        inside = [pair for own in planners for pair in own.inside_leaves(turn)] or planner.inside_leaves(turn)
+        inside = [pair for own in planners for pair in own.inside_leaves(turn)]
+        inside = inside or planner.inside_leaves(turn) or planner.inside_leaves(turn, lend=False)
         # With no uplinks to load, their rounds go to further partners inside the leaves.
         rounds += both_ways(across, "spine") or both_ways(
             planner.inside_leaves(PAIRINGS_OF_EACH_KIND + turn), "leaf"

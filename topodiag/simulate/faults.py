@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.errors import InputError
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.cable_names import cable_ends, cable_name
+from topodiag.topology.fabric import Fabric, cable_ends, cable_name
 
 KINDS = ("endpoint", "node", "switch", "rail", "cluster", "uplinks", "uplink", "cable", "trunk", "nvlink")
 _FORM = re.compile(

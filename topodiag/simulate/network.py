@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from topodiag.arrays import Bools, Floats, Ints
+from topodiag.arrays import Bools, Floats, Ints, lowest, mix
 from topodiag.simulate.faults import Health
 from topodiag.simulate.routing import Adaptive, Legs, SinglePath, Trunks
 from topodiag.simulate.sharing import Loads, fair_rates
@@ -66,6 +66,19 @@ class Network:
         capacity = np.r_[self._capacity, self._router.gbytes_per_s * free]
         rates = fair_rates(len(src), Loads(*map(np.concatenate, zip(*loads, strict=True))), capacity)
         return rates, np.bincount(flow, minlength=len(src)) > 0
+
+    def rates_over_queue_pairs(
+        self, src: Ints, dst: Ints, queue_pairs: Ints, hashes: Ints, free: Floats | float = 1
+    ) -> tuple[Floats, Bools]:
+        """Return the same for flows that are split evenly over queue pairs, and end with the slowest.
+
+        Each queue pair has a hash of its own, and competes for its links like a whole flow.
+        """
+        count = np.maximum(queue_pairs // np.maximum(self._port_count[src], 1), 1)  # on each port
+        flow, number = spread(np.zeros(len(src), int), count)
+        own_hashes = np.where(number > 0, mix(hashes[flow], number), hashes[flow])
+        rates, joined = self.rates(src[flow], dst[flow], own_hashes, free)
+        return count * lowest(flow, rates, len(src)), joined[number == 0]
 
     def _ports(self, src: Ints, dst: Ints) -> tuple[Ints, Ints, Ints]:
         """Join each of a sender's ports to the receiver's nearest; return flow, port out and port in."""

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topodiag.arrays import Floats, Ints
+from topodiag.arrays import Floats, Ints, mix
 from topodiag.simulate.sharing import Loads
-from topodiag.topology.routes.hashing import mix
 from topodiag.topology.routes.paths import Paths, alike_switches
 
 ROUTINGS = ("adaptive", "ecmp", "ecmp-pair", "static")
-"""`ecmp` hashes each connection anew, `ecmp-pair` each pair once; `static` goes by destination."""
+"""`ecmp` hashes each queue pair, `ecmp-pair` only its two addresses; `static` goes by destination."""
 TABLES = "tables"
 """The routing of switches that follow the topology's forwarding tables."""
 

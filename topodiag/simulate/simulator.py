@@ -5,24 +5,27 @@ from functools import lru_cache
 
 import numpy as np
 
-from topodiag.arrays import Floats, Ints
+from topodiag.arrays import Floats, Ints, mix
 from topodiag.errors import InputError
 from topodiag.journal.records import Key, Launch, PairRound, Status
+from topodiag.probe.nccl.profiles import channels_for
 from topodiag.schedule.rounds import EXCHANGE, PINNED, Round
 from topodiag.simulate.faults import Fault, Health, choose_targets, health_with
-from topodiag.simulate.network import Network
+from topodiag.simulate.network import DEFAULT_GBYTES_PER_S, Network
 from topodiag.simulate.routing import ROUTINGS, TABLES
 from topodiag.simulate.tables import TableNetwork
 from topodiag.simulate.worlds import TIGHT, World
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.hashing import mix
 from topodiag.version import __version__
 
 DEFAULT_NVLINK_GBYTES_PER_S = 400.0
 
 
 class Simulator:
-    """A modelled fabric. `routing` is what its switches do, whatever the topology says of them."""
+    """A modelled fabric. `routing` is what its switches do, whatever the topology says of them.
+
+    Each flow has `queue_pairs`; None is as many as our own NCCL rounds use at its line rate.
+    """
 
     def __init__(
         self,
@@ -31,8 +34,13 @@ class Simulator:
         world: World = TIGHT,
         seed: int = 0,
         routing: str | None = None,
+        queue_pairs: int | None = 1,
     ) -> None:
         self.fabric, self.world = fabric, world
+        speeds, speed = np.unique(
+            np.nan_to_num(fabric.line_gbytes_per_s, nan=DEFAULT_GBYTES_PER_S), return_inverse=True
+        )
+        self._queue_pairs = np.array([queue_pairs or channels_for((), rate) for rate in speeds], int)[speed]
         described = TABLES if fabric.forwarding else fabric.topology.routing.replace("unknown", "ecmp")
         self.routing = routing or described
         if self.routing not in (*ROUTINGS, TABLES):
@@ -67,12 +75,18 @@ class Simulator:
             shares = shares * self.world.of_leaves(leaves[:, 0], leaves[:, 1], self._seed)
         exchange = round_.op == EXCHANGE
         src, dst = (pairs.ravel(), pairs[:, ::-1].ravel()) if exchange else (pairs[:, 0], pairs[:, 1])
-        rates, status = self._rates(src, dst, round_.profile, rng)
+        queue_pairs = np.minimum(self._queue_pairs[src], self._queue_pairs[dst])
+        rates, status = self._rates(src, dst, queue_pairs, round_.profile, rng)
         rates = np.repeat(rates.reshape(-1, 2).min(axis=1) * shares, 2) if exchange else rates * shares
         status[(rates == 0) & (status == Status.OK)] = Status.TIMED_OUT
-        return PairRound(key, time, round_.op, round_.role, src, dst, rates, status, round_.profile)
+        measured = src, dst, rates, status
+        return PairRound(
+            key, time, round_.op, round_.role, *measured, round_.profile, queue_pairs=queue_pairs
+        )
 
-    def _rates(self, src: Ints, dst: Ints, profile: str, rng: np.random.Generator) -> tuple[Floats, Ints]:
+    def _rates(
+        self, src: Ints, dst: Ints, queue_pairs: Ints, profile: str, rng: np.random.Generator
+    ) -> tuple[Floats, Ints]:
         """Return each flow's fair rate, over NVLink or the network, and its status."""
         health, network = self._with(tuple(f for f in self.faults if f.duty == 1 or rng.random() < f.duty))
         home = self.fabric.node_of if profile == PINNED else self.fabric.domain_of
@@ -83,7 +97,11 @@ class Simulator:
         hashes = mix(mix(src[remote], salt), dst[remote])
         most = self.world.other_traffic
         free = 1 - most * (rng.random() + rng.random(network.n_trunks)) / 2 if most else 1
-        rates[remote], joined = network.rates(src[remote], dst[remote], hashes, free)
+        if isinstance(network, Network) and self.routing == "ecmp":
+            flows = src[remote], dst[remote], queue_pairs[remote]
+            rates[remote], joined = network.rates_over_queue_pairs(*flows, hashes, free)
+        else:  # the switches treat all the queue pairs of a flow alike
+            rates[remote], joined = network.rates(src[remote], dst[remote], hashes, free)
         status = np.full(len(src), Status.OK, np.uint8)
         status[remote[~joined]] = Status.NO_CONNECTION
         return rates, status

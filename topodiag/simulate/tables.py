@@ -12,11 +12,10 @@ from topodiag.simulate.faults import Health
 from topodiag.simulate.network import cable_speeds
 from topodiag.simulate.routing import SinglePath, Trunks
 from topodiag.simulate.sharing import Loads, fair_rates
-from topodiag.topology.fabric import Fabric
+from topodiag.topology.fabric import NO_HOP, Fabric, Forwarding, hops_by_port, port_number
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.forwarding import NO_HOP, Forwarding, hops_by_port, port_number
 from topodiag.topology.routes.paths import UNREACHABLE
-from topodiag.topology.routes.tables import NO_ROUTE, Tables
+from topodiag.topology.tables import NO_ROUTE, Tables
 
 MAX_LIDS = 0xBFFF
 """The addresses of one InfiniBand subnet."""

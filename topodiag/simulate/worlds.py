@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from topodiag.arrays import Floats, Ints
-from topodiag.topology.routes.hashing import mix
+from topodiag.arrays import Floats, Ints, mix
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step, result_of
+from tests.analysis.burnin.runs import BAD, FABRIC, HALF, ONE_PAIRING, START, ids, one_step, result_of
 from topodiag.analysis.repair import drain_commands
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.topology import parse_topology
@@ -78,8 +78,8 @@ def test_a_long_run_is_judged_by_its_worst_hour(rises, verdict):
 
 
 def test_a_flap_settles_which_end_of_a_slow_path_is_at_fault():
-    (path,) = counting({}, HALF).findings
-    (finding,) = counting({BAD: {"link_downed": 2}}, HALF).findings
+    (path,) = counting({}, HALF, step=ONE_PAIRING).findings
+    (finding,) = counting({BAD: {"link_downed": 2}}, HALF, step=ONE_PAIRING).findings
     assert (path.kind, finding.id, finding.candidates, finding.confirmed) == (
         "path",
         f"endpoint:{BAD}",

@@ -20,6 +20,8 @@ PLANS = {
     "diagnose": diagnosis_rounds,
     "bisection": lambda fabric, endpoints, seed: bisection_rounds(fabric, endpoints, "auto", seed),
 }
+ONE_PAIRING = "one pairing"
+"""A bisection that only repeats its slow pairs, and so cannot tell which end is slow."""
 FABRIC = Fabric(Shape(nodes=16, rails=2, nodes_per_leaf=8, spines=2, links_per_spine=4).build())
 BAD = "gpu003/mlx5_1"
 HALF = f"endpoint:{BAD}=50%"
@@ -35,11 +37,18 @@ def step_records(launch, name, cycle=0, number=0, faults=(), world=CALM, fabric=
     """Return one step's rounds, with retests, and its end."""
     simulator = Simulator(fabric, [parse_fault(fault) for fault in faults], world)
     time = START + cycle * CYCLE_S + number
-    plan = PLANS[name](fabric, launch.endpoints, cycle)
-    rounds = run_plan(
-        plan, fabric, launch, lambda r, key: simulator.measure(r, key, time), Key(cycle, number)
-    )
-    return [*rounds, StepEnd(cycle, number, time)]
+    plan = PLANS["bisection" if name == ONE_PAIRING else name](fabric, launch.endpoints, cycle)
+
+    def measure(round_, key):
+        return simulator.measure(round_, key, time)
+
+    if name != ONE_PAIRING:
+        return [*run_plan(plan, fabric, launch, measure, Key(cycle, number)), StepEnd(cycle, number, time)]
+    first = measure(plan[0], Key(cycle, number))
+    slow = first.src[first.gbytes_per_s < 0.8 * first.gbytes_per_s.max()]
+    again = replace(plan[0], role="retest", groups=tuple(pair for pair in plan[0].groups if pair[0] in slow))
+    repeats = [measure(again, Key(cycle, number, attempt=1, round=n)) for n in range(3)]
+    return [first, *repeats, StepEnd(cycle, number, time)]
 
 
 def burn_in(faults_in=lambda cycle: (), cycles=1, steps=("diagnose",), launch=None, fabric=FABRIC, **world):
@@ -54,7 +63,7 @@ def burn_in(faults_in=lambda cycle: (), cycles=1, steps=("diagnose",), launch=No
 
 def one_step(*faults, step="diagnose", endpoints=None, **launch):
     """Return the records of a run of one command."""
-    launch = launch_of(endpoints=endpoints, **{"command": step} | launch)
+    launch = launch_of(endpoints=endpoints, **{"command": step.replace(ONE_PAIRING, "bisection")} | launch)
     return burn_in(lambda _: faults, steps=(step,), launch=launch)
 
 

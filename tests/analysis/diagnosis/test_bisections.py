@@ -45,11 +45,36 @@ def test_the_figure_is_the_sum_over_the_pairs_in_one_direction():
     assert (bisection.measured, bisection.crosses) == (pytest.approx(64 * 48.5, rel=0.01), "spine")
 
 
-def test_one_slow_nic_makes_exactly_its_pair_weak_and_lists_both_ends():
-    judgement = judge(simulate(build(RAILS), f"endpoint:{NIC}=50%"), pairing="auto")
-    ((finding,), (pair,)) = judgement.findings, weak_pairs(judgement)
-    assert (finding.kind, finding.severity, finding.confirmed) == ("path", "fail", False)
-    assert INDEX in pair and set(finding.endpoints) == pair and NIC in finding.candidates
+@pytest.mark.parametrize("way", ["both", "tx", "rx"])
+@pytest.mark.parametrize(("routing", "queue_pairs"), [*((routing, 1) for routing in ROUTINGS), ("ecmp", 8)])
+@pytest.mark.parametrize("shape", [RAILS, RACKS], ids=["rails", "racks"])
+def test_a_slow_nic_is_confirmed_with_its_direction(shape, routing, queue_pairs, way):
+    simulator = simulate(build(shape, routing), f"endpoint:{NIC}=50%,{way}", queue_pairs=queue_pairs)
+    judgement = judge(simulator, pairing="auto")
+    (finding,) = judgement.findings
+    assert (finding.id, finding.direction) == (f"endpoint:{NIC}", way)
+    assert (finding.severity, finding.confirmed, finding.candidates) == ("fail", True, ())
+    assert {INDEX} == frozenset.intersection(*weak_pairs(judgement))
+
+
+def test_the_ends_of_all_the_slow_pairs_are_tried_at_once():
+    def run(*faults):
+        fabric, launch, rounds = measure(simulate(build(RAILS), *faults), "auto")
+        return len(rounds), [f.confirmed for f in judge_step(fabric, launch, rounds).findings]
+
+    assert run(f"endpoint:{NIC}=50%") == (3, [True])
+    assert run(*(f"endpoint:gpu{node:03}/mlx5_{node % 4}=50%" for node in range(1, 13))) == (7, [True] * 12)
+
+
+def test_a_pair_that_stays_slow_between_two_cleared_ends_is_a_path():
+    _, _, (first, *_) = measure(simulate(build(RAILS)), "auto")
+    ends = INDEX, int(first.dst[first.src == INDEX][0])
+
+    def slow_between(round_):
+        return scaled(round_, np.isin(round_.src, ends) & np.isin(round_.dst, ends), 0.5)
+
+    (finding,) = judge(simulate(build(RAILS)), pairing="auto", tamper=slow_between).findings
+    assert (finding.kind, finding.severity, set(finding.endpoints)) == ("path", "fail", set(ends))
 
 
 @pytest.mark.parametrize("described", [True, False])
@@ -63,7 +88,13 @@ def test_a_slow_nic_is_found_among_more_collisions_than_can_be_repeated(describe
 
 
 def test_retests_run_alone_on_their_uplinks_and_many_at_once():
-    fabric, _, rounds = measure(simulate(build(RAILS, "ecmp"), *["endpoint=10%"] * 12), "auto")
+    def slow_across(round_):
+        across = leaf_of[round_.src] != leaf_of[round_.dst]
+        return scaled(round_, across & (np.minimum(round_.src, round_.dst) % 5 == 0), 0.1)
+
+    simulator = simulate(build(RAILS, "ecmp"))
+    leaf_of = simulator.fabric.leaf_of
+    fabric, _, rounds = measure(simulator, "auto", tamper=slow_across)
     crossing = [r.src[fabric.leaf_of[r.src] != fabric.leaf_of[r.dst]] for r in rounds if r.key.attempt]
     assert max(np.bincount(fabric.leaf_of[src]).max(initial=0) for src in crossing) == 1
     assert max(map(len, crossing)) > 4
@@ -83,13 +114,13 @@ def test_transfers_that_are_hashed_onto_a_dead_cable_fail_the_run(fault):
         assert any(f.severity == "fail" for f in judgement.findings) == (judgement.flows.status != 0).any()
 
 
-def test_a_slow_node_is_one_finding_that_lists_it_and_its_partner():
+def test_a_slow_node_is_one_finding():
     (finding,) = judge(simulate(build(RAILS), "node:gpu007=50%"), pairing="auto").findings
-    assert (finding.kind, finding.severity, finding.candidates[:2]) == ("path", "fail", ("gpu007", "gpu023"))
+    assert (finding.id, finding.severity, finding.confirmed) == ("node:gpu007", "fail", True)
 
 
 def test_where_oversubscription_hides_a_slow_nic_the_result_says_so():
-    judgement = judge(simulate(build(RACKS), f"endpoint:{NIC}=50%"), pairing="auto")
+    judgement = judge(simulate(build(RACKS), f"endpoint:{NIC}=50%"), pairing="auto", retests=False)
     assert named(judgement) == {}
     assert judgement.coverage.smallest_loss["endpoint"] == pytest.approx(0.57, abs=0.02)
     assert "would hide" in judgement.notes[0]
@@ -102,7 +133,8 @@ def test_oversubscription_hides_only_the_pairs_that_were_not_repeated_alone(coll
         return scaled(round_, slowed & (round_.role == "bisection"), 0.7)
 
     shape = Shape(4, 2, spines=2, links_per_spine=1)
-    judgement = judge(simulate(build(shape)), pairing="auto", described=build(shape, "ecmp"), tamper=unlucky)
+    options = {"described": build(shape, "ecmp"), "tamper": unlucky, "retests": not hidden}
+    judgement = judge(simulate(build(shape)), pairing="auto", **options)
     assert named(judgement) == {}
     assert re.findall(r"held (\d+) endpoints", str(judgement.notes)) == hidden
 

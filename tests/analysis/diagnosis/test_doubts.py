@@ -133,8 +133,10 @@ def test_a_bisection_under_several_faults_draws_no_slow_nic_as_ok(routing):
     assert routing == "ecmp" or "fine when repeated" not in str(judgement.notes)
 
 
-def test_a_slow_leaf_in_a_bisection_is_a_path_between_two_switches():
-    (finding,) = judge(simulate(build(RAILS), "switch:leaf1=50%"), pairing="auto").findings
+def test_a_slow_leaf_in_a_bisection_is_a_path_between_two_switches_until_it_is_retested():
+    simulator = simulate(build(RAILS), "switch:leaf1=50%")
+    assert set(named(judge(simulator, pairing="auto"))) == {"switch:leaf1"}
+    (finding,) = judge(simulator, pairing="auto", retests=False).findings
     assert finding.kind == "path" and "leaf1" in finding.target.split() and "/" not in finding.target
 
 

@@ -105,28 +105,32 @@ def test_a_dead_nic_among_colliding_exchanges_is_not_its_leafs_uplinks():
     assert set(named(written_out(fabric, rounds, EXCHANGE))) == {f"endpoint:{fabric.names[5]}"}
 
 
-def read_by_destination(routing, rate_into_first_leaf, rate_elsewhere, alone):
-    """Judge a diagnosis whose rounds across the spines read given rates, by destination."""
-    fabric, launch, rounds = measure(simulate(build(RAILS)), retests=False, described=build(RAILS, routing))
+def read_by_destination(routing, rate_into_first_leaf, rate_elsewhere, alone, retests=False):
+    """Judge a diagnosis whose flows read given rates, by destination, when they load their leaf's uplinks."""
+    simulator = simulate(build(RAILS))
+    fabric = simulator.fabric
     port = np.argsort(np.argsort(fabric.leaf_of, kind="stable")) % 16
     first = fabric.leaf_of == fabric.leaf_of[0]
     share = np.where(first, np.resize(rate_into_first_leaf, 16)[port], np.resize(rate_elsewhere, 16)[port])
 
     def reread(round_):
-        across = (fabric.leaf_of[round_.src] != fabric.leaf_of[round_.dst]).all()
-        local = (fabric.node_of[round_.src] == fabric.node_of[round_.dst]).all()
-        return scaled(round_, True, alone * (share[round_.dst] if across and not local else 1))
+        leaf = fabric.leaf_of[round_.src]
+        across = (leaf != fabric.leaf_of[round_.dst]) & (
+            fabric.node_of[round_.src] != fabric.node_of[round_.dst]
+        )
+        loaded = across & (np.bincount(leaf, across)[leaf] > 1)
+        return scaled(round_, True, alone * np.where(loaded, share[round_.dst], 1))
 
-    return judge_step(fabric, launch, list(map(reread, rounds)))
+    return judge_step(*measure(simulator, retests=retests, described=build(RAILS, routing), tamper=reread))
 
 
 def test_one_unlucky_deal_of_fixed_routes_is_no_fault():
     assert named(read_by_destination("static", [1 / 2], [1] * 12 + [1 / 2] * 4, 1)) == {}
 
 
-def test_a_small_loss_among_collisions_does_not_fail_where_hosts_fall_short_of_line_rate():
-    findings = read_by_destination("ecmp", [0.55], [1] * 5 + [1 / 2] * 11, 0.8).findings
-    assert {(finding.id, finding.severity) for finding in findings} <= {("uplinks:leaf0", "warn")}
+def test_a_small_loss_among_collisions_only_warns_where_hosts_fall_short_of_line_rate():
+    (finding,) = read_by_destination("ecmp", [0.55], [1] * 5 + [1 / 2] * 11, 0.8, retests=True).findings
+    assert (finding.id, finding.severity) == ("uplinks:leaf0", "warn")
 
 
 def test_exchanges_that_show_one_unlucky_deal_in_both_rows_are_no_fault():

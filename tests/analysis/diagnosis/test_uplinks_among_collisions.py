@@ -32,10 +32,10 @@ def test_a_quarter_of_the_uplinks_down_is_named_after_a_bounded_number_of_retest
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_uplinks_down_on_several_leaves_are_never_blamed_on_a_sound_one(seed):
+def test_uplinks_down_on_several_leaves_are_all_named_and_no_healthy_leaf_is(seed):
     faulty = {"uplinks:leaf1", "uplinks:leaf4", "uplinks:leaf6"}
     faults = [f"uplink:{name.partition(':')[2]}=down" for name in sorted(faulty)] * 4
-    assert set(named(judge(simulate(build(RAILS, "ecmp"), *faults, seed=seed)))) <= faulty
+    assert set(named(judge(simulate(build(RAILS, "ecmp"), *faults, seed=seed)))) == faulty
 
 
 def test_a_leaf_too_small_to_convict_is_often_still_named_in_a_note():
@@ -45,7 +45,7 @@ def test_a_leaf_too_small_to_convict_is_often_still_named_in_a_note():
         judgements = [judge(simulate(topology, *faults, seed=seed)) for seed in range(10)]
         return sum("links of leaf1" in str(j.notes) or "uplinks:leaf1" in named(j) for j in judgements)
 
-    assert mentions(*["uplink:leaf1=down"] * 2) >= 4
+    assert mentions(*["uplink:leaf1=down"] * 2) >= 8
     assert mentions() == 0
 
 

@@ -30,6 +30,9 @@ class Readings:
     loaded: Bools
     near: Bools
     """It crossed no trunk."""
+    exchange: Bools
+    one_way_retest: Bools
+    """Both are of flows across the network."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,14 @@ def find_baseline(readings: Readings, peers: Ints, marks: Marks) -> Baseline:
     for _, rows in split(peers):
         if len(seen := rows[readings.rate[rows] > 0]):
             healthy[rows], low[rows], from_load[rows] = _class_rate(readings, seen, marks)
+    # One direction is no slower than an exchange, which matters where all the retests are of faulty parts.
+    if readings.exchange.any() and len(rows := np.flatnonzero(readings.one_way_retest)):
+        known = readings.exchange & np.isfinite(healthy)
+        size = int(max(readings.src.max(), readings.dst.max())) + 1
+        of_end = highest(readings.src[known], healthy[known], size)
+        exchanged = np.minimum(of_end[readings.src[rows]], of_end[readings.dst[rows]])
+        low[rows] &= healthy[rows] > HEALTHY_SPREAD * exchanged
+        healthy[rows] = np.fmax(healthy[rows], np.where(exchanged > 0, exchanged, np.nan))
     # A slow class among sound ones is a set of faulty parts, and not a slow cluster.
     low &= 2 * low.sum() > np.isfinite(line).sum()
     by_line = ~low & (healthy < marks.line_warn * line)

@@ -13,7 +13,12 @@ from topodiag.analysis.diagnosis.loads import Loads, loads_of
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations, joined, observe
 from topodiag.analysis.diagnosis.other_traffic import with_other_traffic
-from topodiag.analysis.diagnosis.overlaps import as_whole_nodes, reconcile, unsure_under_slow_spines
+from topodiag.analysis.diagnosis.overlaps import (
+    as_whole_nodes,
+    reconcile,
+    unsure_under_slow_spines,
+    without_partners,
+)
 from topodiag.analysis.diagnosis.pairs import PairVerdict, judge_pairs
 from topodiag.analysis.diagnosis.parts import parts_of
 from topodiag.analysis.diagnosis.samples import Samples, count_pairs
@@ -21,9 +26,10 @@ from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
-from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
+from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE, SUSPICION
 from topodiag.arrays import Bools, split
-from topodiag.journal.records import LOGS, Launch
+from topodiag.core.capabilities import capabilities
+from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 
@@ -121,22 +127,24 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     seen, routing = joined(tables), fabric.topology.routing
     used = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
     parts, whole = parts_of(fabric, used, bool(seen.by_node.any())), bool(used.all())
-    from_logs, exact = launch.transport in LOGS, links_of(fabric).exact
+    from_logs, exact = capabilities(launch.transport).from_logs, links_of(fabric).exact
     rules = Rules(
         pooled=exact or bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum()),
         single_paths=routing != "adaptive" and not exact,
-        fixed_routes=routing in ("static", "unknown") and not exact,
+        fixed_routes=routing in ("static", "unknown") and not (exact or seen.at_random.any()),
         timed=not from_logs,
     )
-    scorer = Scorer(seen, parts, Noise(seen, routing == "ecmp", dips=not from_logs), rules)
+    scorer = Scorer(seen, parts, Noise(seen, dips=not from_logs), rules)
     faults, known = _slow_cluster(fabric, seen)
     search = Search(scorer, known)
     found = [fault for cause in search.causes if (fault := assess(fabric, scorer, cause))]
     found = reconcile(fabric, scorer, found)
-    totals = Totals(fabric, scorer, _slowed(scorer, found), used)
+    causes = (fault.cause for fault in found if fault.cause and fault.score > SUSPICION)
+    blamed = [hypothesis for cause in causes for hypothesis in (cause.best, *cause.rivals)]
+    totals = Totals(fabric, scorer, blamed, used)
     short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
-    found = unsure_under_slow_spines(fabric, found)
+    found = unsure_under_slow_spines(fabric, without_partners(scorer, found))
     # A part that was never once fast is no pass, however few its flows.
     found += [
         fault
@@ -167,14 +175,6 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
 def _all_its_flows(scorer: Scorer, cause: Cause) -> bool:
     flows = scorer.flows(cause.best.part, cause.best.ways)
     return bool(scorer.seen.under[flows].all() and len(np.unique(scorer.seen.round[flows])) > 1)
-
-
-def _slowed(scorer: Scorer, faults: Sequence[Fault]) -> Bools:
-    """Tell which flows crossed a part that may be faulty."""
-    crossed = np.zeros(len(scorer.seen), bool)
-    for hypothesis in (h for fault in faults if fault.cause for h in (fault.cause.best, *fault.cause.rivals)):
-        crossed[scorer.flows(hypothesis.part, hypothesis.ways)] = True
-    return crossed
 
 
 def _accounted_for(scorer: Scorer, faults: Sequence[Fault]) -> Bools:

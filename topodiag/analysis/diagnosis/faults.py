@@ -117,7 +117,10 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     row = middle_flow(seen, best.at_level, best.pooled)
     measured, expected = float(seen.rate[row]), float(seen.fair[row])
     warn, fail = seen.warn[row], seen.fail[row]
-    if best.from_totals:  # a total of colliding flows says nothing of the line rate
+    # Neither a total of colliding flows, nor the luck of spread ones, says anything of the line rate.
+    if best.from_totals or (
+        measured and parts.kind(best.part).trunks and seen.spread[row] and not best.pooled
+    ):
         warn, fail = fabric.topology.marks.peer_warn, fabric.topology.marks.peer_fail
         measured = float(seen.rate[rows].mean())
         expected = measured / float(np.exp(best.level))
@@ -193,7 +196,10 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
 
 def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
     """Return the smallest part that fits best, or one for each end where the candidates lie at both."""
-    parts, every = scorer.parts, sorted((cause.best, *cause.rivals), key=lambda h: h.part)
+    parts, every = (
+        scorer.parts,
+        sorted((cause.best, *cause.rivals), key=lambda h: scorer.parts.by_size(h.part)),
+    )
     ends = {h.part: parts.endpoints(h.part) for h in every} if cause.rivals else {}
     # A few cables of a trunk can mimic a host's lasting fault, but are then the less likely cause.
     at_a_host = cause.best.lasting and not parts.kind(cause.best.part).trunks

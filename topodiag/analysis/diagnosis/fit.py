@@ -37,6 +37,8 @@ class _Limit(NamedTuple):
     scatter: float
     levels: Floats
     """What each of the part's flows shows of it; minus infinity for those that go the other way."""
+    luck: Floats
+    """The standard deviation that hashing adds to each of those."""
 
 
 class _Pattern(NamedTuple):
@@ -72,7 +74,7 @@ class _Fit:
         wide = self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER)
         lost = self.seen.dead[rows] & (wide or noise.holds_most_losses(rows))
         own = np.where(lost, 1, noise.own_share(rows, flows))
-        hiccups = noise.could_be_hiccups(rows, flows) if self.kind == UPLINKS else True
+        hiccups = noise.could_be_hiccups(rows, flows) if self.kind in (UPLINKS, LEAF) else True
         self.hazard = noise.steady[rows] + noise.dips(rows, own, hiccups) + scorer.accepted[rows]
         self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)
         self.open = (scorer.settled[rows] == 0) & np.isfinite(self.hazard)
@@ -89,7 +91,11 @@ class _Fit:
         if not limits:
             return None
         excess = np.array([tried.levels - np.float32(tried.level) for tried in limits])
-        survival, density = self.scorer.noise.limit(excess, np.array([[tried.scatter] for tried in limits]))
+        scatter: Floats = np.array([[tried.scatter] for tried in limits])
+        luck = np.array([tried.luck for tried in limits])
+        survival, density = self.scorer.noise.limit(
+            excess, np.hypot(scatter, luck) if luck.any() else scatter
+        )
         density = density[:, self.slow] + self._when_shared(limits, excess[:, self.slow])
         ratio, narrow = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
         # A flow at the limit that may have collided is as likely either way.
@@ -116,7 +122,7 @@ class _Fit:
     def _when_shared(self, limits: list[_Limit], excess: Floats) -> Floats:
         """Return the density that each limit adds at the levels of flows which collide on a slow cable."""
         density = np.zeros(excess.shape, np.float32)
-        if self.kind.trunks and (crowded := self._at_one_rate > 1).any():
+        if self.kind.has_trunks and (crowded := self._at_one_rate > 1).any():
             deep = np.array([[DEAD < tried.level < _SHARED_UNDER and not tried.pooled] for tried in limits])
             for flows, odds in _SHARING_A_CABLE.items():
                 shared = excess[:, crowded] + np.log(np.float32(flows))
@@ -127,8 +133,9 @@ class _Fit:
     def _at_one_rate(self) -> Ints:
         """Return for each slow flow how many of its round were as slow, too slow to share a sound cable."""
         seen, count = self.seen, np.zeros(len(self.slow), int)
-        columns = np.flatnonzero(self.telling & seen.crowded[self.flows[self.slow]])
-        flows = self.flows[self.slow[columns]]
+        rows = self.flows[self.slow]
+        columns = np.flatnonzero(self.telling & seen.crowded[rows] & ~seen.spread[rows])
+        flows = rows[columns]
         ranked = Ranked(seen.round[flows], seen.level[flows])
         low, high = (ranked.after(ranked.values + side * tuning.DIP_WINDOW / 2) for side in (-1, 1))
         count[columns[ranked.order]] = high - low
@@ -168,28 +175,34 @@ class _Fit:
     def _limits(self) -> Iterator[_Limit]:
         """Yield the directions and levels that the part's slow flows suggest."""
         uses = self.seen.uses
-        may_pool = self.scorer.rules.pooled and (self.kind.trunks or self.kind == LEAF)
+        may_pool = self.scorer.rules.pooled and self.kind.has_trunks
         unsettled = self.flows[self.slow[self.open]]
         may_pool &= self.kind == LEAF or bool(self.seen.loaded[unsettled].any())
         for pooled in (False, True) if may_pool else (False,):
             levels = np.full((2, len(self.flows)), -np.inf, np.float32)
+            luck = np.zeros(levels.shape, np.float32)
             for way, own in enumerate(self.uses):
                 column = np.searchsorted(self.flows, uses.flow[own])
-                np.maximum.at(levels[way], column, (uses.pooled if pooled else uses.single)[own])
+                by_use = (uses.pooled if pooled else uses.single)[own]
+                np.maximum.at(levels[way], column, by_use)
+                fullest = (by_use == levels[way, column]) & (not pooled)
+                luck[way, column[fullest]] = uses.scatter[own[fullest]]
             shown = self.open & (levels[:, self.slow] > -np.inf)
             directed = self.kind.directed and not self.seen.two_way[self.flows].all()
             views = [(way,) for way in BOTH_WAYS if directed and shown[way].any()]
             for ways in views if len(views) == 1 else [BOTH_WAYS, *views]:
                 view, rows = levels[list(ways)].max(axis=0), shown[list(ways)].any(axis=0)
-                for level, scatter in self._levels(view[self.slow[rows]], rows):
-                    yield _Limit(ways, pooled, level, scatter, view)
+                own_luck = np.where(levels[ways[0]] == view, luck[ways[0]], luck[ways[-1]])
+                for level, scatter in self._levels(view[self.slow[rows]], own_luck[self.slow[rows]], rows):
+                    yield _Limit(ways, pooled, level, scatter, view, own_luck)
 
-    def _levels(self, levels: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
+    def _levels(self, levels: Floats, luck: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
         """Yield the levels at which the most telling flows gather, then one wide enough for them all."""
         order = np.argsort(levels)
         levels, telling = levels[order], self.telling[rows][order]
         weights = np.log1p(1 / (self.scatter * self.hazard[rows][order]))
-        reach = 2.5 * self.scatter
+        usual_scatter = float(np.hypot(self.scatter, quantile_of(luck, 0.5) if luck.any() else 0))
+        reach = 2.5 * usual_scatter
         start, end = np.searchsorted(levels, levels - reach), np.searchsorted(levels, levels + reach, "right")
         if (
             len(levels) and not telling.all()
@@ -203,13 +216,13 @@ class _Fit:
                 break
             yield float(levels[start[top] : end[top]].mean()), self.scatter
             weights[start[start[top]] : end[end[top] - 1]] = 0
-        if self.kind.trunks:  # flows that share a slow cable add up to its level
+        if self.kind.has_trunks:  # flows that share a slow cable add up to its level
             count = self._at_one_rate[rows][order]
             shared = np.isin(count, list(_SHARING_A_CABLE)) & (levels > DEAD)
             if len(sums := levels[shared] + np.log(count[shared])) and sums.min() < _SHARED_UNDER:
                 yield quantile_of(sums, 0.5), self.scatter
         alive = levels[(levels > DEAD) & telling]
-        if self.kind != CLUSTER and len(alive) > 2 and (scatter := float(alive.std())) > 2 * self.scatter:
+        if self.kind != CLUSTER and len(alive) > 2 and (scatter := float(alive.std())) > 2 * usual_scatter:
             yield quantile_of(alive, 0.5), scatter
 
     def _in_time(self, ratio: Floats, thinned: Floats, cost: Floats) -> Iterator[_Pattern]:
@@ -292,14 +305,16 @@ class _Fit:
             duty **= 1 / count[same]
         hazard = duty * density / (1 - duty + duty * survival)
         excess = tried.levels[self.slow] - tried.level
-        if (self.kind.trunks or self.kind == LEAF) and tried.level < _DEEP:
+        if self.kind.has_trunks and tried.level < _DEEP:
             # Flows that collide on a slow cable end at any lower rate.
             below = self.seen.crowded[rows] & (excess < 0) & (excess > DEAD / 4)
             hazard = np.maximum(hazard, below * duty * self.scorer.noise.peak[rows])
         on = np.ones(len(self.flows), bool) if pattern.on is None else pattern.on
         hazard *= on[self.slow]
         others = np.where(self.telling, self.hazard, np.where(self.open, 0, np.inf))
-        near = np.abs(excess) < tuning.SLOW_SCATTERS * max(tried.scatter, tuning.TAIL_SCATTER)
+        near = np.abs(excess) < tuning.SLOW_SCATTERS * np.maximum(
+            tried.luck[self.slow], max(tried.scatter, tuning.TAIL_SCATTER)
+        )
         explained = (hazard > others) & (self.telling | near & (pattern.duty == 1))
         crossed = tried.levels > -np.inf
         return Hypothesis(

@@ -10,8 +10,9 @@ from scipy.sparse.csgraph import connected_components
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, quantile_of, row_of_highest, total
+from topodiag.core.capabilities import capabilities
 from topodiag.importers.endpoints import ANY_RAIL
-from topodiag.journal.records import LOGS, Launch
+from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import FASTEST_NIC_GBYTES_PER_S
 from topodiag.topology.routes.links import links_of
@@ -19,7 +20,6 @@ from topodiag.topology.routes.shortest import Routes, route
 
 _SAME_READING = 0.97
 """Two directions of an exchange that agree this closely both show the slower one."""
-_IMPORTED = ("csv", *LOGS)
 _FEWEST_NODES = 3
 """It takes this many nodes for a pair of GPUs to have peers in the same two slots."""
 
@@ -60,6 +60,7 @@ def line_rates(fabric: Fabric, samples: Samples) -> Floats:
 
 def sort_media(fabric: Fabric, launch: Launch, samples: Samples) -> Media:
     """Say what each flow of a step crossed, and which flows are its peers."""
+    transport = capabilities(launch.transport)
     src, dst, rate = samples.src.copy(), samples.dst.copy(), samples.rate.copy()
     line, local = line_rates(fabric, samples), _is_local(fabric, launch, samples)
     speeds = np.nan_to_num(line)
@@ -83,10 +84,10 @@ def sort_media(fabric: Fabric, launch: Launch, samples: Samples) -> Media:
         slots, size = dense(combine(fabric.rail_of[src[rows]], fabric.rail_of[dst[rows]]))
         matched = distinct(slots, fabric.node_of[src[rows]], size)[slots] >= _FEWEST_NODES
         like[rows], judged[rows] = np.where(matched, slots + 1, 0), _between_gpus(fabric, launch, rate[rows])
-        if launch.transport in _IMPORTED:  # only NVLink leaves a node without the network
-            judged[rows] |= samples.local_profile[rows] | (
-                fabric.domain_of[src[rows]] != fabric.domain_of[dst[rows]]
-            )
+        if transport.imported:  # only NVLink leaves a node without the network
+            judged[rows] |= fabric.domain_of[src[rows]] != fabric.domain_of[dst[rows]]
+        if transport.from_logs:  # their importers mark only what the log shows to be NVLink
+            judged[rows] |= samples.local_profile[rows]
         line[rows] = fabric.topology.nvlink_gbytes_per_s or np.nan
         peerless[rows] = ~matched & np.isnan(line[rows])
     line[~(samples.saturating & judged & ~samples.host_memory & launch.held_to_line_rate)] = np.nan
@@ -121,15 +122,16 @@ def routes_of(fabric: Fabric, media: Media) -> Routes:
 
 
 def _is_local(fabric: Fabric, launch: Launch, samples: Samples) -> Bools:
+    transport = capabilities(launch.transport)
     near = fabric.domain_of[samples.src] == fabric.domain_of[samples.dst]
     local = (fabric.node_of[samples.src] == fabric.node_of[samples.dst]) | (near & samples.site_profile)
-    if launch.transport in LOGS:  # their importers tell the routes apart
+    if transport.from_logs:  # their importers tell the routes apart
         return np.asarray(local | samples.local_profile)
     too_fast = near & (samples.rate > OVER_LINE_RATE * line_rates(fabric, samples))
     # Another tool does not say whether it let a domain's pairs use NVLink, but its figures do.
     rode_nvlink = np.bincount(samples.round, too_fast) > 0.5 * np.bincount(samples.round, near)
     local |= near & (samples.local_profile | rode_nvlink[samples.round])
-    if launch.transport == "csv":
+    if transport.imported:
         local |= _in_unnamed_domains(fabric, samples)
     return np.asarray(local)
 
@@ -173,9 +175,10 @@ def _evened(round_: Ints, src: Ints, dst: Ints, rate: Floats) -> tuple[Floats, I
 
 def _between_gpus(fabric: Fabric, launch: Launch, rate: Floats) -> bool:
     """Tell whether the flows inside nodes measured a link. Host memory and a shared GPU are none."""
-    if launch.transport in ("mpi", "tcp") or launch.settings.get("share_gpu"):
+    transport = capabilities(launch.transport)
+    if transport.in_host_memory or launch.settings.get("share_gpu"):
         return False
-    if launch.transport == "nccl" or launch.simulated or fabric.topology.nvlink_gbytes_per_s:
+    if transport.uses_nccl or launch.simulated or fabric.topology.nvlink_gbytes_per_s:
         return True
     # Another tool may have sent them through the NICs, or through memory.
     line = fabric.line_gbytes_per_s

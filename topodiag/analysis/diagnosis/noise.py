@@ -19,8 +19,8 @@ _WIDENINGS = 3
 class Noise:
     """The hazards of a healthy fabric, estimated from the run itself. Columns are by flow."""
 
-    def __init__(self, seen: Observations, rehashed: bool, dips: bool) -> None:
-        """`rehashed`: each connection is hashed anew. `dips`: a figure is short enough to dip."""
+    def __init__(self, seen: Observations, dips: bool) -> None:
+        """`dips`: a figure is short enough to dip."""
         self._seen = seen
         self.scatter: Floats = np.where(
             seen.local, *(_scatter(seen, seen.local == local) for local in (True, False))
@@ -38,7 +38,7 @@ class Noise:
         self.telling: Bools = self.slow & ~seen.collided
         """It is slow in a way that no collision explains."""
         survival, density = self.limit(seen.level, self.scatter)
-        self.steady: Floats = np.where(seen.collided, self._of_collisions(rehashed), density / survival)
+        self.steady: Floats = np.where(seen.collided, self._of_collisions(), density / survival)
         """The hazard of sound links, collisions included."""
         self._class: Ints = 2 * (1 + seen.n_links) * seen.crowded + seen.local
         self._sampled = seen.counts & ~seen.retest
@@ -77,13 +77,13 @@ class Noise:
             density += share * slope * above * (1 - above)
         return np.maximum(survival, tuning.STRAY), density
 
-    def _of_collisions(self, rehashed: bool) -> Floats:
+    def _of_collisions(self) -> Floats:
         """Let a flow that may have collided count only by how few of its round were as slow.
 
         Fixed routes repeat their luck, so under them it does not count at all.
         """
         seen, hazard = self._seen, np.full(len(self._seen), np.inf)
-        rows = np.flatnonzero(seen.counts & seen.crowded & (seen.blind | rehashed))
+        rows = np.flatnonzero(seen.counts & seen.crowded & (seen.blind | seen.at_random))
         ranked = Ranked(seen.round[rows], seen.level[rows])
         rows = rows[ranked.order]
         as_slow = (ranked.after(ranked.values + tuning.DIP_WINDOW / 2) - ranked.start) / (

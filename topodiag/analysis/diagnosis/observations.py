@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from topodiag.analysis.diagnosis.baseline import Readings, find_baseline
+from topodiag.analysis.diagnosis.collisions import Collisions
 from topodiag.analysis.diagnosis.media import Media, routes_of, sort_media
 from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.sharing import Sharing
@@ -34,7 +35,12 @@ class Uses:
     pooled: Floats
     """The level at which the link, shared fairly by all its flows, would hold this one to what it read."""
     single: Floats
-    """The same for the one cable of it that the flow was on, with no more company than it had to have."""
+    """The same for the one cable of it that the flow was on, with no more company than it had to have.
+
+    For a flow that was spread over several cables, it is the level of them all, with the usual luck.
+    """
+    scatter: Floats
+    """The standard deviation that such a flow's luck adds to `single`."""
     share: Floats
     """Of the flow's traffic, on average."""
     hashed: Bools
@@ -56,6 +62,7 @@ class Observations:
     rate: Floats
     status: Ints
     retest: Bools
+    exchange: Bools
     two_way: Bools
     """It shows the slower direction of an exchange."""
     site_profile: Bools
@@ -74,6 +81,8 @@ class Observations:
     """The same on average, with the collisions that the topology's routing brings."""
     if_hashed: Floats
     """The same under random hashing, whatever the topology says."""
+    hash_variance: Floats
+    """What it adds under random hashing to the variance of its round's total, in (GB/s)²."""
     warn: Floats
     fail: Floats
     """Its thresholds, as shares of `fair`."""
@@ -84,6 +93,14 @@ class Observations:
     """It shared a link with enough others for that to matter."""
     crowded: Bools
     """It could collide with others."""
+    at_random: Bools
+    """The switches are said or seen to hash, so new pairs have new luck."""
+    rehashed: Bools
+    """So has the same pair, when it is repeated."""
+    queue_pairs: Ints
+    """Those that took paths of their own."""
+    spread: Bools
+    """Its queue pairs were hashed apart, over several cables of a trunk."""
     blind: Bools
     """It shared links of unknown capacity."""
     collided: Bools
@@ -136,29 +153,34 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     apart = media.by_node[flow] & (link < links.first_local)
     slot = np.where(apart, -1 - np.arange(len(flow)), combine(samples.round[flow], 2 * link + back))
     sharing = Sharing(links, routes, slot + len(flow), rate, line, topology.routing == "adaptive")
+    routing = "static" if fixed or links.exact else topology.routing
+    collisions = Collisions(sharing, routing, samples)
 
     # Without a line rate, only the flow's own rate says how full its links were.
     unit = np.where(np.isnan(sharing.capacity), 1, line[flow])
     pooled = (
         np.where(np.isnan(sharing.capacity), rate[flow], sharing.implied_capacity / sharing.capacity) * unit
     )
-    single = np.where(
-        sharing.trunk, rate[flow] * np.nan_to_num(routes.leg * unit / sharing.cable, nan=1), pooled
-    )
-    single = np.where(sharing.hashed & sharing.oversubscribed, np.maximum(single, pooled), single)
+    room = np.nan_to_num(sharing.room * sharing.width(collisions.queue_pairs), nan=1)
+    single = np.where(sharing.trunk, rate[flow] / room, pooled)
+    single = np.where(collisions.hashed & sharing.oversubscribed, np.maximum(single, pooled), single)
     fullest = sharing.tightest(pooled if topology.routing == "adaptive" else np.maximum(pooled, single))
-    crowded, loaded = sharing.any_use(sharing.hashed | sharing.blind), sharing.loaded
+    np.divide(rate[flow], collisions.usual_limit, out=single, where=collisions.spread)
+    crowded = sharing.any_use(collisions.hashed | sharing.blind)
+    loaded = sharing.loaded | crowded
     fullest = np.maximum(fullest, 0)
     np.maximum.at(fullest, media.same_as, fullest.copy())
     fullest = fullest[media.same_as] * media.judged
     n_links = np.bincount(flow, sharing.trunk * routes.share, size).round().astype(np.int32)
     # Flows that beat their share took paths that are not in the file: no host is faster than its link.
     possible = np.fmin(fullest, np.maximum(line, rate))
-    baseline = find_baseline(
-        Readings(media.src, media.dst, possible, line, crowded, loaded, n_links == 0),
-        media.peers,
-        topology.marks,
+    exchanged, split_up = (
+        rows & ~media.local for rows in (samples.exchange, ~samples.exchange & samples.retest)
     )
+    readings = Readings(
+        media.src, media.dst, possible, line, crowded, loaded, n_links == 0, exchanged, split_up
+    )
+    baseline = find_baseline(readings, media.peers, topology.marks)
     healthy = np.where(media.judged, baseline.healthy, np.nan)
     warn, fail = (np.where(samples.saturating, 1, 0.5) * mark for mark in (baseline.warn, baseline.fail))
     if media.peerless.any():
@@ -166,16 +188,18 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
 
     evidence = np.isfinite(healthy) | (rate == 0)
     standard = healthy * _lasting_difference(fullest / healthy, n_links, loaded)
-    collided, may_have_collided = (found | found[reverse] for found in sharing.collided(standard))
-    ways = np.where(samples.exchange, 2, 1)
-    fair_share = np.minimum(sharing.fair_share, sharing.fair_share[reverse])
+    collided, may_have_collided = (
+        found | found[reverse] for found in collisions.explain(rate, standard, links.exact)
+    )
+    fair_share = sharing.fair_share(collisions.queue_pairs)
+    fair_share = np.minimum(fair_share, fair_share[reverse])
     held = collided & (rate < warn * healthy * fair_share)
-    if topology.routing == "unknown" and not fixed and held.any():
-        even = sharing.spread_evenly(held)
+    if topology.routing == "unknown" and not (fixed or collisions.random) and held.any():
+        even = collisions.evened_out(held)
         lucky = crowded & (rate > EVEN_SHARING * healthy * fair_share)  # only fixed paths spare a flow
         if even[held].mean() > NOMINAL and lucky.sum() < (1 - MOST) * held.sum():  # the routing is adaptive
             collided &= ~even
-    hashed = healthy * np.minimum(sharing.hashed_share(ways), fair_share)
+    hashed = standard * np.minimum(collisions.hashing.mean, fair_share)
     keep = evidence[flow]
     planned = np.bincount(samples.round, ~samples.retest) > 0
     return Observations(
@@ -188,6 +212,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         rate=rate,
         status=samples.status,
         retest=samples.retest,
+        exchange=samples.exchange,
         two_way=media.two_way[media.same_as],
         site_profile=samples.site_profile,
         local=media.local,
@@ -197,14 +222,19 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         line=line,
         healthy=healthy,
         fair=healthy * fair_share,
-        likely=hashed if topology.routing == "ecmp" else healthy * fair_share,
+        likely=hashed if collisions.random else healthy * fair_share,
         if_hashed=hashed,
+        hash_variance=healthy**2 * collisions.hashing.variance,
         warn=warn,
         fail=fail,
         level=_level(np.where(warn > 0, fullest, standard), standard, rate),
         n_links=n_links,
         loaded=loaded,
         crowded=crowded,
+        at_random=np.full(size, collisions.random),
+        rehashed=sharing.any_use(collisions.spread) | collisions.anew,
+        queue_pairs=collisions.queue_pairs,
+        spread=sharing.any_use(collisions.spread),
         blind=sharing.any_use(sharing.blind),
         collided=collided & (rate > 0),
         may_have_collided=may_have_collided & (rate > 0),
@@ -215,8 +245,9 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
             link[keep].astype(np.int32),
             _level(pooled, standard[flow], rate[flow])[keep].astype(np.float32),
             _level(single, standard[flow], rate[flow])[keep].astype(np.float32),
+            collisions.scatter[keep].astype(np.float32),
             routes.share[keep].astype(np.float32),
-            sharing.hashed[keep],
+            collisions.hashed[keep],
         ),
     )
 

@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
 from topodiag.analysis.diagnosis.parts import LEAF, RAIL
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
+from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST, NOMINAL, PROOF
 from topodiag.arrays import Ints, split
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
@@ -16,7 +16,7 @@ from topodiag.topology.routes.links import links_of
 
 def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Keep each fault once, and confirm none that another could account for."""
-    faults = _without_partners(scorer, _without_repeats(scorer, _both_ways_as_one(faults)))
+    faults = without_partners(scorer, _without_repeats(scorer, _both_ways_as_one(faults)))
     faults = _unsure_of_whole_groups(fabric, _unsure_within_a_rival(scorer, faults))
     return _unsure_where_they_meet(fabric, scorer, faults)
 
@@ -197,20 +197,28 @@ def _as_deep(fault: Fault, stronger: Fault) -> bool:
     return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
 
 
-def _without_partners(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Fold in the uplinks that were short only in rounds in which they also served a leaf that always is.
+def without_partners(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Fold in the trunks that were short only while they also served a leaf that always is.
 
     Traffic for a leaf with missing cables crowds onto the spines that it has left, at the sender too.
     """
-    pooled = {f: best for f in faults if (best := f.cause and f.cause.best) and best.pooled}
-    flows = {f: scorer.flows(h.part) for f, h in pooled.items() if scorer.parts.kind(h.part).trunks}
-    lasting = [f for f in flows if pooled[f].lasting and scorer.parts.is_leaf_uplinks(pooled[f].part)]
-    rounds, rows = scorer.seen.round, {fault: fault.rows for fault in faults}
-    for fault in (fault for fault in flows if not pooled[fault].lasting):
-        for cause in lasting:
-            together = rounds[np.intersect1d(flows[fault], flows[cause])]
-            if pooled[cause].level < pooled[fault].level and np.isin(rounds[fault.rows], together).all():
-                rows[cause] = np.union1d(rows[cause], rows.pop(fault))
+    seen, parts, rows = scorer.seen, scorer.parts, {fault: fault.rows for fault in faults}
+    above = {
+        f: f.cause.best for f in faults if f.cause and f.measured and parts.kind(f.cause.best.part).trunks
+    }
+    shared = {f: best for f, best in above.items() if best.pooled or seen.spread[f.rows].all()}
+    leaves = {
+        f: scorer.held_back_by(h) for f, h in shared.items() if h.lasting and parts.is_leaf_uplinks(h.part)
+    }
+    for fault in (fault for fault in shared if fault not in leaves):
+        for leaf, held_back in leaves.items():
+            if shared[fault].lasting or seen.spread[fault.rows].all():
+                served = np.isin(fault.rows, held_back).mean() > NOMINAL
+            else:
+                together = seen.round[np.intersect1d(scorer.flows(shared[fault].part), held_back)]
+                served = np.isin(seen.round[fault.rows], together).all()
+            if served and (shared[leaf].level < shared[fault].level or fault.score < PROOF):
+                rows[leaf] = np.union1d(rows[leaf], rows.pop(fault))
                 break
     return [replace(fault, rows=own) for fault, own in rows.items()]
 

@@ -9,7 +9,7 @@ from topodiag.analysis.diagnosis.faults import Doubt, Fault, pair_fault
 from topodiag.analysis.diagnosis.fit import fit_part
 from topodiag.analysis.diagnosis.samples import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.arrays import Bools, Ints, dense, split
+from topodiag.arrays import Bools, Ints, dense, split, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes.links import links_of
 
@@ -38,6 +38,7 @@ def judge_pairs(fabric: Fabric, scorer: Scorer, unexplained: Bools, list_dips: b
     slow = seen.counts & seen.under & unexplained
     recovered = len(np.unique(seen.pair[slow & ~seen.dead & ~seen.retest & seen.recovered]))
     weak = slow & ~seen.may_have_collided & (seen.dead | ~seen.recovered)
+    weak &= ~_by_chance(scorer)
     if weak.any() and len(seen) < 1000 and count_pairs(seen.src, seen.dst) < _FEW_PAIRS:
         weak &= ~(seen.rate >= tuning.HEALTHY_SPREAD * seen.fair) | (
             seen.warn > fabric.topology.marks.peer_warn
@@ -70,6 +71,17 @@ def judge_pairs(fabric: Fabric, scorer: Scorer, unexplained: Bools, list_dips: b
             faults[fault.fails].append(replace(fault, score=max(score, tuning.PROOF * proven)))
     listed = [fault for fails in (True, False) for fault in faults[fails][: LISTED[fails]]]
     return PairVerdict(listed, weak, recovered, n_weak - len(listed))
+
+
+def _by_chance(scorer: Scorer) -> Bools:
+    """Tell which flows lie within the run's own scatter, in pairs whose retests do not bear out a loss."""
+    seen = scorer.seen
+    alone = seen.counts & ~seen.may_have_collided
+    n_flows, n_under, n_retests = (
+        total(seen.pair, rows, 0)[seen.pair] for rows in (alone, alone & seen.under, alone & seen.retest)
+    )
+    lasts = (n_under > 1) & (2 * n_under > n_flows)
+    return np.asarray(~scorer.noise.slow & (n_retests > 0) & ~lasts)
 
 
 def _score(fabric: Fabric, scorer: Scorer, rows: Ints, n_pairs: int) -> float:

@@ -8,8 +8,7 @@ from scipy.sparse import csr_array, vstack
 
 from topodiag.arrays import Bools, Floats, Ints, distinct, split, total
 from topodiag.hostrange import abridge, natural_key
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.cable_names import cable_name, reversed_names
+from topodiag.topology.fabric import Fabric, cable_name, reversed_names
 from topodiag.topology.routes.links import Links, links_of
 
 
@@ -23,6 +22,11 @@ class Kind:
     """It lies wholly between switches."""
     directed: bool = True
     local: bool = False
+
+    @property
+    def has_trunks(self) -> bool:
+        """Tell whether some of its links lie between switches."""
+        return self.trunks or self == LEAF
 
 
 ENDPOINT, NODE, RAIL = Kind("endpoint"), Kind("node"), Kind("rail")
@@ -133,6 +137,10 @@ class Parts:
     def kind(self, part: int) -> Kind:
         """Return a part's kind."""
         return self._kinds[int(self._kind_of[part])]
+
+    def by_size(self, part: int) -> tuple[int, bool, int]:
+        """Return a key that sorts smaller parts first."""
+        return int(self._kind_of[part]), not self.is_leaf_uplinks(part), part
 
     def links(self, part: int, ways: tuple[int, ...] = (0, 1)) -> Ints:
         """Return the links out of a part (way 0), into it (way 1), or both."""

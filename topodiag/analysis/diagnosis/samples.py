@@ -22,6 +22,8 @@ class Samples:
     rate: Floats
     """GB/s; 0 where the transfer never finished."""
     status: Ints
+    queue_pairs: Ints
+    """0 where the source does not say."""
     retest: Bools
     exchange: Bools
     saturating: Bools
@@ -36,6 +38,11 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.src)
+
+    @property
+    def ways(self) -> Ints:
+        """Return how many directions each row may have waited for: an exchange ends with its slower one."""
+        return np.where(self.exchange, 2, 1)
 
 
 def gather(topology: Topology, rounds: Sequence[PairRound]) -> Samples:
@@ -59,6 +66,7 @@ def gather(topology: Topology, rounds: Sequence[PairRound]) -> Samples:
         dst=joined([round_.dst for round_ in rounds], np.int64),
         rate=np.where(finished, rate, 0),
         status=status,
+        queue_pairs=joined([0 * r.src if r.queue_pairs is None else r.queue_pairs for r in rounds], np.int64),
         retest=spread([round_.key.attempt > 0 for round_ in rounds]),
         exchange=spread([round_.op == EXCHANGE for round_ in rounds]),
         saturating=spread([round_.saturating for round_ in rounds]),

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS
+from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Hypothesis
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.parts import Parts
-from topodiag.arrays import Bools, Floats, Ints, highest, in_order
+from topodiag.arrays import Bools, Floats, Ints, combine, highest, in_order
 from topodiag.topology.routes.paths import spread
 
 
@@ -72,3 +72,17 @@ class Scorer:
     def flows(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Ints:
         """Return the flows that crossed a part."""
         return in_order(self.seen.uses.flow[self.uses(self.parts.links(part, ways))])
+
+    def held_back_by(self, hypothesis: Hypothesis) -> Ints:
+        """Return the flows that a fault may slow.
+
+        Hashed flows crowd onto the spines that a trunk has left, and so slow their company on other trunks.
+        """
+        seen, flows = self.seen, self.flows(hypothesis.part, hypothesis.ways)
+        if not (hypothesis.lasting and self.parts.kind(hypothesis.part).trunks and seen.at_random.any()):
+            return flows
+        own = self.uses_of(flows)
+        own = own[seen.uses.hashed[own]]
+        uses = np.r_[own, self.uses(in_order(seen.uses.link[own]))]
+        slots = combine(seen.round[seen.uses.flow[uses]], seen.uses.link[uses])
+        return in_order(np.r_[flows, seen.uses.flow[uses[np.isin(slots, slots[: len(own)])]]])

@@ -69,13 +69,15 @@ class Search:
     def _lateness(self, hypothesis: Hypothesis) -> int:
         """Put those that touch only some flows last, or many faulty parts would pass for one flaky whole.
 
+        Retests dwell on slow endpoints, so a spell that only they show is as late.
         All the trunks together come later still, once several leaves' are known to be that slow for good.
         Hosts that are slow only across trunks come after those.
         """
         if self._only_across_trunks(hypothesis, _SEVERAL):
             return 3
         if hypothesis.duty == 1 or not self._parts.is_whole_network(hypothesis.part):
-            return int(hypothesis.duty < 1 and self._parts.kind(hypothesis.part) != ENDPOINT)
+            picked = hypothesis.spell and self._seen.retest[hypothesis.explains].mean() >= tuning.MOST
+            return int((hypothesis.duty < 1 or picked) and self._parts.kind(hypothesis.part) != ENDPOINT)
         leaves = [h.level for h in self._accepted if h.lasting and self._parts.kind(h.part) == UPLINKS]
         return 1 + (sum(abs(level - hypothesis.level) < tuning.DIP_WINDOW for level in leaves) > 1)
 

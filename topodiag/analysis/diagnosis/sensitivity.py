@@ -4,12 +4,15 @@ Each kind of part is represented by its least exposed member, and trunks by the 
 losing capacity: cables that are slow, or cables that are gone and routed around.
 """
 
+from bisect import bisect_left
+
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.cable_coverage import least_load
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.edges import Sides
+from topodiag.analysis.diagnosis.hashing import trunk_limit
 from topodiag.analysis.diagnosis.parts import (
     ALL_TRUNKS,
     CABLE,
@@ -20,7 +23,6 @@ from topodiag.analysis.diagnosis.parts import (
     UPLINKS,
     UPPER_SWITCH,
 )
-from topodiag.analysis.diagnosis.sharing import mean_share
 from topodiag.arrays import Ints, highest, quantile_of, total
 from topodiag.topology.routes.links import links_of
 
@@ -145,16 +147,14 @@ class _Sensitivity:
         )
         slight &= self.scatter < _QUIET
         one = 1.0 if slight else self.warn if len(leaves) > 2 else everywhere
-        left = {"uplinks": min(min(self._slowed(part, one), self._thinned(part, part)) for part in tried)}
+        left = {"uplinks": min(self._of_uplinks(part, part, one) for part in tried)}
         spines = [
             part
             for part in np.flatnonzero(parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)).tolist()
             if parts.is_whole_network(part)
         ]
         if spines and (links.tier > 1).any():
-            left["spine"] = min(
-                min(self._slowed(part, everywhere), self._thinned(spines[0], part)) for part in tried
-            )
+            left["spine"] = min(self._of_uplinks(spines[0], part, everywhere) for part in tried)
         return left
 
     def _slowed(self, part: int, threshold: float) -> float:
@@ -170,8 +170,10 @@ class _Sensitivity:
                 ]
             else:  # each flow feels the one cable that it is on
                 flows = flows if self.retested and seen.crowded[flows].all() else flows[~seen.crowded[flows]]
-                legs = np.bincount(self.links.port_endpoint, minlength=1)[seen.src[flows]]
-                offered = np.nan_to_num(seen.line[flows] / legs / self.links.slowest_cable[links].max())
+                flows = flows[~seen.spread[flows]]
+                offered = np.nan_to_num(
+                    seen.line[flows] / self._legs(flows) / self.links.slowest_cable[links].max()
+                )
             flows = flows[offered >= tuning.NOMINAL * offered.max(initial=0)]
             weight = np.sqrt(np.unique(seen.round[flows], return_counts=True)[1]).sum()
             weight *= 1 + (self.retested and len(np.unique(seen.round[flows])) < tuning.FEWEST_ROUNDS)
@@ -180,22 +182,36 @@ class _Sensitivity:
             left.append(self._visible(threshold, flows, float(weight), cost) * min(1.0, least))
         return min(left)
 
-    def _thinned(self, part: int, leaf: int) -> float:
-        """Return the share of a leaf's uplinks that could be left, for the total of `part` to show it."""
+    def _by_total(self, part: int, leaf: int) -> tuple[float, float]:
+        """Return the shares of a leaf's uplinks, and of their speed, at which `part`'s total is short."""
         own, loads, seen = self.parts.links(leaf, (0,)), self.diagnosis.loads, self.seen
         cables = int(self.links.n_cables[own].sum())
         if self.diagnosis.fabric.topology.routing == "adaptive" or cables == 1 or self.links.exact:
-            return 1
+            return 1, 0
         found, flows = self.diagnosis.totals.total(part), self.diagnosis.scorer.flows(leaf, (0,))
         if found is None or not len(flows):
-            return 0
-        n_flows = loads.n_flows[np.isin(loads.link, own)].max()
-        room = float(self.links.slowest_cable[own].max() / np.nanmin(seen.line[flows], initial=np.inf))
-        # The other trunks on the way already cost a flow what a second hashing does.
-        shares = np.array(
-            [
-                mean_share(n_flows, left, room, 1) / mean_share(n_flows, cables, room, 1)
-                for left in range(1, cables)
-            ]
-        )
-        return float(np.count_nonzero(shares**tuning.NOMINAL <= found.reported) / cables)
+            return 0, 0
+        n_flows, legs = int(loads.n_flows[np.isin(loads.link, own)].max()), self._legs(flows).max()
+        line = np.nanmin(seen.line[flows], initial=np.inf) / legs
+        room = float(np.nan_to_num(self.links.slowest_cable[own].max() / line))
+        queue_pairs = max(1, int(seen.queue_pairs[flows].min() // legs))
+        healthy = trunk_limit(n_flows, cables, room, queue_pairs)
+        # The other trunks on its way hold a flow back already, which hides some of the loss.
+        others = int(np.median(seen.n_links[flows]) * (1 + seen.two_way[flows].any())) - 1
+
+        def shows(cables_left: int, speed: float) -> bool:
+            left = trunk_limit(n_flows, cables_left, room * speed, queue_pairs)
+            return left.mean_share(healthy, others) <= found.reported * healthy.mean_share(healthy, others)
+
+        left = bisect_left(range(1, cables), True, key=lambda n: not shows(n, 1))
+        percent = bisect_left(range(1, 100), True, key=lambda n: not shows(cables, n / 100))
+        return left / cables, percent / 100 * bool(seen.spread[flows].any())
+
+    def _legs(self, flows: Ints) -> Ints:
+        """Return how many leaves the sender of each flow is cabled to."""
+        return np.asarray(np.bincount(self.links.port_endpoint, minlength=1)[self.seen.src[flows]])
+
+    def _of_uplinks(self, part: int, leaf: int, threshold: float) -> float:
+        """Return the share at which `part` shows a leaf's uplinks slow, or missing if that shows less."""
+        missing, slow_in_total = self._by_total(part, leaf)
+        return min(missing, min(slow_in_total, threshold) or self._slowed(leaf, threshold))

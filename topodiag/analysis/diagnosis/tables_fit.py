@@ -18,9 +18,7 @@ from topodiag.analysis.diagnosis.samples import Samples
 from topodiag.arrays import Bools, combine, dense, distinct, total
 from topodiag.journal.records import Launch
 from topodiag.messages import counted
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.cable_names import cable_name
-from topodiag.topology.routes.forwarding import why_unusable
+from topodiag.topology.fabric import Fabric, cable_name, why_unusable
 from topodiag.topology.routes.links import links_of
 
 _FAR_OVER = 1.25

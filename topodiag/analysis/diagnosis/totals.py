@@ -1,34 +1,35 @@
 """Trunks that carry too little in all, though collisions could account for each flow.
 
 That is how missing cables show where routes are hashed or fixed. A part's flows are added up by round and
-direction, and the totals get one of three one-sided tests:
+direction, and the totals get one of two one-sided tests:
 
-- a leaf under hashing: a z-test against like flows under other leaves;
-- a leaf under fixed routes, whose luck lasts: a rank test of its best round among other leaves' rounds;
-- anything higher: a z-test against random hashing, which sound routing is no worse than.
+- a z-test against random hashing, which healthy routing is no worse than;
+- for a leaf under fixed routes, whose luck lasts: a rank test of its best round among other leaves' rounds.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri_exp
+from scipy.special import chdtrc, log_ndtr, ndtri_exp
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Cause, Hypothesis
 from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, highest, quantile_of, total
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, highest, mix, quantile_of, total
 from topodiag.topology.fabric import Fabric
 
 _FEWEST_FLOWS = 3
-"""In one round and direction, for a total worth testing."""
+"""In one round and direction, for a total worth testing under fixed routes."""
 _LEAST_SCATTER = 0.05
-_PRIOR_ROUNDS = 2
-"""Until the totals show their own scatter, that of random hashing counts as this many rounds."""
-_SUSPICION = {False: 0.7, True: 2.0}
-"""The score, minus the log of a p-value, that earns a part more load: at first, and once it has had some."""
+_SUSPICION = 1.0
+"""The score, minus the log of a p-value, that earns a part more load."""
+_ONLY_SUSPECT = 2.5
+"""The highest score of a total that may earn retests, but could not prove a fault."""
 _MANY_DESTINATIONS = 48
 _PASSES = 3
+_SELDOM = 0.01
 _SHARES = np.arange(1, 100) / 100
 
 
@@ -41,6 +42,10 @@ class Total:
     reported: float
     """The share of that which would be proven short, 19 times in 20."""
     flows: Ints
+    error: float = 0
+    """The standard error of `share`, where it has one."""
+    erratic: bool = False
+    """Its rounds differ far more than hashing explains."""
 
 
 @dataclass(frozen=True)
@@ -56,18 +61,22 @@ class _Cells:
 class Totals:
     """The flows that could collide on trunks of known capacity, and that no other cause has slowed."""
 
-    def __init__(self, fabric: Fabric, scorer: Scorer, slowed: Bools, used: Bools) -> None:
-        """`used` marks the endpoints that took part."""
+    def __init__(self, fabric: Fabric, scorer: Scorer, known: Sequence[Hypothesis], used: Bools) -> None:
+        """`known` are the parts that may be faulty, and `used` marks the endpoints that took part."""
         self._scorer, self._parts, self._fabric, self._used = scorer, scorer.parts, fabric, used
         self._seen = seen = scorer.seen
-        self._rehashed = fabric.topology.routing == "ecmp"
-        self._usable = seen.counts & seen.crowded & ~seen.blind & ~seen.dead & ~slowed
+        self._at_random = bool(seen.at_random.any())
+        self._usable = seen.counts & seen.crowded & ~seen.blind & ~seen.dead
+        for hypothesis in known:
+            self._usable[scorer.held_back_by(hypothesis)] = False
         self._read, self._random = seen.rate / seen.fair, seen.if_hashed / seen.fair
+        self._variance = seen.hash_variance / seen.fair**2 + (_LEAST_SCATTER * self._random) ** 2
         rows, self._like = np.flatnonzero(self._usable), np.zeros(len(seen), np.int64)
         self._like[rows], self._n_likes = dense(
             combine(seen.n_links[rows], np.rint(self._random[rows] * 25).astype(int))
         )
-        self._peers = self._moments(rows)
+        self._hops = highest(self._like[rows], seen.n_links[rows], self._n_likes).clip(0).astype(int)
+        self._peers = self._sums(rows)
         crossed = total(
             seen.uses.link, self._usable[seen.uses.flow] & seen.uses.hashed, self._parts.ways[0].shape[1]
         )
@@ -76,26 +85,28 @@ class Totals:
         self._all = {part: own for part, own in cells.items() if own}
         rounds = defaultdict(list)
         for part, own in self._all.items():
-            if not self._rehashed and self._parts.is_leaf_uplinks(part):
+            if not self._at_random and self._parts.is_leaf_uplinks(part):
                 for like, share in zip(*self._by_round(own), strict=True):
                     rounds[like].append(share)
         self._rounds = {like: np.sort(shares) for like, shares in rounds.items()}
         """By shape and size, the sorted totals of all leaves' rounds."""
 
-    def _moments(self, rows: Ints) -> Floats:
-        like, read = self._like[rows], self._read[rows]
-        return np.array([total(like, values, self._n_likes) for values in (None, read, read**2)])
+    def _sums(self, rows: Ints) -> Floats:
+        """Return, for each class of like flows, what some flows read, and the mean and variance of that."""
+        columns = self._read, self._random, self._variance
+        return np.array([total(self._like[rows], column[rows], self._n_likes) for column in columns])
 
-    def _cells(self, part: int) -> _Cells | None:
+    def _cells(self, part: int, only: tuple[int, ...] = BOTH_WAYS) -> _Cells | None:
         seen, pieces = self._seen, []
-        for ways in ((0,), (1,)) if self._parts.kind(part).directed else (BOTH_WAYS,):
+        for ways in [(way,) for way in only] if self._parts.kind(part).directed else [BOTH_WAYS]:
             uses = self._scorer.uses(self._parts.links(part, ways))
             flows = np.unique(seen.uses.flow[uses[seen.uses.hashed[uses]]])
             flows = flows[self._usable[flows] & (~seen.two_way[flows] | (ways[-1] == 1))]
             pieces.append((flows, 2 * seen.round[flows] + ways[-1]))
         flows, cell = map(np.concatenate, zip(*pieces, strict=True))
         keys, cell, size = np.unique(cell, return_inverse=True, return_counts=True)
-        return _Cells(flows, cell, size, keys % 2) if size.max(initial=0) >= _FEWEST_FLOWS else None
+        fewest = 1 if self._at_random else _FEWEST_FLOWS
+        return _Cells(flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
 
     def _by_round(self, own: _Cells) -> tuple[list[tuple[int, int]], Floats]:
         """Return each cell's class of peers, and the share of fair that it read."""
@@ -106,65 +117,93 @@ class Totals:
         likes = list(zip(hops.tolist(), np.rint(2 * np.log2(own.size)).astype(int).tolist(), strict=True))
         return likes, np.bincount(own.cell, self._read[own.flows]) / own.size
 
-    def total(self, part: int) -> Total | None:
+    def total(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Total | None:
         """Return what a part carried, or None if it had no round with enough flows."""
         own = self._all.get(part)
-        if own and not self._usable[own.flows].all():
-            own = self._cells(part)
+        if own and (ways != BOTH_WAYS or not self._usable[own.flows].all()):
+            own = self._cells(part, ways)
         if own is None:
             return None
         if not self._parts.is_leaf_uplinks(part):
-            return self._against_hashing(part, own)
-        return self._against_peers(part, own) if self._rehashed else self._by_rank(part, own)
+            return self._against_hashing(part, own, self._random[own.flows], None)
+        if not self._at_random:
+            return self._by_rank(part, own)
+        # Peers make the finer test, unless the fault holds them back too.
+        model, (peers, variance) = self._random[own.flows], self._from_peers(own)
+        by_model = self._against_hashing(part, own, model, None)
+        by_peers = self._against_hashing(part, own, peers, variance)
+        if by_model.score > max(by_peers.score, _ONLY_SUSPECT):
+            return by_model
+        # A few peers are a noisy standard. While they agree with the model, that says better what to retest.
+        if variance and (peers.sum() / model.sum() - 1) ** 2 < tuning.SURE**2 * variance:
+            likely = self._against_hashing(part, own, model, min(variance, tuning.TOTAL_DIFFERENCE**2))
+            return replace(by_peers, score=max(by_peers.score, min(likely.score, tuning.PROOF - 1)))
+        return by_peers
 
-    def _z_test(self, part: int, own: _Cells, share: float, variance: float) -> Total:
-        error, cost = np.sqrt(variance + tuning.TOTAL_DIFFERENCE**2), self._parts.cost[part]
-        reported = (1 + (ndtri_exp(-tuning.PROOF - cost) - tuning.SURE) * error) / max(share, 1)
-        return Total(share, float(-log_ndtr((share - 1) / error) - cost), reported, own.flows)
+    def _from_peers(self, own: _Cells) -> tuple[Floats, float | None]:
+        """Return what healthy flows like a part's would read, and the relative variance of that estimate.
 
-    def _n_pairs(self, flows: Ints) -> float:
-        """Count a pair once however often it ran, as some switches hash it the same way each time.
-
-        An exchange counts half: its rate is tied to that of the pairs it meets in either direction.
+        Real switches follow the model only roughly, so other leaves' flows set its scale where there are
+        enough. Where there are not, the variance is None.
         """
-        pairs = np.unique(combine(self._seen.src[flows], self._seen.dst[flows]))
-        return len(pairs) / (1 + float(self._seen.two_way[flows].mean()))
+        like, model, mine = self._like[own.flows], self._random[own.flows], self._sums(own.flows)
+        peers = self._peers - mine
+        # Flows with as many hops stand in where too few had the same load.
+        by_hops = np.array([total(self._hops, sums, 0)[self._hops] for sums in peers])
+        alike = 2 * peers[1] >= mine[1]
+        read, expected, variance = np.where(alike, peers, by_hops)[:, like]
+        enough = 2 * expected >= mine[1, like]
+        if enough.mean() < tuning.MOST:
+            return model, None
+        expected = np.where(enough, expected, 1)
+        error = np.sqrt(variance.clip(0)) / expected + tuning.LASTING_DIFFERENCE / 3 * ~alike[like]
+        by_class = total(like, model * np.where(enough, error, tuning.LASTING_DIFFERENCE), 0) / model.sum()
+        return model * np.where(enough, read / expected, 1), float(by_class @ by_class)
 
-    def _against_peers(self, part: int, own: _Cells) -> Total:
-        like, moments = self._like[own.flows], self._moments(own.flows)
-        count, sums, squares = (self._peers - moments)[:, like]
-        enough, count = 2 * count >= moments[0, like], np.maximum(count, 1)
-        mean = np.where(enough, sums / count, self._fabric.topology.marks.peer_fail * self._random[own.flows])
-        spread = np.where(enough, squares / count / mean**2 - 1, tuning.HASH_SCATTER**2)
-        variance = max(float(spread.mean()), _LEAST_SCATTER**2) * (
-            1 / self._n_pairs(own.flows) + np.mean(enough / count)
-        )
-        return self._z_test(part, own, float(self._read[own.flows].sum() / mean.sum()), variance)
-
-    def _against_hashing(self, part: int, own: _Cells) -> Total:
-        shares = np.bincount(own.cell, self._read[own.flows]) / np.bincount(own.cell, self._random[own.flows])
-        share = float(np.average(shares, weights=own.size))
-        squares = _PRIOR_ROUNDS * tuning.HASH_SCATTER**2 + own.size @ (shares - share) ** 2
-        variance = squares / (_PRIOR_ROUNDS + len(shares) - 1) / self._n_pairs(own.flows)
-        if not self._rehashed:
-            # A missing cable bounds even the best round. Fixed routes are even over all hosts, not over some.
-            share = float(shares[own.size >= tuning.NOMINAL * own.size.max()].max())
-            variance = (
-                variance if self._used.all() else max(variance, tuning.HASH_SCATTER**2 / own.size.max())
-            )
-            if self._used.all() and len(np.unique(self._seen.dst[own.flows])) >= _MANY_DESTINATIONS:
+    def _against_hashing(
+        self, part: int, own: _Cells, healthy: Floats, error_of_peers: float | None
+    ) -> Total:
+        """Make a z-test of the total, with the variance of hashing or, if larger, of its own rounds."""
+        seen, flows = self._seen, own.flows
+        read, expected = (np.bincount(own.cell, values) for values in (self._read[flows], healthy))
+        share, shares = float(read.sum() / expected.sum()), read / expected
+        by_luck = self._at_random or not self._used.all()  # fixed routes are even over all hosts
+        variance = float(self._variance[flows].sum() / self._random[flows].sum() ** 2) * by_luck
+        erratic = False
+        if len(shares) > 1:
+            own_scatter = np.average((shares - share) ** 2, weights=expected) / (len(shares) - 1)
+            steady = variance * share**2 + tuning.TOTAL_DIFFERENCE**2 / len(shares)
+            erratic = chdtrc(len(shares) - 1, (len(shares) - 1) * own_scatter / steady) < _SELDOM
+            variance = max(variance, float(own_scatter))
+        if not seen.rehashed[flows].any():  # the switches may hash a pair the same way each time
+            variance *= _repetition(own.cell, dense(combine(seen.src[flows], seen.dst[flows]))[0])
+        if not self._at_random:
+            # A missing cable bounds even the best round.
+            fullest = own.size >= tuning.NOMINAL * own.size.max()
+            share = float(shares[fullest].max())
+            if not self._used.all():
+                variance = max(
+                    variance, float(self._variance[flows].mean() / healthy.mean() ** 2 / own.size.max())
+                )
+            elif len(np.unique(seen.dst[flows])) >= _MANY_DESTINATIONS:
                 # However they were dealt, some of so many routes would have had their fair share.
-                share = min(share, quantile_of(self._read[own.flows], 0.99))
-        found, threshold = (
-            self._z_test(part, own, share, float(variance)),
-            self._fabric.topology.marks.peer_fail,
-        )
-        # Real hashing is only roughly that of the model, so it takes a loss past the threshold.
-        within = (threshold - tuning.SURE * np.sqrt(variance + tuning.TOTAL_DIFFERENCE**2)) / max(share, 1)
-        return replace(
-            found,
-            score=found.score if share < threshold else -np.inf,
-            reported=min(found.reported, float(within)),
+                share = min(share, quantile_of(self._read[flows], 0.99))
+        error = np.sqrt(variance + (error_of_peers or 0) + tuning.TOTAL_DIFFERENCE**2)
+        cost = self._parts.cost[part]
+        # With only the model to go by, it takes a loss past the threshold.
+        threshold = self._fabric.topology.marks.peer_fail if error_of_peers is None else 1
+        score = float(-log_ndtr((share - 1) / error) - cost)
+        if share >= threshold:
+            worth_load = self._at_random and share < self._fabric.topology.marks.peer_warn
+            score = min(score, _ONLY_SUSPECT) if worth_load else -np.inf
+        proven_under = min(threshold, 1 + ndtri_exp(-tuning.PROOF - cost) * error)
+        return Total(
+            share,
+            score,
+            float(proven_under - tuning.SURE * error) / max(share, 1),
+            flows,
+            float(error),
+            bool(erratic),
         )
 
     def _by_rank(self, part: int, own: _Cells) -> Total:
@@ -189,52 +228,100 @@ class Totals:
         return Total(best / max(usual), float(scores[0]), float(reported), own.flows)
 
     def fit(self, part: int) -> Hypothesis | None:
-        """Return the hypothesis that a part lacks some of its cables, if it is worth suspicion."""
-        found = self.total(part)
-        if (
-            found is None
-            or found.share >= 1
-            or found.score <= _SUSPICION[bool(self._seen.retest[found.flows].any())]
-        ):
+        """Return the hypothesis that a part lacks some of its capacity, if it is worth suspicion."""
+        both = self.total(part)
+        if both is None or both.share >= 1 or both.score < -tuning.RIVAL:
             return None
-        flows = np.unique(found.flows)
+        found, ways = self._with_direction(part, both)
+        if not self._is_suspect(part, found):
+            return None
+        flows, level = np.unique(found.flows), float(np.log(found.share))
+        erratic = found.erratic and self._at_random and self._parts.is_whole_network(part)
         return Hypothesis(
-            part,
-            BOTH_WAYS,
-            float(np.log(found.share)),
-            found.score,
-            flows,
-            flows,
-            pooled=True,
-            from_totals=True,
+            part, ways, level, found.score, flows, flows, pooled=True, erratic=erratic, from_totals=True
         )
+
+    def _with_direction(self, part: int, both: Total) -> tuple[Total, tuple[int, ...]]:
+        """Return the total of the one direction that is short, if the other plainly is not; else of both."""
+        if not (self._at_random and self._parts.kind(part).directed) or self._seen.two_way[both.flows].any():
+            return both, BOTH_WAYS
+        out, into = (self.total(part, (way,)) for way in BOTH_WAYS)
+        if not (out and into):
+            return both, BOTH_WAYS
+        way, slow, other = (0, out, into) if out.share < into.share else (1, into, out)
+        score = slow.score - tuning.CHOICE_COST
+        differ = other.share - slow.share > tuning.SLOW_SCATTERS * np.hypot(slow.error, other.error)
+        if differ and 1 - other.share < (1 - slow.share) / 3:
+            return replace(slow, score=score), (way,)
+        return replace(both, score=max(both.score, min(score, _ONLY_SUSPECT))), BOTH_WAYS
+
+    def _is_suspect(self, part: int, found: Total) -> bool:
+        """Tell whether a total is unlikely by chance, or a leaf's and too uncertain to rule out a fault."""
+        marks = self._fabric.topology.marks
+        open_to_doubt = (
+            found.share < marks.peer_warn and found.share - tuning.SURE * found.error < marks.peer_fail
+        )
+        return found.score > _SUSPICION or bool(
+            open_to_doubt and self._at_random and self._parts.is_leaf_uplinks(part)
+        )
+
+    def _set_aside(self, flows: Ints, aside: bool = True) -> None:
+        """Take usable flows out of all totals, or put them back."""
+        self._usable[flows] = not aside
+        self._peers = self._peers + self._sums(flows) * (-1 if aside else 1)
+
+    def _held_back_by(self, hypothesis: Hypothesis) -> Ints:
+        flows = self._scorer.held_back_by(hypothesis)
+        return np.asarray(flows[self._usable[flows]])
+
+    def _narrowest(self, fits: list[Hypothesis]) -> Hypothesis:
+        """Return the best fit, or a leaf under it that is the only reason why its total is short."""
+        best = fits[0]
+        if self._parts.is_leaf_uplinks(best.part):
+            return best
+        leaves = (fit for fit in fits if self._parts.is_leaf_uplinks(fit.part) and fit.level < best.level)
+        if (leaf := next(leaves, None)) is None or leaf.score < min(best.score, tuning.PROOF):
+            return best
+        self._set_aside(flows := self._held_back_by(leaf))
+        rest = self.total(best.part)
+        self._set_aside(flows, False)
+        return best if rest is None or 1 - rest.share > (1 - np.exp(best.level)) / 2 else leaf
 
     def search(self) -> tuple[list[Cause], list[Cause]]:
         """Return the causes and the suspects. Each sets its flows aside, which clears its partners."""
-        found: list[Cause] = []
+        found: list[tuple[Cause, Ints]] = []
         before = self._usable.copy(), self._peers
         for _ in range(_PASSES):  # without the lowest leaves among their peers, more may stand out
-            fits = list(filter(None, map(self.fit, self._all.keys() - {cause.best.part for cause in found})))
+            fits = list(filter(None, map(self.fit, self._all.keys() - {c.best.part for c, _ in found})))
             if not fits:
                 break
             while fits:
-                best, *rest = sorted(fits, key=lambda fit: (-fit.score, fit.part))
-                self._usable[best.explains] = False
-                self._peers = self._peers - self._moments(best.explains)
-                shared = [np.count_nonzero(~self._usable[fit.explains]) for fit in rest]
-                same = [
-                    fit for fit, n in zip(rest, shared, strict=True) if n >= tuning.MOST * len(best.explains)
-                ]
-                found.append(Cause(best, tuple(fit for fit in same if fit.score > best.score - tuning.RIVAL)))
-                again = (self.fit(fit.part) if n else fit for fit, n in zip(rest, shared, strict=True))
+                fits.sort(key=lambda fit: (-fit.score, fit.part))
+                best = self._narrowest(fits)
+                rest = [fit for fit in fits if fit is not best]
+                close = (fit for fit in rest if abs(fit.score - best.score) < tuning.RIVAL)
+                rivals = [fit for fit in close if np.isin(best.explains, fit.explains).mean() >= tuning.MOST]
+                self._set_aside(flows := self._held_back_by(best))
+                found.append((Cause(best, tuple(rivals)), flows))
+                again = (fit if self._usable[fit.explains].all() else self.fit(fit.part) for fit in rest)
                 fits = list(filter(None, again))
-        # The first were held against peers that included the later ones.
-        for place, cause in enumerate(found):
-            self._usable[cause.best.explains] = True
-            self._peers = self._peers + self._moments(cause.best.explains)
-            found[place] = replace(cause, best=self.fit(cause.best.part) or cause.best)
-            self._usable[found[place].best.explains] = False
-            self._peers = self._peers - self._moments(found[place].best.explains)
+        causes = []
+        for cause, flows in found:  # the first were held against peers that included the later ones
+            self._set_aside(flows, False)
+            causes.append(replace(cause, best=self.fit(cause.best.part) or cause.best))
+            self._set_aside(flows)
         self._usable, self._peers = before
-        proven = [cause for cause in found if cause.best.score >= tuning.PROOF]
-        return proven, [cause for cause in found if cause not in proven]
+        proven = [cause for cause in causes if cause.best.score >= tuning.PROOF]
+        return proven, [cause for cause in causes if cause not in proven]
+
+
+def _repetition(cell: Ints, pair: Ints) -> float:
+    """Return by how much repeated pairs raise the variance of a total, if each always takes the same cables.
+
+    Luck repeats only as far as the company does: with the square of the share of pairs that two cells have
+    in common.
+    """
+    same_pairs = dense(total(cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]
+    repeats = float(total(pair, None, 0)[pair].mean())
+    copies = float(total(same_pairs, None, 0)[same_pairs[cell]].mean())
+    return copies + (repeats - copies) ** 2 / max(len(same_pairs) - copies, 1)

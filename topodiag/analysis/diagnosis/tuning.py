@@ -60,7 +60,5 @@ FILLED = 0.85
 """Flows that carry this share of a link between them have filled it."""
 OVER_LINE_RATE = 1.1
 """Traffic above this share of a line rate did not take the path that the topology describes."""
-HASH_SCATTER = 0.45
-"""Under random hashing, the total of n flows that fill a trunk scatters by about this over √n."""
-TOTAL_DIFFERENCE = 0.015
+TOTAL_DIFFERENCE = 0.02
 """Healthy trunks' totals differ by this share for good, from the shape of their rounds."""

@@ -45,7 +45,7 @@ def locate(fabric: Fabric, delays: Delays) -> Located:
         timed=True,
     )
     parts = parts_of(fabric, used, bool(seen.by_node.any()))
-    scorer = Scorer(seen, parts, Noise(seen, rehashed=False, dips=True), rules)
+    scorer = Scorer(seen, parts, Noise(seen, dips=True), rules)
     causes = Search(scorer, np.zeros(len(seen), bool)).causes
     faults = [fault for cause in causes if (fault := assess(fabric, scorer, cause))]
     # What is late only now and then, and while its ranks wait for a CPU, is the hosts' noise.

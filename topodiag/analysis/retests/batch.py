@@ -14,6 +14,7 @@ from topodiag.analysis.diagnosis.hypothesis import Cause
 from topodiag.analysis.diagnosis.parts import CABLE, NODE
 from topodiag.analysis.diagnosis.samples import gather
 from topodiag.analysis.retests.cables import cable_retests
+from topodiag.analysis.retests.ends import Ends
 from topodiag.analysis.retests.packing import pack
 from topodiag.analysis.retests.partners import GoodPartners
 from topodiag.analysis.retests.trunks import TrunkRetests
@@ -67,7 +68,7 @@ class _Batch:
             model.op, (), "retest", LOCAL if self.local and model.profile != SITE else model.profile
         )
         self.exchange = model.op == EXCHANGE
-        # A bisection asks whether its own pairs are sound. It takes other partners only where it must.
+        # A bisection looks for the slow ends of its own pairs, and leaves the search between switches alone.
         self.localises = all(round_.role not in ("bisection", "extra") for round_ in rounds)
         self.fine, self.alive = (
             seen.sides(medium & rows, self.fabric.n_endpoints) for rows in (~self.seen.under, ~seen.dead)
@@ -80,13 +81,44 @@ class _Batch:
         if self.by_node:
             theirs = [cause.best.explains for cause in doubted]
             return self._as_rounds(self._with_their_company(np.concatenate([rows, *theirs])))
+        if self.localises or self.local:
+            return self._repeats_and_probes(rows, doubted, self._sample_alone(self.number == 1))
+        return self._for_a_bisection(rows, doubted)
+
+    def _for_a_bisection(self, rows: Ints, doubted: list[Cause]) -> list[Round]:
+        """Try the ends of the slow pairs, and repeat a pair only once its ends have had their turn."""
+        seen, ends = self.seen, Ends(self.diagnosis, self.medium)
+        if screen := ends.screen() if self.number == 1 else []:
+            rounds = self._as_rounds([screen])
+        else:
+            flows = ends.with_good_partners(len(seen))
+            # In undescribed wiring, packing fills all the rounds that it is given.
+            for most in (2, MAX_ROUNDS):
+                pairings, placed = pack(self.fabric, flows, most, False, self._blind_room, (), ())
+                if all(placed):
+                    break
+            rounds = [replace(self.blank, op=ONE_WAY, groups=tuple(pairs)) for pairs in pairings]
+        tried = [end for round_ in rounds for pair in round_.groups for end in pair]
+        waits = (
+            np.isin(seen.src, tried) & ~self.fine[0, seen.src]
+            | np.isin(seen.dst, tried) & ~self.fine[1, seen.dst]
+        )
+        if self.number < MAX_BATCHES:
+            rows = rows[~waits[rows]]
+            doubted = [cause for cause in doubted if not waits[cause.best.explains].all()]
+        ran_alone = (self.medium & seen.retest & seen.exchange & ~seen.loaded).any()
+        sample = self._sample_alone(not (screen or ran_alone) and self.number < MAX_BATCHES)
+        return rounds + self._repeats_and_probes(rows, doubted, sample)
+
+    def _repeats_and_probes(self, rows: Ints, doubted: list[Cause], sample: Ints) -> list[Round]:
+        """Return repeats of some slow flows and of a `sample`, and flows that tell hypotheses apart."""
         above = [cause for cause in doubted if self.parts.kind(cause.best.part).trunks]
         probes, solo = self._with_good_partners(rows, doubted)
         solo |= set(self.fabric.node_of[self._collide_too_often].tolist())
         lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
-        repeats = self._pairs(np.r_[rows, self._sample_alone()])
+        repeats = self._pairs(np.r_[rows, sample])
         again = self._pairs(rows[~self.seen.may_have_collided[rows]]) * (_TRIES - 1)
         again = [] if self.seen.dead[rows].any() else again
         if self.number == MAX_BATCHES and not self.localises:  # the last chance to run the slowest alone
@@ -98,7 +130,7 @@ class _Batch:
             # Too many pairs collided to repeat each alone, so all their ends are tested inside the leaves.
             pairs = Planner(self.fabric, self._working(), self.number).inside_leaves(0, lend=False)
             screens = [way.groups for way in both_ways(pairs, "retest")[: 1 if self.exchange else 2]]
-            telling = self._pairs(np.r_[self._sample_alone(), rows[~self.seen.may_have_collided[rows]]])
+            telling = self._pairs(np.r_[sample, rows[~self.seen.may_have_collided[rows]]])
             rounds = [*screens, *self._pack([*probes, *telling], [], solo, MAX_ROUNDS - len(screens))[0]]
         alone = self._pairs(np.r_[self._never_alone(), self._flaky_alone()])
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
@@ -152,12 +184,15 @@ class _Batch:
     def _working(self) -> list[int]:
         return list(np.flatnonzero(self.alive.all(axis=0)).tolist())
 
+    @property
+    def _blind_room(self) -> int:
+        """Return how many flows may run together in undescribed wiring. In the last batch each runs alone."""
+        return max(1, len(self.diagnosis.launch.endpoints) // _LIGHT_LOAD * (self.number < MAX_BATCHES))
+
     def _pack(
         self, pairs: list[Pair], if_room: list[Pair], solo: set[int], max_rounds: int
     ) -> tuple[list[Sequence[tuple[int, ...]]], list[bool]]:
-        # In undescribed wiring as few run together as will fit, and in the last batch each runs by itself.
-        most = len(self.diagnosis.launch.endpoints) // _LIGHT_LOAD if self.number < MAX_BATCHES else 1
-        room = max(1, min(most, -(-len(pairs) // max_rounds)))
+        room = max(1, min(self._blind_room, -(-len(pairs) // max_rounds)))  # as few together as will fit
         seen, may_collide = self.seen, self.diagnosis.scorer.rules.single_paths and not self.local
         inside = np.flatnonzero(self.medium & seen.under & (seen.n_links == 0) & may_collide)
         apart = set(self._pairs(inside))
@@ -173,6 +208,8 @@ class _Batch:
             if fault.kind == "path" and (len(fault.endpoints) == 2 or not self.localises):
                 unsettled[fault.rows] = True
                 proven[fault.rows] |= fault.score >= tuning.PROOF
+            elif fault.cause and fault.cause.best.from_totals and not self.localises:
+                unsettled[fault.rows] = True  # a few very slow pairs make a total short too
         sound = self.fine & ~self._collide_too_often
         cleared = sound[0, seen.src] & sound[1, seen.dst]
         repeats = total(seen.pair, seen.counts & seen.retest, 0)[seen.pair]
@@ -185,14 +222,18 @@ class _Batch:
 
     def _in_doubt(self) -> list[Cause]:
         """Return the suspects that would be faults, and the faults that more flows could confirm."""
-        seen, doubted = self.seen, []
+        seen, marks, doubted = self.seen, self.fabric.topology.marks, []
         for cause in self.diagnosis.suspects:
             best = cause.best
             if best.score < tuning.SUSPICION and self.number > 1:  # the first batch did not bear it out
                 continue
+            wide = best.from_totals and not self.parts.is_leaf_uplinks(best.part)
+            if wide and self.number == MAX_BATCHES and np.exp(best.level) > marks.peer_fail:
+                continue  # loading everything has brought no leaf to light, and cannot prove so small a loss
             if self.medium[best.explains[0]] and (
                 self.seen.under[middle_flow(seen, best.at_level, best.pooled)]
                 or (best.pooled and self.parts.is_leaf_uplinks(best.part))
+                or wide
             ):
                 doubted.append(cause)
         for fault in self.faults if self.number < MAX_BATCHES else ():
@@ -300,7 +341,7 @@ class _Batch:
         """Return some flows that seemed to collide: alone, fixed routes show whether a cable slowed them."""
         seen = self.seen
         if not (
-            self.diagnosis.scorer.rules.fixed_routes and self.localises and (in_doubt or self.number == 1)
+            self.diagnosis.scorer.rules.fixed_routes and (self.number == 1 or (in_doubt and self.localises))
         ):
             return np.zeros(0, int)
         repeated = total(seen.pair, seen.retest & ~seen.crowded, 0)[seen.pair] > 0
@@ -315,17 +356,15 @@ class _Batch:
         )
         return np.asarray(np.random.default_rng(self.number).permutation(rows)[: self.fabric.n_endpoints])
 
-    def _sample_alone(self) -> Ints:
+    def _sample_alone(self, due: bool) -> Ints:
         """Return a few pairs to run alone, where all ran under load and the hosts may be able to do more."""
-        seen = self.seen
+        seen, speed = self.seen, self.fabric.line_gbytes_per_s
+        # A transport that is not held to the line rate must still show that it comes near it.
+        line = np.where(seen.local | seen.by_node, seen.line, np.minimum(speed[seen.src], speed[seen.dst]))
         low = (
-            self.medium
-            & seen.counts
-            & seen.from_load
-            & ~seen.dead
-            & (seen.healthy <= tuning.NOMINAL * seen.line)
+            self.medium & seen.counts & seen.from_load & ~seen.dead & (seen.healthy <= tuning.NOMINAL * line)
         )
-        if self.number > 1 or not low.any():
+        if not due or not low.any():
             return np.zeros(0, int)
         rows = (
             np.flatnonzero(low & ~self.seen.under) if (low & ~self.seen.under).any() else np.flatnonzero(low)

@@ -10,10 +10,10 @@ from topodiag.analysis.diagnosis.parts import CABLE
 from topodiag.arrays import Bools, Ints, highest, total
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.diagnose_matching import Pair
-from topodiag.schedule.routed_round import RoutedRound
+from topodiag.schedule.routed import RoutedRound
+from topodiag.topology.route_survey import survey_of
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.shortest import route
-from topodiag.topology.routes.survey import survey_of
 
 _ROUNDS = 4
 _ENOUGH_FLOWS = 12

@@ -9,7 +9,7 @@ from topodiag.analysis.diagnosis.hypothesis import Cause
 from topodiag.arrays import Bools
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.diagnose_matching import Pair, match, split_by
-from topodiag.topology.tiers import tiers_of
+from topodiag.topology.fabric import tiers_of
 
 PAIRINGS = (4, 8, 12)
 """By batch, for a leaf whose flows may collide. Each runs both ways."""

@@ -69,9 +69,10 @@ class Links:
         self.gbytes_per_s: Floats = np.where(known, total(self.cable_link, speed, self.size), np.nan)
         self.slowest_cable: Floats = np.where(known, lowest(self.cable_link, speed, self.size), np.nan)
         members = np.bincount(self.group_of, minlength=groups)
-        self.parallel = np.zeros(self.size, bool)
-        """It has several cables between some two switches."""
-        self.parallel[self.trunks] = self.n_cables[self.trunks] > members[self.tail] * members[self.head]
+        self.parallel = np.ones(self.size)
+        """How many cables join two of its switches, on average."""
+        couples = members[self.tail] * members[self.head]
+        self.parallel[self.trunks] = np.maximum(self.n_cables[self.trunks] / couples, 1)
         self.paths = Paths(groups, self.tail, self.head, self.port_leaf) if len(trunks) else None
 
     @property
