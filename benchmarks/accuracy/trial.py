@@ -12,8 +12,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Finding, Result
 from topodiag.importers.measurements import load_run
 from topodiag.journal.records import End, Key, PairRound, Record, Run, StepEnd
-from topodiag.runner.simulation import simulate_plan
-from topodiag.runner.steps import run_plan
+from topodiag.runner.steps import run_plan, simulate_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.faults import Fault

@@ -16,9 +16,9 @@ from topodiag.analysis.diagnosis.sharing import Sharing
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.analysis.result import Bisection
 from topodiag.arrays import Bools, Floats, Ints, combine
-from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.shortest import route
 

@@ -8,14 +8,22 @@ from typing import get_args
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.waivers import waive
-from topodiag.cli.flags import add_json, add_out, add_topology, add_waivers, parsed_by, whole_number
-from topodiag.cli.routes import add_routes, routed
+from topodiag.cli.flags import (
+    add_json,
+    add_out,
+    add_routes,
+    add_topology,
+    add_waivers,
+    parsed_by,
+    routed,
+    whole_number,
+)
 from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
 from topodiag.journal.writer import save_run
 from topodiag.messages import printable
-from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.faults import KINDS, choose_targets, health_with, parse_fault
 from topodiag.simulate.routing import ROUTINGS, TABLES
 from topodiag.simulate.shapes import shape_for

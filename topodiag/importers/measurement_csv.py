@@ -13,7 +13,7 @@ from topodiag.arrays import Ints
 from topodiag.csvfile import Table, find_table, parse_number
 from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
-from topodiag.importers.endpoints import Mention, assume_endpoints, find_endpoints, host_view
+from topodiag.importers.imported_run import Mention, assume_endpoints, find_endpoints, host_view
 from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, Status
 from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, Role
 from topodiag.topology.model import Topology

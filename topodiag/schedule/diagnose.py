@@ -10,11 +10,10 @@ from random import Random
 
 import numpy as np
 
-from topodiag.schedule.cables import filling_every_cable
 from topodiag.schedule.diagnose_matching import Pair, match, match_halves, round_robin, split_by, unpaired
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, Role, Round
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.tiers import tiers_of
+from topodiag.schedule.routed import filling_every_cable
+from topodiag.topology.fabric import Fabric, tiers_of
 
 PAIRINGS_OF_EACH_KIND = 4
 NETWORK_ROUNDS = 4 * PAIRINGS_OF_EACH_KIND

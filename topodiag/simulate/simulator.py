@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.arrays import Floats, Ints, mix
 from topodiag.errors import InputError
 from topodiag.journal.records import Key, Launch, PairRound, Status
-from topodiag.probe.nccl.profiles import channels_for
+from topodiag.probe.nccl_environment import channels_for
 from topodiag.schedule.rounds import EXCHANGE, PINNED, Round
 from topodiag.simulate.faults import Fault, Health, choose_targets, health_with
 from topodiag.simulate.network import DEFAULT_GBYTES_PER_S, Network

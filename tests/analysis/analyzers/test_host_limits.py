@@ -11,7 +11,7 @@ from tests.analysis.diagnosis.fabrics import ROUTINGS
 from topodiag import to_dict
 from topodiag.analysis.analyzers import host_limits
 from topodiag.analysis.result import LinkStatus
-from topodiag.analysis.signoff.join import sign_off
+from topodiag.analysis.sign_off import sign_off
 from topodiag.journal.records import End, Key, Launch, Notice, Notices, PairRound, Run
 from topodiag.report.spec import analyze_with
 from topodiag.simulate.shapes import Shape

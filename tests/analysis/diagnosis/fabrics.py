@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from topodiag.analysis.step import judge_step
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.journal.records import Key, Launch, PairRound, Status
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds

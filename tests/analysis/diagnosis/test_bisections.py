@@ -17,10 +17,10 @@ from tests.analysis.diagnosis.fabrics import (
     scaled,
     simulate,
 )
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.analysis.retests import MAX_BATCHES, MAX_ROUNDS
-from topodiag.analysis.step import judge_step
 from topodiag.simulate.shapes import Shape
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 
 NIC = "gpu007/mlx5_3"
 INDEX = RAILS.build().index[NIC]

@@ -8,15 +8,14 @@ import pytest
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
-from topodiag.runner.simulation import simulate_plan
+from topodiag.runner.steps import simulate_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import parse_fault
 from topodiag.simulate.shapes import Shape
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.tables import make_tables, with_port_numbers
-from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.cable_names import cable_name
-from topodiag.topology.routes.survey import survey_of
+from topodiag.topology.fabric import Fabric, cable_name
+from topodiag.topology.route_survey import survey_of
 
 POD = replace(
     with_port_numbers(Shape(32, 2, nodes_per_leaf=8, spines=4, links_per_spine=2).build()), routing="static"

@@ -17,12 +17,12 @@ from tests.analysis.diagnosis.fabrics import (
     simulate,
     written_out,
 )
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.analysis.result import LinkStatus
-from topodiag.analysis.step import judge_step
 from topodiag.simulate.shapes import Shape
 from topodiag.simulate.worlds import WORLDS
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Cable
 
 NIC = "gpu007/mlx5_3"

@@ -20,7 +20,7 @@ from tests.analysis.diagnosis.fabrics import (
 from topodiag.analysis.result import LinkStatus
 from topodiag.simulate.shapes import Shape
 from topodiag.simulate.worlds import ROUGH, TIGHT
-from topodiag.topology.assumed import assume_wiring
+from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Cable, Marks
 
 NIC = "gpu007/mlx5_3"

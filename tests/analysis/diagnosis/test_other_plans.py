@@ -18,13 +18,13 @@ from tests.analysis.diagnosis.fabrics import (
     simulate,
     written_out,
 )
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.analysis.retests import plan_retests
-from topodiag.analysis.step import judge_step
 from topodiag.journal.records import Key, Launch, PairRound
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY
 from topodiag.simulate.shapes import Shape
-from topodiag.topology.assumed import assume_wiring
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.layout import assume_wiring
 
 TEN = Fabric(assume_wiring("ten", Shape(10, 1).build().endpoints))
 

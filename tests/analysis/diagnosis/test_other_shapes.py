@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.accuracy.rewiring import REWIRED
 from tests.analysis.diagnosis.fabrics import PODS, RAILS, ROUTINGS, build, judge, measure, named, simulate
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.analysis.result import LinkStatus
-from topodiag.analysis.step import judge_step
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.model import Switch
 

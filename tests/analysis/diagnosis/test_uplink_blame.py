@@ -17,7 +17,7 @@ from tests.analysis.diagnosis.fabrics import (
     simulate,
     written_out,
 )
-from topodiag.analysis.step import judge_step
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.schedule.rounds import EXCHANGE
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.fabric import Fabric

@@ -7,11 +7,11 @@ import pytest
 
 from tests.analysis.diagnosis.fabrics import RAILS, build, judge, measure, named, simulate
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.analysis.retests import MAX_BATCHES, MAX_ROUNDS
 from topodiag.analysis.retests.trunks import PAIRINGS
-from topodiag.analysis.step import judge_step
 from topodiag.journal.records import Key
-from topodiag.runner.simulation import simulate_diagnosis
+from topodiag.runner.steps import simulate_diagnosis
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.shapes import Shape, shape_for
 from topodiag.simulate.worlds import ROUGH

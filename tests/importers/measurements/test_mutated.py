@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.importers.measurements.outputs import json_log, measurement_csv, nccl_lines, text_log
-from topodiag.probe.nccl.log import parse_nccl_log
+from topodiag.probe.nccl_log import parse_nccl_log
 
 HOSTS = ("gpu1", "gpu2")
 ORIGINALS = {

@@ -11,8 +11,8 @@ from topodiag.analysis.diagnosis.media import line_rates
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.samples import Samples
 from topodiag.arrays import Bools, combine, dense, distinct, total
-from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes.links import links_of
 from topodiag.units import format_speed
 

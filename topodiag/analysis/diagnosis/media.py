@@ -11,10 +11,9 @@ from topodiag.analysis.diagnosis.samples import Samples, reverse_rows
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, quantile_of, row_of_highest, total
 from topodiag.core.capabilities import capabilities
-from topodiag.importers.endpoints import ANY_RAIL
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import FASTEST_NIC_GBYTES_PER_S
+from topodiag.topology.model import ANY_RAIL, FASTEST_NIC_GBYTES_PER_S
 from topodiag.topology.routes.links import links_of
 from topodiag.topology.routes.shortest import Routes, route
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from topodiag.analysis.analyzers.latency_delays import Delays
 from topodiag.analysis.diagnosis.faults import Fault, assess, pair_fault
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.pairs import LISTED, judge_pairs
@@ -11,7 +12,6 @@ from topodiag.analysis.diagnosis.parts import CLUSTER, parts_of
 from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tuning import MOST
-from topodiag.analysis.latency.observations import Delays
 from topodiag.arrays import Bools, split, total
 from topodiag.topology.fabric import Fabric
 

@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from topodiag.errors import InputError
-from topodiag.probe.nccl.log import SPEAKER, NcclLog, split_nccl_log
+from topodiag.probe.nccl_log import SPEAKER, NcclLog, split_nccl_log
 
 ELEMENT_BYTES = {
     **dict.fromkeys(("char", "int8", "uint8", "f8e4m3", "f8e5m2", "fp8_e4m3", "fp8_e5m2"), 1),

@@ -19,8 +19,8 @@ from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.nccl_tests.output import FabricState, Trial, bandwidth, most_over_nics
 from topodiag.journal.records import Notice
 from topodiag.messages import counted
-from topodiag.probe.checks.path_check import fell_back, lacks_gpudirect, no_gpudirect, used_sockets
-from topodiag.probe.nccl.log import NcclLog
+from topodiag.probe.nccl_log import NcclLog
+from topodiag.probe.path_check import fell_back, lacks_gpudirect, no_gpudirect, used_sockets
 from topodiag.schedule.rounds import LOCAL, PINNED, SITE
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import FASTEST_NIC_GBYTES_PER_S, Topology

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.analysis.analyzers.notices import ENDINGS as ENDINGS

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.analysis.analyzers.latency_delays import Delays as Delays

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.analysis.result import Latencies as Latencies

@@ -1,1 +1,0 @@
-"""Several runs of one cluster, joined into one verdict."""

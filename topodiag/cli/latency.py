@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.cli.measure import latency_rounds as latency_rounds

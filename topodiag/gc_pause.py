@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.textfile import collector_paused as collector_paused

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.journal.records import LatencyColumns as LatencyColumns

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.probe.hosts import UnfitHosts as UnfitHosts

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.schedule.routed import filling_every_cable as filling_every_cable

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.schedule.routed import RoutedRound as RoutedRound

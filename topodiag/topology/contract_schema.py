@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.topology.schema import Op as Op

@@ -1,4 +1,0 @@
-"""Moved."""
-
-from topodiag.topology.model import LIMITS as LIMITS
-from topodiag.topology.model import check_count as check_count

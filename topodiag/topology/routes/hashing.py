@@ -1,3 +1,0 @@
-"""Moved."""
-
-from topodiag.arrays import mix as mix
