@@ -26,8 +26,7 @@ from topodiag.report.redaction import Pseudonyms, is_safe, redact
 from topodiag.report.spec import make_signoff_view, make_view
 from topodiag.report.view import View
 from topodiag.topology.layout import assume_wiring
-from topodiag.topology.model import Cable, Endpoint, Port, Switch
-from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch, Swap
+from topodiag.topology.model import Cable, ConnectUplinks, Endpoint, Port, RestoreSwitch, Swap, Switch
 
 SECRETS = (
     "gpu0",

@@ -18,7 +18,7 @@ from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.worlds import EXACT, ROUGH, TIGHT
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
-from topodiag.topology.routes.paths import UNREACHABLE, Paths
+from topodiag.topology.routes import UNREACHABLE, Paths
 
 # Endpoints 0-15 are under leaf0 and 16-31 under leaf1, which have 16 uplinks each.
 TWO_LEAVES = Shape(32, 1, nodes_per_leaf=16, spines=4, links_per_spine=4).build()

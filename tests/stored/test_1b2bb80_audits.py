@@ -12,7 +12,7 @@ import pytest
 import topodiag
 from topodiag.analysis.audit.run import audit
 from topodiag.journal.records import Notices
-from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch, Swap
+from topodiag.topology.model import ConnectUplinks, RestoreSwitch, Swap
 
 STORED = Path(__file__).with_name("1b2bb80")
 

@@ -10,8 +10,7 @@ from benchmarks.accuracy.rewiring import REWIRED
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import assume_wiring
-from topodiag.topology.routes.links import links_of
-from topodiag.topology.routes.shortest import route
+from topodiag.topology.routes import links_of, route
 
 PODS = Shape(16, 2, nodes_per_leaf=4, spines=2, links_per_spine=2, leaves_per_pod=2, links_per_core=4).build()
 

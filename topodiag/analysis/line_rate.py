@@ -19,8 +19,7 @@ from topodiag.arrays import Bools, Floats, Ints, combine
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL
-from topodiag.topology.routes.links import links_of
-from topodiag.topology.routes.shortest import route
+from topodiag.topology.routes import links_of, route
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from topodiag.core.parts import Part, PartKind
-from topodiag.topology.model import Topology
-from topodiag.topology.repairs import Repair
+from topodiag.topology.model import Repair, Topology
 
 if TYPE_CHECKING:  # every rank may import this module, and only rank 0 may load SciPy
     from topodiag.topology.fabric import Fabric

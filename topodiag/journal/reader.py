@@ -14,8 +14,7 @@ from topodiag.journal.codec import FORMAT, JOURNAL_FILE, TOPOLOGY_FILE, decode
 from topodiag.journal.heartbeat import is_running
 from topodiag.journal.records import Launch, Notice, Notices, Record, Run
 from topodiag.topology.load import load_yaml_topology
-from topodiag.topology.model import Port, Topology
-from topodiag.topology.repairs import ConnectUplinks, Repair, RestoreSwitch, Swap
+from topodiag.topology.model import ConnectUplinks, Port, Repair, RestoreSwitch, Swap, Topology
 from topodiag.topology.tables import load_tables
 
 MAX_LINE_BYTES = 2**28

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from topodiag.schedule.rounds import PINNED, Role
-from topodiag.topology.model import Topology
-from topodiag.topology.repairs import Repair
+from topodiag.topology.model import Repair, Topology
 
 if TYPE_CHECKING:  # `preflight --node` runs in a Slurm prolog, which must not wait for NumPy
     from topodiag.arrays import Bools, Floats, Ints

@@ -15,8 +15,7 @@ from topodiag.messages import counted
 from topodiag.report.layout import first_few, known, line_percent, percent, three_digits, utc_time
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
-from topodiag.topology.model import ANY_RAIL, Marks
-from topodiag.topology.repairs import Swap
+from topodiag.topology.model import ANY_RAIL, Marks, Swap
 
 SIMULATED = "SIMULATED: these values come from a model. Nothing was measured."
 DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}

@@ -33,7 +33,7 @@ from topodiag.report.signoff import record_section
 from topodiag.report.view import SectionName, View, cables_of, is_inside_node, switch_of
 from topodiag.report.worklist import Job, WorkList, worklist_section
 from topodiag.topology.fabric import Crosses
-from topodiag.topology.repairs import Swap
+from topodiag.topology.model import Swap
 from topodiag.version import __version__
 
 SCRIPTS = ("data.js", "plot.js", "pictures.js", "page.js")

@@ -12,8 +12,7 @@ from topodiag.analysis.audit.cabling import Cabling, Link
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge, natural_key
 from topodiag.messages import counted
-from topodiag.topology.model import ANY_RAIL, Endpoint, Topology
-from topodiag.topology.repairs import ConnectUplinks
+from topodiag.topology.model import ANY_RAIL, ConnectUplinks, Endpoint, Topology
 
 _QUANTUM_2 = re.compile(r"\bM?QM97\d\d\b")
 """The QM9700 family: 64 ports, two in each of 32 OSFP cages. A managed switch's description has its model."""

@@ -38,8 +38,7 @@ from topodiag.core.parts import Part
 from topodiag.errors import InputError
 from topodiag.hostrange import compress, escape, expand
 from topodiag.report.view import View
-from topodiag.topology.model import ANY_RAIL, Port, Topology
-from topodiag.topology.repairs import RestoreSwitch
+from topodiag.topology.model import ANY_RAIL, Port, RestoreSwitch, Topology
 
 FOLDER = Path("/path/to/run")
 """Absolute, or the retest command would put the working folder before it."""

@@ -25,7 +25,7 @@ from topodiag.report.headline import finding_status, swaps
 from topodiag.report.layout import Section, Table, first_few, known, percent, three_digits
 from topodiag.report.locations import Ends, Location, MissingUplink, common_spine, missing_uplinks
 from topodiag.report.view import View, cables_of, group_of, switch_of
-from topodiag.topology.repairs import ConnectUplinks
+from topodiag.topology.model import ConnectUplinks
 
 NOWHERE = Location()
 FORMULA_STARTS = tuple("=+-@")

@@ -13,7 +13,7 @@ import numpy as np
 from topodiag.schedule.diagnose_matching import Pair, match, match_halves, round_robin, split_by, unpaired
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, Role, Round
 from topodiag.schedule.routed import filling_every_cable
-from topodiag.topology.fabric import Fabric, tiers_of
+from topodiag.topology.fabric import Fabric
 
 PAIRINGS_OF_EACH_KIND = 4
 NETWORK_ROUNDS = 4 * PAIRINGS_OF_EACH_KIND
@@ -58,7 +58,7 @@ class Planner:
     """Pairings of the launched endpoints, by where they sit in the fabric."""
 
     def __init__(self, fabric: Fabric, endpoints: Sequence[int], seed: int) -> None:
-        tiers = tiers_of(fabric)
+        tiers = fabric.tiers
         self._random = Random(seed)
         self._seed = seed
         self._lent: Counter[int] = Counter()

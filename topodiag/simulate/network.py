@@ -7,7 +7,7 @@ from topodiag.simulate.faults import Health
 from topodiag.simulate.routing import Adaptive, Legs, SinglePath, Trunks
 from topodiag.simulate.sharing import Loads, fair_rates
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.paths import UNREACHABLE, spread
+from topodiag.topology.routes import UNREACHABLE, spread
 
 DEFAULT_GBYTES_PER_S = 50.0
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from topodiag.arrays import Floats, Ints, mix
 from topodiag.simulate.sharing import Loads
-from topodiag.topology.routes.paths import Paths, alike_switches
+from topodiag.topology.routes import Paths, alike_switches
 
 ROUTINGS = ("adaptive", "ecmp", "ecmp-pair", "static")
 """`ecmp` hashes each queue pair, `ecmp-pair` only its two addresses; `static` goes by destination."""

@@ -14,7 +14,7 @@ from topodiag.simulate.routing import SinglePath, Trunks
 from topodiag.simulate.sharing import Loads, fair_rates
 from topodiag.topology.fabric import NO_HOP, Fabric, Forwarding, hops_by_port, port_number
 from topodiag.topology.model import Topology
-from topodiag.topology.routes.paths import UNREACHABLE
+from topodiag.topology.routes import UNREACHABLE
 from topodiag.topology.tables import NO_ROUTE, Tables
 
 MAX_LIDS = 0xBFFF

@@ -259,11 +259,6 @@ class Tier:
         return len(self.n_uplinks)
 
 
-def tiers_of(fabric: Fabric) -> tuple[Tier, ...]:
-    """Return the leaves, and each tier above them that has uplinks of its own."""
-    return fabric.tiers
-
-
 def _tier(fabric: Fabric, height: int) -> Tier:
     cable = np.flatnonzero(fabric.between_switches)
     a, b = fabric.cable_a[cable], fabric.cable_b[cable]

@@ -101,11 +101,6 @@ def _host_cables(endpoint: Endpoint, leaf: str, gbytes_per_s: float | None) -> l
 # Completing an imported topology
 
 
-def lacks_rails(topology: Topology) -> bool:
-    """Tell whether a topology has just been read from a file that names no NICs."""
-    return topology.lacks_rails
-
-
 def with_rails(topology: Topology, rails: Sequence[str]) -> Topology:
     """Name the NICs of a topology whose file has none. A node under one leaf has all of them on it."""
     if not topology.lacks_rails:

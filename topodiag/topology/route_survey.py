@@ -13,7 +13,7 @@ import numpy as np
 
 from topodiag.arrays import Bools, Floats, Ints, highest, lowest, total
 from topodiag.topology.fabric import NO_HOP, Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 EXAMPLES = 64
 _BLOCK = 2**18

@@ -8,8 +8,7 @@ import pytest
 
 from tests.importers.wiring import exports
 from tests.importers.wiring.exports import fabric, wired
-from topodiag.topology.model import Port
-from topodiag.topology.repairs import Swap
+from topodiag.topology.model import Port, Swap
 from topodiag.topology.write import dump_topology
 
 POD = fabric(nodes=16, rails=4, nodes_per_leaf=4, spines=3)

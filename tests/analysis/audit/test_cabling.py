@@ -8,8 +8,7 @@ from tests.report.examples import quantum_2, swapped, unplugged
 from topodiag.analysis.audit.run import audit
 from topodiag.journal.codec import decode, encode
 from topodiag.journal.records import Notices
-from topodiag.topology.model import Port
-from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch, Swap
+from topodiag.topology.model import ConnectUplinks, Port, RestoreSwitch, Swap
 
 FABRIC = quantum_2()
 

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.importers.wiring.exports import wired
-from topodiag.topology.model import Port
-from topodiag.topology.repairs import ConnectUplinks
+from topodiag.topology.model import ConnectUplinks, Port
 from topodiag.topology.summary import summarise
 
 OLD = 12.5

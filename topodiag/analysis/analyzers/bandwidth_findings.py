@@ -28,7 +28,7 @@ from topodiag.messages import counted
 from topodiag.schedule.rounds import LOCAL, SITE
 from topodiag.topology.fabric import Fabric, cable_name, why_unusable
 from topodiag.topology.route_survey import Balance, balance_of
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 from topodiag.units import format_size, format_speed
 
 _CHECK_THE_NIC = "Check this NIC's link rate, error counters and PCIe link"

@@ -25,7 +25,7 @@ from topodiag.journal.records import Launch, PairRound
 from topodiag.messages import counted
 from topodiag.schedule.rounds import EXCHANGE, Round
 from topodiag.topology.fabric import Crosses, Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 MOST_OLD_ROWS = 100_000
 """The weak rows that are kept from before the last cycle."""

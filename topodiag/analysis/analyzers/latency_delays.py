@@ -17,7 +17,7 @@ from topodiag.analysis.diagnosis.samples import gather, pair_keys
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, lowest, quantile_of, quantiles, split
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 _UNIT = 4.0
 """In allowances. It brings healthy scatter within the range that the model's noise can take."""

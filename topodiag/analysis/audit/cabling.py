@@ -11,8 +11,7 @@ from topodiag.hostrange import natural_key
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.model import Cable, Port, Topology
-from topodiag.topology.repairs import ConnectUplinks, Swap
+from topodiag.topology.model import Cable, ConnectUplinks, Port, Swap, Topology
 from topodiag.units import format_line_rate
 
 T = TypeVar("T", bound=Hashable)

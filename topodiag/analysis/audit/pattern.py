@@ -26,8 +26,7 @@ from topodiag.analysis.audit.cabling import (
 from topodiag.core.findings import Finding, Severity
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
-from topodiag.topology.model import Port
-from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch
+from topodiag.topology.model import ConnectUplinks, Port, RestoreSwitch
 
 _Leaves = frozenset[str]
 _Wiring = Mapping[str, _Leaves]

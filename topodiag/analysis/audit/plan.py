@@ -17,8 +17,7 @@ from topodiag.analysis.audit.cabling import (
 from topodiag.core.findings import Finding
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
-from topodiag.topology.model import Endpoint, Port, Switch
-from topodiag.topology.repairs import ConnectUplinks, RestoreSwitch
+from topodiag.topology.model import ConnectUplinks, Endpoint, Port, RestoreSwitch, Switch
 
 _SLOW = 0.95
 """FDR is planned as 56G and carries 54.5."""

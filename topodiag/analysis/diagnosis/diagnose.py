@@ -31,7 +31,7 @@ from topodiag.arrays import Bools, split
 from topodiag.core.capabilities import capabilities
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 _SELDOM = 0.25
 """Where fewer of the flows that could collide seem to have, the switches may be spreading them."""

@@ -13,7 +13,7 @@ from topodiag.analysis.diagnosis.samples import Samples
 from topodiag.arrays import Bools, combine, dense, distinct, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 from topodiag.units import format_speed
 
 _WRONG_FILE = (

@@ -15,7 +15,7 @@ from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.result import Direction
 from topodiag.arrays import Ints, dense
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 _ROUNDS_TO_CONFIRM = 3
 _UNLIKE = 0.45

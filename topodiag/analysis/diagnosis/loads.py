@@ -6,7 +6,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.arrays import Floats, Ints, combine, dense, highest, total
-from topodiag.topology.routes.links import Links
+from topodiag.topology.routes import Links
 
 
 @dataclass(frozen=True)

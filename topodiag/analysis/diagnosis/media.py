@@ -14,8 +14,7 @@ from topodiag.core.capabilities import capabilities
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL, FASTEST_NIC_GBYTES_PER_S
-from topodiag.topology.routes.links import links_of
-from topodiag.topology.routes.shortest import Routes, route
+from topodiag.topology.routes import Routes, links_of, route
 
 _SAME_READING = 0.97
 """Two directions of an exchange that agree this closely both show the slower one."""

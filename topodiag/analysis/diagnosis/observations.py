@@ -20,7 +20,7 @@ from topodiag.analysis.diagnosis.tuning import EVEN_SHARING, LASTING_DIFFERENCE,
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quantile_of, quantiles, total
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 DEAD = -12.0
 """The level of a transfer that never finished."""

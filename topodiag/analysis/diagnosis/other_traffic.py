@@ -11,7 +11,7 @@ from topodiag.analysis.diagnosis.hypothesis import Hypothesis
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.arrays import Bools, Floats, Ints, Ranked, combine, dense, distinct, highest, quantiles, total
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import Links, links_of
+from topodiag.topology.routes import Links, links_of
 
 _SEVERAL = 3
 """It takes this many slow rounds to call a trunk's level changing, and this many such trunks for a load."""

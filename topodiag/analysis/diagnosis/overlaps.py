@@ -11,7 +11,7 @@ from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST, NOMINAL, PROOF
 from topodiag.arrays import Ints, split
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 
 def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:

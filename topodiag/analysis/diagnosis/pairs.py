@@ -11,7 +11,7 @@ from topodiag.analysis.diagnosis.samples import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.arrays import Bools, Ints, dense, split, total
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 LISTED = {True: 200, False: 10}
 """The most pairs to list one by one, by whether they fail. All are marked weak."""

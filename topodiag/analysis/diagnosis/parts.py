@@ -9,7 +9,7 @@ from scipy.sparse import csr_array, vstack
 from topodiag.arrays import Bools, Floats, Ints, distinct, split, total
 from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.fabric import Fabric, cable_name, reversed_names
-from topodiag.topology.routes.links import Links, links_of
+from topodiag.topology.routes import Links, links_of
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import Observations
 from topodiag.analysis.diagnosis.parts import Parts
 from topodiag.arrays import Bools, Floats, Ints, combine, highest, in_order
-from topodiag.topology.routes.paths import spread
+from topodiag.topology.routes import spread
 
 
 @dataclass(frozen=True)

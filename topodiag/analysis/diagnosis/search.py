@@ -15,7 +15,7 @@ from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, LEAF, NODE, RAI
 from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.diagnosis.screening import Screen
 from topodiag.arrays import Bools, Floats, Ints, quantile_of
-from topodiag.topology.routes.paths import spread
+from topodiag.topology.routes import spread
 
 _PASSES = 4
 _SEVERAL, _OFTEN = 4, 8

@@ -23,7 +23,7 @@ from topodiag.analysis.diagnosis.parts import (
     UPPER_SWITCH,
 )
 from topodiag.arrays import Ints, highest, quantile_of, total
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 _SCATTER_OF_A_GAIN = 1.5
 """The standard deviation of one flow's score, with the flows in a fault's own tails."""

@@ -6,8 +6,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.arrays import Bools, Floats, Ints, Ranked, dense, highest, lowest, running, total
-from topodiag.topology.routes.links import Links
-from topodiag.topology.routes.shortest import Routes
+from topodiag.topology.routes import Links, Routes
 
 _FILLING_PASSES = 12
 LIGHT_LOAD = 0.5

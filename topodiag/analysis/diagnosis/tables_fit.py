@@ -19,7 +19,7 @@ from topodiag.arrays import Bools, combine, dense, distinct, total
 from topodiag.journal.records import Launch
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric, cable_name, why_unusable
-from topodiag.topology.routes.links import links_of
+from topodiag.topology.routes import links_of
 
 _FAR_OVER = 1.25
 """One round this far over a cable's rate is no rounding or buffering."""

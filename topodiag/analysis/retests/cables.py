@@ -12,8 +12,7 @@ from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.diagnose_matching import Pair
 from topodiag.schedule.routed import RoutedRound
 from topodiag.topology.route_survey import survey_of
-from topodiag.topology.routes.links import links_of
-from topodiag.topology.routes.shortest import route
+from topodiag.topology.routes import links_of, route
 
 _ROUNDS = 4
 _ENOUGH_FLOWS = 12

@@ -8,8 +8,7 @@ import numpy as np
 from topodiag.analysis.diagnosis.sharing import LIGHT_LOAD
 from topodiag.schedule.diagnose_matching import Pair
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes.links import links_of
-from topodiag.topology.routes.shortest import route
+from topodiag.topology.routes import links_of, route
 
 
 def pack(

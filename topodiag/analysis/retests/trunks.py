@@ -9,7 +9,6 @@ from topodiag.analysis.diagnosis.hypothesis import Cause
 from topodiag.arrays import Bools
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.diagnose_matching import Pair, match, split_by
-from topodiag.topology.fabric import tiers_of
 
 PAIRINGS = (4, 8, 12)
 """By batch, for a leaf whose flows may collide. Each runs both ways."""
@@ -33,7 +32,7 @@ class TrunkRetests:
         )
         self._under = {self._leaf[leaf[0]]: leaf for leaf in split_by(self._members, self._leaf)}
         self._line: list[float] = np.nan_to_num(fabric.line_gbytes_per_s).tolist()
-        tiers = tiers_of(fabric)
+        tiers = fabric.tiers
         self._pod: list[int] = (tiers[1].group_of if len(tiers) > 1 else fabric.island_of).tolist()
         self._suspects = set[int]()
         for hypothesis in (h for cause in causes for h in (cause.best, *cause.rivals)):

@@ -35,7 +35,7 @@ from topodiag.probe.assignment import link_planes
 from topodiag.runner.burnin.suite import Suite
 from topodiag.runner.session import Position, Session
 from topodiag.runner.startup import Started
-from topodiag.topology.layout import lacks_rails, with_rails
+from topodiag.topology.layout import with_rails
 from topodiag.topology.model import Cable, Topology
 
 TERMS = "suite"
@@ -125,7 +125,7 @@ def check_same_run(run: Run, terms: Mapping[str, Any], topology: Topology | None
         raise InputError(f"holds a run of {launch.command}, not a burn-in", "check --out", run.folder)
     _refuse(run, "suite", _suite_changes(launch.settings[TERMS], terms))
     if topology:
-        if lacks_rails(topology) and topology.rails != run.topology.rails:  # the first job named them
+        if topology.lacks_rails and topology.rails != run.topology.rails:  # the first job named them
             topology = with_rails(topology, run.topology.rails)
         _refuse(run, "topology", _topology_changes(run.topology, topology))
 
