@@ -20,10 +20,9 @@ from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.rounds import Round
 from topodiag.simulate.faults import Fault
-from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.network import ROUTINGS
 from topodiag.simulate.shapes import shape_for
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import WORLDS
+from topodiag.simulate.simulator import WORLDS, Simulator
 from topodiag.topology.fabric import Fabric
 
 WHOLE_HOURS = 72

@@ -13,12 +13,12 @@ from itertools import pairwise
 from tabulate import tabulate
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.retests.batch import plan_retests
 from topodiag.journal.records import End, Run, StepEnd
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault
-from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.network import ROUTINGS
 from topodiag.simulate.shapes import shape_for
 from topodiag.simulate.simulator import Simulator
 from topodiag.topology.fabric import Fabric

@@ -12,7 +12,7 @@ from benchmarks.accuracy.cases import DEPTHS, SCENARIOS, Case, draw_case
 from benchmarks.accuracy.fabrics import FAMILIES
 from benchmarks.accuracy.tables import Tables
 from benchmarks.accuracy.trial import Trial, run_trial
-from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.network import ROUTINGS
 
 SLICES = {"world": DEPTHS, "scenario": SCENARIOS, "family": FAMILIES, "routing": ROUTINGS}
 

@@ -11,8 +11,8 @@ from benchmarks.accuracy.fabrics import FAMILIES, WEIGHTS, Site, draw_site, rack
 from benchmarks.accuracy.rewiring import REWIRED
 from topodiag.analysis.result import Result
 from topodiag.simulate.faults import Fault, targets_of
-from topodiag.simulate.routing import ROUTINGS
-from topodiag.simulate.worlds import WORLDS, World
+from topodiag.simulate.network import ROUTINGS
+from topodiag.simulate.simulator import WORLDS, World
 from topodiag.topology.fabric import Fabric
 
 SCENARIOS = {

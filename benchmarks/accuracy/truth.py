@@ -11,8 +11,7 @@ from benchmarks.accuracy.rewiring import REWIRED, TWINNED
 from topodiag.journal.records import Key
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault, health_with
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import EXACT, World
+from topodiag.simulate.simulator import EXACT, Simulator, World
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Marks
 

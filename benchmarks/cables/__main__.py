@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from benchmarks.cables.routings import capture_all
 from benchmarks.cables.trial import SCENARIOS, run_trial, tables_and_truths
-from topodiag.simulate.worlds import WORLDS
+from topodiag.simulate.simulator import WORLDS
 
 
 def main() -> None:

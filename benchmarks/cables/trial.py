@@ -11,8 +11,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.runner.steps import simulate_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import WORLDS
+from topodiag.simulate.simulator import WORLDS, Simulator
 from topodiag.topology.fabric import Fabric, cable_name, reversed_names
 from topodiag.topology.route_survey import survey_of
 

@@ -106,7 +106,7 @@ def test_two_flapping_links_are_two_findings():
 
 
 def test_scattered_dips_in_a_long_run_are_no_finding():
-    result = result_of(burn_in(cycles=20, steps=BOTH, dip_chance=0.03))
+    result = result_of(burn_in(cycles=20, steps=BOTH, outlier_chance=0.03))
     assert (result.verdict, result.findings) == ("pass", ())
     assert any("flows dipped" in note for note in result.notes)
     assert (result.links.status == LinkStatus.OK).all()
@@ -116,7 +116,9 @@ def test_scattered_dips_in_a_long_run_are_no_finding():
 def test_a_lasting_fault_is_not_chance_though_each_of_its_paths_is_seen_once(fault):
     shape = Shape(nodes=64, rails=2, nodes_per_leaf=16, spines=4, links_per_spine=4, routing="static")
     fabric = Fabric(shape.build())
-    result = result_of(burn_in(lambda _: [fault], 8, ("bisection",), fabric=fabric, dip_chance=0.01), fabric)
+    result = result_of(
+        burn_in(lambda _: [fault], 8, ("bisection",), fabric=fabric, outlier_chance=0.01), fabric
+    )
     assert result.verdict == "fail"
     assert fault != HALF or ids(result) == [f"endpoint:{BAD}"]
 
@@ -124,20 +126,24 @@ def test_a_lasting_fault_is_not_chance_though_each_of_its_paths_is_seen_once(fau
 def test_one_uplink_that_is_slow_in_one_cycle_of_many_is_no_run_of_dips():
     fabric = Fabric(Shape(32, 4, nodes_per_leaf=16, spines=4, links_per_spine=1, routing="static").build())
     faults = {3: ["uplink:leaf2=25%"]}
-    records = burn_in(lambda cycle: faults.get(cycle, []), 10, ("diagnose",), fabric=fabric, dip_chance=0.002)
+    records = burn_in(
+        lambda cycle: faults.get(cycle, []), 10, ("diagnose",), fabric=fabric, outlier_chance=0.002
+    )
     assert [(f.id, f.severity) for f in result_of(records, fabric).findings] == [("uplinks:leaf2", "fail")]
 
 
 def test_the_few_transfers_that_one_uplink_lost_are_never_put_down_to_dips():
     fabric = Fabric(Shape(32, 2, nodes_per_leaf=16, spines=4, links_per_spine=4, routing="static").build())
     faults = {3: ["uplink:leaf0=dead,tx"]}
-    records = burn_in(lambda cycle: faults.get(cycle, []), 20, ("diagnose",), fabric=fabric, dip_chance=0.01)
+    records = burn_in(
+        lambda cycle: faults.get(cycle, []), 20, ("diagnose",), fabric=fabric, outlier_chance=0.01
+    )
     failed = [f.id for f in result_of(records, fabric).findings if f.severity == "fail"]
     assert failed == ["uplinks:leaf0"]
 
 
 def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_if_its_levels_are_those_of_dips():
-    records = burn_in(cycles=20, steps=("bisection",), dip_chance=0.05)
+    records = burn_in(cycles=20, steps=("bisection",), outlier_chance=0.05)
     *rounds, end = step_records(records[0], ONE_PAIRING, 20, faults=[HALF])
 
     def verdict(*shares):
@@ -156,7 +162,7 @@ def test_dips_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_part(ra
             & (record.key.cycle % 2 == 0)
         )
 
-    records = burn_in(cycles=30, launch=launch_of(rails_chosen=rails_chosen), dip_chance=0.0005)
+    records = burn_in(cycles=30, launch=launch_of(rails_chosen=rails_chosen), outlier_chance=0.0005)
     (finding,) = result_of(dipped(records, where)).findings
     assert (finding.id, finding.severity, finding.intermittent) == (part, "fail", True)
     assert len(finding.times) >= 9
@@ -223,13 +229,13 @@ def test_hosts_that_dip_three_times_as_often_are_healthy_and_one_that_flaps_is_n
 
 
 def test_one_more_cycle_does_not_change_the_verdict_on_a_noisy_fabric():
-    records = burn_in(cycles=12, dip_chance=0.03, tail=0.02)
+    records = burn_in(cycles=12, outlier_chance=0.03, tail=0.02)
     ends = [at for at, record in enumerate(records) if isinstance(record, StepEnd)]
     assert {result_of([*records[: at + 1], records[-1]]).verdict for at in ends[8:]} == {"pass"}
 
 
 def test_windows_add_up_to_the_same_finding_as_one_judgement(monkeypatch):
-    records = burn_in(one_in_five, cycles=10, steps=BOTH, dip_chance=0.002)
+    records = burn_in(one_in_five, cycles=10, steps=BOTH, outlier_chance=0.002)
     (whole,) = result_of(records).findings
     monkeypatch.setattr(bandwidth, "WINDOW_FLOWS", 300)
     (pieced,) = result_of(records).findings

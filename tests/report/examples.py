@@ -10,8 +10,7 @@ from topodiag.runner.steps import run_plan, simulate_diagnosis
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.faults import Fault, choose_targets, parse_fault
 from topodiag.simulate.shapes import shape_for
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import EXACT
+from topodiag.simulate.simulator import EXACT, Simulator
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 

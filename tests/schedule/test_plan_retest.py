@@ -8,8 +8,7 @@ from topodiag.journal.records import Key
 from topodiag.schedule.rounds import Round
 from topodiag.simulate.faults import parse_fault
 from topodiag.simulate.shapes import Shape
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import EXACT
+from topodiag.simulate.simulator import EXACT, Simulator
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.write import dump_topology
 

@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 from topodiag.journal.records import Key, Status
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, PINNED, Round
 from topodiag.simulate.faults import parse_fault
-from topodiag.simulate.routing import ROUTINGS
+from topodiag.simulate.network import ROUTINGS, Loads, fair_rates
 from topodiag.simulate.shapes import Shape, shape_for
-from topodiag.simulate.sharing import Loads, fair_rates
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import EXACT, ROUGH, TIGHT
+from topodiag.simulate.simulator import EXACT, ROUGH, TIGHT, Simulator
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 from topodiag.topology.routes import UNREACHABLE, Paths
@@ -178,7 +176,7 @@ def test_nvlink_joins_a_domain_only_in_local_rounds():
 def test_the_tight_world_has_new_noise_each_round_and_the_rough_one_lasting_rates():
     topology, pairs = shape_for(2048).build(), [(i, i + 1024) for i in range(1024)]
     tight, rough = (
-        [rates(topology, pairs, world=replace(w, dip_chance=0), number=n) for n in range(2)]
+        [rates(topology, pairs, world=replace(w, outlier_chance=0), number=n) for n in range(2)]
         for w in (TIGHT, ROUGH)
     )
     assert (tight[0].mean(), tight[0].std()) == pytest.approx((48.5, 0.485), abs=0.05)
@@ -189,7 +187,7 @@ def test_the_tight_world_has_new_noise_each_round_and_the_rough_one_lasting_rate
 def test_dips_pass():
     topology, pairs = shape_for(2048).build(), [(i, i + 1024) for i in range(1024)]
     first, second = (
-        rates(topology, pairs, world=replace(EXACT, dip_chance=0.02), number=n) < 46 for n in range(2)
+        rates(topology, pairs, world=replace(EXACT, outlier_chance=0.02), number=n) < 46 for n in range(2)
     )
     assert 10 < first.sum() < 35
     assert (first & second).sum() < 3

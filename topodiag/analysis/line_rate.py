@@ -10,9 +10,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from topodiag.analysis.diagnosis.media import line_rates, sort_media
-from topodiag.analysis.diagnosis.samples import Samples, gather, reverse_rows
-from topodiag.analysis.diagnosis.sharing import Sharing
+from topodiag.analysis.diagnosis.flows import (
+    Samples,
+    Sharing,
+    classify_flows,
+    gather,
+    line_rates,
+    reverse_rows,
+)
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.analysis.result import Bisection
 from topodiag.arrays import Bools, Floats, Ints, combine
@@ -65,14 +70,14 @@ def line_rates_of(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -
     together are then allowed as many NICs as they could have used.
     """
     samples = gather(fabric.topology, rounds)
-    media, at_ends = sort_media(fabric, launch, samples), line_rates(fabric, samples)
+    media, at_ends = classify_flows(fabric, launch, samples), line_rates(fabric, samples)
     at_ends[samples.strayed] = np.nan
     # A figure that names only hosts is held to one NIC. If one is above that, any may be of several.
     if fabric.topology.rails == (ANY_RAIL,) and (samples.rate > OVER_LINE_RATE * at_ends).any():
         at_ends[:] = np.nan
     # Between the GPUs of a node the link is NVLink. A copy in host memory crosses none.
     nvlink = fabric.topology.nvlink_gbytes_per_s or np.nan
-    at_ends[media.local] = np.where(media.judged[media.local], nvlink, np.nan)
+    at_ends[media.local] = np.where(media.on_a_link[media.local], nvlink, np.nan)
 
     allowed, may_collide = at_ends.copy(), np.zeros(len(samples), bool)
     if len(rows := np.flatnonzero(~media.local & np.isfinite(at_ends))):
@@ -80,7 +85,7 @@ def line_rates_of(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -
         allowed[rows] *= sharing.fair_share(samples.queue_pairs[rows])
         may_collide[rows] = sharing.any_use(sharing.blind)
         if fabric.topology.routing != "adaptive":
-            may_collide[rows] |= sharing.any_use(sharing.trunk & (sharing.company > 1))
+            may_collide[rows] |= sharing.any_use(sharing.trunk & (sharing.n_sharing > 1))
     return LineRates(samples, at_ends, allowed, media.local, media.by_node, may_collide)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from topodiag.analysis.analyzer import Step, in_steps
-from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.retests.batch import plan_retests
 from topodiag.cli.flags import (
     add_json,
     add_pairing,

@@ -25,11 +25,10 @@ from topodiag.journal.writer import save_run
 from topodiag.messages import printable
 from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.faults import KINDS, choose_targets, health_with, parse_fault
-from topodiag.simulate.routing import ROUTINGS, TABLES
+from topodiag.simulate.network import ROUTINGS, TABLES
 from topodiag.simulate.shapes import shape_for
-from topodiag.simulate.simulator import Simulator
+from topodiag.simulate.simulator import WORLDS, Simulator
 from topodiag.simulate.tables import dump_fts, make_tables, with_port_numbers
-from topodiag.simulate.worlds import WORLDS
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import Arrangement
 from topodiag.topology.model import Routing, Topology

@@ -16,7 +16,7 @@ from pydantic import Field
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.result import Result, Waiver
-from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.retests.batch import plan_retests
 from topodiag.analysis.sign_off import STAGES, StageName, sign_off
 from topodiag.analysis.waivers import waive
 from topodiag.arrays import Bools

@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from topodiag.analysis.analyzers.bandwidth import analyze_step
-from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.retests.batch import plan_retests
 from topodiag.errors import InputError
 from topodiag.journal.records import Key, Launch, Notice, Notices, PairRound
 from topodiag.probe.notices import name_endpoints

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.retests.batch import plan_retests
 from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, StepEnd
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.rounds import Round

@@ -10,7 +10,7 @@ from random import Random
 
 import numpy as np
 
-from topodiag.schedule.diagnose_matching import Pair, match, match_halves, round_robin, split_by, unpaired
+from topodiag.schedule.matching import Pair, match, match_halves, round_robin, split_by, unpaired
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, Role, Round
 from topodiag.schedule.routed import filling_every_cable
 from topodiag.topology.fabric import Fabric

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from topodiag.arrays import Bools, Ints
-from topodiag.schedule.diagnose_matching import Pair
+from topodiag.schedule.matching import Pair
 from topodiag.schedule.rounds import Round
 from topodiag.topology.fabric import NO_HOP, Fabric
 from topodiag.topology.route_survey import EXAMPLES, Survey, survey_of

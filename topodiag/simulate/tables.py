@@ -9,9 +9,7 @@ import numpy as np
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.errors import InputError
 from topodiag.simulate.faults import Health
-from topodiag.simulate.network import cable_speeds
-from topodiag.simulate.routing import SinglePath, Trunks
-from topodiag.simulate.sharing import Loads, fair_rates
+from topodiag.simulate.network import Loads, SinglePath, Trunks, cable_speeds, fair_rates
 from topodiag.topology.fabric import NO_HOP, Fabric, Forwarding, hops_by_port, port_number
 from topodiag.topology.model import Topology
 from topodiag.topology.routes import UNREACHABLE

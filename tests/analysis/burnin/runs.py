@@ -9,13 +9,12 @@ from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.faults import parse_fault
 from topodiag.simulate.shapes import Shape
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import TIGHT
+from topodiag.simulate.simulator import TIGHT, Simulator
 from topodiag.topology.fabric import Fabric
 
 START = 1_800_000_000.0
 CYCLE_S = 60.0
-CALM = replace(TIGHT, dip_chance=0)
+CALM = replace(TIGHT, outlier_chance=0)
 PLANS = {
     "diagnose": diagnosis_rounds,
     "bisection": lambda fabric, endpoints, seed: bisection_rounds(fabric, endpoints, "auto", seed),

@@ -12,8 +12,7 @@ from topodiag.schedule.pairings import bisection_rounds
 from topodiag.schedule.rounds import ONE_WAY
 from topodiag.simulate.faults import parse_fault
 from topodiag.simulate.shapes import Shape
-from topodiag.simulate.simulator import Simulator
-from topodiag.simulate.worlds import TIGHT
+from topodiag.simulate.simulator import TIGHT, Simulator
 from topodiag.topology.fabric import Fabric
 
 ROUTINGS = ("adaptive", "ecmp", "static")
@@ -22,7 +21,7 @@ RAILS = Shape(32, 4, nodes_per_leaf=16, spines=4, links_per_spine=4)
 RACKS = Shape(24, 4, "top-of-rack", nodes_per_leaf=4, spines=4, links_per_spine=2)
 """Six leaves, oversubscribed two to one."""
 PODS = Shape(32, 4, nodes_per_leaf=8, spines=4, links_per_spine=2, leaves_per_pod=4, links_per_core=8)
-STEADY = replace(TIGHT, dip_chance=0)
+STEADY = replace(TIGHT, outlier_chance=0)
 
 
 def build(shape, routing="adaptive"):

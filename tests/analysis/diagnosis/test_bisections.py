@@ -18,7 +18,7 @@ from tests.analysis.diagnosis.fabrics import (
     simulate,
 )
 from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
-from topodiag.analysis.retests import MAX_BATCHES, MAX_ROUNDS
+from topodiag.analysis.retests.batch import MAX_BATCHES, MAX_ROUNDS
 from topodiag.simulate.shapes import Shape
 from topodiag.topology.layout import assume_wiring
 

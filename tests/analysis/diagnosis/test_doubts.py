@@ -20,7 +20,7 @@ from tests.analysis.diagnosis.fabrics import (
 from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
 from topodiag.analysis.result import LinkStatus
 from topodiag.simulate.shapes import Shape
-from topodiag.simulate.worlds import WORLDS
+from topodiag.simulate.simulator import WORLDS
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Cable

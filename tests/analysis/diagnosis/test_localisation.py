@@ -19,7 +19,7 @@ from tests.analysis.diagnosis.fabrics import (
 )
 from topodiag.analysis.result import LinkStatus
 from topodiag.simulate.shapes import Shape
-from topodiag.simulate.worlds import ROUGH, TIGHT
+from topodiag.simulate.simulator import ROUGH, TIGHT
 from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Cable, Marks
 
@@ -34,7 +34,7 @@ any_routing = pytest.mark.parametrize("routing", ROUTINGS)
 @any_routing
 @pytest.mark.parametrize("shape", [RAILS, RACKS, PODS], ids=["rails", "racks", "pods"])
 def test_a_healthy_fabric_with_many_dips_has_only_warnings_of_dips(shape, routing, retests):
-    world = replace(ROUGH, dip_chance=0.02)
+    world = replace(ROUGH, outlier_chance=0.02)
     findings = judge(simulate(build(shape, routing), world=world), retests=retests).findings
     assert {(finding.kind, finding.severity) for finding in findings} <= {("path", "warn")}
 

@@ -19,7 +19,7 @@ from tests.analysis.diagnosis.fabrics import (
     written_out,
 )
 from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
-from topodiag.analysis.retests import plan_retests
+from topodiag.analysis.retests.batch import plan_retests
 from topodiag.journal.records import Key, Launch, PairRound
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY
 from topodiag.simulate.shapes import Shape

@@ -8,13 +8,13 @@ import pytest
 from tests.analysis.diagnosis.fabrics import RAILS, build, judge, measure, named, simulate
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.bandwidth import analyze_step as judge_step
-from topodiag.analysis.retests import MAX_BATCHES, MAX_ROUNDS
+from topodiag.analysis.retests.batch import MAX_BATCHES, MAX_ROUNDS
 from topodiag.analysis.retests.trunks import PAIRINGS
 from topodiag.journal.records import Key
 from topodiag.runner.steps import simulate_diagnosis
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.simulate.shapes import Shape, shape_for
-from topodiag.simulate.worlds import ROUGH
+from topodiag.simulate.simulator import ROUGH
 
 
 def retests(rounds):

@@ -31,7 +31,7 @@ from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_not
 from topodiag.analysis.analyzers.host_limits import HostLimits
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
-from topodiag.analysis.diagnosis.samples import Samples, gather, reverse_rows
+from topodiag.analysis.diagnosis.flows import Samples, gather, reverse_rows
 from topodiag.analysis.diagnosis.sensitivity import smallest_losses
 from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST

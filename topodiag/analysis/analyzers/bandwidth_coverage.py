@@ -9,8 +9,8 @@ from collections.abc import Container, Iterator, Sequence
 import numpy as np
 
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
+from topodiag.analysis.diagnosis.flows import off_path
 from topodiag.analysis.diagnosis.observations import Observations
-from topodiag.analysis.diagnosis.samples import off_path
 from topodiag.analysis.diagnosis.tuning import NOMINAL
 from topodiag.analysis.result import BandwidthTable, Coverage, LinkStatus, status_of, untested
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quantiles, row_of_highest, total

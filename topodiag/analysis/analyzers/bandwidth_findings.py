@@ -13,8 +13,8 @@ from itertools import accumulate
 import numpy as np
 
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
-from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name, lies_between_switches
-from topodiag.analysis.diagnosis.samples import count_pairs, off_path
+from topodiag.analysis.diagnosis.faults import Fault, WarnReason, end_name, lies_between_switches
+from topodiag.analysis.diagnosis.flows import count_pairs, off_path
 from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST, PROOF
 from topodiag.analysis.wording import name_endpoints
@@ -55,25 +55,25 @@ _TRUNK_ACTIONS = {
 _LOCAL_ACTION = "Check `nvidia-smi nvlink -s`, the GPUs' PCIe links and the fabric manager's log."
 _UNSURE_ACTION = "Check the link rate and error counters of each candidate, and replace nothing yet."
 _DOUBTS = {
-    Doubt.BRIEF: (
+    WarnReason.BRIEF: (
         "It was over within a few rounds, as on a host that is briefly busy.",
         "Run a burn-in to see whether it comes back; change nothing unless it does.",
     ),
-    Doubt.FEW_FLOWS: (
+    WarnReason.FEW_FLOWS: (
         "It was slow in every one of its flows, but they are too few to rule out chance.",
         "Measure it again with other partners; `topodiag plan retest` gives the pairs.",
     ),
-    Doubt.IN_COMPANY: (
+    WarnReason.UNDER_LOAD: (
         "Its NICs were slow together and fine one at a time: they share a limit, or are cabled to another "
         "leaf than the topology says.",
         "Check its cabling with `topodiag topology audit`, then what its NICs share, such as PCIe switches.",
     ),
-    Doubt.FINE_ALONE: (
+    WarnReason.FINE_ALONE: (
         "It was slow beside flows that should not touch it, and fine alone: its ends may be cabled otherwise "
         "than the topology says, or its fault comes and goes.",
         "Check its cabling with `topodiag topology audit`, then run a burn-in.",
     ),
-    Doubt.OTHER_TRAFFIC: (
+    WarnReason.OTHER_TRAFFIC: (
         "Its level changed from round to round, which a broken part's seldom does: other traffic is the "
         "likely cause.",
         "Run again while no other job uses the fabric; if none did, check `routing` in the topology.",
@@ -126,11 +126,14 @@ def findings_of(diagnosis: Diagnosis, rounds: Sequence[PairRound]) -> tuple[Find
 
 def reason_for(fault: Fault) -> str | None:
     """Return why a warning that is deep enough to fail keeps the run from passing."""
-    if fault.doubt in (None, Doubt.BRIEF):
+    if fault.warn_reason in (None, WarnReason.BRIEF):
         return None
-    assert fault.doubt
+    assert fault.warn_reason
     return " ".join(
-        (f"{fault.kind} {fault.target} ran at {fault.ratio:.0%} of what is expected.", *_DOUBTS[fault.doubt])
+        (
+            f"{fault.kind} {fault.target} ran at {fault.ratio:.0%} of what is expected.",
+            *_DOUBTS[fault.warn_reason],
+        )
     )
 
 
@@ -150,7 +153,7 @@ class _FaultWording:
         links = fault.links if lies_between_switches(self._fabric, fault) else 2 * members
         names_a_nic = fault.kind in ("endpoint", "rail", "switch", "uplinks")
         site_path = names_a_nic and bool(seen.site_profile[fault.rows].any())
-        doubts = [*_DOUBTS[fault.doubt][:1]] if fault.doubt else []
+        doubts = [*_DOUBTS[fault.warn_reason][:1]] if fault.warn_reason else []
         return Finding(
             kind=fault.kind,
             target=fault.target,
@@ -218,8 +221,8 @@ class _FaultWording:
         return f"{subject} ran{when} at {amount} {standard}{once}."
 
     def _action(self, fault: Fault) -> str:
-        if fault.doubt and not fault.fails:
-            return _DOUBTS[fault.doubt][1]
+        if fault.warn_reason and not fault.fails:
+            return _DOUBTS[fault.warn_reason][1]
         if self._is_local(fault):
             return _LOCAL_ACTION
         if fault.kind == "cable" and not fault.confirmed:

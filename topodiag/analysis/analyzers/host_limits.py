@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from topodiag.analysis.analyzer import Step
-from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
+from topodiag.analysis.diagnosis.observations import FEWEST_ALONE
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST
 from topodiag.analysis.line_rate import LineRates
 from topodiag.analysis.run_history import COMMON

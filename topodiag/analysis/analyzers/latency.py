@@ -16,7 +16,7 @@ import numpy as np
 from topodiag.analysis.analyzer import Analyzer, Item, RunState, Step, StepNotes
 from topodiag.analysis.analyzers.bandwidth_coverage import tested_endpoints
 from topodiag.analysis.analyzers.latency_delays import Delays, observe_delays
-from topodiag.analysis.diagnosis.faults import Doubt, Fault, end_name, lies_between_switches
+from topodiag.analysis.diagnosis.faults import Fault, WarnReason, end_name, lies_between_switches
 from topodiag.analysis.latency.locate import Located, locate
 from topodiag.analysis.result import Latencies, Result
 from topodiag.arrays import Bools, Ints
@@ -162,7 +162,7 @@ def _findings(fabric: Fabric, delays: Delays, found: Located) -> tuple[list[Find
         findings.append(finding := wording.finding(fault))
         # The delay of a busy host can hide that of a link, so it is no pass either.
         hidden = fault.fails and wording.excuse(fault) in (_Excuse.BUSY, _Excuse.UNEVEN)
-        too_few = fault.doubt is Doubt.FEW_FLOWS and fault.ratio < seen.fail[fault.rows[0]]
+        too_few = fault.warn_reason is WarnReason.FEW_FLOWS and fault.ratio < seen.fail[fault.rows[0]]
         if finding.severity == "warn" and (hidden or too_few):
             reasons.append(f"the latency of {fault.kind} {fault.target} is in doubt. {finding.action}")
     findings += (wording.finding(fault, by_peers=False) for fault in found.beyond_limit)
@@ -228,7 +228,7 @@ class _DelayWording:
         holds = {
             _Excuse.INSIDE_A_NODE: self._seen.local[rows].all(),
             _Excuse.BUSY: delays.busy[rows].mean() >= 0.5,
-            _Excuse.PASSING: fault.intermittent or fault.doubt is Doubt.BRIEF,
+            _Excuse.PASSING: fault.intermittent or fault.warn_reason is WarnReason.BRIEF,
             _Excuse.UNEVEN: delays.uneven[rows].mean() >= 0.5,
             _Excuse.LONG_CABLES: delays.tier_is_slow[rows].mean() >= 0.5 and excess < _LONGEST_CABLES_US,
         }

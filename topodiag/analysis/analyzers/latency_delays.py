@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from topodiag.analysis.diagnosis.flows import gather, pair_keys
 from topodiag.analysis.diagnosis.observations import DEAD, Observations, observe
-from topodiag.analysis.diagnosis.samples import gather, pair_keys
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, lowest, quantile_of, quantiles, split
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric

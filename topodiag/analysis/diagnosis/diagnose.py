@@ -1,37 +1,37 @@
 """From the rounds of one or more steps to their faults."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from scipy.special import bdtr
 
-from topodiag.analysis.diagnosis import doubts
-from topodiag.analysis.diagnosis.faults import Doubt, Fault, assess
-from topodiag.analysis.diagnosis.hypothesis import Cause
-from topodiag.analysis.diagnosis.loads import Loads, loads_of
+from topodiag.analysis.diagnosis import tuning
+from topodiag.analysis.diagnosis.faults import Fault, SlowPairs, WarnReason, analyze_pairs, assess
+from topodiag.analysis.diagnosis.flows import Samples, count_pairs, line_rates
+from topodiag.analysis.diagnosis.likelihood import Cause, Rules, Scorer
 from topodiag.analysis.diagnosis.noise import Noise
-from topodiag.analysis.diagnosis.observations import Observations, joined, observe
-from topodiag.analysis.diagnosis.other_traffic import with_other_traffic
-from topodiag.analysis.diagnosis.overlaps import (
+from topodiag.analysis.diagnosis.observations import Loads, Observations, joined, loads_of, observe
+from topodiag.analysis.diagnosis.parts import parts_of
+from topodiag.analysis.diagnosis.rules import (
     as_whole_nodes,
     reconcile,
     unsure_under_slow_spines,
+    with_other_traffic,
     without_partners,
 )
-from topodiag.analysis.diagnosis.pairs import PairVerdict, judge_pairs
-from topodiag.analysis.diagnosis.parts import parts_of
-from topodiag.analysis.diagnosis.samples import Samples, count_pairs
-from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
 from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE, SUSPICION
-from topodiag.arrays import Bools, split
+from topodiag.arrays import Bools, combine, dense, distinct, split, total
 from topodiag.core.capabilities import capabilities
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes import links_of
+from topodiag.units import format_speed
 
 _SELDOM = 0.25
 """Where fewer of the flows that could collide seem to have, the switches may be spreading them."""
@@ -51,7 +51,7 @@ class Diagnosis:
     suspects: list[Cause]
     """More flows could prove or clear them."""
     unexplained: Bools
-    pairs: PairVerdict
+    pairs: SlowPairs
     incomplete: list[str]
     tables: TablesFit | None = None
     """Where forwarding tables were given."""
@@ -70,36 +70,38 @@ class Diagnosis:
         return weak[self.seen.same_as]
 
 
-def diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dips: bool = True) -> Diagnosis:
+def diagnose(
+    fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_outliers: bool = True
+) -> Diagnosis:
     """Find the faults. If the flows contradict the forwarding tables, do without those."""
     if not fabric.topology.tables:
-        return _on_wiring(fabric, launch, steps, list_dips)
+        return _on_wiring(fabric, launch, steps, list_outliers)
     check = TablesCheck(fabric, launch, steps)
     fit = TablesFit(check.misfit())
     if not fit.misfit:
-        found = _on_wiring(fabric, launch, steps, list_dips)
+        found = _on_wiring(fabric, launch, steps, list_outliers)
         fit, faults = check.judge(found.fabric, found.faults)
     if fit.misfit:
-        found = _on_wiring(fabric.without_tables, launch, steps, list_dips)
+        found = _on_wiring(fabric.without_tables, launch, steps, list_outliers)
         faults = unconfirmed_across(found.seen, found.faults)
     return replace(found, faults=faults, tables=fit)
 
 
-def _on_wiring(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dips: bool) -> Diagnosis:
+def _on_wiring(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_outliers: bool) -> Diagnosis:
     """Find the faults. If the flows contradict the file, do without it and confirm none."""
-    found = _diagnose(fabric, launch, steps, list_dips)
+    found = _diagnose(fabric, launch, steps, list_outliers)
     unproven = np.ones(len(found.seen), bool)
     for fault in found.faults:
-        unproven[fault.rows] = fault.doubt is not None or (fault.intermittent and not fault.confirmed)
+        unproven[fault.rows] = fault.warn_reason is not None or (fault.intermittent and not fault.confirmed)
     wrong = (
-        doubts.beats_wiring(fabric, found.seen, found.loads)
-        or doubts.groups_otherwise(found.seen, unproven)
-        or doubts.fine_only_alone(found.seen)
+        beats_wiring(fabric, found.seen, found.loads)
+        or groups_otherwise(found.seen, unproven)
+        or fine_only_alone(found.seen)
     )
     if wrong:
-        found = _diagnose(_undescribed(fabric), launch, steps, list_dips)
+        found = _diagnose(_undescribed(fabric), launch, steps, list_outliers)
     elif np.count_nonzero(found.seen.rate > OVER_LINE_RATE * found.seen.line) < FEWEST_ROUNDS:
-        if doubts.slow_only_in_company(found.seen)[0] < 2:
+        if slow_only_under_load(found.seen)[0] < 2:
             return found
         # Miscabling looks like a fault of some flows: whether they collide depends on what else runs.
         faults = [
@@ -117,12 +119,12 @@ def _undescribed(fabric: Fabric) -> Fabric:
     return Fabric(replace(fabric.topology, switches=switches))
 
 
-def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dips: bool) -> Diagnosis:
+def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_outliers: bool) -> Diagnosis:
     tables = [observe(fabric, launch, samples) for samples in steps]
     reasons = [
         line
         for step, table in zip(steps, tables, strict=True)
-        for line in doubts.about_the_samples(fabric, step, table)
+        for line in about_the_samples(fabric, step, table)
     ]
     seen, routing = joined(tables), fabric.topology.routing
     used = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
@@ -134,13 +136,13 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
         fixed_routes=routing in ("static", "unknown") and not (exact or seen.at_random.any()),
         timed=not from_logs,
     )
-    scorer = Scorer(seen, parts, Noise(seen, dips=not from_logs), rules)
+    scorer = Scorer(seen, parts, Noise(seen, outliers=not from_logs), rules)
     faults, known = _slow_cluster(fabric, seen)
     search = Search(scorer, known)
     found = [fault for cause in search.causes if (fault := assess(fabric, scorer, cause))]
     found = reconcile(fabric, scorer, found)
     causes = (fault.cause for fault in found if fault.cause and fault.score > SUSPICION)
-    blamed = [hypothesis for cause in causes for hypothesis in (cause.best, *cause.rivals)]
+    blamed = [hypothesis for cause in causes for hypothesis in (cause.best, *cause.alternatives)]
     totals = Totals(fabric, scorer, blamed, used)
     short, maybe_short = ([], []) if exact else totals.search()
     found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
@@ -149,24 +151,26 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_dip
     found += [
         fault
         for cause in search.suspects
-        if cause.best.lasting and not seen.collided[cause.best.explains].any() and list_dips
+        if cause.best.persistent and not seen.collided[cause.best.explains].any() and list_outliers
         if (fault := assess(fabric, scorer, cause)) and fault.kind != "path" and _all_its_flows(scorer, cause)
     ]
     if from_logs:
         found = [
-            replace(f, fails=f.fails or (f.doubt is Doubt.FEW_FLOWS and f.ratio < seen.fail[f.rows[0]]))
+            replace(
+                f, fails=f.fails or (f.warn_reason is WarnReason.FEW_FLOWS and f.ratio < seen.fail[f.rows[0]])
+            )
             for f in found
         ]
     unexplained = ~known & ~_accounted_for(scorer, found)
     # Behind undescribed wiring, being slow only in company is what thin uplinks do.
-    found = [f for f in found if not (f.doubt is Doubt.IN_COMPANY and seen.blind[f.rows].all())]
+    found = [f for f in found if not (f.warn_reason is WarnReason.UNDER_LOAD and seen.blind[f.rows].all())]
     found = with_other_traffic(fabric, scorer, found, whole)
-    if any(fault.doubt is Doubt.OTHER_TRAFFIC for fault in found):
+    if any(fault.warn_reason is WarnReason.OTHER_TRAFFIC for fault in found):
         unexplained &= seen.dead | (seen.n_links == 0)
-    pairs = judge_pairs(fabric, scorer, unexplained, list_dips)
+    pairs = analyze_pairs(fabric, scorer, unexplained, list_outliers)
     faults += [*as_whole_nodes(fabric, found), *pairs.faults]
     if not any(fault.fails for fault in faults):
-        reasons += doubts.nothing_shown_sound(seen, unexplained)
+        reasons += nothing_shown_healthy(seen, unexplained)
     loads = loads_of(seen, links_of(fabric))
     suspects = [*search.suspects, *maybe_short]
     return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
@@ -186,7 +190,9 @@ def _accounted_for(scorer: Scorer, faults: Sequence[Fault]) -> Bools:
             known[best.covers] = True
             if best.duty == 1 or fault.fails:
                 flows = scorer.flows(best.part, best.ways)
-                known[flows[seen.dead[flows] == (not fault.measured)]] |= fault.kind != "path" or best.lasting
+                known[flows[seen.dead[flows] == (not fault.measured)]] |= (
+                    fault.kind != "path" or best.persistent
+                )
     return known
 
 
@@ -209,3 +215,141 @@ def _slow_cluster(fabric: Fabric, seen: Observations) -> tuple[list[Fault], Bool
         fault = Fault("cluster", fabric.topology.name, rows, measured, line, fails, members, candidates=both)
         faults.append(replace(fault, confirmed=not both))
     return faults, lost
+
+
+_WRONG_FILE = (
+    "The wiring is not the topology's: {}. No switch or uplink was judged, and nothing is confirmed; "
+    "make the topology from the fabric itself with `topodiag topology import`, and run again."
+)
+_TOO_SMALL = (
+    "The messages were too small to fill a link, so no cable was held to its rate; raise --size or -e."
+)
+_FAR_OVER = 1.3
+"""One round this far over a trunk's line rate is no rounding or buffering."""
+_COLLIDING_INSIDE = 0.15
+"""Flows under one leaf share nothing, so no more than this share of them dip, round after round."""
+_FEWEST_COLLIDING = 8
+_FEWEST_FINE_ALONE, _BY_CHANCE = 3, 0.02
+"""This many slow pairs must be fine alone, and faults that come and go must be this unlikely to do that."""
+_SHARED_BY_TWO = 0.4
+"""A flow that shares a sound cable with one other still gets this share of what is expected of it."""
+
+
+def beats_wiring(fabric: Fabric, seen: Observations, loads: Loads) -> str | None:
+    """Say where traffic did what the described wiring does not allow."""
+    links = links_of(fabric)
+    pinned = seen.counts & ~seen.dead & ~seen.local & ~seen.by_node & ~seen.site_profile
+    stranded = np.flatnonzero(pinned & (fabric.island_of[seen.src] != fabric.island_of[seen.dst]))
+    if len(stranded) and not fabric.assumed.any():
+        ends = " and ".join(fabric.names[end[stranded[0]]] for end in (seen.src, seen.dst))
+        return _WRONG_FILE.format(f"traffic passed between {ends}, which it does not join")
+    # Only what leads up is a true cut: sideways, adaptive routing may take longer paths.
+    rising = links.tier[links.head] > links.tier[links.tail]
+    capacity = total(links.tail[rising], links.gbytes_per_s[links.trunks][rising], links.n_groups)
+    rows = np.flatnonzero(rising[loads.link - links.first_trunk] & np.isfinite(loads.offered))
+    group = links.tail[loads.link[rows] - links.first_trunk]
+    slot, size = dense(combine(loads.round[rows], group))
+    load = total(slot, loads.carried[rows], size)[slot] / capacity[group]
+    over = load > tuning.OVER_LINE_RATE
+    if (load > _FAR_OVER).any() or (distinct(group[over], slot[over], links.n_groups) > 1).any():
+        switch = fabric.topology.switches[int(np.argmax(links.group_of == group[np.nanargmax(load)]))].name
+        return _WRONG_FILE.format(
+            f"the uplinks of {switch} would have carried {np.nanmax(load):.0%} of their line rate (or the "
+            "pairs of a round did not run at the same time)"
+        )
+    return None
+
+
+def groups_otherwise(seen: Observations, unexplained: Bools) -> str | None:
+    """Say so if flows that should stay under one leaf slow each other, as they would on uplinks."""
+    inside = seen.counts & ~seen.local & ~seen.retest & ~seen.loaded & (seen.n_links == 0)
+    slow = inside & unexplained & ~seen.dead & (seen.rate < seen.fail * seen.fair)
+    flows, slowed = (np.bincount(seen.round, rows) for rows in (inside, slow))
+    busy = 2 * flows > flows.max(initial=0)
+    colliding = (slowed > 1) & (slowed > _COLLIDING_INSIDE * flows)
+    if slow.sum() < _FEWEST_COLLIDING or colliding[busy].mean() < tuning.MOST or busy.sum() < 2:
+        return None
+    alone = seen.counts & seen.retest & np.isin(seen.pair, seen.pair[slow], kind="table")
+    if alone.any() and seen.under[alone].mean() > tuning.MOST:  # as slow by themselves: many faulty parts
+        return None
+    return _WRONG_FILE.format(
+        f"{slow.sum() / inside.sum():.0%} of the flows that should stay under one leaf were slow in company, "
+        "between ends that are fine elsewhere"
+    )
+
+
+def slow_only_under_load(seen: Observations) -> tuple[int, float]:
+    """Count the pairs of one step that stayed slow where nothing could collide, and were then fine alone.
+
+    Return the most that any step had, and the chance that faults which come and go would do that.
+    """
+    if not len(lone := seen.retests_alone):
+        return 0, 1
+    pair = dense(combine(seen.step, seen.pair))[0]
+    beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(pair, pair[lone])
+    beside[lone] = False
+    slow = beside & (seen.rate < seen.fail * seen.fair)
+    often = total(pair, slow, 0)[pair] > 1
+    lone = lone[often[lone]]
+    fine = lone[~np.isin(pair[lone], pair[lone[seen.under[lone]]])]
+    by_step = distinct(seen.step[fine], pair[fine], seen.step[-1] + 1)
+    often &= seen.step == np.argmax(by_step)
+    usual = (np.count_nonzero(slow & often) + 1) / (np.count_nonzero(beside & often) + 2)
+    chance = bdtr(np.count_nonzero((seen.under & often)[lone]), np.count_nonzero(often[lone]), usual)
+    return int(by_step.max()), float(chance) * len(by_step)
+
+
+def fine_only_alone(seen: Observations) -> str | None:
+    """Say so if more pairs were slow only in company than chance would explain."""
+    n_fine, chance = slow_only_under_load(seen)
+    if n_fine < _FEWEST_FINE_ALONE or chance > _BY_CHANCE:
+        return None
+    return _WRONG_FILE.format(
+        f"{n_fine} pairs were slow beside flows that should share no cable with them, and fine alone"
+    )
+
+
+def about_the_samples(fabric: Fabric, samples: Samples, seen: Observations) -> Iterator[str]:
+    """Yield what keeps one step's figures from saying anything of its cables."""
+    rows = np.flatnonzero(~seen.local & ~seen.dead & ~samples.strayed)
+    if len(rows) and not samples.saturating[rows].any():
+        yield _TOO_SMALL
+        return
+    if len(rows) and np.isnan(seen.healthy[rows]).all():
+        yield (
+            "One pair was measured, and there is no line rate to hold it to, so it has nothing to be "
+            "compared with; measure more pairs, or one NIC a host with a topology that gives its speed."
+        )
+    if fabric.topology.rails == (ANY_RAIL,):  # its one cable stands for any number of a host's NICs
+        return
+    rate, line = samples.rate[rows], line_rates(fabric, samples)[rows]
+    # Where any NIC of a node may have carried a flow, only the node's total has a limit.
+    unpinned, node = (samples.site_profile | seen.by_node)[rows], fabric.node_of[samples.src[rows]]
+    if unpinned.any():
+        sender, size = dense(combine(samples.round[rows], node))
+        rate = np.where(unpinned, total(sender, rate, size)[sender], rate)
+        line = np.where(unpinned, np.bincount(fabric.node_of, fabric.line_gbytes_per_s)[node], line)
+    over = np.flatnonzero(samples.saturating[rows] & (rate > tuning.OVER_LINE_RATE * line))
+    if len(over):
+        worst = over[np.argmax((rate / line)[over])]
+        end = fabric.topology.endpoints[samples.src[rows[worst]]]
+        yield (
+            f"{len(over):,} of {len(rows):,} flows read above their line rate: "
+            f"{end.node if unpinned[worst] else end.label} sent {format_speed(rate[worst])} over links of "
+            f"{format_speed(line[worst])}. They took another network, the topology's speed is too low, or "
+            "the transfers were short enough to be buffered; check the speed and which NICs the transport "
+            "uses, or raise --size."
+        )
+
+
+def nothing_shown_healthy(seen: Observations, unexplained: Bools) -> Iterator[str]:
+    """Refuse a pass where nearly all was slow, though collisions or dips could account for each flow."""
+    rows = seen.counts & ~seen.local & np.isfinite(seen.line)
+    share = seen.rate[rows] / seen.fair[rows]
+    uncollided = (unexplained & ~seen.may_have_collided)[rows] & (share < seen.fail[rows])
+    if len(share) and (share.max() < _SHARED_BY_TWO or (uncollided.mean() > 0.5 and len(share) > 1)):
+        yield (
+            f"The typical flow read {np.median(share):.0%} of an even share of sound links, and these rounds "
+            "cannot tell slow links from flows that collide or dip; measure some pairs alone, or run "
+            "`topodiag diagnose`."
+        )

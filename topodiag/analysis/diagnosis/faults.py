@@ -1,4 +1,4 @@
-"""Decide what a cause amounts to: which part heads it, how grave it is, and whether it is confirmed."""
+"""Turn a cause into a fault: which part it is named after, how slow it is, and whether it is confirmed."""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -7,13 +7,12 @@ from itertools import combinations
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Cause, Hypothesis
+from topodiag.analysis.diagnosis.flows import count_pairs, pair_keys
+from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer, fit_part
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
 from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEAF, NODE, RAIL, UPLINKS
-from topodiag.analysis.diagnosis.samples import count_pairs
-from topodiag.analysis.diagnosis.score import Scorer
 from topodiag.analysis.result import Direction
-from topodiag.arrays import Ints, dense
+from topodiag.arrays import Bools, Ints, dense, split, total
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import links_of
 
@@ -22,12 +21,12 @@ _UNLIKE = 0.45
 """Members of one faulty part differ by less than this in the share of their flows that are fast."""
 
 
-class Doubt(Enum):
+class WarnReason(Enum):
     """Why a fault only warns, however slow it is."""
 
     BRIEF = auto()
     FEW_FLOWS = auto()
-    IN_COMPANY = auto()
+    UNDER_LOAD = auto()
     FINE_ALONE = auto()
     OTHER_TRAFFIC = auto()
 
@@ -50,9 +49,9 @@ class Fault:
     candidates: tuple[str, ...] = ()
     confirmed: bool = False
     intermittent: bool = False
-    unwitnessed: bool = False
+    partners_uncleared: bool = False
     """Each of its slow flows also crossed another part that never did better."""
-    doubt: Doubt | None = None
+    warn_reason: WarnReason | None = None
     score: float = np.inf
     cause: Cause | None = None
 
@@ -66,9 +65,9 @@ class Fault:
         """Tell whether it lies in only some of its links."""
         return bool(self.cause and self.cause.best.duty < 1 and not self.intermittent)
 
-    def doubted(self, doubt: Doubt) -> "Fault":
+    def as_warning(self, warn_reason: WarnReason) -> "Fault":
         """Return it as a warning."""
-        return replace(self, fails=False, confirmed=False, doubt=doubt)
+        return replace(self, fails=False, confirmed=False, warn_reason=warn_reason)
 
 
 def lies_between_switches(fabric: Fabric, fault: Fault) -> bool:
@@ -100,9 +99,11 @@ def pair_fault(fabric: Fabric, seen: Observations, rows: Ints, proven: bool) -> 
     fails = not rate or (proven and rate < seen.fail[row] * fair)
     members = np.array(sorted(ends))
     fault = Fault("path", " ".join(fabric.names[end] for end in ends), rows, rate, fair, bool(fails), members)
-    if fails and rate and len(alone := seen.lone_retests[seen.pair[seen.lone_retests] == seen.pair[row]]):
+    if fails and rate and len(alone := seen.retests_alone[seen.pair[seen.retests_alone] == seen.pair[row]]):
         fault = (
-            fault if seen.under[alone].any() or seen.blind[rows].any() else fault.doubted(Doubt.FINE_ALONE)
+            fault
+            if seen.under[alone].any() or seen.blind[rows].any()
+            else fault.as_warning(WarnReason.FINE_ALONE)
         )
     node = fabric.node_of[members[0]]
     if seen.local[row] and proven and np.array_equal(members, np.flatnonzero(fabric.node_of == node)):
@@ -113,7 +114,7 @@ def pair_fault(fabric: Fabric, seen: Observations, rows: Ints, proven: bool) -> 
 def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     """Return the fault behind a cause; None if it is within the thresholds, and so a healthy difference."""
     seen, parts, best = scorer.seen, scorer.parts, cause.best
-    rows, every = best.explains, (best, *cause.rivals)
+    rows, every = best.explains, (best, *cause.alternatives)
     row = middle_flow(seen, best.at_level, best.pooled)
     measured, expected = float(seen.rate[row]), float(seen.fair[row])
     warn, fail = seen.warn[row], seen.fail[row]
@@ -144,10 +145,10 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     kind, target = parts.heading(heads[0].part)
     if len(heads) > 1:
         kind, target = "path", " ".join(parts.heading(head.part)[1] for head in heads)
-    others = () if cause.rivals or best.from_totals else _never_cleared(scorer, best)
+    others = () if cause.alternatives or best.from_totals else _never_cleared(scorer, best)
     own = parts.kind(heads[0].part)
     only_spine = own.trunks and kind == "cluster"  # it cannot be told from all the cables that lead to it
-    telling = rows[~(seen.may_have_collided if best.pooled else seen.collided)[rows]]
+    uncollided = rows[~(seen.may_have_collided if best.pooled else seen.collided)[rows]]
     fault = Fault(
         kind,
         target,
@@ -159,7 +160,7 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         links=np.concatenate([parts.links(head.part) for head in heads]),
         direction=_direction(seen, heads[0]) if own.directed and len(heads) == 1 else None,
         candidates=(*names, *others) if len(every) > 1 or len(names) > 1 or others or only_spine else (),
-        unwitnessed=bool(others),
+        partners_uncleared=bool(others),
         intermittent=best.recovered or (best.duty < 1 and not own.trunks),
         score=best.score,
         cause=cause,
@@ -167,7 +168,7 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     sure = not (fault.candidates or best.from_totals or (best.erratic and own.trunks))
     if sure and own not in (ENDPOINT, GPU) and not own.trunks:
         sure = _members_alike(scorer, best)
-    if not own.trunks and np.mean(seen.n_links[telling] > 0 if len(telling) else 1) > tuning.NOMINAL:
+    if not own.trunks and np.mean(seen.n_links[uncollided] > 0 if len(uncollided) else 1) > tuning.NOMINAL:
         # Slow only across the spines, and fine under its leaf: the trunks could be at fault.
         flows = scorer.flows(best.part, best.ways)
         sure &= bool(scorer.noise.slow[flows[seen.n_links[flows] == 0]].all())
@@ -178,32 +179,32 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     # A rail or a cluster is many devices: if they slow down and recover together, a load is likelier.
     sure &= not (fault.intermittent and own in (RAIL, CLUSTER))
     # If every host was slow all along, the healthy rate was never seen, but worked out from the wiring.
-    sure &= not (own == CLUSTER and measured and best.lasting)
+    sure &= not (own == CLUSTER and measured and best.persistent)
     # Routes do not go by the sender, so what slows only one sender may be that endpoint.
     sure &= not (own == UPLINKS and fault.partial and not np.ptp(seen.src[rows]))
     # On single paths, the luck of routing makes a lasting fault further up come and go.
     sure &= not (own.trunks and fault.intermittent and scorer.rules.single_paths)
-    fault = replace(fault, confirmed=sure and len(np.unique(seen.round[telling])) >= _ROUNDS_TO_CONFIRM)
+    fault = replace(fault, confirmed=sure and len(np.unique(seen.round[uncollided])) >= _ROUNDS_TO_CONFIRM)
     if best.score < tuning.PROOF:
-        return fault.doubted(Doubt.FEW_FLOWS) if measured else replace(fault, confirmed=False)
+        return fault.as_warning(WarnReason.FEW_FLOWS) if measured else replace(fault, confirmed=False)
     if measured and own in (NODE, LEAF) and not best.pooled and _fine_alone(scorer, best):
-        return fault.doubted(Doubt.IN_COMPANY)
+        return fault.as_warning(WarnReason.UNDER_LOAD)
     brief = fault.intermittent and len(np.unique(seen.round[rows])) < tuning.FEWEST_ROUNDS
     if measured and brief and own == CLUSTER:
         return None
-    return fault.doubted(Doubt.BRIEF) if measured and brief and not seen.retest[rows].any() else fault
+    return fault.as_warning(WarnReason.BRIEF) if measured and brief and not seen.retest[rows].any() else fault
 
 
 def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
     """Return the smallest part that fits best, or one for each end where the candidates lie at both."""
     parts, every = (
         scorer.parts,
-        sorted((cause.best, *cause.rivals), key=lambda h: scorer.parts.by_size(h.part)),
+        sorted((cause.best, *cause.alternatives), key=lambda h: scorer.parts.by_size(h.part)),
     )
-    ends = {h.part: parts.endpoints(h.part) for h in every} if cause.rivals else {}
+    ends = {h.part: parts.endpoints(h.part) for h in every} if cause.alternatives else {}
     # A few cables of a trunk can mimic a host's lasting fault, but are then the less likely cause.
-    at_a_host = cause.best.lasting and not parts.kind(cause.best.part).trunks
-    for one, other in combinations([h for h in every if h.lasting or not at_a_host], 2):
+    at_a_host = cause.best.persistent and not parts.kind(cause.best.part).trunks
+    for one, other in combinations([h for h in every if h.persistent or not at_a_host], 2):
         if (
             parts.kind(one.part) == parts.kind(other.part)
             and not np.isin(ends[one.part], ends[other.part]).any()
@@ -214,11 +215,11 @@ def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
         h
         for h in every
         if h.score + parts.cost[h.part]
-        > fit - tuning.RIVAL / 2 * parts.kind(h.part).trunks - tuning.CHOICE_COST
+        > fit - tuning.CANDIDATE_MARGIN / 2 * parts.kind(h.part).trunks - tuning.CHOICE_COST
     ]
     # A host that is slow only at times, and only as a trunk would make it, is the less likely of the two.
     likely = [
-        h for h in fitting if h.lasting or parts.kind(h.part).trunks or (h.level <= DEAD and h.duty == 1)
+        h for h in fitting if h.persistent or parts.kind(h.part).trunks or (h.level <= DEAD and h.duty == 1)
     ]
     return (likely or fitting)[:1]
 
@@ -228,8 +229,8 @@ def _could_be_miscabled(scorer: Scorer, flaky: Hypothesis) -> bool:
 
     Then it is fine alone, and mostly at half rate.
     """
-    alone = np.intersect1d(scorer.seen.lone_retests, scorer.flows(flaky.part, flaky.ways))
-    halved = not flaky.spell and abs(flaky.level + np.log(2)) < -np.log(tuning.HEALTHY_SPREAD)
+    alone = np.intersect1d(scorer.seen.retests_alone, scorer.flows(flaky.part, flaky.ways))
+    halved = not flaky.in_intervals and abs(flaky.level + np.log(2)) < -np.log(tuning.HEALTHY_SPREAD)
     suspect = len(alone) >= _ROUNDS_TO_CONFIRM or (halved and scorer.rules.single_paths)
     return bool(suspect and not scorer.seen.under[alone].any())
 
@@ -260,8 +261,8 @@ def _never_cleared(scorer: Scorer, hypothesis: Hypothesis) -> tuple[str, ...]:
     levels = (uses.pooled if hypothesis.pooled else uses.single)[own]
     highest = scorer.best_levels[int(hypothesis.pooled), uses.link[own]]
     own = own[
-        (highest < levels + scorer.noise.reach + tuning.DIP_WINDOW / 2)
-        & (np.abs(levels - hypothesis.level) < tuning.DIP_WINDOW)
+        (highest < levels + scorer.noise.reach + tuning.LEVEL_WINDOW / 2)
+        & (np.abs(levels - hypothesis.level) < tuning.LEVEL_WINDOW)
     ]
     if len(np.unique(uses.flow[own])) < tuning.NOMINAL * len(hypothesis.at_level):
         return ()
@@ -291,3 +292,86 @@ def _fine_alone(scorer: Scorer, hypothesis: Hypothesis) -> bool:
     if len(solo) < 2 or seen.under[solo].any():
         return False
     return bool(seen.period[hypothesis.explains].max() >= seen.period[solo].max() - tuning.FEWEST_ROUNDS - 2)
+
+
+LISTED = {True: 200, False: 10}
+"""The most pairs to list one by one, by whether they fail. All are marked weak."""
+_NO_OUTLIER = 0.4
+"""Between ends that were never seen to be fast, even one flow this slow is no pass."""
+_FEW_PAIRS = 12
+"""The median of fewer may lie at the top of the healthy spread."""
+
+
+@dataclass(frozen=True)
+class SlowPairs:
+    """The pairs worth a finding, and what became of the rest."""
+
+    faults: list[Fault]
+    weak: Bools
+    recovered: int
+    """The number of slow pairs that were fine when repeated."""
+    unlisted: int
+
+
+def analyze_pairs(fabric: Fabric, scorer: Scorer, unexplained: Bools, list_outliers: bool) -> SlowPairs:
+    """Fail pairs that never finished or were slow too often for dips; warn of a dip that no retest clears."""
+    seen = scorer.seen
+    slow = seen.counts & seen.under & unexplained
+    recovered = len(np.unique(seen.pair[slow & ~seen.dead & ~seen.retest & seen.recovered]))
+    weak = slow & ~seen.may_have_collided & (seen.dead | ~seen.recovered)
+    weak &= ~_by_chance(scorer)
+    if weak.any() and len(seen) < 1000 and count_pairs(seen.src, seen.dst) < _FEW_PAIRS:
+        weak &= ~(seen.rate >= tuning.HEALTHY_SPREAD * seen.fair) | (
+            seen.warn > fabric.topology.marks.peer_warn
+        )
+    if not weak.any():
+        return SlowPairs([], weak, recovered, 0)
+    pair, n_pairs = dense(2 * pair_keys(seen.src, seen.dst) + seen.local)
+    suspect = np.flatnonzero(np.isin(pair, pair[weak], kind="table") & seen.counts)
+    groups = [suspect[same] for _, same in split(pair[suspect])]
+    groups.sort(key=lambda rows: (-weak[rows].sum(), seen.level[rows].min()))
+    faults: dict[bool, list[Fault]] = {True: [], False: []}
+    n_weak, fast = 0, seen.sides(~seen.under & ~seen.local, fabric.n_endpoints)
+    for rows in groups:
+        own = rows[weak[rows]]
+        if len(faults[True]) >= LISTED[True] or (
+            len(own) == 1 and not list_outliers and not seen.dead[own[0]]
+        ):
+            n_weak += list_outliers
+            continue
+        # Another tool's log holds the mean of a long run, which does not dip.
+        score = _score(fabric, scorer, rows, n_pairs) if scorer.rules.timed and len(own) > 1 else 0.0
+        proven = score >= tuning.PROOF or not scorer.rules.timed
+        fault = pair_fault(fabric, seen, own, proven)
+        if (
+            not (proven or fault.fails)
+            and (len(own) > 1 or fault.ratio < _NO_OUTLIER)
+            and not (fast[0, seen.src[own]] & fast[1, seen.dst[own]]).any()
+        ):
+            fault = fault.as_warning(WarnReason.FEW_FLOWS)
+        if proven or list_outliers or fault.fails:
+            n_weak += 1
+            faults[fault.fails].append(replace(fault, score=max(score, tuning.PROOF * proven)))
+    listed = [fault for fails in (True, False) for fault in faults[fails][: LISTED[fails]]]
+    return SlowPairs(listed, weak, recovered, n_weak - len(listed))
+
+
+def _by_chance(scorer: Scorer) -> Bools:
+    """Tell which flows lie within the run's own scatter, in pairs whose retests do not bear out a loss."""
+    seen = scorer.seen
+    alone = seen.counts & ~seen.may_have_collided
+    n_flows, n_under, n_retests = (
+        total(seen.pair, rows, 0)[seen.pair] for rows in (alone, alone & seen.under, alone & seen.retest)
+    )
+    lasts = (n_under > 1) & (2 * n_under > n_flows)
+    return np.asarray(~scorer.noise.slow & (n_retests > 0) & ~lasts)
+
+
+def _score(fabric: Fabric, scorer: Scorer, rows: Ints, n_pairs: int) -> float:
+    """Score a pair as a fault at one of its ends, on its own flows alone."""
+    seen, parts = scorer.seen, scorer.parts
+    part = parts.smallest_on(
+        2 * int(seen.src[rows[0]]) + links_of(fabric).first_local * int(seen.local[rows[0]])
+    )
+    fit = fit_part(scorer, part, among=rows)
+    return fit.score + float(parts.cost[part] - np.log(n_pairs)) if fit else 0.0

@@ -19,7 +19,7 @@ _WIDENINGS = 3
 class Noise:
     """The hazards of a healthy fabric, estimated from the run itself. Columns are by flow."""
 
-    def __init__(self, seen: Observations, dips: bool) -> None:
+    def __init__(self, seen: Observations, outliers: bool) -> None:
         """`dips`: a figure is short enough to dip."""
         self._seen = seen
         self.scatter: Floats = np.where(
@@ -28,14 +28,14 @@ class Noise:
         fine = seen.counts & (seen.level > -tuning.SLOW_SCATTERS * self.scatter)
         fast = seen.level[fine & (seen.level > tuning.SLOW_SCATTERS * self.scatter)]
         share = len(fast) / max(int(fine.sum()), 1)
-        self._lucky = (
-            (min(float(share), 0.5), quantile_of(fast, 0.5)) if share > tuning.PRIOR_DIPS else (0.0, 0.0)
+        self._faster = (
+            (min(float(share), 0.5), quantile_of(fast, 0.5)) if share > tuning.PRIOR_OUTLIERS else (0.0, 0.0)
         )
-        self.reach = self._lucky[1] + tuning.SURE * float(self.scatter.max(initial=0))
+        self.reach = self._faster[1] + tuning.SURE * float(self.scatter.max(initial=0))
         """How far over its level a limit commonly lets a flow pass."""
         self.peak: Floats = self.limit(np.zeros(len(seen)), self.scatter)[1]
         self.slow: Bools = seen.counts & (seen.level < -tuning.SLOW_SCATTERS * self.scatter)
-        self.telling: Bools = self.slow & ~seen.collided
+        self.uncollided: Bools = self.slow & ~seen.collided
         """It is slow in a way that no collision explains."""
         survival, density = self.limit(seen.level, self.scatter)
         self.steady: Floats = np.where(seen.collided, self._of_collisions(), density / survival)
@@ -48,15 +48,17 @@ class Noise:
         ranked = Ranked(self._class[rows], seen.level[rows])
         slower = running(self._sampled[rows[ranked.order]])
         self._at_risk[rows[ranked.order]] -= (
-            slower[ranked.after(ranked.values - tuning.DIP_WINDOW / 2)] - slower[ranked.start]
+            slower[ranked.after(ranked.values - tuning.LEVEL_WINDOW / 2)] - slower[ranked.start]
         )
-        self._prior_dips = tuning.PRIOR_DIPS * (1 if dips else 0.1)
+        self._prior_outliers = tuning.PRIOR_OUTLIERS * (1 if outliers else 0.1)
         again = seen.counts & seen.retest
         lasts = total(seen.pair, again & self.slow, 0) == np.maximum(total(seen.pair, again, 0), 1)
-        self._passing = self.telling & self._sampled & ~lasts[seen.pair]
+        self._passing = self.uncollided & self._sampled & ~lasts[seen.pair]
         self._weight, self._alike, self._in_round = np.zeros((3, len(seen)))
         self._lost = 0.0
-        self._by_round = [np.bincount(seen.round, rows) for rows in (seen.counts, self.telling & seen.under)]
+        self._by_round = [
+            np.bincount(seen.round, rows) for rows in (seen.counts, self.uncollided & seen.under)
+        ]
         self.rate = np.zeros(len(seen))
         """How often flows like it dip."""
 
@@ -66,9 +68,12 @@ class Noise:
         The limit is logistic around its level, with a wider logistic for its tails and, where the run has
         pairs that are faster for good, one for those.
         """
-        lucky, luck = self._lucky
+        lucky, by_chance = self._faster
         mixture = [(tuning.TAIL_SHARE, 0.0, np.maximum(scatter, tuning.TAIL_SCATTER))]
-        mixture += [(1 - tuning.TAIL_SHARE - lucky, 0.0, scatter), *[(lucky, luck, scatter)] * bool(lucky)]
+        mixture += [
+            (1 - tuning.TAIL_SHARE - lucky, 0.0, scatter),
+            *[(lucky, by_chance, scatter)] * bool(lucky),
+        ]
         survival, density = np.zeros((2, *excess.shape), np.float32)
         for share, centre, width in mixture:
             slope = np.asarray(1 / (_LOGISTIC_SCALE * width), np.float32)
@@ -86,7 +91,7 @@ class Noise:
         rows = np.flatnonzero(seen.counts & seen.crowded & (seen.blind | seen.at_random))
         ranked = Ranked(seen.round[rows], seen.level[rows])
         rows = rows[ranked.order]
-        as_slow = (ranked.after(ranked.values + tuning.DIP_WINDOW / 2) - ranked.start) / (
+        as_slow = (ranked.after(ranked.values + tuning.LEVEL_WINDOW / 2) - ranked.start) / (
             ranked.end - ranked.start
         )
         # Retests pick slow flows, but run lighter than the quietest fixed rounds.
@@ -96,16 +101,16 @@ class Noise:
         )
         if fixed.any() and (light := ~fixed & seen.blind[rows]).any():
             quiet = np.sort(ranked.values[fixed & (collided <= quantile_of(collided[fixed], 0.25))])
-            as_slow[light] = (np.searchsorted(quiet, ranked.values[light] + tuning.DIP_WINDOW / 2) + 1) / (
+            as_slow[light] = (np.searchsorted(quiet, ranked.values[light] + tuning.LEVEL_WINDOW / 2) + 1) / (
                 len(quiet) + 1
             )
         hazard[rows] = 2 * self.peak[rows] * as_slow
         return hazard
 
-    def count_dips(self, unexplained: Floats) -> None:
+    def count_outliers(self, unexplained: Floats) -> None:
         """Estimate the dips again, given the share of each flow that no cause explains."""
         seen, self._weight = self._seen, self._passing * unexplained
-        rows = np.flatnonzero(self.telling)
+        rows = np.flatnonzero(self.uncollided)
         self._alike[rows] = _alike(self._class[rows], seen.level[rows], self._weight[rows])[0]
         # A hiccup slows many flows of one round together.
         in_round = _alike(seen.round[rows], seen.level[rows], self._weight[rows])[0] - self._weight[rows]
@@ -118,7 +123,7 @@ class Noise:
         """Tell whether most of the lost transfers that no cause explains are among these flows."""
         return bool(self._weight[rows] @ self._seen.dead[rows] >= tuning.MOST * self._lost)
 
-    def could_be_hiccups(self, rows: Ints, flows: Ints) -> Bools:
+    def in_slow_rounds(self, rows: Ints, flows: Ints) -> Bools:
         """Tell which of a part's slow flows lie in rounds that may have been slow as a whole.
 
         A round was not, if most of its flows were not the part's and hardly any of those were slow.
@@ -126,11 +131,13 @@ class Noise:
         rounds, (n_flows, n_slow) = self._seen.round, self._by_round
         own, own_slow = (
             np.bincount(rounds[flows], of)[rounds[rows]]
-            for of in (None, self.telling[flows] & self._seen.under[flows])
+            for of in (None, self.uncollided[flows] & self._seen.under[flows])
         )
         return np.asarray((2 * own > n_flows[rounds[rows]]) | (own_slow < tuning.MOST * n_slow[rounds[rows]]))
 
-    def dips(self, rows: Ints, own_share: Floats | float = 0, hiccups: Bools | bool = True) -> Floats:
+    def outliers(
+        self, rows: Ints, own_share: Floats | float = 0, whole_rounds: Bools | bool = True
+    ) -> Floats:
         """Return the hazard of a dip for some slow flows.
 
         `own_share` is how much of the dips like each to leave out, as those of the part being scored.
@@ -140,7 +147,7 @@ class Noise:
             np.maximum(alike, 0) + self._prior_count(self._seen.level[rows], self._seen.crowded[rows])
         ) / self._at_risk[rows]
         return np.asarray(
-            np.maximum(share, self._in_round[rows] * (own_share < 1) * hiccups) / tuning.DIP_WINDOW
+            np.maximum(share, self._in_round[rows] * (own_share < 1) * whole_rounds) / tuning.LEVEL_WINDOW
         )
 
     def own_share(self, rows: Ints, flows: Ints) -> Floats:
@@ -164,19 +171,19 @@ class Noise:
         """Return the hazard that some flows would meet, were they all slowed to each of these levels."""
         row = flows[0]
         passing = np.flatnonzero((self._weight > 0) & (self._class == self._class[row]))
-        near = np.abs(self._seen.level[passing] - levels[:, None]) < tuning.DIP_WINDOW / 2
+        near = np.abs(self._seen.level[passing] - levels[:, None]) < tuning.LEVEL_WINDOW / 2
         alike = (
             near @ self._weight[passing]
             + len(flows) / np.e
             + self._prior_count(levels, self._seen.crowded[row])
         )
         survival, density = self.limit(levels, self.scatter[row])
-        return np.asarray(density / survival + alike / self._exposure[row] / tuning.DIP_WINDOW)
+        return np.asarray(density / survival + alike / self._exposure[row] / tuning.LEVEL_WINDOW)
 
     def _prior_count(self, levels: Floats, crowded: Bools) -> Floats:
         """Shallow dips are the commonest, real collisions are untidy, and a lost transfer is rare."""
         depth = np.where(levels == DEAD, 0.02, np.exp(np.maximum(levels, -3))) * (1 + crowded)
-        return np.asarray(tuning.PRIOR_FLOWS * self._prior_dips * tuning.DIP_WINDOW * depth)
+        return np.asarray(tuning.PRIOR_FLOWS * self._prior_outliers * tuning.LEVEL_WINDOW * depth)
 
 
 def _scatter(seen: Observations, rows: Bools) -> float:
@@ -199,6 +206,6 @@ def _alike(keys: Ints, levels: Floats, weights: Floats) -> Floats:
     """Return for each row the weight of its group near its level, and that of those sorted at or after it."""
     ranked, result = Ranked(keys, levels), np.empty((2, len(keys)))
     sums = running(weights[ranked.order])
-    low, high = (sums[ranked.after(ranked.values + side * tuning.DIP_WINDOW / 2)] for side in (-1, 1))
+    low, high = (sums[ranked.after(ranked.values + side * tuning.LEVEL_WINDOW / 2)] for side in (-1, 1))
     result[:, ranked.order] = high - low, high - sums[:-1]
     return result

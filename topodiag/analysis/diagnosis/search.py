@@ -7,14 +7,25 @@ whatever the others have made needless.
 import heapq
 
 import numpy as np
+from scipy.sparse import csr_array
+from scipy.special import xlogy
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.fit import fit_part
-from topodiag.analysis.diagnosis.hypothesis import Cause, Hypothesis
-from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, LEAF, NODE, RAIL, UPLINKS
-from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.analysis.diagnosis.screening import Screen
-from topodiag.arrays import Bools, Floats, Ints, quantile_of
+from topodiag.analysis.diagnosis.likelihood import Cause, Hypothesis, Scorer, fit_part
+from topodiag.analysis.diagnosis.observations import DEAD
+from topodiag.analysis.diagnosis.parts import (
+    ALL_TRUNKS,
+    CABLE,
+    CLUSTER,
+    ENDPOINT,
+    LEAF,
+    NODE,
+    RAIL,
+    TRUNK,
+    UPLINKS,
+    UPPER_SWITCH,
+)
+from topodiag.arrays import Bools, Floats, Ints, highest, quantile_of, total
 from topodiag.topology.routes import spread
 
 _PASSES = 4
@@ -33,7 +44,7 @@ class Search:
         """`known` marks the flows that need no cause."""
         self._scorer, self._seen, self._noise, self._parts = scorer, scorer.seen, scorer.noise, scorer.parts
         self._accepted: list[Hypothesis] = []
-        self._doubted: list[Hypothesis] = []
+        self._unproven: list[Hypothesis] = []
         self._hopeless: dict[int, float] = {}
         """For parts that fell far short, the rough score at which they are worth another try."""
         scorer.settled += known
@@ -46,18 +57,18 @@ class Search:
             self._backward()
         self._widen()
         self.causes = [self._contested(hypothesis) for hypothesis in self._without_overlaps()]
-        self._count_dips()
+        self._count_outliers()
         self.explained: Bools = self._unexplained() < 0.5
         self.suspects = self._suspects()
 
     def _unexplained(self) -> Floats:
         rows, share = np.flatnonzero(self._scorer.accepted > 0), np.ones(len(self._seen))
-        sound = np.where(self._seen.collided[rows], 0, self._noise.steady[rows]) + self._noise.dips(rows)
+        sound = np.where(self._seen.collided[rows], 0, self._noise.steady[rows]) + self._noise.outliers(rows)
         share[rows] = sound / (sound + self._scorer.accepted[rows])
         return share
 
-    def _count_dips(self) -> None:
-        self._noise.count_dips(self._unexplained())
+    def _count_outliers(self) -> None:
+        self._noise.count_outliers(self._unexplained())
 
     def _apply(self, hypothesis: Hypothesis, sign: int) -> None:
         accepted = self._scorer.accepted
@@ -76,22 +87,22 @@ class Search:
         if self._only_across_trunks(hypothesis, _SEVERAL):
             return 3
         if hypothesis.duty == 1 or not self._parts.is_whole_network(hypothesis.part):
-            picked = hypothesis.spell and self._seen.retest[hypothesis.explains].mean() >= tuning.MOST
+            picked = hypothesis.in_intervals and self._seen.retest[hypothesis.explains].mean() >= tuning.MOST
             return int((hypothesis.duty < 1 or picked) and self._parts.kind(hypothesis.part) != ENDPOINT)
-        leaves = [h.level for h in self._accepted if h.lasting and self._parts.kind(h.part) == UPLINKS]
-        return 1 + (sum(abs(level - hypothesis.level) < tuning.DIP_WINDOW for level in leaves) > 1)
+        leaves = [h.level for h in self._accepted if h.persistent and self._parts.kind(h.part) == UPLINKS]
+        return 1 + (sum(abs(level - hypothesis.level) < tuning.LEVEL_WINDOW for level in leaves) > 1)
 
     def _suspicion(self, hypothesis: Hypothesis) -> float:
         """Ask less of a trunk that holds a colliding flow far down: collisions hide most of such a fault."""
         rows = hypothesis.explains
         hidden = self._parts.is_leaf_uplinks(hypothesis.part) and not self._seen.retest[rows].any()
         hidden = hidden and bool(self._seen.crowded[rows].any()) and hypothesis.level < tuning.FAR_DOWN
-        return tuning.SUSPICION - tuning.RIVAL * bool(hidden)
+        return tuning.SUSPICION - tuning.CANDIDATE_MARGIN * bool(hidden)
 
     def _forward(self) -> bool:
         """Accept hypotheses, best first, and tell whether any was. A score is renewed when its turn comes."""
-        self._count_dips()
-        self._doubted, before = [], len(self._accepted)
+        self._count_outliers()
+        self._unproven, before = [], len(self._accepted)
         hopes, screened_at, misses, patience = self._screen.candidates(), before, 0, 2
         queue: list[tuple[int, float, int, float, Hypothesis | None]]
         queue = [(0, -rough, part, 0, None) for part, rough in hopes.items()]
@@ -115,7 +126,7 @@ class Search:
                     if hypothesis and screened_at == len(self._accepted):
                         self._hopeless[part] = hopes.get(part, 0) - hypothesis.score / 2
             elif hypothesis.score < tuning.PROOF:
-                self._doubted.append(hypothesis)
+                self._unproven.append(hypothesis)
             else:
                 self._accepted.append(hypothesis)
                 self._apply(hypothesis, 1)
@@ -123,16 +134,16 @@ class Search:
 
     def _backward(self) -> None:
         """Score each cause again beside all the others, the widest first, and keep those still needed."""
-        self._count_dips()
+        self._count_outliers()
         earlier, self._accepted = self._accepted, []
-        for hypothesis in sorted(earlier, key=lambda h: (h.duty, h.lasting, not h.erratic, h.score)):
+        for hypothesis in sorted(earlier, key=lambda h: (h.duty, h.persistent, not h.erratic, h.score)):
             self._apply(hypothesis, -1)
-            beyond_doubt = (
-                hypothesis.lasting
+            certain = (
+                hypothesis.persistent
                 and np.mean(self._scorer.accepted[hypothesis.explains] < 1) >= tuning.MOST
                 and hypothesis.score > 2 * tuning.PROOF
             )
-            again = hypothesis if beyond_doubt else fit_part(self._scorer, hypothesis.part)
+            again = hypothesis if certain else fit_part(self._scorer, hypothesis.part)
             if again and len(again.explains) and again.score >= tuning.PROOF:
                 self._accepted.append(again)
                 self._apply(again, 1)
@@ -147,9 +158,9 @@ class Search:
                     within.setdefault(part, []).append(hypothesis)
         for part, found in sorted(within.items()):
             usual = quantile_of(np.array([h.level for h in found]), 0.5)
-            alike = [h for h in found if h in self._accepted and abs(h.level - usual) < tuning.DIP_WINDOW]
+            alike = [h for h in found if h in self._accepted and abs(h.level - usual) < tuning.LEVEL_WINDOW]
             above = len(alike) == 1 and parts.kind(alike[0].part) == UPLINKS and parts.kind(part) == LEAF
-            flaky = (len(alike) > 1 or above) and not any(h.lasting for h in alike)
+            flaky = (len(alike) > 1 or above) and not any(h.persistent for h in alike)
             if not (flaky or ((len(alike) > 1 or above) and self._screen.seldom_fast(part))):
                 continue
             for hypothesis in alike:
@@ -158,7 +169,8 @@ class Search:
             fits = (
                 whole
                 and (
-                    whole.lasting or (flaky and (whole.duty == 1 or len(alike) >= len(parts.endpoints(part))))
+                    whole.persistent
+                    or (flaky and (whole.duty == 1 or len(alike) >= len(parts.endpoints(part))))
                 )
                 and whole.score >= tuning.PROOF
                 and not (
@@ -174,7 +186,7 @@ class Search:
     def _without_overlaps(self) -> list[Hypothesis]:
         """Leave out a part that is only where two faulty ones overlap, and as slow as both together."""
         holders: dict[int, list[Hypothesis]] = {}
-        for hypothesis in (h for h in self._accepted if h.lasting):
+        for hypothesis in (h for h in self._accepted if h.persistent):
             for link in self._parts.links(hypothesis.part, hypothesis.ways).tolist():
                 holders.setdefault(link, []).append(hypothesis)
 
@@ -214,12 +226,12 @@ class Search:
             and self._exposure[:, part].sum() <= size * (_WIDER_TRUNKS if kind.trunks else _WIDER_HOSTS)
         ]
 
-    def _with_rivals(self, hypothesis: Hypothesis) -> Cause:
+    def _with_alternatives(self, hypothesis: Hypothesis) -> Cause:
         """Score the other parts on the same flows. The hypothesis itself must not be applied."""
         across = np.mean(self._seen.n_links[hypothesis.explains] > 0) >= tuning.MOST
         others = (p for p in self._others_crossed(hypothesis) if across or not self._parts.kind(p).trunks)
         fits = [fit_part(self._scorer, part) for part in others]
-        evidence = hypothesis.explains, hypothesis.explains[self._noise.telling[hypothesis.explains]]
+        evidence = hypothesis.explains, hypothesis.explains[self._noise.uncollided[hypothesis.explains]]
         same = [
             fit
             for fit in fits
@@ -228,7 +240,7 @@ class Search:
         if same and (again := fit_part(self._scorer, hypothesis.part)) and len(again.explains):
             hypothesis = again  # scored against the same causes and dips as they are
         # A smaller part may fit its own flows better, but is no rival if it leaves many others unexplained.
-        own = hypothesis.explains[self._noise.telling[hypothesis.explains]]
+        own = hypothesis.explains[self._noise.uncollided[hypothesis.explains]]
         same = [
             fit
             for fit in same
@@ -242,7 +254,11 @@ class Search:
                 above[0],
                 [fit for fit in rest if fit.score <= above[0].score and fit is not above[0]],
             )
-        near = (fit for fit in rest if fit.score > best.score - tuning.RIVAL or self._goes_beyond(fit, best))
+        near = (
+            fit
+            for fit in rest
+            if fit.score > best.score - tuning.CANDIDATE_MARGIN or self._goes_beyond(fit, best)
+        )
         return Cause(best, tuple(near))
 
     def _goes_beyond(self, wider: Hypothesis, best: Hypothesis) -> bool:
@@ -268,15 +284,131 @@ class Search:
 
     def _contested(self, hypothesis: Hypothesis) -> Cause:
         self._apply(hypothesis, -1)
-        cause = self._with_rivals(hypothesis)
+        cause = self._with_alternatives(hypothesis)
         self._apply(cause.best, 1)
         return cause
 
     def _suspects(self) -> list[Cause]:
         """Return the best of the hypotheses that fell short, each for flows of its own."""
         taken, suspects = self.explained.copy(), []
-        for hypothesis in sorted(self._doubted, key=lambda h: -h.score):
+        for hypothesis in sorted(self._unproven, key=lambda h: -h.score):
             if np.mean(taken[hypothesis.explains]) < 0.5:
-                suspects.append(self._with_rivals(hypothesis))
+                suspects.append(self._with_alternatives(hypothesis))
                 taken[hypothesis.explains] = True
         return suspects
+
+
+_WIDE_PEAK = 2.0
+"""The density of a limit whose level keeps changing."""
+_AMONG_COLLISIONS = 6.0
+"""What a trunk may gain beyond its rough score, from flows that could also have collided."""
+_OFF_THE_PEAK = 0.5
+"""What a flow's gain loses, on average, for lying beside the limit's level."""
+
+
+class Screen:
+    """Counts, for each part, its slow flows at each level against all the flows that crossed it."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._seen, self._noise, self._parts = scorer, scorer.seen, scorer.noise, scorer.parts
+        self._n_links = self._parts.ways[0].shape[1]
+        self.exposure: Floats = self._by_part(self._seen.counts & ~self._seen.collided)
+        """By way and part, the flows that could show a fault."""
+        self._fast = self._by_part(self._seen.counts & ~self._noise.slow)
+
+    def seldom_fast(self, part: int) -> bool:
+        """Tell whether a part was slow for nearly every flow, in at least one direction."""
+        return bool((self._fast[:, part] <= tuning.PRIOR_OUTLIERS * self.exposure[:, part]).any())
+
+    def _by_part(self, values: Floats | Bools) -> Floats:
+        by_link = total(self._seen.uses.link, values[self._seen.uses.flow], self._n_links)
+        return np.array([way @ by_link for way in self._parts.ways])
+
+    def candidates(self) -> dict[int, float]:
+        """Return the parts that may reach suspicion, each with its rough score."""
+        seen, noise, unsettled = self._seen, self._noise, self._scorer.open
+        if np.count_nonzero(unsettled) < 2:
+            return {}
+        rows, gain = np.flatnonzero(unsettled), np.zeros(len(seen))
+        # A part's own slow flows do not count against it in full.
+        hazard = (
+            noise.steady[rows]
+            + noise.outliers(rows, own_share=noise.own_share_of_a_few(rows))
+            + self._scorer.accepted[rows]
+        )
+        gain[rows] = np.log1p(noise.peak[rows] / hazard)
+        # Where every flow may have collided, a part stands out by never once being fast.
+        rough = (self._by_part(gain) * (self._fast == 0)).sum(axis=0)
+        uncollided = unsettled & noise.uncollided
+        # Within the thresholds only switches matter: they may have lost capacity, or differ by design.
+        switches = self._parts.of_kind(CABLE, LEAF, UPLINKS, UPPER_SWITCH)
+        for flows, kinds in ((uncollided & seen.under, True), (uncollided & ~seen.under, switches)):
+            uses = np.flatnonzero(flows[seen.uses.flow])
+            for when in (0 * seen.step, seen.step) if seen.step[-1] else (seen.step,):
+                rough = np.maximum(rough, self._at_best_level(uses, gain, when) * kinds)
+        # A trunk's spell may be only a few rounds, each with many flows.
+        uses = np.flatnonzero(
+            (uncollided & seen.under)[seen.uses.flow] & (seen.uses.link >= self._parts.first_trunk)
+        )
+        rough = np.maximum(
+            rough, self._at_best_level(uses, gain, seen.round) / tuning.FEWEST_ROUNDS * switches
+        )
+        if self._scorer.rules.single_paths:
+            far_down = uncollided & seen.crowded & (seen.level < tuning.FAR_DOWN)
+            rough = np.maximum(
+                rough, self._by_part(gain * far_down).max(axis=0) * self._parts.of_kind(UPLINKS)
+            )
+            rough += (
+                _AMONG_COLLISIONS
+                * self._parts.of_kind(UPLINKS, UPPER_SWITCH, TRUNK, ALL_TRUNKS)
+                * (rough > 0)
+            )
+        # What slows whole rounds must be tried on the cluster, before it is tried on each leaf.
+        network = seen.counts & ~seen.local & ~seen.retest & ~seen.collided
+        n_slow, n_flows = (
+            total(seen.round, rows, 0) for rows in (network & uncollided & seen.under, network)
+        )
+        inside = total(seen.round, network & (seen.n_links == 0), 0) > 0
+        whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
+        rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
+        # One cable or switch of many slows a few flows of every leaf: dips, until they are tried together.
+        # Where leaves share what the spines have left, each reads another rate, and so fills no one bin.
+        leaves = np.count_nonzero(rough[self._parts.of_kind(UPLINKS)] > tuning.PROOF)
+        across = np.count_nonzero(uncollided & seen.under & (seen.n_links > 0))
+        if (self._scorer.rules.single_paths or leaves > 2) and across > 2:
+            wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
+            rough[wide] = np.maximum(rough, self._by_part(gain * (uncollided & seen.under)).sum(axis=0) / 2)[
+                wide
+            ]
+        rough -= self._parts.cost + tuning.LEVEL_COST
+        chosen = np.flatnonzero(rough > tuning.SUSPICION)
+        return dict(zip(chosen.tolist(), rough[chosen].tolist(), strict=True))
+
+    def _at_best_level(self, uses: Ints, gain: Floats, when: Ints) -> Floats:
+        """Return each part's score for its best bin of levels, in its best stretch of time `when`."""
+        seen, flow, best = self._seen, self._seen.uses.flow[uses], np.zeros(len(self._parts))
+        if len(uses) < 2:
+            return best
+        # Two overlapping sets of bins, and a last column for all levels together.
+        depth = -2 * seen.level[flow] / tuning.LEVEL_WINDOW
+        n_columns, n_times = int(-2 * DEAD / tuning.LEVEL_WINDOW) + 3, int(when[-1]) + 1
+        column = np.r_[depth.astype(int), depth.astype(int) + 1, np.full(len(flow), n_columns - 1)]
+        column += np.tile(when[flow].astype(int) * n_columns, 3)
+        wide = np.log(np.expm1(gain[flow]) * _WIDE_PEAK / self._noise.peak[flow])
+        # One product adds up both the flows and their gains, as real and imaginary parts.
+        values = 1 + 1j * (np.r_[gain[flow], gain[flow], wide] - _OFF_THE_PEAK)
+        by_link = csr_array(
+            (values, (np.tile(seen.uses.link[uses], 3), column)), (self._n_links, n_columns * n_times)
+        )
+        sent, received = (way @ by_link for way in self._parts.ways)
+        for sums, exposure in zip(
+            (sent, received, sent + received), (*self.exposure, self.exposure.sum(axis=0)), strict=True
+        ):
+            part, slow = np.repeat(np.arange(len(best)), np.diff(sums.indptr)), sums.data.real
+            flows = np.maximum(exposure[part] / n_times, slow)
+            entropy = xlogy(slow, slow / flows) + xlogy(flows - slow, 1 - slow / flows)
+            score = np.where(
+                slow > 1, sums.data.imag + entropy - np.log(n_times) - tuning.CHOICE_COST * (slow < flows), 0
+            )
+            best = np.maximum(best, highest(part, score, len(best)))
+        return best

@@ -10,8 +10,8 @@ import numpy as np
 
 from topodiag.analysis.analyzers.bandwidth_coverage import Sides, least_load
 from topodiag.analysis.diagnosis import tuning
+from topodiag.analysis.diagnosis.collisions import trunk_limit
 from topodiag.analysis.diagnosis.diagnose import Diagnosis
-from topodiag.analysis.diagnosis.hashing import trunk_limit
 from topodiag.analysis.diagnosis.parts import (
     ALL_TRUNKS,
     CABLE,

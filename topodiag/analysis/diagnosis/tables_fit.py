@@ -12,9 +12,8 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
-from topodiag.analysis.diagnosis.loads import loads_of
-from topodiag.analysis.diagnosis.observations import Observations, joined, observe
-from topodiag.analysis.diagnosis.samples import Samples
+from topodiag.analysis.diagnosis.flows import Samples
+from topodiag.analysis.diagnosis.observations import Observations, joined, loads_of, observe
 from topodiag.arrays import Bools, combine, dense, distinct, total
 from topodiag.journal.records import Launch
 from topodiag.messages import counted
@@ -31,7 +30,7 @@ _MANY, _MANY_SHARE = 6, 0.05
 """Nor do this many of them, if they are this share of the flows between leaves."""
 _PLAIN_SHARE = 0.15
 """This share of seeming collisions needs no search for faults, which they would make slow."""
-WITNESSES = 2
+FEWEST_UNCOLLIDED = 2
 """The slow flows that no collision could explain, whatever the routes, that it takes to confirm a part."""
 
 
@@ -43,7 +42,7 @@ class TablesFit:
     """Why they are set aside."""
     borne_out: bool = False
     """Flows that they put on one cable were seen to share it."""
-    unwitnessed: tuple[Fault, ...] = ()
+    may_be_collisions: tuple[Fault, ...] = ()
     """Faults between switches whose slow flows may only have collided, should the tables be stale."""
 
 
@@ -88,11 +87,13 @@ class TablesCheck:
         if misfit := self._collided_beside(faults):
             return TablesFit(misfit), list(faults)
         above = [fault for fault in faults if lies_between_switches(self._fabric, fault)]
-        unwitnessed = [f for f in above if np.count_nonzero(~self._could_collide[f.rows]) < WITNESSES]
-        fit = TablesFit("", self._shared_as_predicted(), tuple(unwitnessed))
+        may_be_collisions = [
+            f for f in above if np.count_nonzero(~self._could_collide[f.rows]) < FEWEST_UNCOLLIDED
+        ]
+        fit = TablesFit("", self._shared_as_predicted(), tuple(may_be_collisions))
         # Stale tables that only put the same routes on other cables fit every flow.
         current = self._fabric.topology.tables and self._fabric.topology.tables.read_again
-        unproven = unwitnessed if fit.borne_out and current else above
+        unproven = may_be_collisions if fit.borne_out and current else above
         return fit, [replace(fault, confirmed=False) if fault in unproven else fault for fault in faults]
 
     def _arrived_with_no_route(self) -> str:
@@ -151,7 +152,7 @@ class TablesCheck:
         own = np.flatnonzero(uses.hashed & ~seen.dead[uses.flow])
         slot, size = dense(combine(seen.round[uses.flow[own]], uses.link[own]))
         alone = total(slot, seen.healthy[uses.flow[own]] / links.gbytes_per_s[uses.link[own]], size)
-        return bool(np.count_nonzero(alone > _OVERBOOKED) >= WITNESSES)
+        return bool(np.count_nonzero(alone > _OVERBOOKED) >= FEWEST_UNCOLLIDED)
 
 
 def _slowed_each_other(flows: Bools) -> str:

@@ -15,8 +15,7 @@ import numpy as np
 from scipy.special import chdtrc, log_ndtr, ndtri_exp
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Cause, Hypothesis
-from topodiag.analysis.diagnosis.score import Scorer
+from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, highest, mix, quantile_of, total
 from topodiag.topology.fabric import Fabric
 
@@ -156,8 +155,8 @@ class Totals:
         if enough.mean() < tuning.MOST:
             return model, None
         expected = np.where(enough, expected, 1)
-        error = np.sqrt(variance.clip(0)) / expected + tuning.LASTING_DIFFERENCE / 3 * ~alike[like]
-        by_class = total(like, model * np.where(enough, error, tuning.LASTING_DIFFERENCE), 0) / model.sum()
+        error = np.sqrt(variance.clip(0)) / expected + tuning.PERSISTENT_DIFFERENCE / 3 * ~alike[like]
+        by_class = total(like, model * np.where(enough, error, tuning.PERSISTENT_DIFFERENCE), 0) / model.sum()
         return model * np.where(enough, read / expected, 1), float(by_class @ by_class)
 
     def _against_hashing(
@@ -167,8 +166,8 @@ class Totals:
         seen, flows = self._seen, own.flows
         read, expected = (np.bincount(own.cell, values) for values in (self._read[flows], healthy))
         share, shares = float(read.sum() / expected.sum()), read / expected
-        by_luck = self._at_random or not self._used.all()  # fixed routes are even over all hosts
-        variance = float(self._variance[flows].sum() / self._random[flows].sum() ** 2) * by_luck
+        by_chance = self._at_random or not self._used.all()  # fixed routes are even over all hosts
+        variance = float(self._variance[flows].sum() / self._random[flows].sum() ** 2) * by_chance
         erratic = False
         if len(shares) > 1:
             own_scatter = np.average((shares - share) ** 2, weights=expected) / (len(shares) - 1)
@@ -230,7 +229,7 @@ class Totals:
     def fit(self, part: int) -> Hypothesis | None:
         """Return the hypothesis that a part lacks some of its capacity, if it is worth suspicion."""
         both = self.total(part)
-        if both is None or both.share >= 1 or both.score < -tuning.RIVAL:
+        if both is None or both.share >= 1 or both.score < -tuning.CANDIDATE_MARGIN:
             return None
         found, ways = self._with_direction(part, both)
         if not self._is_suspect(part, found):
@@ -258,11 +257,11 @@ class Totals:
     def _is_suspect(self, part: int, found: Total) -> bool:
         """Tell whether a total is unlikely by chance, or a leaf's and too uncertain to rule out a fault."""
         marks = self._fabric.topology.marks
-        open_to_doubt = (
+        uncertain = (
             found.share < marks.peer_warn and found.share - tuning.SURE * found.error < marks.peer_fail
         )
         return found.score > _SUSPICION or bool(
-            open_to_doubt and self._at_random and self._parts.is_leaf_uplinks(part)
+            uncertain and self._at_random and self._parts.is_leaf_uplinks(part)
         )
 
     def _set_aside(self, flows: Ints, aside: bool = True) -> None:
@@ -299,10 +298,12 @@ class Totals:
                 fits.sort(key=lambda fit: (-fit.score, fit.part))
                 best = self._narrowest(fits)
                 rest = [fit for fit in fits if fit is not best]
-                close = (fit for fit in rest if abs(fit.score - best.score) < tuning.RIVAL)
-                rivals = [fit for fit in close if np.isin(best.explains, fit.explains).mean() >= tuning.MOST]
+                close = (fit for fit in rest if abs(fit.score - best.score) < tuning.CANDIDATE_MARGIN)
+                alternatives = [
+                    fit for fit in close if np.isin(best.explains, fit.explains).mean() >= tuning.MOST
+                ]
                 self._set_aside(flows := self._held_back_by(best))
-                found.append((Cause(best, tuple(rivals)), flows))
+                found.append((Cause(best, tuple(alternatives)), flows))
                 again = (fit if self._usable[fit.explains].all() else self.fit(fit.part) for fit in rest)
                 fits = list(filter(None, again))
         causes = []

@@ -8,7 +8,7 @@ SUSPICION = 0.0
 """The score at which a part is worth retests: it is as likely faulty as not."""
 FAR_DOWN = -1.0
 """A level, 37% of healthy, to which sound links seldom dip."""
-RIVAL = 6.0
+CANDIDATE_MARGIN = 6.0
 """A part that scores within this of the best, 400 to 1, stays a candidate."""
 LEVEL_COST = 2.3
 """Paid for fitting how much a part has left: about ten levels can be told apart."""
@@ -37,13 +37,13 @@ SLOW_SCATTERS = 3.0
 """A flow needs explaining when it is this many standard deviations low."""
 STRAY = 1e-3
 """The chance that a flow beats the capacity of a link that it crossed: one fast flow all but clears it."""
-LASTING_DIFFERENCE = 0.09
+PERSISTENT_DIFFERENCE = 0.09
 """Healthy tiers, and full links beside idle ones, may differ by this share for good."""
-PRIOR_FLOWS, PRIOR_DIPS = 200, 0.03
+PRIOR_FLOWS, PRIOR_OUTLIERS = 200, 0.03
 """Before a run shows its own rate of dips, it is taken to have had this many flows, dipping this often."""
 PRIOR_FLOWS_OF_A_ROUND = 20
 """The same for one round, so that a small round with a few slow flows is not taken for a hiccup."""
-DIP_WINDOW = 0.1
+LEVEL_WINDOW = 0.1
 """Dips are counted as alike within this range of log rate."""
 UNSTEADY = 0.1
 """The hazard of any low rate on a part that is known to be faulty, which need not keep to one level."""

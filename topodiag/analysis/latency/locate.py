@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from topodiag.analysis.analyzers.latency_delays import Delays
-from topodiag.analysis.diagnosis.faults import Fault, assess, pair_fault
+from topodiag.analysis.diagnosis.faults import LISTED, Fault, analyze_pairs, assess, pair_fault
+from topodiag.analysis.diagnosis.likelihood import Rules, Scorer
 from topodiag.analysis.diagnosis.noise import Noise
-from topodiag.analysis.diagnosis.pairs import LISTED, judge_pairs
 from topodiag.analysis.diagnosis.parts import CLUSTER, parts_of
-from topodiag.analysis.diagnosis.score import Rules, Scorer
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.arrays import Bools, split, total
@@ -45,7 +44,7 @@ def locate(fabric: Fabric, delays: Delays) -> Located:
         timed=True,
     )
     parts = parts_of(fabric, used, bool(seen.by_node.any()))
-    scorer = Scorer(seen, parts, Noise(seen, dips=True), rules)
+    scorer = Scorer(seen, parts, Noise(seen, outliers=True), rules)
     causes = Search(scorer, np.zeros(len(seen), bool)).causes
     faults = [fault for cause in causes if (fault := assess(fabric, scorer, cause))]
     # What is late only now and then, and while its ranks wait for a CPU, is the hosts' noise.
@@ -59,7 +58,7 @@ def locate(fabric: Fabric, delays: Delays) -> Located:
             explained[flows[seen.dead[flows] == (not fault.measured)]] = True
     cleared = total(seen.pair, seen.retest & ~seen.under & np.isfinite(seen.fair), 0)[seen.pair] > 0
     excused = (cleared | delays.busy | seen.local) & ~seen.dead
-    pairs = judge_pairs(fabric, scorer, ~explained & ~excused, list_dips=True)
+    pairs = analyze_pairs(fabric, scorer, ~explained & ~excused, list_outliers=True)
     explained = explained[seen.same_as]
 
     always_over = (
@@ -88,7 +87,7 @@ def _without_sums(scorer: Scorer, delays: Delays, faults: list[Fault]) -> list[F
         within = (added[rows] > 0) & (excess[rows] < added[rows] + delays.allowed_us[rows])
         if within.mean() < MOST:
             kept.append(fault)
-            if best and best.lasting and fault.measured:
+            if best and best.persistent and fault.measured:
                 own_us = np.median((excess - added)[best.at_level])
                 added[scorer.flows(best.part, best.ways)] += max(own_us, 0)
     return kept

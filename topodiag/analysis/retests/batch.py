@@ -7,21 +7,18 @@ from functools import cached_property
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.baseline import FEWEST_ALONE
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
-from topodiag.analysis.diagnosis.faults import Doubt, middle_flow, solo_flows
-from topodiag.analysis.diagnosis.hypothesis import Cause
+from topodiag.analysis.diagnosis.faults import WarnReason, middle_flow, solo_flows
+from topodiag.analysis.diagnosis.flows import gather
+from topodiag.analysis.diagnosis.likelihood import Cause
+from topodiag.analysis.diagnosis.observations import FEWEST_ALONE
 from topodiag.analysis.diagnosis.parts import CABLE, NODE
-from topodiag.analysis.diagnosis.samples import gather
-from topodiag.analysis.retests.cables import cable_retests
-from topodiag.analysis.retests.ends import Ends
-from topodiag.analysis.retests.packing import pack
-from topodiag.analysis.retests.partners import GoodPartners
-from topodiag.analysis.retests.trunks import TrunkRetests
+from topodiag.analysis.retests.endpoints import Ends, GoodPartners, pack
+from topodiag.analysis.retests.trunks import TrunkRetests, cable_retests
 from topodiag.arrays import Bools, Ints, split, total
 from topodiag.journal.records import Launch, PairRound
 from topodiag.schedule.diagnose import Planner, both_ways
-from topodiag.schedule.diagnose_matching import Pair
+from topodiag.schedule.matching import Pair
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, SITE, Round
 from topodiag.topology.fabric import Fabric
 
@@ -77,10 +74,10 @@ class _Batch:
 
     def plan(self) -> list[Round]:
         """Return the batch's rounds."""
-        rows, doubted = self._open_pairs(), self._in_doubt()
+        rows, doubted = self._open_pairs(), self._unsettled()
         if self.by_node:
             theirs = [cause.best.explains for cause in doubted]
-            return self._as_rounds(self._with_their_company(np.concatenate([rows, *theirs])))
+            return self._as_rounds(self._with_their_nodes(np.concatenate([rows, *theirs])))
         if self.localises or self.local:
             return self._repeats_and_probes(rows, doubted, self._sample_alone(self.number == 1))
         return self._for_a_bisection(rows, doubted)
@@ -130,8 +127,8 @@ class _Batch:
             # Too many pairs collided to repeat each alone, so all their ends are tested inside the leaves.
             pairs = Planner(self.fabric, self._working(), self.number).inside_leaves(0, lend=False)
             screens = [way.groups for way in both_ways(pairs, "retest")[: 1 if self.exchange else 2]]
-            telling = self._pairs(np.r_[sample, rows[~self.seen.may_have_collided[rows]]])
-            rounds = [*screens, *self._pack([*probes, *telling], [], solo, MAX_ROUNDS - len(screens))[0]]
+            uncollided = self._pairs(np.r_[sample, rows[~self.seen.may_have_collided[rows]]])
+            rounds = [*screens, *self._pack([*probes, *uncollided], [], solo, MAX_ROUNDS - len(screens))[0]]
         alone = self._pairs(np.r_[self._never_alone(), self._flaky_alone()])
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
 
@@ -140,7 +137,7 @@ class _Batch:
         seen = self.seen
         if self.localises and self.diagnosis.scorer.rules.single_paths and not self.local:
             for fault in (f for f in self.faults if f.kind in ("endpoint", "node") and f.intermittent):
-                if fault.measured and not np.isin(fault.rows, seen.lone_retests).any():
+                if fault.measured and not np.isin(fault.rows, seen.retests_alone).any():
                     return np.resize(fault.rows, _ALONE)
         return np.zeros(0, int)
 
@@ -168,7 +165,7 @@ class _Batch:
         again &= (
             self.fine[0, seen.src]
             & self.fine[1, seen.dst]
-            & ~np.isin(seen.pair, seen.pair[seen.lone_retests])
+            & ~np.isin(seen.pair, seen.pair[seen.retests_alone])
         )
         for fault in self.faults:
             again[fault.rows] &= fault.kind == "path"
@@ -220,7 +217,7 @@ class _Batch:
         rows = rows[np.lexsort((seen.level[rows], -repeats[rows], seen.may_have_collided[rows]))]
         return np.asarray(rows[np.sort(np.unique(seen.pair[rows], return_index=True)[1])])
 
-    def _in_doubt(self) -> list[Cause]:
+    def _unsettled(self) -> list[Cause]:
         """Return the suspects that would be faults, and the faults that more flows could confirm."""
         seen, marks, doubted = self.seen, self.fabric.topology.marks, []
         for cause in self.diagnosis.suspects:
@@ -238,17 +235,23 @@ class _Batch:
                 doubted.append(cause)
         for fault in self.faults if self.number < MAX_BATCHES else ():
             if fault.cause and fault.score >= tuning.PROOF:
-                two_ends = fault.kind == "path" and bool(fault.cause.rivals)
+                two_ends = fault.kind == "path" and bool(fault.cause.alternatives)
                 above_or_below = (
-                    len({self.parts.kind(h.part).trunks for h in (fault.cause.best, *fault.cause.rivals)}) > 1
+                    len(
+                        {
+                            self.parts.kind(h.part).trunks
+                            for h in (fault.cause.best, *fault.cause.alternatives)
+                        }
+                    )
+                    > 1
                 )
                 excusable = seen.collided[fault.rows].all() and not fault.cause.best.from_totals
-                brief = fault.doubt is Doubt.BRIEF and fault.cause.best.level < tuning.FAR_DOWN
+                brief = fault.warn_reason is WarnReason.BRIEF and fault.cause.best.level < tuning.FAR_DOWN
                 if (
                     two_ends
                     or excusable
                     or brief
-                    or fault.unwitnessed
+                    or fault.partners_uncleared
                     or (above_or_below and self.number == 1)
                 ):
                     doubted.append(fault.cause)
@@ -269,7 +272,7 @@ class _Batch:
         try_ends(rows[seen.dead[rows] | (self.localises & ~seen.may_have_collided[rows])], _PARTNERS)
         for cause in doubted:
             flows = cause.best.explains[:: 1 + len(cause.best.explains) // _MEMBERS_TRIED]
-            for hypothesis in (cause.best, *cause.rivals):
+            for hypothesis in (cause.best, *cause.alternatives):
                 if not self.parts.kind(hypothesis.part).trunks and (self.localises or seen.dead[flows].any()):
                     members = self.parts.endpoints(hypothesis.part)
                     try_ends(
@@ -281,8 +284,8 @@ class _Batch:
             if self.parts.kind(best.part) != NODE:
                 continue
             # A flaky node is often fine alone by chance, so it gets more tries.
-            alone, tries = solo_flows(self.diagnosis.scorer, best), 1 if best.lasting else _TRIES
-            if len(alone) < _PARTNERS or (not best.lasting and not seen.under[alone].any()):
+            alone, tries = solo_flows(self.diagnosis.scorer, best), 1 if best.persistent else _TRIES
+            if len(alone) < _PARTNERS or (not best.persistent and not seen.under[alone].any()):
                 members = self.parts.endpoints(best.part)
                 solo.add(int(self.fabric.node_of[members[0]]))
                 wanted |= {
@@ -333,15 +336,15 @@ class _Batch:
         lucky = self.fabric.topology.routing != "ecmp" and all(c.best.from_totals for c in causes)
         loads = [] if lost.any() or (lucky and self.number > 1) else retests.loads()
         ways = 1 if self.exchange else 2
-        return retests.lone_flows(), [
+        return retests.flows_alone(), [
             way.groups for pairs in loads for way in both_ways(pairs, "retest")[:ways]
         ]
 
-    def _collisions(self, in_doubt: bool) -> Ints:
+    def _collisions(self, unsettled: bool) -> Ints:
         """Return some flows that seemed to collide: alone, fixed routes show whether a cable slowed them."""
         seen = self.seen
         if not (
-            self.diagnosis.scorer.rules.fixed_routes and (self.number == 1 or (in_doubt and self.localises))
+            self.diagnosis.scorer.rules.fixed_routes and (self.number == 1 or (unsettled and self.localises))
         ):
             return np.zeros(0, int)
         repeated = total(seen.pair, seen.retest & ~seen.crowded, 0)[seen.pair] > 0
@@ -371,7 +374,7 @@ class _Batch:
         )
         return np.asarray(rows[np.unique(np.linspace(0, len(rows) - 1, FEWEST_ALONE + 1).astype(int))])
 
-    def _with_their_company(self, rows: Ints) -> list[list[Pair]]:
+    def _with_their_nodes(self, rows: Ints) -> list[list[Pair]]:
         """Repeat all that the same nodes ran in that round: a node's flows share its NICs."""
         seen, node_of, pairings = self.seen, self.fabric.node_of, []
         rows = rows[~seen.retest[rows]] if not seen.retest[rows].all() else rows

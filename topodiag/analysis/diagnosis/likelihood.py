@@ -7,18 +7,158 @@ says nothing. A limit that touches a share q of the flows gives 1 − q + q(S + 
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.hypothesis import BOTH_WAYS, Hypothesis
-from topodiag.analysis.diagnosis.observations import DEAD
-from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL, UPLINKS
-from topodiag.analysis.diagnosis.score import Scorer
-from topodiag.analysis.diagnosis.spells import best_spells, when_on
-from topodiag.arrays import Bools, Floats, Ints, Ranked, distinct, in_order, quantile_of, running
+from topodiag.analysis.diagnosis.noise import Noise
+from topodiag.analysis.diagnosis.observations import DEAD, Observations
+from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL, UPLINKS, Parts
+from topodiag.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    Ranked,
+    combine,
+    distinct,
+    highest,
+    in_order,
+    quantile_of,
+    running,
+)
+from topodiag.topology.routes import spread
+
+BOTH_WAYS = (0, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Hypothesis:
+    """A part has only some of its capacity, in some directions, for some of its flows."""
+
+    part: int
+    ways: tuple[int, ...]
+    """0 is out of the part, and 1 into it."""
+    level: float
+    score: float
+    """The log-likelihood ratio against the fabric without it, less the price of its choices."""
+    explains: Ints
+    """The flows that it accounts for better than anything else."""
+    at_level: Ints
+    """Those of them that read its level, and were not slowed further."""
+    duty: float = 1.0
+    """The share of its flows that it touches while it lasts."""
+    pooled: bool = False
+    """Its flows share what is left. Otherwise each is held to that level, even alone."""
+    erratic: bool = False
+    """Its level varies far more than healthy flows do."""
+    in_intervals: bool = False
+    """It held for only part of the time."""
+    recovered: bool = False
+    """It was later seen to be gone."""
+    from_totals: bool = False
+    """No one flow shows it, but its trunks carried too little in all."""
+    covers: Ints = field(default_factory=lambda: np.zeros(0, int))
+    """The flows that it would account for, were there no other cause."""
+    flows: Ints = field(default_factory=lambda: np.zeros(0, int))
+    hazard: Floats = field(default_factory=lambda: np.zeros(0))
+    """What it adds to the hazard of each of `flows`."""
+
+    @property
+    def persistent(self) -> bool:
+        """Tell whether it touched every flow, all along."""
+        return self.duty == 1 and not self.in_intervals
+
+    @property
+    def steady(self) -> bool:
+        """Tell whether it also kept to one level."""
+        return self.persistent and not self.erratic
+
+
+@dataclass(frozen=True, eq=False)
+class Cause:
+    """The best hypothesis for some slow flows, and those about other parts that score nearly as well."""
+
+    best: Hypothesis
+    alternatives: tuple[Hypothesis, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the run and its routing allow a hypothesis to claim."""
+
+    pooled: bool
+    """Trunks may share their capacity among all their flows, as under adaptive routing."""
+    single_paths: bool
+    """A flow may keep to one cable of a trunk."""
+    fixed_routes: bool
+    """A destination may be reached over the same cables every time."""
+    timed: bool
+    """The rounds ran in the order given."""
+
+
+class Scorer:
+    """The observations by link and by flow, with the hazard that accepted causes add to each flow."""
+
+    def __init__(self, seen: Observations, parts: Parts, noise: Noise, rules: Rules) -> None:
+        self.seen, self.parts, self.noise, self.rules = seen, parts, noise, rules
+        self.accepted = np.zeros(len(seen))
+        """The hazard of the accepted causes, by flow."""
+        self.settled = np.zeros(len(seen), np.int16)
+        """How many of them leave no doubt about it."""
+        self.faulty = np.zeros(len(seen), np.int16)
+        """How many of their parts it crossed."""
+        self._by_link = np.argsort(seen.uses.link, kind="stable")
+        self._count = np.bincount(seen.uses.link, minlength=parts.ways[0].shape[1])
+        self._start = np.cumsum(self._count) - self._count
+
+    @property
+    def open(self) -> Bools:
+        """Tell which slow flows could still be evidence of a fault."""
+        return np.asarray(self.noise.slow & (self.settled == 0) & np.isfinite(self.noise.steady))
+
+    def uses(self, links: Ints) -> Ints:
+        """Return the uses of some links."""
+        return self._by_link[spread(self._start[links], self._count[links])[1]]
+
+    @cached_property
+    def _by_flow(self) -> tuple[Ints, Ints, Ints]:
+        count = np.bincount(self.seen.uses.flow, minlength=len(self.seen))
+        return np.argsort(self.seen.uses.flow, kind="stable"), np.cumsum(count) - count, count
+
+    def uses_of(self, flows: Ints) -> Ints:
+        """Return the uses of some flows."""
+        order, start, count = self._by_flow
+        return order[spread(start[flows], count[flows])[1]]
+
+    @cached_property
+    def best_levels(self) -> Floats:
+        """Return the highest level that each link showed: one cable of it, and all pooled."""
+        uses = self.seen.uses
+        return np.array(
+            [highest(uses.link, levels, len(self._count)) for levels in (uses.single, uses.pooled)]
+        )
+
+    def flows(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Ints:
+        """Return the flows that crossed a part."""
+        return in_order(self.seen.uses.flow[self.uses(self.parts.links(part, ways))])
+
+    def held_back_by(self, hypothesis: Hypothesis) -> Ints:
+        """Return the flows that a fault may slow.
+
+        Hashed flows crowd onto the spines that a trunk has left, and so slow their company on other trunks.
+        """
+        seen, flows = self.seen, self.flows(hypothesis.part, hypothesis.ways)
+        if not (hypothesis.persistent and self.parts.kind(hypothesis.part).trunks and seen.at_random.any()):
+            return flows
+        own = self.uses_of(flows)
+        own = own[seen.uses.hashed[own]]
+        uses = np.r_[own, self.uses(in_order(seen.uses.link[own]))]
+        slots = combine(seen.round[seen.uses.flow[uses]], seen.uses.link[uses])
+        return in_order(np.r_[flows, seen.uses.flow[uses[np.isin(slots, slots[: len(own)])]]])
+
 
 _DUTIES = np.array(tuning.DUTIES, np.float32)
 _DUTY_COST = np.where(_DUTIES < 1, np.log(len(_DUTIES)), 0)
@@ -37,7 +177,7 @@ class _Limit(NamedTuple):
     scatter: float
     levels: Floats
     """What each of the part's flows shows of it; minus infinity for those that go the other way."""
-    luck: Floats
+    by_chance: Floats
     """The standard deviation that hashing adds to each of those."""
 
 
@@ -74,15 +214,15 @@ class _Fit:
         wide = self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER)
         lost = self.seen.dead[rows] & (wide or noise.holds_most_losses(rows))
         own = np.where(lost, 1, noise.own_share(rows, flows))
-        hiccups = noise.could_be_hiccups(rows, flows) if self.kind in (UPLINKS, LEAF) else True
-        self.hazard = noise.steady[rows] + noise.dips(rows, own, hiccups) + scorer.accepted[rows]
+        whole_rounds = noise.in_slow_rounds(rows, flows) if self.kind in (UPLINKS, LEAF) else True
+        self.hazard = noise.steady[rows] + noise.outliers(rows, own, whole_rounds) + scorer.accepted[rows]
         self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)
         self.open = (scorer.settled[rows] == 0) & np.isfinite(self.hazard)
-        self.telling = noise.telling[rows]
+        self.uncollided = noise.uncollided[rows]
         self.scatter = float(noise.scatter[rows[0]])
         # The flows of one round share whatever disturbed it, so n slow ones weigh as √n.
         rounds = self.seen.round[flows] - self.seen.round[flows[0]]
-        together = np.bincount(rounds[self.slow[self.open & self.telling]], minlength=rounds[-1] + 1)
+        together = np.bincount(rounds[self.slow[self.open & self.uncollided]], minlength=rounds[-1] + 1)
         self.weight = (np.maximum(together, 1) ** -0.5).astype(np.float32)[rounds]
 
     def best(self) -> Hypothesis | None:
@@ -92,22 +232,23 @@ class _Fit:
             return None
         excess = np.array([tried.levels - np.float32(tried.level) for tried in limits])
         scatter: Floats = np.array([[tried.scatter] for tried in limits])
-        luck = np.array([tried.luck for tried in limits])
+        by_chance = np.array([tried.by_chance for tried in limits])
         survival, density = self.scorer.noise.limit(
-            excess, np.hypot(scatter, luck) if luck.any() else scatter
+            excess, np.hypot(scatter, by_chance) if by_chance.any() else scatter
         )
         density = density[:, self.slow] + self._when_shared(limits, excess[:, self.slow])
         ratio, narrow = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
         # A flow at the limit that may have collided is as likely either way.
         at_the_limit = excess[:, self.slow] < self.scorer.noise.reach + tuning.SURE * self.scatter
-        either_way = at_the_limit & ~self.telling & narrow
+        either_way = at_the_limit & ~self.uncollided & narrow
         ratio[:, self.slow] = np.maximum(survival[:, self.slow] + density / self.hazard, either_way)
         # Collisions can make any few flows slow, so they count only towards one level that all flows keep.
-        clipped, excused = ratio.copy(), self.slow[~self.telling]
+        clipped, excused = ratio.copy(), self.slow[~self.uncollided]
         clipped[:, excused] = np.minimum(ratio[:, excused], 1)
         thinned, cost = self._thinned(clipped, excess), np.array([self._cost(tried) for tried in limits])
         fullest = (
-            np.array([tried.levels for tried in limits]) > self.seen.level[self.flows] - tuning.DIP_WINDOW / 2
+            np.array([tried.levels for tried in limits])
+            > self.seen.level[self.flows] - tuning.LEVEL_WINDOW / 2
         )
         patterns = [
             _best_of(np.log(np.where(narrow & fullest, ratio, clipped)) @ self.weight - cost, 1.0),
@@ -134,20 +275,20 @@ class _Fit:
         """Return for each slow flow how many of its round were as slow, too slow to share a sound cable."""
         seen, count = self.seen, np.zeros(len(self.slow), int)
         rows = self.flows[self.slow]
-        columns = np.flatnonzero(self.telling & seen.crowded[rows] & ~seen.spread[rows])
+        columns = np.flatnonzero(self.uncollided & seen.crowded[rows] & ~seen.spread[rows])
         flows = rows[columns]
         ranked = Ranked(seen.round[flows], seen.level[flows])
-        low, high = (ranked.after(ranked.values + side * tuning.DIP_WINDOW / 2) for side in (-1, 1))
+        low, high = (ranked.after(ranked.values + side * tuning.LEVEL_WINDOW / 2) for side in (-1, 1))
         count[columns[ranked.order]] = high - low
         return count
 
     def _thinned(self, ratio: Floats, excess: Floats) -> Floats:
         """Weaken the flows that could collide, as far as a fault of a few would pass for collisions there."""
-        if self.telling.all():
+        if self.uncollided.all():
             return ratio
         crowded = self.seen.crowded[self.flows]
         near = (np.abs(excess[:, self.slow]) < self.scorer.noise.reach) & crowded[self.slow]
-        visible = ((near & self.telling).sum(axis=1) + 0.5) / (near.sum(axis=1) + 0.5)
+        visible = ((near & self.uncollided).sum(axis=1) + 0.5) / (near.sum(axis=1) + 0.5)
         return np.where(crowded, 1 + visible.astype(np.float32)[:, None] * (ratio - 1), ratio)
 
     @cached_property
@@ -180,35 +321,37 @@ class _Fit:
         may_pool &= self.kind == LEAF or bool(self.seen.loaded[unsettled].any())
         for pooled in (False, True) if may_pool else (False,):
             levels = np.full((2, len(self.flows)), -np.inf, np.float32)
-            luck = np.zeros(levels.shape, np.float32)
+            by_chance = np.zeros(levels.shape, np.float32)
             for way, own in enumerate(self.uses):
                 column = np.searchsorted(self.flows, uses.flow[own])
                 by_use = (uses.pooled if pooled else uses.single)[own]
                 np.maximum.at(levels[way], column, by_use)
                 fullest = (by_use == levels[way, column]) & (not pooled)
-                luck[way, column[fullest]] = uses.scatter[own[fullest]]
+                by_chance[way, column[fullest]] = uses.scatter[own[fullest]]
             shown = self.open & (levels[:, self.slow] > -np.inf)
             directed = self.kind.directed and not self.seen.two_way[self.flows].all()
             views = [(way,) for way in BOTH_WAYS if directed and shown[way].any()]
             for ways in views if len(views) == 1 else [BOTH_WAYS, *views]:
                 view, rows = levels[list(ways)].max(axis=0), shown[list(ways)].any(axis=0)
-                own_luck = np.where(levels[ways[0]] == view, luck[ways[0]], luck[ways[-1]])
-                for level, scatter in self._levels(view[self.slow[rows]], own_luck[self.slow[rows]], rows):
-                    yield _Limit(ways, pooled, level, scatter, view, own_luck)
+                own_by_chance = np.where(levels[ways[0]] == view, by_chance[ways[0]], by_chance[ways[-1]])
+                for level, scatter in self._levels(
+                    view[self.slow[rows]], own_by_chance[self.slow[rows]], rows
+                ):
+                    yield _Limit(ways, pooled, level, scatter, view, own_by_chance)
 
-    def _levels(self, levels: Floats, luck: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
+    def _levels(self, levels: Floats, by_chance: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
         """Yield the levels at which the most telling flows gather, then one wide enough for them all."""
         order = np.argsort(levels)
-        levels, telling = levels[order], self.telling[rows][order]
+        levels, uncollided = levels[order], self.uncollided[rows][order]
         weights = np.log1p(1 / (self.scatter * self.hazard[rows][order]))
-        usual_scatter = float(np.hypot(self.scatter, quantile_of(luck, 0.5) if luck.any() else 0))
+        usual_scatter = float(np.hypot(self.scatter, quantile_of(by_chance, 0.5) if by_chance.any() else 0))
         reach = 2.5 * usual_scatter
         start, end = np.searchsorted(levels, levels - reach), np.searchsorted(levels, levels + reach, "right")
         if (
-            len(levels) and not telling.all()
+            len(levels) and not uncollided.all()
         ):  # under a lasting fault, the flows that collide are slower still
             yield float(levels[start[-1] :].mean()), self.scatter
-            weights[~telling] *= self.seen.blind[self.flows[self.slow[rows]]][order][~telling]
+            weights[~uncollided] *= self.seen.blind[self.flows[self.slow[rows]]][order][~uncollided]
         for tried in range(min(_LEVELS_TRIED, len(levels))):
             sums = running(weights)
             top = int(np.argmax(sums[end] - sums[start]))
@@ -221,7 +364,7 @@ class _Fit:
             shared = np.isin(count, list(_SHARING_A_CABLE)) & (levels > DEAD)
             if len(sums := levels[shared] + np.log(count[shared])) and sums.min() < _SHARED_UNDER:
                 yield quantile_of(sums, 0.5), self.scatter
-        alive = levels[(levels > DEAD) & telling]
+        alive = levels[(levels > DEAD) & uncollided]
         if self.kind != CLUSTER and len(alive) > 2 and (scatter := float(alive.std())) > 2 * usual_scatter:
             yield quantile_of(alive, 0.5), scatter
 
@@ -237,10 +380,10 @@ class _Fit:
         by_duty = (np.log1p(q * (thinned - 1)) * some if q < 1 else np.log(ratio) * some for q in _DUTIES)
         gains = np.concatenate([np.add.reduceat(logs, starts, 1) for logs in by_duty])
         # A part that dips a little more than the rest is healthy, and a flaky one must beat that.
-        dipped = float(some[self.slow[self.open & self.telling]].sum())
+        n_outliers = float(some[self.slow[self.open & self.uncollided]].sum())
         usual = max(float(some @ self.scorer.noise.rate[flows]), 1e-9)
-        times = np.clip(dipped / usual, 1, tuning.PRONENESS)
-        prone = max(0.0, dipped * np.log(times) - (times - 1) * usual - tuning.LEVEL_COST)
+        times = np.clip(n_outliers / usual, 1, tuning.PRONENESS)
+        prone = max(0.0, n_outliers * np.log(times) - (times - 1) * usual - tuning.LEVEL_COST)
         # Trunks are many cables and an endpoint is one, but little slows a few of a node's or a leaf's flows.
         rare = (
             0
@@ -254,10 +397,10 @@ class _Fit:
         yield _Pattern(float(scores.max()), row, float(_DUTIES[duty]))
         switch = float(np.log(period[-1] + 1) + tuning.CHOICE_COST)
         hopeful = np.flatnonzero(
-            np.maximum(gains, 0).sum(axis=1) - switch - costs > max(scores.max(), -tuning.RIVAL)
+            np.maximum(gains, 0).sum(axis=1) - switch - costs > max(scores.max(), -tuning.CANDIDATE_MARGIN)
         )
         if self.scorer.rules.timed and len(hopeful):
-            scores = best_spells(gains[hopeful], switch) - costs[hopeful]
+            scores = best_intervals(gains[hopeful], switch) - costs[hopeful]
             best = hopeful[np.argmax(scores)]
             on = np.repeat(when_on(gains[best], switch), np.diff(starts, append=len(flows)))
             if on.any():
@@ -311,11 +454,11 @@ class _Fit:
             hazard = np.maximum(hazard, below * duty * self.scorer.noise.peak[rows])
         on = np.ones(len(self.flows), bool) if pattern.on is None else pattern.on
         hazard *= on[self.slow]
-        others = np.where(self.telling, self.hazard, np.where(self.open, 0, np.inf))
+        others = np.where(self.uncollided, self.hazard, np.where(self.open, 0, np.inf))
         near = np.abs(excess) < tuning.SLOW_SCATTERS * np.maximum(
-            tried.luck[self.slow], max(tried.scatter, tuning.TAIL_SCATTER)
+            tried.by_chance[self.slow], max(tried.scatter, tuning.TAIL_SCATTER)
         )
-        explained = (hazard > others) & (self.telling | near & (pattern.duty == 1))
+        explained = (hazard > others) & (self.uncollided | near & (pattern.duty == 1))
         crossed = tried.levels > -np.inf
         return Hypothesis(
             self.part,
@@ -327,9 +470,9 @@ class _Fit:
             duty=pattern.duty,
             pooled=tried.pooled,
             erratic=tried.scatter > self.scatter,
-            spell=not on.all(),
+            in_intervals=not on.all(),
             recovered=bool((~on & crossed)[np.argmax(on) :].any()),
-            covers=rows[self.telling & (hazard > self.hazard - self.scorer.accepted[rows])],
+            covers=rows[self.uncollided & (hazard > self.hazard - self.scorer.accepted[rows])],
             flows=rows[hazard > 0],
             hazard=hazard[hazard > 0],
         )
@@ -337,3 +480,24 @@ class _Fit:
 
 def _best_of(scores: Floats, duty: float) -> _Pattern:
     return _Pattern(float(scores.max()), int(np.argmax(scores)), duty)
+
+
+def best_intervals(gains: Floats, switch: float) -> Floats:
+    """Return the best score of each row of gains."""
+    on, off = np.zeros((2, len(gains)))
+    for gain in gains.T:
+        on, off = np.maximum(on, off - switch) + gain, np.maximum(off, on - switch)
+    return np.asarray(np.maximum(on, off))
+
+
+def when_on(gains: Floats, switch: float) -> Bools:
+    """Tell in which stretches the best path has the fault on."""
+    leads, lead = [], 0.0
+    for gain in gains.tolist():
+        lead = min(max(lead, -switch), switch) + gain
+        leads.append(lead)
+    states, on = [], lead > 0
+    for lead in reversed(leads):
+        on = lead > (-switch if on else switch)
+        states.append(on)
+    return np.array(states[::-1])
