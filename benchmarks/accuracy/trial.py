@@ -9,7 +9,8 @@ from benchmarks.accuracy.baselines import usual_rules
 from benchmarks.accuracy.cases import SOUND, Case, smallest_loss
 from benchmarks.accuracy.truth import CLAIMED, SHALLOW, TARGET, WIDER, Referee, Truth
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.result import Finding, Result
+from topodiag.analysis.result import Result
+from topodiag.core.findings import Finding
 from topodiag.importers.measurements import load_run
 from topodiag.journal.records import End, Key, PairRound, Record, Run, StepEnd
 from topodiag.runner.steps import run_plan, simulate_plan

@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 
 from topodiag.core.findings import KINDS, UNKNOWN_KIND, Finding
-from topodiag.core.parts import Part
+from topodiag.core.parts import Part, widest_parts
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Cable, Endpoint, Node, Port, Switch, Topology
 
@@ -28,24 +29,23 @@ def part(name: str) -> Part:
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "endpoints", "cables"),
+    ("name", "kind"),
     [
-        ("endpoint:a/r0", "endpoint", (0,), (0,)),
-        ("degraded:b/mlx5_1:1", "endpoint", (3,), (3,)),
-        ("degraded:leaf0:1/2", "port", (2,), (2,)),
-        ("stall:b", "node", (2, 3), (2, 3)),
-        ("missing:leaf1", "switch", (1, 3), (1, 3, 5)),
-        ("missing:c", "unknown", (), ()),
-        ("uplinks:leaf1", "uplinks", (), (5,)),
-        ("cable:leaf1:9 spine:2", "cable", (), (5,)),
-        ("path:a/r0 b", "path", (0, 2, 3), ()),
-        ("rail:r0", "rail", (0, 2), (0, 2)),
-        ("drift:lab", "cluster", (0, 1, 2, 3), (0, 1, 2, 3)),
+        ("endpoint:a/r0", "endpoint"),
+        ("degraded:b/mlx5_1:1", "endpoint"),
+        ("degraded:leaf0:1/2", "port"),
+        ("stall:b", "node"),
+        ("missing:leaf1", "switch"),
+        ("missing:c", "unknown"),
+        ("uplinks:leaf1", "uplinks"),
+        ("cable:leaf1:9 spine:2", "cable"),
+        ("path:a/r0 b", "path"),
+        ("rail:r0", "rail"),
+        ("drift:lab", "cluster"),
     ],
 )
-def test_a_target_names_a_part(name, kind, endpoints, cables):
-    found = part(name)
-    assert (found.kind, found.endpoints(FABRIC), found.cables(FABRIC)) == (kind, endpoints, cables)
+def test_a_target_names_a_part(name, kind):
+    assert part(name).kind == kind
 
 
 def test_a_name_is_split_into_its_ports_node_and_rail():
@@ -54,11 +54,16 @@ def test_a_name_is_split_into_its_ports_node_and_rail():
     assert (part("degraded:leaf0:1/2").node, part("degraded:leaf0:1/2").device) == (None, "leaf0")
 
 
-def test_a_part_contains_what_lies_wholly_in_it():
-    assert part("node:a").contains(part("endpoint:a/r0"), FABRIC)
-    assert part("uplinks:leaf1").contains(part("cable:leaf1:9 spine:2"), FABRIC)
-    assert not part("switch:leaf0").contains(part("node:a"), FABRIC)
-    assert not part("node:a").contains(part("missing:c"), FABRIC)
+@pytest.mark.parametrize(
+    ("affected", "parts"),
+    [
+        ([0, 1, 2, 3], [("cluster", "lab", [0, 1, 2, 3])]),
+        ([0, 1, 2], [("rail", "r0", [0, 2]), ("endpoint", "a/mlx5_1:1", [1])]),
+        ([2, 3], [("node", "b", [2, 3])]),
+    ],
+)
+def test_the_fewest_parts_account_for_some_endpoints(affected, parts):
+    assert list(widest_parts(FABRIC, np.isin(range(4), affected), np.ones(4, bool))) == parts
 
 
 def test_an_unknown_kind_drains_nothing_and_is_no_symptom():

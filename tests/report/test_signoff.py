@@ -166,7 +166,13 @@ def test_a_sign_off_says_if_no_network_link_was_measured(healthy):
         assert "network link" not in over_the_signatures(result)
 
 
-def test_the_notes_and_the_gaps_stand_over_the_signatures(healthy):
+def test_a_sign_off_says_if_no_part_was_held_to_the_line_rate(healthy):
+    among_peers = replace(healthy, launch=replace(healthy.launch, held_to_line_rate=False))
+    said = ["Parts were compared with each other" in over_the_signatures(r) for r in (healthy, among_peers)]
+    assert said == [False, True]
+
+
+def test_the_notes_and_the_gaps_come_before_the_signatures(healthy):
     result = replace(healthy, notes=("A remark.",), incomplete=("cut off",))
     assert "Incomplete: cut off" in over_the_signatures(result)
     for format in "html", "markdown":

@@ -9,7 +9,7 @@ from benchmarks.accuracy.cases import SCENARIOS, draw_case
 from benchmarks.accuracy.tables import Tables
 from benchmarks.accuracy.trial import run_trial, score_findings
 from benchmarks.accuracy.truth import TARGET, WIDER, Referee
-from topodiag.analysis.result import Finding
+from topodiag.core.findings import Finding
 
 pytestmark = pytest.mark.slow
 

@@ -15,7 +15,6 @@ from topodiag.analysis.result import Coverage, Flows, Result, untested
 from topodiag.analysis.run_history import RunHistory
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding, Kind
-from topodiag.core.parts import Part
 from topodiag.journal.records import (
     CollectiveRound,
     End,
@@ -182,7 +181,7 @@ class RunState:
         """Return the endpoints that a notice's target stands for."""
         topology = self.run.topology
         if notice.kind == "rail":
-            return Part("rail", notice.target).endpoints(self.fabric)
+            return [i for i, endpoint in enumerate(topology.endpoints) if endpoint.rail == notice.target]
         if notice.kind != "cluster" and notice.target in self.members:
             return self.members[notice.target]
         return range(len(topology.endpoints)) if notice.target in ("", topology.name) else ()

@@ -15,13 +15,12 @@ from topodiag.analysis.analyzers.collectives import family, has_failed
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.core.findings import Finding, is_of_a_group, lies_in_trunks
+from topodiag.core.parts import MOST, levels
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Crosses, Fabric
 
 SIGMAS = 6.0
 """High enough for one endpoint in 100,000, with tails heavier than the normal distribution's."""
-MOST = 0.75
-"""A part is named in place of its members when more than this share of them fell."""
 FEWEST_HASHED_FLOWS = 256
 """A bisection over hashed or fixed routes varies with its collisions; of this many endpoints, by about 3%."""
 _NEIGHBOURS_MEDIAN = 0.954
@@ -131,17 +130,13 @@ class _Runs:
         # Healthy pairs can differ by 10%, so an endpoint's lead over its peers may have been chance.
         at_most_expected = np.fmin(was, self._of_earlier(self._before.endpoints.expected))
         narrow = _Bandwidths(np.where(np.isnan(was), np.nan, at_most_expected), now, self._threshold, order)
-        levels: list[tuple[str, Ints, Sequence[str]]] = [("cluster", fabric.node_of * 0, [topology.name])]
-        if self._after.launch.rails_chosen:
-            leaf = np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of)
-            levels += [("rail", fabric.rail_of, topology.rails), ("switch", leaf, fabric.names)]
-        levels.append(("node", fabric.node_of, [node.name for node in topology.nodes]))
-        if self._after.launch.rails_chosen:
-            levels.append(("endpoint", np.arange(fabric.n_endpoints), topology.labels))
+        parts = [*levels(fabric), ("endpoint", np.arange(fabric.n_endpoints), topology.labels)]
+        if not self._after.launch.rails_chosen:
+            parts = [level for level in parts if level[0] in ("cluster", "node")]
         # With one partner, either end could be the one that fell.
         several_partners = _partners(self._after) > 1
         left = wide.known.copy()
-        for kind, part_of, names in levels:
+        for kind, part_of, names in parts:
             on_one_node = kind in ("node", "endpoint")
             bandwidths = narrow if on_one_node else wide
             lower = np.flatnonzero(left & (part_of >= 0))

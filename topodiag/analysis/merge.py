@@ -329,7 +329,7 @@ def _slowed_by(report: Finding, near: Sequence[Draft]) -> list[Draft]:
     return slowed if 2 * len(covered) > len(ours) else []
 
 
-# 4. BandwidthTable
+# 4. The parts' status
 
 
 def _marked_parts(state: RunState, findings: Iterable[Finding]) -> tuple[BandwidthTable, BandwidthTable]:

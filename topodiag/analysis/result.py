@@ -10,9 +10,7 @@ from typing import Literal
 import numpy as np
 
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.core.findings import Direction as Direction
-from topodiag.core.findings import Finding as Finding
-from topodiag.core.findings import Severity as Severity
+from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.model import Topology
 
@@ -101,9 +99,6 @@ class BandwidthTable:
     expected: Floats
     status: Ints
     """`LinkStatus` values."""
-
-
-Parts = BandwidthTable
 
 
 def untested(size: int) -> BandwidthTable:

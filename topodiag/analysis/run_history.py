@@ -12,10 +12,10 @@ from scipy.special import stdtr
 
 from topodiag.analysis.diagnosis.tuning import PROOF
 from topodiag.analysis.result import BandwidthTable, Flows, LinkStatus, TimePoint, untested
-from topodiag.analysis.wording import Draft, Recurrence, when
+from topodiag.analysis.wording import Draft, Recurrence, utc_time
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.findings import Finding, gravity, placed
-from topodiag.core.parts import widest_parts
+from topodiag.core.parts import MOST, widest_parts
 from topodiag.journal.records import StepEnd
 from topodiag.topology.fabric import Fabric
 
@@ -285,7 +285,7 @@ class _Trend:
         declining[tested] = _declines(levels[:, tested], quarter)
         # Together, the endpoints show a loss that each one's own scatter hides.
         lower = _mean(levels[-quarter:]) < (1 - LEAST_LOSS / 2) * _mean(levels[:quarter])
-        if _declines(together, quarter)[0] and lower.sum() > 0.75 * tested.sum():
+        if _declines(together, quarter)[0] and lower.sum() > MOST * tested.sum():
             declining = tested
         for kind, target, members in widest_parts(self._fabric, declining, tested):
             yield placed(self._fabric, kind, target, members, self._finding(levels[:, members], quarter))
@@ -294,7 +294,7 @@ class _Trend:
         early, late = float(np.nanmedian(levels[:quarter])), float(np.nanmedian(levels[-quarter:]))
         summary = (
             f"bandwidth sank by {1 - late / early:.0%} during the run: from {early:.3g} GB/s after "
-            f"{when(self._starts[0])} to {late:.3g} GB/s after {when(self._starts[-quarter])}"
+            f"{utc_time(self._starts[0])} to {late:.3g} GB/s after {utc_time(self._starts[-quarter])}"
         )
         return Finding(
             "",

@@ -16,7 +16,6 @@ from topodiag.analysis.contract import Reading, breach, readings
 from topodiag.analysis.result import (
     BandwidthTable,
     Coverage,
-    Finding,
     Flows,
     Latencies,
     LinkStatus,
@@ -28,6 +27,7 @@ from topodiag.analysis.result import (
 from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Ints
+from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRow

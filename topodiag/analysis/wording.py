@@ -115,7 +115,7 @@ def worded(draft: Draft, more_evidence: Sequence[str] = ()) -> Finding:
 
 def _recurrence(cycles: Recurrence) -> str:
     text = f"seen in {cycles.seen:,} of the {counted(cycles.tested, 'cycle')} that tested it"
-    return text if cycles.since is None else f"{text}, from {when(cycles.since)} on"
+    return text if cycles.since is None else f"{text}, from {utc_time(cycles.since)} on"
 
 
 def listed(items: Sequence[str], most: int = MOST_LISTED) -> str:
@@ -124,7 +124,7 @@ def listed(items: Sequence[str], most: int = MOST_LISTED) -> str:
     return ", ".join(items[:most]) + rest
 
 
-def when(time: float) -> str:
+def utc_time(time: float) -> str:
     """Write a moment the same way on every machine."""
     try:
         return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

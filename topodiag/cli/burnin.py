@@ -20,7 +20,7 @@ from topodiag import log
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import waive
-from topodiag.analysis.wording import when
+from topodiag.analysis.wording import utc_time
 from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
 from topodiag.cli.job import add_launch, given_flags, launch_options, measure, new_journal, run_work
 from topodiag.cli.main import Parser, parse
@@ -422,7 +422,7 @@ def _status_lines(status: _Status, result: Result | None) -> list[str]:
         progress.append(f"about {format_duration(round(status.left_s))} left")
     if status.last_record:
         ago = format_duration(round(max(time.time() - status.last_record, 0)))
-        progress.append(f"last record {when(status.last_record)}, {ago} ago")
+        progress.append(f"last record {utc_time(status.last_record)}, {ago} ago")
     if progress:
         lines.append("; ".join(progress))
     if result is None:

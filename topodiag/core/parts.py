@@ -3,8 +3,6 @@
     >>> part = Part.parse("leaf3:17 spine1:4", topology, "cable")
     >>> part.ports
     (Port(device='leaf3', name='17'), Port(device='spine1', name='4'))
-    >>> part.cables(fabric)
-    (41,)
 
 Finding ids and journals hold a part's name as text. This is the only module that takes such a name apart.
 """
@@ -70,62 +68,30 @@ class Part:
             return self.name.partition("/")[2]
         return self.name if self.kind == "rail" else None
 
-    def endpoints(self, fabric: "Fabric") -> tuple[int, ...]:
-        """Return the endpoints in the part, or cabled to it. What lies between switches has none."""
-        topology = fabric.topology
-        match self.kind:
-            case "cluster":
-                return tuple(range(fabric.n_endpoints))
-            case "endpoint":
-                return (topology.index[self.name],) if self.name in topology.index else ()
-            case "node":
-                return tuple(i for i, end in enumerate(topology.endpoints) if end.node == self.name)
-            case "rail":
-                return tuple(i for i, end in enumerate(topology.endpoints) if end.rail == self.name)
-            case "path":
-                sides = (Part.parse(port.device, topology) for port in self.ports)
-                return tuple(sorted({end for side in sides for end in side.endpoints(fabric)}))
-        ends = (int(end[cable]) for cable in self.cables(fabric) for end in (fabric.cable_a, fabric.cable_b))
-        return tuple(sorted({end for end in ends if end < fabric.n_endpoints}))
 
-    def cables(self, fabric: "Fabric") -> tuple[int, ...]:
-        """Return the cables that the part is, or that are plugged into it. A path's are not known."""
-        if self.kind in ("endpoint", "node", "rail", "cluster"):
-            devices = {fabric.names[end] for end in self.endpoints(fabric)}
-            return tuple(i for i, c in enumerate(fabric.topology.cables) if c.a in devices or c.b in devices)
-        if self.kind not in ("port", "cable", "switch", "uplinks") or not self.ports:
-            return ()
-        found = []
-        for i, cable in enumerate(fabric.topology.cables):
-            ends = Port(cable.a, cable.a_port), Port(cable.b, cable.b_port)
-            if all(port in ends or port in (Port(cable.a), Port(cable.b)) for port in self.ports):
-                found.append(i)
-        if self.kind == "uplinks":
-            rises = fabric.tier[fabric.cable_a] != fabric.tier[fabric.cable_b]
-            return tuple(i for i in found if rises[i] and fabric.names[lower_switch(fabric, i)] == self.name)
-        return tuple(found)
+def is_endpoint(name: str) -> bool:
+    """Tell an endpoint's label from a node's or a switch's name, whichever topology it is of."""
+    return "/" in name
 
-    def contains(self, other: "Part", fabric: "Fabric") -> bool:
-        """Tell whether the other part is this one, or all its endpoints and cables are among this one's."""
-        if self == other or self.kind == "cluster":
-            return True
-        endpoints, cables = set(other.endpoints(fabric)), set(other.cables(fabric))
-        if not endpoints and not cables:
-            return False
-        return endpoints.issubset(self.endpoints(fabric)) and cables.issubset(self.cables(fabric))
+
+def levels(fabric: "Fabric") -> list[tuple[PartKind, Ints, Sequence[str]]]:
+    """Return each kind of part that holds endpoints, the widest first.
+
+    With it come the part that each endpoint is in, or -1, and the parts' names.
+    """
+    topology = fabric.topology
+    return [
+        ("cluster", np.zeros(fabric.n_endpoints, int), [topology.name]),
+        ("rail", fabric.rail_of, topology.rails),
+        ("switch", np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of), fabric.names),
+        ("node", fabric.node_of, [node.name for node in topology.nodes]),
+    ]
 
 
 def widest_parts(fabric: "Fabric", affected: Bools, tested: Bools) -> Iterator[tuple[str, str, list[int]]]:
     """Yield the kind, name and affected endpoints of the fewest parts that account for them all."""
-    topology, left = fabric.topology, affected.copy()
-    leaf = np.where(fabric.assumed[fabric.leaf_of], -1, fabric.leaf_of)
-    levels: list[tuple[str, Ints, Sequence[str]]] = [
-        ("cluster", np.zeros(len(left), int), [topology.name]),
-        ("rail", fabric.rail_of, topology.rails),
-        ("switch", leaf, fabric.names),
-        ("node", fabric.node_of, [node.name for node in topology.nodes]),
-    ]
-    for kind, group_of, names in levels:
+    left = affected.copy()
+    for kind, group_of, names in levels(fabric):
         size = np.bincount(group_of[tested & (group_of >= 0)], minlength=len(names))
         count = np.bincount(group_of[left & (group_of >= 0)], minlength=len(names))
         for group in np.flatnonzero((count > 1) & (count > MOST * size)).tolist():
@@ -134,7 +100,7 @@ def widest_parts(fabric: "Fabric", affected: Bools, tested: Bools) -> Iterator[t
                 left[members] = False
                 yield kind, names[group], members.tolist()
     for endpoint in np.flatnonzero(left).tolist():
-        yield "endpoint", topology.labels[endpoint], [endpoint]
+        yield "endpoint", fabric.names[endpoint], [endpoint]
 
 
 def lower_switch(fabric: "Fabric", cable: int) -> int:
@@ -145,7 +111,7 @@ def lower_switch(fabric: "Fabric", cable: int) -> int:
 
 def _kind_of(name: str, topology: Topology) -> PartKind:
     device, colon, _ = name.partition(":")
-    if "/" in device or name in topology.index:  # a port's name may hold `/`, and a rail's `:`
+    if is_endpoint(device) or name in topology.index:  # a port's name may hold `/`, and a rail's `:`
         return "endpoint"
     if any(node.name == name for node in topology.nodes):
         return "node"
@@ -160,4 +126,4 @@ def _kind_of(name: str, topology: Topology) -> PartKind:
 
 def _port(name: str) -> Port:
     device, colon, port = name.partition(":")
-    return Port(device, port) if colon and "/" not in device else Port(name)
+    return Port(device, port) if colon and not is_endpoint(device) else Port(name)

@@ -9,16 +9,18 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from topodiag.analysis.result import LinkStatus, Result
+from topodiag.analysis.wording import listed, utc_time
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding
 from topodiag.messages import counted
-from topodiag.report.layout import first_few, known, line_percent, percent, three_digits, utc_time
+from topodiag.report.layout import known, line_percent, percent, three_digits
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 from topodiag.topology.model import ANY_RAIL, Marks, Swap
 
 SIMULATED = "SIMULATED: these values come from a model. Nothing was measured."
 DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}
+MOST_CANDIDATES = 8
 _OVERSUBSCRIBED = 1.05
 """Uplinks that allow less than the NICs do, by this factor, are worth a mention."""
 
@@ -222,9 +224,9 @@ def finding_evidence(finding: Finding) -> list[str]:
     """Return the evidence, then the candidates and the times."""
     lines = list(finding.evidence)
     if finding.candidates:
-        lines.append(f"Could be: {first_few(finding.candidates)}")
+        lines.append(f"Could be: {listed(finding.candidates, MOST_CANDIDATES)}")
     if finding.times:
-        lines.append(f"Seen at: {first_few([utc_time(time) for time in finding.times], 4)}")
+        lines.append(f"Seen at: {listed([utc_time(time) for time in finding.times], 4)}")
     return lines
 
 

@@ -6,7 +6,6 @@ All text here is unescaped. Each format escapes it as it writes.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 
 from topodiag.hostrange import compress
 from topodiag.messages import counted
@@ -92,17 +91,6 @@ def line_percent(share: float | None) -> str:
     """Give a share of the line rate, which may be far under 1%."""
     share = known(share)
     return UNKNOWN if share is None else format_share(share)
-
-
-def utc_time(time: float) -> str:
-    """Give seconds since the epoch in UTC, so that a report reads the same on any machine."""
-    return datetime.fromtimestamp(time, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-
-
-def first_few(names: Sequence[str], limit: int = 8) -> str:
-    """List the first few names, and count the rest."""
-    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + rest
 
 
 def name_range(names: Sequence[str], noun: str, width: int = 40) -> str:

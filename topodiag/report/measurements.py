@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import dijkstra
 
 from topodiag.analysis.analyzers.collectives import family
 from topodiag.analysis.result import Latencies, LinkStatus
+from topodiag.analysis.wording import listed, utc_time
 from topodiag.arrays import Ints, combine, split
 from topodiag.journal.records import CollectiveRow, Status
 from topodiag.report.headline import off_network_phrase
@@ -22,13 +23,11 @@ from topodiag.report.layout import (
     Caution,
     Section,
     Table,
-    first_few,
     first_rows,
     line_percent,
     name_range,
     percent,
     three_digits,
-    utc_time,
 )
 from topodiag.report.view import View, group_of
 from topodiag.topology.fabric import Crosses, Fabric
@@ -328,7 +327,7 @@ def timeline_section(view: View) -> Section:
             percent(point.low_share),
             percent(point.median_share),
             three_digits(point.max_gpu_celsius),
-            first_few(point.findings, 2),
+            listed(point.findings, 2),
         ]
         for point in points
     ]

@@ -10,10 +10,11 @@ import numpy as np
 from topodiag.analysis.contract import readings
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.sign_off import STAGES, SignedRun, SignOff, Stage, stages_of
+from topodiag.analysis.wording import utc_time
 from topodiag.core.capabilities import Layer, capabilities
 from topodiag.messages import counted
 from topodiag.report.headline import cautions, covered, is_inspection, verdict_line
-from topodiag.report.layout import UNKNOWN, Section, Table, utc_time
+from topodiag.report.layout import UNKNOWN, Section, Table
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 from topodiag.units import format_duration
@@ -56,7 +57,7 @@ def _limits(result: Result) -> list[str]:
     if network.any() and np.isnan(result.flows.expected[network]).all():
         lines.append("The network's measurements had nothing to be compared with.")
     elif network.any() and not result.launch.held_to_line_rate:
-        lines.append("BandwidthTable were compared with each other, and none was failed against a line rate.")
+        lines.append("Parts were compared with each other, and none was failed against a line rate.")
     return lines
 
 

@@ -16,13 +16,14 @@ from topodiag.analysis.clearing import rows_behind
 from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.result import Result
+from topodiag.analysis.wording import listed
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.hostrange import natural_key
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.messages import printable
-from topodiag.report.headline import finding_status, swaps
-from topodiag.report.layout import Section, Table, first_few, known, percent, three_digits
+from topodiag.report.headline import MOST_CANDIDATES, finding_status, swaps
+from topodiag.report.layout import Section, Table, known, percent, three_digits
 from topodiag.report.locations import Ends, Location, MissingUplink, common_spine, missing_uplinks
 from topodiag.report.view import View, cables_of, group_of, switch_of
 from topodiag.topology.model import ConnectUplinks
@@ -357,7 +358,9 @@ def _cells(work: WorkList, job: Job) -> tuple[str, ...]:
         f"{job.a}, cable {label}" if label else str(job.a),
         str(job.b),
         _outcome(job),
-        f"{job.action} Could be: {first_few(worst.candidates)}." if worst.candidates else job.action,
+        f"{job.action} Could be: {listed(worst.candidates, MOST_CANDIDATES)}."
+        if worst.candidates
+        else job.action,
         work.retest(job),
     )
 

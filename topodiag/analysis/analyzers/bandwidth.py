@@ -6,7 +6,7 @@
 - `bandwidth_findings` describes each as a finding;
 - `bandwidth_coverage` gives each cable and endpoint its reading, and says what the window could have missed.
 
-The findings go into the run's history. `host_limits` keeps slow hosts from being taken for a slow network.
+The findings go into the run's history. `line_rate` keeps slow hosts from being taken for a slow network.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,14 +28,13 @@ from topodiag.analysis.analyzers.bandwidth_coverage import (
     tested_endpoints,
 )
 from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
-from topodiag.analysis.analyzers.host_limits import HostLimits
+from topodiag.analysis.analyzers.line_rate import HostLimits, LineRates, line_rates_of
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.flows import Samples, gather, reverse_rows
 from topodiag.analysis.diagnosis.sensitivity import smallest_losses
 from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST
-from topodiag.analysis.line_rate import LineRates, line_rates_of
 from topodiag.analysis.result import BandwidthTable, Bisection, Coverage, CurvePoint, Flows, Result
 from topodiag.arrays import Bools, Floats, Ints, dense, quantiles, total
 from topodiag.core.findings import Finding, lies_in_trunks

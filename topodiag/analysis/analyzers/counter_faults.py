@@ -19,7 +19,7 @@ from topodiag.analysis.analyzers.counter_readings import HOSTS, PHYSICAL, Count,
 from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding, placed
-from topodiag.core.parts import MOST, lower_switch, widest_parts
+from topodiag.core.parts import MOST, Part, is_endpoint, lower_switch, widest_parts
 from topodiag.importers.counters.mlxlink import UNKNOWN_LINK
 from topodiag.importers.counters.reading import LinkEnd
 from topodiag.messages import counted
@@ -150,7 +150,7 @@ class FaultyLinks:
         cables = defaultdict(list)
         for cable in self._fabric.topology.cables:
             for device in cable.a, cable.b:
-                if "/" in device:
+                if is_endpoint(device):
                     cables[device].append(cable)
         return cables
 
@@ -179,7 +179,7 @@ class FaultyLinks:
     def _allowing_for_a_reboot(self, link: Link, symptoms: Sequence[Symptom]) -> list[Symptom]:
         """Doubt the link-downs of a host that did not count them too. A reboot clears the host's counters."""
         counted_by_host = any(
-            "/" in count.end.device and count.total and not count.was_reset
+            is_endpoint(count.end.device) and count.total and not count.was_reset
             for count in self._counts.get(link, ())
             if any(
                 count.kind is symptom.count.kind
@@ -364,7 +364,7 @@ def _is_surely_over(rate: float, limit: float, errors: float) -> bool:
 
 def _port_name(end: LinkEnd) -> str:
     """Return a port's name for a sentence."""
-    node, _, rail = end.device.partition("/")
-    if rail == ANY_RAIL and end.port:
-        return f"{node}/{end.port}"
-    return end.device if "/" in end.device or not end.port else f"{end.device} port {end.port}"
+    part = Part("endpoint", end.device)
+    if part.rail == ANY_RAIL and end.port:
+        return f"{part.node}/{end.port}"
+    return end.device if is_endpoint(end.device) or not end.port else f"{end.device} port {end.port}"

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from topodiag.arrays import Bools
+from topodiag.core.parts import is_endpoint
 from topodiag.importers.counters.reading import LinkEnd, Port, Ports, Reading
 from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise, unit_of
 from topodiag.topology.fabric import Fabric
@@ -220,9 +221,9 @@ class _Series:
                 self._first_listed.setdefault(end.device, place)
                 for counter, value in counters.items():
                     # An endpoint may have several NICs, each with counters of its own.
-                    points[end._replace(port=port.number) if "/" in end.device else end, counter].append(
-                        (place, value)
-                    )
+                    points[
+                        end._replace(port=port.number) if is_endpoint(end.device) else end, counter
+                    ].append((place, value))
         return points
 
     def _left_out(self, count: Count, place: int, value: float) -> Iterator[_Point]:

@@ -32,7 +32,7 @@ from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools, Floats
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding, lies_in_trunks, placed
-from topodiag.core.parts import lower_switch, widest_parts
+from topodiag.core.parts import is_endpoint, lower_switch, widest_parts
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import load_readings, stored_readings
 from topodiag.importers.counters.reading import LinkEnd, Ports
@@ -199,11 +199,7 @@ class Siblings:
         """By switch and uplink, the counts of what went up and what came down."""
         for count in sorted(counts, key=lambda count: count.kind is Kind.SENT):
             cable = count.end.cable
-            if (
-                count.kind in (Kind.SENT, Kind.RECEIVED)
-                and cable is not None
-                and fabric.between_switches[cable]
-            ):
+            if count.kind in TRAFFIC and cable is not None and fabric.between_switches[cable]:
                 lower = lower_switch(fabric, cable)
                 down = (fabric.names[lower] == count.end.device) != (count.kind is Kind.SENT)
                 if count.n_spans and not (count.was_reset or count.at_maximum or count.caveat):
@@ -424,7 +420,7 @@ class _CounterNotes:
             )
         if unknown := sorted({c.name for c in evidence.counts if c.kind is None and c.source == "CSV"}):
             yield f"these counters are not known, and were not judged: {listed(unknown)}"
-        unplaced = (end for end in evidence.gauges if end.cable is None and "/" not in end.device)
+        unplaced = (end for end in evidence.gauges if end.cable is None and not is_endpoint(end.device))
         if down := [str(end) for end in unplaced if evidence.gauges[end].get("link_gbits") == 0]:
             yield (
                 f"there is no link at {listed(down, MOST_SHOWN)}, but the topology has no port numbers to "

@@ -10,7 +10,7 @@ import numpy as np
 
 from topodiag.analysis.analyzer import Analyzer, Item, RunState, Step
 from topodiag.analysis.analyzers.notices import ENDINGS
-from topodiag.analysis.wording import name_endpoints, when
+from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding
 from topodiag.journal.records import End, Launch, Notice, Notices, StepEnd
@@ -91,7 +91,7 @@ class Launches(Analyzer):
             (self._joined_at, self._launched, "added to the job, and tested without a break only since"),
         ):
             for time in np.unique(times[who & np.isfinite(times)]):
-                yield f"{self._describe(who & (times == time))}: {text} {when(time)}"
+                yield f"{self._describe(who & (times == time))}: {text} {utc_time(time)}"
 
     def _unmeasured(self) -> list[str]:
         command, launched, crossed_a_cable = (
@@ -199,7 +199,7 @@ def _name(cycle: int, step: int) -> str:
 
 def _killed(resumed: Launch) -> Notice:
     message = (
-        f"The job before the one of {when(resumed.time)} ended without a word, as it does when a rank or a "
-        "node is killed or crashes. The journal does not say which."
+        f"The job before the one of {utc_time(resumed.time)} ended without a word, as it does when a rank "
+        "or a node is killed or crashes. The journal does not say which."
     )
     return Notice("warn", "stall", "", message, "Read that job's output, and its hosts' kernel logs.")

@@ -196,7 +196,7 @@ def _within(indices: Iterable[int], size: int) -> tuple[int, ...]:
 
 def _wording(notice: Notice) -> str:
     """Return a notice's words without the names that differ from rank to rank."""
-    text = f"{notice.message}; {notice.action}"
-    for name in filter(None, notice.target.split("/", 1)):
+    text, part = f"{notice.message}; {notice.action}", Part("endpoint", notice.target)
+    for name in filter(None, (part.node, part.rail)):
         text = re.sub(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", _TARGET, text) if name in text else text
     return text

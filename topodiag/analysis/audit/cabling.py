@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from topodiag.core.findings import Finding, Severity
+from topodiag.core.parts import is_endpoint
 from topodiag.hostrange import natural_key
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.messages import counted
@@ -49,11 +50,6 @@ class Link(NamedTuple):
     def far_place(self) -> str:
         """Return the other end, for a message."""
         return f"{self.far} port {self.far_port}" if self.far_port else self.far
-
-
-def is_endpoint(name: str) -> bool:
-    """Tell an endpoint's label from a switch's name, whichever topology it is of."""
-    return "/" in name
 
 
 class Cabling:

@@ -17,13 +17,13 @@ from topodiag.analysis.audit.cabling import (
     Link,
     Move,
     degraded,
-    is_endpoint,
     most_common,
     stem,
     too_few_uplinks,
     upward_links,
 )
 from topodiag.core.findings import Finding, Severity
+from topodiag.core.parts import is_endpoint
 from topodiag.hostrange import abridge, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.model import ConnectUplinks, Port, RestoreSwitch

@@ -10,11 +10,11 @@ from topodiag.analysis.audit.cabling import (
     Link,
     Move,
     degraded,
-    is_endpoint,
     too_few_uplinks,
     upward_links,
 )
 from topodiag.core.findings import Finding
+from topodiag.core.parts import is_endpoint
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.importers.wiring.survey import is_anonymous
 from topodiag.topology.model import ConnectUplinks, Endpoint, Port, RestoreSwitch, Switch

@@ -11,8 +11,8 @@ from topodiag.analysis.diagnosis.flows import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer, fit_part
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
 from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEAF, NODE, RAIL, UPLINKS
-from topodiag.analysis.result import Direction
 from topodiag.arrays import Bools, Ints, dense, split, total
+from topodiag.core.findings import Direction
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import links_of
 

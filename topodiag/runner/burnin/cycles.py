@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.result import Finding, Waiver
+from topodiag.analysis.result import Waiver
 from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import listed
+from topodiag.core.findings import Finding
 from topodiag.journal.reader import open_run
 from topodiag.runner.burnin.resume import Progress
 from topodiag.runner.burnin.suite import Suite

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from topodiag.analysis.wording import when
+from topodiag.analysis.wording import utc_time
 from topodiag.control import exit_monitor
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge
@@ -105,7 +105,7 @@ def find_loss(
 
 def as_notices(loss: Loss, topology: Topology | None, candidates_fail: bool) -> Notices:
     """Word a loss. A list of candidates only warns, unless `candidates_fail`."""
-    moment = when(loss.time)
+    moment = utc_time(loss.time)
     if loss.certain:
         named = (
             Notice("fail", "stall", n, f"{n} was lost at {moment}: {loss.how}.", LOOK) for n in loss.nodes

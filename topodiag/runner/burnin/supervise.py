@@ -14,7 +14,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from topodiag import log
-from topodiag.analysis.wording import when
+from topodiag.analysis.wording import utc_time
 from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import Signals, slurm_job_id
@@ -254,7 +254,7 @@ class Supervisor:
         self._state.hosts = [other for other in self._state.hosts if other != host]
         self._state.left_out.append(host)
         node, now = self._node(host), time.time()
-        message = f"{node} failed again when it was tried, and has been left out since {when(now)}."
+        message = f"{node} failed again when it was tried, and has been left out since {utc_time(now)}."
         return Notices(now, (Notice("fail", "stall", node, message, losses.LOOK, confirmed=True),))
 
     def _node(self, name: str) -> str:

@@ -9,7 +9,7 @@ import topodiag
 from tests.analysis.burnin.runs import FABRIC, HALF, START, burn_in, endpoints_of, ids, launch_of, result_of
 from tests.analysis.diagnosis.fabrics import ROUTINGS
 from topodiag import to_dict
-from topodiag.analysis.analyzers import host_limits
+from topodiag.analysis.analyzers import line_rate
 from topodiag.analysis.result import LinkStatus
 from topodiag.analysis.sign_off import sign_off
 from topodiag.journal.records import End, Key, Launch, Notice, Notices, PairRound, Run
@@ -126,7 +126,7 @@ def test_small_messages_have_a_share_and_are_not_put_down_to_the_hosts():
 
 
 @pytest.mark.parametrize("step", ["bisection", "diagnose"])
-@pytest.mark.parametrize(("launch", "limit"), [(TCP, host_limits.SOCKETS), (MPI, host_limits.MPI)])
+@pytest.mark.parametrize(("launch", "limit"), [(TCP, line_rate.SOCKETS), (MPI, line_rate.MPI)])
 def test_a_transport_far_under_the_line_rate_is_incomplete(step, launch, limit):
     result = result_of(run("cluster=10%", step=step, **launch))
     assert_incomplete_for(result, limit.remedy)
@@ -138,7 +138,7 @@ def test_mpi_with_one_nic_to_choose_from_fails_the_cluster_only_if_it_could_fill
     fabric = Fabric(Shape(8, 1).build())
     assert result_of(run("cluster=10%", fabric=fabric, **MPI), fabric).verdict == "fail"
     result = result_of(run("cluster=10%", fabric=fabric, held_to_line_rate=False, **MPI), fabric)
-    assert_incomplete_for(result, host_limits.MPI.remedy)
+    assert_incomplete_for(result, line_rate.MPI.remedy)
 
 
 def test_mpi_through_one_of_a_nodes_nics_is_not_cleared_by_a_flow_that_ran_alone():
@@ -152,7 +152,7 @@ def test_mpi_through_one_of_a_nodes_nics_is_not_cleared_by_a_flow_that_ran_alone
     alone = replace(together, key=Key(attempt=1), role="retest", queue_pairs=None, **columns)
     result = result_of(with_rounds([launch, together, alone, *rest[-2:]], through_one_nic))
     assert result.flows.gbytes_per_s.max() == 48
-    assert_incomplete_for(result, host_limits.MPI.remedy)
+    assert_incomplete_for(result, line_rate.MPI.remedy)
 
 
 @pytest.mark.parametrize("step", ["bisection", "diagnose"])
@@ -290,13 +290,13 @@ def test_a_report_goes_by_its_own_thresholds():
     assert result_of(records).verdict == "pass"
     stricter = replace(FABRIC.topology.marks, line_warn=0.95, line_fail=0.9)
     assert_incomplete_for(
-        analyze_with(Run(FABRIC.topology, lambda: records), stricter), host_limits.SOCKETS.remedy
+        analyze_with(Run(FABRIC.topology, lambda: records), stricter), line_rate.SOCKETS.remedy
     )
 
 
 def test_a_sign_off_is_incomplete_until_a_run_reaches_the_line_rate():
     slow, fast = result_of(run("cluster=10%", **TCP)), result_of(run(time=START + 600))
-    assert_incomplete_for(sign_off({"tcp": slow}, required=["diagnosis"]).result, host_limits.SOCKETS.remedy)
+    assert_incomplete_for(sign_off({"tcp": slow}, required=["diagnosis"]).result, line_rate.SOCKETS.remedy)
     joined = sign_off({"tcp": slow, "nccl": fast}, required=["diagnosis"]).result
     assert (joined.verdict, joined.bisection) == ("pass", fast.bisection)
     assert np.array_equal(joined.flows.line_share, fast.flows.line_share, equal_nan=True)
