@@ -191,7 +191,7 @@ def _same_host(one: tuple[str, ...], other: tuple[str, ...]) -> bool:
 
 
 def hosts_named_in(file_name: str, hosts: Collection[str]) -> list[str]:
-    """Return the hosts that stand as whole words in a file's name."""
+    """Return the hosts that occur as whole words in a file's name."""
     words = list(_WORD.finditer(file_name))
     spans = [(word.start(), word.end()) for word in words]
     spans += [(first.start(), last.end()) for first, last in itertools.combinations(words, 2)]

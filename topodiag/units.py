@@ -100,12 +100,12 @@ def format_size(size_bytes: int) -> str:
 
 
 def format_speed(gbytes_per_s: float) -> str:
-    """Return a bandwidth to three figures or more, such as `0.0125 GB/s`, `48.2 GB/s` or `3200 GB/s`."""
+    """Return a bandwidth to three digits or more, such as `0.0125 GB/s`, `48.2 GB/s` or `3200 GB/s`."""
     return f"{gbytes_per_s:.0f} GB/s" if gbytes_per_s >= 100 else f"{gbytes_per_s:.3g} GB/s"
 
 
 def format_share(share: float) -> str:
-    """Return a share as a whole percentage, or to one figure where that would be 0%: `96%`, `0.01%`."""
+    """Return a share as a whole percentage, or to one digit where that would be 0%: `96%`, `0.01%`."""
     places = -math.floor(math.log10(100 * share)) if 0 < share < 0.01 else 0
     return f"{share:.{places}%}"
 

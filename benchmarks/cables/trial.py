@@ -13,7 +13,7 @@ from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.simulate.faults import Fault
 from topodiag.simulate.simulator import WORLDS, Simulator
 from topodiag.topology.fabric import Fabric, cable_name, reversed_names
-from topodiag.topology.route_survey import survey_of
+from topodiag.topology.routes import survey_of
 
 SHARES = (0.9, 0.9, 0.85, 0.75, 0.5, 0.25, 0.0)
 SCENARIOS = ("right tables", "healthy", "bad spine", "another engine's", "stale", "adaptive", "relabelled")

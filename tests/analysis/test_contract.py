@@ -12,9 +12,8 @@ from topodiag.analysis.compare import compare
 from topodiag.analysis.contract import readings
 from topodiag.errors import InputError
 from topodiag.schedule.collectives import OPS
-from topodiag.topology.load import parse_yaml_topology
+from topodiag.topology.load import Op, parse_yaml_topology
 from topodiag.topology.model import BusBandwidth, Contract
-from topodiag.topology.schema import Op
 from topodiag.topology.write import dump_topology
 
 HOSTS = "nodes: gpu[1-4]\nrails: 2\nspeed: 400G\n"

@@ -16,12 +16,12 @@ ONE_RAIL = topology_of(HOSTS, DGX_RAILS[:1])
 
 def check(inventories, topology=POD, transport="auto", share_gpu=False):
     placement = place(inventories, topology, transport, share_gpu)
-    notices = [*placement.notices, *check_launch(inventories, placement)]
+    notices = [*placement.notices, *check_launch(placement)]
     return SimpleNamespace(
         faults=[(n.level, n.kind, n.target) for n in notices if n.level != "note"],
         text=" ".join(f"{n.message} {n.action}" for n in notices),
         notices=notices,
-        rows={name: state for name, state, _ in describe_checks(inventories, placement)},
+        rows={name: state for name, state, _ in describe_checks(placement)},
     )
 
 

@@ -16,7 +16,7 @@ from tests.probe.machines import (
 )
 from tests.probe.real_machines import nccl_model, shapes
 from tests.probe.real_machines.job import Job
-from topodiag.probe.hosts import UnfitHosts
+from topodiag.errors import UnfitHosts
 from topodiag.probe.limits import CpuQuota
 from topodiag.probe.nccl_view import read_view
 from topodiag.probe.place import place

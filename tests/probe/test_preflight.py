@@ -202,9 +202,9 @@ def test_one_function_and_one_line_add_a_host_check_to_a_job_and_to_a_node(
 
     inventories = launch(machines, 8)
     placement = place(inventories, None, "auto", False)
-    notices = check_launch(inventories, placement)
+    notices = check_launch(placement)
     assert [notice.target for notice in notices if notice.level == "fail"] == faulty
-    assert describe_checks(inventories, placement)[-1][:2] == ("kernel", state)
+    assert describe_checks(placement)[-1][:2] == ("kernel", state)
 
     node_status, out = check_node(machines[0], "--json")
     result = json.loads(out)

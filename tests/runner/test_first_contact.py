@@ -12,7 +12,7 @@ from topodiag.runner import first_contact
 from topodiag.runner.communicators import Group
 from topodiag.runner.first_contact import LARGER_CHUNKS, PINNING, FirstContact
 from topodiag.runner.path_evidence import Teardown
-from topodiag.runner.settings import Settings
+from topodiag.runner.sizing import Settings
 from topodiag.schedule.collectives import split_profile
 from topodiag.schedule.rounds import PINNED, SITE
 from topodiag.topology.fabric import Fabric

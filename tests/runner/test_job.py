@@ -192,8 +192,8 @@ if launcher_rank() in (2, 3):
 def test_many_short_chores_on_rank_0_are_not_taken_for_a_stall(mpirun):
     patch = """
 import time
-from topodiag.runner import pair_step, settings
-settings._GRACE_S = 0.5
+from topodiag.runner import pair_step, sizing
+sizing._GRACE_S = 0.5
 pair_step.PairStep.run = lambda _, session, place: [
     session.coordinator.while_busy(lambda: time.sleep(0.3)) for _ in range(18)
 ]"""
@@ -252,8 +252,8 @@ writer.dump_topology = fill"""
 def test_a_surplus_rank_that_stops_neither_holds_the_job_nor_changes_the_verdict(mpirun, tmp_path, host, mpi):
     patch = """
 import os, signal
-from topodiag.runner import phases, settings
-settings._GRACE_S = 2
+from topodiag.runner import phases, sizing
+sizing._GRACE_S = 2
 phases.RankLoop._sit_out = lambda _: os.kill(os.getpid(), signal.SIGSTOP)"""
     flags = ("--json", "--transport", "tcp", "--timeout", "1", "--topology", topology(tmp_path, host))
     verdict(mpirun(3, *with_patch(patch, "bisection", *flags), mpi=mpi, timeout=40), 0)

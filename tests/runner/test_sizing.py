@@ -2,7 +2,7 @@ import pytest
 
 from topodiag.control.deadline import Deadline
 from topodiag.runner import sizing
-from topodiag.runner.settings import Settings, round_timeout_s, startup_timeout_s
+from topodiag.runner.sizing import Settings, round_timeout_s, startup_timeout_s
 
 RING_BYTES = 2**29
 

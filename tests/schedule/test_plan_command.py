@@ -52,7 +52,7 @@ def test_a_small_plan_is_printed_whole(cli):
     _, out, _ = cli("plan", "bisection", "--ranks", 7)
     assert "7 of 7 endpoints" in out
     assert out.count("<->") == 4
-    assert "not in the bisection figure" in out
+    assert "not in the bisection bandwidth" in out
 
 
 @pytest.mark.parametrize("flags", ["diagnose --ranks 8192", "bisection --ranks 200 --pairing all-pairs"])

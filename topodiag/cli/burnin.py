@@ -57,7 +57,7 @@ from topodiag.runner.burnin.suite import StepCommand, Suite, load_suite, parse_r
 from topodiag.runner.burnin.supervise import MOST_RESTARTS, Plan, Supervisor
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Session
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S, startup_timeout_s
+from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, startup_timeout_s
 from topodiag.runner.startup import Started, start
 from topodiag.topology.model import Topology
 from topodiag.units import format_duration, parse_duration

@@ -32,7 +32,7 @@ from topodiag.journal.writer import Journal, new_folder
 from topodiag.messages import printable
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Position, Session, Step, run_to_end
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S, Settings, parse_timeout
+from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, Settings, parse_timeout
 from topodiag.runner.startup import LaunchOptions, Started, start
 from topodiag.runner.switch_readings import keep_reading
 from topodiag.schedule.rounds import PINNED, SITE

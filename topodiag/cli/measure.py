@@ -31,7 +31,7 @@ from topodiag.runner.collectives import CollectiveStep
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.pair_step import PairStep
 from topodiag.runner.session import Step
-from topodiag.runner.settings import Settings
+from topodiag.runner.sizing import Settings
 from topodiag.schedule.collectives import ALL_TO_ALL, DTYPES, OPS, REDOPS, parse_grouping, parse_variants
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
@@ -64,7 +64,7 @@ def run_preflight(args: argparse.Namespace, coordinator: Coordinator) -> int:
     started = start_job(args, coordinator, replace(launch_options(args), probe_rails=False))
     with new_journal(args, started) as journal:
         result = measure(started, journal, lambda session: None, args.waivers)
-    rows = coordinator.while_busy(lambda: describe_checks(started.inventories, started.placement))
+    rows = coordinator.while_busy(lambda: describe_checks(started.placement))
     checks = [{"check": row.check, "state": row.state, "detail": row.detail} for row in rows]
     choices = coordinator.while_busy(lambda: list_choices(started.placement))
     if choices and not args.json:

@@ -29,7 +29,7 @@ from topodiag.messages import counted
 from topodiag.textfile import read_text
 from topodiag.topology.fabric import NO_HOP, Fabric, hops_by_port
 from topodiag.topology.model import Topology
-from topodiag.topology.route_survey import survey_of
+from topodiag.topology.routes import survey_of
 from topodiag.topology.tables import NO_ROUTE, Tables
 
 _OWN_DUMP = "give --topology the same subnet's `ibnetdiscover` output, or a topology imported from it"

@@ -13,8 +13,8 @@ from topodiag.arrays import Ints
 from topodiag.csvfile import Table, find_table, parse_number
 from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
-from topodiag.importers.imported_run import Mention, assume_endpoints, find_endpoints, host_view
-from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, Status
+from topodiag.importers.imported_run import Mention, assume_endpoints, build_run, find_endpoints, host_view
+from topodiag.journal.records import Key, Notice, PairRound, Run, Status
 from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, Role
 from topodiag.topology.model import Topology
 
@@ -74,8 +74,11 @@ def explain_header(text: str, file: Path) -> InputError | None:
     return InputError(f"the header has no column {lacking}", remedy, file, table.header_line)
 
 
-def csv_run(tables: Sequence[Table], topology: Topology | None) -> Run:
-    """Return the run that some tables make together. Each file's rounds are its own."""
+def csv_run(tables: Sequence[Table], topology: Topology | None, notices: Sequence[Notice]) -> Run:
+    """Return the run that some tables make together, with notices about their files.
+
+    Each file's rounds are its own.
+    """
     samples = _Samples()
     for table in tables:
         _read(table, samples)
@@ -86,10 +89,8 @@ def csv_run(tables: Sequence[Table], topology: Topology | None) -> Run:
         view, index = topology, find_endpoints(_mentions(samples.first_use), topology)
     else:
         view, index = assume_endpoints(_mentions(samples.first_use))
-    # A host's name says neither which of its NICs made a figure, nor how many.
+    # A host's name says neither which of its NICs made a measurement, nor how many.
     exact = not hosts_only or view is topology
-    launched = tuple(sorted(set(index.values())))
-    launch = Launch(0.0, "analyze", "csv", launched, rails_chosen=exact, held_to_line_rate=exact)
     endpoints = np.array([index[name] for name in samples.first_use], np.int32)
     in_order = sorted(samples.rounds, key=itemgetter(0))
     has_fixed_rounds = in_order[0][0] == 0  # if not, nothing was measured that the others could repeat
@@ -97,14 +98,15 @@ def csv_run(tables: Sequence[Table], topology: Topology | None) -> Run:
         _pair_round(Key(attempt=batch if has_fixed_rounds else 0, round=number), flows, endpoints)
         for number, (batch, flows) in enumerate(in_order)
     ]
-    records: list[Record] = [launch, *rounds, End(0.0)]
-    return Run(view, lambda: records)
+    return build_run(
+        "csv", view, index.values(), rounds, notices, rails_chosen=exact, held_to_line_rate=exact
+    )
 
 
 def _read(table: Table, samples: _Samples) -> None:
     heading = table.headings[table.places["GB/s"]]
     if "Gb/s" in heading:
-        remedy = "write GB/s, after dividing the figures by 8 if they are bits"
+        remedy = "write GB/s, after dividing the values by 8 if they are bits"
         raise InputError(f"the heading {heading!r} says gigabits", remedy, table.file, table.header_line)
     rounds = defaultdict[tuple[int, str], _Round](_Round)
     line = table.header_line
@@ -119,7 +121,7 @@ def _read(table: Table, samples: _Samples) -> None:
             if queue_pairs:
                 flows.queue_pairs[pair] = queue_pairs
             if flows.gbytes_per_s.setdefault(pair, rate) != rate:
-                problem = f"round {row['round']} already has another figure for {src} to {dst}"
+                problem = f"round {row['round']} already has another value for {src} to {dst}"
                 raise InputError(problem, "give a repeat a round of its own")
         except InputError as error:
             raise error.at(table.file, line) from None
@@ -127,7 +129,7 @@ def _read(table: Table, samples: _Samples) -> None:
         raise InputError(
             "there are no rows under the header", "add a row for each direction", table.file, line
         )
-    _refuse_cut_figure(table, line, row["GB/s"], rounds.values())
+    _refuse_cut_number(table, line, row["GB/s"], rounds.values())
     in_order = sorted(rounds, key=lambda key: natural_key(key[1]))
     samples.rounds += [(batch, rounds[batch, name]) for batch, name in in_order]
 
@@ -153,7 +155,7 @@ def _queue_pairs(cell: str) -> int:
 
 
 def _rate(row: Mapping[str, str]) -> float:
-    """Return a row's GB/s, if the row is sound."""
+    """Return a row's GB/s, if the row is valid."""
     for name, cell in row.items():
         if not cell:
             remedy = "write 0 if it never finished" if name == "GB/s" else "fill it in on every row"
@@ -166,13 +168,13 @@ def _rate(row: Mapping[str, str]) -> float:
     return rate
 
 
-def _refuse_cut_figure(table: Table, line: int, last: str, rounds: Iterable[_Round]) -> None:
-    """Refuse a file that may end inside its last figure: 48.2 cut to 4 would accuse a sound link."""
+def _refuse_cut_number(table: Table, line: int, last: str, rounds: Iterable[_Round]) -> None:
+    """Refuse a file that may end inside its last number: 48.2 cut to 4 would accuse a healthy link."""
     if last.isdecimal() and table.text.endswith(last):
         rates = [rate for flows in rounds for rate in flows.gbytes_per_s.values()]
         if 0 < float(last) < median(rates) / 5 and 2 * sum(rate % 1 > 0 for rate in rates) > len(rates):
-            remedy = "if the figure is whole, end the line with a newline"
-            raise InputError(f"the file seems cut short inside the figure {last}", remedy, table.file, line)
+            remedy = "if the number is whole, end the line with a newline"
+            raise InputError(f"the file seems cut short inside the number {last}", remedy, table.file, line)
 
 
 def _mentions(names: Mapping[str, _Place]) -> dict[str, Mention]:

@@ -16,7 +16,7 @@ from topodiag.importers.perftest import SIGN as PERFTEST
 from topodiag.importers.perftest import Transfer, hosts_in_name, read_transfers, transfers_run
 from topodiag.journal.codec import JOURNAL_FILE
 from topodiag.journal.reader import is_run_folder, open_run
-from topodiag.journal.records import Launch, Notice, Notices, Record, Run
+from topodiag.journal.records import Launch, Notice, Run
 from topodiag.textfile import read_text
 from topodiag.topology.model import Topology
 
@@ -73,10 +73,7 @@ def _import(paths: Sequence[Path], topology: Topology | None, require_all: bool)
     if found.transfers:
         return transfers_run(found.transfers, topology, [*found.unread, *_lost_runs(found, topology)])
     if found.tables:
-        run = csv_run(found.tables, topology)
-        launch, *rest = run.records()
-        records: list[Record] = [launch, Notices(0.0, (*found.unread, *_passed_over(found.others))), *rest]
-        return replace(run, records=lambda: records)
+        return csv_run(found.tables, topology, [*found.unread, *_passed_over(found.others)])
     if not found.trials:
         problem = found.unread[0].message if found.unread else "holds no measurements"
         raise InputError(problem, _WHAT_WE_READ, None if found.unread else paths[0])

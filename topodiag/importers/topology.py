@@ -7,14 +7,7 @@ from pathlib import Path
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
-from topodiag.importers.wiring import (
-    cutsheet,
-    dot,
-    host_lists,
-    infiniband,
-    lldp,
-    nvidia_smi,
-)
+from topodiag.importers.wiring import cutsheet, dot, host_lists, infiniband, lldp, nvidia_smi
 from topodiag.importers.wiring.cutsheet import find_sheet, is_workbook, read_sheets
 from topodiag.textfile import collector_paused, read_text
 from topodiag.topology.layout import with_rails, with_speed

@@ -18,9 +18,6 @@ from topodiag.topology.model import Repair, Topology
 if TYPE_CHECKING:  # `preflight --node` runs in a Slurm prolog, which must not wait for NumPy
     from topodiag.arrays import Bools, Floats, Ints
 
-LOGS = ("nccl-tests", "perftest")
-"""The sources whose every value is the mean of a long run, made at an unknown time."""
-
 Level = Literal["note", "warn", "incomplete", "fail"]
 
 

@@ -11,10 +11,11 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from topodiag.core.capabilities import capabilities
+from topodiag.errors import UnfitHosts
 from topodiag.probe.binding import Binding
 from topodiag.probe.endpoints import HostPort
 from topodiag.probe.gpus import Gpu
-from topodiag.probe.hosts import Host, UnfitHosts, commonest
+from topodiag.probe.hosts import Host, commonest
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER, expand_cpus
 from topodiag.probe.nccl_environment import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, channels_for

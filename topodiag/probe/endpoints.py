@@ -3,8 +3,8 @@
 Where there is no topology, the endpoints are made from the rails that the hosts have.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from topodiag.core.capabilities import capabilities
@@ -298,3 +298,56 @@ def _action_for_down(nic: Nic) -> str:
     if "Disabled" in nic.state and nic.link_layer == "InfiniBand":
         return "The port is switched off: enable it with ibportstate or mlxlink."
     return "Check that the port is enabled at both ends, then reseat or replace its cable."
+
+
+# Faults that many endpoints share
+
+
+_FEWEST_FOR_A_RAIL = 3
+
+
+def fold_faults(faults: Iterable[Notice], endpoints: Sequence[Endpoint], cluster: str) -> list[Notice]:
+    """Move a fault that all the endpoints of the cluster, a node or a rail share onto that part."""
+    by_label = {endpoint.label: endpoint for endpoint in endpoints}
+    nodes, rails = Counter(e.node for e in endpoints), Counter(e.rail for e in endpoints)
+    alike = defaultdict(list)
+    for fault in faults:
+        alike[fault.level, fault.kind, fault.action].append(fault)
+    folded = []
+    for group in alike.values():
+        if len(nodes) > 1 and len(group) == len(endpoints) >= _FEWEST_FOR_A_RAIL:
+            folded.append(_for_part(group, "cluster", cluster))
+            continue
+        wholes, group = _gather(group, {f.target: by_label[f.target].node for f in group}, nodes, "node", 2)
+        folded += wholes
+        parts = {f.target: by_label[f.target].rail for f in group}
+        wholes, group = _gather(group, parts, rails, "rail", _FEWEST_FOR_A_RAIL)
+        folded += wholes + group
+    return folded
+
+
+def _gather(
+    faults: Sequence[Notice], part_of: Mapping[str, str], sizes: Mapping[str, int], kind: str, fewest: int
+) -> tuple[list[Notice], list[Notice]]:
+    """Return a notice for each part whose every endpoint is faulty, and the other faults."""
+    members = defaultdict(list)
+    for fault in faults:
+        members[part_of[fault.target]].append(fault)
+    whole = {part: own for part, own in members.items() if len(own) == sizes[part] >= fewest}
+    rest = [fault for fault in faults if part_of[fault.target] not in whole]
+    return [_for_part(own, kind, part) for part, own in whole.items()], rest
+
+
+def _for_part(faults: Sequence[Notice], kind: str, target: str) -> Notice:
+    first = faults[0]
+    message = f"All {len(faults)} endpoints of {target} are alike. At {first.target}: {first.message}"
+    if first.level == "incomplete":
+        return replace(first, target=target if kind == "node" else "", message=message)
+    return replace(first, kind=kind, target=target, message=message)
+
+
+def name_endpoints(endpoints: Sequence[Endpoint]) -> str:
+    """Return any number of endpoints in a few words."""
+    if len(endpoints) <= 3:
+        return ", ".join(endpoint.label for endpoint in endpoints)
+    return f"{len(endpoints)} endpoints of {abridge(dict.fromkeys(e.node for e in endpoints))}"

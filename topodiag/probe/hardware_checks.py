@@ -1,21 +1,17 @@
 """Host checks of the hardware: GPUs, ports, PCIe links, and the way from each GPU to its NIC."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Level, Notice
 from topodiag.messages import counted
 from topodiag.probe.assignment import ActiveRank, lost_gpus
-from topodiag.probe.endpoints import (
-    HostPort,
-    is_numbered,
-)
+from topodiag.probe.endpoints import HostPort, fold_faults, is_numbered, name_endpoints
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import commonest, name_hosts
 from topodiag.probe.nics import Nic, card_of, is_host_local
-from topodiag.probe.notices import fold_faults, merge_findings, name_endpoints
 from topodiag.probe.path_check import no_gpudirect
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearer_port, rail_distance
@@ -351,9 +347,25 @@ def check_node_balance(placement: Placement) -> Iterator[Notice]:
 def _ports(placement: Placement) -> list[HostPort]:
     """Return the endpoints that have a rank and working NICs, once each."""
     ports = {active.port.endpoint.label: active.port for active in placement.active_ranks}
-    return [o for label, o in ports.items() if o.nics and label not in placement.out_of_service]
+    return [port for label, port in ports.items() if port.nics and label not in placement.out_of_service]
 
 
 def _fold(faults: list[Notice], placement: Placement) -> list[Notice]:
     endpoints = list(dict.fromkeys(active.port.endpoint for active in placement.active_ranks))
     return fold_faults(merge_findings(faults), endpoints, placement.topology.name)
+
+
+def merge_findings(notices: Iterable[Notice]) -> list[Notice]:
+    """Join the findings that would have the same id, at the worse level, and drop repeated notices."""
+    groups: dict[object, list[Notice]] = defaultdict(list)
+    for notice in dict.fromkeys(notices):
+        groups[(notice.kind, notice.target) if notice.level in ("warn", "fail") else notice].append(notice)
+    return [
+        replace(
+            group[0],
+            level="fail" if any(notice.level == "fail" for notice in group) else group[0].level,
+            message=" ".join(notice.message for notice in group),
+            action=" ".join(dict.fromkeys(notice.action for notice in group if notice.action)),
+        )
+        for group in groups.values()
+    ]

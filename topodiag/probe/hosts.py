@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from topodiag.core.capabilities import AUTO, capabilities
-from topodiag.errors import InputError
+from topodiag.errors import InputError, UnfitHosts
 from topodiag.hostrange import abridge, match_hosts, natural_key
 from topodiag.journal.records import Notice
 from topodiag.probe.gpus import Gpu
@@ -18,22 +18,13 @@ from topodiag.probe.sysfs import Pci
 from topodiag.topology.model import Topology
 
 T = TypeVar("T", bound=Hashable)
+GPU_TRANSPORT, CPU_TRANSPORT, TORCHRUN_CPU_TRANSPORT = "nccl", "mpi", "tcp"
+"""What `auto` chooses: with GPUs, without them, and without GPUs or MPI."""
 WITHOUT_GPUS = "or pass --transport tcp or mpi to measure without GPUs"
 
 _MOST_DEVICES = 32
 """NCCL stops listing RDMA ports here, though it can be pinned to any."""
 _PLUGINS_INTERFACES = ("NCCL_FASTRAK_IFNAME", "NCCL_GPUDIRECTTCPX_SOCKET_IFNAME")
-
-
-class UnfitHosts(InputError):
-    """Some hosts cannot take part, such as for want of a GPU. A supervised burn-in goes on without them."""
-
-    hosts: tuple[str, ...] = ()
-
-    def on(self, hosts: Iterable[str]) -> "UnfitHosts":
-        """Say which hosts, and return the error."""
-        self.hosts = tuple(hosts)
-        return self
 
 
 @dataclass(frozen=True)
@@ -111,7 +102,7 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
     hidden = name_hosts(host.name for host in without if host.gpus)
     if asked == AUTO and len(without) == len(hosts):
         reason = f"the GPUs of {hidden} were not given to this job" if hidden else "no host has a GPU"
-        return "mpi", [Notice("note", "transport", "", f"Using the mpi transport: {reason}.")]
+        return _chosen(CPU_TRANSPORT, reason)
     if without:
         check = "the job's GPU request and CUDA_VISIBLE_DEVICES" if hidden else "nvidia-smi there"
         raise UnfitHosts(
@@ -121,7 +112,11 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
         ).on(host.name for host in without)
     if asked != AUTO:
         return asked, []
-    return "nccl", [Notice("note", "transport", "", "Using the nccl transport: every host has a GPU.")]
+    return _chosen(GPU_TRANSPORT, "every host has a GPU")
+
+
+def _chosen(transport: str, reason: str) -> tuple[str, list[Notice]]:
+    return transport, [Notice("note", "transport", "", f"Using the {transport} transport: {reason}.")]
 
 
 def _refuse_broken_gpus(hosts: Sequence[Host]) -> None:
@@ -155,7 +150,9 @@ def _listed_nics(host: Host) -> dict[str, Nic]:
     nics: dict[str, Nic] = {}
     seen: dict[str, dict[str | None, Device]] = defaultdict(dict)
     for view in host.views:
-        for device in () if view.sockets else view.devices:
+        if view.sockets:
+            continue
+        for device in view.devices:
             members = _members(host, device)
             for member in members:
                 if member.name not in nics:

@@ -3,15 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from topodiag.errors import UnfitHosts
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Notice
-from topodiag.probe.hosts import Host, UnfitHosts, commonest, name_hosts
+from topodiag.probe.endpoints import name_endpoints
+from topodiag.probe.hosts import Host, commonest, name_hosts
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER
 from topodiag.probe.nccl_environment import UNSET
 from topodiag.probe.nccl_view import OLDEST_WITH_PATHS
 from topodiag.probe.nics import Nic, card_of, is_host_local, rough_gbytes_per_s, slot_of
-from topodiag.probe.notices import name_endpoints
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearness, nic_distance, rail_distance
 from topodiag.probe.sysfs import SAME_NUMA_NODE
@@ -321,10 +322,8 @@ def _find_odd_ones(name: str, values: Mapping[str, str], cluster: str) -> Iterat
     if len(holders) < 2:
         return
     usual = commonest(values.values())
-    odd, action = (
-        len(values) - len(holders[usual]),
-        "Make the hosts alike, or expect their results to differ.",
-    )
+    odd = len(values) - len(holders[usual])
+    action = "Make the hosts alike, or expect their results to differ."
     if odd < len(holders[usual]) and odd <= _MOST_HOSTS_NAMED:
         for host in (host for host, value in values.items() if value != usual):
             message = f"{host} has {name} {values[host]}, where {len(holders[usual])} hosts have {usual}."

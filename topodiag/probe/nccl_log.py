@@ -140,7 +140,7 @@ class NcclLog:
     """Those that NCCL says it took from the environment."""
     warnings: tuple[str, ...] = ()
     attentions: tuple[str, ...] = ()
-    """From 2.32, what NCCL remarks on and then carries on from. None of it is the cause of a failure."""
+    """From 2.32, what NCCL notes and then carries on from. None of it is the cause of a failure."""
 
     @property
     def provider_is_sockets(self) -> bool:
@@ -152,7 +152,7 @@ def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
     """Read a log, or a piece of one that follows `earlier`.
 
     A process states its version, devices and variables only once, so these carry over from `earlier`;
-    connections, warnings and attentions do not. Where processes disagree, the last to start stands.
+    connections, warnings and attentions do not. Where processes disagree, the last to start counts.
     """
     earlier = earlier or NcclLog()
     whole = _Process(earlier, earlier.host, earlier.pid)
@@ -374,12 +374,12 @@ def explain_failure(warnings: Sequence[str], over_sockets: bool) -> Explanation 
 
 
 def quote_attentions(attentions: Sequence[str], host: str) -> list[Notice]:
-    """Return a note for each remark of NCCL's that bears on speed. Most are about its own housekeeping."""
+    """Return a note for each such line of NCCL's that bears on speed. Most are about its own housekeeping."""
     notes = []
-    for remark in dict.fromkeys(attentions):
-        words = remark[:_LONGEST_QUOTE]
-        if _ABOUT_THE_HOST.search(remark):
+    for attention in dict.fromkeys(attentions):
+        words = attention[:_LONGEST_QUOTE]
+        if _ABOUT_THE_HOST.search(attention):
             notes.append(Notice("note", "nccl-attention", host, f'NCCL on {host} said: "{words}"'))
-        elif _ABOUT_SETTINGS.search(remark):  # every host says the same, and one note will do
+        elif _ABOUT_SETTINGS.search(attention):  # every host says the same, and one note will do
             notes.append(Notice("note", "nccl-attention", "", f'NCCL said: "{words}"'))
     return notes

@@ -127,18 +127,19 @@ def _check_log(
 ) -> Iterator[Notice]:
     if not network:
         return
+    known = all(map(_is_known, network))  # an unknown plugin's device numbers may mean anything
     if binding.avoids_sockets and used_sockets(log):
         yield fell_back(binding.label, efa=binding.nic_kind == "efa")
     elif any(connection.relay is not None for connection in network):
         cause = "was relayed through another GPU and its NIC (PXN)"
         yield _astray(binding.label, "pxn", cause, "Set NCCL_PXN_DISABLE=1, or leave out --nccl-env site.")
-    # An unknown plugin's device numbers may mean anything.
-    elif (known := all(map(_is_known, network))) and (strays := _other_nics(binding, network)):
+    elif known and (strays := _other_nics(binding, network)):
         yield _wrong_nic(binding, profile, strays)
     else:
         if lost_gpudirect(binding, log):
             yield no_gpudirect(binding.host)
-        yield from _check_channels(binding, log.p2p_channels_per_peer) if known else ()
+        if known:
+            yield from _check_channels(binding, log.p2p_channels_per_peer)
 
 
 def _other_nics(binding: Binding, network: Sequence[Connection]) -> list[str]:

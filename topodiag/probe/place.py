@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from topodiag.core.capabilities import Capabilities, capabilities
+from topodiag.errors import UnfitHosts
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Notice
 from topodiag.probe.assignment import (
@@ -27,14 +28,15 @@ from topodiag.probe.endpoints import (
     assume_topology,
     find_outages,
     find_ports,
+    fold_faults,
     is_numbered,
     rails_are_used,
     uncounted_ports,
 )
 from topodiag.probe.hosts import (
+    GPU_TRANSPORT,
     WITHOUT_GPUS,
     Host,
-    UnfitHosts,
     choose_transport,
     commonest,
     group_hosts,
@@ -43,7 +45,6 @@ from topodiag.probe.hosts import (
 )
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s, slot_of
-from topodiag.probe.notices import fold_faults
 from topodiag.probe.rails import rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
 from topodiag.topology.model import Endpoint, Topology
@@ -146,8 +147,9 @@ def place(
     surplus = len(inventories) - len({active.inventory.rank for active in active_ranks})
 
     labels = {active.port.endpoint.label for active in active_ranks}
-    launched = [o for host in hosts for o in ports[host.name] if o.endpoint.label in labels]
-    undriven = [o for host in hosts for o in ports[host.name] if o.endpoint.label not in labels]
+    all_ports = tuple(port for host in hosts for port in ports[host.name])
+    launched = [port for port in all_ports if port.endpoint.label in labels]
+    undriven = [port for port in all_ports if port.endpoint.label not in labels]
     if described and not rails_named and can.uses_nccl:
         undriven += uncounted_ports(hosts, ports)
     topology = topology or assume_topology(launched)
@@ -167,7 +169,7 @@ def place(
         outages=tuple(fold_faults(outages, [port.endpoint for port in launched], topology.name)),
         out_of_service=out_of_service,
         hosts=tuple(hosts),
-        ports=tuple(port for host in hosts for port in ports[host.name]),
+        ports=all_ports,
         active_ranks=tuple(active_ranks),
         uses_rails=uses_rails,
         share_gpu=share_gpu,
@@ -179,13 +181,17 @@ def place(
 def place_node(inventory: Inventory, topology: Topology | None, expected_gpus: int | None) -> Placement:
     """Return the placement that would drive every working rail of one host, from each of its GPUs."""
     (host,) = group_hosts([inventory], topology)
+    transport = GPU_TRANSPORT
     if topology and not topology.lacks_rails:
-        rails_named, ports = True, find_ports([host], topology, "nccl", all_rails=True)[host.name]
+        rails_named, ports = True, find_ports([host], topology, transport, all_rails=True)[host.name]
     else:
-        rails_named, ports = False, assume_ports([host], "nccl", every_rank=False, all_rails=True)[host.name]
+        rails_named, ports = (
+            False,
+            assume_ports([host], transport, every_rank=False, all_rails=True)[host.name],
+        )
         ports = ports or [HostPort(Endpoint(host.name, "0"), ())]  # for its GPUs to belong to
         topology = assume_topology(ports)
-    outages = find_outages([host], ports, "nccl", uses_rails=True)
+    outages = find_outages([host], ports, transport, uses_rails=True)
     broken = frozenset(outage.target for outage in outages)
     present = [
         replace(port, endpoint=replace(port.endpoint, gpus=())) if lost_gpus(host, port) else port
@@ -196,10 +202,12 @@ def place_node(inventory: Inventory, topology: Topology | None, expected_gpus: i
     active = [ActiveRank(*slot, inventory) for slot in slots]
     active += [ActiveRank(port, None, inventory) for port in ports if port.endpoint.label not in driven]
     active = [each for each in active if each.port.nics and each.port.endpoint.label not in broken]
-    bindings = make_bindings({host.name: host}, active, {host.name: ports}, topology, "nccl", uses_rails=True)
+    bindings = make_bindings(
+        {host.name: host}, active, {host.name: ports}, topology, transport, uses_rails=True
+    )
     return Placement(
         topology=topology,
-        transport="nccl",
+        transport=transport,
         bindings=tuple(bindings),
         notes=(),
         outages=tuple(fold_faults(outages, [port.endpoint for port in ports], topology.name)),

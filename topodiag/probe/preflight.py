@@ -15,9 +15,8 @@ from topodiag.journal.records import Notice
 from topodiag.messages import printable
 from topodiag.probe import hardware_checks as hardware
 from topodiag.probe import launch_checks as launch
+from topodiag.probe.hardware_checks import merge_findings
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.launch_checks import check_settings, check_versions
-from topodiag.probe.notices import merge_findings
 from topodiag.probe.place import Placement, place_node
 from topodiag.topology.model import Topology
 
@@ -65,13 +64,13 @@ class NodeCheck:
     rows: tuple[Row, ...]
 
 
-def check_launch(inventories: Sequence[Inventory], placement: Placement) -> list[Notice]:
+def check_launch(placement: Placement) -> list[Notice]:
     """Return what a job's checks find, less the ports that are down, which `placement.notices` holds."""
     outages = set(placement.outages)
     return merge_findings(n for _, notices in _run(placement) for n in notices if n not in outages)
 
 
-def describe_checks(inventories: Sequence[Inventory], placement: Placement) -> list[Row]:
+def describe_checks(placement: Placement) -> list[Row]:
     """Return a row for each check that has something to look at in this job."""
     return _rows(placement, _run(placement))
 
@@ -210,7 +209,7 @@ HOST_CHECKS = [
     HostCheck("PCIe", hardware.check_node_pcie, _FULL_PCIE, _node_has_pci, only="node"),
     HostCheck("GPUDirect", hardware.check_gpudirect, _SUPPORTED, _has_rdma, harmless=("far-gpu",)),
     HostCheck("locked memory", launch.check_memlock, "no low limit", _has_rdma, only="job"),
-    HostCheck("drivers and firmware", check_versions, _SAME, _has_peers, only="job"),
-    HostCheck("NCCL settings", check_settings, _SAME, _has_nccl_peers, only="job"),
+    HostCheck("drivers and firmware", launch.check_versions, _SAME, _has_peers, only="job"),
+    HostCheck("NCCL settings", launch.check_settings, _SAME, _has_nccl_peers, only="job"),
 ]
 """In the order of their rows."""

@@ -294,7 +294,9 @@ def assign_gpus(
     complete = all(rails[rail] for rail in free_rails)
     if complete:
         fill(1, pairs)
-    for level in sorted({pair[0] for pair in pairs}) if waiting else ():
+    if not waiting:
+        return assigned
+    for level in sorted({pair[0] for pair in pairs}):
         equals = [pair for pair in pairs if pair[0] == level]
         for limit in range(1, (len(gpus) if complete else fair_share) + 1):
             fill(limit, equals)

@@ -29,8 +29,8 @@ from topodiag.report.formats import Format, render, write_whole
 from topodiag.report.redaction import redact
 from topodiag.report.view import DEFAULT_SECTIONS, Grouping, Original, SectionName, View, group_of
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.load import MarksEntry
 from topodiag.topology.model import Marks, Topology
-from topodiag.topology.schema import MarksEntry
 from topodiag.yamlfile import ANY_CASE, ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by
 
 SHIPPED = ("acceptance", "worklist", "vendor")

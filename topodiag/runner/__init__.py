@@ -1,6 +1,6 @@
 """A job: rank 0 plans, gives orders and keeps the journal, and every rank carries out the phases of a round.
 
-Every rank loads `job` (the entry), `phases`, `path_evidence`, `messages`, `settings` and `dispatch`, so these
+Every rank loads `job` (the entry), `phases`, `path_evidence`, `messages`, `sizing` and `dispatch`, so these
 import no heavy library. The rest is rank 0's, from the whole job down to one round:
 
     startup                   places the ranks and starts the transport

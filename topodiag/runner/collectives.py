@@ -24,7 +24,7 @@ from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.first_contact import FirstContact
 from topodiag.runner.path_evidence import SOFTWARE_KIND, Teardown
 from topodiag.runner.session import Position, Session
-from topodiag.runner.settings import Settings, collective_timeout_s, round_timeout_s
+from topodiag.runner.sizing import Settings, collective_timeout_s, round_timeout_s
 from topodiag.runner.startup import Started, split_by_plane
 from topodiag.schedule.collectives import (
     ALL_REDUCE,

@@ -12,7 +12,7 @@ from topodiag.probe.binding import Binding
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.messages import Failure
 from topodiag.runner.path_evidence import Cause, Teardown, software_notice
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S
+from topodiag.runner.sizing import DEFAULT_TIMEOUT_S
 from topodiag.schedule.collectives import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL
 from topodiag.transport.protocol import Member, Readiness

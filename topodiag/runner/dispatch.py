@@ -21,7 +21,7 @@ from topodiag.hostrange import abridge
 from topodiag.probe.inventory import Inventory
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Hub, Order
 from topodiag.runner.phases import Phases
-from topodiag.runner.settings import nccl_answer_timeout_s, reply_timeout_s
+from topodiag.runner.sizing import nccl_answer_timeout_s, reply_timeout_s
 from topodiag.transport.nccl import NcclQueries
 from topodiag.transport.worker import Worker
 

@@ -13,7 +13,7 @@ from topodiag.journal.records import Launch, Notice
 from topodiag.probe.path_check import FELL_BACK
 from topodiag.runner.communicators import Group, Workers
 from topodiag.runner.pair_round import PairMeasurement
-from topodiag.runner.settings import Settings
+from topodiag.runner.sizing import Settings
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.rounds import ONE_WAY, PINNED, SITE, Round
 from topodiag.topology.fabric import Fabric

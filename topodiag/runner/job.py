@@ -12,14 +12,13 @@ from topodiag.control.launcher import Signals, absent_hosts, describe_absent, is
 from topodiag.control.mpi import choose_interface
 from topodiag.control.protocol import abort_after_output, connect
 from topodiag.core.capabilities import transports
-from topodiag.errors import Exit, InputError
+from topodiag.errors import Exit, InputError, UnfitHosts
 from topodiag.hostrange import abridge
 from topodiag.messages import printable
-from topodiag.probe.hosts import UnfitHosts
 from topodiag.runner.dispatch import BackgroundThread, Coordinator, Stall
 from topodiag.runner.messages import CODEC
 from topodiag.runner.phases import RankLoop, is_beyond_the_gpus
-from topodiag.runner.settings import flag_words, startup_timeout_s
+from topodiag.runner.sizing import flag_words, startup_timeout_s
 from topodiag.transport.nccl import NcclQueries, start_spare_worker
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
@@ -36,9 +35,8 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     no_worker = without_nccl or (is_beyond_the_gpus() and not every_rank)
     spare = None if no_worker else start_spare_worker()
     queries = NcclQueries(early=spare is not None and not is_on_one_host())
-    parsing = (
-        None if launcher_rank() else BackgroundThread().submit(lambda: parse(argv))
-    )  # its imports take a second
+    # Rank 0 parses while the ranks connect, since the commands' imports take a second.
+    parsing = None if launcher_rank() else BackgroundThread().submit(lambda: parse(argv))
     blame = partial(_blame, words)
     try:
         control = connect(startup_s, CODEC, choose_interface(words), blame)

@@ -17,7 +17,7 @@ from topodiag.runner import sizing
 from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.messages import RoundTrips
 from topodiag.runner.path_evidence import Teardown
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S, Settings, round_timeout_s
+from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, Settings, round_timeout_s
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, Round
 from topodiag.transport.protocol import Load
 

@@ -15,12 +15,12 @@ from topodiag.analysis.analyzers.bandwidth import analyze_step
 from topodiag.analysis.retests.batch import plan_retests
 from topodiag.errors import InputError
 from topodiag.journal.records import Key, Launch, Notice, Notices, PairRound
-from topodiag.probe.notices import name_endpoints
+from topodiag.probe.endpoints import name_endpoints
 from topodiag.probe.path_check import FELL_BACK
 from topodiag.runner.first_contact import NO_TRAFFIC, PINNING
 from topodiag.runner.path_evidence import SOFTWARE_KIND
 from topodiag.runner.session import Position, Session
-from topodiag.runner.settings import Settings
+from topodiag.runner.sizing import Settings
 from topodiag.runner.startup import Started, split_by_plane
 from topodiag.runner.steps import PlanRetests, run_plan
 from topodiag.schedule.rounds import LOCAL, Round

@@ -30,7 +30,7 @@ from topodiag.probe.sysfs import find_root
 from topodiag.probe.telemetry import LoadedGpuLink
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Order, Reply, RoundTrips, Spoke
 from topodiag.runner.path_evidence import PathEvidence, Teardown
-from topodiag.runner.settings import order_timeout_s
+from topodiag.runner.sizing import order_timeout_s
 from topodiag.transport.nccl import NcclQueries, NcclTransport
 from topodiag.transport.protocol import (
     Collectives,
@@ -312,11 +312,8 @@ class Phases:
         health = {}
         for plane, (binding, before) in self._errors.items():
             counts = telemetry.read_errors(binding)
-            risen = telemetry.rises(before, counts)
-            self._errors[plane], health[plane] = (
-                (binding, counts),
-                (risen, telemetry.read_gpu_celsius(binding)),
-            )
+            self._errors[plane] = binding, counts
+            health[plane] = telemetry.rises(before, counts), telemetry.read_gpu_celsius(binding)
         return health
 
 

@@ -22,8 +22,7 @@ from topodiag.runner.communicators import Group, stall_notice
 from topodiag.runner.dispatch import Stall
 from topodiag.runner.first_contact import LARGER_CHUNKS, FirstContact
 from topodiag.runner.pair_round import PairMeasurement
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S, Settings
-from topodiag.runner.sizing import Pace
+from topodiag.runner.sizing import Pace, Settings
 from topodiag.runner.startup import Started, list_turns
 from topodiag.runner.switch_readings import Collector, subnet_flags
 from topodiag.schedule.rounds import LOCAL, PINNED, Round
@@ -129,8 +128,8 @@ class Session:
         with log.timed(_log, f"cycle {position.cycle + 1}, step {position.step + 1}"):
             step.run(self, position)
         bindings = self.bindings
-        timeout_s = self.options.timeout_s or DEFAULT_TIMEOUT_S
-        health = self.coordinator.call("health", {binding.rank: () for binding in bindings}, timeout_s)
+        orders = {binding.rank: () for binding in bindings}
+        health = self.coordinator.call("health", orders, self.workers.timeout_s)
         counters: dict[int, dict[str, int]] = {}
         celsius: dict[int, float] = {}
         for binding in bindings:

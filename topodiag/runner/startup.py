@@ -20,17 +20,17 @@ from topodiag import log
 from topodiag.analysis.repair import FOUND_IN, RETEST_OF
 from topodiag.control.launcher import slurm_job_id, slurm_mpi_plugin, under_srun, under_torchrun
 from topodiag.core.capabilities import AUTO, capabilities
-from topodiag.errors import InputError
+from topodiag.errors import InputError, UnfitHosts
 from topodiag.hostrange import abridge, match_hosts
 from topodiag.journal.records import Launch, Notice, Status
 from topodiag.probe.binding import Binding
-from topodiag.probe.hosts import Host, UnfitHosts
+from topodiag.probe.hosts import TORCHRUN_CPU_TRANSPORT, Host
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.place import Placement, describe_placement, place
 from topodiag.probe.preflight import check_launch
 from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.dispatch import Coordinator, Stall
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S
+from topodiag.runner.sizing import DEFAULT_TIMEOUT_S
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED
 from topodiag.topology.model import Switch, Topology
 from topodiag.transport.protocol import Readiness
@@ -91,7 +91,6 @@ class Started:
 
     options: LaunchOptions
     workers: Workers
-    inventories: Sequence[Inventory]
     placement: Placement
     topology: Topology
     launch: Launch
@@ -114,7 +113,7 @@ def start(
     with log.timed(_log, "placement"):
         placement = coordinator.while_busy(lambda: _place(inventories, topology, options))
     coordinator.while_busy(lambda: _log_placement(placement, options))
-    notices = (*placement.notices, *coordinator.while_busy(lambda: check_launch(inventories, placement)))
+    notices = (*placement.notices, *coordinator.while_busy(lambda: check_launch(placement)))
     interface = coordinator.control.interface
     if capabilities(placement.transport).uses_mpi and interface and len(placement.hosts) > 1:
         message = f"MPI was held to {interface}, so the mpi transport measured that and not the rails"
@@ -123,7 +122,7 @@ def start(
         settings = {**settings, "slurm": _describe_slurm_job(placement.hosts, slurm_names)}
     launch = _launch_record(coordinator, placement, options, settings)
     workers = Workers(coordinator, placement.transport, options.timeout_s or DEFAULT_TIMEOUT_S)
-    placed = Started(options, workers, inventories, placement, placement.topology, launch, notices)
+    placed = Started(options, workers, placement, placement.topology, launch, notices)
     try:
         return _get_ready(placed)
     except Stall as stall:
@@ -137,7 +136,7 @@ def _place(inventories: Sequence[Inventory], topology: Topology | None, options:
     if options.transport != AUTO:
         problem = f"the `{options.transport}` transport cannot run under torchrun"
         raise InputError(problem, "give --transport tcp or nccl")
-    return place(inventories, topology, "tcp", options.share_gpu)
+    return place(inventories, topology, TORCHRUN_CPU_TRANSPORT, options.share_gpu)
 
 
 def _log_placement(placement: Placement, options: LaunchOptions) -> None:

@@ -12,7 +12,7 @@ from topodiag.arrays import Bools, Ints
 from topodiag.schedule.matching import Pair
 from topodiag.schedule.rounds import Round
 from topodiag.topology.fabric import NO_HOP, Fabric
-from topodiag.topology.route_survey import EXAMPLES, Survey, survey_of
+from topodiag.topology.routes import EXAMPLES, Survey, survey_of
 
 _FILLINGS = 2
 """Each direction of a cable should be full in this many rounds, since one slow flow may be an outlier."""

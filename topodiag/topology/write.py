@@ -17,9 +17,8 @@ from topodiag.hostrange import escape, fold
 from topodiag.messages import printable
 from topodiag.textfile import collector_paused
 from topodiag.topology.layout import Arrangement, Layout, wire_layout, wire_undescribed
-from topodiag.topology.load import literal
+from topodiag.topology.load import VERSION, literal
 from topodiag.topology.model import Cable, Contract, Endpoint, LinkLimits, Marks, Switch, Topology
-from topodiag.topology.schema import VERSION
 from topodiag.units import format_line_rate
 
 _Devices = tuple[tuple[str, ...], tuple[str, ...]]
@@ -36,7 +35,7 @@ def dump_topology(topology: Topology) -> str:
     layout = _find_layout(topology)
     speed = layout.gbytes_per_s if layout else _usual_speed(topology)
     nvlink = topology.nvlink_gbytes_per_s
-    marks = {key: mark for key, mark in asdict(topology.marks).items() if mark != getattr(Marks(), key)}
+    marks = {key: share for key, share in asdict(topology.marks).items() if share != getattr(Marks(), key)}
     limits = {k: v for k, v in asdict(topology.link_health).items() if v != getattr(LinkLimits(), k)}
     devices = _usual_devices(topology.endpoints)
     fabric = [

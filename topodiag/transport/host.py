@@ -57,10 +57,7 @@ class HostBuffer:
 
     def repeat(self, tile: Bytes, length: int, offset: int = 0) -> None:
         """Fill `length` bytes with copies of the tile."""
-        rest = length % len(tile)
-        end = offset + length - rest
-        self.bytes[offset:end].reshape(-1, len(tile))[:] = tile
-        self.bytes[end : end + rest] = tile[:rest]
+        pattern.fill(self.bytes[offset : offset + length], tile)
 
     def read(self, into: Bytes, offset: int = 0) -> Bytes:
         """Return as many bytes as `into` holds; they need no copying."""

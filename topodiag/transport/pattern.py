@@ -20,8 +20,8 @@ def make_tile(sender: int, serial: int) -> Bytes:
 
 def fill(buffer: Bytes, tile: Bytes) -> None:
     """Repeat the tile through the buffer."""
-    whole = len(buffer) - len(buffer) % PERIOD
-    buffer[:whole].reshape(-1, PERIOD)[:] = tile
+    whole = len(buffer) - len(buffer) % len(tile)
+    buffer[:whole].reshape(-1, len(tile))[:] = tile
     buffer[whole:] = tile[: len(buffer) - whole]
 
 

@@ -176,11 +176,6 @@ class Work:
     plant_at_rank: int | None = None
     """The rank that spoils one element of its result, to show that the check can fail."""
 
-    @property
-    def operations(self) -> int:
-        """Return how many operations are timed."""
-        return self.agg_iters * self.iters * max(1, self.graph_launches)
-
 
 @dataclass(frozen=True)
 class Outcome:

@@ -15,7 +15,7 @@ from topodiag.simulate.shapes import Shape
 from topodiag.simulate.simulator import Simulator
 from topodiag.simulate.tables import make_tables, with_port_numbers
 from topodiag.topology.fabric import Fabric, cable_name
-from topodiag.topology.route_survey import survey_of
+from topodiag.topology.routes import survey_of
 
 POD = replace(
     with_port_numbers(Shape(32, 2, nodes_per_leaf=8, spines=4, links_per_spine=2).build()), routing="static"

@@ -46,7 +46,7 @@ class Job:
             views = tuple(nccl_model.view_of(machine, uuid, environ) for uuid in uuids)
             inventories[rank] = inventories[rank]._replace(views=views)
         self.placement = place(inventories, topology, "auto", False)
-        self.notices = (*self.placement.notices, *check_launch(inventories, self.placement))
+        self.notices = (*self.placement.notices, *check_launch(self.placement))
         self.faults = [(n.level, n.kind, n.target) for n in self.notices if n.level != "note"]
         self.text = " ".join(f"{n.message} {n.action}" for n in self.notices)
         self.choices = list_choices(self.placement)

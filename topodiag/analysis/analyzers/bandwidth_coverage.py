@@ -19,8 +19,7 @@ from topodiag.hostrange import abridge
 from topodiag.journal.records import PairRound
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric, cable_name
-from topodiag.topology.route_survey import survey_of
-from topodiag.topology.routes import links_of
+from topodiag.topology.routes import links_of, survey_of
 from topodiag.units import format_line_rate
 
 _BY_NODE = "This transport chooses its own NICs, so it tested nodes, and not each of their rails."

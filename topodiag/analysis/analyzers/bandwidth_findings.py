@@ -27,8 +27,7 @@ from topodiag.journal.records import Launch, Notice, PairRound, Status
 from topodiag.messages import counted
 from topodiag.schedule.rounds import LOCAL, SITE
 from topodiag.topology.fabric import Fabric, cable_name, why_unusable
-from topodiag.topology.route_survey import Balance, balance_of
-from topodiag.topology.routes import links_of
+from topodiag.topology.routes import Balance, balance_of, links_of
 from topodiag.units import format_size, format_speed
 
 _CHECK_THE_NIC = "Check this NIC's link rate, error counters and PCIe link"

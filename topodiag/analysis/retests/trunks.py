@@ -13,8 +13,7 @@ from topodiag.arrays import Bools, Ints, highest, total
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.matching import Pair, match, split_by
 from topodiag.schedule.routed import RoutedRound
-from topodiag.topology.route_survey import survey_of
-from topodiag.topology.routes import links_of, route
+from topodiag.topology.routes import links_of, route, survey_of
 
 PAIRINGS = (4, 8, 12)
 """By batch, for a leaf whose flows may collide. Each runs both ways."""

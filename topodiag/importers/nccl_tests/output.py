@@ -376,7 +376,7 @@ class _Reader:
         return True
 
     def _take_nccl_line(self, line: str) -> str:
-        """Keep NCCL's part of a line, and return the piece of a row that may stand before it."""
+        """Keep NCCL's part of a line, and return the piece of a row that may come before it."""
         speaker = SPEAKER.search(line)
         cut = speaker.start() if speaker else line.find("NCCL ")
         if speaker and line[:cut].strip():
@@ -390,7 +390,7 @@ class _Reader:
         return line[:cut]
 
     def _take_error(self, line: str) -> str:
-        """Keep the first error, and return the piece of a row that may stand before it."""
+        """Keep the first error, and return the piece of a row that may come before it."""
         found = _ERROR.search(line)
         if not found:
             return line

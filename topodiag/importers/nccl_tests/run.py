@@ -34,15 +34,7 @@ from topodiag.importers.nccl_tests.paths import (
     path_notices,
     slow_versions,
 )
-from topodiag.journal.records import (
-    CollectiveRound,
-    CollectiveRow,
-    Key,
-    Notice,
-    PairRound,
-    Run,
-    Status,
-)
+from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notice, PairRound, Run, Status
 from topodiag.topology.model import Marks, Topology
 from topodiag.units import format_size, format_speed
 
@@ -324,7 +316,7 @@ def _adopt_logs(trials: Sequence[Trial]) -> None:
 
 
 def _mark_excerpts(trials: Sequence[Trial]) -> None:
-    """Take a log that stops for a partial copy, unless other hosts' logs of that program stand beside it."""
+    """Take a log that stops for a partial copy, unless other hosts' logs of that program lie beside it."""
     ran: dict[tuple[str, int], set[frozenset[str]]] = {}
     for trial in trials:
         ran.setdefault((trial.operation(), len(trial.hosts)), set()).add(frozenset(trial.hosts))

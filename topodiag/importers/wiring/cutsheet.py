@@ -410,7 +410,7 @@ def _as_csv(sheet: Any) -> str:
 
 
 def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    # A range merged across columns is a title or a remark, and only its first column has the text.
+    # A range merged across columns is a title or a comment, and only its first column has the text.
     merged_down = {
         (row, merged.min_col): sheet.cell(merged.min_row, merged.min_col).value
         for merged in sheet.merged_cells.ranges

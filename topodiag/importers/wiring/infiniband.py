@@ -173,7 +173,7 @@ class _Row(NamedTuple):
     state: str
     far: _Seen | None
     far_guid: str | None
-    remark: str
+    comment: str
 
 
 def read_iblinkinfo(text: str, file: str | PathLike[str]) -> Topology:
@@ -271,7 +271,7 @@ def _note_states(subnet: Subnet, rows: Sequence[_Row]) -> None:
     def cables(chosen: Iterator[_Row]) -> int:
         return len({frozenset((row.near, row.far)) for row in chosen if row.far})
 
-    if slow := cables(row for row in rows if re.search(r"(?i)could be (4x|fdr10|[\d.]+ gbps)", row.remark)):
+    if slow := cables(row for row in rows if re.search(r"(?i)could be (4x|fdr10|[\d.]+ gbps)", row.comment)):
         subnet.notes.append(f"iblinkinfo says that both ends of {counted(slow, 'link')} could run faster.")
     if idle := cables(row for row in rows if re.search(r"(?i)init|armed", row.state)):
         subnet.notes.append(f"Up but not Active: {counted(idle, 'link')}. Is a subnet manager running?")

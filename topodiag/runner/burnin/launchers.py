@@ -22,7 +22,7 @@ from typing import IO, Any, Protocol
 
 from topodiag.control.deadline import Deadline
 from topodiag.journal.heartbeat import JOB, LATE_S, read_heartbeat
-from topodiag.runner.settings import order_timeout_s
+from topodiag.runner.sizing import order_timeout_s
 from topodiag.textfile import read_text
 
 _AT_ONCE = 32

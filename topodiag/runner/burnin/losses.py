@@ -21,7 +21,6 @@ from topodiag.journal.heartbeat import JOB, LATE_S
 from topodiag.journal.records import Notice, Notices
 from topodiag.runner.burnin.resume import LastJob
 from topodiag.runner.session import Session
-from topodiag.runner.settings import DEFAULT_TIMEOUT_S
 from topodiag.topology.model import Topology
 
 LOOK = "Look in the kernel log and the BMC's event log for a panic, an Xid or the out-of-memory killer."
@@ -64,7 +63,7 @@ def start_exit_monitors(session: Session) -> None:
     nodes = {binding.rank: endpoints[binding.endpoint].node for binding in session.bindings}
     first = {node: rank for rank, node in reversed(nodes.items())}
     orders = {rank: (str(folder), node, first[node] == rank) for rank, node in nodes.items()}
-    session.coordinator.call("watch", orders, session.options.timeout_s or DEFAULT_TIMEOUT_S)
+    session.coordinator.call("watch", orders, session.workers.timeout_s)
 
 
 def read_notes(folder: Path) -> dict[str, HostNotes]:

@@ -247,7 +247,7 @@ def repair_journal(session: Session, suite: Suite, progress: Progress) -> None:
         busy(lambda: journal.rewrite(damage.lines_with(placed, repaired)))
         message = f"{counted(len(repaired), 'damaged line')} of the journal: what was lost was measured again"
         said = [notice for record in made if isinstance(record, Notices) for notice in record.notices]
-        session.record(Notices(time.time(), (*said, Notice("note", "mended", "", message))))
+        session.record(Notices(time.time(), (*said, Notice("note", "repaired", "", message))))
         session.say(message)
 
 
@@ -293,7 +293,10 @@ class _Damage:
         for _, _, record in read_lines(self._folder, self._n_endpoints):
             if isinstance(record, Launch):
                 launched = record.endpoints
-            elif record and (place := _place(record)) and (index := self.index(*place[:2])) in wanted:
+            elif record and (place := _place(record)):
+                index = self.index(place.cycle, place.step)
+                if index not in wanted:
+                    continue
                 began_with.setdefault(index, launched)
                 if isinstance(record, StepEnd):
                     self.ended.add(index)

@@ -16,6 +16,7 @@ from pydantic import Field
 from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
 from topodiag.journal.records import CollectiveRound, Key, Notice
+from topodiag.probe.hosts import GPU_TRANSPORT
 from topodiag.runner.session import Position, Session, Step
 from topodiag.runner.startup import Started
 from topodiag.units import parse_duration
@@ -42,7 +43,7 @@ _EXAMPLE = "write a step as `- bisection: {agg_iters: 8}`"
 ParseStep = Callable[[Sequence[str]], argparse.Namespace]
 
 LEFT_OUT = "left-out"
-"""The kind of the note that says so."""
+"""The kind of the note about a step that the transport cannot run."""
 
 
 class StepCommand(NamedTuple):
@@ -98,7 +99,7 @@ class OptionalStep:
         try:
             self.step.check(started)
         except InputError as error:
-            self.step.check(replace(started, launch=replace(started.launch, transport="nccl")))
+            self.step.check(replace(started, launch=replace(started.launch, transport=GPU_TRANSPORT)))
             self.obstacle = error
             if all(step.obstacle for step in self.suite):
                 raise

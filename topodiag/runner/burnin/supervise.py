@@ -115,12 +115,8 @@ class Supervisor:
 
     def _keep_going(self) -> str:
         """Return why the run was left unfinished; nothing if it has ended."""
-        state, failed_starts, spent_s, repairing = (
-            self._state,
-            0,
-            self._progress.spent_s,
-            self._progress.damaged,
-        )
+        state, failed_starts = self._state, 0
+        spent_s, repairing = self._progress.spent_s, self._progress.damaged
         while len(state.hosts) > 1 or not state.left_out:
             last_job = self._progress.last_job
             ending = self._attempt()
