@@ -7,24 +7,15 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import bdtr
 
-from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.faults import Fault, SlowPairs, WarnReason, analyze_pairs, assess
+from topodiag.analysis.diagnosis import rules, tuning
+from topodiag.analysis.diagnosis.faults import Fault, SlowPairs, WarnReason, analyze_pairs
 from topodiag.analysis.diagnosis.flows import Samples, count_pairs, line_rates
-from topodiag.analysis.diagnosis.likelihood import Cause, Rules, Scorer
-from topodiag.analysis.diagnosis.noise import Noise
+from topodiag.analysis.diagnosis.likelihood import Assumptions, Cause, Hypothesis, Scorer
 from topodiag.analysis.diagnosis.observations import Loads, Observations, joined, loads_of, observe
-from topodiag.analysis.diagnosis.parts import parts_of
-from topodiag.analysis.diagnosis.rules import (
-    as_whole_nodes,
-    reconcile,
-    unsure_under_slow_spines,
-    with_other_traffic,
-    without_partners,
-)
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
-from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE, SUSPICION
+from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
 from topodiag.arrays import Bools, combine, dense, distinct, split, total
 from topodiag.core.capabilities import capabilities
 from topodiag.journal.records import Launch
@@ -127,48 +118,32 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
         for line in about_the_samples(fabric, step, table)
     ]
     seen, routing = joined(tables), fabric.topology.routing
-    used = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
-    parts, whole = parts_of(fabric, used, bool(seen.by_node.any())), bool(used.all())
     from_logs, exact = capabilities(launch.transport).from_logs, links_of(fabric).exact
-    rules = Rules(
+    assumptions = Assumptions(
         pooled=exact or bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum()),
         single_paths=routing != "adaptive" and not exact,
         fixed_routes=routing in ("static", "unknown") and not (exact or seen.at_random.any()),
         timed=not from_logs,
     )
-    scorer = Scorer(seen, parts, Noise(seen, outliers=not from_logs), rules)
+    scorer = Scorer(fabric, seen, assumptions)
     faults, known = _slow_cluster(fabric, seen)
     search = Search(scorer, known)
-    found = [fault for cause in search.causes if (fault := assess(fabric, scorer, cause))]
-    found = reconcile(fabric, scorer, found)
-    causes = (fault.cause for fault in found if fault.cause and fault.score > SUSPICION)
-    blamed = [hypothesis for cause in causes for hypothesis in (cause.best, *cause.alternatives)]
-    totals = Totals(fabric, scorer, blamed, used)
+    found = rules.faults_of(scorer, search.causes)
+    causes = (fault.cause for fault in found if fault.cause)
+    totals = Totals(
+        scorer, [hypothesis for cause in causes for hypothesis in (cause.best, *cause.alternatives)]
+    )
     short, maybe_short = ([], []) if exact else totals.search()
-    found += [fault for cause in short if (fault := assess(fabric, scorer, cause))]
-    found = unsure_under_slow_spines(fabric, without_partners(scorer, found))
-    # A part that was never once fast is no pass, however few its flows.
-    found += [
-        fault
-        for cause in search.suspects
-        if cause.best.persistent and not seen.collided[cause.best.explains].any() and list_outliers
-        if (fault := assess(fabric, scorer, cause)) and fault.kind != "path" and _all_its_flows(scorer, cause)
-    ]
-    if from_logs:
-        found = [
-            replace(
-                f, fails=f.fails or (f.warn_reason is WarnReason.FEW_FLOWS and f.ratio < seen.fail[f.rows[0]])
-            )
-            for f in found
-        ]
+    found += rules.faults_of(scorer, short)
+    if list_outliers:
+        never_fast = [cause for cause in search.suspects if _never_fast(scorer, cause.best)]
+        found += [fault for fault in rules.faults_of(scorer, never_fast) if fault.kind != "path"]
     unexplained = ~known & ~_accounted_for(scorer, found)
-    # Behind undescribed wiring, being slow only in company is what thin uplinks do.
-    found = [f for f in found if not (f.warn_reason is WarnReason.UNDER_LOAD and seen.blind[f.rows].all())]
-    found = with_other_traffic(fabric, scorer, found, whole)
+    found = rules.reconcile(scorer, found)
     if any(fault.warn_reason is WarnReason.OTHER_TRAFFIC for fault in found):
         unexplained &= seen.dead | (seen.n_links == 0)
-    pairs = analyze_pairs(fabric, scorer, unexplained, list_outliers)
-    faults += [*as_whole_nodes(fabric, found), *pairs.faults]
+    pairs = analyze_pairs(scorer, unexplained, list_outliers)
+    faults += [*found, *pairs.faults]
     if not any(fault.fails for fault in faults):
         reasons += nothing_shown_healthy(seen, unexplained)
     loads = loads_of(seen, links_of(fabric))
@@ -176,9 +151,12 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
 
 
-def _all_its_flows(scorer: Scorer, cause: Cause) -> bool:
-    flows = scorer.flows(cause.best.part, cause.best.ways)
-    return bool(scorer.seen.under[flows].all() and len(np.unique(scorer.seen.round[flows])) > 1)
+def _never_fast(scorer: Scorer, best: Hypothesis) -> bool:
+    """Tell whether a part was slow in all its flows. That is no pass, though they are too few for proof."""
+    seen, flows = scorer.seen, scorer.flows(best.part, best.ways)
+    if not best.persistent or seen.collided[best.explains].any():
+        return False
+    return bool(seen.under[flows].all() and len(np.unique(seen.round[flows])) > 1)
 
 
 def _accounted_for(scorer: Scorer, faults: Sequence[Fault]) -> Bools:

@@ -10,15 +10,19 @@ from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.flows import count_pairs, pair_keys
 from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer, fit_part
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
-from topodiag.analysis.diagnosis.parts import CABLE, CLUSTER, ENDPOINT, GPU, LEAF, NODE, RAIL, UPLINKS
+from topodiag.analysis.diagnosis.parts import CABLE, Kind
 from topodiag.arrays import Bools, Ints, dense, split, total
 from topodiag.core.findings import Direction
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import links_of
 
-_ROUNDS_TO_CONFIRM = 3
-_UNLIKE = 0.45
-"""Members of one faulty part differ by less than this in the share of their flows that are fast."""
+ROUNDS_TO_CONFIRM = 3
+LISTED = {True: 200, False: 10}
+"""The most pairs to list one by one, by whether they fail. All are marked weak."""
+_NO_OUTLIER = 0.4
+"""Between ends that were never seen to be fast, even one flow this slow is no pass."""
+_FEW_PAIRS = 12
+"""The median of fewer may lie at the top of the healthy spread."""
 
 
 class WarnReason(Enum):
@@ -54,6 +58,8 @@ class Fault:
     warn_reason: WarnReason | None = None
     score: float = np.inf
     cause: Cause | None = None
+    part_kind: Kind | None = None
+    """Of the part that it is named after; None for one pair, or for a cluster that is slow everywhere."""
 
     @property
     def ratio(self) -> float:
@@ -64,6 +70,16 @@ class Fault:
     def partial(self) -> bool:
         """Tell whether it lies in only some of its links."""
         return bool(self.cause and self.cause.best.duty < 1 and not self.intermittent)
+
+    def uncollided(self, seen: Observations) -> Ints:
+        """Return those of its flows that no collision explains."""
+        pooled = self.cause and self.cause.best.pooled
+        return np.asarray(self.rows[~(seen.may_have_collided if pooled else seen.collided)[self.rows]])
+
+    def or_else(self, *names: str) -> "Fault":
+        """Return it unconfirmed, with further candidates."""
+        candidates = dict.fromkeys((*(self.candidates or [self.target]), *names))
+        return replace(self, confirmed=False, candidates=tuple(candidates))
 
     def as_warning(self, warn_reason: WarnReason) -> "Fault":
         """Return it as a warning."""
@@ -111,9 +127,9 @@ def pair_fault(fabric: Fabric, seen: Observations, rows: Ints, proven: bool) -> 
     return replace(fault, candidates=tuple(end_name(fabric, seen, row, end) for end in members.tolist()))
 
 
-def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
+def assess(scorer: Scorer, cause: Cause) -> Fault | None:
     """Return the fault behind a cause; None if it is within the thresholds, and so a healthy difference."""
-    seen, parts, best = scorer.seen, scorer.parts, cause.best
+    fabric, seen, parts, best = scorer.fabric, scorer.seen, scorer.parts, cause.best
     rows, every = best.explains, (best, *cause.alternatives)
     row = middle_flow(seen, best.at_level, best.pooled)
     measured, expected = float(seen.rate[row]), float(seen.fair[row])
@@ -148,7 +164,6 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
     others = () if cause.alternatives or best.from_totals else _never_cleared(scorer, best)
     own = parts.kind(heads[0].part)
     only_spine = own.trunks and kind == "cluster"  # it cannot be told from all the cables that lead to it
-    uncollided = rows[~(seen.may_have_collided if best.pooled else seen.collided)[rows]]
     fault = Fault(
         kind,
         target,
@@ -164,35 +179,15 @@ def assess(fabric: Fabric, scorer: Scorer, cause: Cause) -> Fault | None:
         intermittent=best.recovered or (best.duty < 1 and not own.trunks),
         score=best.score,
         cause=cause,
+        part_kind=own,
     )
-    sure = not (fault.candidates or best.from_totals or (best.erratic and own.trunks))
-    if sure and own not in (ENDPOINT, GPU) and not own.trunks:
-        sure = _members_alike(scorer, best)
-    if not own.trunks and np.mean(seen.n_links[uncollided] > 0 if len(uncollided) else 1) > tuning.NOMINAL:
-        # Slow only across the spines, and fine under its leaf: the trunks could be at fault.
-        flows = scorer.flows(best.part, best.ways)
-        sure &= bool(scorer.noise.slow[flows[seen.n_links[flows] == 0]].all())
-    if own in (ENDPOINT, NODE) and measured and fault.intermittent:
-        sure &= not _could_be_miscabled(scorer, best)
-    # Healthy pairs differ, so a slight loss seems to come and go with the partner, on any part.
-    sure &= not (fault.intermittent and fault.ratio > tuning.HEALTHY_SPREAD)
-    # A rail or a cluster is many devices: if they slow down and recover together, a load is likelier.
-    sure &= not (fault.intermittent and own in (RAIL, CLUSTER))
-    # If every host was slow all along, the healthy rate was never seen, but worked out from the wiring.
-    sure &= not (own == CLUSTER and measured and best.persistent)
-    # Routes do not go by the sender, so what slows only one sender may be that endpoint.
-    sure &= not (own == UPLINKS and fault.partial and not np.ptp(seen.src[rows]))
-    # On single paths, the luck of routing makes a lasting fault further up come and go.
-    sure &= not (own.trunks and fault.intermittent and scorer.rules.single_paths)
-    fault = replace(fault, confirmed=sure and len(np.unique(seen.round[uncollided])) >= _ROUNDS_TO_CONFIRM)
-    if best.score < tuning.PROOF:
-        return fault.as_warning(WarnReason.FEW_FLOWS) if measured else replace(fault, confirmed=False)
-    if measured and own in (NODE, LEAF) and not best.pooled and _fine_alone(scorer, best):
-        return fault.as_warning(WarnReason.UNDER_LOAD)
-    brief = fault.intermittent and len(np.unique(seen.round[rows])) < tuning.FEWEST_ROUNDS
-    if measured and brief and own == CLUSTER:
-        return None
-    return fault.as_warning(WarnReason.BRIEF) if measured and brief and not seen.retest[rows].any() else fault
+    if best.score < tuning.PROOF and measured:
+        # Another tool's log holds the mean of a long run, which is no outlier.
+        fails = not scorer.assumptions.timed and fault.ratio < seen.fail[rows[0]]
+        return replace(fault, fails=bool(fails), warn_reason=WarnReason.FEW_FLOWS)
+    one_part = not (fault.candidates or best.from_totals or (best.erratic and own.trunks))
+    repeated = len(np.unique(seen.round[fault.uncollided(seen)])) >= ROUNDS_TO_CONFIRM
+    return replace(fault, confirmed=one_part and repeated and best.score >= tuning.PROOF)
 
 
 def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
@@ -222,29 +217,6 @@ def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
         h for h in fitting if h.persistent or parts.kind(h.part).trunks or (h.level <= DEAD and h.duty == 1)
     ]
     return (likely or fitting)[:1]
-
-
-def _could_be_miscabled(scorer: Scorer, flaky: Hypothesis) -> bool:
-    """Tell whether a flaky host may only be colliding where the file says that it cannot.
-
-    Then it is fine alone, and mostly at half rate.
-    """
-    alone = np.intersect1d(scorer.seen.retests_alone, scorer.flows(flaky.part, flaky.ways))
-    halved = not flaky.in_intervals and abs(flaky.level + np.log(2)) < -np.log(tuning.HEALTHY_SPREAD)
-    suspect = len(alone) >= _ROUNDS_TO_CONFIRM or (halved and scorer.rules.single_paths)
-    return bool(suspect and not scorer.seen.under[alone].any())
-
-
-def _members_alike(scorer: Scorer, hypothesis: Hypothesis) -> bool:
-    """Tell whether all of a part's endpoints show it. Many faulty members may pass for the whole."""
-    seen, uses = scorer.seen, scorer.uses(scorer.parts.links(hypothesis.part, hypothesis.ways))
-    uses = uses[seen.uses.link[uses] < scorer.parts.first_trunk]
-    if not len(uses):
-        return False
-    member, flow = dense(seen.uses.link[uses] // 2)[0], seen.uses.flow[uses]
-    fast = ~scorer.noise.slow[flow] & (seen.uses.single[uses] > hypothesis.level + scorer.noise.reach)
-    often = np.bincount(member, fast) / np.bincount(member)
-    return bool(np.ptp(often) < _UNLIKE and (often.all() or not often.any() or hypothesis.duty == 1))
 
 
 def _never_cleared(scorer: Scorer, hypothesis: Hypothesis) -> tuple[str, ...]:
@@ -278,30 +250,6 @@ def _direction(seen: Observations, hypothesis: Hypothesis) -> Direction | None:
     return "both" if hypothesis.ways == BOTH_WAYS else "rx" if hypothesis.ways[0] else "tx"
 
 
-def solo_flows(scorer: Scorer, hypothesis: Hypothesis) -> Ints:
-    """Return the flows that had a part to themselves, in the steps in which it was slow."""
-    seen, flows = scorer.seen, scorer.flows(hypothesis.part, hypothesis.ways)
-    _, round_, count = np.unique(seen.round[flows], return_inverse=True, return_counts=True)
-    return np.asarray(flows[(count[round_] == 1) & np.isin(seen.step[flows], seen.step[hypothesis.explains])])
-
-
-def _fine_alone(scorer: Scorer, hypothesis: Hypothesis) -> bool:
-    """Tell whether a part was slow up to its retests, and fine in each that had it to itself."""
-    seen, solo = scorer.seen, solo_flows(scorer, hypothesis)
-    solo = solo[seen.retest[solo]]
-    if len(solo) < 2 or seen.under[solo].any():
-        return False
-    return bool(seen.period[hypothesis.explains].max() >= seen.period[solo].max() - tuning.FEWEST_ROUNDS - 2)
-
-
-LISTED = {True: 200, False: 10}
-"""The most pairs to list one by one, by whether they fail. All are marked weak."""
-_NO_OUTLIER = 0.4
-"""Between ends that were never seen to be fast, even one flow this slow is no pass."""
-_FEW_PAIRS = 12
-"""The median of fewer may lie at the top of the healthy spread."""
-
-
 @dataclass(frozen=True)
 class SlowPairs:
     """The pairs worth a finding, and what became of the rest."""
@@ -313,9 +261,9 @@ class SlowPairs:
     unlisted: int
 
 
-def analyze_pairs(fabric: Fabric, scorer: Scorer, unexplained: Bools, list_outliers: bool) -> SlowPairs:
+def analyze_pairs(scorer: Scorer, unexplained: Bools, list_outliers: bool) -> SlowPairs:
     """Fail pairs that never finished or were slow too often for dips; warn of a dip that no retest clears."""
-    seen = scorer.seen
+    fabric, seen = scorer.fabric, scorer.seen
     slow = seen.counts & seen.under & unexplained
     recovered = len(np.unique(seen.pair[slow & ~seen.dead & ~seen.retest & seen.recovered]))
     weak = slow & ~seen.may_have_collided & (seen.dead | ~seen.recovered)
@@ -340,8 +288,8 @@ def analyze_pairs(fabric: Fabric, scorer: Scorer, unexplained: Bools, list_outli
             n_weak += list_outliers
             continue
         # Another tool's log holds the mean of a long run, which does not dip.
-        score = _score(fabric, scorer, rows, n_pairs) if scorer.rules.timed and len(own) > 1 else 0.0
-        proven = score >= tuning.PROOF or not scorer.rules.timed
+        score = _score(scorer, rows, n_pairs) if scorer.assumptions.timed and len(own) > 1 else 0.0
+        proven = score >= tuning.PROOF or not scorer.assumptions.timed
         fault = pair_fault(fabric, seen, own, proven)
         if (
             not (proven or fault.fails)
@@ -367,11 +315,11 @@ def _by_chance(scorer: Scorer) -> Bools:
     return np.asarray(~scorer.noise.slow & (n_retests > 0) & ~lasts)
 
 
-def _score(fabric: Fabric, scorer: Scorer, rows: Ints, n_pairs: int) -> float:
+def _score(scorer: Scorer, rows: Ints, n_pairs: int) -> float:
     """Score a pair as a fault at one of its ends, on its own flows alone."""
     seen, parts = scorer.seen, scorer.parts
     part = parts.smallest_on(
-        2 * int(seen.src[rows[0]]) + links_of(fabric).first_local * int(seen.local[rows[0]])
+        2 * int(seen.src[rows[0]]) + links_of(scorer.fabric).first_local * int(seen.local[rows[0]])
     )
     fit = fit_part(scorer, part, among=rows)
     return fit.score + float(parts.cost[part] - np.log(n_pairs)) if fit else 0.0

@@ -16,7 +16,7 @@ import numpy as np
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.noise import Noise
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
-from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL, UPLINKS, Parts
+from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, RAIL, UPLINKS, parts_of
 from topodiag.arrays import (
     Bools,
     Floats,
@@ -29,6 +29,7 @@ from topodiag.arrays import (
     quantile_of,
     running,
 )
+from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import spread
 
 BOTH_WAYS = (0, 1)
@@ -86,7 +87,7 @@ class Cause:
 
 
 @dataclass(frozen=True)
-class Rules:
+class Assumptions:
     """What the run and its routing allow a hypothesis to claim."""
 
     pooled: bool
@@ -96,14 +97,18 @@ class Rules:
     fixed_routes: bool
     """A destination may be reached over the same cables every time."""
     timed: bool
-    """The rounds ran in the order given."""
+    """The rounds ran in the order given, and each was short enough to be an outlier."""
 
 
 class Scorer:
     """The observations by link and by flow, with the hazard that accepted causes add to each flow."""
 
-    def __init__(self, seen: Observations, parts: Parts, noise: Noise, rules: Rules) -> None:
-        self.seen, self.parts, self.noise, self.rules = seen, parts, noise, rules
+    def __init__(self, fabric: Fabric, seen: Observations, assumptions: Assumptions) -> None:
+        self.fabric, self.seen, self.assumptions = fabric, seen, assumptions
+        self.used: Bools = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
+        """The endpoints that took part."""
+        self.parts = parts = parts_of(fabric, self.used, bool(seen.by_node.any()))
+        self.noise = Noise(seen, outliers=assumptions.timed)
         self.accepted = np.zeros(len(seen))
         """The hazard of the accepted causes, by flow."""
         self.settled = np.zeros(len(seen), np.int16)
@@ -144,6 +149,13 @@ class Scorer:
     def flows(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Ints:
         """Return the flows that crossed a part."""
         return in_order(self.seen.uses.flow[self.uses(self.parts.links(part, ways))])
+
+    def flows_alone(self, hypothesis: Hypothesis) -> Ints:
+        """Return the flows that had a part to themselves, in the steps in which it was slow."""
+        seen, flows = self.seen, self.flows(hypothesis.part, hypothesis.ways)
+        _, round_, count = np.unique(seen.round[flows], return_inverse=True, return_counts=True)
+        slow_steps = np.isin(seen.step[flows], seen.step[hypothesis.explains])
+        return np.asarray(flows[(count[round_] == 1) & slow_steps])
 
     def held_back_by(self, hypothesis: Hypothesis) -> Ints:
         """Return the flows that a fault may slow.
@@ -298,7 +310,7 @@ class _Fit:
         They plainly do not if it was both slow and fine, each more than once.
         """
         seen, flows = self.seen, self.flows
-        if self.kind in (ENDPOINT, GPU) and not self.scorer.rules.single_paths:
+        if self.kind in (ENDPOINT, GPU) and not self.scorer.assumptions.single_paths:
             return np.asarray(self.weight)
         _, pair = np.unique(seen.pair[flows], return_inverse=True)
         slow, fine = (np.bincount(pair, ~seen.collided[flows] & (seen.under[flows] == was)) for was in (1, 0))
@@ -316,7 +328,7 @@ class _Fit:
     def _limits(self) -> Iterator[_Limit]:
         """Yield the directions and levels that the part's slow flows suggest."""
         uses = self.seen.uses
-        may_pool = self.scorer.rules.pooled and self.kind.has_trunks
+        may_pool = self.scorer.assumptions.pooled and self.kind.has_trunks
         unsettled = self.flows[self.slow[self.open]]
         may_pool &= self.kind == LEAF or bool(self.seen.loaded[unsettled].any())
         for pooled in (False, True) if may_pool else (False,):
@@ -399,7 +411,7 @@ class _Fit:
         hopeful = np.flatnonzero(
             np.maximum(gains, 0).sum(axis=1) - switch - costs > max(scores.max(), -tuning.CANDIDATE_MARGIN)
         )
-        if self.scorer.rules.timed and len(hopeful):
+        if self.scorer.assumptions.timed and len(hopeful):
             scores = best_intervals(gains[hopeful], switch) - costs[hopeful]
             best = hopeful[np.argmax(scores)]
             on = np.repeat(when_on(gains[best], switch), np.diff(starts, append=len(flows)))
@@ -420,7 +432,7 @@ class _Fit:
 
     def _by_destination(self, ratio: Floats, cost: Floats) -> Iterator[_Pattern]:
         """Yield the best pattern in which one cable of many slows all the flows to some destinations."""
-        if not (self.kind.trunks and self.scorer.rules.fixed_routes):
+        if not (self.kind.trunks and self.scorer.assumptions.fixed_routes):
             return
         seen, logs = self.seen, np.log(ratio)
         src, dst, two_way = seen.src[self.flows], seen.dst[self.flows], seen.two_way[self.flows]
@@ -441,7 +453,7 @@ class _Fit:
     def _hypothesis(self, tried: _Limit, pattern: _Pattern, survival: Floats, density: Floats) -> Hypothesis:
         rows, duty = self.flows[self.slow], np.full(len(self.slow), pattern.duty)
         group = pattern.group
-        if group is None and self.kind.trunks and self.scorer.rules.single_paths:
+        if group is None and self.kind.trunks and self.scorer.assumptions.single_paths:
             group = self.seen.pair[self.flows]
         if group is not None:  # the odds against a group are paid once for its flows
             _, same, count = np.unique(group[self.slow], return_inverse=True, return_counts=True)

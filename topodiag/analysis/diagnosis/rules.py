@@ -1,15 +1,28 @@
-"""Rules."""
+"""The rules that stand between a likely cause and an accusation.
 
-from collections.abc import Sequence
+The likelihood model knows one kind of fault: a part that limits its flows. Each rule covers a fabric on which
+something else looks the same, and its docstring says which. A rule takes the faults and returns them with
+some unconfirmed, made warnings, joined or left out. `ONE_FAULT` and `AMONG_FAULTS`, at the end, list them in
+order. `python -m benchmarks.accuracy.rules` switches each off in turn.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import reduce
+from functools import wraps
 
 import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
-from topodiag.analysis.diagnosis.faults import Fault, WarnReason, lies_between_switches, middle_flow
-from topodiag.analysis.diagnosis.likelihood import Hypothesis, Scorer
-from topodiag.analysis.diagnosis.parts import LEAF, RAIL
+from topodiag.analysis.diagnosis.faults import (
+    ROUNDS_TO_CONFIRM,
+    Fault,
+    WarnReason,
+    assess,
+    lies_between_switches,
+    middle_flow,
+)
+from topodiag.analysis.diagnosis.likelihood import Cause, Hypothesis, Scorer
+from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, NODE, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST, NOMINAL, PROOF
 from topodiag.arrays import (
     Bools,
@@ -24,180 +37,168 @@ from topodiag.arrays import (
     split,
     total,
 )
-from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import Links, links_of
 
+Rule = Callable[[Scorer, list[Fault]], list[Fault]]
 
-def reconcile(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+_UNLIKE = 0.45
+"""Members of one faulty part differ by less than this in the share of their flows that are fast."""
+_SEVERAL = 3
+"""It takes this many slow rounds to call a trunk's level changing, and this many such trunks for a load."""
+
+
+def faults_of(scorer: Scorer, causes: Iterable[Cause]) -> list[Fault]:
+    """Return the faults behind some causes, each held to the rules about one fault."""
+    return _apply(ONE_FAULT, scorer, [fault for cause in causes if (fault := assess(scorer, cause))])
+
+
+def reconcile(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Keep each fault once, and confirm none that another could account for."""
-    faults = without_partners(scorer, _without_repeats(scorer, _both_ways_as_one(faults)))
-    faults = _unsure_of_whole_groups(fabric, _unsure_within_a_rival(scorer, faults))
-    return _unsure_where_they_meet(fabric, scorer, faults)
+    return _apply(AMONG_FAULTS, scorer, faults)
 
 
-def unsure_under_slow_spines(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
-    """Confirm no fault in some of a leaf's uplinks under faulty spines: one slow spine looks the same."""
-    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(fabric, f)]
-
-    def on_a_link(fault: Fault) -> Fault:
-        over_it = (f for f in upper if fault.kind == "uplinks" and fault.endpoints[0] in f.endpoints)
-        spines = next(over_it, None) if fault.partial else None
-        return reduce(_or_else, spines.candidates or [spines.target], fault) if spines else fault
-
-    return list(map(on_a_link, faults))
+def _apply(rules: Iterable[Rule], scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    for rule in rules:
+        faults = rule(scorer, faults)
+    return faults
 
 
-def as_whole_nodes(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
-    """Make one finding of a node whose endpoints are all slow alike, or slower within a wider fault."""
-    within, own = _wider_faults(fabric, faults), dict[int, list[Fault]]()
-    for fault in (
-        f for f in faults if f.kind == "endpoint" and f.measured and f.candidates and not f.warn_reason
-    ):
-        own.setdefault(int(fabric.node_of[fault.endpoints[0]]), []).append(fault)
-    sizes, kept = np.bincount(fabric.node_of), dict(zip(faults, faults, strict=True))
-    for node, its in own.items():
-        ends = np.unique([fault.endpoints[0] for fault in its])
-        clear = [fault for fault in its if not within[fault.endpoints[0]]]
-        if not (clear and 1 < len(ends) == sizes[node]):
-            continue
-        first, name = clear[0], fabric.topology.nodes[node].name
-        if all(_as_deep(f, first) or (f not in clear and f.ratio < first.ratio) for f in its):
-            kept = {old: new for old, new in kept.items() if old is first or old not in its}
-            kept[first] = replace(
-                first,
-                kind="node",
-                target=name,
-                rows=np.unique(np.concatenate([fault.rows for fault in its])),
-                fails=any(fault.fails for fault in clear),
-                endpoints=ends,
-                links=np.concatenate([fault.links for fault in its]),
-                candidates=tuple(dict.fromkeys([name, *(other for f in its for other in f.candidates)])),
-            )
-    return list(kept.values())
+def _unconfirms(applies: Callable[[Scorer, Fault, Hypothesis], bool]) -> Rule:
+    """Make a rule that takes back the confirmation of each part for which a test holds."""
+
+    @wraps(applies)
+    def rule(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+        return [
+            replace(fault, confirmed=False)
+            if fault.confirmed and fault.part_kind and applies(scorer, fault, _best(fault))
+            else fault
+            for fault in faults
+        ]
+
+    return rule
 
 
-def _wider_faults(fabric: Fabric, faults: list[Fault]) -> Ints:
+def _best(fault: Fault) -> Hypothesis:
+    assert fault.cause
+    return fault.cause.best
+
+
+def _as_deep(fault: Fault, stronger: Fault) -> bool:
+    return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
+
+
+def _wider_faults(scorer: Scorer, faults: list[Fault]) -> Ints:
     """Return for each endpoint how many faults of wider parts hold it."""
     wider = (fault.endpoints for fault in faults if fault.kind != "endpoint")
-    return np.bincount(np.concatenate([[], *wider]).astype(int), minlength=fabric.n_endpoints)
+    return np.bincount(np.concatenate([[], *wider]).astype(int), minlength=scorer.fabric.n_endpoints)
 
 
-def _unsure_within_a_rival(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Confirm no part whose slow flows mostly crossed a candidate of another finding that is as deep."""
-    contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.alternatives)
-    alternatives = [
-        (fault, h, scorer.flows(h.part, h.ways))
-        for fault, cause in contested
-        for h in (cause.best, *cause.alternatives)
-        if h.duty == 1 or scorer.parts.kind(h.part).trunks
-    ]
-    crossed = np.zeros(len(scorer.seen), bool)
-    for *_, flows in alternatives:
-        crossed[flows] = True
-
-    def on_a_link(fault: Fault) -> Fault:
-        if not fault.confirmed or crossed[fault.rows].mean() < MOST:
-            return fault
-        wider = (
-            h.part
-            for f, h, flows in alternatives
-            if (h.duty == 1 or fault.partial)
-            and _as_deep(fault, f)
-            and np.isin(fault.rows, flows).mean() >= MOST
-        )
-        names = dict.fromkeys([fault.target, *(name for part in wider for name in scorer.parts.names(part))])
-        return replace(fault, confirmed=False, candidates=tuple(names)) if len(names) > 1 else fault
-
-    return list(map(on_a_link, faults))
+# Rules about one fault
 
 
-def _unsure_of_whole_groups(fabric: Fabric, faults: list[Fault]) -> list[Fault]:
-    """Where all the members of a leaf or a rail are slow, the least slow may only show the whole."""
-    links, topology = links_of(fabric), fabric.topology
-    name_of = dict(zip(links.group_of.tolist(), (switch.name for switch in topology.switches), strict=True))
-    leaves = (
-        (name_of[leaf], links.port_endpoint[ports])
-        for leaf, ports in split(links.port_leaf)
-        if not links.assumed[leaf]
-    )
-    rails = ((topology.rails[rail], ends) for rail, ends in split(fabric.rail_of) if len(topology.rails) > 1)
-    changed: dict[Fault, Fault] = {}
-    for kinds, groups in (("endpoint", "node"), leaves), (("endpoint", "switch"), rails):
-        members = [
-            f for f in faults if f.kind in kinds and not (f.warn_reason or lies_between_switches(fabric, f))
-        ]
-        members.sort(key=lambda fault: fault.ratio)
-        fault_at = np.full(fabric.n_endpoints, -1)
-        for number, fault in enumerate(members):
-            fault_at[fault.endpoints] = number
-        for name, ends in groups if len(members) > 1 else ():
-            numbers = np.unique(fault_at[ends])
-            for fault in (members[n] for n in numbers) if numbers[0] >= 0 and len(numbers) > 1 else ():
-                if _as_deep(fault, members[numbers[-1]]):
-                    changed[fault] = _or_else(changed.get(fault, fault), name)
-    return [changed.get(fault, fault) for fault in faults]
+@_unconfirms
+def members_differ(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """Many slow NICs of one node, leaf or rail pass for the whole, unless all its endpoints show it alike."""
+    if scorer.parts.kind(best.part).trunks or fault.part_kind in (ENDPOINT, GPU):
+        return False
+    seen, uses = scorer.seen, scorer.uses(scorer.parts.links(best.part, best.ways))
+    uses = uses[seen.uses.link[uses] < scorer.parts.first_trunk]
+    if not len(uses):
+        return True
+    member, flow = dense(seen.uses.link[uses] // 2)[0], seen.uses.flow[uses]
+    fast = ~scorer.noise.slow[flow] & (seen.uses.single[uses] > best.level + scorer.noise.reach)
+    often = np.bincount(member, fast) / np.bincount(member)
+    return bool(np.ptp(often) >= _UNLIKE or (often.any() and not often.all() and best.duty < 1))
 
 
-def _or_else(fault: Fault, name: str) -> Fault:
-    names = dict.fromkeys((*(fault.candidates or [fault.target]), name))
-    return replace(fault, confirmed=False, candidates=tuple(names))
+@_unconfirms
+def fine_under_its_leaf(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """A slow trunk that fixed routes lead to one host makes that host slow, but only across the spines."""
+    seen, flows = scorer.seen, scorer.flows(best.part, best.ways)
+    if scorer.parts.kind(best.part).trunks or np.mean(seen.n_links[fault.uncollided(seen)] > 0) <= NOMINAL:
+        return False
+    return not scorer.noise.slow[flows[seen.n_links[flows] == 0]].all()
 
 
-def _unsure_where_they_meet(fabric: Fabric, scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Confirm no host whose evidence lies where wider faults are."""
-    within = _wider_faults(fabric, faults)
-    sound = np.ones(fabric.n_endpoints, bool)
-    sound[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
-    n_sound, n_shared, n_ends = (np.bincount(fabric.node_of, ends) for ends in (sound, within > 0, None))
-    wide = [fault for fault in faults if fault.kind in ("switch", "rail")]
-    whole = [fault for fault in wide if not fault.intermittent]
-    trunks = [fault for fault in faults if lies_between_switches(fabric, fault)]
-    hidden = np.concatenate([[], *(fault.endpoints for fault in wide if fault not in trunks)])
-    named = {name for fault in faults if fault.kind in ("endpoint", "node") for name in fault.candidates}
-    maybe_within = within + np.isin(
-        fabric.leaf_of, [i for i, name in enumerate(fabric.names) if name in named]
-    )
-    all_faulty = (n_sound == 0) & (n_shared > 0) & (n_ends > 1)
-
-    def on_a_link(fault: Fault) -> Fault:
-        # A wider fault gives a faulty node's endpoints unlike levels, so that they are found one by one.
-        if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]:
-            return _or_else(fault, fabric.topology.nodes[node].name)
-        # Members of a slow part differ as healthy ones do.
-        if fault.kind in ("endpoint", "node", "switch") and fault.measured and within[fault.endpoints[0]]:
-            alike = (f for f in whole if len(f.endpoints) > len(fault.endpoints) and _as_deep(fault, f))
-            part = next((f for f in alike if np.isin(fault.endpoints, f.endpoints).all()), None)
-            if part and (fault.kind == "switch" or fault.direction in (part.direction, None)):
-                return _or_else(fault, part.target)
-        # Where two meet, an endpoint is slower than either though nothing is wrong with it.
-        if fault.kind == "endpoint" and fault.measured and maybe_within[fault.endpoints[0]] > 1:
-            return replace(fault, confirmed=False)
-        if fault.kind not in ("endpoint", "node"):
-            return fault
-        above = [f for f in trunks if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints]
-        # Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink.
-        across = fault.kind == "endpoint" and scorer.seen.n_links[fault.rows].all()
-        if across and scorer.rules.fixed_routes and above:
-            return reduce(_or_else, above[0].candidates or [above[0].target], fault)
-        # A flaky leaf can pass for its uplinks and some of its hosts, all flaky alike.
-        if fault.intermittent and (flaky := [f for f in above if f.kind == "uplinks" and f.intermittent]):
-            return _or_else(fault, flaky[0].target)
-        # With its other NICs on faulty rails or leaves, a node shows no more than one endpoint would.
-        own = np.setdiff1d(fault.endpoints, hidden) if fault.kind == "node" else fault.endpoints
-        if len(own) == 1 < len(fault.endpoints):
-            return _or_else(fault, fabric.names[own[0]])
-        return fault
-
-    return list(map(on_a_link, faults))
+@_unconfirms
+def may_be_miscabled(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """A host under another leaf than the file says looks flaky: fine alone, at half rate in a collision."""
+    if not (fault.part_kind in (ENDPOINT, NODE) and fault.measured and fault.intermittent):
+        return False
+    alone = np.intersect1d(scorer.seen.retests_alone, scorer.flows(best.part, best.ways))
+    halved = not best.in_intervals and abs(best.level + np.log(2)) < -np.log(HEALTHY_SPREAD)
+    tested = len(alone) >= ROUNDS_TO_CONFIRM or (halved and scorer.assumptions.single_paths)
+    return bool(tested and not scorer.seen.under[alone].any())
 
 
-def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
-    """Join the two directions of one flaky part, of which one may by chance have been slow every time."""
+@_unconfirms
+def slight_and_flaky(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """Where healthy pairs differ, a slight loss seems to come and go with the partner, on any part."""
+    return fault.intermittent and fault.ratio > HEALTHY_SPREAD
+
+
+@_unconfirms
+def many_devices_at_once(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """A wrong file or another job slows a whole rail or cluster now and then, which no one device does."""
+    return fault.intermittent and fault.part_kind in (RAIL, CLUSTER)
+
+
+@_unconfirms
+def no_healthy_rate_seen(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """If every host was slow all along, the healthy rate comes only from a file, which may be wrong."""
+    return bool(fault.part_kind == CLUSTER and fault.measured and best.persistent)
+
+
+@_unconfirms
+def only_one_sender(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """A flaky sender passes for some of its leaf's uplinks, though routes do not go by the sender."""
+    return fault.part_kind == UPLINKS and fault.partial and not np.ptp(scorer.seen.src[fault.rows])
+
+
+@_unconfirms
+def flaky_trunk_on_single_paths(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """Where a flow keeps to one cable, a slow switch further up makes healthy trunks seem flaky."""
+    return scorer.parts.kind(best.part).trunks and fault.intermittent and scorer.assumptions.single_paths
+
+
+def fine_alone(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A node or leaf whose NICs share a bus or thin uplinks is slow under load, and fine in lone retests."""
+    seen = scorer.seen
+
+    def applies(fault: Fault, best: Hypothesis) -> bool:
+        if fault.part_kind not in (NODE, LEAF) or fault.warn_reason or not fault.measured or best.pooled:
+            return False
+        alone = scorer.flows_alone(best)
+        alone = alone[seen.retest[alone]]
+        if len(alone) < 2 or seen.under[alone].any():
+            return False
+        # It must still have been slow when those ran, or it may just have recovered.
+        return bool(seen.period[best.explains].max() >= seen.period[alone].max() - tuning.FEWEST_ROUNDS - 2)
+
+    return [f.as_warning(WarnReason.UNDER_LOAD) if applies(f, _best(f)) else f for f in faults]
+
+
+def brief(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A busy host is slow for a few rounds. That only warns, and of the whole cluster it is nothing."""
+    seen, kept = scorer.seen, []
+    for fault in faults:
+        passing = fault.intermittent and len(np.unique(seen.round[fault.rows])) < tuning.FEWEST_ROUNDS
+        if not (passing and fault.measured and not fault.warn_reason):
+            kept.append(fault)
+        elif fault.part_kind != CLUSTER:
+            kept.append(fault if seen.retest[fault.rows].any() else fault.as_warning(WarnReason.BRIEF))
+    return kept
+
+
+# Rules among faults
+
+
+def both_ways_as_one(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A flaky part is found once for each direction, if one of them was by chance slow every time."""
     kept: list[Fault] = []
     place_of: dict[int, int] = {}
     for fault in sorted(faults, key=lambda fault: -fault.score):
-        assert fault.cause
-        place = place_of.setdefault(fault.cause.best.part, len(kept))
+        place = place_of.setdefault(_best(fault).part, len(kept))
         first = kept[place] if place < len(kept) else fault
         if {first.direction, fault.direction} == {"tx", "rx"} and _as_deep(fault, first):
             kept[place] = replace(
@@ -211,15 +212,29 @@ def _both_ways_as_one(faults: list[Fault]) -> list[Fault]:
     return kept
 
 
-def _as_deep(fault: Fault, stronger: Fault) -> bool:
-    return abs(stronger.ratio - fault.ratio) <= (1 - HEALTHY_SPREAD) * stronger.ratio
+def trunk_repeats_a_switch(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A slow switch shows again, at the same depth, in some flows of the trunks that lead to it."""
+    kept: list[Fault] = []
+    switches: list[tuple[Fault, Ints]] = []
+    for fault in sorted(faults, key=lambda fault: (fault.kind == "uplinks", -fault.score)):
+        assert fault.cause
+        kind = scorer.parts.kind(fault.cause.best.part)
+        alike = (flows for other, flows in switches if _as_deep(fault, other))
+        if not (
+            kind.trunks
+            and not fault.cause.best.persistent
+            and any(np.isin(fault.rows, flows).all() for flows in alike)
+        ):
+            kept.append(fault)
+            if kind.trunks or kind in (LEAF, RAIL):
+                switches += [
+                    (fault, scorer.flows(h.part)) for h in (fault.cause.best, *fault.cause.alternatives)
+                ]
+    return kept
 
 
-def without_partners(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Fold in the trunks that were short only while they also served a leaf that always is.
-
-    Traffic for a leaf with missing cables crowds onto the spines that it has left, at the sender too.
-    """
+def partners_of_a_thin_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Traffic for a leaf with missing uplinks crowds onto the spines that it has left, at the sender too."""
     seen, parts, rows = scorer.seen, scorer.parts, {fault: fault.rows for fault in faults}
     above = {
         f: f.cause.best for f in faults if f.cause and f.measured and parts.kind(f.cause.best.part).trunks
@@ -241,44 +256,178 @@ def without_partners(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     return [replace(fault, rows=own) for fault, own in rows.items()]
 
 
-def _without_repeats(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Leave out what lies between switches and only shows a stronger fault again, at the same depth."""
-    kept: list[Fault] = []
-    switches: list[tuple[Fault, Ints]] = []
-    for fault in sorted(faults, key=lambda fault: (fault.kind == "uplinks", -fault.score)):
-        assert fault.cause
-        kind = scorer.parts.kind(fault.cause.best.part)
-        alike = (flows for other, flows in switches if _as_deep(fault, other))
-        if not (
-            kind.trunks
-            and not fault.cause.best.persistent
-            and any(np.isin(fault.rows, flows).all() for flows in alike)
-        ):
-            kept.append(fault)
-            if kind.trunks or kind in (LEAF, RAIL):
-                switches += [
-                    (fault, scorer.flows(h.part)) for h in (fault.cause.best, *fault.cause.alternatives)
-                ]
-    return kept
+def within_a_candidate(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Where a leaf and a rail cannot be told apart, the members of the one not named are slow as well."""
+    contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.alternatives)
+    alternatives = [
+        (fault, h, scorer.flows(h.part, h.ways))
+        for fault, cause in contested
+        for h in (cause.best, *cause.alternatives)
+        if h.duty == 1 or scorer.parts.kind(h.part).trunks
+    ]
+    crossed = np.zeros(len(scorer.seen), bool)
+    for *_, flows in alternatives:
+        crossed[flows] = True
+
+    def checked(fault: Fault) -> Fault:
+        if not fault.confirmed or crossed[fault.rows].mean() < MOST:
+            return fault
+        wider = (
+            h.part
+            for f, h, flows in alternatives
+            if (h.duty == 1 or fault.partial)
+            and _as_deep(fault, f)
+            and np.isin(fault.rows, flows).mean() >= MOST
+        )
+        names = dict.fromkeys([fault.target, *(name for part in wider for name in scorer.parts.names(part))])
+        return replace(fault, confirmed=False, candidates=tuple(names)) if len(names) > 1 else fault
+
+    return list(map(checked, faults))
 
 
-_SEVERAL = 3
-"""It takes this many slow rounds to call a trunk's level changing, and this many such trunks for a load."""
+def every_member_is_slow(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A slow leaf or rail with slower members is found member by member, and the least slow are healthy."""
+    fabric = scorer.fabric
+    links, topology = links_of(fabric), fabric.topology
+    name_of = dict(zip(links.group_of.tolist(), (switch.name for switch in topology.switches), strict=True))
+    leaves = (
+        (name_of[leaf], links.port_endpoint[ports])
+        for leaf, ports in split(links.port_leaf)
+        if not links.assumed[leaf]
+    )
+    rails = ((topology.rails[rail], ends) for rail, ends in split(fabric.rail_of) if len(topology.rails) > 1)
+    changed: dict[Fault, Fault] = {}
+    for kinds, groups in (("endpoint", "node"), leaves), (("endpoint", "switch"), rails):
+        members = [
+            f for f in faults if f.kind in kinds and not (f.warn_reason or lies_between_switches(fabric, f))
+        ]
+        members.sort(key=lambda fault: fault.ratio)
+        fault_at = np.full(fabric.n_endpoints, -1)
+        for number, fault in enumerate(members):
+            fault_at[fault.endpoints] = number
+        for name, ends in groups if len(members) > 1 else ():
+            numbers = np.unique(fault_at[ends])
+            for fault in (members[n] for n in numbers) if numbers[0] >= 0 and len(numbers) > 1 else ():
+                if _as_deep(fault, members[numbers[-1]]):
+                    changed[fault] = changed.get(fault, fault).or_else(name)
+    return [changed.get(fault, fault) for fault in faults]
 
 
-def with_other_traffic(fabric: Fabric, scorer: Scorer, faults: Sequence[Fault], whole: bool) -> list[Fault]:
-    """Make one warning of the slowdowns between switches, if their levels keep changing.
+def node_under_a_wider_fault(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A slow rail or leaf gives a slow node's endpoints unlike levels, so that they are found one by one."""
+    fabric, healthy = scorer.fabric, np.ones(scorer.fabric.n_endpoints, bool)
+    healthy[[fault.endpoints[0] for fault in faults if fault.kind == "endpoint"]] = False
+    within = _wider_faults(scorer, faults) > 0
+    n_healthy, n_within, n_ends = (np.bincount(fabric.node_of, ends) for ends in (healthy, within, None))
+    all_faulty = (n_healthy == 0) & (n_within > 0) & (n_ends > 1)
+    return [
+        fault.or_else(fabric.topology.nodes[node].name)
+        if fault.kind == "endpoint" and all_faulty[node := fabric.node_of[fault.endpoints[0]]]
+        else fault
+        for fault in faults
+    ]
 
-    `whole`: the job has every endpoint, so that no other job can be loading just one leaf's uplinks.
-    """
+
+def member_of_a_slow_part(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """The members of a slow leaf or rail differ as healthy ones do, so its slowest may be found as well."""
+    wide = [fault for fault in faults if fault.kind in ("switch", "rail") and not fault.intermittent]
+
+    def checked(fault: Fault) -> Fault:
+        if fault.kind not in ("endpoint", "node", "switch") or not fault.measured:
+            return fault
+        alike = (f for f in wide if len(f.endpoints) > len(fault.endpoints) and _as_deep(fault, f))
+        part = next((f for f in alike if np.isin(fault.endpoints, f.endpoints).all()), None)
+        same_way = part and (fault.kind == "switch" or fault.direction in (part.direction, None))
+        return fault.or_else(part.target) if part and same_way else fault
+
+    return list(map(checked, faults))
+
+
+def where_two_faults_meet(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A healthy endpoint of a slow node on a slow leaf or rail is slower than either."""
+    named = {name for fault in faults if fault.kind in ("endpoint", "node") for name in fault.candidates}
+    leaves = [vertex for vertex, name in enumerate(scorer.fabric.names) if name in named]
+    within = _wider_faults(scorer, faults) + np.isin(scorer.fabric.leaf_of, leaves)
+    return [
+        replace(f, confirmed=False)
+        if f.kind == "endpoint" and f.measured and within[f.endpoints[0]] > 1
+        else f
+        for f in faults
+    ]
+
+
+def host_behind_a_slow_trunk(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink."""
+    trunks = [fault for fault in faults if lies_between_switches(scorer.fabric, fault)]
+
+    def checked(fault: Fault) -> Fault:
+        if fault.kind != "endpoint" or not scorer.seen.n_links[fault.rows].all():
+            return fault
+        above = next((f for f in trunks if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints), None)
+        return fault.or_else(*above.candidates or [above.target]) if above else fault
+
+    return list(map(checked, faults)) if scorer.assumptions.fixed_routes else faults
+
+
+def host_under_flaky_uplinks(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A flaky leaf can pass for its uplinks and some of its hosts, all flaky alike."""
+    flaky = [fault for fault in faults if fault.kind == "uplinks" and fault.intermittent]
+
+    def checked(fault: Fault) -> Fault:
+        if fault.kind not in ("endpoint", "node") or not fault.intermittent:
+            return fault
+        above = next((f for f in flaky if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints), None)
+        return fault.or_else(above.target) if above else fault
+
+    return list(map(checked, faults))
+
+
+def node_with_one_nic_in_view(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """With its other NICs on slow rails or leaves, a slow endpoint passes for its whole node."""
+    wide = (f for f in faults if f.kind in ("switch", "rail") and not lies_between_switches(scorer.fabric, f))
+    hidden = np.concatenate([[], *(fault.endpoints for fault in wide)])
+
+    def checked(fault: Fault) -> Fault:
+        in_view = np.setdiff1d(fault.endpoints, hidden) if fault.kind == "node" else fault.endpoints
+        if len(in_view) == 1 < len(fault.endpoints):
+            return fault.or_else(scorer.fabric.names[in_view[0]])
+        return fault
+
+    return list(map(checked, faults))
+
+
+def uplinks_under_slow_spines(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """One slow spine looks like a fault in some of the uplinks of each leaf under it."""
+    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(scorer.fabric, f)]
+
+    def checked(fault: Fault) -> Fault:
+        if fault.kind != "uplinks" or not fault.partial:
+            return fault
+        spines = next((f for f in upper if fault.endpoints[0] in f.endpoints), None)
+        return fault.or_else(*spines.candidates or [spines.target]) if spines else fault
+
+    return list(map(checked, faults))
+
+
+def thin_uplinks_not_described(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """With no topology, the nodes behind oversubscribed uplinks are slow under load, by design."""
+    blind = scorer.seen.blind
+    return [f for f in faults if not (f.warn_reason is WarnReason.UNDER_LOAD and blind[f.rows].all())]
+
+
+def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Other jobs slow the trunks too, but by ever-changing amounts. That is one warning, and no fault."""
+    fabric = scorer.fabric
     seen, parts, links = scorer.seen, scorer.parts, links_of(fabric)
+    # If the job has every endpoint, no other job can be loading just one leaf's uplinks.
+    whole = scorer.used.all()
     above = {
         fault: best
         for fault in faults
         if fault.measured and (best := fault.cause and fault.cause.best)
         if parts.kind(best.part).trunks or (not best.persistent and seen.n_links[fault.rows].all())
     }
-    free = scorer.noise.uncollided & seen.under & ~seen.dead & (~seen.crowded | scorer.rules.pooled)
+    free = scorer.noise.uncollided & seen.under & ~seen.dead & (~seen.crowded | scorer.assumptions.pooled)
     for fault in (fault for fault in faults if fault not in above):
         free[fault.rows] = False
     rows = _on_changing_trunks(scorer, links, free) if seen.n_links[free].any() else np.zeros(0, int)
@@ -351,7 +500,7 @@ def _on_changing_trunks(scorer: Scorer, links: Links, slow: Bools) -> Ints:
     step = highest(trunk, seen.step[flow], n_trunks).astype(int)
     n_changing, n_slow = (total(step, trunks, seen.step[-1] + 1) for trunks in (changing, rounds >= _SEVERAL))
     many = distinct(seen.step[flow], flow, len(n_slow)) >= _SEVERAL**2
-    across = seen.counts & (seen.n_links > 0) & (~seen.crowded | scorer.rules.pooled)
+    across = seen.counts & (seen.n_links > 0) & (~seen.crowded | scorer.assumptions.pooled)
     n_held, n_across = (total(seen.step, rows, len(n_slow)) for rows in (slow & across, across))
     many &= n_held > tuning.PRONENESS * tuning.PRIOR_OUTLIERS * n_across  # fewer are passing dips
     steps = np.flatnonzero((n_changing >= _SEVERAL) & (2 * n_changing > n_slow) & many).tolist()
@@ -368,3 +517,64 @@ def _is_spread(levels: Floats, reach: float) -> bool:
             start = int(np.argmax(ends - np.arange(len(left))))
             left = np.delete(left, slice(start, ends[start]))
     return len(left) > (1 - tuning.NOMINAL) * len(levels)
+
+
+def whole_node(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A node whose endpoints are found one by one, all slow alike or under a wider fault, is one fault."""
+    fabric = scorer.fabric
+    within, own = _wider_faults(scorer, faults), dict[int, list[Fault]]()
+    for fault in (
+        f for f in faults if f.kind == "endpoint" and f.measured and f.candidates and not f.warn_reason
+    ):
+        own.setdefault(int(fabric.node_of[fault.endpoints[0]]), []).append(fault)
+    sizes, kept = np.bincount(fabric.node_of), dict(zip(faults, faults, strict=True))
+    for node, its in own.items():
+        ends = np.unique([fault.endpoints[0] for fault in its])
+        clear = [fault for fault in its if not within[fault.endpoints[0]]]
+        if not (clear and 1 < len(ends) == sizes[node]):
+            continue
+        first, name = clear[0], fabric.topology.nodes[node].name
+        if all(_as_deep(f, first) or (f not in clear and f.ratio < first.ratio) for f in its):
+            kept = {old: new for old, new in kept.items() if old is first or old not in its}
+            kept[first] = replace(
+                first,
+                kind="node",
+                target=name,
+                rows=np.unique(np.concatenate([fault.rows for fault in its])),
+                fails=any(fault.fails for fault in clear),
+                endpoints=ends,
+                links=np.concatenate([fault.links for fault in its]),
+                candidates=tuple(dict.fromkeys([name, *(other for f in its for other in f.candidates)])),
+            )
+    return list(kept.values())
+
+
+ONE_FAULT: list[Rule] = [
+    members_differ,
+    fine_under_its_leaf,
+    may_be_miscabled,
+    slight_and_flaky,
+    many_devices_at_once,
+    no_healthy_rate_seen,
+    only_one_sender,
+    flaky_trunk_on_single_paths,
+    fine_alone,
+    brief,
+]
+AMONG_FAULTS: list[Rule] = [
+    both_ways_as_one,
+    trunk_repeats_a_switch,
+    partners_of_a_thin_leaf,
+    within_a_candidate,
+    every_member_is_slow,
+    node_under_a_wider_fault,
+    member_of_a_slow_part,
+    where_two_faults_meet,
+    host_behind_a_slow_trunk,
+    host_under_flaky_uplinks,
+    node_with_one_nic_in_view,
+    uplinks_under_slow_spines,
+    thin_uplinks_not_described,
+    other_traffic,
+    whole_node,
+]

@@ -273,7 +273,7 @@ class Search:
     def _only_across_trunks(self, hypothesis: Hypothesis, times: int) -> bool:
         """Tell whether hosts were often slow but never under their leaf: fixed routes can do that."""
         if (
-            not self._scorer.rules.single_paths
+            not self._scorer.assumptions.single_paths
             or self._parts.kind(hypothesis.part).trunks
             or len(hypothesis.explains) < times
         ):
@@ -353,7 +353,7 @@ class Screen:
         rough = np.maximum(
             rough, self._at_best_level(uses, gain, seen.round) / tuning.FEWEST_ROUNDS * switches
         )
-        if self._scorer.rules.single_paths:
+        if self._scorer.assumptions.single_paths:
             far_down = uncollided & seen.crowded & (seen.level < tuning.FAR_DOWN)
             rough = np.maximum(
                 rough, self._by_part(gain * far_down).max(axis=0) * self._parts.of_kind(UPLINKS)
@@ -375,7 +375,7 @@ class Screen:
         # Where leaves share what the spines have left, each reads another rate, and so fills no one bin.
         leaves = np.count_nonzero(rough[self._parts.of_kind(UPLINKS)] > tuning.PROOF)
         across = np.count_nonzero(uncollided & seen.under & (seen.n_links > 0))
-        if (self._scorer.rules.single_paths or leaves > 2) and across > 2:
+        if (self._scorer.assumptions.single_paths or leaves > 2) and across > 2:
             wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
             rough[wide] = np.maximum(rough, self._by_part(gain * (uncollided & seen.under)).sum(axis=0) / 2)[
                 wide

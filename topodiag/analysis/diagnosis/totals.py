@@ -16,8 +16,7 @@ from scipy.special import chdtrc, log_ndtr, ndtri_exp
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer
-from topodiag.arrays import Bools, Floats, Ints, combine, dense, distinct, highest, mix, quantile_of, total
-from topodiag.topology.fabric import Fabric
+from topodiag.arrays import Floats, Ints, combine, dense, distinct, highest, mix, quantile_of, total
 
 _FEWEST_FLOWS = 3
 """In one round and direction, for a total worth testing under fixed routes."""
@@ -60,9 +59,9 @@ class _Cells:
 class Totals:
     """The flows that could collide on trunks of known capacity, and that no other cause has slowed."""
 
-    def __init__(self, fabric: Fabric, scorer: Scorer, known: Sequence[Hypothesis], used: Bools) -> None:
-        """`known` are the parts that may be faulty, and `used` marks the endpoints that took part."""
-        self._scorer, self._parts, self._fabric, self._used = scorer, scorer.parts, fabric, used
+    def __init__(self, scorer: Scorer, known: Sequence[Hypothesis]) -> None:
+        """`known` are the parts that may be faulty."""
+        self._scorer, self._parts, self._fabric, self._used = scorer, scorer.parts, scorer.fabric, scorer.used
         self._seen = seen = scorer.seen
         self._at_random = bool(seen.at_random.any())
         self._usable = seen.counts & seen.crowded & ~seen.blind & ~seen.dead

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from topodiag.analysis.analyzers.latency_delays import Delays
-from topodiag.analysis.diagnosis.faults import LISTED, Fault, analyze_pairs, assess, pair_fault
-from topodiag.analysis.diagnosis.likelihood import Rules, Scorer
-from topodiag.analysis.diagnosis.noise import Noise
-from topodiag.analysis.diagnosis.parts import CLUSTER, parts_of
+from topodiag.analysis.diagnosis.faults import LISTED, Fault, analyze_pairs, pair_fault
+from topodiag.analysis.diagnosis.likelihood import Assumptions, Scorer
+from topodiag.analysis.diagnosis.parts import CLUSTER
+from topodiag.analysis.diagnosis.rules import faults_of
 from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.arrays import Bools, split, total
@@ -36,17 +36,14 @@ class Located:
 def locate(fabric: Fabric, delays: Delays) -> Located:
     """Find the parts that add delay, then the pairs that are left."""
     seen, routing = delays.seen, fabric.topology.routing
-    used = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
-    rules = Rules(
+    assumptions = Assumptions(
         pooled=False,
         single_paths=True,  # even under adaptive routing, one small message takes one cable
         fixed_routes=routing != "ecmp",
         timed=True,
     )
-    parts = parts_of(fabric, used, bool(seen.by_node.any()))
-    scorer = Scorer(seen, parts, Noise(seen, outliers=True), rules)
-    causes = Search(scorer, np.zeros(len(seen), bool)).causes
-    faults = [fault for cause in causes if (fault := assess(fabric, scorer, cause))]
+    scorer = Scorer(fabric, seen, assumptions)
+    faults = faults_of(scorer, Search(scorer, np.zeros(len(seen), bool)).causes)
     # What is late only now and then, and while its ranks wait for a CPU, is the hosts' noise.
     faults = [f for f in faults if not (f.measured and f.intermittent and delays.busy[f.rows].mean() >= 0.5)]
     faults = _without_sums(scorer, delays, faults)
@@ -58,7 +55,7 @@ def locate(fabric: Fabric, delays: Delays) -> Located:
             explained[flows[seen.dead[flows] == (not fault.measured)]] = True
     cleared = total(seen.pair, seen.retest & ~seen.under & np.isfinite(seen.fair), 0)[seen.pair] > 0
     excused = (cleared | delays.busy | seen.local) & ~seen.dead
-    pairs = analyze_pairs(fabric, scorer, ~explained & ~excused, list_outliers=True)
+    pairs = analyze_pairs(scorer, ~explained & ~excused, list_outliers=True)
     explained = explained[seen.same_as]
 
     always_over = (

@@ -8,7 +8,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
-from topodiag.analysis.diagnosis.faults import WarnReason, middle_flow, solo_flows
+from topodiag.analysis.diagnosis.faults import WarnReason, middle_flow
 from topodiag.analysis.diagnosis.flows import gather
 from topodiag.analysis.diagnosis.likelihood import Cause
 from topodiag.analysis.diagnosis.observations import FEWEST_ALONE
@@ -135,7 +135,7 @@ class _Batch:
     def _flaky_alone(self) -> Ints:
         """Return slow pairs of a flaky host that was never slow alone, and so may only be miscabled."""
         seen = self.seen
-        if self.localises and self.diagnosis.scorer.rules.single_paths and not self.local:
+        if self.localises and self.diagnosis.scorer.assumptions.single_paths and not self.local:
             for fault in (f for f in self.faults if f.kind in ("endpoint", "node") and f.intermittent):
                 if fault.measured and not np.isin(fault.rows, seen.retests_alone).any():
                     return np.resize(fault.rows, _ALONE)
@@ -159,7 +159,7 @@ class _Batch:
     def _never_alone(self) -> Ints:
         """Return a few pairs that stay slow between sound ends: on other wiring, they might collide."""
         seen = self.seen
-        if self.local or not (self.localises and self.diagnosis.scorer.rules.single_paths):
+        if self.local or not (self.localises and self.diagnosis.scorer.assumptions.single_paths):
             return np.zeros(0, int)
         again = self.medium & seen.retest & ~seen.dead & ~seen.crowded & (seen.rate < seen.fail * seen.fair)
         again &= (
@@ -190,7 +190,7 @@ class _Batch:
         self, pairs: list[Pair], if_room: list[Pair], solo: set[int], max_rounds: int
     ) -> tuple[list[Sequence[tuple[int, ...]]], list[bool]]:
         room = max(1, min(self._blind_room, -(-len(pairs) // max_rounds)))  # as few together as will fit
-        seen, may_collide = self.seen, self.diagnosis.scorer.rules.single_paths and not self.local
+        seen, may_collide = self.seen, self.diagnosis.scorer.assumptions.single_paths and not self.local
         inside = np.flatnonzero(self.medium & seen.under & (seen.n_links == 0) & may_collide)
         apart = set(self._pairs(inside))
         if self.local:  # pairs of one node may share a PCIe link
@@ -284,7 +284,7 @@ class _Batch:
             if self.parts.kind(best.part) != NODE:
                 continue
             # A flaky node is often fine alone by chance, so it gets more tries.
-            alone, tries = solo_flows(self.diagnosis.scorer, best), 1 if best.persistent else _TRIES
+            alone, tries = self.diagnosis.scorer.flows_alone(best), 1 if best.persistent else _TRIES
             if len(alone) < _PARTNERS or (not best.persistent and not seen.under[alone].any()):
                 members = self.parts.endpoints(best.part)
                 solo.add(int(self.fabric.node_of[members[0]]))
@@ -344,7 +344,8 @@ class _Batch:
         """Return some flows that seemed to collide: alone, fixed routes show whether a cable slowed them."""
         seen = self.seen
         if not (
-            self.diagnosis.scorer.rules.fixed_routes and (self.number == 1 or (unsettled and self.localises))
+            self.diagnosis.scorer.assumptions.fixed_routes
+            and (self.number == 1 or (unsettled and self.localises))
         ):
             return np.zeros(0, int)
         repeated = total(seen.pair, seen.retest & ~seen.crowded, 0)[seen.pair] > 0
