@@ -9,7 +9,7 @@ import networkx as nx
 
 from topodiag.analysis import analyze as analysis
 from topodiag.analysis.result import Result
-from topodiag.analysis.waivers import load_waivers, waive
+from topodiag.analysis.waivers import load_waivers
 from topodiag.core.findings import Finding as Finding
 from topodiag.errors import InputError
 from topodiag.importers import measurements
@@ -39,7 +39,7 @@ def load_run(path: StrPath, *more: StrPath, topology: Topology | StrPath | None 
 def analyze(run: Run | StrPath, *, waivers: StrPath | None = None) -> Result:
     """Return the verdict on a run, or on whatever `load_run` finds at a path."""
     accepted = load_waivers(waivers) if waivers else ()
-    return waive(analysis.analyze(run if isinstance(run, Run) else load_run(run)), accepted)
+    return analysis.analyze(run if isinstance(run, Run) else load_run(run), accepted)
 
 
 def to_graph(source: Topology | Run | Result) -> nx.MultiGraph:

@@ -8,7 +8,7 @@ import pytest
 from tests.analysis.burnin.runs import BAD, FABRIC, HALF, ids, one_step, result_of
 from topodiag import render_report
 from topodiag.analysis.analyze import ANALYZERS, register
-from topodiag.analysis.analyzer import Analyzer, Findings
+from topodiag.analysis.analyzer import Analyzer, Evidence, Findings
 from topodiag.core.findings import KINDS, Finding, Kind
 from topodiag.journal.records import Notice, Notices, StepEnd
 from topodiag.report.terminal import render_text
@@ -18,6 +18,7 @@ class Heat(Analyzer):
     """Fail the endpoints whose GPU reached 90 °C."""
 
     kinds = {"overheated": Kind("endpoint", drains_node=True, slows_traffic=True)}  # noqa: RUF012
+    reads = Evidence.COUNTERS
 
     def __init__(self, state):
         super().__init__(state)
@@ -48,6 +49,15 @@ def with_a_hot_gpu(*faults):
 
 def test_without_it_the_run_passes():
     assert with_a_hot_gpu().verdict == "pass"
+
+
+def test_it_is_started_only_in_a_run_that_has_its_evidence(with_heat, monkeypatch):
+    runs = []
+    monkeypatch.setattr(Heat, "with_measurements", lambda self, result: runs.append(result) or result)
+    result_of(one_step())
+    assert not runs
+    with_a_hot_gpu()
+    assert len(runs) == 1
 
 
 def test_its_finding_reaches_the_verdict_the_terminal_and_the_json(with_heat):

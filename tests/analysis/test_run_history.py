@@ -108,7 +108,7 @@ def test_two_flapping_links_are_two_findings():
 def test_scattered_dips_in_a_long_run_are_no_finding():
     result = result_of(burn_in(cycles=20, steps=BOTH, outlier_chance=0.03))
     assert (result.verdict, result.findings) == ("pass", ())
-    assert any("flows dipped" in note for note in result.notes)
+    assert any("flows were outliers" in note for note in result.notes)
     assert (result.links.status == LinkStatus.OK).all()
 
 

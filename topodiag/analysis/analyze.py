@@ -1,13 +1,15 @@
 """From a run's records to its result. Start here to follow a fault from the journal to the report.
 
-1. `in_steps` groups the records into steps, and every analyzer is fed each of them.
+1. `in_steps` groups the records into steps, and feeds them to each analyzer that the run has evidence for.
 2. Each analyzer adds its measurements to the result, and hands in its findings.
 3. `merge` leaves one finding for each cause, and marks the parts that they name.
 4. `worded` writes into each finding what was folded into it.
+5. The topology's contract, and then the waivers, are applied to the result.
 
 Memory stays bounded however long the run: no analyzer keeps more than a window of samples.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from topodiag.analysis.analyzer import Analyzer, RunState, in_steps
@@ -19,10 +21,12 @@ from topodiag.analysis.analyzers.launches import Launches
 from topodiag.analysis.analyzers.notices import HostNotices
 from topodiag.analysis.contract import hold_to_contract
 from topodiag.analysis.merge import merge
-from topodiag.analysis.result import Result
+from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import worded
 from topodiag.core.findings import KINDS
 from topodiag.journal.records import Launch, Run
+from topodiag.topology.model import Contract
 
 ANALYZERS: list[type[Analyzer]] = []
 """In the order in which they are fed, and in which their notes are listed."""
@@ -44,18 +48,20 @@ register(Collectives)
 register(Counters)
 
 
-def analyze(run: Run) -> Result:
+def analyze(run: Run, waivers: Sequence[Waiver] = ()) -> Result:
     """Return the verdict on a run, however long it is and however it ended."""
     items = in_steps(run.topology, run.records())
     first = next(items)
     assert isinstance(first, Launch), "a run begins with a launch"
     state = RunState(run, first)
-    analyzers = [analyzer(state) for analyzer in ANALYZERS]
+    started: dict[type[Analyzer], Analyzer] = {}
+    _start_analyzers(state, started)
     for item in items:
         state.add(item)
-        for analyzer in analyzers:
+        for analyzer in _start_analyzers(state, started):
             analyzer.add(item)
 
+    analyzers = _start_analyzers(state, started)  # an analyzer may have added notices to the last item
     result = state.empty_result()
     for analyzer in analyzers:
         result = analyzer.with_measurements(result)
@@ -76,4 +82,14 @@ def analyze(run: Run) -> Result:
         incomplete=tuple(dict.fromkeys(incomplete)),
         notes=tuple(dict.fromkeys(notes)),
     )
-    return hold_to_contract(result)
+    if run.topology.contract != Contract():
+        result = hold_to_contract(result)
+    return waive(result, waivers) if waivers else result
+
+
+def _start_analyzers(state: RunState, started: dict[type[Analyzer], Analyzer]) -> list[Analyzer]:
+    """Start those that the run now has evidence for, and return all that are running."""
+    for source in ANALYZERS:
+        if source not in started and (source.reads is None or source.reads in state.evidence):
+            started[source] = source(state)
+    return [started[source] for source in ANALYZERS if source in started]

@@ -6,15 +6,17 @@ tests/analysis/test_new_analyzer.py has a whole example.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 
-from topodiag.analysis.result import Coverage, Flows, Result, untested
+from topodiag.analysis.result import NO_FLOWS, Coverage, Result, untested
 from topodiag.analysis.run_history import RunHistory
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding, Kind
+from topodiag.importers.counters.files import FOLDER as READINGS_FOLDER
 from topodiag.journal.records import (
     CollectiveRound,
     End,
@@ -53,6 +55,16 @@ Item = Step | Launch | Notices | StepEnd | End
 """What an analyzer is fed."""
 
 
+class Evidence(Enum):
+    """The kinds of record that only some runs have."""
+
+    NOTICES = auto()
+    LATENCY = auto()
+    COLLECTIVES = auto()
+    COUNTERS = auto()
+    """The hosts' counters or GPU temperatures, or readings of the switches."""
+
+
 @dataclass(frozen=True)
 class Findings:
     """What an analyzer hands to the merge, by how it relates to slow traffic.
@@ -77,6 +89,8 @@ class Analyzer:
 
     kinds: ClassVar[Mapping[str, Kind]] = {}
     """The kinds of finding that it adds to `KINDS`."""
+    reads: ClassVar[Evidence | None] = None
+    """It is started at the first record of this kind, and not at all in a run with none. None: at once."""
 
     def __init__(self, state: "RunState") -> None:
         self.state, self.fabric = state, state.fabric
@@ -105,22 +119,26 @@ class Analyzer:
         return ()
 
 
-class StepNotes:
-    """The latest notes of each step of a suite, and the first reasons why a step was incomplete."""
+class StepAnalyzer(Analyzer):
+    """A source of traffic. It keeps the latest notes of each step of a suite, and the first reasons."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: "RunState") -> None:
+        super().__init__(state)
         self._notes: dict[int, Sequence[str]] = {}
-        self.incomplete: dict[str, None] = {}
+        self._reasons: dict[str, None] = {}
 
-    def add(self, number: int, finished: bool, notes: Sequence[str], incomplete: Sequence[str]) -> None:
+    def add_notes(self, number: int, finished: bool, notes: Sequence[str], incomplete: Sequence[str]) -> None:
         """Take in what a step had to say. One that was cut off lacks its retests, and replaces nothing."""
         if finished or number not in self._notes:
             self._notes[number] = notes
-        if finished and len(self.incomplete) < MOST_REASONS:
-            self.incomplete |= dict.fromkeys(incomplete)
+        if finished and len(self._reasons) < MOST_REASONS:
+            self._reasons |= dict.fromkeys(incomplete)
 
-    @property
-    def notes(self) -> list[str]:
+    def incomplete(self, findings: Sequence[Finding]) -> Iterable[str]:
+        """Return the reasons why a step was incomplete."""
+        return list(self._reasons)
+
+    def notes(self, findings: Sequence[Finding]) -> Iterable[str]:
         """Return the notes of all the steps."""
         return [note for notes in self._notes.values() for note in notes]
 
@@ -139,15 +157,38 @@ class RunState:
         self.crossed_a_cable = False
         """Analyzers of traffic set this and `measured`."""
         self.new_notices: list[Notices] = []
-        """An analyzer may append notices of its own. They are treated like those in the journal."""
+        self.evidence: set[Evidence] = set()
+        """What the run has had so far."""
+        if run.counters or (run.folder and (run.folder / READINGS_FOLDER).is_dir()):
+            self.evidence.add(Evidence.COUNTERS)
+        self.step_seconds = 0.0
+        """How long the step took that ended last."""
+        self._step_began = first.time
 
     def add(self, item: Item) -> None:
         """Take in the next step or record, before any analyzer does."""
-        if isinstance(item, Launch):
-            self.launch, self.launched = item, self._mask(item)
-            self._ever_launched = self._ever_launched | self.launched
-        elif isinstance(item, StepEnd):
-            self.history.timeline.add_heat(item)
+        match item:
+            case Launch():
+                self.launch, self.launched, self._step_began = item, self._mask(item), item.time
+                self._ever_launched = self._ever_launched | self.launched
+            case Notices():
+                self.add_notices(item)
+            case Step():
+                if item.collectives:
+                    self.evidence.add(Evidence.COLLECTIVES)
+                if any(rounds[0].latency for rounds in item.turns.values()):
+                    self.evidence.add(Evidence.LATENCY)
+            case StepEnd():
+                self.step_seconds, self._step_began = max(item.time - self._step_began, 0), item.time
+                self.history.timeline.add_heat(item)
+                if item.counters or item.gpu_celsius:
+                    self.evidence.add(Evidence.COUNTERS)
+
+    def add_notices(self, record: Notices) -> None:
+        """Take in the journal's notices, or an analyzer's own, which are treated alike."""
+        if record.notices:
+            self.new_notices.append(record)
+            self.evidence.add(Evidence.NOTICES)
 
     def add_to_timeline(self, step: Step, time: float, tested: Bools) -> int:
         """Note that a step ran on some endpoints, and return its place in the timeline."""
@@ -170,7 +211,7 @@ class RunState:
         return Result(
             self.run.topology,
             self.launch,
-            Flows.joined([]),
+            NO_FLOWS,
             links,
             endpoints,
             coverage,

@@ -75,8 +75,6 @@ def readings(result: Result, contract: Contract | None = None) -> Iterator[Readi
 def hold_to_contract(result: Result) -> Result:
     """Return the result with a finding for each term that is not met, and a note for each left open."""
     all_read = [reading for reading in readings(result) if not reading.is_ceiling]
-    if not all_read:
-        return result
     breaches = [breach(reading) for reading in all_read if reading.breached]
     notes = [
         f"the contract's {reading.name} is not settled by this run: {reading.shortfall}"

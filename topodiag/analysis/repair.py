@@ -212,8 +212,7 @@ def _given(settings: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
 def _job_flags(result: Result) -> Iterator[str]:
     launch, settings = result.launch, result.launch.settings
     # A topology that was made from the hosts is made again: as a file it would be compared with them.
-    from_file = "topology" in settings or not all(switch.assumed for switch in result.topology.switches)
-    if result.folder and from_file:
+    if result.folder and result.has_topology_file:
         yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
     if capabilities(launch.transport).runnable:
         yield from ("--transport", launch.transport)
@@ -300,10 +299,7 @@ class _Hosts:
                 others = (n for other in self._leaves_near(end) for n in self._by_leaf[other])
                 partners = _first((n for n in others if n not in suspects), _GOOD_PARTNERS)
                 nodes.update(partners)
-                if finding.traits.part in (
-                    "uplinks",
-                    "switch",
-                ):  # they show only under full load, beside a peer
+                if finding.traits.part in ("uplinks", "switch"):  # only full load shows them, beside a peer
                     peer = [other for other in self._leaves_near(end) if other != leaf][:1]
                     nodes.update(node for each in (leaf, *peer) for node in self._by_leaf.get(each, ()))
         return {self._names[node]: self._ranks[node] for node in sorted(nodes)}

@@ -1,11 +1,11 @@
 """What the analysis concludes, and all that reports are made from. NaN in a column is unknown."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import date
 from enum import IntEnum
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 
@@ -30,7 +30,23 @@ class Waiver:
 
 
 @dataclass(frozen=True)
-class Flows:
+class _Columns:
+    """A table whose fields are arrays of one length."""
+
+    def rows(self, chosen: Ints | Bools) -> Self:
+        """Return some of its rows."""
+        return type(self)(*(column[chosen] for column in vars(self).values()))
+
+    @classmethod
+    def joined(cls, tables: Sequence[Self]) -> Self:
+        """Return the rows of all the tables."""
+        if len(tables) == 1:
+            return tables[0]
+        return cls(*map(np.concatenate, zip(*(vars(table).values() for table in tables), strict=True)))
+
+
+@dataclass(frozen=True)
+class Flows(_Columns):
     """A row for each measured direction. A long burn-in keeps its weak rows and its last cycle."""
 
     round: Ints
@@ -48,22 +64,17 @@ class Flows:
     line_share: Floats = field(default_factory=lambda: np.zeros(0))
     """Measured over what the line rate allows, 0 to 1. It is filled in when a step joins the run."""
 
-    @classmethod
-    def joined(cls, tables: Sequence["Flows"]) -> "Flows":
-        """Return the rows of all the tables, of which there may be none."""
-        if len(tables) == 1:
-            return tables[0]
-        dtypes = np.int32, np.int32, np.int32, float, float, np.uint8, np.uint8, bool, bool, float
-        return cls(
-            *(
-                np.concatenate([np.zeros(0, dtype), *(getattr(table, column.name) for table in tables)])
-                for column, dtype in zip(fields(cls), dtypes, strict=True)
-            )
-        )
+
+NO_FLOWS = Flows(
+    *(
+        np.zeros(0, dtype)
+        for dtype in (np.int32, np.int32, np.int32, float, float, np.uint8, np.uint8, bool, bool, float)
+    )
+)
 
 
 @dataclass(frozen=True)
-class Latencies:
+class Latencies(_Columns):
     """A row for each direction of each pair. Times are in microseconds, one way; NaN is unknown."""
 
     round: Ints
@@ -194,6 +205,11 @@ class Result:
     latencies: Latencies | None = None
     watched_cables: Mapping[str, Bools] = field(default_factory=dict)
     """For each subject of the switches' readings, such as link-downs, the cables on which it was read."""
+
+    @property
+    def has_topology_file(self) -> bool:
+        """Tell whether the topology was given, and not made from the hosts that happened to take part."""
+        return "topology" in self.launch.settings or not all(s.assumed for s in self.topology.switches)
 
     @property
     def verdict(self) -> Verdict:

@@ -135,7 +135,7 @@ def sign_off(
     notes: list[str] = []
     if others := _nodes_outside(cluster, results):
         # A topology file says what the cluster is. One made from a job's hosts may just have missed some.
-        lines = notes if _has_topology_file(whole) else incomplete
+        lines = notes if whole.has_topology_file else incomplete
         lines.append(
             f"this sign-off does not cover {abridge(others)}, which the topology {cluster.name} lacks"
         )
@@ -211,14 +211,9 @@ def _differences(one: Result, other: Result, compare_nodes: bool) -> Iterator[st
     if 2 * sum(guids[name] != their_guids[name] for name in both) > len(both):
         yield "their NICs and switches have the same names, but other GUIDs"
     # An audit's topology is named after its dump's file, whatever that was called.
-    named = all(_has_topology_file(run) and run.launch.command != "audit" for run in (one, other))
+    named = all(run.has_topology_file and run.launch.command != "audit" for run in (one, other))
     if named and not both and ours.name != theirs.name:
         yield f"their topologies are named {ours.name!r} and {theirs.name!r} (each run has its topology.yaml)"
-
-
-def _has_topology_file(result: Result) -> bool:
-    """Tell whether a run's topology was given, and not made from the hosts that happened to take part."""
-    return "topology" in result.launch.settings or not all(s.assumed for s in result.topology.switches)
 
 
 def _guids(topology: Topology) -> dict[str, str]:
@@ -428,7 +423,7 @@ class _Placed:
         assert table
         moved = replace(table, src=self.endpoints[table.src], dst=self.endpoints[table.dst])
         rows = (~table.weak | blamed[table.src] | blamed[table.dst]) & (moved.src >= 0) & (moved.dst >= 0)
-        return Latencies(*(getattr(moved, field.name)[rows] for field in fields(Latencies)))
+        return moved.rows(rows)
 
     def mask(self, chosen: Bools) -> Bools:
         return np.isin(np.arange(self._size), self.endpoints[chosen])
@@ -490,9 +485,9 @@ def _flows(placed: Sequence[_Placed], main: _Placed) -> Flows:
             at_open_finding |= flows.crosses == Crosses.SPINE
         rows = np.where(flows.weak, at_open_finding, place >= placed.index(main)) & (src >= 0) & (dst >= 0)
         moved = replace(flows, round=flows.round + n_rounds, src=src, dst=dst)
-        tables.append([getattr(moved, field.name)[rows] for field in fields(Flows)])
+        tables.append(moved.rows(rows))
         n_rounds += int(flows.round.max(initial=-1)) + 1
-    return Flows(*map(np.concatenate, zip(*tables, strict=True)))
+    return Flows.joined(tables)
 
 
 def _collectives(placed: Sequence[_Placed]) -> tuple[CollectiveRow, ...]:

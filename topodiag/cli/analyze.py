@@ -9,7 +9,6 @@ from typing import Any
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import OUTCOMES, Change, Comparison, compare
 from topodiag.analysis.repair import retest_command
-from topodiag.analysis.waivers import waive
 from topodiag.cli.flags import (
     add_counters,
     add_json,
@@ -17,6 +16,7 @@ from topodiag.cli.flags import (
     add_routes,
     add_topology,
     add_waivers,
+    given_topology,
     routed,
     with_counters,
 )
@@ -25,7 +25,6 @@ from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import Exit
 from topodiag.importers.measurements import load_run
-from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import is_run_folder
 from topodiag.messages import printable
 from topodiag.report.json_format import plain
@@ -58,10 +57,10 @@ def configure_analyze(parser: argparse.ArgumentParser) -> None:
 
 def run_analyze(args: argparse.Namespace) -> int:
     """Print the verdict and return its exit status."""
-    topology = load_topology(args.topology) if args.topology else None
+    topology = given_topology(args)
     measurements = load_run(args.inputs, topology, args.require_all)
     measurements = replace(measurements, topology=routed(measurements.topology, args.routes))
-    return conclude(waive(analyze(with_counters(measurements, args)), args.waivers), args.json)
+    return conclude(analyze(with_counters(measurements, args), args.waivers), args.json)
 
 
 def configure_compare(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +75,7 @@ def configure_compare(parser: argparse.ArgumentParser) -> None:
 
 def run_compare(args: argparse.Namespace) -> int:
     """Print the comparison, and return the exit status of its verdict."""
-    topology = load_topology(args.topology) if args.topology else None
+    topology = given_topology(args)
     before, after = (
         analyze(load_run([path], None if is_run_folder(path) else topology))
         for path in (args.before, args.after)

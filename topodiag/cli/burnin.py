@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +19,12 @@ from typing import Any, Literal
 from topodiag import log
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result
-from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import utc_time
 from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
 from topodiag.cli.job import add_launch, given_flags, launch_options, measure, new_journal, run_work
 from topodiag.cli.main import Parser, parse
 from topodiag.cli.measure import STEPS
-from topodiag.cli.verdict import conclude, result_files
+from topodiag.cli.verdict import conclude, leave_files, result_files
 from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.core.capabilities import AUTO
 from topodiag.errors import Exit, InputError
@@ -35,7 +34,6 @@ from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
 from topodiag.journal.writer import Journal, new_folder
 from topodiag.messages import printable
-from topodiag.report.formats import write_whole
 from topodiag.report.headline import verdict_line
 from topodiag.report.json_format import to_document
 from topodiag.report.spec import Spec, check_spec, load_spec, write_reports
@@ -94,7 +92,7 @@ def run_burnin(args: argparse.Namespace, coordinator: Coordinator) -> int:
                 busy(lambda: check_same_run(run_so_far, _terms(args, suite), topology))
                 progress = busy(lambda: read_progress(run_so_far, len(suite.steps)))
                 if progress.ended and not progress.damaged:
-                    return busy(lambda: _finish(waive(analyze(run_so_far), args.waivers), specs, args.json))
+                    return busy(lambda: _finish(analyze(run_so_far, args.waivers), specs, args.json))
                 busy(lambda: _record_loss(reopened, run_so_far, progress))
             if args.out and (journal or not has_begun(args.out)):
                 starting.enter_context(beating(args.out, JOB))
@@ -195,21 +193,19 @@ def _start(
     return started
 
 
-def _burn_in(suite: Suite, progress: Progress, bulletin: ProgressReport, session: Session) -> None:
+def _burn_in(suite: Suite, progress: Progress, report: ProgressReport, session: Session) -> None:
     losses.start_exit_monitors(session)
     if progress.damaged:
         repair_journal(session, suite, progress)
     if not progress.ended:
-        BurnIn(suite, progress, after_step=bulletin).run(session)
+        BurnIn(suite, progress, after_step=report).run(session)
     session.coordinator.while_busy(lambda: losses.clear_notes(session.journal.folder))
 
 
 def _measure_only(started: Started, journal: Journal, work: Callable[[Session], None]) -> int:
     """Leave the analysis to the supervisor, which reads in the journal how the job ended."""
     run_work(started, journal, work)
-    if nccl_log := started.workers.first_log:
-        with suppress(InputError):
-            write_whole(journal.folder / "nccl.log", nccl_log)
+    leave_files(journal.folder, {"nccl.log": started.workers.first_log})
     log.save()
     return Exit.PASS
 
@@ -261,8 +257,9 @@ def run_supervise(args: argparse.Namespace) -> int:
             check_same_run(open_run(folder), _terms(job, suite), topology)
 
         def report() -> Result:
-            result = waive(analyze(open_run(folder)), job.waivers)
-            _leave_reports(result, specs)
+            result = analyze(open_run(folder), job.waivers)
+            leave_files(folder, result_files(result))
+            _write_reports(result, specs)
             return result
 
         # Ranks choose MPI's network before anyone has read the suite, so they are told its transport.
@@ -280,9 +277,8 @@ def run_supervise(args: argparse.Namespace) -> int:
         except (InputError, OSError) as error:
             if not has_begun(folder):
                 raise
-            print(
-                f"topodiag: supervisor: cannot go on: {error}", file=sys.stderr
-            )  # what was measured is kept
+            # What was measured still gets its verdict.
+            print(f"topodiag: supervisor: cannot go on: {error}", file=sys.stderr)
         try:
             if has_begun(folder):
                 status = conclude(report(), job.json)
@@ -315,17 +311,6 @@ def _claim_folder(job: argparse.Namespace) -> Path:
     return folder
 
 
-def _leave_reports(result: Result, specs: Sequence[Spec]) -> None:
-    """Write the result and the suite's reports into the run folder."""
-    assert result.folder
-    try:
-        for name, text in result_files(result).items():
-            write_whole(result.folder / name, text)
-    except InputError as error:
-        print(printable(f"topodiag: cannot write the result: {error}"), file=sys.stderr)
-    _write_reports(result, specs)
-
-
 @dataclass(frozen=True)
 class _Status:
     """How far a run has come. Cycles and steps count from 1, and None is unknown or does not apply."""
@@ -355,7 +340,7 @@ def run_status(args: argparse.Namespace) -> int:
         status, result = _Status("running", "the job is starting"), None
     else:
         stored = open_run(args.folder)
-        status, result = _status_of(stored, args.folder), waive(analyze(stored), args.waivers)
+        status, result = _status_of(stored, args.folder), analyze(stored, args.waivers)
     if args.json:
         print(json.dumps(_status_document(status, result), allow_nan=False))
     else:

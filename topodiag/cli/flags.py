@@ -13,6 +13,7 @@ from topodiag.errors import InputError
 from topodiag.importers.counters.files import copy_readings, load_readings, stored_readings
 from topodiag.importers.counters.reading import Ports
 from topodiag.importers.forwarding_tables import with_routes
+from topodiag.importers.topology import load_topology
 from topodiag.journal.records import Run
 from topodiag.journal.writer import save_run
 from topodiag.messages import printable
@@ -46,10 +47,15 @@ def whole_number(least: int, most: int = 10**9) -> Callable[[str], int]:
     return convert
 
 
-def add_topology(parser: argparse.ArgumentParser, required: bool = False) -> None:
+def add_topology(parser: argparse.ArgumentParser) -> None:
     """Add --topology."""
     about = "a topology YAML, or any file that `topology import` reads"
-    parser.add_argument("--topology", type=Path, metavar="FILE", required=required, help=about)
+    parser.add_argument("--topology", type=Path, metavar="FILE", help=about)
+
+
+def given_topology(args: argparse.Namespace) -> Topology | None:
+    """Load the topology that --topology names, if any."""
+    return load_topology(args.topology) if args.topology else None
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,7 @@
 
 import argparse
 import logging
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,25 +10,23 @@ from typing import Any
 from topodiag import log
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result, Waiver
-from topodiag.analysis.waivers import waive
 from topodiag.cli.flags import (
     add_json,
     add_out,
     add_topology,
     add_waivers,
+    given_topology,
     parsed_by,
     routed,
     warn_of_unusable_routes,
     whole_number,
 )
-from topodiag.cli.verdict import conclude, result_files
+from topodiag.cli.verdict import conclude, leave_files, result_files
 from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
 from topodiag.importers.forwarding_tables import check_readings
-from topodiag.importers.topology import load_topology
 from topodiag.journal.reader import open_run
 from topodiag.journal.writer import Journal, new_folder
-from topodiag.messages import printable
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Position, Session, Step, run_to_end
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, Settings, parse_timeout
@@ -195,9 +192,7 @@ def start_job(
 ) -> Started:
     """Load the topology that the flags name, if any, and start the ranks on it."""
     with coordinator.signals.interruptible():
-        topology = (
-            None if args.topology is None else coordinator.while_busy(lambda: load_topology(args.topology))
-        )
+        topology = coordinator.while_busy(lambda: given_topology(args))
         return start(coordinator, topology, options or launch_options(args), given_flags(args))
 
 
@@ -211,14 +206,14 @@ def new_journal(args: argparse.Namespace, started: Started) -> Journal:
 def measure(
     started: Started, journal: Journal, work: Callable[[Session], None], waivers: Sequence[Waiver] = ()
 ) -> Result:
-    """Do the work, however it ends; analyse the journal, and leave the result beside it."""
+    """Do the work, however it ends; analyze the journal, and leave the result beside it."""
     run_work(started, journal, work)
 
     def finish() -> Result:
         with log.timed(_log, "the analysis"):
-            result = waive(analyze(open_run(journal.folder)), waivers)
+            result = analyze(open_run(journal.folder), waivers)
         _log.info("the verdict is %s", result.verdict)
-        _write_files(journal.folder, result_files(result) | {"nccl.log": started.workers.first_log or ""})
+        leave_files(journal.folder, result_files(result) | {"nccl.log": started.workers.first_log})
         log.save()
         return result
 
@@ -231,13 +226,3 @@ def run_work(started: Started, journal: Journal, work: Callable[[Session], None]
     count = f"{len(launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
     session.say(f"{launch.command} over {launch.transport} on {count}; run folder {journal.folder}")
     run_to_end(session, work)
-
-
-def _write_files(folder: Path, files: Mapping[str, str]) -> None:
-    """Write files that the verdict does not depend on, so a full disk is only reported."""
-    try:
-        for name, text in files.items():
-            if text:
-                (folder / name).write_text(text, encoding="utf-8")
-    except OSError as error:
-        print(printable(f"topodiag: cannot write the result to {folder}: {error.strerror}"), file=sys.stderr)

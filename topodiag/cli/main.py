@@ -24,70 +24,40 @@ _log = logging.getLogger(__name__)
 
 
 class Command(NamedTuple):
-    """A command, and the names of its two functions in a module of this package."""
+    """A command NAME, whose module in this package has two functions.
 
-    summary: str
+    `configure_NAME` adds its flags to a parser. `run_NAME` takes the flags, and returns the exit status.
+    """
+
     module: str
-    configure: str = "configure"
-    """Adds its flags to a parser."""
-    run: str = "run"
-    """Takes the parsed flags, and returns the exit status."""
+    summary: str
 
 
-# These run under a launcher. Their `run` is called on rank 0 alone, and also takes the coordinator.
+# These run under a launcher. Their `run_NAME` is called on rank 0 alone, and also takes the coordinator.
 MEASURING = {
-    "bisection": Command(
-        "measure all pairs of one pairing at once", "measure", "configure_bisection", "run_bisection"
-    ),
-    "diagnose": Command(
-        "name the faulty part in a fixed number of rounds", "measure", "configure_diagnose", "run_diagnose"
-    ),
-    "latency": Command(
-        "time small messages, and name the part that delays them",
-        "measure",
-        "configure_latency",
-        "run_latency",
-    ),
-    "preflight": Command(
-        "check that this launch is fit to measure", "measure", "configure_preflight", "run_preflight"
-    ),
-    "burnin": Command("repeat a suite of steps for hours", "burnin", "configure_burnin", "run_burnin"),
-    "collectives": Command(
-        "run and check collectives by node, rail and more",
-        "measure",
-        "configure_collectives",
-        "run_collectives",
-    ),
+    "bisection": Command("measure", "measure all pairs of one pairing at once"),
+    "diagnose": Command("measure", "name the faulty part in a fixed number of rounds"),
+    "latency": Command("measure", "time small messages, and name the part that delays them"),
+    "preflight": Command("measure", "check that this launch is fit to measure"),
+    "burnin": Command("burnin", "repeat a suite of steps for hours"),
+    "collectives": Command("measure", "run and check collectives by node, rail and more"),
 }
 OFFLINE = {
-    "plan": Command("print the rounds that a command would run", "plan"),
-    "simulate": Command("diagnose a modelled fabric with chosen faults", "simulate"),
-    "analyze": Command(
-        "give the verdict for a run folder, a measurement CSV or nccl-tests logs",
-        "analyze",
-        "configure_analyze",
-        "run_analyze",
-    ),
-    "report": Command("write a run as HTML, Markdown, JSON and more", "report"),
-    "compare": Command("show what was fixed between two runs", "analyze", "configure_compare", "run_compare"),
+    "plan": Command("plan", "print the rounds that a command would run"),
+    "simulate": Command("simulate", "diagnose a modelled fabric with chosen faults"),
+    "analyze": Command("analyze", "give the verdict for a run folder, a measurement CSV or nccl-tests logs"),
+    "report": Command("report", "write a run as HTML, Markdown, JSON and more"),
+    "compare": Command("analyze", "show what was fixed between two runs"),
     "supervise": Command(
-        "run a burn-in's launch line, and restart it when it loses a rank or a node",
-        "burnin",
-        "configure_supervise",
-        "run_supervise",
+        "burnin", "run a burn-in's launch line, and restart it when it loses a rank or a node"
     ),
     "status": Command(
-        "say whether a run is still going, how far it has come and what it has found",
-        "burnin",
-        "configure_status",
-        "run_status",
+        "burnin", "say whether a run is still going, how far it has come and what it has found"
     ),
-    "topology": Command("show, import or audit a topology", "topology"),
-    "completion": Command(
-        "print a script for your shell's tab completion", "main", "configure_completion", "run_completion"
-    ),
+    "topology": Command("topology", "show, import or audit a topology"),
+    "completion": Command("main", "print a script for your shell's tab completion"),
 }
-_NODE_CHECK = Command("check every GPU and rail of this host, with no launcher and no MPI", "preflight_node")
+_NODE_CHECK = Command("preflight_node", "check every GPU and rail of this host, with no launcher and no MPI")
 
 
 @log.recording()
@@ -149,7 +119,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if _is_node_check(argv):
         parser = _CommandParser(prog="topodiag preflight", description=_NODE_CHECK.summary)
         parser.set_defaults(command="preflight")
-        _load(_NODE_CHECK, parser)
+        _load("preflight", _NODE_CHECK, parser)
         return parser.parse_args(argv[1:])
     return _make_parser(argv[:1]).parse_args(argv)
 
@@ -185,14 +155,14 @@ def _make_parser(loaded: Container[str]) -> Parser:
         summary = command.summary + (" (under mpirun, srun or torchrun)" if name in MEASURING else "")
         its_parser = commands.add_parser(name, help=summary, description=summary)
         if name in loaded:
-            _load(command, its_parser)
+            _load(name, command, its_parser)
     return parser
 
 
-def _load(command: Command, parser: argparse.ArgumentParser) -> None:
+def _load(name: str, command: Command, parser: argparse.ArgumentParser) -> None:
     module = importlib.import_module(f"topodiag.cli.{command.module}")
-    getattr(module, command.configure)(parser)
-    parser.set_defaults(run=getattr(module, command.run))
+    getattr(module, f"configure_{name}")(parser)
+    parser.set_defaults(run=getattr(module, f"run_{name}"))
 
 
 def configure_completion(parser: argparse.ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from topodiag.cli.flags import (
     add_pairing,
     add_routes,
     add_topology,
+    given_topology,
     routed,
     warn_of_unusable_routes,
     whole_number,
@@ -43,7 +44,7 @@ PLACES = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_plan(parser: argparse.ArgumentParser) -> None:
     """Add the flags."""
     parser.add_argument(
         "planned",
@@ -63,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_plan(args: argparse.Namespace) -> int:
     """Print the plan."""
     if args.planned == "retest":
         fabric, rounds = _retests(args)
@@ -86,7 +87,7 @@ def _retests(args: argparse.Namespace) -> tuple[Fabric, list[Round]]:
         )
     if args.ranks or args.rounds is not None or args.pairing != "auto":
         raise InputError("retests choose their own pairs", "leave out --ranks, --pairing and --rounds")
-    run = load_run(args.inputs, load_topology(args.topology) if args.topology else None)
+    run = load_run(args.inputs, given_topology(args))
     fabric = Fabric(routed(run.topology, args.routes))
     steps = (item for item in in_steps(run.topology, run.records()) if isinstance(item, Step))
     turns = ((step, rounds) for step in steps for rounds in step.turns.values())

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from topodiag.analysis.result import Result
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_preflight(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     flag = parser.add_argument
     flag("--node", action="store_true", required=True, help="this host alone, for a Slurm prolog or NHC")
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("--out", type=Path, metavar="DIR", help="a run folder to write (default: none)")
 
 
-def run(args: argparse.Namespace) -> int:
+def run_preflight(args: argparse.Namespace) -> int:
     """Print the verdict with its first cause, and then each check."""
     if args.gpus is not None and args.gpus < 0:
         raise InputError(f"--gpus {args.gpus} is no number of GPUs", "give 0 or more")
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str, str]) -> "Result":
     from topodiag.analysis.analyze import analyze
-    from topodiag.analysis.waivers import load_waivers, waive
+    from topodiag.analysis.waivers import load_waivers
     from topodiag.journal.records import End, Launch, Notices, Record, Run
     from topodiag.journal.writer import save_run
 
@@ -66,7 +66,7 @@ def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str
     launch = Launch(now, "preflight", "none", found.endpoints, settings=settings, versions=versions)
     records: tuple[Record, ...] = launch, Notices(now, found.notices), End(now)
     stored = Run(found.topology, lambda: records)
-    return waive(analyze(save_run(stored, args.out) if args.out else stored), waivers)
+    return analyze(save_run(stored, args.out) if args.out else stored, waivers)
 
 
 def _print(found: NodeCheck, waived: Container[str]) -> Exit:

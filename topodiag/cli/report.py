@@ -17,7 +17,7 @@ from topodiag.report.spec import SHIPPED, Spec, load_spec, make_signoff_view, ma
 DEFAULT_FILE, SIGNOFF_FILE = "report.html", "sign-off.html"
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_report(parser: argparse.ArgumentParser) -> None:
     """Add this command's arguments."""
     parser.add_argument(
         "folders",
@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--redaction-key",
         type=Path,
         metavar="FILE",
-        help="redact, and write what each stand-in means, as JSON",
+        help="redact, and write what each pseudonym means, as JSON",
     )
     add_waivers(parser)
     parser.add_argument(
@@ -59,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run_report(args: argparse.Namespace) -> int:
     """Write the report."""
     spec = load_spec(args.spec) if args.spec else None
     format = _one_format(args)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import get_args
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.waivers import waive
 from topodiag.cli.flags import (
     add_json,
     add_out,
@@ -41,7 +40,7 @@ _DESCRIBED_AS: dict[str, Routing] = {TABLES: "static", "ecmp-pair": "ecmp"}
 SHAPE_FLAGS = ("gpus", "rails", "layout", "oversubscription")
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_simulate(parser: argparse.ArgumentParser) -> None:
     """Add the flags."""
     parser.epilog = "example: topodiag simulate --fault endpoint:gpu007/mlx5_3=50%,tx --fault uplinks=0.7"
     parser.add_argument(
@@ -87,11 +86,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def run_simulate(args: argparse.Namespace) -> int:
     """Simulate, analyse and print; the exit status is the verdict's."""
     simulator = _simulator(args)
     simulated = simulate_diagnosis(simulator, seed=args.seed, time=time.time())
-    result = analyze(save_run(simulated, args.out) if args.out else simulated)
+    result = analyze(save_run(simulated, args.out) if args.out else simulated, args.waivers)
     if args.out and (tables := simulator.fabric.topology.tables) and not args.routes:
         with (args.out / TABLES_DUMP).open("w", encoding="utf-8") as file:
             file.writelines(dump_fts(tables, simulator.fabric.topology))
@@ -102,7 +101,7 @@ def run(args: argparse.Namespace) -> int:
         sep="\n",
         file=sys.stderr if args.json else sys.stdout,
     )
-    return conclude(waive(result, args.waivers), args.json)
+    return conclude(result, args.json)
 
 
 def _simulator(args: argparse.Namespace) -> Simulator:

@@ -10,7 +10,6 @@ from typing import Any
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit, with_cabling_warning
-from topodiag.analysis.waivers import waive
 from topodiag.cli.flags import (
     add_counters,
     add_json,
@@ -41,7 +40,7 @@ _FORMATS = (
 )
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure_topology(parser: argparse.ArgumentParser) -> None:
     """Add the three actions and their flags."""
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
 
@@ -72,7 +71,7 @@ def _rails(text: str) -> list[str]:
     return names
 
 
-def run(args: argparse.Namespace) -> int:
+def run_topology(args: argparse.Namespace) -> int:
     """Run the action."""
     return {"show": _show, "import": _import, "audit": _audit}[args.action](args)
 
@@ -153,4 +152,4 @@ def _import(args: argparse.Namespace) -> int:
 def _audit(args: argparse.Namespace) -> int:
     plan = load_plan(args.against) if args.against else None
     findings = audit(routed(_load(args.files, load_topology), args.routes), plan)
-    return conclude(waive(analyze(with_counters(findings, args)), args.waivers), args.json)
+    return conclude(analyze(with_counters(findings, args), args.waivers), args.json)

@@ -3,11 +3,14 @@
 import json
 import os
 import sys
+from collections.abc import Mapping
+from pathlib import Path
 
 from topodiag.analysis.repair import still_drained
 from topodiag.analysis.result import Result
-from topodiag.errors import Exit
+from topodiag.errors import Exit, InputError
 from topodiag.messages import printable
+from topodiag.report.formats import write_whole
 from topodiag.report.json_format import to_document
 from topodiag.report.terminal import render_text
 
@@ -30,3 +33,13 @@ def result_files(result: Result) -> dict[str, str]:
         "result.json": json.dumps(to_document(result), allow_nan=False) + "\n",
         "result.txt": render_text(result, False),
     }
+
+
+def leave_files(folder: Path, files: Mapping[str, str | None]) -> None:
+    """Write files that the verdict does not depend on, so a full disk is only reported."""
+    try:
+        for name, text in files.items():
+            if text:
+                write_whole(folder / name, text)
+    except InputError as error:
+        print(printable(f"topodiag: {folder / name} {error.problem}"), file=sys.stderr)

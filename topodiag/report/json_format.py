@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from topodiag.analysis.contract import Reading, readings
-from topodiag.analysis.result import Bisection, LinkStatus, Result
+from topodiag.analysis.result import Bisection, Flows, Latencies, LinkStatus, Result
 from topodiag.analysis.sign_off import SignOff
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.findings import Finding
@@ -28,8 +28,8 @@ Document = dict[str, Any]
 def to_document(result: Result) -> Document:
     """Return the verdict and all behind it as plain data, with None for what is unknown."""
     launch = result.launch
-    pairs, links = _pairs(result), _links(result)
-    timed, untold = _latency_rows(result, MAX_ROWS)
+    pairs, links = [*_bandwidth_pairs(result), *_latency_pairs(result)], _links(result)
+    n_pairs = len(result.flows.src) + (len(result.latencies.src) if result.latencies else 0)
     document = {
         "format": FORMAT,
         "verdict": result.verdict,
@@ -59,7 +59,7 @@ def to_document(result: Result) -> Document:
         "nccl_settings": launch.nccl_settings,
         "versions": launch.versions,
         "omitted": {
-            "pairs": len(result.flows.src) - len(pairs) + untold,
+            "pairs": n_pairs - len(pairs),
             "links": len(result.topology.cables) - len(links),
         },
     }
@@ -69,7 +69,7 @@ def to_document(result: Result) -> Document:
         document["contract"] = _contract(contract)
     if result.waivers:
         document["waivers"] = [asdict(waiver) for waiver in result.waivers]
-    return {**plain(document), "pairs": pairs + timed, "links": links}
+    return {**plain(document), "pairs": pairs, "links": links}
 
 
 def render_json(view: View) -> str:
@@ -103,9 +103,9 @@ def _listed(weak: Bools) -> Ints:
     return np.arange(len(weak)) if len(weak) <= MAX_ROWS else np.flatnonzero(weak)
 
 
-def _numbers(column: Floats) -> list[float | None]:
-    """Keep seven digits: single precision would otherwise print 24.1 as 24.100000381."""
-    return [float(f"{value:.7g}") if math.isfinite(value) else None for value in column.tolist()]
+def _numbers(column: Floats, digits: int = 7) -> list[float | None]:
+    """Keep only some digits: single precision would otherwise print 24.1 as 24.100000381."""
+    return [float(f"{value:.{digits}g}") if math.isfinite(value) else None for value in column.tolist()]
 
 
 def _rows(**columns: list[Any]) -> list[Document]:
@@ -117,23 +117,49 @@ def _bisection(bisection: Bisection) -> Document:
     return {key: getattr(bisection, key) for key in keys}
 
 
-def _pairs(result: Result) -> list[Document]:
-    flows, labels = result.flows, result.topology.labels
-    rows = _listed(flows.weak)
+def _bandwidth_pairs(result: Result) -> list[Document]:
+    flows = result.flows.rows(_listed(result.flows.weak))
+    return _pairs(
+        result,
+        flows,
+        gbytes_per_s=_numbers(flows.gbytes_per_s),
+        expected=_numbers(flows.expected),
+        line_share=_numbers(flows.line_share),
+        latency_us=[None] * len(flows.src),
+    )
+
+
+def _latency_pairs(result: Result) -> list[Document]:
+    """Return more rows for `pairs`. Their rounds are numbered after those of bandwidth."""
+    if result.latencies is None:
+        return []
+    table = result.latencies.rows(_listed(result.latencies.weak))
+    unknown = [None] * len(table.src)
+    return _pairs(
+        result,
+        replace(table, round=table.round + int(result.flows.round.max(initial=-1)) + 1),
+        gbytes_per_s=[0.0 if lost else None for lost in np.isnan(table.latency_us)],
+        expected=unknown,
+        line_share=unknown,
+        latency_us=_numbers(table.latency_us, 6),
+        expected_latency_us=_numbers(table.expected_us, 6),
+        hops=[None if hops < 0 else hops for hops in table.hops.tolist()],
+    )
+
+
+def _pairs(result: Result, table: Flows | Latencies, **values: list[Any]) -> list[Document]:
+    labels = result.topology.labels
     tiers = {tier.value: tier.word for tier in Crosses}
     endings = {status.value: status.name.lower() for status in Status}
     return _rows(
-        round=flows.round[rows].tolist(),
-        src=[labels[i] for i in flows.src[rows].tolist()],
-        dst=[labels[i] for i in flows.dst[rows].tolist()],
-        gbytes_per_s=_numbers(flows.gbytes_per_s[rows]),
-        weak=flows.weak[rows].tolist(),
-        retest=flows.retest[rows].tolist(),
-        expected=_numbers(flows.expected[rows]),
-        line_share=_numbers(flows.line_share[rows]),
-        crosses=[tiers[tier] for tier in flows.crosses[rows].tolist()],
-        status=[endings[status] for status in flows.status[rows].tolist()],
-        latency_us=[None] * len(rows),
+        round=table.round.tolist(),
+        src=[labels[i] for i in table.src.tolist()],
+        dst=[labels[i] for i in table.dst.tolist()],
+        **values,
+        weak=table.weak.tolist(),
+        retest=table.retest.tolist(),
+        crosses=[tiers[tier] for tier in table.crosses.tolist()],
+        status=[endings[status] for status in table.status.tolist()],
     )
 
 
@@ -186,41 +212,6 @@ def _collective(row: CollectiveRow) -> Document:
         "bytes": row.size_bytes,
         "status": Status(row.status).name.lower(),
     }
-
-
-def _latency_rows(result: Result, most: int) -> tuple[list[dict[str, Any]], int]:
-    """Return the latencies as rows of the JSON's `pairs`, and how many were left out.
-
-    Past `most`, only the weak ones are listed. Their rounds are numbered after those of bandwidth.
-    """
-    table, labels = result.latencies, result.topology.labels
-    if table is None:
-        return [], 0
-    first_round = int(result.flows.round.max(initial=-1)) + 1
-    listed = np.flatnonzero(table.weak | (len(table.weak) <= most)).tolist()
-    rows = [
-        {
-            "round": first_round + int(table.round[row]),
-            "src": labels[table.src[row]],
-            "dst": labels[table.dst[row]],
-            "gbytes_per_s": 0.0 if math.isnan(table.latency_us[row]) else None,
-            "weak": bool(table.weak[row]),
-            "retest": bool(table.retest[row]),
-            "expected": None,
-            "line_share": None,
-            "crosses": Crosses(table.crosses[row]).word,
-            "status": Status(table.status[row]).name.lower(),
-            "latency_us": _latency_number(table.latency_us[row]),
-            "expected_latency_us": _latency_number(table.expected_us[row]),
-            "hops": None if table.hops[row] < 0 else int(table.hops[row]),
-        }
-        for row in listed
-    ]
-    return rows, len(table.weak) - len(rows)
-
-
-def _latency_number(value: float) -> float | None:
-    return float(f"{value:.6g}") if math.isfinite(value) else None
 
 
 def _signoff(signoff: SignOff) -> dict[str, Any]:

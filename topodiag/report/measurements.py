@@ -81,10 +81,7 @@ def columns(view: View) -> tuple[list[str], Ints]:
     fabric = view.fabric
     if len(fabric.topology.rails) <= MAX_RAILS:
         return list(fabric.topology.rails), fabric.rail_of
-    index = np.arange(fabric.n_endpoints)
-    first = np.full(len(fabric.topology.nodes), fabric.n_endpoints)
-    np.minimum.at(first, fabric.node_of, index)
-    place = index - first[fabric.node_of]
+    place = np.arange(fabric.n_endpoints) - fabric.first_of_node
     return [f"#{i}" for i in range(place.max() + 1)], place
 
 
@@ -211,8 +208,7 @@ class _Routes:
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric = fabric
-        a, b = fabric.cable_a, fabric.cable_b
-        trunk = (a >= fabric.n_endpoints) & (b >= fabric.n_endpoints)
+        a, b, trunk = fabric.cable_a, fabric.cable_b, fabric.between_switches
         size = len(fabric.names)
         self._graph = coo_array((np.ones(trunk.sum()), (a[trunk], b[trunk])), shape=(size, size)).tocsr()
 

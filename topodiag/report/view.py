@@ -62,7 +62,7 @@ class View:
     only_findings: tuple[int, ...] | None = None
     original: Original | None = None
     redaction_key: Mapping[str, str] | None = None
-    """What each stand-in stands for, if the result is redacted. No report may show it."""
+    """What each pseudonym stands for, if the result is redacted. No report may show it."""
     max_rows: int = 200
     """Of each table but the work list."""
     signoff: SignOff | None = None

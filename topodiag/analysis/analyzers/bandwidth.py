@@ -10,14 +10,14 @@ The findings go into the run's history. `line_rate` keeps slow hosts from being 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from topodiag.analysis.analyzer import Analyzer, Findings, Item, RunState, Step, StepNotes
+from topodiag.analysis.analyzer import Findings, Item, RunState, Step, StepAnalyzer
 from topodiag.analysis.analyzers.bandwidth_coverage import (
     Sides,
     cable_readings,
@@ -25,6 +25,7 @@ from topodiag.analysis.analyzers.bandwidth_coverage import (
     endpoint_readings,
     notes_on,
     partly_tested,
+    smallest_losses,
     tested_endpoints,
 )
 from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
@@ -32,10 +33,9 @@ from topodiag.analysis.analyzers.line_rate import HostLimits, LineRates, line_ra
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.flows import Samples, gather, reverse_rows
-from topodiag.analysis.diagnosis.sensitivity import smallest_losses
 from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST
-from topodiag.analysis.result import BandwidthTable, Bisection, Coverage, CurvePoint, Flows, Result
+from topodiag.analysis.result import NO_FLOWS, BandwidthTable, Bisection, Coverage, CurvePoint, Flows, Result
 from topodiag.arrays import Bools, Floats, Ints, dense, quantiles, total
 from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.journal.records import Launch, Notices, PairRound
@@ -57,7 +57,7 @@ class _Turn(NamedTuple):
     place: int
 
 
-class Bandwidth(Analyzer):
+class Bandwidth(StepAnalyzer):
     """Every round of pairs that measured bandwidth."""
 
     def __init__(self, state: RunState) -> None:
@@ -65,7 +65,7 @@ class Bandwidth(Analyzer):
         self._window: list[_Turn] = []
         self._window_flows = self._window_rounds = 0
         self._host_limits, self._routing = HostLimits(self.fabric), Routing(self.fabric)
-        self._flows, self._notes = _FlowTable(), StepNotes()
+        self._flows = _FlowTable()
         self._bisections: dict[int, list[Bisection]] = {}
         self._curves: dict[tuple[str, int], CurvePoint] = {}
         self._smallest_loss: dict[str, float] = {}
@@ -85,9 +85,7 @@ class Bandwidth(Analyzer):
             n_flows, time = sum(len(round_.src) for round_ in rounds), rounds[0].time
             if n_flows and not rounds[0].latency:
                 place = self.state.add_to_timeline(item, time, tested_endpoints(self.fabric, rounds))
-                self.state.new_notices.append(
-                    Notices(time, collapse_notices(self.fabric, item.launch, rounds))
-                )
+                self.state.add_notices(Notices(time, collapse_notices(self.fabric, item.launch, rounds)))
                 self._window.append(_Turn(item, rounds, place))
                 self._window_flows += n_flows
                 self._window_rounds += len(rounds)
@@ -114,17 +112,17 @@ class Bandwidth(Analyzer):
         return Findings(reported=self._routing.findings(self.state.launched))
 
     def incomplete(self, findings: Sequence[Finding]) -> list[str]:
-        """Return what the diagnosis left in doubt, and where the hosts may have been the limit."""
-        return [*self._notes.incomplete, *self._host_limits.incomplete(findings)]
+        """Return what the diagnosis could not settle, and where the hosts may have been the limit."""
+        return [*super().incomplete(findings), *self._host_limits.incomplete(findings)]
 
     def notes(self, findings: Sequence[Finding]) -> Iterator[str]:
         """Yield the latest window's notes, and those on the whole run."""
-        yield from self._notes.notes
+        yield from super().notes(findings)
         yield from self._routing.notes()
         if self._n_outliers and self.state.history.timeline.n_cycles > 1:
             yield (
-                f"{self._n_outliers:,} of {counted(self._n_flows, 'flow')} dipped or collided, on no part "
-                "more often than chance explains: no fault"
+                f"{self._n_outliers:,} of {counted(self._n_flows, 'flow')} were outliers or collided, "
+                "on no part more often than chance explains: no fault"
             )
         yield from self._flows.notes()
 
@@ -154,7 +152,7 @@ class Bandwidth(Analyzer):
         for turn, line, measured in zip(turns, rates, found.steps, strict=True):
             self._add_measurements(turn, line, measured, blamed)
         self._routing.add(found.tables)
-        self._notes.add(0, last.finished, found.notes, found.incomplete)
+        self.add_notes(0, last.finished, found.notes, found.incomplete)
 
     def _add_findings(self, turns: Sequence[_Turn], found: "WindowAnalysis") -> None:
         history, finished = self.state.history, turns[-1].step.finished
@@ -434,7 +432,7 @@ class _FlowTable:
 
     def flows(self) -> Flows:
         """Return the rows kept."""
-        return Flows.joined([*self._old, *self._last])
+        return Flows.joined([*self._old, *self._last] or [NO_FLOWS])
 
     def notes(self) -> list[str]:
         """Say which rows were left out."""
@@ -446,7 +444,7 @@ class _FlowTable:
     def _retire(self, flows: Flows) -> None:
         if self._weak_only:
             weak = np.flatnonzero(flows.weak)
-            flows = _rows(flows, weak[-self._n_weak % self._stride :: self._stride])
+            flows = flows.rows(weak[-self._n_weak % self._stride :: self._stride])
             self._n_weak += len(weak)
         self._old.append(flows)
         self._n_old += len(flows.src)
@@ -456,11 +454,7 @@ class _FlowTable:
     def _compact(self) -> None:
         old = Flows.joined(self._old)
         if len(old.src) > MOST_OLD_ROWS and not self._weak_only:
-            old, self._weak_only = _rows(old, old.weak), True
+            old, self._weak_only = old.rows(old.weak), True
         while len(old.src) > MOST_OLD_ROWS:
-            old, self._stride = _rows(old, np.arange(0, len(old.src), 2)), self._stride * 2
+            old, self._stride = old.rows(np.arange(0, len(old.src), 2)), self._stride * 2
         self._old, self._n_old = [old], len(old.src)
-
-
-def _rows(flows: Flows, rows: Ints | Bools) -> Flows:
-    return Flows(*(getattr(flows, column.name)[rows] for column in fields(Flows)))

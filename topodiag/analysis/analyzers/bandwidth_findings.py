@@ -216,7 +216,7 @@ class _FaultWording:
             return f"{subject} never arrived{when}."
         standard = "line rate" if fault.kind == "cluster" and not len(fault.links) else "expected"
         amount = f"{format_speed(fault.measured)}, {fault.ratio:.0%} of the {format_speed(fault.expected)}"
-        once = ", in a dip that no other round repeats" if self._is_outlier(fault) else ""
+        once = ", an outlier that no other round repeats" if self._is_outlier(fault) else ""
         return f"{subject} ran{when} at {amount} {standard}{once}."
 
     def _action(self, fault: Fault) -> str:

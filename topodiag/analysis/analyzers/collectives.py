@@ -13,7 +13,7 @@ from statistics import median_high
 
 import numpy as np
 
-from topodiag.analysis.analyzer import Analyzer, Item, RunState, Step, StepNotes
+from topodiag.analysis.analyzer import Evidence, Item, RunState, Step, StepAnalyzer
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
 from topodiag.core.capabilities import capabilities
@@ -40,12 +40,13 @@ _NODE_ACTION = "check the node's NVLinks, PCIe links and GPU clocks (nvidia-smi 
 _ENDPOINT_ACTION = "check this GPU, its PCIe link and its NIC; `topodiag diagnose` tests its cable"
 
 
-class Collectives(Analyzer):
+class Collectives(StepAnalyzer):
     """Every round of groups. Each step is analyzed by itself."""
+
+    reads = Evidence.COLLECTIVES
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        self._notes = StepNotes()
         self._latest: dict[int, Sequence[CollectiveRow]] = {}
         self._bad: list[CollectiveRow] = []
 
@@ -72,14 +73,6 @@ class Collectives(Analyzer):
             result, collectives=(*self._bad, *(row for rows in self._latest.values() for row in rows))
         )
 
-    def incomplete(self, findings: Sequence[Finding]) -> list[str]:
-        """Return the variants of NCCL's settings under which a group failed."""
-        return list(self._notes.incomplete)
-
-    def notes(self, findings: Sequence[Finding]) -> list[str]:
-        """Return what was not compared, and what was slow without being named."""
-        return self._notes.notes
-
     def _analyze(self, step: Step, place: int) -> None:
         fabric, launch, rounds = self.fabric, step.launch, step.collectives
         transport, labels = capabilities(launch.transport), fabric.topology.labels
@@ -105,7 +98,7 @@ class Collectives(Analyzer):
             f"{row.group} {_ending(row)} under the variant {row.variant} ({row.detail})"
             for row in {row.variant: row for row in failed if row.variant}.values()
         ]
-        self._notes.add(step.number, step.finished, notes, incomplete)
+        self.add_notes(step.number, step.finished, notes, incomplete)
 
 
 def family(row: CollectiveRow) -> str:
@@ -130,7 +123,7 @@ class Repeat:
 def plan_repeats(
     fabric: Fabric, launch: Launch, rounds: Sequence[CollectiveRound], attempt: int
 ) -> list[Repeat]:
-    """Return the rounds of an attempt, from 1, given those before it; none once nothing is in doubt."""
+    """Return the rounds of an attempt, from 1, given those before it; none once all is settled."""
     if attempt > ALONE:
         return []
     suspects_by_family: dict[str, list[_Slowness]] = defaultdict(list)
@@ -182,7 +175,7 @@ class _GroupSpeeds:
             lambda: defaultdict(dict)
         )
         self._uncompared: dict[str, str] = {}
-        """The groupings whose speed is shown but not judged, each with the reason."""
+        """The groupings whose speed is shown but not compared, each with the reason."""
         for round_ in rounds:
             for row in round_.rows:
                 if row.judged and row.variant is None and self._is_comparable(row):
@@ -226,7 +219,7 @@ class _GroupSpeeds:
         """Say what was not compared, and what was slow without being named."""
         notes = defaultdict(list)
         for name, reason in self._uncompared.items():
-            notes[f"speed shown but not judged, as {reason}"].append(name)
+            notes[f"speed shown but not compared, as {reason}"].append(name)
         slows = list(self.slow())
         named = {slow.row.group for slow in slows if slow.slow_throughout}
         for slow in slows:

@@ -177,7 +177,7 @@ class FaultyLinks:
         return Counter(self._fabric.node_of.tolist())
 
     def _allowing_for_a_reboot(self, link: Link, symptoms: Sequence[Symptom]) -> list[Symptom]:
-        """Doubt the link-downs of a host that did not count them too. A reboot clears the host's counters."""
+        """Only warn of link-downs if the host did not count them too. A reboot clears its counters."""
         counted_by_host = any(
             is_endpoint(count.end.device) and count.total and not count.was_reset
             for count in self._counts.get(link, ())

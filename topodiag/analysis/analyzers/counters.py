@@ -16,7 +16,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import stdtr
 
-from topodiag.analysis.analyzer import Analyzer, Findings, Item, RunState, Step
+from topodiag.analysis.analyzer import Analyzer, Evidence, Findings, Item, RunState, Step
 from topodiag.analysis.analyzers.counter_faults import LOOK, REPAIR, FaultyLinks, Link, link_at, on_cable
 from topodiag.analysis.analyzers.counter_readings import (
     HOSTS,
@@ -72,6 +72,8 @@ _WAYS = ("sent", "received", "carried")
 class Counters(Analyzer):
     """The counters and GPU temperatures of each step's end, and the readings that came with the run."""
 
+    reads = Evidence.COUNTERS
+
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._ports = Ports(self.fabric.topology)
@@ -88,7 +90,6 @@ class Counters(Analyzer):
         """By leaf, the flows that left it and that entered it by its uplinks."""
         self._during: tuple[float, float] | None = None
         """The run's first and last time, if its records say when the traffic really ran."""
-        self._read_at = 0.0
         self._evidence = PortEvidence()
         self._notes = _CounterNotes(self.fabric, [], self._evidence)
         self.add(state.launch)
@@ -101,10 +102,8 @@ class Counters(Analyzer):
             time = max((round_.time for rounds in item.turns.values() for round_ in rounds), default=0)
         else:
             time = item.time
-        if isinstance(item, Launch):
-            self._read_at = time
-            if not self._during and capabilities(item.transport).timed and not item.simulated:
-                self._during = time, time
+        if isinstance(item, Launch) and capabilities(item.transport).timed and not item.simulated:
+            self._during = self._during or (time, time)
         elif isinstance(item, StepEnd):
             self._add_counts(item)
         self._during = self._during and (self._during[0], max(self._during[1], time))
@@ -151,9 +150,8 @@ class Counters(Analyzer):
                 name = reported.removesuffix(AT_MAXIMUM)
                 new = Count(LinkEnd(self.fabric.names[endpoint]), HOSTS, name)
                 count = self._host_counts.setdefault((endpoint, name), new)
-                count.add(max(rise, 0), max(end.time - self._read_at, 0), end.time)
+                count.add(max(rise, 0), self.state.step_seconds, end.time)
                 count.at_maximum |= name != reported
-        self._read_at = end.time
         warm = list(end.gpu_celsius)
         self._celsius[warm] = np.fmax(self._celsius[warm], list(end.gpu_celsius.values()))
 
@@ -419,7 +417,7 @@ class _CounterNotes:
                 "or the readings are not in the order taken"
             )
         if unknown := sorted({c.name for c in evidence.counts if c.kind is None and c.source == "CSV"}):
-            yield f"these counters are not known, and were not judged: {listed(unknown)}"
+            yield f"these counters are not known, and were not analyzed: {listed(unknown)}"
         unplaced = (end for end in evidence.gauges if end.cable is None and not is_endpoint(end.device))
         if down := [str(end) for end in unplaced if evidence.gauges[end].get("link_gbits") == 0]:
             yield (
@@ -429,7 +427,7 @@ class _CounterNotes:
         if outside := list(map(str, evidence.outside)):
             yield (
                 f"the counters of {counted(len(outside), 'port')} that no cable of the topology has were not "
-                f"judged: {listed(outside, MOST_SHOWN)}"
+                f"analyzed: {listed(outside, MOST_SHOWN)}"
             )
 
     def _rises(self, links: Iterable[Link]) -> Iterator[str]:

@@ -7,13 +7,12 @@ only if its ranks did not wait for a CPU and even its fastest messages were late
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from enum import Enum
-from typing import Any
 
 import numpy as np
 
-from topodiag.analysis.analyzer import Analyzer, Item, RunState, Step, StepNotes
+from topodiag.analysis.analyzer import Evidence, Item, RunState, Step, StepAnalyzer
 from topodiag.analysis.analyzers.bandwidth_coverage import tested_endpoints
 from topodiag.analysis.analyzers.latency_delays import Delays, observe_delays
 from topodiag.analysis.diagnosis.faults import Fault, WarnReason, end_name, lies_between_switches
@@ -57,12 +56,13 @@ _ACTIONS = {
 _TRUNK_ACTION = "Rule out other traffic; then check these links' lengths, FEC mode and error counters."
 
 
-class Latency(Analyzer):
+class Latency(StepAnalyzer):
     """Every round of pairs that measured latency. Each step is analyzed by itself."""
+
+    reads = Evidence.LATENCY
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
-        self._notes = StepNotes()
         self._old: list[Latencies] = []
         self._last_cycle: list[Latencies] = []
         self._cycle = self._n_rounds = self._n_old = 0
@@ -78,16 +78,7 @@ class Latency(Analyzer):
         """Add the last cycle's latencies, and the first weak ones of the cycles before it."""
         if not (tables := [*self._old, *self._last_cycle]):
             return result
-        columns = zip(*map(_columns, tables), strict=True)
-        return replace(result, latencies=Latencies(*map(np.concatenate, columns)))
-
-    def incomplete(self, findings: Sequence[Finding]) -> list[str]:
-        """Return the delays that are in doubt, and say so if there was nothing to compare with."""
-        return list(self._notes.incomplete)
-
-    def notes(self, findings: Sequence[Finding]) -> list[str]:
-        """Return how small a delay would have shown, and how many pairs waited for a CPU."""
-        return self._notes.notes
+        return replace(result, latencies=Latencies.joined(tables))
 
     def _add_turn(self, step: Step, rounds: Sequence[PairRound]) -> None:
         state, fabric = self.state, self.fabric
@@ -96,7 +87,7 @@ class Latency(Analyzer):
         findings, reasons = _findings(fabric, delays, found)
         place = state.add_to_timeline(step, rounds[0].time, tested_endpoints(fabric, rounds))
         state.history.add_unscored(findings, place, step.finished)
-        self._notes.add(step.number, step.finished, list(_notes(delays, found)), reasons)
+        self.add_notes(step.number, step.finished, list(_notes(delays, found)), reasons)
 
         crosses = np.where(seen.local, np.uint8(Crosses.NODE), fabric.crosses(delays.src, delays.dst))
         state.measured[delays.src] = state.measured[delays.dst] = True
@@ -123,13 +114,9 @@ class Latency(Analyzer):
     def _keep_only_weak_rows(self) -> None:
         for table in self._last_cycle:
             if len(weak := np.flatnonzero(table.weak)[: MOST_OLD_ROWS - self._n_old]):
-                self._old.append(Latencies(*(column[weak] for column in _columns(table))))
+                self._old.append(table.rows(weak))
                 self._n_old += len(weak)
         self._last_cycle = []
-
-
-def _columns(table: Latencies) -> Sequence[Any]:
-    return [getattr(table, column.name) for column in fields(Latencies)]
 
 
 def plan_latency_retests(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> list[Round]:

@@ -42,7 +42,7 @@ class Launches(Analyzer):
     def add(self, item: Item) -> None:
         """Follow the launches, and notice what the journal lacks."""
         if lacking := self._continuity.add(item):
-            self.state.new_notices.append(lacking)
+            self.state.add_notices(lacking)
             self._given_reasons.update(n.kind for n in lacking.notices if n.level == "incomplete")
         match item:
             case Launch():

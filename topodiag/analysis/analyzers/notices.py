@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from topodiag.analysis.analyzer import Analyzer, Findings, Item, RunState
+from topodiag.analysis.analyzer import Analyzer, Evidence, Findings, Item, RunState
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed, name_endpoints
 from topodiag.core.findings import Finding, Severity, traits_of
 from topodiag.core.parts import Part
-from topodiag.journal.records import Launch, Level, Notice, Notices
+from topodiag.journal.records import Launch, Level, Notice
 
 MOST_WORDINGS = 8
 """Messages may hold numbers that differ every time. Past this many of one kind, one stands for the rest."""
@@ -48,6 +48,8 @@ class _Fault:
 class HostNotices(Analyzer):
     """Every notice of a run, without repeats."""
 
+    reads = Evidence.NOTICES
+
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._topology = state.run.topology
@@ -55,9 +57,7 @@ class HostNotices(Analyzer):
         self._faults: dict[tuple[str, str], _Fault] = {}
 
     def add(self, item: Item) -> None:
-        """Take in a record of notices. A new launch drops the reasons why the one before it ended."""
-        if isinstance(item, Notices):
-            self.state.new_notices.append(item)
+        """Take in the new notices. A new launch drops the reasons why the one before it ended."""
         self._take_new_notices()
         if isinstance(item, Launch):
             self._messages = {key: said for key, said in self._messages.items() if key[1] not in ENDINGS}
