@@ -14,7 +14,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from tests.importers.measurements.outputs import json_log, measurement_csv, nccl_lines, text_log
+from tests.importers.outputs import json_log, measurement_csv, nccl_lines, text_log
 from topodiag.analysis.analyze import analyze
 from topodiag.errors import InputError
 from topodiag.importers.measurements import load_run

@@ -30,6 +30,7 @@ def test_a_name_cannot_start_a_line_of_the_log(cli, saved):
     assert "read a\\nb:" in cli("topology", "show", saved("nodes: n1\nrails: 2", "a\nb"), "-v")[2]
 
 
+@pytest.mark.untimed
 def test_a_job_keeps_what_verbose_prints_and_no_secret(mpirun, tmp_path):
     secrets = {"NCCL_AUTH_TOKEN": "s3cret", "PASSWORD": "s3cret"}
     done = mpirun(2, *command("bisection", "tcp", "--out", "run", "--verbose"), env=secrets)

@@ -37,7 +37,7 @@ def notes(folder):
     return (folder / exit_monitor.FOLDER / "node0").read_text()
 
 
-def test_the_launcher_learns_of_a_death_only_after_a_slow_witness_has_written(tmp_path):
+def test_the_launcher_learns_of_a_death_only_after_a_slow_monitor_has_written(tmp_path):
     launcher_end, rank_end = socket.socketpair()
     with launcher_end, start_rank(tmp_path, rank_end.fileno(), pass_fds=[rank_end.fileno()]) as rank:
         rank_end.close()
@@ -53,7 +53,7 @@ def test_the_launcher_learns_of_a_death_only_after_a_slow_witness_has_written(tm
 
 
 @pytest.mark.parametrize("stale", ["", "5", "99", "none"])
-def test_a_stale_pmi_fd_does_not_cost_a_rank_its_witness(tmp_path, stale):
+def test_a_stale_pmi_fd_does_not_cost_a_rank_its_monitor(tmp_path, stale):
     with start_rank(tmp_path, stale) as rank:
         assert rank.stdout.readline()
         rank.kill()

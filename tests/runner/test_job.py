@@ -21,6 +21,7 @@ def host():
 
 
 @pytest.mark.parametrize("mpi", ["mpich", "openmpi"])
+@pytest.mark.untimed
 def test_one_host_passes_and_says_that_no_link_was_measured(mpirun, cli, tmp_path, mpi):
     result = verdict(mpirun(4, *command("bisection", "mpi", "--out", "run"), mpi=mpi), 0)
     assert "no network link" in str(result["notes"]).lower()
@@ -34,6 +35,7 @@ def test_one_rank_alone_is_incomplete(mpirun):
     assert "mpirun" in str(verdict(mpirun(1, *command("bisection", "mpi")), 3)["incomplete"])
 
 
+@pytest.mark.untimed
 def test_a_forgotten_host_file_does_not_pass_a_cluster(mpirun, tmp_path, host):
     flags = ("--topology", topology(tmp_path, f"{host}, other"))
     result = verdict(mpirun(5, *command("bisection", "mpi", *flags)), 3)
@@ -115,6 +117,7 @@ Phases.ping = lambda *_: os.write(1, b"UCX WARN")"""
     assert "UCX WARN" in done.stderr
 
 
+@pytest.mark.untimed
 def test_other_ranks_import_no_heavy_library(mpirun):
     # One write for each rank: unbuffered, the arguments of a print mix with the other rank's.
     patch = """
@@ -126,6 +129,7 @@ atexit.register(lambda: sys.stderr.write(f"loaded {sorted(heavy & set(sys.module
     assert done.stderr.count("loaded []") == 1
 
 
+@pytest.mark.untimed
 def test_the_journal_holds_settings_and_versions_but_not_the_environment(mpirun, tmp_path):
     verdict(mpirun(2, *command("bisection", "tcp", "-m", "8", "--out", "run"), env={"TOKEN": "s3cret"}), 0)
     launch = json.loads((tmp_path / "run/journal.jsonl").read_text().splitlines()[1])
@@ -134,6 +138,7 @@ def test_the_journal_holds_settings_and_versions_but_not_the_environment(mpirun,
     assert not any("s3cret" in path.read_text() for path in (tmp_path / "run").iterdir())
 
 
+@pytest.mark.untimed
 def test_a_full_disk_ends_the_run_as_incomplete_with_its_rounds_kept(mpirun):
     patch = """
 import resource
@@ -155,6 +160,7 @@ def test_preflight_lists_its_checks_and_measures_nothing(mpirun):
     assert result["checks"]
 
 
+@pytest.mark.untimed
 def test_a_hiccup_in_the_first_trial_does_not_shrink_the_messages(mpirun, tmp_path):
     patch = """
 from topodiag.runner.phases import Phases
@@ -212,6 +218,7 @@ atexit.register(lambda: print(f"raised {resource.getrlimit(resource.RLIMIT_NOFIL
     assert "raised True" in mpirun(1, *with_patch(patch, "preflight", "--transport", "tcp")).stdout
 
 
+@pytest.mark.untimed
 def test_workers_start_afresh_now_and_then(mpirun):
     patch = """
 from topodiag.runner import communicators

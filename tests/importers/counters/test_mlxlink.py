@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.importers.measurements.outputs import measurement_csv, text_log, write_pairwise
+from tests.importers.outputs import measurement_csv, text_log, write_pairwise
 
 POD = "nodes: gpu[1-4]\nrails: [mlx5_0, mlx5_1]\nspeed: 400G\n"
 WIRED = f"""{POD}fabric:

@@ -1,10 +1,12 @@
 """Fabrics as other tools print them, after those tools' own format strings."""
 
 import itertools
+import re
 from collections import defaultdict
 from dataclasses import replace
 
 from topodiag.hostrange import compress
+from topodiag.importers.topology import parse_topology
 from topodiag.topology.layout import Layout, wire_layout
 from topodiag.topology.model import Cable, Endpoint, Node, Switch, Topology
 
@@ -201,3 +203,21 @@ NIC Legend:
 INFINIBAND = (ibnetdiscover, ibnetdiscover_ports, iblinkinfo, iblinkinfo_line)
 CABLE_LISTS = (*INFINIBAND, cut_sheet, dot)
 ALL = (*CABLE_LISTS, slurm_conf, slurm_yaml, host_file)
+
+
+JUNK = [*"\"'[]{}(),:;=#-/\\*&<>\n\t 0", "9" * 5000, "-1", "1e999", "²", "\x07", "\x85", "null", "[1-9]", ""]
+
+
+def parse(text):
+    return parse_topology(text, "pod")
+
+
+def mutate(text, rng):
+    pieces = rng.choice([text.splitlines(keepends=True), re.findall(r"\w+|\W", text), list(text)])
+    for _ in range(rng.randint(1, 3)):
+        i = rng.randrange(len(pieces) + 1)
+        other = rng.choice(pieces or [""])
+        pieces[i : rng.choice([i, i + 1, i + 1, i + 1, len(pieces)])] = [
+            rng.choice(["", other, rng.choice(JUNK)])
+        ]
+    return "".join(pieces)

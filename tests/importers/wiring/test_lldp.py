@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.importers.wiring.test_mutated_topologies import mutate
+from tests.importers.wiring.exports import mutate
 from topodiag.analysis.audit.run import audit
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology, parse_topology

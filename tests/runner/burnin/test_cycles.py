@@ -97,6 +97,7 @@ def test_a_changed_suite_or_topology_is_refused_by_naming_the_difference(suite_o
     assert refusal(text, cables=slower).endswith(f"{cable.a} - {cable.b} was 50.0 and is now 25.0")
 
 
+@pytest.mark.untimed
 def test_a_burn_in_writes_its_report_and_can_be_resumed_to_no_effect(mpirun, tmp_path):
     (tmp_path / "suite.yaml").write_text(f"cycles: 2\nreport: worklist\n{QUICK}")
     line, run = command("burnin", "mpi", "suite.yaml", "--out", "run"), tmp_path / "run"

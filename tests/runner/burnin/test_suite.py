@@ -1,9 +1,11 @@
-"""Reading a suite."""
+"""Reading a suite, and running it on hosts that have no GPUs yet."""
 
 from pathlib import Path
 
 import pytest
 
+from tests.launching import CHECKOUT
+from tests.measuring import command, verdict
 from topodiag.cli.burnin import read_suite
 from topodiag.cli.main import parse
 from topodiag.errors import InputError
@@ -89,3 +91,28 @@ def test_the_shipped_suites_and_their_reports_load(name):
     suite = read_suite(parse(["burnin", str(SHIPPED / f"{name}.yaml")]))
     assert suite.steps[0].command == "diagnose"
     assert all(load_spec(report).outputs for report in suite.reports)
+
+
+@pytest.mark.untimed
+def test_the_acceptance_suite_runs_what_it_can_and_says_what_it_left_out(mpirun):
+    suite = CHECKOUT / "configs" / "suites" / "acceptance.yaml"
+    result = verdict(mpirun(2, *command("burnin", "tcp", suite, "--cycles", "1")), 0)
+    (note,) = (note for note in result["notes"] if note.startswith("left out"))
+    assert "(collectives): the `tcp` transport has no collectives" in note
+    assert {pair["latency_us"] is None for pair in result["pairs"]} == {True, False}
+
+
+@pytest.mark.parametrize(
+    "steps, words",
+    [
+        ("[collectives]", "has no collectives"),
+        ("[latency, {collectives: {ops: broadcast, root: 5}}]", "--root 5"),
+    ],
+)
+@pytest.mark.untimed
+def test_a_suite_with_nothing_to_run_or_a_step_that_nccl_would_refuse_is_an_error(
+    mpirun, tmp_path, steps, words
+):
+    (tmp_path / "suite.yaml").write_text(f"duration: 1h\nsteps: {steps}")
+    done = mpirun(2, *command("burnin", "tcp", "suite.yaml"))
+    assert done.returncode == 2 and words in done.stderr

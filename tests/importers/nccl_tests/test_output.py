@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.importers.measurements.outputs import GIB, SIZES, json_log, text_log
+from tests.importers.outputs import GIB, SIZES, json_log, text_log
 from topodiag.errors import InputError
 from topodiag.importers.nccl_tests.output import is_json_report, read_json_trials, read_trials
 
@@ -21,7 +21,7 @@ def only(text):
 
 
 @pytest.mark.parametrize("style", ["new", "old", "per-iter"])
-def test_every_layout_gives_the_same_figures(style):
+def test_every_layout_gives_the_same_values(style):
     trial = only(text_log(HOSTS, 48, "all_reduce", style=style))
     assert (trial.hosts, trial.finished, trial.corrupt) == (list(HOSTS), True, False)
     assert [row.size_bytes for row in trial.rows] == list(SIZES)
@@ -116,7 +116,7 @@ def test_a_run_that_reached_its_last_size_needs_no_footer():
     assert only(CLEAN.partition("# Out of")[0]).finished
 
 
-def test_a_figure_that_lost_digits_is_not_used():
+def test_a_value_that_lost_digits_is_not_used():
     trial = only(CLEAN[: CLEAN.index("47.96       0") + 1])
     assert trial.died
     assert trial.largest_rows()[0].size_bytes < GIB

@@ -13,6 +13,8 @@ from tests.measuring import failures
 from tests.needs import unavailable
 from tests.runner.burnin.runs import assert_every_round_once, journal_text, launches, write_suite
 from tests.test_launch_lines import documented
+from topodiag.errors import InputError
+from topodiag.runner.burnin.slurm import Srun
 
 
 @pytest.fixture
@@ -140,3 +142,12 @@ def test_a_burn_in_requeues_at_its_time_limit_and_when_rank_0_s_node_dies(slurm,
     assert (lost, result["incomplete"]) == ([("node0", True)], []), output(cluster)
     assert result["repair"]["exclude"] == "gpu0"
     assert_every_round_once(run)
+
+
+@pytest.mark.parametrize("flag", ["--exclusive", "--nodes=4", "-N4"])
+def test_a_flag_of_the_allocation_is_refused_by_name(monkeypatch, flag):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "gpu[0-3]")
+    assert len(Srun(["srun", "--mpi=pmix", "--cpu-bind=none", "--wait=30"]).hosts) == 4
+    with pytest.raises(InputError, match=flag):
+        Srun(["srun", flag])

@@ -1,4 +1,4 @@
-"""Write output in the formats of nccl-tests and NCCL, with figures of the caller's choosing."""
+"""Write output in the formats of nccl-tests and NCCL, with values of the caller's choosing."""
 
 import json
 from itertools import combinations
@@ -7,7 +7,7 @@ GIB = 2**30
 SIZES = (2**10, 2**24, GIB)
 
 
-def _figures(size, gbytes_per_s, n_ranks, program):
+def _values(size, gbytes_per_s, n_ranks, program):
     """Return time, algbw and busbw, with 20 µs of latency."""
     share = (n_ranks - 1) / n_ranks
     factor = {"all_reduce": 2 * share, "all_gather": share, "alltoall": share}.get(program, 1)
@@ -46,7 +46,7 @@ def text_log(hosts, gbytes_per_s, program="sendrecv", gpus=1, sizes=SIZES, style
         line = "{:12}  {:12}  {:>8}  {:>6}".format(*start) + ("" if old else f"  {root:6}")
         unchecked = program in ("sendrecv", "alltoall")
         for check in ("2e-07",) * 2 if old else (wrong, "N/A" if unchecked else 0):
-            line += "  {:7.1f}  {:6.2f}  {:6.2f}".format(*_figures(size, gbytes_per_s, len(ranks), program))
+            line += "  {:7.1f}  {:6.2f}  {:6.2f}".format(*_values(size, gbytes_per_s, len(ranks), program))
             line += f"  {check:>6}" + "    11.10    12.20    12.10     1.50" * extra
         lines.append(line + "  2025-03-01 10:20:30" * extra)
     lines += [f"# Out of bounds values : {int(wrong > 0)} {'FAILED' if wrong else 'OK'}"]
@@ -57,8 +57,8 @@ def json_log(hosts, gbytes_per_s, program="sendrecv", sizes=SIZES):
     """Return what `-J` writes."""
     results = []
     for size in sizes:
-        figures = _figures(size, gbytes_per_s, len(hosts), program)
-        timing = dict(zip(("time", "alg_bw", "bus_bw"), figures, strict=True))
+        values = _values(size, gbytes_per_s, len(hosts), program)
+        timing = dict(zip(("time", "alg_bw", "bus_bw"), values, strict=True))
         row = dict(zip(("size", "count", "type", "redop"), _row(size, len(hosts), program), strict=False))
         row |= {
             "root": "    -1",
@@ -142,11 +142,9 @@ def perftest_log(client, server, gbytes_per_s, nics=(0, 0), verb="Write", side="
         rule,
         f" #bytes     #iterations    BW peak[{unit}/sec]    BW average[{unit}/sec]   MsgRate[Mpps]",
     ]
-    figure = gbytes_per_s * (1 + both_ways) * (8 if unit == "Gb" else 1e9 / 2**20)
+    value = gbytes_per_s * (1 + both_ways) * (8 if unit == "Gb" else 1e9 / 2**20)
     if "error" in options:
         return "\n".join([*lines, " Completion with error at client", f" {options['error']}", ""])
     for size in options.get("sizes", (65536,)):
-        lines.append(
-            f" {size:<10} 5000             0.00    {figure * min(size / 65536, 1):<7.2f}\t\t   0.733"
-        )
+        lines.append(f" {size:<10} 5000             0.00    {value * min(size / 65536, 1):<7.2f}\t\t   0.733")
     return "\n".join([*lines, rule, ""])

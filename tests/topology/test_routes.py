@@ -1,4 +1,4 @@
-"""The links that flows cross, against networkx and against figures worked out by hand."""
+"""The links that flows cross, against networkx and against values worked out by hand."""
 
 from random import Random
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.importers.wiring.test_mutated_topologies import mutate
+from tests.importers.wiring.exports import mutate
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.errors import InputError

@@ -8,18 +8,14 @@ import openpyxl
 import pytest
 
 from tests.importers.wiring import exports
-from tests.importers.wiring.exports import fabric, wired, wiring
+from tests.importers.wiring.exports import fabric, parse, wired, wiring
 from topodiag.errors import InputError
-from topodiag.importers.topology import load_topology, parse_topology
+from topodiag.importers.topology import load_topology
 from topodiag.topology.model import Cable
 
 NDT = "#StartDevice,StartPort,EndDevice,EndPort,LinkType\n"
 PORTS = "System,Port,Peer Node,Peer Port\n"
 AVD = "Node Type,Node,Node Interface,Peer Type,Peer Node,Peer Interface,Node Interface Enabled\n"
-
-
-def parse(text):
-    return parse_topology(text, "pod")
 
 
 def test_an_ndt_plan_repeats_the_host_in_its_port():
@@ -197,3 +193,41 @@ def test_a_damaged_or_vast_workbook_is_refused(tmp_path, ending, words):
             bad.writestr(name, sound.read(name).replace(b"</sheetData>", ending))
     with pytest.raises(InputError, match=words):
         load_topology(tmp_path / "bad.xlsx")
+
+
+@pytest.mark.parametrize(
+    "sheet",
+    [
+        "Source Device,Source Port,Destination Device,Destination Port,Speed\nn1,eth1,sw1,7,2.5G",
+        "sep=;\nHALL 2;;\nFROM;FROM PORT;TO;TO PORT;SPEED (GB/s)\n;;;;\nsw1;7;n1;eth1;0,3125\nsw1;8;;;",
+        "StartDevice,StartPort,EndDevice,EndPort,BandWidth\nn1,eth1,sw1,7,2500\nSW1,7,N1,eth1,2500",
+        "host\tnic\tswitch\tport\tspeed_gbps\nn1\teth1\tsw1\t7\t2.5",
+        "side_a_device,side_a_name,side_b_device,side_b_name,rate\nn1,eth1,sw1,7,2.5 Gb/s",
+        'Source,,Destination\nName,Port,Name,Port,Speed\nn1,eth1,sw1,7,"2,5G"',
+        "a,a port,b,b port,speed (Mb/s)\nn1,eth1,sw1,7.0,2.5E+03",
+        "Device,Port,Remote Device,Remote Port,Speed\nsw1,7,n1,eth1,2.5G (SDR)\nsw1,8,N/A,\nsw1,9,Spare,,",
+        'graph { n1:eth1 -- sw1:7 [speed="2.5G"]; sw1:8 -- unconnected }',
+        "a,b,speed\nn1/eth1,sw1:7,2.5G",
+        'graph { n1:eth1 -- sw1:7:n [label="2.5G"] }',
+        'digraph "x" {\n/* both ways */ edge [speed="2.5" + "G"]\nn1:eth1 -> sw1:7 -> n1:eth1 // once\n}',
+        'strict graph { rankdir=LR; subgraph s { "n1/eth1" } -- sw1 [headport=7, speed="2500M"] }',
+        'graph { subgraph s { "n1/eth1" } subgraph s {} -- sw1:7 [speed="2.5G"] }',
+        'graph { subgraph s { edge [speed="2.5G"] } subgraph s { n1:eth1 -- sw1:7 } }',
+    ],
+)
+def test_plans_in_many_styles(sheet):
+    assert parse(sheet).cables == (Cable("n1/eth1", "sw1", 2.5 / 8, None, "7"),)
+
+
+def test_a_row_with_a_count_is_that_many_cables():
+    assert len(parse("a,b,count\nn1/eth1,leaf1,\nleaf1,spine1,4\n").cables) == 5
+
+
+def test_a_sheet_keeps_racks_and_labels_and_its_own_word_on_roles():
+    topology = parse(
+        "Label,A Rack,A Device,A Type,A Port,B Rack,B Device,B Type,B Port,Speed\n"
+        "# as built,\n#1,R1,leafy,server,1,R9,node-x,switch,1,400\n"
+    )
+    assert topology.cables == (Cable("leafy/1", "node-x", None, None, "1", label="#1"),)
+    assert (topology.nodes[0].rack, topology.switches[0].rack) == ("R1", "R9")
+    assert any("no unit" in note for note in topology.notes)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.importers.measurements.outputs import json_log, nccl_lines, text_log, write_pairwise
+from tests.importers.outputs import json_log, nccl_lines, text_log, write_pairwise
 
 PAIR = ("gpu2", "gpu5")
 TOPOLOGY = "version: 1\nname: pod\nnodes: gpu[1-{nodes}].example.net\nrails: {rails}\nspeed: {speed}\n"
@@ -136,7 +136,7 @@ def test_wrong_results_fail(analyze, folder, write):
     assert findings(analyze(folder)) == [("corruption", "fail")]
 
 
-def test_collectives_over_many_hosts_give_figures_and_no_blame(analyze, write):
+def test_collectives_over_many_hosts_give_values_and_no_blame(analyze, write):
     groups = [[f"gpu{4 * i + j}" for j in range(4)] for i in range(4)]
     text = "".join(text_log(hosts, 380 if i else 40, "all_reduce", 8) for i, hosts in enumerate(groups))
     result = analyze(write("run.log", text))
@@ -255,7 +255,7 @@ def test_faulty17_fails_on_its_thirteen_pairs_and_condemns_no_node(analyze, samp
         ("nccl-debug/jeanzay-a100-ib.log", "incomplete", [], 4),
     ],
 )
-def test_real_logs_give_their_figures_and_path(analyze, samples, name, verdict, busbw, without_gpudirect):
+def test_real_logs_give_their_values_and_path(analyze, samples, name, verdict, busbw, without_gpudirect):
     result = analyze(samples / name)
     assert result["verdict"] == verdict
     assert [row["busbw"] for row in result.get("collectives", [])] == pytest.approx(busbw, rel=1e-3)

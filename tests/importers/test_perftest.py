@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from tests.importers.measurements.outputs import measurement_csv, perftest_log
+from tests.importers.outputs import measurement_csv, perftest_log
 from topodiag.importers.measurements import load_run
 
 POD = "name: pod\nnodes: gpu[1-4]\nrails: [mlx5_0, mlx5_1]\nspeed: 400G\n"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.importers.measurements.outputs import measurement_csv, text_log
+from tests.importers.outputs import measurement_csv, text_log
 from topodiag.importers.measurements import load_run
 from topodiag.journal.records import Key
 from topodiag.schedule.diagnose import diagnosis_rounds
