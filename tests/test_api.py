@@ -5,8 +5,8 @@ import inspect
 import pytest
 
 import topodiag
-from tests.analysis.burnin.runs import HALF, one_step
-from tests.analysis.signoff.runs import run_of
+from tests.analysis.acceptance_runs import run_of
+from tests.analysis.runs import HALF, one_step
 from topodiag import (
     Finding,
     InputError,

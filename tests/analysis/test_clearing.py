@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.analysis.burnin.runs import BAD, HALF
-from tests.analysis.signoff.runs import POD, audited, collective_run, diagnosis
-from tests.analysis.test_collectives import measure, only, result_of, row
+from tests.analysis.acceptance_runs import POD, audited, collective_run, diagnosis
+from tests.analysis.analyzers.test_collectives import measure, only, result_of, row
+from tests.analysis.runs import BAD, HALF
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import Audit, Lack, Latency, LaterRun, Requirement, Trunks, requirement_of
 from topodiag.analysis.compare import compare

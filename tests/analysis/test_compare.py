@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.analysis.burnin.runs import (
+from tests.analysis.acceptance_runs import diagnosis, sound_runs
+from tests.analysis.runs import (
     BAD,
     FABRIC,
     HALF,
@@ -18,7 +19,6 @@ from tests.analysis.burnin.runs import (
     one_step,
     result_of,
 )
-from tests.analysis.signoff.runs import diagnosis, sound_runs
 from topodiag.analysis.clearing import Lack
 from topodiag.analysis.compare import compare
 from topodiag.core.findings import Finding

@@ -5,8 +5,8 @@ from typing import get_args
 
 import pytest
 
-from tests.analysis.burnin.runs import endpoints_of, ids, one_step
-from tests.analysis.signoff.runs import POD, collective_run, run_of
+from tests.analysis.acceptance_runs import POD, collective_run, run_of
+from tests.analysis.runs import endpoints_of, ids, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.analysis.contract import readings

@@ -1,11 +1,11 @@
-"""Each part against its own earlier figure."""
+"""Each part against its own earlier bandwidth."""
 
 from dataclasses import replace
 
 import pytest
 
-from tests.analysis.burnin.runs import BAD, HALF, one_step
-from tests.analysis.signoff.runs import collective_run, diagnosis, run_of
+from tests.analysis.acceptance_runs import collective_run, diagnosis, run_of
+from tests.analysis.runs import BAD, HALF, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.journal.records import PairRound

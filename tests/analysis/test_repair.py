@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.analysis.burnin.runs import (
+from tests.analysis.runs import (
     BAD,
     FABRIC,
     HALF,

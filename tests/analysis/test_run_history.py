@@ -1,11 +1,12 @@
-"""What many cycles show together: flapping, sinking, and dips that are only noise."""
+"""What many cycles show together: flapping, sinking, and outliers that are only noise."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tests.analysis.burnin.runs import (
+from tests.analysis.diagnosis.fabrics import scaled, touching
+from tests.analysis.runs import (
     BAD,
     CYCLE_S,
     FABRIC,
@@ -18,7 +19,6 @@ from tests.analysis.burnin.runs import (
     result_of,
     step_records,
 )
-from tests.analysis.diagnosis.fabrics import scaled, touching
 from topodiag.analysis.analyzers import bandwidth
 from topodiag.analysis.result import LinkStatus
 from topodiag.analysis.run_history import Timeline

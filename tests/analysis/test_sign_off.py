@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.analysis.burnin.runs import BAD, HALF, ids, one_step
-from tests.analysis.signoff.runs import (
+from tests.analysis.acceptance_runs import (
     POD,
     audited,
     burned_in,
@@ -16,6 +15,7 @@ from tests.analysis.signoff.runs import (
     sound_runs,
     with_topology,
 )
+from tests.analysis.runs import BAD, HALF, ids, one_step
 from tests.report.examples import pod, result_of, swapped
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import LinkStatus, Waiver

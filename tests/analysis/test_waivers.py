@@ -5,8 +5,8 @@ from datetime import date
 
 import pytest
 
-from tests.analysis.burnin.runs import BAD, HALF
-from tests.analysis.signoff.runs import diagnosis
+from tests.analysis.acceptance_runs import diagnosis
+from tests.analysis.runs import BAD, HALF
 from topodiag.analysis.compare import compare
 from topodiag.analysis.result import Waiver
 from topodiag.analysis.waivers import load_waivers, waive

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from tests.report.examples import SLOW, simulated
-from tests.report.test_formats import SCHEMA
+from tests.report.test_json_format import SCHEMA
 from topodiag.core import capabilities
 from topodiag.core.capabilities import Capabilities, Layer
 from topodiag.report.formats import RENDERERS, render

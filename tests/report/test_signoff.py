@@ -12,10 +12,10 @@ import pytest
 from junitparser import JUnitXml
 
 import topodiag
-from tests.analysis.burnin.runs import BAD, HALF, START, burn_in, launch_of, one_step
-from tests.analysis.signoff.runs import POD, audited, diagnosis, in_order, run_of
+from tests.analysis.acceptance_runs import POD, audited, diagnosis, in_order, run_of
+from tests.analysis.runs import BAD, HALF, START, burn_in, launch_of, one_step
 from tests.report.examples import audit_of, collective, pod, quantum_2, result_of, simulated, swapped
-from tests.report.test_formats import SCHEMA
+from tests.report.test_json_format import SCHEMA
 from topodiag.analysis.result import Bisection
 from topodiag.journal.writer import save_run
 from topodiag.report.formats import RENDERERS, render

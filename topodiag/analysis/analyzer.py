@@ -1,7 +1,7 @@
 """The interface of a source of evidence, what it is fed, and the state that all sources share.
 
 A new source is one module with a subclass of `Analyzer`, and one `register` line in `analyze.py`.
-tests/analysis/test_new_analyzer.py has a whole example.
+tests/analysis/test_analyzer.py has a whole example.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

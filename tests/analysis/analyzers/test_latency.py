@@ -1,4 +1,4 @@
-"""Latencies made up link by link, judged as a run's journal is."""
+"""Latencies made up link by link, analyzed as a run's journal is."""
 
 from dataclasses import replace
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import topodiag
-from tests.analysis.burnin.runs import FABRIC, HALF, START, burn_in, endpoints_of, ids, launch_of, result_of
 from tests.analysis.diagnosis.fabrics import ROUTINGS
+from tests.analysis.runs import FABRIC, HALF, START, burn_in, endpoints_of, ids, launch_of, result_of
 from topodiag import to_dict
 from topodiag.analysis.analyzers import line_rate
 from topodiag.analysis.result import LinkStatus

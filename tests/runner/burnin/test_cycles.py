@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.analysis.burnin.runs import FABRIC, START, endpoints_of, launch_of, step_records
+from tests.analysis.runs import FABRIC, START, endpoints_of, launch_of, step_records
 from tests.measuring import command, pair_rounds, verdict
 from topodiag.cli.burnin import read_suite
 from topodiag.cli.main import parse

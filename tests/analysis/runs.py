@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from topodiag.analysis.analyze import analyze
-from topodiag.journal.records import End, Key, Run, StepEnd
+from topodiag.journal.records import End, Key, Notices, Run, StepEnd
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
@@ -22,6 +22,7 @@ PLANS = {
 ONE_PAIRING = "one pairing"
 """A bisection that only repeats its slow pairs, and so cannot tell which end is slow."""
 FABRIC = Fabric(Shape(nodes=16, rails=2, nodes_per_leaf=8, spines=2, links_per_spine=4).build())
+LABELS, INDEX = FABRIC.topology.labels, FABRIC.topology.index
 BAD = "gpu003/mlx5_1"
 HALF = f"endpoint:{BAD}=50%"
 
@@ -77,3 +78,7 @@ def ids(result):
 def endpoints_of(*nodes):
     """Return the endpoints of nodes, which are numbered from 1 as in their names."""
     return [i for i in range(FABRIC.n_endpoints) if FABRIC.node_of[i] + 1 in nodes]
+
+
+def with_notices(records, *notices):
+    return [records[0], Notices(START, notices), *records[1:]]

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from tests.analysis.burnin.runs import BAD, FABRIC, HALF, ONE_PAIRING, START, ids, one_step, result_of
+from tests.analysis.runs import BAD, FABRIC, HALF, ONE_PAIRING, START, ids, one_step, result_of
 from topodiag.analysis.repair import drain_commands
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.topology import parse_topology

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from tests.analysis.burnin.runs import FABRIC, START, burn_in, launch_of, one_step
+from tests.analysis.runs import FABRIC, START, burn_in, launch_of, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Run, StepEnd

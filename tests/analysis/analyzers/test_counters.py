@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.analysis.burnin.runs import BAD, FABRIC, HALF, START, ids, one_step
+from tests.analysis.runs import BAD, FABRIC, HALF, START, ids, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.counter_readings import Count
 from topodiag.analysis.analyzers.counters import Siblings

@@ -1,4 +1,4 @@
-"""Findings from groups' figures. A model stands in for the ranks; the repeats are the real planner's."""
+"""Findings from groups' bandwidths. A model stands in for the ranks; the repeats are the real planner's."""
 
 import numpy as np
 import pytest
@@ -93,7 +93,7 @@ def test_a_slow_leaf_group_does_not_accuse_its_switch():
 
 
 @pytest.mark.parametrize(("last_slow", "note"), [(0, "slow once"), (2, "only while the other groups ran")])
-def test_a_group_that_recovers_is_only_remarked_on(last_slow, note):
+def test_a_group_that_recovers_gets_only_a_note(last_slow, note):
     result = measure(lambda name, _, attempt: 0.5 if name == "rail:b" and attempt <= last_slow else 1.0)
     assert result.verdict == "pass" and not result.findings
     assert any(note in line and "rail:b" in line for line in result.notes)

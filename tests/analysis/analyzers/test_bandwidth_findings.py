@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from tests.analysis.burnin.runs import one_step, result_of
+from tests.analysis.runs import one_step, result_of
 from topodiag.analysis.analyzers.bandwidth_findings import collapse_notices
 from topodiag.importers.topology import parse_topology
 from topodiag.journal.records import Key, Launch, PairRound

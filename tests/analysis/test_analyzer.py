@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.analysis.burnin.runs import BAD, FABRIC, HALF, ids, one_step, result_of
+from tests.analysis.runs import BAD, FABRIC, HALF, ids, one_step, result_of
 from topodiag import render_report
 from topodiag.analysis.analyze import ANALYZERS, register
 from topodiag.analysis.analyzer import Analyzer, Evidence, Findings
