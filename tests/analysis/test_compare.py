@@ -187,12 +187,12 @@ def outcome_of(finding, after):
 
 
 def test_a_slow_cable_between_switches_is_cleared_only_by_a_run_that_could_single_it_out():
-    slow, sound, one_leaf = replace(CABLE, ratio=0.5), diagnosis(), diagnosis(nodes=(9, 10, 11, 12))
+    slow, healthy, one_leaf = replace(CABLE, ratio=0.5), diagnosis(), diagnosis(nodes=(9, 10, 11, 12))
 
     def with_routes(result):
         return replace(result, coverage=replace(result.coverage, smallest_loss={"cable": 0.2}))
 
-    later = sound, with_routes(one_leaf), with_routes(sound)
+    later = healthy, with_routes(one_leaf), with_routes(healthy)
     assert [outcome_of(slow, each) for each in later] == ["not retested", "not retested", "fixed"]
 
 

@@ -19,8 +19,8 @@ from topodiag.topology.write import dump_topology
 HOSTS = "nodes: gpu[1-4]\nrails: 2\nspeed: 400G\n"
 
 
-def held_to(**figures):
-    return replace(POD, contract=Contract(**figures))
+def held_to(**terms):
+    return replace(POD, contract=Contract(**terms))
 
 
 def test_a_contract_is_read_and_written_back():
@@ -46,7 +46,7 @@ def test_a_contract_is_read_and_written_back():
         ("min_busbw: [{op: broadcast, busbw: 1 GB/s}, {op: broadcast, busbw: 2 GB/s}]", "twice"),
     ],
 )
-def test_a_doubtful_figure_is_refused(entry, words):
+def test_an_ambiguous_term_is_refused(entry, words):
     with pytest.raises(InputError, match=words):
         parse_yaml_topology(f"{HOSTS}contract:\n  {entry}\n", "pod.yaml")
 
@@ -65,7 +65,7 @@ def test_a_bisection_under_the_contracts_fails_unless_part_of_the_cluster_sat_ou
     part = analyze(run_of(one_step(step="bisection", endpoints=endpoints_of(1, 2, 9, 10)), strict))
     (reading,) = readings(part)
     assert (part.verdict, reading.met) == ("pass", None) and "8 of 32" in part.notes[-1]
-    # Neither a smaller job nor a file without the figure mends it.
+    # Neither a smaller job nor a file without the term clears it.
     assert {compare(short, later).verdict for later in (part, analyze(run_of(records)))} == {"incomplete"}
 
 

@@ -16,7 +16,7 @@ def changes(before, after):
 
 
 def scaled(share, step="diagnose", **launch):
-    """Return a sound run in which every figure has this share left."""
+    """Return a healthy run in which every bandwidth has this share left."""
     records = one_step(step=step, **launch)
     slower = [
         replace(r, gbytes_per_s=r.gbytes_per_s * share) if isinstance(r, PairRound) else r for r in records

@@ -109,7 +109,7 @@ def test_a_name_that_slurm_would_read_as_other_nodes_gets_no_command(node):
     assert (drain_commands(result), exclude_list(result), retest_command(result)) == ([], "", None)
 
 
-def test_the_retest_takes_the_suspect_and_three_sound_nodes_under_its_leaf(tmp_path):
+def test_the_retest_takes_the_suspect_and_three_healthy_nodes_under_its_leaf(tmp_path):
     result = result_of(
         one_step(HALF, "node:gpu001=50%", settings={"share_gpu": True}), folder=tmp_path / "a run"
     )

@@ -36,15 +36,15 @@ def one_in_five(cycle):
     return [HALF] * (cycle % 5 == 1)
 
 
-def dipped(records, where, share=0.5):
-    """Return the records with a dip in each first attempt that `where(record)` gives rows for."""
+def with_outliers(records, where, share=0.5):
+    """Return the records with an outlier in each first attempt that `where(record)` gives rows for."""
 
-    def dip(record):
+    def slowed(record):
         if not isinstance(record, PairRound) or record.key.attempt:
             return record
         return replace(record, gbytes_per_s=record.gbytes_per_s * np.where(where(record), share, 1))
 
-    return list(map(dip, records))
+    return list(map(slowed, records))
 
 
 def test_a_link_that_is_bad_one_cycle_in_five_is_one_intermittent_finding_with_its_times():
@@ -105,7 +105,7 @@ def test_two_flapping_links_are_two_findings():
     ]
 
 
-def test_scattered_dips_in_a_long_run_are_no_finding():
+def test_scattered_outliers_in_a_long_run_are_no_finding():
     result = result_of(burn_in(cycles=20, steps=BOTH, outlier_chance=0.03))
     assert (result.verdict, result.findings) == ("pass", ())
     assert any("flows were outliers" in note for note in result.notes)
@@ -123,7 +123,7 @@ def test_a_lasting_fault_is_not_chance_though_each_of_its_paths_is_seen_once(fau
     assert fault != HALF or ids(result) == [f"endpoint:{BAD}"]
 
 
-def test_one_uplink_that_is_slow_in_one_cycle_of_many_is_no_run_of_dips():
+def test_one_uplink_that_is_slow_in_one_cycle_of_many_is_no_run_of_outliers():
     fabric = Fabric(Shape(32, 4, nodes_per_leaf=16, spines=4, links_per_spine=1, routing="static").build())
     faults = {3: ["uplink:leaf2=25%"]}
     records = burn_in(
@@ -132,7 +132,7 @@ def test_one_uplink_that_is_slow_in_one_cycle_of_many_is_no_run_of_dips():
     assert [(f.id, f.severity) for f in result_of(records, fabric).findings] == [("uplinks:leaf2", "fail")]
 
 
-def test_the_few_transfers_that_one_uplink_lost_are_never_put_down_to_dips():
+def test_the_few_transfers_that_one_uplink_lost_are_never_put_down_to_outliers():
     fabric = Fabric(Shape(32, 2, nodes_per_leaf=16, spines=4, links_per_spine=4, routing="static").build())
     faults = {3: ["uplink:leaf0=dead,tx"]}
     records = burn_in(
@@ -142,7 +142,7 @@ def test_the_few_transfers_that_one_uplink_lost_are_never_put_down_to_dips():
     assert failed == ["uplinks:leaf0"]
 
 
-def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_if_its_levels_are_those_of_dips():
+def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_if_its_levels_are_those_of_outliers():
     records = burn_in(cycles=20, steps=("bisection",), outlier_chance=0.05)
     *rounds, end = step_records(records[0], ONE_PAIRING, 20, faults=[HALF])
 
@@ -154,7 +154,7 @@ def test_a_pair_that_fails_once_in_a_long_run_is_chance_only_if_its_levels_are_t
 
 
 @pytest.mark.parametrize("rails_chosen, part", [(True, f"endpoint:{BAD}"), (False, "node:gpu003")])
-def test_dips_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_part(rails_chosen, part):
+def test_outliers_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_part(rails_chosen, part):
     def where(record):
         return (
             ((record.src == END) | (record.dst == END))
@@ -163,15 +163,15 @@ def test_dips_too_short_for_any_retest_are_a_fault_when_they_keep_to_one_part(ra
         )
 
     records = burn_in(cycles=30, launch=launch_of(rails_chosen=rails_chosen), outlier_chance=0.0005)
-    (finding,) = result_of(dipped(records, where)).findings
+    (finding,) = result_of(with_outliers(records, where)).findings
     assert (finding.id, finding.severity, finding.intermittent) == (part, "fail", True)
     assert len(finding.times) >= 9
 
 
 @pytest.mark.parametrize("part", [f"endpoint:{BAD}", "node:gpu005", "rail:mlx5_0", "cluster"])
-def test_bandwidth_that_sinks_within_the_marks_is_reported_on_its_part(part):
+def test_bandwidth_that_sinks_within_the_thresholds_is_reported_on_its_part(part):
     (finding,) = result_of(
-        burn_in(lambda cycle: [f"{part}={100 - cycle * 0.4:.1f}%"] * bool(cycle), 20)
+        burn_in(lambda cycle: [f"{part}={100 - cycle * 0.4:.1f}%"] if cycle else [], 20)
     ).findings
     assert finding.id.startswith(part) and finding.severity == "warn"
     assert "bandwidth sank by" in " ".join((finding.summary, *finding.evidence))
@@ -213,19 +213,19 @@ def test_a_long_timeline_is_thinned_and_keeps_its_findings():
 
 
 @pytest.mark.parametrize("flapping", [False, True])
-def test_hosts_that_dip_three_times_as_often_are_healthy_and_one_that_flaps_is_not(flapping):
+def test_hosts_with_three_times_the_outliers_are_healthy_and_one_that_flaps_is_not(flapping):
     rng = np.random.default_rng(1)
     chance = 0.01 * rng.uniform(1, 3, FABRIC.n_endpoints)
     chance[END] = 0.3 if flapping else chance[END]
 
-    def dip(record):
+    def slowed(record):
         if not isinstance(record, PairRound):
             return record
         hit = rng.random(len(record.src)) < chance[record.src]
         share = np.where(hit & (record.role != "local"), rng.uniform(0.4, 0.8, len(hit)), 1)
         return replace(record, gbytes_per_s=record.gbytes_per_s * share)
 
-    assert ids(result_of(list(map(dip, burn_in(cycles=30))))) == [f"endpoint:{BAD}"] * flapping
+    assert ids(result_of(list(map(slowed, burn_in(cycles=30))))) == [f"endpoint:{BAD}"] * flapping
 
 
 def test_one_more_cycle_does_not_change_the_verdict_on_a_noisy_fabric():

@@ -28,7 +28,7 @@ AROUND_THE_FAULT, ELSEWHERE = (1, 2, 3, 4), (5, 6, 7, 8)
 
 
 def signed(*waivers, **changes):
-    """Sign for the sound runs, with others in their place or after them; None leaves one out."""
+    """Sign for the healthy runs, with others in their place or after them; None leaves one out."""
     runs = {name: result for name, result in (sound_runs() | changes).items() if result}
     return sign_off(in_order(**runs), waivers)
 
@@ -91,7 +91,7 @@ def test_a_failure_is_cleared_only_by_a_later_run_that_could_have_seen_it():
 
 
 def test_the_order_is_that_of_the_runs_own_dates():
-    runs = in_order(sound=diagnosis(), faulty=diagnosis(HALF))
+    runs = in_order(healthy=diagnosis(), faulty=diagnosis(HALF))
     assert sign_off(dict(reversed(runs.items()))).result.verdict == "fail"
 
 
@@ -148,7 +148,7 @@ def test_a_waived_nic_that_is_down_needs_no_stage_but_one_left_out_for_another_r
     assert signed(waiver, **runs, last=analyze(run_of([launch, *rest]))).result.verdict == "incomplete"
 
 
-def test_each_figure_of_the_contract_needs_a_run_on_the_whole_cluster():
+def test_each_term_of_the_contract_needs_a_run_on_the_whole_cluster():
     def verdict(*terms):
         return signed(burn=with_topology(burned_in(), contract=Contract(min_busbw=terms))).result
 

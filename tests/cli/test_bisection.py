@@ -60,7 +60,7 @@ def test_with_uplinks_to_spare_the_default_pairing_flags_the_half_rate_nic(lab):
     }
 
 
-def test_the_bisection_figure_never_exceeds_what_the_uplinks_carry(lab):
+def test_the_bisection_bandwidth_never_exceeds_what_the_uplinks_carry(lab):
     fabric = lab(spines=1)
     fabric.set_rate(*NIC, 10)  # its pair ends last, and must not then have the uplink to itself
     result = verdict(fabric.run(bisection(fabric, "--size", "256K", "--iters", "1")), 1)
@@ -118,7 +118,7 @@ def test_links_faster_than_sockets_are_incomplete_and_none_is_blamed(lab):
     assert result["bisection"]["line_share"] == pytest.approx(LINE_GBYTES_PER_S / 50, rel=0.1)
 
 
-def test_a_figure_far_above_the_line_rate_is_no_pass(lab):
+def test_a_bandwidth_far_above_the_line_rate_is_no_pass(lab):
     fabric = lab()
     fabric.topology.write_text(fabric.topology.read_text().replace("100M", "50M"))
     assert "line rate" in str(verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 3)["incomplete"])

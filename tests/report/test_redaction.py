@@ -125,7 +125,7 @@ def test_a_name_is_gone_whatever_surrounds_it(before, after):
 
 
 @pytest.fixture(scope="module")
-def telling(faulty):
+def revealing(faulty):
     """A result with a secret in every place that can hold one."""
     leak = "gpu[001-004] and GPU007.corp.example at 10.20.30.40, 0xa088c20300112233, on leaf1"
     topology = faulty.topology
@@ -158,13 +158,13 @@ def telling(faulty):
 
 
 @pytest.mark.parametrize("format", RENDERERS)
-def test_no_format_leaks(telling, format):
+def test_no_format_leaks(revealing, format):
     def leaked(view):
         text = render(view, format).lower()
         return [secret for secret in SECRETS if secret.lower() in text]
 
-    assert leaked(View(telling))
-    assert leaked(redact(View(telling))) == []
+    assert leaked(View(revealing))
+    assert leaked(redact(View(revealing))) == []
 
 
 def test_the_key_leads_back_from_a_redacted_finding(cli, folder, tmp_path):

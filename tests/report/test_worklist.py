@@ -147,7 +147,7 @@ def test_a_swap_is_one_job_however_it_is_reported(one, other, plan):
     assert row["finding"] == f"miswired:{one}; miswired:{other}"
     assert row["action"].startswith("Swap two cables, once")
     assert ("at the host" in row["action"]) == (one[:5] == other[:5])
-    assert row["retest"].endswith("topology audit after.txt" + " --against PLAN" * bool(plan))
+    assert row["retest"].endswith("topology audit after.txt" + (" --against PLAN" if plan else ""))
     assert len(rows_of(result, only_findings=(1,))) == len(rows_of(redact(View(result)))) == 1
     for text in render_text(result), render(View(result), "markdown"):
         assert text.count("no action: the swap") == 1

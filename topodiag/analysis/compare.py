@@ -154,7 +154,7 @@ def _explains(port: Finding, slow: Finding) -> bool:
 
 def _with_drift(changes: Sequence[Change], falls: Sequence[Finding], after: Result) -> list[Change]:
     """Add each fall that the later run's own failures do not account for."""
-    failures = [f for f in after.findings if f.severity == "fail" and f.kind != "path"]
+    failures = [f for f in after.findings if f.severity == "fail" and f.traits.part != "path"]
     failed = {end for finding in failures for end in finding.endpoints}
     news = {
         fall.id: fall

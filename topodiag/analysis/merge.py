@@ -67,7 +67,7 @@ def merge(state: RunState, sources: Sequence[Findings], flows: Flows) -> Merged:
 
 def _importance(finding: Finding) -> tuple[object, ...]:
     """Put failures first, and among those wrong cabling, then the widest, then the deepest."""
-    width = 0 if finding.kind == "path" else len(finding.endpoints)
+    width = 0 if finding.traits.part == "path" else len(finding.endpoints)
     ratio = np.inf if finding.ratio is None else round(finding.ratio, 2)
     return finding.severity != "fail", not finding.traits.cabling, -width, ratio, natural_key(finding.id)
 
@@ -80,16 +80,16 @@ def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
     inside = set(symptom.endpoints).intersection(cause.endpoints)
     if is_of_a_group(symptom):
         return bool(inside)
-    if (cause.kind, symptom.kind) == ("cable", "uplinks"):
+    if (cause.traits.part, symptom.traits.part) == ("cable", "uplinks"):
         return 0 < len(inside) == len(symptom.endpoints)
     if symptom_width is None or cause_width <= symptom_width:
         return False
-    if symptom.kind == "cable":  # named by both its ends, it is no symptom of anything wider
+    if symptom.traits.part == "cable":  # named by both its ends, it is no symptom of anything wider
         return False
     if cause.traits.above_leaves:
         leaves = {int(fabric.leaf_of[end]) for end in symptom.endpoints}
-        return symptom.kind == "path" and _holds_a_side(inside, symptom) and len(leaves) > 1
-    if symptom.kind == "path":
+        return symptom.traits.part == "path" and _holds_a_side(inside, symptom) and len(leaves) > 1
+    if symptom.traits.part == "path":
         return _holds_a_side(inside, symptom)
     return 0 < len(inside) == len(symptom.endpoints)
 
@@ -127,7 +127,7 @@ def _without_symptoms(fabric: Fabric, traffic: Iterable[Occurrences]) -> list[Oc
             symptoms.setdefault(cause.finding.id, []).append(own)
             continue
         kept.append(own)
-        if own.finding.kind != "path":
+        if own.finding.traits.part != "path":
             for end in own.finding.endpoints:
                 at.setdefault(end, []).append(own)
     for own in kept:
@@ -144,7 +144,7 @@ def _is_symptom(fabric: Fabric, cause: Occurrences, symptom: Occurrences) -> boo
         return False
     # A step that reported both has told them apart, and a brief fault cannot explain a persistent one.
     together = len(symptom.times.keys() & cause.times.keys())
-    if symptom.finding.kind == "path" and cause.finding.kind in ("endpoint", "node"):
+    if symptom.finding.traits.part == "path" and cause.finding.traits.part in ("endpoint", "node"):
         plausible = together < len(symptom.times)
     else:
         plausible = not together and len(cause.times) >= len(symptom.times)
@@ -162,7 +162,7 @@ def _link_faults(sources: Sequence[Findings], reported: Iterable[Finding]) -> li
         Draft.of(finding)
         for source in sources
         for finding in source.at_ports
-        if finding.kind == "cable" or not finding.endpoints or not gone.issuperset(finding.endpoints)
+        if finding.traits.part == "cable" or not finding.endpoints or not gone.issuperset(finding.endpoints)
     ]
 
 
@@ -176,7 +176,12 @@ class _WeakFlows:
 
     def all_touch(self, cause: Finding, effect: Finding) -> bool:
         """Tell whether a failed endpoint was an end of nearly every weak flow of an unconfirmed finding."""
-        if cause.kind != "endpoint" or cause.severity != "fail" or effect.confirmed or effect.ratio is None:
+        if (
+            cause.traits.part != "endpoint"
+            or cause.severity != "fail"
+            or effect.confirmed
+            or effect.ratio is None
+        ):
             return False
         its = self._ends[:, np.isin(self._ends, self._part[list(effect.endpoints)]).any(axis=0)]
         return bool(its.size and (its == self._part[cause.endpoints[0]]).any(axis=0).mean() >= _NEARLY_ALL)
@@ -221,20 +226,22 @@ def _link_explains(fabric: Fabric, cause: Finding, effect: Finding) -> bool:
         return True
     if cause.severity == "fail" and not effect.confirmed and cause.target in effect.candidates:
         return True
-    if cause.kind == "cable" and effect.kind != "cable" and lies_in_trunks(fabric, effect):
-        few = effect.kind in ("uplinks", "path") or len(effect.cables) <= _FEW_CABLES
+    if cause.traits.part == "cable" and effect.traits.part != "cable" and lies_in_trunks(fabric, effect):
+        few = effect.traits.part in ("uplinks", "path") or len(effect.cables) <= _FEW_CABLES
         return few and cause.cables[0] in effect.cables
-    if effect.kind in ("endpoint", "cable") and not effect.confirmed:
-        is_leaf = cause.kind == "cable" and effect.kind == "endpoint"
+    if effect.traits.part in ("endpoint", "cable") and not effect.confirmed:
+        is_leaf = cause.traits.part == "cable" and effect.traits.part == "endpoint"
         name = fabric.names[lower_switch(fabric, cause.cables[0])] if is_leaf else cause.target
         if name in effect.candidates:
             return True
     # A warning says too little to take the blame for a transfer that never finished, or for a wider part.
-    if cause.severity == "warn" and (effect.ratio == 0 or effect.kind != "path"):
+    if cause.severity == "warn" and (effect.ratio == 0 or effect.traits.part != "path"):
         return False
-    if cause.kind == "endpoint" and lies_in_trunks(fabric, effect):
+    if cause.traits.part == "endpoint" and lies_in_trunks(fabric, effect):
         return False
-    return (effect.kind in ("path", "group") or not effect.confirmed) and could_cause(fabric, cause, effect)
+    return (effect.traits.part in ("path", "group") or not effect.confirmed) and could_cause(
+        fabric, cause, effect
+    )
 
 
 def _with_effects(fabric: Fabric, link: Draft, effects: Sequence[Draft]) -> Draft:
@@ -249,7 +256,7 @@ def _with_effects(fabric: Fabric, link: Draft, effects: Sequence[Draft]) -> Draf
     else:
         candidates = worst.candidates or (() if same else (worst.target,))
         candidates = tuple(dict.fromkeys((link.target, *candidates))) if candidates else ()
-    evenly_spread = worst.kind == "uplinks" and fabric.topology.routing == "adaptive"
+    evenly_spread = worst.traits.part == "uplinks" and fabric.topology.routing == "adaptive"
     return replace(
         link.folding(Relation.LOSS_AT_PORT, worst, *(effect for effect in effects if effect is not worst)),
         severity="fail" if any(finding.severity == "fail" for finding in (link, *effects)) else "warn",
@@ -269,7 +276,8 @@ def _with_effects(fabric: Fabric, link: Draft, effects: Sequence[Draft]) -> Draf
 
 def _is_one_of(cable: Finding, uplinks: Finding) -> bool:
     """Tell whether a cable is one of these uplinks, so that `tx` is the same way for both."""
-    return (cable.kind, uplinks.kind) == ("cable", "uplinks") and {*cable.endpoints} <= {*uplinks.endpoints}
+    parts = cable.traits.part, uplinks.traits.part
+    return parts == ("cable", "uplinks") and {*cable.endpoints} <= {*uplinks.endpoints}
 
 
 # 3. Hosts
@@ -286,7 +294,7 @@ def _with_reports(known: Sequence[Draft], reports: Iterable[Draft]) -> list[Draf
     for report in reports:
         near = dict.fromkeys(name for end in report.endpoints for name in at.get(end, ()))
         slowed = _slowed_by(report, [findings[name] for name in near if name in findings])
-        as_wide = (f for f in slowed if f.kind != "path" and len(f.endpoints) >= len(report.endpoints))
+        as_wide = (f for f in slowed if f.traits.part != "path" and len(f.endpoints) >= len(report.endpoints))
         if part := findings.get(report.id) or next(as_wide, None):
             findings[part.id] = replace(
                 part.folding(Relation.ALSO_SEEN, report),
@@ -303,7 +311,8 @@ def _with_reports(known: Sequence[Draft], reports: Iterable[Draft]) -> list[Draf
                 severity=max(report, slowed[0], key=gravity).severity,
                 ratio=slowed[0].ratio,
                 # A warning at one end of a failed path is a good guess, but no ground for draining a node.
-                confirmed=report.severity == "fail" or all(f.confirmed and f.kind != "path" for f in slowed),
+                confirmed=report.severity == "fail"
+                or all(f.confirmed and f.traits.part != "path" for f in slowed),
             )
             for finding in slowed:
                 del findings[finding.id]
@@ -319,9 +328,9 @@ def _slowed_by(report: Finding, near: Sequence[Draft]) -> list[Draft]:
     slowed = [
         finding
         for finding in near
-        if (finding.kind == "path" and _holds_a_side(ours.intersection(finding.endpoints), finding))
+        if (finding.traits.part == "path" and _holds_a_side(ours.intersection(finding.endpoints), finding))
         or (not finding.traits.above_leaves and ours.issuperset(finding.endpoints))
-        or (finding.kind == "node" and ours.issubset(finding.endpoints))
+        or (finding.traits.part == "node" and ours.issubset(finding.endpoints))
     ]
     if report.severity == "warn":  # what merely costs bandwidth stops no transfer
         slowed = [finding for finding in slowed if finding.ratio != 0]
@@ -343,7 +352,7 @@ def _marked_parts(state: RunState, findings: Iterable[Finding]) -> tuple[Bandwid
             or is_of_a_group(finding)
         ):
             continue
-        only_victims = finding.kind == "uplinks" or lies_in_trunks(fabric, finding)
+        only_victims = finding.traits.part == "uplinks" or lies_in_trunks(fabric, finding)
         for column, rows in (
             (cables, [*finding.cables]),
             (endpoints, [] if only_victims else [*finding.endpoints]),
@@ -378,9 +387,9 @@ def _clear_victims(
     _unblame(links, {cable for finding in explained for cable in finding.cables} - named_cables, warn)
     _unblame(endpoints, {end for finding in explained for end in finding.endpoints} - named_ends, warn)
     for finding in findings:
-        if finding.kind in ("cable", "endpoint") and finding.confirmed and finding.severity == "fail":
+        if finding.traits.part in ("cable", "endpoint") and finding.confirmed and finding.severity == "fail":
             links.status[list(finding.cables)] = LinkStatus.WEAK
-            if finding.kind == "endpoint":
+            if finding.traits.part == "endpoint":
                 endpoints.status[list(finding.endpoints)] = LinkStatus.WEAK
 
 

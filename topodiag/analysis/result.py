@@ -120,8 +120,8 @@ def untested(size: int) -> BandwidthTable:
 def status_of(finding: Finding) -> int:
     """Call a part weak only where it is itself the failure, and not one of several candidates."""
     if finding.severity == "warn":
-        return LinkStatus.UNTESTED if finding.kind == "path" else LinkStatus.SUSPECT
-    return LinkStatus.SUSPECT if finding.kind == "path" or finding.candidates else LinkStatus.WEAK
+        return LinkStatus.UNTESTED if finding.traits.part == "path" else LinkStatus.SUSPECT
+    return LinkStatus.SUSPECT if finding.traits.part == "path" or finding.candidates else LinkStatus.WEAK
 
 
 @dataclass(frozen=True)

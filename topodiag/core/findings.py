@@ -134,7 +134,7 @@ def gravity(finding: Finding) -> tuple[bool, bool, float]:
 
 def is_slow_path_warning(finding: Finding) -> bool:
     """Tell whether a finding only warns of a slow path."""
-    return finding.kind == "path" and finding.severity == "warn"
+    return finding.traits.part == "path" and finding.severity == "warn"
 
 
 def is_of_a_group(finding: Finding) -> bool:

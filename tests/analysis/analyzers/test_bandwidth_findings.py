@@ -17,7 +17,7 @@ SIZES = 2**22, 2**24, 2**26, 2**30
 HEALTHY, COLLAPSED = (31, 42, 46, 47), (31, 42, 19, 2.3)
 
 
-def judged(curve_of, n_nodes=4, transport="nccl", profile=PINNED):
+def analyzed(curve_of, n_nodes=4, transport="nccl", profile=PINNED):
     fabric = Fabric(parse_topology(f"nodes: n[1-{n_nodes}]\nrails: 1\nspeed: 400G", "pod"))
     rounds = []
     for number, pair in enumerate(combinations(range(n_nodes), 2)):
@@ -33,14 +33,14 @@ def judged(curve_of, n_nodes=4, transport="nccl", profile=PINNED):
 
 @pytest.mark.parametrize("n_nodes, candidates", [(2, ("n1", "n2")), (3, ()), (8, ())])
 def test_a_collapse_of_every_pair_fails_the_cluster(n_nodes, candidates):
-    (notice,) = judged(lambda _: COLLAPSED, n_nodes)
+    (notice,) = analyzed(lambda _: COLLAPSED, n_nodes)
     assert (notice.level, notice.kind, notice.measured, notice.expected) == ("fail", "cluster", 2.3, 42)
     assert notice.candidates == candidates and "PFC and ECN" in notice.action
 
 
 @pytest.mark.parametrize("n_nodes", [3, 8])
 def test_one_nodes_collapse_is_not_the_clusters(n_nodes):
-    (notice,) = judged(lambda pair: COLLAPSED if 1 in pair else HEALTHY, n_nodes)
+    (notice,) = analyzed(lambda pair: COLLAPSED if 1 in pair else HEALTHY, n_nodes)
     assert notice.level == "note" and "PFC and ECN" in notice.action
 
 
@@ -57,10 +57,10 @@ def test_one_nodes_collapse_is_not_the_clusters(n_nodes):
     ids=["healthy", "a dip that recovers", "buffered", "lost", "out of the host's cache", "not the network"],
 )
 def test_what_is_no_collapse(curve, options):
-    assert judged(lambda _: curve, **options) == ()
+    assert analyzed(lambda _: curve, **options) == ()
 
 
-def test_a_jobs_own_sweep_is_judged_too():
+def test_a_jobs_own_sweep_is_analyzed_too():
     def swept(record):
         if not isinstance(record, PairRound):
             return record

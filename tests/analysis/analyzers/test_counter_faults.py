@@ -50,7 +50,7 @@ def graded(result):
 )
 def test_a_counter_decides_by_its_threshold_whatever_the_bandwidth(counter, rise, severity):
     result = counting({BAD: {counter: rise}})
-    assert graded(result) == [(f"endpoint:{BAD}", severity, severity == "fail")] * bool(severity)
+    assert graded(result) == ([(f"endpoint:{BAD}", severity, severity == "fail")] if severity else [])
     assert bool(drain_commands(result)) == (severity == "fail")
     assert severity or any(f"{BAD} ({counter} +{rise:,})" in note for note in result.notes)
 
@@ -70,7 +70,7 @@ def test_the_topology_changes_a_threshold_and_keeps_it():
 
 
 @pytest.mark.parametrize("rises, verdict", [([20] * 48, "pass"), ([0] * 40 + [70, 70] + [0] * 6, "fail")])
-def test_a_long_run_is_judged_by_its_worst_hour(rises, verdict):
+def test_a_long_run_is_analyzed_by_its_worst_hour(rises, verdict):
     ends = [
         StepEnd(0, 0, START + 1200 * n, {INDEX[BAD]: {"symbol_error": r}}) for n, r in enumerate(rises, 1)
     ]
@@ -127,7 +127,7 @@ def test_a_port_that_was_found_down_is_one_finding(downs, kind):
     assert ids(counting({BAD: {"link_downed": downs}}, also=[found])) == [f"{kind}:{BAD}"]
 
 
-def test_links_that_go_down_together_blame_what_they_share_and_drain_no_sound_node():
+def test_links_that_go_down_together_blame_what_they_share_and_drain_no_healthy_node():
     under_leaf = [label for label, i in INDEX.items() if FABRIC.leaf_of[i] == FABRIC.leaf_of[0]]
     result = counting({label: {"link_downed": 1} for label in under_leaf})
     assert (graded(result), drain_commands(result)) == ([("switch:leaf0", "fail", False)], [])

@@ -29,10 +29,10 @@ run_of = cache(one_step)
 
 
 @pytest.fixture
-def judged(saved):
+def analyzed(saved):
     """Return the result of a diagnosis with rows of `(device, port, counter, value, ...)` read around it."""
 
-    def judge(rows, *faults, routing="adaptive", times=(START - 5, START + 70)):
+    def analyze_rows(rows, *faults, routing="adaptive", times=(START - 5, START + 70)):
         lines = (
             f"{time},{device},{port},{counter},{value}"
             for device, port, counter, *values in rows
@@ -41,7 +41,7 @@ def judged(saved):
         file = saved("\n".join(["time,device,port,counter,value", *lines]))
         return analyze(Run(replace(TOPOLOGY, routing=routing), lambda: run_of(*faults), counters=(file,)))
 
-    return judge
+    return analyze_rows
 
 
 def traffic(share, port=PORT):
@@ -63,9 +63,9 @@ def traffic(share, port=PORT):
     ],
     ids=["errors", "errors at the far end", "BER", "optical power", "less traffic"],
 )
-def test_a_port_narrows_slow_uplinks_to_its_cable_and_the_finding_shows_both_sides(judged, rows):
-    (uplinks,) = judged([("leaf1", PORT, "symbol_error", 0, 0)], "uplinks:leaf1=70%").findings
-    result = judged(rows, "uplinks:leaf1=70%")
+def test_a_port_narrows_slow_uplinks_to_its_cable_and_the_finding_shows_both_sides(analyzed, rows):
+    (uplinks,) = analyzed([("leaf1", PORT, "symbol_error", 0, 0)], "uplinks:leaf1=70%").findings
+    result = analyzed(rows, "uplinks:leaf1=70%")
     (finding,) = result.findings
     assert (uplinks.id, finding.id, finding.severity, finding.confirmed) == (
         "uplinks:leaf1",
@@ -91,62 +91,62 @@ def test_a_port_narrows_slow_uplinks_to_its_cable_and_the_finding_shows_both_sid
         ([("leaf1", PORT, "symbol_error", 0, 0), ("leaf1", 999, "symbol_error", 0, 5000)], "leaf1 port 999"),
     ],
 )
-def test_what_is_no_rise_in_a_links_errors_fails_nothing_and_narrows_nothing(judged, rows, said):
-    result = judged(rows)
+def test_what_is_no_rise_in_a_links_errors_fails_nothing_and_narrows_nothing(analyzed, rows, said):
+    result = analyzed(rows)
     assert ids(result) == [] and any(said in note for note in result.notes)
-    assert ids(judged(rows, "uplinks:leaf1=70%")) == ["uplinks:leaf1"]
+    assert ids(analyzed(rows, "uplinks:leaf1=70%")) == ["uplinks:leaf1"]
 
 
-def test_a_bad_cable_elsewhere_hides_no_other_fault(judged):
-    assert sorted(ids(judged([("leaf1", PORT, "link_downed", 0, 2)], "uplinks:leaf2=70%", HALF))) == [
+def test_a_bad_cable_elsewhere_hides_no_other_fault(analyzed):
+    assert sorted(ids(analyzed([("leaf1", PORT, "link_downed", 0, 2)], "uplinks:leaf2=70%", HALF))) == [
         CABLE,
         f"endpoint:{BAD}",
         "uplinks:leaf2",
     ]
 
 
-def test_only_what_rose_during_the_run_counts(judged):
+def test_only_what_rose_during_the_run_counts(analyzed):
     rows, times = (
         [("leaf1", PORT, "link_downed", 0, 4, 4, 4, 9)],
         [START + s for s in (-900, -600, 30, 600, 900)],
     )
-    assert ids(judged(rows, times=times)) == []
-    (old,) = judged(rows, times=times[:2]).findings
+    assert ids(analyzed(rows, times=times)) == []
+    (old,) = analyzed(rows, times=times[:2]).findings
     assert (old.severity, old.confirmed) == ("warn", False)
 
 
-def test_errors_after_a_reset_count_but_confirm_nothing(judged):
-    (finding,) = judged([("leaf1", PORT, "symbol_error", 5000, 900)]).findings
+def test_errors_after_a_reset_count_but_confirm_nothing(analyzed):
+    (finding,) = analyzed([("leaf1", PORT, "symbol_error", 5000, 900)]).findings
     assert (finding.id, finding.severity, finding.confirmed) == (CABLE, "fail", False)
 
 
-def test_a_leafs_port_to_a_host_is_that_endpoint_unless_the_host_may_have_rebooted(judged):
+def test_a_leafs_port_to_a_host_is_that_endpoint_unless_the_host_may_have_rebooted(analyzed):
     own = [
         (cable.b, i, "link_downed", 0, 2) for i, cable in enumerate(CABLES) if cable.a.startswith("gpu003/")
     ]
-    assert [(f.id, f.severity) for f in judged(own[1:]).findings] == [(f"endpoint:{BAD}", "fail")]
-    assert [(f.id, f.severity) for f in judged(own).findings] == [("node:gpu003", "warn")]
-    flapping = judged([own[0], (*own[1][:4], 200)]).findings
+    assert [(f.id, f.severity) for f in analyzed(own[1:]).findings] == [(f"endpoint:{BAD}", "fail")]
+    assert [(f.id, f.severity) for f in analyzed(own).findings] == [("node:gpu003", "warn")]
+    flapping = analyzed([own[0], (*own[1][:4], 200)]).findings
     assert (f"endpoint:{BAD}", "fail", True) in [(f.id, f.severity, f.confirmed) for f in flapping]
-    assert judged([(*row[:4], 70) for row in own]).verdict == "fail"
+    assert analyzed([(*row[:4], 70) for row in own]).verdict == "fail"
 
 
-def test_a_spine_whose_links_all_went_down_is_one_finding(judged):
+def test_a_spine_whose_links_all_went_down_is_one_finding(analyzed):
     rows = [(cable.a, i, "link_downed", 0, 1) for i, cable in enumerate(CABLES) if cable.b == "spine1"]
-    assert ids(judged(rows)) == ["switch:spine1"]
+    assert ids(analyzed(rows)) == ["switch:spine1"]
 
 
-def test_less_traffic_alone_only_warns_and_under_fixed_routes_confirms_nothing(judged):
-    assert [(f.id, f.severity) for f in judged(traffic(0.5)).findings] == [(CABLE, "warn")]
-    assert ids(judged(traffic(0.95), "uplinks:leaf1=70%")) == ["uplinks:leaf1"]
-    assert ids(judged(traffic(0.2), routing="static")) == []
+def test_less_traffic_alone_only_warns_and_under_fixed_routes_confirms_nothing(analyzed):
+    assert [(f.id, f.severity) for f in analyzed(traffic(0.5)).findings] == [(CABLE, "warn")]
+    assert ids(analyzed(traffic(0.95), "uplinks:leaf1=70%")) == ["uplinks:leaf1"]
+    assert ids(analyzed(traffic(0.2), routing="static")) == []
 
 
-def test_only_a_run_that_read_its_ports_can_clear_a_cable(judged):
-    before = judged([("leaf1", PORT, "link_downed", 0, 2)])
-    same, other = (judged([("leaf1", port, "link_downed", 2, 2)]) for port in (PORT, PORT + 1))
+def test_only_a_run_that_read_its_ports_can_clear_a_cable(analyzed):
+    before = analyzed([("leaf1", PORT, "link_downed", 0, 2)])
+    same, other = (analyzed([("leaf1", port, "link_downed", 2, 2)]) for port in (PORT, PORT + 1))
     traffic_only, errors_only = (
-        judged([("leaf1", PORT, name, 2, 2)]) for name in ("tx_bytes", "symbol_error")
+        analyzed([("leaf1", PORT, name, 2, 2)]) for name in ("tx_bytes", "symbol_error")
     )
     later = same, other, traffic_only, errors_only
     need = requirement_of(before, before.findings[0])

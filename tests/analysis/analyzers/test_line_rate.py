@@ -268,7 +268,7 @@ def test_thin_uplinks_that_slow_hosts_fill_do_not_clear_them():
 
 
 @pytest.mark.parametrize(("gbytes_per_s", "verdict", "share"), [(5, "incomplete", 0.1), (48, "pass", 0.96)])
-def test_a_hosts_figure_is_held_to_one_of_its_nics(tmp_path, gbytes_per_s, verdict, share):
+def test_a_hosts_bandwidth_is_held_to_one_of_its_nics(tmp_path, gbytes_per_s, verdict, share):
     pairs = [(f"gpu00{a}", f"gpu00{b}") for a in range(1, 5) for b in range(1, 5) if a != b]
     rows = [f"{number},{a},{b},{gbytes_per_s}" for number, (a, b) in enumerate(pairs)]
     (tmp_path / "hosts.csv").write_text("\n".join(["round,src,dst,gbytes_per_s", *rows]))
@@ -278,7 +278,7 @@ def test_a_hosts_figure_is_held_to_one_of_its_nics(tmp_path, gbytes_per_s, verdi
 
 
 @pytest.mark.parametrize(("slow_cycles", "incomplete"), [(range(12), 1), (range(8, 12), 1), ((), 0)])
-def test_a_burn_in_is_judged_cycle_by_cycle(slow_cycles, incomplete):
+def test_a_burn_in_is_analyzed_cycle_by_cycle(slow_cycles, incomplete):
     records = burn_in(
         lambda cycle: ["cluster=10%"] if cycle in slow_cycles else [], 12, ("bisection",), launch_of(**TCP)
     )

@@ -209,9 +209,9 @@ class Siblings:
         fabric = self._fabric
         if not self._short:
             return []
-        if slow.kind != "cable" and lies_in_trunks(fabric, slow):
+        if slow.traits.part != "cable" and lies_in_trunks(fabric, slow):
             return self.among(set(slow.cables), surely_there=True)
-        if slow.confirmed or slow.kind not in ("path", "endpoint"):
+        if slow.confirmed or slow.traits.part not in ("path", "endpoint"):
             return []
         leaves = fabric.leaf_of[list(slow.endpoints)]
         at_leaves = np.isin(fabric.cable_a, leaves) | np.isin(fabric.cable_b, leaves)
@@ -445,7 +445,7 @@ class _CounterNotes:
 
 def _links_of(findings: Sequence[Finding], links: Collection[Link]) -> list[Link]:
     """Return those of some links on which findings lie. The endpoints of a `cable` are only its victims."""
-    endpoints = {end for finding in findings if finding.kind != "cable" for end in finding.endpoints}
+    endpoints = {end for finding in findings if finding.traits.part != "cable" for end in finding.endpoints}
     cables = {cable for finding in findings for cable in finding.cables}
     targets = {finding.target for finding in findings}
     return [

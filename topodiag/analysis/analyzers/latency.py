@@ -1,6 +1,6 @@
 """The latency of small messages: which parts add delay, how sure that is, and which pairs to repeat.
 
-`latency_delays` compares each pair with its peers, and `locate` runs the diagnosis's search on the result.
+`latency_delays` compares each pair with its peers, and locates the faults.
 
 A host that is short of CPU delays its messages as steadily as a bad link does. So a part fails by its peers
 only if its ranks did not wait for a CPU and even its fastest messages were late.
@@ -14,9 +14,8 @@ import numpy as np
 
 from topodiag.analysis.analyzer import Evidence, Item, RunState, Step, StepAnalyzer
 from topodiag.analysis.analyzers.bandwidth_coverage import tested_endpoints
-from topodiag.analysis.analyzers.latency_delays import Delays, observe_delays
+from topodiag.analysis.analyzers.latency_delays import Delays, Located, locate, observe_delays
 from topodiag.analysis.diagnosis.faults import Fault, WarnReason, end_name, lies_between_switches
-from topodiag.analysis.latency.locate import Located, locate
 from topodiag.analysis.result import Latencies, Result
 from topodiag.arrays import Bools, Ints
 from topodiag.core.findings import Finding

@@ -1,4 +1,6 @@
-"""Turn a step's latencies into observations that the diagnosis can search. Times are in µs, one way.
+"""Find the parts that add delay in one step. Times are in µs, one way.
+
+`observe_delays` turns the latencies into observations, and `locate` runs the diagnosis's search on them.
 
 Bandwidth is set by a path's slowest link, but delays add along it. So a flow is observed by its *excess*, the
 time beyond that of pairs with as many hops: a part that adds 20 µs gives the same excess on a path of one hop
@@ -12,9 +14,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from topodiag.analysis.diagnosis.faults import LISTED, Fault, analyze_pairs, pair_fault
 from topodiag.analysis.diagnosis.flows import gather, pair_keys
+from topodiag.analysis.diagnosis.likelihood import Assumptions, Scorer
 from topodiag.analysis.diagnosis.observations import DEAD, Observations, observe
-from topodiag.arrays import Bools, Floats, Ints, combine, dense, lowest, quantile_of, quantiles, split
+from topodiag.analysis.diagnosis.parts import CLUSTER
+from topodiag.analysis.diagnosis.rules import faults_of
+from topodiag.analysis.diagnosis.search import Search
+from topodiag.analysis.diagnosis.tuning import MOST
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, lowest, quantile_of, quantiles, split, total
 from topodiag.journal.records import Launch, PairRound
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import links_of
@@ -23,7 +31,7 @@ _UNIT = 4.0
 """In allowances. It brings healthy scatter within the range that the model's noise can take."""
 _WARN, _FAIL = 1.0, 2.0
 """The excess, in allowances, at which a flow warns and fails."""
-_MOST = 0.5
+_EXPLAINING_SHARE = 0.5
 """A wait for a CPU, or uneven times, explain an excess if they account for this share of it."""
 _FAST_PAIRS = 0.1
 """This quantile of a class is healthy, even where a fault delays most of its pairs."""
@@ -38,6 +46,8 @@ _UNKNOWN_HOPS_US = 5.0
 _HOP_US = 3.0
 """What one more switch and its cable may add, unless a whole path under one leaf takes longer."""
 _DEVIATIONS_IN_QUARTILE = 0.6745
+_FEWEST_PAIRS = 3
+"""Fewer pairs over the threshold may share a part by chance."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +118,8 @@ def observe_delays(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) 
         tier_is_slow=tier_is_slow,
         limited=limited,
         over_limit=limited & (latency_us > (limit_us or np.inf)),
-        busy=finished & ((wait_us > _MOST * excess) | bool(launch.settings.get("share_gpu"))),
-        uneven=fast_us - expected_us < _MOST * excess,
+        busy=finished & ((wait_us > _EXPLAINING_SHARE * excess) | bool(launch.settings.get("share_gpu"))),
+        uneven=fast_us - expected_us < _EXPLAINING_SHARE * excess,
         unwatched=finished & (wait_us < 0),
     )
 
@@ -199,3 +209,95 @@ def _scatter(latency_us: Floats, expected_us: Floats, pair: Ints) -> float:
     changes = changes[changes > 0]  # the two rows of one exchange are one reading
     among_repeats = quantile_of(changes, 0.5) / _DEVIATIONS_IN_QUARTILE / 2**0.5 if len(changes) else 0.0
     return float(max(among_pairs, among_repeats))
+
+
+@dataclass(frozen=True)
+class Located:
+    """The faults of one step, with columns by flow."""
+
+    faults: list[Fault]
+    """Parts and pairs that are slower than their peers, or lose their messages."""
+    beyond_limit: list[Fault]
+    """The pairs over the topology's threshold that none of those explains."""
+    always_over: Bools
+    """Its pair was over the threshold in every repeat."""
+    unexplained: Bools
+    """No part accounts for it, and no retest has cleared its pair."""
+    weak: Bools
+
+
+def locate(fabric: Fabric, delays: Delays) -> Located:
+    """Find the parts that add delay, then the pairs that are left."""
+    seen, routing = delays.seen, fabric.topology.routing
+    assumptions = Assumptions(
+        pooled=False,
+        single_paths=True,  # even under adaptive routing, one small message takes one cable
+        fixed_routes=routing != "ecmp",
+        timed=True,
+    )
+    scorer = Scorer(fabric, seen, assumptions)
+    faults = faults_of(scorer, Search(scorer, np.zeros(len(seen), bool)).causes)
+    # What is late only now and then, and while its ranks wait for a CPU, is the hosts' noise.
+    faults = [f for f in faults if not (f.measured and f.intermittent and delays.busy[f.rows].mean() >= 0.5)]
+    faults = _without_sums(scorer, delays, faults)
+    explained = np.zeros(len(seen), bool)
+    for fault in faults:
+        explained[fault.rows] = True
+        if fault.cause and (best := fault.cause.best).duty == 1:
+            flows = scorer.flows(best.part, best.ways)
+            explained[flows[seen.dead[flows] == (not fault.measured)]] = True
+    cleared = total(seen.pair, seen.retest & ~seen.under & np.isfinite(seen.fair), 0)[seen.pair] > 0
+    excused = (cleared | delays.busy | seen.local) & ~seen.dead
+    pairs = analyze_pairs(scorer, ~explained & ~excused, list_outliers=True)
+    explained = explained[seen.same_as]
+
+    always_over = (
+        delays.over_limit & (total(seen.pair, delays.limited & ~delays.over_limit, 0) == 0)[seen.pair]
+    )
+    named = np.zeros(len(seen), bool)
+    for fault in (*faults, *pairs.faults):
+        named[fault.rows] = True
+    weak = (explained & seen.under) | pairs.weak[seen.same_as] | seen.dead | always_over
+    left = always_over & ~np.isin(seen.pair, seen.pair[named])
+    return Located(
+        [*faults, *pairs.faults],
+        _beyond_limit(fabric, scorer, delays, left),
+        always_over,
+        ~explained & ~cleared,
+        weak,
+    )
+
+
+def _without_sums(scorer: Scorer, delays: Delays, faults: list[Fault]) -> list[Fault]:
+    """Leave out a part whose flows are only as late as the stronger faults on their paths add up to."""
+    excess, added = delays.latency_us - delays.expected_us, np.zeros(len(delays.seen))
+    kept = []
+    for fault in sorted(faults, key=lambda fault: -fault.score):
+        rows, best = fault.rows, fault.cause and fault.cause.best
+        within = (added[rows] > 0) & (excess[rows] < added[rows] + delays.allowed_us[rows])
+        if within.mean() < MOST:
+            kept.append(fault)
+            if best and best.persistent and fault.measured:
+                own_us = np.median((excess - added)[best.at_level])
+                added[scorer.flows(best.part, best.ways)] += max(own_us, 0)
+    return kept
+
+
+def _beyond_limit(fabric: Fabric, scorer: Scorer, delays: Delays, over: Bools) -> list[Fault]:
+    """Name the part that all these pairs cross; else the cluster if they are many, or else each pair."""
+    seen, parts = delays.seen, scorer.parts
+    rows = np.flatnonzero(over & (seen.same_as == np.arange(len(seen))))
+    pairs = [rows[own] for _, own in split(seen.pair[rows])]
+    hops = delays.hops + 1
+    everywhere = len(pairs) > 1 and (2 * total(hops, over, 0) > total(hops, delays.limited, 0)).any()
+    if len(pairs) >= _FEWEST_PAIRS and not everywhere:
+        crossed = np.unique(parts.by_link[seen.uses.link[scorer.uses_of(rows[:1])]].indices)
+        for part in crossed[~parts.of_kind(CLUSTER)[crossed]].tolist():
+            flows = scorer.flows(part)
+            if np.isin(rows, flows).all() and over[flows[np.isin(hops[flows], hops[rows])]].mean() >= 0.5:
+                kind, target = parts.heading(part)
+                return [Fault(kind, target, rows, 1.0, 1.0, True, parts.endpoints(part), parts.links(part))]
+    if everywhere or len(pairs) > LISTED[False]:
+        members = np.unique(np.r_[delays.src[over], delays.dst[over]])
+        return [Fault("cluster", fabric.topology.name, rows, 1.0, 1.0, True, members)]
+    return [replace(pair_fault(fabric, seen, own, proven=False), fails=True) for own in pairs]

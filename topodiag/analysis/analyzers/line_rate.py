@@ -178,7 +178,7 @@ class HostLimits:
         short = self.short_of_cpus(launch)
         own = {end: short[end] for end in finding.endpoints if end in short}
         # Either end of a path can slow it. NVLink needs no CPU, and a lack of CPUs loses no transfer.
-        on_those_hosts = len(own) >= len(finding.endpoints) / (2 if finding.kind == "path" else 1)
+        on_those_hosts = len(own) >= len(finding.endpoints) / (2 if finding.traits.part == "path" else 1)
         at_nics = bool(finding.cables) and not lies_in_trunks(self._fabric, finding)
         if not (own and on_those_hosts and at_nics and finding.ratio and finding.severity == "fail"):
             return finding
