@@ -11,6 +11,7 @@ import pytest
 from tests.launching import TOPODIAG
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import PairRound
+from topodiag.transport import worker
 
 
 @cache
@@ -75,7 +76,7 @@ def worker_pid(job, rank):
         for stat in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError):
                 parent = int(stat.read_text().rpartition(") ")[2].split()[1])
-                if parent == pid and b"worker_main" in stat.with_name("cmdline").read_bytes():
+                if parent == pid and worker.__name__ in stat.with_name("cmdline").read_text():
                     return int(stat.parent.name)
         return None
 

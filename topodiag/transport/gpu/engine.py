@@ -389,7 +389,7 @@ class _ErrorWatch:
         threading.Thread(target=self._look, daemon=True).start()
 
     def follow(self, comm: Any) -> None:
-        """_ErrorWatch this communicator, or none."""
+        """Watch this communicator, or none."""
         with self._lock:
             self._comm = comm
 
