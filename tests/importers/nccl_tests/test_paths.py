@@ -210,6 +210,14 @@ def test_racks_are_told_apart_with_several_gpus_a_host(judged, topology, program
     assert rack_findings(judged(TWO_RACKS, by_rack, log, topology, rails=4)) == ("pass", {})
 
 
+@ANY_TOPOLOGY
+def test_nvlink_and_the_network_each_have_their_own_curve(judged, topology):
+    curves = judged(TWO_RACKS, by_rack, logged, topology)["curves"]
+    largest = max(point["size_bytes"] for point in curves)
+    medians = {point["crosses"]: point["median"] for point in curves if point["size_bytes"] == largest}
+    assert medians == pytest.approx({"node": 650, "network": 47}, rel=0.02)  # the logs add a latency
+
+
 def test_hosts_with_many_nics_are_not_taken_for_racks(judged):
     def log(pair, rate):
         return text_log(pair, 480 if rate > 100 else 200, "all_reduce", gpus=8)

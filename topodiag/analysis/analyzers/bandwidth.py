@@ -40,6 +40,7 @@ from topodiag.arrays import Bools, Floats, Ints, dense, quantiles, total
 from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.journal.records import Launch, Notices, PairRound
 from topodiag.messages import counted
+from topodiag.schedule.rounds import LOCAL
 from topodiag.topology.fabric import Crosses, Fabric
 
 WINDOW_FLOWS, WINDOW_ROUNDS = 200_000, 2_000
@@ -398,6 +399,8 @@ def _curve(fabric: Fabric, rounds: Iterable[PairRound]) -> list[CurvePoint]:
         if not round_.curve or round_.key.attempt:
             continue
         crosses = fabric.crosses(round_.src, round_.dst)
+        if round_.profile == LOCAL:  # NVLink may join several hosts
+            crosses[:] = Crosses.NODE
         largest = [(round_.size_bytes, round_.gbytes_per_s)] if round_.size_bytes else []
         for size, rates in dict([*round_.curve, *largest]).items():
             for tier in np.unique(crosses[rates > 0]):
