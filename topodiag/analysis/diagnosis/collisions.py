@@ -228,7 +228,7 @@ class Hashing:
         flow, size = sharing.flow[uses], len(queue_pairs)
         cases = np.array(
             [
-                _rounded(sharing.n_sharing[uses]),
+                _rounded(sharing.n_alike[uses]),
                 sharing.n_cables[uses],
                 np.rint(100 * sharing.room[uses]).clip(1),
                 sharing.on_each_leg(queue_pairs)[uses],
@@ -347,7 +347,10 @@ def estimate_spreading(
     of_single = sample.score(single) + (-_BY_ADDRESS if said_to_hash and not guessed else tuning.CHOICE_COST)
     if anew is not None and not guessed:
         of_single += -tuning.PROOF if anew else tuning.PROOF
-    if not said_to_hash and sample.score(None) + tuning.CHOICE_COST >= max(score, of_single):
+    of_even = (
+        -np.inf if said_to_hash else sample.score(None) + (-tuning.PROOF if anew else tuning.CHOICE_COST)
+    )
+    if of_even >= max(score, of_single):
         return Spreading(single, False)
     if score > of_single:
         return Spreading(best, True)

@@ -8,7 +8,13 @@ import numpy as np
 from scipy.special import bdtr
 
 from topodiag.analysis.diagnosis import rules, tuning
-from topodiag.analysis.diagnosis.faults import Fault, SlowPairs, WarnReason, analyze_pairs
+from topodiag.analysis.diagnosis.faults import (
+    Fault,
+    lies_between_switches,
+    SlowPairs,
+    WarnReason,
+    analyze_pairs,
+)
 from topodiag.analysis.diagnosis.flows import Samples, count_pairs, line_rates
 from topodiag.analysis.diagnosis.likelihood import Assumptions, Cause, Hypothesis, Scorer
 from topodiag.analysis.diagnosis.observations import Loads, Observations, joined, loads_of, observe
@@ -119,8 +125,9 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     ]
     seen, routing = joined(tables), fabric.topology.routing
     from_logs, exact = capabilities(launch.transport).from_logs, links_of(fabric).exact
+    seldom_collided = bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum())
     assumptions = Assumptions(
-        pooled=exact or bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum()),
+        pooled=exact or (seldom_collided and not seen.spread.any()),
         single_paths=routing != "adaptive" and not exact,
         fixed_routes=routing in ("static", "unknown") and not (exact or seen.at_random.any()),
         timed=not from_logs,
@@ -129,7 +136,9 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     faults, known = _slow_cluster(fabric, seen)
     search = Search(scorer, known)
     found = rules.faults_of(scorer, search.causes)
-    causes = (fault.cause for fault in found if fault.cause)
+    # A trunk that only some rounds showed to be slow may yet be short in all of them.
+    settled = (f for f in found if not (f.warn_reason and lies_between_switches(fabric, f)))
+    causes = (fault.cause for fault in settled if fault.cause)
     totals = Totals(
         scorer, [hypothesis for cause in causes for hypothesis in (cause.best, *cause.alternatives)]
     )

@@ -347,6 +347,8 @@ class Sharing:
         """The number of flows in its slot."""
         self.shared: Bools = self._alive & (self._by_slot(self._alive) > 1)
         self._asked = self._by_slot(np.where(self._alive, np.nan_to_num(line[flow]) * self.share, 0))
+        self.n_alike: Floats = np.fmin(self.n_sharing, self._asked / (line[flow] * self.leg))
+        """The same, with a flow between slower NICs counted as a part of one."""
         self.oversubscribed: Bools = self._asked > OVER_LINE_RATE * self.capacity
         self.blind: Bools = self.shared & np.isnan(self.capacity)
         """It shares a link whose capacity is not known."""

@@ -250,7 +250,9 @@ def partners_of_a_thin_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
             else:
                 together = seen.round[np.intersect1d(scorer.flows(shared[fault].part), held_back)]
                 served = np.isin(seen.round[fault.rows], together).all()
-            if served and (shared[leaf].level < shared[fault].level or fault.score < PROOF):
+            if served and (
+                shared[leaf].level < shared[fault].level or fault.score < PROOF or fault.warn_reason
+            ):
                 rows[leaf] = np.union1d(rows[leaf], rows.pop(fault))
                 break
     return [replace(fault, rows=own) for fault, own in rows.items()]
@@ -436,6 +438,15 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     shared = any(
         parts.kind(part := above[fault].part).trunks and not (whole and parts.is_leaf_uplinks(part))
         for fault in erratic
+    )
+    # No one fault slows all the trunks at once, and then lets them all recover.
+    shared |= any(
+        best.recovered
+        and best.duty == 1
+        and parts.is_whole_network(best.part)
+        and not fault.cause.alternatives
+        for fault, best in above.items()
+        if fault.cause
     )
     levels = [above[fault].level for fault in passing if above[fault].pooled]
     unlike = max(levels, default=0) - min(levels, default=0) > tuning.LEVEL_WINDOW

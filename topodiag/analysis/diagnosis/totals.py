@@ -26,6 +26,8 @@ _SUSPICION = 1.0
 _ONLY_SUSPECT = 2.5
 """The highest score of a total that may earn retests, but could not prove a fault."""
 _MANY_DESTINATIONS = 48
+_ENOUGH_PEERS = 24
+"""What other leaves' flows must add up to, in fair shares of one flow, to set a standard."""
 _PASSES = 3
 _SELDOM = 0.01
 _SHARES = np.arange(1, 100) / 100
@@ -130,7 +132,8 @@ class Totals:
         model, (peers, variance) = self._random[own.flows], self._from_peers(own)
         by_model = self._against_hashing(part, own, model, None)
         by_peers = self._against_hashing(part, own, peers, variance)
-        if by_model.score > max(by_peers.score, _ONLY_SUSPECT):
+        stands_out = by_peers.share < self._fabric.topology.marks.peer_warn
+        if stands_out and by_model.score > max(by_peers.score, _ONLY_SUSPECT):
             return by_model
         # A few peers are a noisy standard. While they agree with the model, that says better what to retest.
         if variance and (peers.sum() / model.sum() - 1) ** 2 < tuning.SURE**2 * variance:
@@ -148,9 +151,10 @@ class Totals:
         peers = self._peers - mine
         # Flows with as many hops stand in where too few had the same load.
         by_hops = np.array([total(self._hops, sums, 0)[self._hops] for sums in peers])
-        alike = 2 * peers[1] >= mine[1]
+        needed = np.minimum(mine[1] / 2, _ENOUGH_PEERS)  # retests add to a suspect's flows, and not to these
+        alike = peers[1] >= needed
         read, expected, variance = np.where(alike, peers, by_hops)[:, like]
-        enough = 2 * expected >= mine[1, like]
+        enough = expected >= needed[like]
         if enough.mean() < tuning.MOST:
             return model, None
         expected = np.where(enough, expected, 1)
@@ -297,9 +301,16 @@ class Totals:
                 fits.sort(key=lambda fit: (-fit.score, fit.part))
                 best = self._narrowest(fits)
                 rest = [fit for fit in fits if fit is not best]
-                close = (fit for fit in rest if abs(fit.score - best.score) < tuning.CANDIDATE_MARGIN)
+                close = (
+                    fit
+                    for fit in rest
+                    if abs(fit.score - best.score) < tuning.CANDIDATE_MARGIN
+                    or np.array_equal(fit.explains, best.explains)
+                )
                 alternatives = [
-                    fit for fit in close if np.isin(best.explains, fit.explains).mean() >= tuning.MOST
+                    fit
+                    for fit in close
+                    if np.isin(best.explains, self._scorer.flows(fit.part)).mean() >= tuning.MOST
                 ]
                 self._set_aside(flows := self._held_back_by(best))
                 found.append((Cause(best, tuple(alternatives)), flows))

@@ -115,6 +115,7 @@ class _Batch:
         lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
+        loads += self._slowest_round_again()
         repeats = self._pairs(np.r_[rows, sample])
         again = self._pairs(rows[~self.seen.may_have_collided[rows]]) * (_TRIES - 1)
         again = [] if self.seen.dead[rows].any() else again
@@ -131,6 +132,20 @@ class _Batch:
             rounds = [*screens, *self._pack([*probes, *uncollided], [], solo, MAX_ROUNDS - len(screens))[0]]
         alone = self._pairs(np.r_[self._never_alone(), self._flaky_alone()])
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
+
+    def _slowest_round_again(self) -> list[Sequence[tuple[int, ...]]]:
+        """Repeat a round that was slow under load, if the routing is in question: hashing slows other flows."""
+        seen = self.seen
+        slow = self.medium & seen.under & seen.crowded & ~seen.blind
+        unknown = self.fabric.topology.routing == "unknown" and not seen.spread.any()
+        if not (self.number == 1 and self.localises and unknown and slow.any()) or seen.dead.any():
+            return []
+        return [self._pairs_of_round(int(np.bincount(seen.round[slow]).argmax()))]
+
+    def _pairs_of_round(self, number: int) -> list[Pair]:
+        seen = self.seen
+        once = (seen.src < seen.dst) | (not self.exchange)
+        return self._pairs(np.flatnonzero((seen.round == number) & self.medium & once))
 
     def _flaky_alone(self) -> Ints:
         """Return slow pairs of a flaky host that was never slow alone, and so may only be miscabled."""
@@ -247,12 +262,14 @@ class _Batch:
                 )
                 excusable = seen.collided[fault.rows].all() and not fault.cause.best.from_totals
                 brief = fault.warn_reason is WarnReason.BRIEF and fault.cause.best.level < tuning.FAR_DOWN
+                # Only more rounds show whether a wide loss keeps its level, as other jobs' traffic does not.
+                wide = fault.cause.best.from_totals and not self.parts.is_leaf_uplinks(fault.cause.best.part)
                 if (
                     two_ends
                     or excusable
                     or brief
                     or fault.partners_uncleared
-                    or (above_or_below and self.number == 1)
+                    or ((above_or_below or wide) and self.number == 1)
                 ):
                     doubted.append(fault.cause)
         return doubted
@@ -323,14 +340,7 @@ class _Batch:
                 for n in np.unique(seen.round[np.concatenate([[], *pooled]).astype(int)])
                 if not self.rounds[n].key.attempt
             ]
-            return [], [
-                self._pairs(
-                    np.flatnonzero(
-                        (seen.round == n) & self.medium & ((seen.src < seen.dst) | (not self.exchange))
-                    )
-                )
-                for n in fixed[:_REPEATS]
-            ]
+            return [], [self._pairs_of_round(number) for number in fixed[:_REPEATS]]
         retests = TrunkRetests(self.diagnosis, causes, self.alive[0] & self.alive[1], self.number)
         lost = seen.dead & (seen.n_links > 0) & self.alive[0, seen.src] & self.alive[1, seen.dst]
         lucky = self.fabric.topology.routing != "ecmp" and all(c.best.from_totals for c in causes)

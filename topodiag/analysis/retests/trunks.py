@@ -1,5 +1,6 @@
 """Retests between switches: of uplinks and spines, and of single cables where the routes are known."""
 
+from collections.abc import Iterable
 from random import Random
 
 import numpy as np
@@ -44,6 +45,7 @@ class TrunkRetests:
             if self._parts.is_leaf_uplinks(hypothesis.part):
                 self._suspects |= set(fabric.leaf_of[self._parts.endpoints(hypothesis.part)].tolist())
         self._suspects &= self._under.keys()
+        self._from_totals = any(cause.best.from_totals for cause in causes)
         self._wide = any(not self._parts.is_leaf_uplinks(cause.best.part) for cause in causes)
 
     def flows_alone(self) -> list[Pair]:
@@ -65,28 +67,24 @@ class TrunkRetests:
         if self._wide:
             planner = Planner(self._fabric, self._members, self._batch)
             return [planner.across_leaves(turn) for turn in range(count)]
-        return [
-            [
-                pair
-                for leaf, other in self._couples(self._in_turn(turn), True)
-                for pair in self._matched(leaf, other)
-            ]
-            for turn in range(count + count % 2)
-        ]
+        rounds = [self._couples(self._in_turn(turn), True) for turn in range(count + count % 2)]
+        # Among few leaves the suspects take every partner, so the peers need rounds of their own.
+        if self._from_totals and all(self._suspects.intersection(c) for couples in rounds for c in couples):
+            peers = sorted(self._under.keys() - self._suspects)
+            rounds += [self._couples(peers, True, self._suspects) for _ in range(count // 2)]
+        return [[pair for couple in couples for pair in self._matched(*couple)] for couples in rounds]
 
     def _in_turn(self, turn: int) -> list[int]:
         """Return the suspects, and a few other leaves whose totals they can be held against."""
-        others = (
-            sorted(self._under.keys() - self._suspects)
-            if any(c.best.from_totals for c in self._causes)
-            else []
-        )
+        others = sorted(self._under.keys() - self._suspects) if self._from_totals else []
         return [
             *sorted(self._suspects, reverse=turn % 2 == 1),
             *self._random.sample(others, min(len(others), _PEERS)),
         ]
 
-    def _couples(self, leaves: list[int], loaded: bool) -> list[tuple[int, int]]:
+    def _couples(
+        self, leaves: list[int], loaded: bool, left_out: Iterable[int] = ()
+    ) -> list[tuple[int, int]]:
         """Give leaves a partner each: not a suspect, in the same pod and as large, as far as there is one.
 
         Under load, only one couple may leave each pod, whose own uplinks might hide a leaf's.
@@ -96,7 +94,7 @@ class TrunkRetests:
             pod[0]: pod for pod in split_by(free, {leaf: self._pod[self._under[leaf][0]] for leaf in free})
         }
         pool_of = {leaf: pool for pool in pools.values() for leaf in pool}
-        taken, left_pods, couples = set[int](), set[int](), []
+        taken, left_pods, couples = set(left_out), set[int](), []
         for leaf in leaves:
             if leaf in taken:
                 continue
