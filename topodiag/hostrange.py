@@ -154,6 +154,11 @@ def abridge(names: Iterable[str], limit: int = 6) -> str:
     return shown + (f" and {rest} more" if rest else "")
 
 
+def abridge_set(names: Iterable[str], limit: int = 6) -> str:
+    """Return names that have no order of their own for a message, each once and in natural order."""
+    return abridge(sorted(set(names), key=natural_key), limit)
+
+
 def natural_key(name: str) -> tuple[str | int, ...]:
     """Return a sort key that puts `gpu2` before `gpu10`."""
     parts = _DIGITS.split(name.lower())

@@ -22,7 +22,7 @@ def maybe_topology(request, write):
     return ("--topology", write("pod.yaml", POD)) if request.param else ()
 
 
-def test_a_sound_fabric_passes(analyze, write, maybe_topology):
+def test_a_healthy_fabric_passes(analyze, write, maybe_topology):
     result = analyze(write("m.csv", measurement_csv(8)), *maybe_topology)
     assert (result["verdict"], result["findings"], len(result["pairs"])) == ("pass", [], 48)
 

@@ -58,7 +58,7 @@ def test_a_mutated_nccl_log_invents_no_connection(text):
 
 
 SIZES = 2**22, 2**24, 2**26, 2**30
-HEALTHY, DIP, COLLAPSED = (31, 42, 46, 47), (31, 42, 4, 47), (31, 42, 19, 2.3)
+HEALTHY, DROP, COLLAPSED = (31, 42, 46, 47), (31, 42, 4, 47), (31, 42, 19, 2.3)
 
 
 def text_sweep(pair, curve):
@@ -77,29 +77,29 @@ def perftest_sweep(pair, curve):
 
 
 @pytest.fixture(params=[False, True], ids=["alone", "with-topology"])
-def judged(request, analyze, write):
-    def judge(sweep, curve_of, n_hosts=4):
+def analyzed(request, analyze, write):
+    def run(sweep, curve_of, n_hosts=4):
         pairs = combinations([f"gpu{i + 1}" for i in range(n_hosts)], 2)
         files = [write("_".join(pair), sweep(pair, curve_of(pair))) for pair in pairs]
         pod = write("pod.yaml", f"nodes: gpu[1-{n_hosts}]\nrails: [mlx5_0]\nspeed: 400G")
         return analyze(*files, *(("--topology", pod) if request.param else ()))
 
-    return judge
+    return run
 
 
 @pytest.mark.parametrize("n_hosts", [2, 5])
 @pytest.mark.parametrize("sweep", [text_sweep, json_sweep, perftest_sweep])
-def test_a_collapse_of_every_pair_fails_and_points_to_flow_control(judged, sweep, n_hosts):
-    (finding,) = judged(sweep, lambda _: COLLAPSED, n_hosts)["findings"]
+def test_a_collapse_of_every_pair_fails_and_points_to_flow_control(analyzed, sweep, n_hosts):
+    (finding,) = analyzed(sweep, lambda _: COLLAPSED, n_hosts)["findings"]
     assert (finding["kind"], finding["severity"]) == ("cluster", "fail")
     assert "PFC and ECN" in finding["action"]
 
 
-def test_a_dip_that_recovers_passes(judged):
-    assert judged(text_sweep, lambda _: DIP)["verdict"] == "pass"
+def test_a_drop_that_recovers_passes(analyzed):
+    assert analyzed(text_sweep, lambda _: DROP)["verdict"] == "pass"
 
 
-def test_one_hosts_collapse_is_that_hosts(judged):
-    result = judged(text_sweep, lambda pair: COLLAPSED if "gpu2" in pair else HEALTHY)
+def test_one_hosts_collapse_is_that_hosts(analyzed):
+    result = analyzed(text_sweep, lambda pair: COLLAPSED if "gpu2" in pair else HEALTHY)
     assert [finding["target"].partition("/")[0] for finding in result["findings"]] == ["gpu2"]
     assert any("PFC and ECN" in note for note in result["notes"])

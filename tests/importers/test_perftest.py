@@ -40,7 +40,7 @@ def maybe_topology(request, write):
     return ("--topology", write("pod.yaml", POD)) if request.param else ()
 
 
-def test_sound_ports_pass(analyze, all_pairs, maybe_topology):
+def test_healthy_ports_pass(analyze, all_pairs, maybe_topology):
     result = analyze(all_pairs(), *maybe_topology)
     assert (result["verdict"], result["findings"], len(result["pairs"])) == ("pass", [], 24)
 

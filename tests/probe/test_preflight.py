@@ -88,7 +88,7 @@ def check_node(cli, monkeypatch, tmp_path):
         (namespace_node, None),
     ],
 )
-def test_a_sound_host_passes(build, check_node, shape, rails):
+def test_a_healthy_host_passes(build, check_node, shape, rails):
     status, out = check_node(*build(shape, ["gpu1"]), rails=rails)
     assert (status, out.splitlines()[0]) == (0, "PASS: every GPU and rail is fit")
 

@@ -27,7 +27,7 @@ def test_an_unsettled_round_takes_about_a_second_on_any_link_and_fits_in_memory(
     ("gbytes_per_s", "settled", "seconds"),
     [(50, True, 0.2), (50, False, 1), (0.1, True, 0.34), (0.0125, True, 1)],
 )
-def test_timing_is_brief_only_where_figures_have_settled_and_bursts_do_not_count(
+def test_timing_is_brief_only_where_rates_have_settled_and_bursts_do_not_count(
     gbytes_per_s, settled, seconds
 ):
     assert sizing.Pace(gbytes_per_s, settled).round_s == pytest.approx(seconds, abs=0.01)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from topodiag.errors import InputError
-from topodiag.hostrange import abridge, expand, natural_key
+from topodiag.hostrange import abridge, abridge_set, expand
 
 # Innermost first: mpirun inside a Slurm allocation inherits the allocation's variables.
 _RANK_AND_SIZE = (
@@ -115,12 +115,7 @@ def describe_absent(present: Mapping[int, str], size: int) -> str:
     ranks = abridge(f"rank{rank}" for rank in range(size) if rank not in present)
     if hosts := absent_hosts(present, size):
         return f"{ranks} on {abridge(hosts)}"
-    return f"{ranks} (the others are on {name_present(present)})"
-
-
-def name_present(present: Mapping[int, str]) -> str:
-    """Name the hosts of some ranks."""
-    return abridge(sorted(set(present.values()), key=natural_key))
+    return f"{ranks} (the others are on {abridge_set(present.values())})"
 
 
 class Signals:

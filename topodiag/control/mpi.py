@@ -25,13 +25,13 @@ from topodiag.control.launcher import (
     describe_absent,
     launcher_rank,
     launcher_size,
-    name_present,
     slurm_mpi_plugin,
     slurm_node_name,
     under_srun,
 )
 from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import Exit, InputError
+from topodiag.hostrange import abridge_set
 
 Blame = Callable[[Sequence[str], str], None]
 """A callback that takes the hosts that keep a job from starting, and the reason."""
@@ -108,7 +108,8 @@ class MpiControl:
         elif len(present) < size:
             cause = f"there is no sign of {describe_absent(present, size)} in the working directory"
         else:
-            cause = f"every rank on {name_present(present)} is waiting, so the fault is in MPI's own network"
+            hosts = abridge_set(present.values())
+            cause = f"every rank on {hosts} is waiting, so the fault is in MPI's own network"
         if 0 < len(present) < size:
             remedy = "check those hosts or leave them out; a slow file system needs a longer --timeout"
             if self._blame:

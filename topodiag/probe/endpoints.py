@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from topodiag.core.capabilities import capabilities
 from topodiag.errors import InputError
-from topodiag.hostrange import abridge
+from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
-from topodiag.probe.hosts import Host, commonest, name_hosts
+from topodiag.probe.hosts import Host, commonest
 from topodiag.probe.nccl_environment import turns_rdma_off
 from topodiag.probe.nccl_view import NcclView
 from topodiag.probe.nics import Nic, is_host_local, slot_of
@@ -139,7 +139,7 @@ def assume_ports(
     discovered, used = discover_rails(hosts, can.uses_sockets), rails_are_used(hosts, transport)
     if used and (bare := [name for name, rails in discovered.items() if not rails]):
         raise InputError(
-            f"found no network interface to measure on {name_hosts(bare)}",
+            f"found no network interface to measure on {abridge_set(bare)}",
             "bring one up and give it an address, or name the rails with --topology",
         )
     usual = _usual_rates([nic for rails in discovered.values() for rail in rails for nic in rail])
@@ -247,7 +247,7 @@ def _unknown_rails(hosts: Sequence[Host], ports: Sequence[HostPort], transport: 
         unknown = [rail for rail in unknown if len(by_rail[rail]) > 1]
     if unknown and capabilities(transport).chooses_rail and len(hosts) > 1:
         present = abridge((nic.name for nic in hosts[0].nics.values() if not is_host_local(nic)), limit=12)
-        nodes = name_hosts(port.endpoint.node for rail in unknown for port in by_rail[rail])
+        nodes = abridge_set(port.endpoint.node for rail in unknown for port in by_rail[rail])
         raise InputError(
             f"no RDMA device or addressed interface on {nodes} is the topology's rail {abridge(unknown)}",
             f"use the hosts' own names ({hosts[0].name} has {present or 'none'}), or pass --transport mpi",

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from topodiag.hostrange import abridge
+from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Level, Notice
 from topodiag.messages import counted
 from topodiag.probe.assignment import ActiveRank, lost_gpus
 from topodiag.probe.endpoints import HostPort, fold_faults, is_numbered, name_endpoints
 from topodiag.probe.gpus import Gpu
-from topodiag.probe.hosts import commonest, name_hosts
+from topodiag.probe.hosts import commonest
 from topodiag.probe.nics import Nic, card_of, is_host_local
 from topodiag.probe.path_check import no_gpudirect
 from topodiag.probe.place import Placement
@@ -61,7 +61,7 @@ def check_rates(placement: Placement) -> Iterator[Notice]:
         message = f"The ports of {name_endpoints(faster)} are faster than the topology says."
         yield Notice("note", "faster-port", "", message, "Correct its speed, or slow links may pass.")
     if unknown:
-        message = f"Port rates are unknown on {name_hosts(unknown)}: the NICs are virtual, or do not say."
+        message = f"Port rates are unknown on {abridge_set(unknown)}: the NICs are virtual, or do not say."
         yield Notice("note", "unknown", "", message)
 
 
@@ -91,9 +91,9 @@ def check_pcie(placement: Placement, slow_slots: bool = True) -> Iterator[Notice
             idle.append(node)
     yield from _fold(list(faults.values()), placement)
     if unknown:
-        yield Notice("note", "unknown", "", f"Some PCIe links are unknown on {name_hosts(unknown)}.")
+        yield Notice("note", "unknown", "", f"Some PCIe links are unknown on {abridge_set(unknown)}.")
     if idle:
-        message = f"Idle GPUs on {name_hosts(idle)} save power, so their PCIe speed shows only under load."
+        message = f"Idle GPUs on {abridge_set(idle)} save power, so their PCIe speed shows only under load."
         yield Notice("note", "unknown", "", message)
 
 
@@ -173,7 +173,7 @@ def check_own_nics(placement: Placement) -> Iterator[Notice]:
             owners[binding.host, nic][binding.label] = None
     if clashes := {place: labels for place, labels in owners.items() if len(labels) > 1}:
         (_, nic), labels = next(iter(clashes.items()))
-        message = f"Two ranks would use one NIC on {name_hosts(host for host, _ in clashes)}: "
+        message = f"Two ranks would use one NIC on {abridge_set(host for host, _ in clashes)}: "
         message += f"{abridge(labels)} are all {nic}."
         action = "Name each NIC once in the topology. GPUs that share a NIC share its endpoint."
         yield Notice("incomplete", "same-nic", "", message, action)
@@ -206,7 +206,7 @@ def check_affinity(placement: Placement) -> Iterator[Notice]:
         names = name_endpoints(list(dict.fromkeys(far)))
         yield Notice("note", "far-nic", "", f"A GPU reaches its NIC across CPU sockets at {names}.")
     if unknown:
-        message = f"Which NIC is nearest to each GPU is unknown on {name_hosts(unknown)}."
+        message = f"Which NIC is nearest to each GPU is unknown on {abridge_set(unknown)}."
         yield Notice("note", "unknown", "", message, "Give each rail its gpus in the topology.")
 
 
@@ -223,7 +223,7 @@ def check_gpudirect(placement: Placement) -> Iterator[Notice]:
     else:
         yield from map(no_gpudirect, without)
     if unknown := [host for host, supported in support.items() if supported is None]:
-        message = f"GPUDirect is unknown on {name_hosts(unknown)}. A measurement will show it."
+        message = f"GPUDirect is unknown on {abridge_set(unknown)}. A measurement will show it."
         yield Notice("note", "unknown", "", message)
     yield from _check_distances(placement, {host for host, supported in support.items() if supported})
 

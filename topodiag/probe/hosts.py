@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError, UnfitHosts
-from topodiag.hostrange import abridge, match_hosts, natural_key
+from topodiag.hostrange import abridge, abridge_set, match_hosts, natural_key
 from topodiag.journal.records import Notice
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.inventory import Inventory
@@ -48,11 +48,6 @@ class Host:
         return sum(gpu.uuid is not None for gpu in self.gpus)
 
 
-def name_hosts(names: Iterable[str]) -> str:
-    """Return any number of host names in a few words."""
-    return abridge(sorted(set(names), key=natural_key))
-
-
 def commonest(values: Iterable[T]) -> T:
     """Return the value that occurs most; of equals, the last in natural order, which is the newest."""
     counts = Counter(values)
@@ -66,7 +61,7 @@ def group_hosts(inventories: Sequence[Inventory], topology: Topology | None) -> 
     names = match_hosts(seen, order)
     if topology and (unknown := [host for host in seen if host not in names]):
         raise InputError(
-            f"the topology {topology.name} lacks {name_hosts(unknown)}",
+            f"the topology {topology.name} lacks {abridge_set(unknown)}",
             f"add each host to its nodes ({abridge(order)}), or launch on those",
         )
     ranks = defaultdict(list)
@@ -78,7 +73,7 @@ def group_hosts(inventories: Sequence[Inventory], topology: Topology | None) -> 
 def _merge(name: str, ranks: Sequence[Inventory]) -> Host:
     if len({rank.host.lower() for rank in ranks if "." in rank.host}) > 1:
         raise InputError(
-            f"{name_hosts(rank.host for rank in ranks)} all match the topology's node {name}",
+            f"{abridge_set(rank.host for rank in ranks)} all match the topology's node {name}",
             "give these nodes their full names in the topology",
         )
     gpus = {gpu.pci.bus_id: gpu for rank in ranks for gpu in rank.gpus.others}
@@ -99,14 +94,14 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
         return asked, []
     _refuse_broken_gpus(hosts)
     without = [host for host in hosts if not host.usable_gpus]
-    hidden = name_hosts(host.name for host in without if host.gpus)
+    hidden = abridge_set(host.name for host in without if host.gpus)
     if asked == AUTO and len(without) == len(hosts):
         reason = f"the GPUs of {hidden} were not given to this job" if hidden else "no host has a GPU"
         return _chosen(CPU_TRANSPORT, reason)
     if without:
         check = "the job's GPU request and CUDA_VISIBLE_DEVICES" if hidden else "nvidia-smi there"
         raise UnfitHosts(
-            f"no GPU is available on {name_hosts(host.name for host in without)}"
+            f"no GPU is available on {abridge_set(host.name for host in without)}"
             + ("" if len(without) == len(hosts) else ", though the other hosts have them"),
             f"check {check}, {WITHOUT_GPUS}",
         ).on(host.name for host in without)
@@ -125,7 +120,7 @@ def _refuse_broken_gpus(hosts: Sequence[Host]) -> None:
         if problem := next((rank.gpus.problem for rank in host.ranks if rank.gpus.problem), None):
             broken[problem].append(host.name)
     if broken:
-        cases = [f"on {name_hosts(names)}, {problem}" for problem, names in broken.items()]
+        cases = [f"on {abridge_set(names)}, {problem}" for problem, names in broken.items()]
         raise UnfitHosts(
             f"GPUs are present but unusable: {'; '.join(cases)}",
             f"check nvidia-smi there, leave those hosts out, {WITHOUT_GPUS}",

@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from topodiag.errors import UnfitHosts
-from topodiag.hostrange import abridge
+from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
 from topodiag.probe.endpoints import name_endpoints
-from topodiag.probe.hosts import Host, commonest, name_hosts
+from topodiag.probe.hosts import Host, commonest
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER
 from topodiag.probe.nccl_environment import UNSET
@@ -73,7 +73,7 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
     for binding in placement.bindings:
         if binding.shares_gpu:
             users[binding.gpu_uuid].append(binding.host)
-    names = name_hosts(host for hosts in users.values() for host in hosts)
+    names = abridge_set(host for hosts in users.values() for host in hosts)
     if users and placement.share_gpu:
         yield Notice("note", "shared-gpu", "", f"Ranks on {names} share a GPU, which may limit their speed.")
     elif users:
@@ -82,7 +82,7 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
         yield Notice("incomplete", "same-gpu", "", message, action)
     if fenced := [binding.host for binding in placement.bindings if binding.fenced]:
         message = (
-            f"Ranks on {name_hosts(fenced)} may not open each other's GPUs, "
+            f"Ranks on {abridge_set(fenced)} may not open each other's GPUs, "
             "so links inside these nodes are not measured."
         )
         yield Notice("note", "fenced", "", message, _UNFENCE)
@@ -92,7 +92,7 @@ def check_gpus(placement: Placement) -> Iterator[Notice]:
     short = [h.name for h in placement.hosts if driven[h.name] < h.usable_gpus and h.name not in explained]
     if short and placement.capabilities.uses_nccl:
         action = "Start a rank for each GPU, and name each GPU's own NIC in the topology."
-        yield Notice("note", "no-rank", "", f"No rank drives some GPUs of {name_hosts(short)}.", action)
+        yield Notice("note", "no-rank", "", f"No rank drives some GPUs of {abridge_set(short)}.", action)
 
 
 def check_cpus(placement: Placement) -> Iterator[Notice]:
@@ -103,7 +103,7 @@ def check_cpus(placement: Placement) -> Iterator[Notice]:
             workers[binding.host][binding.rank] = active.inventory
     for is_short, action in ((_lack_cpus, _TAKE_WHOLE_NODES), (_lack_cpu_time, _RAISE_QUOTA)):
         if short := {host for host, ranks in workers.items() if is_short(ranks.values())}:
-            message = f"The job has under {CPUS_PER_WORKER} CPUs for each GPU on {name_hosts(short)}, "
+            message = f"The job has under {CPUS_PER_WORKER} CPUs for each GPU on {abridge_set(short)}, "
             message += "which can make healthy links read slow."
             endpoints = sorted({binding.endpoint for binding in placement.bindings if binding.host in short})
             yield Notice("note", "few-cpus", "", message, action, endpoints=tuple(endpoints))
@@ -131,7 +131,7 @@ def check_dead_cards(placement: Placement) -> Iterator[Notice]:
     dead = {host.name: _dead_cards(host) for host in placement.hosts if host.name not in reported}
     if hosts := [host for host in placement.hosts if dead.get(host.name)]:
         names = abridge(dict.fromkeys(name for host in hosts for name in dead[host.name].values()))
-        message = f"Down, and so not measured: {names} on {name_hosts(host.name for host in hosts)}."
+        message = f"Down, and so not measured: {names} on {abridge_set(host.name for host in hosts)}."
         action = "Bring them up (InfiniBand needs a subnet manager), or name the rails in a topology."
         main = any(len(dead[host.name]) >= len(_live_cards(host)) for host in hosts)
         yield Notice("incomplete" if main else "note", "passed-over", "", message, action)
@@ -166,16 +166,16 @@ def check_network(placement: Placement) -> Iterator[Notice]:
         ):
             silent[problem].append(host.name)
     if silent:
-        names = name_hosts(name for names in silent.values() for name in names)
+        names = abridge_set(name for names in silent.values() for name in names)
         message = f"NCCL could not describe {names} ({next(iter(silent))}), so NICs were chosen from sysfs."
         yield Notice("note", "unknown", "", message, "Check the table that `topodiag preflight` prints.")
     kinds = {binding.host: binding.nic_kind for binding in placement.bindings}
     if plain := [host for host, kind in kinds.items() if kind == "ethernet"]:
-        message = f"NCCL uses TCP sockets on {name_hosts(plain)}, which cannot fill a fast link."
+        message = f"NCCL uses TCP sockets on {abridge_set(plain)}, which cannot fill a fast link."
         yield Notice("note", "tcp-sockets", "", message, "If the NICs have a network plugin, load it.")
     on_sockets = (host.name for host in placement.hosts if any(view.sockets for view in host.views))
     if overruled := [name for name in on_sockets if kinds.get(name, "ethernet") != "ethernet"]:
-        message = f"The site's settings make NCCL use TCP sockets on {name_hosts(overruled)}, and not RDMA."
+        message = f"The site's settings make NCCL use TCP sockets on {abridge_set(overruled)}, and not RDMA."
         yield Notice("note", "tcp-sockets", "", message, "Check NCCL_IB_DISABLE, NCCL_NET and NCCL_IB_HCA.")
 
 
@@ -208,7 +208,7 @@ def check_second_ports(placement: Placement) -> Iterator[Notice]:
 
 
 def _where(hosts_of: Mapping[str, Iterable[str]]) -> str:
-    return f"{abridge(hosts_of)} on {name_hosts(host for hosts in hosts_of.values() for host in hosts)}"
+    return f"{abridge(hosts_of)} on {abridge_set(host for hosts in hosts_of.values() for host in hosts)}"
 
 
 def check_excluded(placement: Placement) -> Iterator[Notice]:
@@ -253,7 +253,7 @@ def check_memlock(placement: Placement) -> Iterator[Notice]:
             limits[active.port.endpoint.node] = limit
     if limits:
         least = min(limits.values())
-        message = f"Ranks on {name_hosts(limits)} may lock only {format_size(least)} of memory (ulimit -l)."
+        message = f"Ranks on {abridge_set(limits)} may lock only {format_size(least)} of memory (ulimit -l)."
         too_little = least <= _TOO_LITTLE_MEMLOCK_BYTES
         yield Notice("incomplete" if too_little else "note", "memlock", "", message, _RAISE_MEMLOCK)
 
@@ -330,6 +330,6 @@ def _find_odd_ones(name: str, values: Mapping[str, str], cluster: str) -> Iterat
             yield Notice("warn", "drift", host, message, action)
     else:
         largest = sorted(holders.items(), key=lambda item: -len(item[1]))[:4]
-        cases = "; ".join(f"{value} on {name_hosts(hosts)}" for value, hosts in largest)
+        cases = "; ".join(f"{value} on {abridge_set(hosts)}" for value, hosts in largest)
         more = "; and others" if len(holders) > len(largest) else ""
         yield Notice("warn", "drift", cluster, f"The hosts differ in {name}: {cases}{more}.", action)

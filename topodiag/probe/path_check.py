@@ -83,10 +83,11 @@ def check_path(
 def path_label(log: NcclLog) -> str:
     """Return such as `NET/IB/GDRDMA, 8 channels`: the same for every rank that took the same sort of path."""
     routes = set()
-    direct = any(connection.gdrdma for connection in log.connections)
+    direct = "/GDRDMA" if any(connection.gdrdma for connection in log.connections) else ""
     for c in log.connections:
         if c.transport == "NET":
-            routes.add(f"NET/{c.network}{'/GDRDMA' * direct}{'/PXN' * (c.relay is not None)}")
+            relayed = "" if c.relay is None else "/PXN"
+            routes.add(f"NET/{c.network}{direct}{relayed}")
         else:
             routes.add("P2P/MNNVL" if "MNNVL" in c.via else c.transport)
     if not routes:

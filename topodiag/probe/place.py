@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from topodiag.core.capabilities import Capabilities, capabilities
 from topodiag.errors import UnfitHosts
-from topodiag.hostrange import abridge
+from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
 from topodiag.probe.assignment import (
     ActiveRank,
@@ -40,7 +40,6 @@ from topodiag.probe.hosts import (
     choose_transport,
     commonest,
     group_hosts,
-    name_hosts,
     with_nccl_facts,
 )
 from topodiag.probe.inventory import Inventory
@@ -234,7 +233,7 @@ def _refuse_lost_gpus(hosts: Sequence[Host], ports: Mapping[str, Sequence[HostPo
         usual = commonest(len(host.gpus) for host in group)
         if short := [host.name for host in group if len(host.gpus) < min(usual, len(host.ranks))]:
             raise UnfitHosts(
-                f"GPUs are missing on {name_hosts(short)}: hosts like them have {usual}",
+                f"GPUs are missing on {abridge_set(short)}: hosts like them have {usual}",
                 f"check nvidia-smi there, leave those hosts out, {WITHOUT_GPUS}",
             ).on(short)
 
@@ -264,7 +263,7 @@ def list_choices(placement: Placement) -> list[Choice]:
             hosts_of[binding.gpu_bus_id or "", ",".join(binding.nics), rate, reason].append(binding.host)
         for host, nic, reason in _unused_nics(placement):
             hosts_of["", nic.name, _rate([nic]), f"not measured: {reason}"].append(host)
-    return [Choice(name_hosts(hosts), *row) for row, hosts in hosts_of.items()]
+    return [Choice(abridge_set(hosts), *row) for row, hosts in hosts_of.items()]
 
 
 def describe_placement(placement: Placement) -> Iterator[str]:
@@ -281,7 +280,7 @@ def describe_placement(placement: Placement) -> Iterator[str]:
         description = _describe_nic(nic)
         hosts_of[f"{description}: {reason}" if placement.uses_rails else description].append(host)
     for description, hosts in hosts_of.items():
-        yield f"passed over on {name_hosts(hosts)}: {description}"
+        yield f"passed over on {abridge_set(hosts)}: {description}"
 
 
 def _rule(placement: Placement) -> str:

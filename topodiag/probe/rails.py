@@ -224,7 +224,8 @@ def rail_distance(gpu: Gpu, nics: Sequence[Nic]) -> int:
 
 def uses_gpudirect(gpu: Gpu, nics: Sequence[Nic]) -> bool | None:
     """Tell whether NCCL would use GPUDirect. Without its view, only a long distance settles that."""
-    if by_nccl := [device for nic in nics if (device := nic.seen.get(gpu.uuid)) and device.path]:
+    by_nccl = [device for nic in nics if (device := nic.seen.get(gpu.uuid)) and device.path]
+    if by_nccl:
         return all(device.direct for device in by_nccl)
     far = rail_distance(gpu, nics)
     return False if nics and far >= SAME_NUMA_NODE and far != UNKNOWN_DISTANCE else None

@@ -35,8 +35,6 @@ def dump_topology(topology: Topology) -> str:
     layout = _find_layout(topology)
     speed = layout.gbytes_per_s if layout else _usual_speed(topology)
     nvlink = topology.nvlink_gbytes_per_s
-    marks = {key: share for key, share in asdict(topology.marks).items() if share != getattr(Marks(), key)}
-    limits = {k: v for k, v in asdict(topology.link_health).items() if v != getattr(LinkLimits(), k)}
     devices = _usual_devices(topology.endpoints)
     fabric = [
         *_key("routing", None if topology.routing == "unknown" else topology.routing),
@@ -49,8 +47,8 @@ def dump_topology(topology: Topology) -> str:
         *_host_lines(topology, devices),
         *_key("speed", speed and format_line_rate(speed)),
         *_key("nvlink_speed", nvlink and f"{nvlink!r} GB/s"),
-        *_key("marks", marks or None),
-        *_key("link_health", limits or None),
+        *_key("marks", _changed(topology.marks)),
+        *_key("link_health", _changed(topology.link_health)),
         *_key("contract", _contract_entry(topology.contract)),
         *(["fabric:", *(f"  {line}" for line in fabric)] if fabric else []),
         *_items("endpoints", _endpoint_entries(topology.endpoints, devices)),
@@ -70,6 +68,12 @@ def _items(key: str, items: Iterable[object]) -> list[str]:
 def _entry(name: str, **details: object) -> object:
     """Return just the name, unless there is more to say."""
     return {"name": name, **details} if any(value is not None for value in details.values()) else name
+
+
+def _changed(thresholds: Marks | LinkLimits) -> dict[str, float] | None:
+    """Return the thresholds that differ from the defaults, if any do."""
+    defaults = asdict(type(thresholds)())
+    return {key: value for key, value in asdict(thresholds).items() if value != defaults[key]} or None
 
 
 def _contract_entry(contract: Contract) -> dict[str, Any] | None:

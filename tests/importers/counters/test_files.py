@@ -98,7 +98,7 @@ CASES = {
         {"0xa1.before": perfquery(5, 99), "leaf1.after": perfquery(900, 99)},
         [CABLE],
     ),
-    "mlxlink, sound": ({"leaf1_31.txt": mlxlink()}, []),
+    "mlxlink, healthy": ({"leaf1_31.txt": mlxlink()}, []),
     "mlxlink, raw": ({"leaf1-p31.txt": mlxlink(raw="2E-4")}, [CABLE]),
     "mlxlink, copper": ({"leaf1:31": mlxlink(raw="2E-6", cable="Passive copper cable")}, [CABLE]),
     "mlxlink, JSON": ({"mlxlink_gpu1_mlx5_1.json": mlxlink(True, effective="3E-9")}, [HOST]),
@@ -205,7 +205,7 @@ def test_the_real_tools_files_name_the_cable_that_had_errors(cli, saved, samples
 
 
 @pytest.mark.parametrize("name", ["mft-4.34.1-400g-dr4.json", "module-excerpt.txt"])
-def test_sound_ports_of_real_sites_pass_and_fail_once_dimmed(cli, saved, samples, name):
+def test_healthy_ports_of_real_sites_pass_and_fail_once_dimmed(cli, saved, samples, name):
     text = (samples / "mlxlink" / name).read_text()
     for reading, status in (text, 0), (text.replace("3.253", "-13").replace("1.989", "-13"), 1):
         assert cli("topology", "audit", saved(DUMP), "--counters", saved(reading, "leaf1_31"))[0] == status

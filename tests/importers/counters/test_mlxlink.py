@@ -52,7 +52,7 @@ def audited(cli, saved, tmp_path):
 @pytest.mark.parametrize("as_json", [False, True], ids=["text", "JSON"])
 @pytest.mark.parametrize("command", [AT_HOST, f"admin@leaf2:~$ sudo mlxlink -d {MST} -p 3"])
 @pytest.mark.parametrize("changes", [DOWN, SLOW, {}], ids=["down", "slow", "healthy"])
-def test_a_hosts_link_is_judged_alike_at_either_end(audited, command, changes, as_json):
+def test_a_hosts_link_is_analyzed_alike_at_either_end(audited, command, changes, as_json):
     assert audited(output(command, changes, as_json)) == ({HOST: "fail"} if changes else {})
 
 
@@ -60,7 +60,7 @@ def test_a_hosts_link_is_judged_alike_at_either_end(audited, command, changes, a
     "topology, changes, fails",
     [(POD, DOWN, True), (POD, SLOW, True), (None, DOWN, True), (None, SLOW, False)],
 )
-def test_analyze_judges_a_hosts_port_with_no_switches_described(cli, saved, topology, changes, fails):
+def test_analyze_checks_a_hosts_port_with_no_switches_described(cli, saved, topology, changes, fails):
     flags = ("--topology", saved(topology, "pod.yaml")) if topology else ()
     reading = saved(output(AT_HOST, changes), "reading.txt")
     out = cli("analyze", saved(measurement_csv(4), "m.csv"), *flags, "--counters", reading, "--json")[1]
@@ -141,7 +141,7 @@ COPPER = {"Cable Type": "Passive copper cable"}
 BIT_ERRORS = {
     "HDR after FEC": (HDR | {EFFECTIVE: "2E-12"}, "fail"),
     "NDR after FEC": (NDR | {EFFECTIVE: "2E-12"}, "fail"),
-    "NDR after FEC, which PLR mends": (NDR | {"FEC": PLR, EFFECTIVE: "2E-12"}, None),
+    "NDR after FEC, which PLR corrects": (NDR | {"FEC": PLR, EFFECTIVE: "2E-12"}, None),
     "NDR with an unknown FEC": (NDR | {"FEC": "N/A", EFFECTIVE: "2E-12", SYMBOL: "4E-14"}, None),
     "NDR's symbols": (NDR | {SYMBOL: "2E-14"}, None),
     "NDR's symbols after PLR": (NDR | {"FEC": PLR, SYMBOL: "2E-14"}, "fail"),

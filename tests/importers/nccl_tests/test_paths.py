@@ -175,16 +175,16 @@ def logged(pair, rate, states=(), more=()):
 
 
 @pytest.fixture
-def judged(analyze, write):
+def analyzed(analyze, write):
     """Analyse all pairs of some hosts, with no topology, one with `speed`, or one with `domains` too."""
 
-    def judge(hosts, rate_of, log=text_log, topology=None, rails=1):
+    def run(hosts, rate_of, log=text_log, topology=None, rails=1):
         files = [write("_".join(pair), log(pair, rate_of(pair))) for pair in combinations(hosts, 2)]
         nodes = [{"name": h} | ({"nvlink_domain": h[0]} if topology == "domains" else {}) for h in hosts]
         pod = {"nodes": nodes, "rails": [f"mlx5_{i}" for i in range(rails)], "speed": "400G"}
         return analyze(*files, *(("--topology", write("pod.yaml", json.dumps(pod))) if topology else ()))
 
-    return judge
+    return run
 
 
 ANY_TOPOLOGY = pytest.mark.parametrize("topology", [None, "speed", "domains"])
@@ -193,8 +193,8 @@ ANY_TOPOLOGY = pytest.mark.parametrize("topology", [None, "speed", "domains"])
 @ANY_TOPOLOGY
 @pytest.mark.parametrize("log", [text_log, json_log, logged])
 @pytest.mark.parametrize("hosts", [TWO_RACKS, ["a1", "a2", "b1", "b2", "c1", "c2"]], ids=len)
-def test_pairs_inside_racks_are_no_yardstick_for_those_between(judged, hosts, log, topology):
-    result = judged(hosts, by_rack, log, topology)
+def test_pairs_inside_racks_are_no_yardstick_for_those_between(analyzed, hosts, log, topology):
+    result = analyzed(hosts, by_rack, log, topology)
     assert rack_findings(result) == ("pass", {})
     assert any("`nvlink_domain`" in note for note in result["notes"]) == (
         topology != "domains" and log is not logged
@@ -203,48 +203,48 @@ def test_pairs_inside_racks_are_no_yardstick_for_those_between(judged, hosts, lo
 
 @ANY_TOPOLOGY
 @pytest.mark.parametrize("program, inside, between", [("all_reduce", 690, 340), ("alltoall", 600, 82)])
-def test_racks_are_told_apart_with_several_gpus_a_host(judged, topology, program, inside, between):
+def test_racks_are_told_apart_with_several_gpus_a_host(analyzed, topology, program, inside, between):
     def log(pair, rate):
         return text_log(pair, inside if rate > 100 else between, program, gpus=4).replace("H100", "GB200")
 
-    assert rack_findings(judged(TWO_RACKS, by_rack, log, topology, rails=4)) == ("pass", {})
+    assert rack_findings(analyzed(TWO_RACKS, by_rack, log, topology, rails=4)) == ("pass", {})
 
 
 @ANY_TOPOLOGY
-def test_nvlink_and_the_network_each_have_their_own_curve(judged, topology):
-    curves = judged(TWO_RACKS, by_rack, logged, topology)["curves"]
+def test_nvlink_and_the_network_each_have_their_own_curve(analyzed, topology):
+    curves = analyzed(TWO_RACKS, by_rack, logged, topology)["curves"]
     largest = max(point["size_bytes"] for point in curves)
     medians = {point["crosses"]: point["median"] for point in curves if point["size_bytes"] == largest}
     assert medians == pytest.approx({"node": 650, "network": 47}, rel=0.02)  # the logs add a latency
 
 
-def test_hosts_with_many_nics_are_not_taken_for_racks(judged):
+def test_hosts_with_many_nics_are_not_taken_for_racks(analyzed):
     def log(pair, rate):
         return text_log(pair, 480 if rate > 100 else 200, "all_reduce", gpus=8)
 
-    result = judged(TWO_RACKS, by_rack, log)
+    result = analyzed(TWO_RACKS, by_rack, log)
     assert result["findings"] and {pair["crosses"] for pair in result["pairs"]} == {"network"}
 
 
 @ANY_TOPOLOGY
 @pytest.mark.parametrize("inside", [False, True], ids=["NIC", "NVLink"])
-def test_a_slow_host_is_still_found_on_either_route(judged, topology, inside):
+def test_a_slow_host_is_still_found_on_either_route(analyzed, topology, inside):
     def rate_of(pair):
         return by_rack(pair) / (2 if "a2" in pair and (by_rack(pair) > 100) == inside else 1)
 
-    verdict, findings = rack_findings(judged([*ONE_RACK, "b1", "b2", "b3"], rate_of, topology=topology))
+    verdict, findings = rack_findings(analyzed([*ONE_RACK, "b1", "b2", "b3"], rate_of, topology=topology))
     assert verdict == "fail" and [name.partition(":")[2][:2] for name in findings] == ["a2"]
 
 
-def test_the_network_between_racks_is_held_to_its_line_rate(judged):
-    result = judged(TWO_RACKS, lambda pair: 650 if by_rack(pair) > 100 else 20, topology="speed")
+def test_the_network_between_racks_is_held_to_its_line_rate(analyzed):
+    result = analyzed(TWO_RACKS, lambda pair: 650 if by_rack(pair) > 100 else 20, topology="speed")
     assert rack_findings(result) == ("fail", {"cluster:pod": "fail"})
 
 
 @ANY_TOPOLOGY
 @pytest.mark.parametrize("hosts", [ONE_RACK[1:3], ONE_RACK, TWO_RACKS], ids=len)
-def test_a_host_whose_log_shows_it_off_the_fabric_fails(judged, hosts, topology):
-    result = judged(hosts, without("a3"), lambda *run: logged(*run, {"a3": ("0.0", 2)}), topology)
+def test_a_host_whose_log_shows_it_off_the_fabric_fails(analyzed, hosts, topology):
+    result = analyzed(hosts, without("a3"), lambda *run: logged(*run, {"a3": ("0.0", 2)}), topology)
     assert rack_findings(result) == ("fail", {"node:a3": "fail"})
     assert result["findings"][0]["confirmed"] and "nvidia-smi -q" in result["findings"][0]["action"]
 
@@ -254,48 +254,48 @@ def test_a_host_whose_log_shows_it_off_the_fabric_fails(judged, hosts, topology)
     [text_log, json_log, lambda *run: logged(*run, {"a3": ("0.0", 3)})],
     ids=["text", "JSON", "no UUID"],
 )
-def test_a_host_that_only_takes_the_network_is_never_a_pass(judged, log):
-    assert rack_findings(judged(ONE_RACK, without("a3"), log, "domains")) == ("fail", {"node:a3": "fail"})
-    unsure = judged(ONE_RACK, without("a3"), log)
+def test_a_host_that_only_takes_the_network_is_never_a_pass(analyzed, log):
+    assert rack_findings(analyzed(ONE_RACK, without("a3"), log, "domains")) == ("fail", {"node:a3": "fail"})
+    unsure = analyzed(ONE_RACK, without("a3"), log)
     assert rack_findings(unsure) == ("incomplete", {}) and unsure["incomplete"][0].startswith("a3 ")
 
 
 @pytest.mark.parametrize("log, topology", [(logged, None), (text_log, "domains")])
-def test_a_host_may_be_alone_in_its_rack(judged, log, topology):
-    assert rack_findings(judged(["a1", "a2", "b1"], by_rack, log, topology)) == ("pass", {})
+def test_a_host_may_be_alone_in_its_rack(analyzed, log, topology):
+    assert rack_findings(analyzed(["a1", "a2", "b1"], by_rack, log, topology)) == ("pass", {})
 
 
-def test_hosts_whose_nvlink_stays_inside_them_have_no_uuid_and_pass(judged):
+def test_hosts_whose_nvlink_stays_inside_them_have_no_uuid_and_pass(analyzed):
     states = dict.fromkeys(ONE_RACK, ("0.0", 3))
-    assert rack_findings(judged(ONE_RACK, lambda _: 47, lambda *run: logged(*run, states))) == ("pass", {})
+    assert rack_findings(analyzed(ONE_RACK, lambda _: 47, lambda *run: logged(*run, states))) == ("pass", {})
 
 
-def test_a_rack_that_never_used_nvlink_passes_only_if_that_was_meant(judged):
+def test_a_rack_that_never_used_nvlink_passes_only_if_that_was_meant(analyzed):
     def turned_off(*run):
         return logged(*run, more=["NCCL_MNNVL_ENABLE set by environment to 0."])
 
     def turned_off_in_json(*run):
         return json_log(*run).replace("TOKEN=not-for-reports", "NCCL_MNNVL_ENABLE=0")
 
-    assert rack_findings(judged(ONE_RACK, lambda _: 47, text_log, "domains")) == ("incomplete", {})
+    assert rack_findings(analyzed(ONE_RACK, lambda _: 47, text_log, "domains")) == ("incomplete", {})
     for log in turned_off, turned_off_in_json:
-        assert rack_findings(judged(ONE_RACK, lambda _: 47, log, "domains")) == ("pass", {})
+        assert rack_findings(analyzed(ONE_RACK, lambda _: 47, log, "domains")) == ("pass", {})
 
 
-def test_a_domain_that_nvlink_splits_in_two_is_no_pass(judged):
-    result = judged(
+def test_a_domain_that_nvlink_splits_in_two_is_no_pass(analyzed):
+    result = analyzed(
         ONE_RACK, lambda pair: 650 if pair in (("a1", "a2"), ("a3", "a4")) else 47, topology="domains"
     )
     assert rack_findings(result) == ("incomplete", {})
 
 
 @ANY_TOPOLOGY
-def test_a_host_whose_runs_all_die_is_the_only_finding(judged, topology):
+def test_a_host_whose_runs_all_die_is_the_only_finding(analyzed, topology):
     def log(pair, rate):
         whole = text_log(pair, rate)
         return whole.partition("#  size")[0] + "Test NCCL failure common.cu:1\n" if "a4" in pair else whole
 
-    verdict, findings = rack_findings(judged([*ONE_RACK, "b1", "b2"], by_rack, log, topology))
+    verdict, findings = rack_findings(analyzed([*ONE_RACK, "b1", "b2"], by_rack, log, topology))
     assert verdict == "fail" and {name.partition(":")[2][:2] for name in findings} == {"a4"}
 
 

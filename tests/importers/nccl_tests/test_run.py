@@ -36,14 +36,14 @@ def topology(tmp_path_factory):
 
 
 @pytest.mark.parametrize("log", [text_log, json_log])
-def test_sound_pairs_pass_on_their_largest_messages(analyze, tmp_path, log):
+def test_healthy_pairs_pass_on_their_largest_messages(analyze, tmp_path, log):
     result = analyze(write_pairwise(tmp_path, 6, log))
     assert (result["verdict"], result["transport"], result["findings"]) == ("pass", "nccl-tests", [])
     assert [row["gbytes_per_s"] for row in result["pairs"]] == [pytest.approx(47.96, abs=0.01)] * 30
     assert "not-for-reports" not in str(result)
 
 
-def test_a_dip_in_one_of_a_row_s_two_timings_is_no_fault(analyze, folder, write):
+def test_a_drop_in_one_of_a_row_s_two_timings_is_no_fault(analyze, folder, write):
     write("gpu2_gpu5.log", text_log(PAIR, 48).replace("47.96   47.96", "20.00   20.00", 1))
     assert weak(analyze(folder)) == set()
 

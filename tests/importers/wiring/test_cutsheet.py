@@ -184,13 +184,13 @@ def test_a_bad_workbook_gets_its_sheet_and_row(tmp_path, rows, words):
     ],
 )
 def test_a_damaged_or_vast_workbook_is_refused(tmp_path, ending, words):
-    workbook({"Hosts": [["hello"]]}).save(tmp_path / "sound.xlsx")
+    workbook({"Hosts": [["hello"]]}).save(tmp_path / "intact.xlsx")
     with (
-        zipfile.ZipFile(tmp_path / "sound.xlsx") as sound,
+        zipfile.ZipFile(tmp_path / "intact.xlsx") as intact,
         zipfile.ZipFile(tmp_path / "bad.xlsx", "w") as bad,
     ):
-        for name in sound.namelist():
-            bad.writestr(name, sound.read(name).replace(b"</sheetData>", ending))
+        for name in intact.namelist():
+            bad.writestr(name, intact.read(name).replace(b"</sheetData>", ending))
     with pytest.raises(InputError, match=words):
         load_topology(tmp_path / "bad.xlsx")
 

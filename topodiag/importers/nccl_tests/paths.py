@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from topodiag.hostrange import abridge, match_hosts, natural_key
+from topodiag.hostrange import abridge, abridge_set, match_hosts, natural_key
 from topodiag.importers.nccl_tests.output import FabricState, Trial, bandwidth, most_over_nics
 from topodiag.journal.records import Notice
 from topodiag.messages import counted
@@ -216,14 +216,14 @@ class NvlinkUse:
                 split.update(apart)
             elif mates and not self._also_without:
                 message = (
-                    f"{node} took the network to {abridge(sorted(mates, key=natural_key))} in its own NVLink "
+                    f"{node} took the network to {abridge_set(mates)} in its own NVLink "
                     "domain, while other hosts used NVLink."
                 )
                 yield Notice("fail", "node", node, message, _JOIN, confirmed=False)
             elif mates or not (self._domain_of or self._is_elsewhere(host)):
                 isolated.append(node)
         if split:
-            hosts = abridge(sorted(split, key=natural_key))
+            hosts = abridge_set(split)
             message = f"NVLink joins {hosts} only in separate groups, where the topology has one domain"
             action = "compare their ClusterUUID and CliqueId in `nvidia-smi -q`, or correct `nvlink_domain`"
             yield Notice("incomplete", "nvlink split", "", message, action)
@@ -345,27 +345,23 @@ class NicUse:
         """Yield a finding for each node that used a NIC off the topology, or is slow on an unusual one."""
         for node in sorted(self._used, key=natural_key):
             used, planned = self._used[node], self._planned.get(node, self._used[node])
-            shown = f"NCCL's log shows that {node} used {_listed(used - planned or used)}"
+            nics = abridge_set(used - planned or used)
+            shown = f"NCCL's log shows that {node} used {nics}"
             if used - planned:
-                message = f"{shown}, but the topology maps it to {_listed(planned)}"
+                message = f"{shown}, but the topology maps it to {abridge_set(planned)}"
                 yield Notice(
                     "warn", "placement", node, message, f"{_SET_HCA}, or correct the topology's `nics`"
                 )
-                message = (
-                    f"the runs of {node} over {_listed(used - planned)} show nothing of its planned cables"
-                )
+                message = f"the runs of {node} over {nics} show nothing of its planned cables"
                 yield Notice("incomplete", "wrong-nic", node, message)
             elif node in self._slow:
-                message = f"{shown}, and most hosts {_listed(self._usual)}; every run of {node} is slow"
+                message = f"{shown}, and most hosts {abridge_set(self._usual)}; every run of {node} is slow"
                 yield Notice("warn", "placement", node, message, _SET_HCA)
                 message = f"{node} is slow on another NIC than its peers', so it was not compared with them"
                 yield Notice("incomplete", "other-nic", node, message)
             elif node in self._unusual:
-                yield Notice("note", "other-nic", node, f"{shown}, and most hosts {_listed(self._usual)}")
-
-
-def _listed(nics: set[str] | frozenset[str]) -> str:
-    return abridge(sorted(nics, key=natural_key))
+                message = f"{shown}, and most hosts {abridge_set(self._usual)}"
+                yield Notice("note", "other-nic", node, message)
 
 
 # Versions of NCCL
@@ -387,10 +383,10 @@ class SlowVersion(NamedTuple):
             f"{format_speed(slow)}), where those with NCCL {self.faster_version} give {format_speed(fast)}"
         )
         if shared := set.intersection(*(set(trial.hosts) for trial in self.trials)):
-            message += f"; the slow runs all include {abridge(sorted(shared, key=natural_key))}"
+            message += f"; the slow runs all include {abridge_set(shared)}"
         action = "run every pair with one NCCL version before you suspect a host or a cable"
         yield Notice("warn", "drift", "", message, action)
-        hosts = abridge(sorted({host for trial in self.trials for host in trial.hosts}, key=natural_key))
+        hosts = abridge_set({host for trial in self.trials for host in trial.hosts})
         message = f"the runs with NCCL {self.version}, on {hosts}, were compared only with each other"
         yield Notice("incomplete", "versions", "", message, action)
 

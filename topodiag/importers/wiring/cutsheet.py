@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from topodiag.csvfile import Columns, Table, find_table, heading_key, parse_number
 from topodiag.errors import InputError
-from topodiag.hostrange import abridge, natural_key
+from topodiag.hostrange import abridge_set
 from topodiag.importers.wiring.infiniband import IN_SWITCH, MANAGED_SWITCH, NIC_NAME, switch_name
 from topodiag.importers.wiring.survey import NOTHING, Plan, Wire, is_device, plan_topology
 from topodiag.messages import counted
@@ -113,7 +113,7 @@ def read(
                 raise error.at(table.file, row.line) from None
             unitless |= row.gbytes_per_s is None and row.cells.get("speed", "").lower() not in NOTHING
         if namesakes:
-            which = abridge(sorted(namesakes, key=natural_key))
+            which = abridge_set(namesakes)
             plan.notes.append(f"Kept apart: several racks have a device called {which}. Each is RACK-NAME.")
         _check_last_row(table)
     plan.notes += [f"Left out: {counted(count, 'row')} {reason}." for reason, count in left_out.items()]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Literal, NamedTuple
 
-from topodiag.hostrange import abridge, natural_key
+from topodiag.hostrange import abridge_set
 from topodiag.importers.wiring.survey import Adapter, Survey, Wire, assemble, numbered_lines
 from topodiag.messages import counted
 from topodiag.topology.model import Port, Switch, Topology
@@ -381,7 +381,7 @@ def _adapters(subnet: Subnet) -> dict[Port, Adapter]:
     if unnamed := sum(host is None for host, _ in names.values()):
         subnet.notes.append(f"Unknown: the hosts of {counted(unnamed, 'adapter')}. Each is a node, hca-GUID.")
     if shared:
-        which = abridge(sorted(shared, key=natural_key))
+        which = abridge_set(shared)
         subnet.notes.append(
             f"Kept apart: {which} may be several machines. Each adapter is a node, NAME-GUID."
         )

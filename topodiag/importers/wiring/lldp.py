@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.errors import InputError
-from topodiag.hostrange import abridge, natural_key
+from topodiag.hostrange import abridge, abridge_set, natural_key
 from topodiag.importers.wiring.survey import Adapter, Survey, Wire, assemble, numbered_lines
 from topodiag.textfile import read_text
 from topodiag.topology.layout import UNDESCRIBED_SPINE
@@ -225,7 +225,7 @@ def _on_the_fabric(hosts: _Seen, interfaces: Collection[str], survey: Survey) ->
         for neighbour in own:
             by_name[neighbour.interface].append(neighbour)
     if absent := [name for name in interfaces if name not in by_name]:
-        remedy = f"give --rails some of {abridge(sorted(by_name, key=natural_key), 16)}"
+        remedy = f"give --rails some of {abridge_set(by_name, 16)}"
         raise survey.error(f"no host has a neighbour on {abridge(absent)}", remedy)
     chosen = set(interfaces)
     if not chosen:
@@ -237,7 +237,7 @@ def _on_the_fabric(hosts: _Seen, interfaces: Collection[str], survey: Survey) ->
         if left_out := sorted(by_name.keys() - chosen, key=natural_key):
             survey.notes.append(f"Left out, as slower or for management: {abridge(left_out)}.")
         survey.notes.append(
-            f"Inferred: the fabric's interfaces are {abridge(sorted(chosen, key=natural_key), 16)}. "
+            f"Inferred: the fabric's interfaces are {abridge_set(chosen, 16)}. "
             "`topology import --rails` names others."
         )
     return {host: [n for n in own if n.interface in chosen] for host, own in hosts.items()}
@@ -261,9 +261,9 @@ def _joined(topology: Topology) -> Topology:
     uplinked = {end for cable in topology.cables if "/" not in cable.a for end in (cable.a, cable.b)}
     if len(leaves) < 2 or uplinked.issuperset(leaves):
         return topology
-    name = UNDESCRIBED_SPINE.name + "-assumed" * any(
-        s.name == UNDESCRIBED_SPINE.name for s in topology.switches
-    )
+    name = UNDESCRIBED_SPINE.name
+    if any(switch.name == name for switch in topology.switches):
+        name += "-assumed"
     note = "Unknown: the cables above the leaves, taken to be joined. Each leaf's lldpctl gives them."
     return replace(
         topology,

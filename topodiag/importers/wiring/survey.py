@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from topodiag.errors import InputError
-from topodiag.hostrange import MAX_NAME_LENGTH, abridge, natural_key
+from topodiag.hostrange import MAX_NAME_LENGTH, abridge_set, natural_key
 from topodiag.messages import counted
 from topodiag.topology.layout import NO_SPEED
 from topodiag.topology.model import LIMITS, Cable, Endpoint, Node, Port, Switch, Topology, check_count
@@ -222,7 +222,7 @@ def _notes(plugs: Sequence[Plug], rails: Sequence[str], survey: Survey) -> Itera
         if plug.nic not in (None, rail):
             hosts[plug.nic, rail].append(plug.host)
     for (nic, rail), names in sorted(hosts.items(), key=lambda item: (-len(item[1]), item[0]))[:16]:
-        yield f"Inferred: {nic} is rail {rail} on {abridge(sorted(names, key=natural_key), 3)}."
+        yield f"Inferred: {nic} is rail {rail} on {abridge_set(names, 3)}."
     if len(hosts) > 16:
         yield f"Inferred: the rails of {len(hosts) - 16} more NIC names; `endpoints` lists them."
     if unnamed := sum(plug.nic is None for plug in plugs):
@@ -442,7 +442,7 @@ def _roles(plan: Plan) -> dict[str, bool]:
     _refuse_implausible(plan, roles, unmarked, neighbours)
     for is_host, what in (True, "hosts"), (False, "switches"):
         if guessed := [name for name in ports if name not in plan.is_host and roles[name] == is_host]:
-            which = abridge(sorted(guessed, key=natural_key))
+            which = abridge_set(guessed)
             plan.notes.append(f"Inferred from names, ports and wiring to be {what}: {which}.")
     return roles
 
@@ -460,7 +460,7 @@ def _refuse_implausible(
     unexplained = [n for n in unmarked if not roles[n] and not any(roles[other] for other in neighbours[n])]
     if n_hosts and len(unexplained) > max(n_hosts, 2):
         reading = f"{counted(n_hosts, 'host')} and {counted(len(roles) - n_hosts, 'switch')}"
-        which = abridge(sorted(unexplained, key=natural_key), 3)
+        which = abridge_set(unexplained, 3)
         problem = f"this would be {reading}, which is implausible: nothing tells whether {which} are hosts"
         raise plan.error(problem, _SAY_WHICH)
 
