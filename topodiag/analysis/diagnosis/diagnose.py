@@ -10,10 +10,10 @@ from scipy.special import bdtr
 from topodiag.analysis.diagnosis import rules, tuning
 from topodiag.analysis.diagnosis.faults import (
     Fault,
-    lies_between_switches,
     SlowPairs,
     WarnReason,
     analyze_pairs,
+    lies_between_switches,
 )
 from topodiag.analysis.diagnosis.flows import Samples, count_pairs, line_rates
 from topodiag.analysis.diagnosis.likelihood import Assumptions, Cause, Hypothesis, Scorer
@@ -87,14 +87,7 @@ def diagnose(
 def _on_wiring(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_outliers: bool) -> Diagnosis:
     """Find the faults. If the flows contradict the file, do without it and confirm none."""
     found = _diagnose(fabric, launch, steps, list_outliers)
-    unproven = np.ones(len(found.seen), bool)
-    for fault in found.faults:
-        unproven[fault.rows] = fault.warn_reason is not None or (fault.intermittent and not fault.confirmed)
-    wrong = (
-        beats_wiring(fabric, found.seen, found.loads)
-        or groups_otherwise(found.seen, unproven)
-        or fine_only_alone(found.seen)
-    )
+    wrong = next(filter(None, (check(found) for check in WIRING_CHECKS)), None)
     if wrong:
         found = _diagnose(_undescribed(fabric), launch, steps, list_outliers)
     elif np.count_nonzero(found.seen.rate > OVER_LINE_RATE * found.seen.line) < FEWEST_ROUNDS:
@@ -222,9 +215,9 @@ _SHARED_BY_TWO = 0.4
 """A flow that shares a sound cable with one other still gets this share of what is expected of it."""
 
 
-def beats_wiring(fabric: Fabric, seen: Observations, loads: Loads) -> str | None:
-    """Say where traffic did what the described wiring does not allow."""
-    links = links_of(fabric)
+def beats_the_wiring(found: Diagnosis) -> str | None:
+    """Where nodes share a leaf that the file keeps apart, traffic is faster than its uplinks allow."""
+    fabric, seen, loads, links = found.fabric, found.seen, found.loads, links_of(found.fabric)
     pinned = seen.counts & ~seen.dead & ~seen.local & ~seen.by_node & ~seen.site_profile
     stranded = np.flatnonzero(pinned & (fabric.island_of[seen.src] != fabric.island_of[seen.dst]))
     if len(stranded) and not fabric.assumed.any():
@@ -247,8 +240,11 @@ def beats_wiring(fabric: Fabric, seen: Observations, loads: Loads) -> str | None
     return None
 
 
-def groups_otherwise(seen: Observations, unexplained: Bools) -> str | None:
-    """Say so if flows that should stay under one leaf slow each other, as they would on uplinks."""
+def collides_under_one_leaf(found: Diagnosis) -> str | None:
+    """Where most nodes are racked otherwise, flows that should stay under one leaf slow each other."""
+    seen, unexplained = found.seen, np.ones(len(found.seen), bool)
+    for fault in found.faults:
+        unexplained[fault.rows] = bool(fault.warn_reason) or (fault.intermittent and not fault.confirmed)
     inside = seen.counts & ~seen.local & ~seen.retest & ~seen.loaded & (seen.n_links == 0)
     slow = inside & unexplained & ~seen.dead & (seen.rate < seen.fail * seen.fair)
     flows, slowed = (np.bincount(seen.round, rows) for rows in (inside, slow))
@@ -286,14 +282,18 @@ def slow_only_under_load(seen: Observations) -> tuple[int, float]:
     return int(by_step.max()), float(chance) * len(by_step)
 
 
-def fine_only_alone(seen: Observations) -> str | None:
-    """Say so if more pairs were slow only in company than chance would explain."""
-    n_fine, chance = slow_only_under_load(seen)
+def fine_only_alone(found: Diagnosis) -> str | None:
+    """Where a few nodes are miscabled, more pairs are slow only under load than chance would explain."""
+    n_fine, chance = slow_only_under_load(found.seen)
     if n_fine < _FEWEST_FINE_ALONE or chance > _BY_CHANCE:
         return None
     return _WRONG_FILE.format(
         f"{n_fine} pairs were slow beside flows that should share no cable with them, and fine alone"
     )
+
+
+WIRING_CHECKS = [beats_the_wiring, collides_under_one_leaf, fine_only_alone]
+"""Each says how the flows contradict the topology file, if they do."""
 
 
 def about_the_samples(fabric: Fabric, samples: Samples, seen: Observations) -> Iterator[str]:

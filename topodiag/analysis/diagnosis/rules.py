@@ -236,23 +236,23 @@ def trunk_repeats_a_switch(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 def partners_of_a_thin_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Traffic for a leaf with missing uplinks crowds onto the spines that it has left, at the sender too."""
     seen, parts, rows = scorer.seen, scorer.parts, {fault: fault.rows for fault in faults}
-    above = {
-        f: f.cause.best for f in faults if f.cause and f.measured and parts.kind(f.cause.best.part).trunks
-    }
-    shared = {f: best for f, best in above.items() if best.pooled or seen.spread[f.rows].all()}
-    leaves = {
+    trunks = {f: _best(f) for f in faults if f.measured and parts.kind(_best(f).part).trunks}
+    shared = {f: best for f, best in trunks.items() if best.pooled or seen.spread[f.rows].all()}
+    thin = {
         f: scorer.held_back_by(h) for f, h in shared.items() if h.persistent and parts.is_leaf_uplinks(h.part)
     }
-    for fault in (fault for fault in shared if fault not in leaves):
-        for leaf, held_back in leaves.items():
-            if shared[fault].persistent or seen.spread[fault.rows].all():
-                served = np.isin(fault.rows, held_back).mean() > NOMINAL
+    for fault, best in shared.items():
+        spread = seen.spread[fault.rows].all()
+        weak = fault.score < PROOF or (spread and not best.persistent)
+        for leaf, held_back in thin.items():
+            if fault in thin or not (weak or shared[leaf].level < best.level):
+                continue
+            if best.persistent or spread:
+                only_with_it = np.isin(fault.rows, held_back).mean() > NOMINAL
             else:
-                together = seen.round[np.intersect1d(scorer.flows(shared[fault].part), held_back)]
-                served = np.isin(seen.round[fault.rows], together).all()
-            if served and (
-                shared[leaf].level < shared[fault].level or fault.score < PROOF or fault.warn_reason
-            ):
+                together = seen.round[np.intersect1d(scorer.flows(best.part), held_back)]
+                only_with_it = np.isin(seen.round[fault.rows], together).all()
+            if only_with_it:
                 rows[leaf] = np.union1d(rows[leaf], rows.pop(fault))
                 break
     return [replace(fault, rows=own) for fault, own in rows.items()]

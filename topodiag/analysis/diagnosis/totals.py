@@ -305,7 +305,7 @@ class Totals:
                     fit
                     for fit in rest
                     if abs(fit.score - best.score) < tuning.CANDIDATE_MARGIN
-                    or np.array_equal(fit.explains, best.explains)
+                    or np.array_equal(self._scorer.flows(fit.part), self._scorer.flows(best.part))
                 )
                 alternatives = [
                     fit

@@ -134,7 +134,7 @@ class _Batch:
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
 
     def _slowest_round_again(self) -> list[Sequence[tuple[int, ...]]]:
-        """Repeat a round that was slow under load, if the routing is in question: hashing slows other flows."""
+        """Repeat a slow round where the routing is unknown: if it hashes, other flows are slow next time."""
         seen = self.seen
         slow = self.medium & seen.under & seen.crowded & ~seen.blind
         unknown = self.fabric.topology.routing == "unknown" and not seen.spread.any()
