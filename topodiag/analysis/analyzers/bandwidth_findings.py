@@ -59,7 +59,7 @@ _DOUBTS = {
         "Run a burn-in to see whether it comes back; change nothing unless it does.",
     ),
     WarnReason.FEW_FLOWS: (
-        "It was slow in every one of its flows, but they are too few to rule out chance.",
+        "It was slow whenever it was tested, but its flows are too few to rule out chance.",
         "Measure it again with other partners; `topodiag plan retest` gives the pairs.",
     ),
     WarnReason.UNDER_LOAD: (

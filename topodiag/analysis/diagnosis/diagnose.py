@@ -30,6 +30,8 @@ from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes import links_of
 from topodiag.units import format_speed
 
+_LOADED_RETESTS = 24
+"""The rounds with which two batches of retests load a suspect trunk."""
 _SELDOM = 0.25
 """Where fewer of the flows that could collide seem to have, the switches may be spreading them."""
 
@@ -140,6 +142,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     if list_outliers:
         never_fast = [cause for cause in search.suspects if _never_fast(scorer, cause.best)]
         found += [fault for fault in rules.faults_of(scorer, never_fast) if fault.kind != "path"]
+        found += rules.faults_of(scorer, (cause for cause in maybe_short if _stays_short(scorer, cause.best)))
     unexplained = ~known & ~_accounted_for(scorer, found)
     found = rules.reconcile(scorer, found)
     if any(fault.warn_reason is WarnReason.OTHER_TRAFFIC for fault in found):
@@ -159,6 +162,13 @@ def _never_fast(scorer: Scorer, best: Hypothesis) -> bool:
     if not best.persistent or seen.collided[best.explains].any():
         return False
     return bool(seen.under[flows].all() and len(np.unique(seen.round[flows])) > 1)
+
+
+def _stays_short(scorer: Scorer, best: Hypothesis) -> bool:
+    """Tell whether trunks carried far too little through all their retests. That is no pass either."""
+    seen, rows = scorer.seen, best.explains
+    retested = len(np.unique(seen.round[rows[seen.retest[rows]]])) >= _LOADED_RETESTS
+    return retested and np.exp(best.level) < scorer.fabric.topology.marks.peer_fail
 
 
 def _accounted_for(scorer: Scorer, faults: Sequence[Fault]) -> Bools:

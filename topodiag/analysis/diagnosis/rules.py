@@ -161,6 +161,22 @@ def flaky_trunk_on_single_paths(scorer: Scorer, fault: Fault, best: Hypothesis) 
     return scorer.parts.kind(best.part).trunks and fault.intermittent and scorer.assumptions.single_paths
 
 
+def one_partner_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Missing uplinks slow spread flows by no one level, and the leaf that they mostly met may fit better."""
+    fabric, seen = scorer.fabric, scorer.seen
+
+    def checked(fault: Fault) -> Fault:
+        if not (fault.confirmed and fault.kind == "uplinks" and seen.spread[fault.rows].all()):
+            return fault
+        ends = np.r_[seen.src[fault.rows], seen.dst[fault.rows]]
+        partners = np.bincount(fabric.leaf_of[ends[~np.isin(ends, fault.endpoints)]].clip(0), minlength=1)
+        if partners.max() < MOST * len(fault.rows):
+            return fault
+        return replace(fault.or_else(fabric.names[partners.argmax()]), partners_uncleared=True)
+
+    return list(map(checked, faults))
+
+
 def fine_alone(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """A node or leaf whose NICs share a bus or thin uplinks is slow under load, and fine in lone retests."""
     seen = scorer.seen
@@ -569,6 +585,7 @@ ONE_FAULT: list[Rule] = [
     no_healthy_rate_seen,
     only_one_sender,
     flaky_trunk_on_single_paths,
+    one_partner_leaf,
     fine_alone,
     brief,
 ]
