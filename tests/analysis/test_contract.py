@@ -10,9 +10,10 @@ from tests.analysis.runs import endpoints_of, ids, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.analysis.contract import readings
+from topodiag.core.capabilities import transports
 from topodiag.errors import InputError
 from topodiag.schedule.collectives import OPS
-from topodiag.topology.load import Op, parse_yaml_topology
+from topodiag.topology.load import Op, TransportName, parse_yaml_topology
 from topodiag.topology.model import BusBandwidth, Contract
 from topodiag.topology.write import dump_topology
 
@@ -25,15 +26,16 @@ def held_to(**terms):
 
 def test_a_contract_is_read_and_written_back():
     topology = parse_yaml_topology(
-        HOSTS + "contract:\n  min_bisection: 1.2 Tb/s\n  max_latency_us: 2.5us\n  min_busbw:\n"
+        HOSTS + "contract:\n  min_bisection: 1.2 Tb/s\n  max_latency_us: 2.5us\n"
+        "  min_burn_in: 1h30m\n  min_line_share: 92%\n  transport: NCCL\n  min_busbw:\n"
         "    - {op: all_reduce, busbw: 370 GB/s, size: 1G}\n"
         "    - {op: All-Gather, groups: node, busbw: 40GB/s}\n",
         "pod.yaml",
     )
     terms = BusBandwidth("all_reduce", "world", 370.0, 2**30), BusBandwidth("all_gather", "node", 40.0)
-    assert topology.contract == Contract(150.0, terms, 2.5)
+    assert topology.contract == Contract(150.0, terms, 2.5, 5400.0, 0.92, "nccl")
     assert parse_yaml_topology(dump_topology(topology), "pod.yaml") == topology
-    assert get_args(Op) == OPS
+    assert get_args(Op) == OPS and {each.name for each in transports()} <= set(get_args(TransportName))
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,9 @@ def test_a_contract_is_read_and_written_back():
         ("min_bisection: 370G", "lacks its unit"),
         ("min_bisection: 370", "lacks its unit"),
         ("max_latency_us: 5ms", "microseconds"),
+        ("min_burn_in: long", "not a duration"),
+        ("min_line_share: 92", "not a share"),
+        ("transport: ncl", "nccl"),
         ("min_busbw: {op: reduce, busbw: 1 GB/s}", "all_reduce"),
         ("min_busbw: [{op: broadcast, busbw: 1 GB/s}, {op: broadcast, busbw: 2 GB/s}]", "twice"),
     ],

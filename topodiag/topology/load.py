@@ -32,7 +32,7 @@ from topodiag.topology.model import (
     Topology,
     check_count,
 )
-from topodiag.units import parse_size, parse_speed
+from topodiag.units import parse_duration, parse_size, parse_speed
 from topodiag.yamlfile import (
     ANY_CASE,
     ONE_OR_MANY,
@@ -123,6 +123,7 @@ Speed = Annotated[float | None, parsed_by(_speed)]
 Share = Annotated[float | None, parsed_by(_share)]
 Limit = Annotated[float | None, parsed_by(_limit)]
 Names = Annotated[list[str], ONE_OR_MANY]
+TransportName = Literal["nccl", "rdma", "mpi", "tcp"]
 _OR_NAME = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
 
 
@@ -232,6 +233,9 @@ class ContractEntry(FileModel):
     min_bisection: Annotated[float | None, parsed_by(_bandwidth)] = None
     min_busbw: Annotated[list[BusBandwidthEntry], ONE_OR_MANY] = Field(default_factory=list)
     max_latency_us: Annotated[float | None, parsed_by(_microseconds)] = None
+    min_burn_in: Annotated[float | None, parsed_by(parse_duration)] = None
+    min_line_share: Share = None
+    transport: Annotated[TransportName, ANY_CASE] | None = None
 
     @field_validator("min_busbw")
     @classmethod
@@ -243,7 +247,14 @@ class ContractEntry(FileModel):
     def build(self) -> Contract:
         """Return the contract."""
         collectives = (BusBandwidth(e.op, e.groups, e.busbw, e.size) for e in self.min_busbw)
-        return Contract(self.min_bisection, tuple(collectives), self.max_latency_us)
+        return Contract(
+            self.min_bisection,
+            tuple(collectives),
+            self.max_latency_us,
+            self.min_burn_in,
+            self.min_line_share,
+            self.transport,
+        )
 
 
 class TopologyFile(FileModel):

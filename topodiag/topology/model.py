@@ -139,6 +139,12 @@ class Contract:
     min_busbw: tuple[BusBandwidth, ...] = ()
     max_latency_us: float | None = None
     """One way, for every pair."""
+    min_burn_in_s: float | None = None
+    """How long a burn-in must load every endpoint. A sign-off has a default for it."""
+    min_line_share: float | None = None
+    """Of its line rate, for every endpoint."""
+    transport: str | None = None
+    """Measurements count only over this one, or one that shows as much."""
 
 
 @dataclass(frozen=True)

@@ -88,6 +88,9 @@ def _contract_entry(contract: Contract) -> dict[str, Any] | None:
         "min_bisection": contract.min_bisection and f"{contract.min_bisection!r} GB/s",
         "min_busbw": collectives or None,
         "max_latency_us": contract.max_latency_us,
+        "min_burn_in": None if contract.min_burn_in_s is None else f"{contract.min_burn_in_s!r}s",
+        "min_line_share": contract.min_line_share,
+        "transport": contract.transport,
     }
 
 
