@@ -80,6 +80,17 @@ def _infiniband_speed(text: str) -> float | None:
     return None if lane is None else lanes * lane / 8
 
 
+def parse_share(text: str) -> float:
+    """Return the share in `90%` or `0.9`."""
+    try:
+        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        share = -1
+    if not 0 <= share <= 1:
+        raise InputError(f"{text[:20]!r} is not a share", "write one such as 90% or 0.9")
+    return share
+
+
 def parse_duration(text: str) -> float:
     """Return the seconds in `90`, `90s`, `1h30m`, `3 days` or `01:30:00`."""
     text = text.strip()

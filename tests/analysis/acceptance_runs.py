@@ -49,12 +49,20 @@ def sound_runs():
     return dict(zip(("audit", "diagnose", "collectives", "burn"), results, strict=True))
 
 
+def dated(result, time):
+    """Move a run, with its cycles and its findings, to begin at another time."""
+    shift = time - result.launch.time
+    return replace(
+        result,
+        launch=replace(result.launch, time=time),
+        timeline=tuple(replace(point, time=point.time + shift) for point in result.timeline),
+        findings=tuple(replace(f, times=tuple(t + shift for t in f.times)) for f in result.findings),
+    )
+
+
 def in_order(**results):
     """Date the results an hour apart."""
-    return {
-        name: replace(result, launch=replace(result.launch, time=START + 3600 * hour))
-        for hour, (name, result) in enumerate(results.items())
-    }
+    return {name: dated(result, START + 3600 * hour) for hour, (name, result) in enumerate(results.items())}
 
 
 def with_topology(result, **changes):

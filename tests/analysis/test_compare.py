@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.analysis.acceptance_runs import diagnosis, sound_runs
+from tests.analysis.acceptance_runs import diagnosis, in_order, sound_runs
 from tests.analysis.runs import (
     BAD,
     FABRIC,
@@ -25,6 +25,7 @@ from topodiag.core.findings import Finding
 from topodiag.journal.records import End, Notice, Notices, PairRound, Run
 from topodiag.journal.writer import save_run
 from topodiag.topology.fabric import cable_name
+from topodiag.units import format_duration
 
 
 @pytest.fixture
@@ -148,11 +149,13 @@ def test_a_slow_direction_is_not_cleared_by_a_run_that_measured_only_the_other(w
 
 def test_an_intermittent_fault_takes_a_burn_in_to_clear():
     before = burn_in(lambda cycle: [HALF] * (cycle % 3 == 1), cycles=18)
-    change = only_change(before, burn_in(cycles=4))
+    before, short, long = in_order(
+        a=result_of(before), b=result_of(burn_in(cycles=4)), c=result_of(burn_in(cycles=9))
+    ).values()
+    ((change,), (cleared,)) = (compare(before, after).changes for after in (short, long))
     (gap,) = change.gaps
     assert (change.outcome, gap.lack, gap.need.duration.cycles) == ("not retested", Lack.DURATION, 9)
-    assert "9 cycles" in change.reason
-    assert outcomes(before, burn_in(cycles=9)) == [("fixed", "")]
+    assert format_duration(510) in change.reason and cleared.outcome == "fixed"
 
 
 @pytest.mark.parametrize("command, kind", [("preflight", "degraded"), ("audit", "miswired")])

@@ -174,10 +174,10 @@ def test_collectives_are_retested_in_the_same_cases(flags):
     assert make_step(parse(words[words.index("topodiag") + 1 :])) == make_step(first)
 
 
-def test_a_suite_is_repeated_for_as_long_as_the_command_line_said():
+def test_a_suite_is_repeated_for_as_long_as_its_fault_took_to_appear():
     launch = replace(launch_of(), settings={"suite_file": "/soak.yaml", "duration": 7200.0})
-    result = result_of(burn_in(lambda cycle: [HALF] * (cycle == 1), cycles=3, launch=launch))
-    assert "burnin /soak.yaml --duration=7200s" in retest_command(result)
+    result = result_of(burn_in(lambda cycle: [HALF] * (cycle >= 3), cycles=6, launch=launch))
+    assert "burnin /soak.yaml --duration=180s" in retest_command(result)
 
 
 RESUME = ["scontrol update NodeName=gpu003 State=RESUME"]

@@ -100,9 +100,9 @@ def test_a_spine_and_one_cable_between_switches_have_a_retest():
     spine, cable = rows_of(replace(result_of(FABRIC), findings=findings))
     assert (spine["a"], spine["candidates"]) == ("spine2", "spine2; spine3")
     assert (cable["a_cage"], cable["b"], cable["measured_gbytes_per_s"]) == ("IB1/17/1", "spine0", "25.0")
-    assert {spine["retest"], cable["retest"]} == {
-        "mpirun topodiag diagnose --transport nccl  # on every node"
-    }
+    hosts = ",".join(f"dgx{node:02}:4" for node in range(8))
+    on_every_node = f"mpirun -n 32 -host {hosts} topodiag diagnose --transport nccl"
+    assert (spine["retest"], cable["retest"]) == (on_every_node, f"{on_every_node} --collect")
 
 
 def test_a_cable_that_was_not_measured_has_its_findings_bandwidth():
@@ -272,4 +272,4 @@ def test_a_term_of_the_contract_is_retested_by_the_command_that_measures_it(heal
     for view in View(result), redact(View(result)):
         bisection, collective = (row["retest"] for row in rows_of(view))
         assert "topodiag bisection" in bisection
-        assert "collectives --ops all_reduce --groups rows:2" in collective
+        assert "collectives --ops=all_reduce --groups=rows:2" in collective

@@ -180,7 +180,7 @@ class RunState:
                     self.evidence.add(Evidence.LATENCY)
             case StepEnd():
                 self.step_seconds, self._step_began = max(item.time - self._step_began, 0), item.time
-                self.history.timeline.add_heat(item)
+                self.history.timeline.add_end(item, self.step_seconds)
                 if item.counters or item.gpu_celsius:
                     self.evidence.add(Evidence.COUNTERS)
 

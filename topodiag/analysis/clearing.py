@@ -9,31 +9,36 @@ which `requirement_of` fills in, a check in `LaterRun`, and a member of `Lack`.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from topodiag.analysis.analyzers.collectives import family
 from topodiag.analysis.contract import readings
-from topodiag.analysis.result import LinkStatus, Result
-from topodiag.analysis.wording import name_endpoints
+from topodiag.analysis.result import Flows, Latencies, LinkStatus, Result
+from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools, Ints
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import KINDS, Finding, is_of_a_group
 from topodiag.core.parts import Part
-from topodiag.journal.records import CollectiveRow
-from topodiag.messages import counted
+from topodiag.hostrange import abridge
+from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.fabric import Crosses, Fabric, cables_in
 from topodiag.topology.model import Cable, Topology
-from topodiag.units import format_duration
+from topodiag.units import format_duration, parse_size
 
 LEAST_GAIN = 1.05
 """Two bandwidths or loads that differ by a smaller factor are taken as equal."""
 MISSED_RETURNS = 3
 """A fault that comes at random stays away for three of its mean gaps once in twenty times."""
+CLOCK_SKEW_S = 300.0
+"""How far two hosts' clocks may be apart before Slurm refuses to work with them."""
+_LOAD_FLAGS = ("size", "min_size", "max_size", "iters", "agg_iters")
+_RATE_WINDOW_S = 3600.0
+"""The thresholds of error counters are for one hour."""
 
 
 class Reach(Enum):
@@ -60,7 +65,9 @@ class Audit(NamedTuple):
     """The audit that showed a fault."""
 
     device: str
-    had_plan: bool
+    plan: str | None
+    slow_cables: tuple[int, ...] = ()
+    """Each must be listed with a higher speed."""
 
 
 class Latency(NamedTuple):
@@ -108,17 +115,27 @@ class Trunks(NamedTuple):
 
 
 class Duration(NamedTuple):
-    """How long a burn-in must last, in either measure."""
+    """How long a burn-in lasted, or must last."""
 
     cycles: float
     seconds: float
 
+    def covers(self, need: "Duration") -> bool:
+        """Tell whether it is long enough. As many cycles may take less time, once no part holds them up."""
+        share = 0.5 if self.cycles >= need.cycles > 0 else 0.9
+        return self.seconds >= share * need.seconds and (need.seconds > 0 or self.cycles >= need.cycles)
 
-class Speed(NamedTuple):
-    """The mean bandwidth of a fault's slow endpoints. Among peers as slow, they would give no finding."""
+
+class Peers(NamedTuple):
+    """What a part's peers had when it failed. Beside partners as slow as itself, it would give no finding."""
 
     endpoints: tuple[int, ...]
-    gbytes_per_s: float
+    figure: float
+    """GB/s; microseconds for a latency."""
+    least: float
+    """The share of the peers' speed that the part must reach."""
+    load: dict[str, Any]
+    """What `load_of` says of that run."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +148,12 @@ class Requirement:
     reach: Reach = Reach.TRAFFIC
     by_host: bool = False
     """Another tool's logs that name only hosts count for all of a host's endpoints."""
+    found_in: Result | None = field(default=None, repr=False)
+    """The run that showed a fault. The later one must be of the same cluster."""
+    since: float = 0.0
+    """When the fault was last seen; 0 if that is not known."""
+    thresholds: tuple[str, ...] = ()
+    """Those of `topology` that may be no looser in the run: `marks`, `link_health`."""
     may_be_simulated: bool = False
     may_be_incomplete: bool = False
     transport: str | None = None
@@ -149,7 +172,7 @@ class Requirement:
     bandwidth: Bandwidth | None = None
     trunks: Trunks | None = None
     duration: Duration | None = None
-    faster_than: Speed | None = None
+    peers: Peers | None = None
 
 
 def requirement_of(result: Result, finding: Finding) -> Requirement:
@@ -157,20 +180,24 @@ def requirement_of(result: Result, finding: Finding) -> Requirement:
     launch, topology = result.launch, result.topology
     need = Requirement(
         topology,
+        found_in=result,
+        since=max((launch.time, *finding.times)) if launch.time > 0 else 0.0,
+        thresholds=_thresholds_behind(result, finding),
         may_be_simulated=launch.simulated,
         transport=launch.transport,
         known_kind=finding.kind in KINDS,
         counters=Counters(finding.from_readings, finding.cables) if finding.from_readings else None,
-        faster_than=_speed(result, finding),
+        duration=time_to_clear(result, finding),
+        peers=_peers(result, finding),
     )
     if finding.from_readings and finding.ratio is None:
-        need = replace(need, duration=_duration(result, finding))
         if not result.coverage.measured.any():  # the counters rose with no traffic of this run's
             return replace(need, transport=None)
         return replace(need, counters=_loaded_counters(result, finding))
     if launch.command == "audit":
         device = finding.part(topology).device or finding.target
-        return replace(need, audit=Audit(device, bool(launch.settings.get("against"))))
+        slow = finding.cables if finding.kind == "degraded" else ()
+        return replace(need, audit=Audit(device, launch.settings.get("against"), slow))
     if finding.kind == "contract":
         return replace(need, contract=finding.target)
 
@@ -182,7 +209,6 @@ def requirement_of(result: Result, finding: Finding) -> Requirement:
         job=True,
         host_checks=inspected,
         checked_data=finding.kind == "corruption",
-        duration=_duration(result, finding),
     )
     if finding.latency_us is not None:
         between_nodes = finding.traits.above_leaves or finding.traits.part in ("switch", "path")
@@ -257,21 +283,78 @@ def _trunks(result: Result, finding: Finding) -> Trunks | None:
     return Trunks(tested, one_cable=part.kind == "cable" and not finding.from_readings)
 
 
-def _duration(result: Result, finding: Finding) -> Duration | None:
-    if not finding.intermittent or not result.timeline:
-        return None
-    share = min(MISSED_RETURNS / max(len(finding.times), 1), 1.0)
-    cycles, seconds = _length(result)
-    return Duration(share * cycles, share * seconds)
+def _thresholds_behind(result: Result, finding: Finding) -> tuple[str, ...]:
+    if finding.kind == "contract" or (result.launch.command == "audit" and not finding.from_readings):
+        return ()
+    return ("link_health",) if finding.from_readings and finding.ratio is None else ("marks", "link_health")
 
 
-def _speed(result: Result, finding: Finding) -> Speed | None:
-    margin = LEAST_GAIN**2
-    if finding.traits.width is None or finding.traits.part == "uplinks" or (finding.ratio or 1) * margin > 1:
+def time_to_clear(result: Result, finding: Finding) -> Duration | None:
+    """Return how long a burn-in's fault took to appear or to come back; None if it was always there."""
+    if not result.timeline:
         return None
-    measured, expected = result.endpoints.measured, result.endpoints.expected
-    slow = [end for end in finding.endpoints if measured[end] * margin < expected[end]]
-    return Speed(tuple(slow), float(np.mean(measured[slow]))) if slow else None
+    whole, needs = length_of(result), []
+    if finding.intermittent:
+        share = min(MISSED_RETURNS / max(len(finding.times), 1), 1.0)
+        needs.append(Duration(share * whole.cycles, share * whole.seconds))
+    elif any("errors" in subject for subject in finding.from_readings):  # nothing says when they were counted
+        needs.append(Duration(0, min(whole.seconds, _RATE_WINDOW_S)))
+    until_seen = [point for point in result.timeline if point.time <= min(finding.times, default=-np.inf)]
+    if len(until_seen) > 1:
+        needs.append(length_of(replace(result, timeline=tuple(until_seen))))
+    return max(needs, key=lambda need: (need.seconds, need.cycles), default=None)
+
+
+def length_of(result: Result, since: float = 0.0) -> Duration:
+    """Return how long a burn-in ran after some time. Any other run is one cycle of no length."""
+    points = [point for point in result.timeline if point.time >= since]
+    if not points:
+        return Duration(1, 0.0)
+    return Duration(points[-1].cycle - points[0].cycle + 1, sum(point.seconds for point in points))
+
+
+def load_of(launch: Launch) -> dict[str, int]:
+    """Return the flags that set how much a run's pairs sent, and so bear on their bandwidth."""
+    steps = launch.settings.get("suite", {}).get("steps", ())
+    of_pairs = (step.get("flags", {}) for step in steps if step.get("command") in ("diagnose", "bisection"))
+    flags = next(of_pairs, launch.settings)
+    given = {name: parse_size(str(flags[name])) for name in _LOAD_FLAGS if flags.get(name)}
+    return {name: value for name, value in given.items() if (name, value) != ("agg_iters", 1)}
+
+
+def _peers(result: Result, finding: Finding) -> Peers | None:
+    """Return the figure that a repaired part is held to; None where the fault is not one of its endpoints."""
+    ends, traits, load = finding.endpoints, finding.traits, load_of(result.launch)
+    least = result.topology.marks.peer_warn / LEAST_GAIN  # two runs differ more than two peers in one
+    if not ends or traits.above_leaves:
+        return None
+    if finding.latency_us is not None:
+        table = result.latencies
+        if table is None or not (rows := table.weak & _at(table, ends) & (table.expected_us > 0)).any():
+            return None
+        usual = float(np.median(table.expected_us[rows]))
+        return Peers(ends, usual, (usual / finding.latency_us) ** 0.5, {})  # latencies scatter more: half way
+    gain = LEAST_GAIN * ratio if (ratio := finding.ratio or 0) * LEAST_GAIN**2 < 1 else 0.0
+    if rows_behind(result, finding) or _weak_crossings(result, finding) == {Crosses.NODE}:
+        return Peers(ends, finding.expected, max(least, gain), load) if finding.expected else None
+    measured, expected = result.endpoints.measured, result.endpoints.expected.copy()
+    if traits.part == "cluster":  # it has no peers, and a healthy one is well under its line rate
+        least = 0.0
+    if finding.ratio and traits.width is not None:
+        ends = tuple(end for end in ends if measured[end] * LEAST_GAIN**2 < expected[end])
+    elif traits.drains_node and (sound := result.endpoints.status == LinkStatus.OK).any():
+        line, gain = np.nan_to_num(Fabric(result.topology).line_gbytes_per_s), 0.0
+        for end in ends:  # it may have carried nothing, and then nothing was expected of it
+            alike = measured[sound & (line == line[end])]
+            expected[end] = np.median(alike) if len(alike) else np.nan
+        ends = tuple(end for end in ends if expected[end] > 0)
+    else:
+        return None
+    if not ends:
+        return None
+    figure = float(np.mean(expected[list(ends)]))
+    before = float(np.mean(measured[list(ends)])) / figure if gain else 0.0
+    return Peers(ends, figure, max(least, LEAST_GAIN * before), load)
 
 
 class Lack(Enum):
@@ -279,10 +362,15 @@ class Lack(Enum):
 
     KNOWN_KIND = "this release does not know its kind"
     REAL_RUN = "the later run is simulated"
-    COUNTERS = "the later run did not read its ports' {detail}; give it --collect or --counters"
+    SAME_CLUSTER = "the later run is of another cluster: {detail}"
+    DATE = "the later run carries no date, so it may be older than the fault"
+    LATER = "the later run is older than the fault: it began at {detail}, and the fault was seen at {since}"
+    THRESHOLDS = "the later run has looser thresholds: {detail}"
+    COUNTERS = "the later run did not read its ports' {detail}; give it --collect, or --counters with them"
     LOAD = "its counters rose under load, and the later run did not load it"
     AUDIT = "only another audit can clear a finding about the cabling"
-    PLAN = "it was found against a plan, and the later audit had none"
+    PLAN = "it was found against the plan {need.audit.plan}, and the later audit was not"
+    CABLE_SPEED = "the later audit does not list it at a higher speed"
     DEVICE = "the later topology lacks it"
     CONTRACT = "the later run does not show that the contract is met: {detail}"
     WHOLE_CLUSTER = "the later run's topology is only a part of the cluster"
@@ -313,8 +401,9 @@ class Lack(Enum):
         "and it takes over {need.trunks.load:.0%} to clear it"
     )
     ONE_CABLE = "the later run could not have seen a loss in one cable; give it --routes"
-    DURATION = "it came and went, so it takes a burn-in of {duration} to clear it"
-    SPEED = "it reads {detail:.3g} GB/s, and read {need.faster_than.gbytes_per_s:.3g} before"
+    DURATION = "it took time to appear, so it takes a burn-in of {duration} to clear it"
+    LIKE_LOAD = "it has {detail:.0%} of the speed that its peers had, but the later run loaded it otherwise"
+    SPEED = "it has {detail:.0%} of the speed that its peers had when it failed"
 
 
 @dataclass(frozen=True)
@@ -329,16 +418,18 @@ class Gap:
     """Those that lack it; none if the whole run does."""
 
     def __str__(self) -> str:
-        need, detail, duration = self.need, self.detail, ""
+        need, detail = self.need, self.detail
         if isinstance(detail, tuple):
             detail = ", ".join(detail)
         elif isinstance(detail, CollectiveRow) and self.lack is Lack.COLLECTIVE:
             detail = f"{detail.op} of {detail.dtype} over {family(detail)} groups"
-        if need.duration:
-            cycles = counted(int(np.ceil(need.duration.cycles)), "cycle")
-            duration = f"{cycles} or {format_duration(need.duration.seconds)}"
-        endpoints = name_endpoints(need.topology, self.endpoints)
-        return self.lack.value.format(need=need, detail=detail, endpoints=endpoints, duration=duration)
+        return self.lack.value.format(
+            need=need,
+            detail=detail,
+            endpoints=name_endpoints(need.topology, self.endpoints),
+            duration=need.duration and format_duration(np.ceil(need.duration.seconds)),
+            since=utc_time(need.since),
+        )
 
 
 class LaterRun:
@@ -347,6 +438,9 @@ class LaterRun:
     def __init__(self, result: Result, topology: Topology) -> None:
         self._run, self._topology = result, topology
         self._index: Ints = np.array([result.topology.index.get(name, -1) for name in topology.labels], int)
+        self._of: Result | None = None
+        self._other_cluster = ""
+        """Why the run is not of the same cluster as `_of`; empty if it is."""
 
     @cached_property
     def fabric(self) -> Fabric:
@@ -360,9 +454,17 @@ class LaterRun:
     def lacks(self, need: Requirement) -> tuple[Gap, ...]:
         """Return what keeps the run from meeting a requirement, the most basic first.
 
-        `Lack.SPEED` comes only by itself: the run was a whole test of the part, which is still slow.
+        `Lack.SPEED` comes first, and only where the run's figure can be trusted: the part is still slow.
         """
-        return tuple(self._gaps(need)) or tuple(self._speed_gaps(need))
+        gaps = tuple(self._gaps(need))
+        trusted = all(gap.lack in (Lack.THRESHOLDS, Lack.SENSITIVITY, Lack.DURATION) for gap in gaps)
+        return (*self._speed_gaps(need, need.peers), *gaps) if need.peers and trusted else gaps
+
+    def line_share(self, endpoints: Sequence[int]) -> float | None:
+        """Return the median share of the line rate in some endpoints' flows; None if it is not known."""
+        flows = self._run.flows
+        shares = flows.line_share[_at(flows, self.own_endpoints(endpoints)) & (flows.line_share > 0)]
+        return float(np.median(shares)) if len(shares) else None
 
     def verifies(self, need: Requirement) -> set[int]:
         """Return those of a requirement's endpoints for which the run lacks nothing."""
@@ -377,6 +479,8 @@ class LaterRun:
             yield Gap(Lack.KNOWN_KIND, need)
         if launch.simulated and not need.may_be_simulated:
             yield Gap(Lack.REAL_RUN, need)
+        if need.found_in:
+            yield from self._sequel_gaps(need, need.found_in)
         if need.counters:
             yield from self._counter_gaps(need, need.counters)
         if need.audit:
@@ -403,10 +507,24 @@ class LaterRun:
             yield from self._bandwidth_gaps(need, need.bandwidth)
         if need.trunks:
             yield from self._trunk_gaps(need, need.trunks)
-        if need.duration:
-            cycles, seconds = _length(self._run)
-            if cycles < need.duration.cycles and not seconds >= 0.9 * need.duration.seconds > 0:
-                yield Gap(Lack.DURATION, need)
+        if need.duration and not length_of(self._run, need.since).covers(need.duration):
+            yield Gap(Lack.DURATION, need)
+
+    def _sequel_gaps(self, need: Requirement, earlier: Result) -> Iterator[Gap]:
+        """Yield what keeps the run from being a later look at the same cluster, by the same standard."""
+        began = self._run.launch.time
+        if self._of is not earlier:  # a run may have thousands of findings
+            self._of, self._other_cluster = earlier, next(cluster_differences(earlier, self._run), "")
+        if self._other_cluster:
+            yield Gap(Lack.SAME_CLUSTER, need, self._other_cluster)
+        if need.since and began <= 0:
+            yield Gap(Lack.DATE, need)
+        elif began < need.since - (CLOCK_SKEW_S if _is_retest_of(self._run, earlier) else 0):
+            yield Gap(Lack.LATER, need, utc_time(began))
+        if looser := tuple(what for name in need.thresholds for what in self._looser[name]):
+            yield Gap(Lack.THRESHOLDS, need, looser)
+        elif "marks" in need.thresholds and (ends := self._rated_lower.intersection(need.endpoints)):
+            yield Gap(Lack.THRESHOLDS, need, f"the line rate of {name_endpoints(self._topology, ends)}")
 
     def _counter_gaps(self, need: Requirement, counters: Counters) -> Iterator[Gap]:
         wanted = {_ports(self._topology.cables[cable]) for cable in counters.cables}
@@ -421,10 +539,14 @@ class LaterRun:
         launch = self._run.launch
         if launch.command != "audit":
             yield Gap(Lack.AUDIT, need)
-        elif audit.had_plan and not launch.settings.get("against"):
+        elif audit.plan and audit.plan != launch.settings.get("against"):
             yield Gap(Lack.PLAN, need)
         elif audit.device not in self._devices:
             yield Gap(Lack.DEVICE, need)
+        for cable in audit.slow_cables:
+            own, was = self._own_cables[cable], self._topology.cables[cable].gbytes_per_s
+            if was and own >= 0 and (self._run.topology.cables[own].gbytes_per_s or 0) <= was:
+                yield Gap(Lack.CABLE_SPEED, need)
 
     def _contract_gaps(self, need: Requirement) -> Iterator[Gap]:
         for reading in readings(self._run, self._topology.contract):
@@ -532,11 +654,26 @@ class LaterRun:
         if trunks.one_cable and coverage.smallest_loss.get("cable") is None:
             yield Gap(Lack.ONE_CABLE, need)
 
-    def _speed_gaps(self, need: Requirement) -> Iterator[Gap]:
-        if speed := need.faster_than:
-            now = float(np.mean(self._run.endpoints.measured[self.own_endpoints(speed.endpoints)]))
-            if now < LEAST_GAIN * speed.gbytes_per_s:
-                yield Gap(Lack.SPEED, need, now, speed.endpoints)
+    def _speed_gaps(self, need: Requirement, peers: Peers) -> Iterator[Gap]:
+        run, ends = self._run, self.own_endpoints(peers.endpoints)
+        like_load = need.latency is not None or load_of(run.launch) == peers.load
+        if need.latency and (table := run.latencies):
+            rows = _at(table, ends) & (table.crosses != Crosses.NODE) & (table.latency_us > 0)
+            share = peers.figure / np.median(table.latency_us[rows]) if rows.any() else np.nan
+        elif need.collectives:
+            cases, members = set(map(_case, need.collectives.rows)), set(ends)
+            again = (row for row in run.collectives if _case(row) in cases and members <= set(row.endpoints))
+            share = max((row.busbw for row in again), default=np.nan) / peers.figure
+            like_load &= max(r.size_bytes for r in run.collectives) >= max(
+                r.size_bytes for r in need.collectives.rows
+            )
+        elif need.bandwidth and need.bandwidth.inside_node:
+            rows = _at(run.flows, ends) & (run.flows.crosses == Crosses.NODE)
+            share = np.median(run.flows.gbytes_per_s[rows]) / peers.figure
+        else:
+            share = np.mean(run.endpoints.measured[ends]) / peers.figure
+        if share < peers.least:
+            yield Gap(Lack.SPEED if like_load else Lack.LIKE_LOAD, need, float(share), peers.endpoints)
 
     def _outside(self, chosen: Bools, endpoints: Sequence[int]) -> tuple[int, ...]:
         """Return the endpoints that are not among the `chosen` ones of the run's own."""
@@ -551,6 +688,27 @@ class LaterRun:
     @cached_property
     def _own_cables(self) -> Ints:
         return cables_in(self._topology, self._run.topology)
+
+    @cached_property
+    def _looser(self) -> dict[str, list[str]]:
+        """Return the thresholds that let more pass in the run. A limit that is not given may be any."""
+        was, now = self._topology, self._run.topology
+        marks, limits = asdict(now.marks), asdict(now.link_health)
+        return {
+            "marks": [name for name, least in asdict(was.marks).items() if marks[name] < least],
+            "link_health": [
+                name
+                for name, most in asdict(was.link_health).items()
+                if limits[name] != most and (None in (most, limits[name]) or limits[name] > most)
+            ],
+        }
+
+    @cached_property
+    def _rated_lower(self) -> set[int]:
+        """Return the endpoints of which the run's topology asks a lower line rate, or none."""
+        was = Fabric(self._topology).line_gbytes_per_s
+        now = np.append(np.nan_to_num(self.fabric.line_gbytes_per_s), np.inf)[self._index]
+        return set(np.flatnonzero(now * LEAST_GAIN < was).tolist())
 
     @cached_property
     def _devices(self) -> set[str]:
@@ -574,6 +732,46 @@ class LaterRun:
         return inside, np.isin(ends, flows.src[~local]), np.isin(ends, flows.dst[~local])
 
 
+def cluster_differences(one: Result, other: Result, compare_nodes: bool = False) -> Iterator[str]:
+    """Say why two runs are not of one cluster. A retest may have other nodes, and a repair a few new NICs."""
+    ours, theirs = one.topology, other.topology
+    nodes, their_nodes = ([node.name for node in topology.nodes] for topology in (ours, theirs))
+    shared = set(map(host_key, nodes)).intersection(map(host_key, their_nodes))
+    if compare_nodes and 2 * len(shared) <= min(len(nodes), len(their_nodes)):
+        yield f"one has the nodes {abridge(nodes, 3)}, and the other {abridge(their_nodes, 3)}"
+    guids, their_guids = _guids(ours), _guids(theirs)
+    both = guids.keys() & their_guids.keys()
+    if 2 * sum(guids[name] != their_guids[name] for name in both) > len(both):
+        yield "their NICs and switches have the same names, but other GUIDs"
+    # An audit's topology is named after its dump's file, whatever that was called.
+    named = all(run.has_topology_file and run.launch.command != "audit" for run in (one, other))
+    if named and not both and ours.name != theirs.name:
+        yield f"their topologies are named {ours.name!r} and {theirs.name!r} (each run has its topology.yaml)"
+
+
+def _guids(topology: Topology) -> dict[str, str]:
+    guids = {endpoint.label: endpoint.guid for endpoint in topology.endpoints}
+    guids |= {switch.name: switch.guid for switch in topology.switches}
+    return {
+        name: guid.lower().replace(":", "").removeprefix("0x").lstrip("0")
+        for name, guid in guids.items()
+        if guid
+    }
+
+
+def _is_retest_of(run: Result, earlier: Result) -> bool:
+    """Tell whether a run is Slurm's retest of drained nodes, and names no other run as its cause."""
+    job = run.launch.settings.get("slurm") or {}
+    found_in = job.get("found_in")
+    names_another = found_in and not (earlier.folder and found_in == str(earlier.folder.absolute()))
+    return bool(job.get("retest_of")) and not names_another
+
+
+def _at(table: Flows | Latencies, endpoints: Sequence[int]) -> Bools:
+    """Return the rows that begin or end at one of some endpoints."""
+    return np.isin(table.src, endpoints) | np.isin(table.dst, endpoints)
+
+
 def host_key(name: str) -> str:
     """Return what a host's short and qualified names share. An address stays whole."""
     return name if name.replace(".", "").isdigit() else name.casefold().partition(".")[0]
@@ -594,10 +792,3 @@ def _latency_limit(topology: Topology) -> float:
 
 def _most_hops(result: Result) -> int:
     return int(result.latencies.hops.max(initial=0)) if result.latencies else 0
-
-
-def _length(result: Result) -> Duration:
-    if not result.timeline:
-        return Duration(1, 0.0)
-    first, last = result.timeline[0], result.timeline[-1]
-    return Duration(last.cycle - first.cycle + 1, last.time - first.time)

@@ -5,14 +5,15 @@ A fault is fixed only if the later run meets its `clearing.Requirement`, and did
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Literal
+from typing import Literal, cast
 
-from topodiag.analysis.clearing import Gap, Lack, LaterRun, requirement_of
+from topodiag.analysis.clearing import Gap, Lack, LaterRun, cluster_differences, requirement_of
 from topodiag.analysis.drift import find_drift
 from topodiag.analysis.merge import could_cause
 from topodiag.analysis.result import Result, Verdict, Waiver
-from topodiag.analysis.waivers import waive
+from topodiag.analysis.waivers import as_first_seen, waive
 from topodiag.core.findings import Finding, is_slow_path_warning
+from topodiag.errors import InputError
 from topodiag.journal.records import Launch
 
 Outcome = Literal["still bad", "new", "not retested", "fixed"]
@@ -32,6 +33,8 @@ class Change:
     """What the later run lacks to clear `before`."""
     drifted: bool = False
     """`after` is a fall from the part's own earlier bandwidth."""
+    line_share: float | None = None
+    """What a part that is fixed now has of its line rate."""
 
     @property
     def finding(self) -> Finding:
@@ -42,18 +45,30 @@ class Change:
 
     @property
     def latest(self) -> Finding:
-        """Return the finding as it was last known."""
-        return self.after or self.finding
+        """Return the finding as it was last known. Only a whole test turns a failure into a warning."""
+        if self.after and (self.was_retested or self.after.severity == "fail"):
+            return self.after
+        if (share := self._share) is not None and self.finding.ratio:
+            return replace(self.finding, ratio=share)
+        return self.after if self.after and self.finding.severity == "warn" else self.finding
 
     @property
     def was_retested(self) -> bool:
         """Tell whether the later run was a whole test of it, so that `after` says all that is left of it."""
-        return all(gap.lack is Lack.SPEED for gap in self.gaps)
+        if (share := self._share) is None or len(self.gaps) > 1:
+            return not self.gaps
+        fails_again = self.after is not None and self.after.severity == "fail"
+        return fails_again or share >= self.gaps[0].need.topology.marks.peer_fail
+
+    @property
+    def _share(self) -> float | None:
+        """Return what a part that is still slow has of the speed that its peers had."""
+        return next((cast(float, gap.detail) for gap in self.gaps if gap.lack is Lack.SPEED), None)
 
     @property
     def reason(self) -> str:
         """Return the outcome's reason in words; empty if it needs none."""
-        if self.after is None:
+        if self.after is None or (self.after.severity == "warn" and not self.was_retested):
             return str(self.gaps[0]) if self.gaps else ""
         if self.drifted:
             return self.after.summary
@@ -83,16 +98,20 @@ class Comparison:
 
 def compare(before: Result, after: Result, waivers: Sequence[Waiver] = ()) -> Comparison:
     """Sort two runs' findings, and add the parts that slowed. The topologies need only share names."""
+    if reason := next(cluster_differences(before, after), None):
+        raise InputError(f"the runs are of different clusters: {reason}", "compare two runs of one cluster")
     drift = find_drift(before, after)
-    later = _FollowUp(before, after)
+    waivers = as_first_seen(waivers, (*before.findings, *after.findings))
+    later = _FollowUp(before, waive(after, waivers))
     changes = [later.change(finding) for finding in before.findings]
     known = {other.id for finding in before.findings for other in later.successors(finding)}
     changes += [Change("new", None, finding) for finding in after.findings if finding.id not in known]
     changes = _with_drift(changes, drift.findings, after)
     # A waiver is matched with the name that a fault has now.
-    waived = waive(replace(after, findings=tuple(c.latest for c in changes)), waivers)
+    latest = tuple(change.latest for change in changes)
+    waived = waive(replace(after, findings=latest), as_first_seen(waivers, (*before.findings, *latest)))
     accepted = {finding.id for finding in waived.findings if finding.waived}
-    changes = [_waived(c) if c.latest.id in accepted else c for c in changes]
+    changes = [_marked(change, change.latest.id in accepted) for change in changes]
     changes.sort(key=lambda change: OUTCOMES.index(change.outcome))
     differences = tuple(_differences(before, after))
     return Comparison(tuple(changes), after.incomplete, differences, drift.notes, waived.waivers)
@@ -117,11 +136,16 @@ class _FollowUp:
 
     def change(self, finding: Finding) -> Change:
         """Return what became of an earlier finding."""
-        again = min(self.successors(finding), key=lambda other: other.severity != "fail", default=None)
+        # Of several, one that is waived or only warns must not hide a failure.
+        again = min(self.successors(finding), key=lambda f: (f.severity != "fail", f.waived), default=None)
         gaps = self._later.lacks(requirement_of(self._before, finding))
         if again or any(gap.lack is Lack.SPEED for gap in gaps):
             return Change("still bad", finding, again, gaps)
-        return Change("not retested" if gaps else "fixed", finding, gaps=gaps)
+        if gaps:
+            return Change("not retested", finding, gaps=gaps)
+        at_hosts = finding.ratio is not None and finding.traits.part in ("endpoint", "node")
+        line_share = self._later.line_share(finding.endpoints) if at_hosts else None
+        return Change("fixed", finding, line_share=line_share)
 
     def successors(self, finding: Finding) -> Iterator[Finding]:
         """Yield the later findings that are this one, under its own name or another."""
@@ -169,10 +193,9 @@ def _with_drift(changes: Sequence[Change], falls: Sequence[Finding], after: Resu
     return [*kept, *(Change("new", None, fall, drifted=True) for fall in news.values())]
 
 
-def _waived(change: Change) -> Change:
-    if change.after:
-        return replace(change, after=replace(change.after, waived=True))
-    return replace(change, before=replace(change.finding, waived=True))
+def _marked(change: Change, waived: bool) -> Change:
+    before, after = (finding and replace(finding, waived=waived) for finding in (change.before, change.after))
+    return replace(change, before=before, after=after)
 
 
 def _differences(before: Result, after: Result) -> Iterator[str]:

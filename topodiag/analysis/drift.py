@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from topodiag.analysis.analyzers.collectives import family, has_failed
+from topodiag.analysis.clearing import load_of
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints, quantiles
+from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding, is_of_a_group, lies_in_trunks
 from topodiag.core.parts import MOST, levels
 from topodiag.journal.records import Launch
@@ -26,7 +28,6 @@ FEWEST_HASHED_FLOWS = 256
 _NEIGHBOURS_MEDIAN = 0.954
 """The median distance between two normal samples, in standard deviations."""
 _FEWEST_BYTES = 2**16
-_LOAD_FLAGS = ("size", "max_size", "iters", "agg_iters", "share_gpu")
 _ACTION = "look at what changed between the runs: firmware, drivers, NCCL's settings, other traffic"
 
 
@@ -48,7 +49,9 @@ def find_drift(before: Result, after: Result) -> Drift:
             notes=(f"speeds were not compared: one run used {was.transport}, the other {now.transport}",)
         )
     runs = _Runs(before, after)
-    findings = [*runs.nics(), *runs.inside_nodes()]
+    findings = list(runs.nics())
+    if not capabilities(now.transport).in_host_memory:  # or a pair inside a node crosses no link
+        findings += runs.inside_nodes()
     if not findings and not any(finding.severity == "fail" for finding in after.findings):
         findings += runs.bisection()  # any slow part lowers it, so it is news only if there is none
     findings = list({finding.id: finding for finding in (*runs.groups(), *findings)}.values())
@@ -60,16 +63,12 @@ def find_drift(before: Result, after: Result) -> Drift:
 
 def _unlike_loads(was: Launch, now: Launch) -> list[str]:
     """Return the differences in how two runs measured that would change a healthy part's bandwidth."""
-    unlike = [f"--{f.replace('_', '-')}" for f in _LOAD_FLAGS if _flag(was, f) != _flag(now, f)]
+    one, other = ({**load_of(run), "share_gpu": bool(run.settings.get("share_gpu"))} for run in (was, now))
+    unlike = [f"--{name.replace('_', '-')}" for name in one | other if one.get(name) != other.get(name)]
     # A bisection loads both directions at once.
     if (was.command == "bisection") != (now.command == "bisection"):
         unlike.insert(0, "their command")
     return unlike
-
-
-def _flag(launch: Launch, name: str) -> object:
-    value = launch.settings.get(name)
-    return None if not value or (name == "agg_iters" and value == 1) else value
 
 
 class _Bandwidths:
@@ -118,7 +117,7 @@ class _Runs:
 
     def __init__(self, before: Result, after: Result) -> None:
         self._before, self._after, self._fabric = before, after, Fabric(after.topology)
-        self._threshold = after.topology.marks.peer_warn
+        self._threshold = max(run.topology.marks.peer_warn for run in (before, after))
         self._earlier = np.array([before.topology.index.get(label, -1) for label in after.topology.labels])
 
     def nics(self) -> Iterator[Finding]:

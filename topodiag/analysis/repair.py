@@ -3,6 +3,7 @@
 They are printed for a person to run, and topodiag never runs them.
 """
 
+import math
 import re
 import shlex
 import weakref
@@ -17,10 +18,11 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.clearing import Gap, LaterRun, Reach, Requirement, rows_behind
+from topodiag.analysis.clearing import Gap, LaterRun, Reach, Requirement, load_of, rows_behind, time_to_clear
 from topodiag.analysis.compare import Change, follow_up
+from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.result import LinkStatus, Result
-from topodiag.analysis.waivers import waive, without_waived
+from topodiag.analysis.waivers import as_first_seen, waive, without_waived
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
@@ -151,24 +153,45 @@ def retest_command(result: Result, findings: Sequence[Finding] | None = None) ->
 def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -> list[str]:
     """Return the lines that test the findings again, on their nodes and a few healthy ones.
 
-    There are none for a simulation, for an audit of files, or for findings that lie on no host.
+    There are none for a simulation, or for an audit of files.
     """
     launch = result.launch
-    findings = [f for f in (result.findings if findings is None else findings) if f.endpoints]
+    findings = result.findings if findings is None else findings
     if launch.simulated or launch.command == "audit" or not findings:
         return []
     if launch.settings.get("node") is True:
         return ["topodiag preflight --node"]
-    in_groups = launch.command == "collectives" or (
-        launch.command == "burnin" and any(rows_behind(result, finding) for finding in findings)
-    )
-    # Groups are the same only among the same ranks.
-    everywhere = [replace(findings[0], kind="cluster", endpoints=launch.endpoints)]
-    hosts = _hosts(result).for_retest([*findings, *everywhere] if in_groups else findings)
+    parts = [finding for finding in findings if finding.kind != "contract"]
+    retests = {tuple(_contract_command(result, f)): [f] for f in findings if f.kind == "contract"}
+    if parts:
+        command = tuple(_command(result, parts))
+        retests = {command: [*parts, *retests.pop(command, ())], **retests}
+    return [line for command, own in retests.items() for line in _launch_lines(result, own, command)]
+
+
+def audit_command(result: Result, findings: Sequence[Finding]) -> str:
+    """Return the audit that could clear an audit's findings. A run does not record the names of its files."""
+    flags = " --against PLAN" if result.launch.settings.get("against") else ""
+    if any(finding.from_readings for finding in findings):
+        flags += " --counters NEW_READING --counters LATER_READING"
+    if any(switch.guid for switch in result.topology.switches):
+        return f"ibnetdiscover > after.txt && topodiag topology audit after.txt{flags}"
+    return f"topodiag topology audit NEW_CABLING{flags}"
+
+
+def _launch_lines(result: Result, findings: Sequence[Finding], words: Sequence[str]) -> list[str]:
+    """Return the lines that launch one command on all the hosts that it takes to clear some findings."""
+    launch, where = result.launch, list(findings)
+    if any(finding.kind == "contract" for finding in findings):
+        everywhere = tuple(range(len(result.topology.endpoints)))
+        where.append(replace(where[0], kind="cluster", endpoints=everywhere))
+    elif _in_groups(result, findings) or any(_takes_every_node(finding) for finding in findings):
+        where.append(replace(where[0], kind="cluster", endpoints=launch.endpoints))
+    hosts = _hosts(result).for_retest(where)
     job = slurm_job_of(launch)
     if not all(_ONE_HOST.fullmatch(job.name_of(host)) for host in hosts):
         return []
-    command = ["topodiag", *_command(result, findings, in_groups), *_job_flags(result)]
+    command = ["topodiag", *words, *_job_flags(result, words[0])]
     if any(finding.from_readings or finding.traits.needs_switch_data for finding in findings):
         command.append("--collect")  # only the switches' counters and tables can clear those
     if job.id:
@@ -180,21 +203,47 @@ def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -
     return [_line(("mpirun", "-n", str(sum(hosts.values())), "-host", places, *command))]
 
 
-def _command(result: Result, findings: Sequence[Finding], in_groups: bool) -> list[str]:
+def _in_groups(result: Result, findings: Sequence[Finding]) -> bool:
+    """Tell whether collectives showed some of the findings. Groups are the same only among the same ranks."""
+    command = result.launch.command
+    return command == "collectives" or (command == "burnin" and any(rows_behind(result, f) for f in findings))
+
+
+def _takes_every_node(finding: Finding) -> bool:
+    """Tell whether a few nodes' routes might avoid the fault, as they may a spine or one uplink."""
+    return not finding.endpoints or finding.kind in ("cable", "routing")
+
+
+def _command(result: Result, findings: Sequence[Finding]) -> list[str]:
     """Return the command that could show the findings again, with its own flags."""
     command, settings = result.launch.command, result.launch.settings
     if "suite_file" in settings:
         suite = ["burnin", str(settings["suite_file"])]
-        if any(finding.intermittent for finding in findings):  # one short run could not clear it
-            duration = [f"--duration={settings['duration']:.10g}s"] if "duration" in settings else []
-            return [*suite, *duration, *_given(settings, ["cycles"])]
-        if in_groups or len({finding.latency_us is None for finding in findings}) > 1:
+        if lengths := [length for finding in findings if (length := time_to_clear(result, finding))]:
+            return [*suite, f"--duration={max(math.ceil(max(each.seconds for each in lengths)), 1)}s"]
+        if _in_groups(result, findings) or len({finding.latency_us is None for finding in findings}) > 1:
             return [*suite, "--cycles=1"]
     if command == "collectives":
         return [command, *_given(settings, _COLLECTIVE_FLAGS)]
     if findings[0].latency_us is not None:  # a test of bandwidth would pass it
         return ["latency", *_given(settings, ["size", "iters"])]
-    return [command if command == "preflight" else "diagnose"]
+    if command == "preflight":
+        return [command]
+    load = {} if command == "latency" else load_of(result.launch)
+    return ["diagnose", *_given(load, load)]
+
+
+def _contract_command(result: Result, breach: Finding) -> list[str]:
+    """Return the command that measures the term of the contract that a run fell short of."""
+    launch = result.launch
+    term = next((term for term in result.topology.contract.min_busbw if term.name == breach.target), None)
+    if term is None:
+        load = load_of(launch)
+        return [BISECTION, *_given(load, load)]
+    if launch.command == "collectives":
+        return _command(result, [breach])
+    flags = {"ops": term.op, "groups": term.groups, "size": term.size_bytes}
+    return ["collectives", *_given(flags, flags)]
 
 
 def _given(settings: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
@@ -209,7 +258,7 @@ def _given(settings: Mapping[str, Any], names: Iterable[str]) -> Iterator[str]:
             yield f"{flag}={value}"
 
 
-def _job_flags(result: Result) -> Iterator[str]:
+def _job_flags(result: Result, command: str) -> Iterator[str]:
     launch, settings = result.launch, result.launch.settings
     # A topology that was made from the hosts is made again: as a file it would be compared with them.
     if result.folder and result.has_topology_file:
@@ -218,7 +267,7 @@ def _job_flags(result: Result) -> Iterator[str]:
         yield from ("--transport", launch.transport)
     if settings.get("share_gpu"):
         yield "--share-gpu"
-    if settings.get("nccl_env") == "site" and launch.command != "collectives":
+    if settings.get("nccl_env") == "site" and command != "collectives":
         yield from ("--nccl-env", "site")
 
 
@@ -367,7 +416,7 @@ def _retested_nodes(result: Result) -> dict[str, _Obstacle | None]:
     except InputError:
         return {}
     known = {job.name_of(node.name) for node in result.topology.nodes}
-    obstacles = dict(reversed(list(_obstacles(without_waived(result), job))))
+    obstacles = dict(reversed(list(_obstacles(result, job))))
     return {node: obstacles.get(node) for node in drained if node in known and _ONE_HOST.fullmatch(node)}
 
 
@@ -383,7 +432,8 @@ def _obstacles(result: Result, job: SlurmJob) -> Iterator[tuple[str, _Obstacle]]
         if isinstance(earlier, InputError):
             yield from ((job.name_of(node.name), earlier) for node in topology.nodes)
             return
-        earlier, transport = waive(earlier, result.waivers), earlier.launch.transport
+        waivers = as_first_seen(result.waivers, (*earlier.findings, *result.findings))
+        earlier, result, transport = waive(earlier, waivers), waive(result, waivers), earlier.launch.transport
         faults = [(node, finding) for node, own in _faulty_nodes(earlier).items() for finding in own]
         changes = follow_up(replace(earlier, findings=tuple(finding for _, finding in faults)), result)
         earlier_job = slurm_job_of(earlier.launch)
@@ -391,7 +441,11 @@ def _obstacles(result: Result, job: SlurmJob) -> Iterator[tuple[str, _Obstacle]]
             if change.outcome != "fixed":
                 yield earlier_job.name_of(node), change
     names = [job.name_of(endpoint.node) for endpoint in topology.endpoints]
-    for finding in result.findings:
+    n_nodes = len({names[end] for end in np.flatnonzero(result.coverage.measured)})
+    if not job.found_in and n_nodes == 2:
+        alone = InputError("two nodes vouch for neither, and the retest names no earlier run")
+        yield from ((name, alone) for name in names)
+    for finding in without_waived(result).findings:
         yield from ((names[end], finding) for end in finding.endpoints)
     reach = Reach.LAUNCH if result.launch.command == "preflight" else Reach.TRAFFIC
     need = Requirement(topology, tuple(range(len(names))), reach, transport=transport)

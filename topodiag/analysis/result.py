@@ -27,6 +27,10 @@ class Waiver:
     expired: bool = False
     matched: bool = False
     """The result has such a finding."""
+    min_ratio: float | None = None
+    """Its floor: under this share of what is expected, the finding counts again."""
+    outgrown: bool = False
+    """The finding is under the floor or, where there is none, clearly worse than in an earlier run."""
 
 
 @dataclass(frozen=True)
@@ -178,6 +182,8 @@ class TimePoint:
     findings: tuple[str, ...] = ()
     """The ids of those seen in it."""
     max_gpu_celsius: float | None = None
+    seconds: float = 0.0
+    """How long its steps took, without any pause between two launches."""
 
 
 @dataclass(frozen=True)

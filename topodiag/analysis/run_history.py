@@ -137,6 +137,7 @@ class _Entry:
     low_share: float = np.nan
     median_share: float = np.nan
     max_gpu_celsius: float | None = None
+    seconds: float = 0.0
 
 
 class Timeline:
@@ -160,8 +161,10 @@ class Timeline:
             entry, shares = self.entries[place], flows.gbytes_per_s[compared] / flows.expected[compared]
             entry.low_share, entry.median_share = float(shares.min()), float(np.median(shares))
 
-    def add_heat(self, end: StepEnd) -> None:
-        """Note the hottest GPU at the end of the latest step."""
+    def add_end(self, end: StepEnd, seconds: float) -> None:
+        """Note how long the latest step took, and the hottest GPU at its end."""
+        if self.entries:
+            self.entries[-1].seconds += seconds
         if self.entries and end.gpu_celsius:
             self.entries[-1].max_gpu_celsius = max(end.gpu_celsius.values())
 
@@ -207,6 +210,7 @@ def _point(entries: Sequence[_Entry], ids: Iterable[str]) -> TimePoint:
         float(np.median([entry.median_share for entry in known])) if known else np.nan,
         tuple(ids),
         max((entry.max_gpu_celsius for entry in entries if entry.max_gpu_celsius is not None), default=None),
+        sum(entry.seconds for entry in entries),
     )
 
 

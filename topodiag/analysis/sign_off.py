@@ -10,7 +10,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from topodiag.analysis.clearing import LaterRun, Reach, Requirement, host_key
+from topodiag.analysis.clearing import LaterRun, Reach, Requirement, cluster_differences, host_key
 from topodiag.analysis.compare import follow_up
 from topodiag.analysis.contract import Reading, breach, readings
 from topodiag.analysis.result import (
@@ -24,7 +24,7 @@ from topodiag.analysis.result import (
     Waiver,
     untested,
 )
-from topodiag.analysis.waivers import waive
+from topodiag.analysis.waivers import as_first_seen, waive
 from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Ints
 from topodiag.core.findings import Finding
@@ -105,6 +105,7 @@ def sign_off(
     dated = all(result.launch.time > 0 for result in results.values())
     if dated:
         results = dict(sorted(results.items(), key=lambda item: item[1].launch.time))
+    waivers = as_first_seen(waivers, (finding for result in results.values() for finding in result.findings))
     whole = _whole_cluster(results)
     contracts = [run.topology.contract for run in results.values() if run.topology.contract != Contract()]
     cluster = replace(whole.topology, contract=contracts[-1] if contracts else Contract())
@@ -191,39 +192,13 @@ def _whole_cluster(runs: Mapping[str, Result]) -> Result:
     for place, one in enumerate(names):
         for other in names[place + 1 :]:
             # Two retests on different nodes have nothing in common but the whole.
-            reasons = _differences(runs[one], runs[other], compare_nodes=name in (one, other))
+            reasons = cluster_differences(runs[one], runs[other], compare_nodes=name in (one, other))
             if reason := next(reasons, None):
                 raise InputError(
                     f"{one} and {other} are runs of different clusters: {reason}",
                     "report on each cluster by itself",
                 )
     return runs[name]
-
-
-def _differences(one: Result, other: Result, compare_nodes: bool) -> Iterator[str]:
-    ours, theirs = one.topology, other.topology
-    nodes, their_nodes = ([node.name for node in topology.nodes] for topology in (ours, theirs))
-    shared = set(map(host_key, nodes)).intersection(map(host_key, their_nodes))
-    if compare_nodes and 2 * len(shared) <= min(len(nodes), len(their_nodes)):
-        yield f"one has the nodes {abridge(nodes, 3)}, and the other {abridge(their_nodes, 3)}"
-    guids, their_guids = _guids(ours), _guids(theirs)
-    both = guids.keys() & their_guids.keys()
-    if 2 * sum(guids[name] != their_guids[name] for name in both) > len(both):
-        yield "their NICs and switches have the same names, but other GUIDs"
-    # An audit's topology is named after its dump's file, whatever that was called.
-    named = all(run.has_topology_file and run.launch.command != "audit" for run in (one, other))
-    if named and not both and ours.name != theirs.name:
-        yield f"their topologies are named {ours.name!r} and {theirs.name!r} (each run has its topology.yaml)"
-
-
-def _guids(topology: Topology) -> dict[str, str]:
-    guids = {endpoint.label: endpoint.guid for endpoint in topology.endpoints}
-    guids |= {switch.name: switch.guid for switch in topology.switches}
-    return {
-        name: guid.lower().replace(":", "").removeprefix("0x").lstrip("0")
-        for name, guid in guids.items()
-        if guid
-    }
 
 
 def _nodes_outside(cluster: Topology, results: Mapping[str, Result]) -> list[str]:

@@ -4,7 +4,8 @@ A waived finding stays in the result and no longer decides the verdict. Waivers 
 for `incomplete`, so they cannot turn that into a pass.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -16,7 +17,12 @@ from pydantic import Field
 from topodiag.analysis.result import Result, Waiver
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
+from topodiag.units import parse_share
 from topodiag.yamlfile import ONE_OR_MANY, FileModel, load_yaml, parsed_by
+
+_LEEWAY = 0.9
+"""A fault has grown if the part has less than this share of its speed left."""
+_LATENCY_LEEWAY = 1.5
 
 
 def _version(text: str) -> int:
@@ -50,6 +56,7 @@ class _WaiverEntry(FileModel):
     finding: Annotated[str, parsed_by(_finding_id)]
     reason: Annotated[str, parsed_by(_reason)]
     until: Annotated[date | None, parsed_by(_day)] = None
+    min_ratio: Annotated[float | None, parsed_by(parse_share)] = None
 
 
 class _WaiverFile(FileModel):
@@ -59,7 +66,37 @@ class _WaiverFile(FileModel):
 
 def load_waivers(path: str | PathLike[str]) -> tuple[Waiver, ...]:
     """Read a file of waivers."""
-    return tuple(Waiver(e.finding, e.reason, e.until) for e in load_yaml(path, _WaiverFile).value.waivers)
+    entries = load_yaml(path, _WaiverFile).value.waivers
+    return tuple(Waiver(e.finding, e.reason, e.until, min_ratio=e.min_ratio) for e in entries)
+
+
+def waivers_text(findings: Iterable[Finding]) -> str:
+    """Return a file that accepts some findings as they are now, with the reasons left to fill in."""
+    lines = ["waivers:"]
+    for finding in findings:
+        percent = int(100 * _LEEWAY * (finding.ratio or 0))
+        floor = f", min_ratio: {percent}%" if percent else ""
+        lines.append(f"  - {{finding: {json.dumps(finding.id)}{floor}, reason: WHY}}")
+    return "\n".join(lines)
+
+
+def as_first_seen(waivers: Sequence[Waiver], findings: Iterable[Finding]) -> tuple[Waiver, ...]:
+    """Hold each waiver that has no floor to its fault as it first was. `findings` has the earliest first."""
+    seen: dict[tuple[str, ...], list[Finding]] = {}
+    for finding in findings:
+        seen.setdefault(_key(finding.id), []).append(finding)
+    grown = {key for key, its in seen.items() if _has_grown(its[0], its[-1])}
+    return tuple(
+        replace(w, outgrown=True) if w.min_ratio is None and _key(w.finding) in grown else w for w in waivers
+    )
+
+
+def _has_grown(was: Finding, now: Finding) -> bool:
+    if now.ratio is not None:
+        return now.ratio < _LEEWAY * (1.0 if was.ratio is None else was.ratio)
+    if now.latency_us is not None:
+        return now.latency_us > _LATENCY_LEEWAY * (was.latency_us or 0)
+    return was.ratio is not None or was.latency_us is not None  # it was slow, and now has errors or flaps
 
 
 def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) -> Result:
@@ -67,21 +104,29 @@ def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) 
     if not waivers and not result.waivers:
         return result
     today = today or datetime.now(UTC).date()
-    found = {_key(finding.id) for finding in result.findings}
-    checked = tuple(
-        replace(w, expired=w.until is not None and w.until < today, matched=_key(w.finding) in found)
-        for w in waivers
-    )
-    in_force = {_key(waiver.finding) for waiver in checked if not waiver.expired}
+    found = {_key(finding.id): finding for finding in result.findings}
+    checked = tuple(_checked(waiver, found.get(_key(waiver.finding)), today) for waiver in waivers)
+    in_force = {_key(waiver.finding) for waiver in checked if not (waiver.expired or waiver.outgrown)}
     findings = [replace(finding, waived=_key(finding.id) in in_force) for finding in result.findings]
     findings.sort(key=lambda finding: finding.waived)
     return replace(result, findings=tuple(findings), waivers=checked)
 
 
+def _checked(waiver: Waiver, finding: Finding | None, today: date) -> Waiver:
+    """Return a waiver with its state. A finding with no ratio is not shown to be above a floor."""
+    under_floor = finding is not None and (finding.ratio or 0) < (waiver.min_ratio or 0)
+    return replace(
+        waiver,
+        expired=waiver.until is not None and waiver.until < today,
+        matched=finding is not None,
+        outgrown=finding is not None and (waiver.outgrown or under_floor),
+    )
+
+
 def waivers_of(result: Result, finding: Finding) -> list[Waiver]:
     """Return the waivers that name a finding, those in force first."""
     own = (waiver for waiver in result.waivers if _key(waiver.finding) == _key(finding.id))
-    return sorted(own, key=lambda waiver: waiver.expired)
+    return sorted(own, key=lambda waiver: waiver.expired or waiver.outgrown)
 
 
 def without_waived(result: Result) -> Result:

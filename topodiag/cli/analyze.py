@@ -8,7 +8,7 @@ from typing import Any
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import OUTCOMES, Change, Comparison, compare
-from topodiag.analysis.repair import retest_command
+from topodiag.analysis.repair import audit_command, retest_command
 from topodiag.cli.flags import (
     add_counters,
     add_json,
@@ -85,6 +85,8 @@ def run_compare(args: argparse.Namespace) -> int:
     untested = [c.finding for c in comparison.changes if c.outcome == "not retested" and not c.finding.waived]
     # No command of ours can clear what another tool's logs showed.
     retest = None if capabilities(before.launch.transport).from_logs else retest_command(before, untested)
+    if untested and before.launch.command == "audit":
+        retest = audit_command(before, untested)
     if args.json:
         print(json.dumps(_document(comparison) | {"simulated": simulated, "retest": retest}, allow_nan=False))
     else:
@@ -118,6 +120,8 @@ def _line(change: Change) -> str:
         for word, finding in (("was", change.before), ("now", change.after))
         if finding
     ]
+    if change.line_share is not None:
+        states.append(f"now at {change.line_share:.0%} of the line rate")
     if change.latest.waived:
         states.append("waived")
     return f"  {change.finding.id}  ({', '.join(states)})  {change.reason}".rstrip()

@@ -77,7 +77,7 @@ def _finding(case: Element, finding: Finding, result: Result) -> None:
         finding.action,
     )
     if finding.waived:
-        reasons = "; ".join(w.reason for w in waivers_of(result, finding) if not w.expired)
+        reasons = "; ".join(w.reason for w in waivers_of(result, finding) if not (w.expired or w.outgrown))
         SubElement(case, "skipped", message=printable(f"waived: {reasons}"))
         SubElement(case, "system-out").text = _text(finding.summary, *details)
     elif finding.severity == "fail":

@@ -17,7 +17,7 @@ from topodiag.analysis.repair import (
     retest_commands,
 )
 from topodiag.analysis.result import Result
-from topodiag.analysis.waivers import without_waived
+from topodiag.analysis.waivers import waivers_text, without_waived
 from topodiag.messages import counted
 from topodiag.report.headline import cables_tested, is_inspection
 from topodiag.report.layout import (
@@ -44,6 +44,8 @@ from topodiag.topology.fabric import Crosses
 
 PART_WORDS = {"uplinks": "one leaf's uplinks", "spine": "the spines", "cable": "one cable between switches"}
 """For the keys of `Coverage.smallest_loss` that do not explain themselves."""
+_MOST_WAIVERS = 8
+"""Nobody should accept more failures than this by pasting."""
 
 
 def repair_section(view: View) -> Section:
@@ -54,9 +56,15 @@ def repair_section(view: View) -> Section:
         ("Drain the nodes with confirmed faults", "\n".join(lines["drain"])),
         ("Or exclude them from jobs", lines["exclude"]),
         ("Retest after the repair", "\n".join(filter(None, retests))),
+        ("Or accept the failures as they are, in a file for --waivers", _waivers_to_paste(view.result)),
         ("Return the nodes that passed to service", "\n".join(lines["resume"])),
     )
     return Section("Repair", commands=[(purpose, text) for purpose, text in commands if text])
+
+
+def _waivers_to_paste(result: Result) -> str:
+    failures = [finding for finding in result.findings if finding.severity == "fail" and not finding.waived]
+    return waivers_text(failures) if 0 < len(failures) <= _MOST_WAIVERS else ""
 
 
 def repair_lines(results: Sequence[Result]) -> dict[str, Any]:

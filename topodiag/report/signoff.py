@@ -17,7 +17,7 @@ from topodiag.report.headline import cautions, covered, is_inspection, verdict_l
 from topodiag.report.layout import UNKNOWN, Section, Table
 from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
-from topodiag.units import format_duration
+from topodiag.units import format_duration, format_share
 
 _STATES = {"done": "done", "partial": "done on part of the cluster", "simulated": "MISSING: only simulated"}
 
@@ -125,6 +125,11 @@ def waiver_state(waiver: Waiver) -> str:
     """Say whether a waiver counts."""
     if waiver.expired:
         return "EXPIRED, so it does not count"
+    if waiver.outgrown:
+        why = f"is under its floor of {format_share(waiver.min_ratio)}" if waiver.min_ratio else "has grown"
+        return f"the fault {why}, so it does not count"
+    if waiver.matched and waiver.min_ratio:
+        return f"in force, down to {format_share(waiver.min_ratio)}"
     return "in force" if waiver.matched else "matches no finding"
 
 
@@ -193,5 +198,5 @@ def _contract(view: View) -> Table:
 
 def _waivers(result: Result) -> Table:
     rows = [(w.finding, w.reason, str(w.until or "no end"), waiver_state(w)) for w in result.waivers]
-    expired = [i for i, waiver in enumerate(result.waivers) if waiver.expired]
+    expired = [i for i, waiver in enumerate(result.waivers) if waiver.expired or waiver.outgrown]
     return Table("Waivers", ("finding", "reason", "until", "state"), "llll", rows, alarming=expired)

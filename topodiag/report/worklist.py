@@ -5,7 +5,6 @@ A job is done once: a swap is one, a slow host is one, and each missing uplink i
 
 import csv
 import io
-import shlex
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,14 +12,11 @@ from functools import cached_property
 
 from topodiag.analysis.audit.cabling import Cabling
 from topodiag.analysis.clearing import rows_behind
-from topodiag.analysis.contract import BISECTION
-from topodiag.analysis.repair import retest_command
+from topodiag.analysis.repair import audit_command, retest_command
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
-from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.hostrange import natural_key
-from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.messages import printable
 from topodiag.report.headline import MOST_CANDIDATES, finding_status, swaps
 from topodiag.report.layout import Section, Table, known, percent, three_digits
@@ -44,7 +40,7 @@ class Job:
     """One thing to do, and where."""
 
     findings: tuple[Finding, ...]
-    """Those that it answers, the most severe first."""
+    """Those that it answers, the most severe first and the waived ones last."""
     actions: tuple[str, ...]
     """What each of them calls for, without repeats."""
     a: Location
@@ -206,7 +202,7 @@ class _RunWork:
         )
         if part.node is not None and part.node == other_part.node:
             action += " Or swap the two at the host, but not at both ends."
-        halves = tuple(sorted((first, second), key=lambda half: half.severity != "fail"))
+        halves = tuple(sorted((first, second), key=lambda half: (half.waived, half.severity != "fail")))
         return Job(halves, (action,), a, b, first.cables)
 
     def _uplink_job(self, finding: Finding, cable: MissingUplink) -> Job:
@@ -249,39 +245,8 @@ class _Retests:
     def of(self, *findings: Finding) -> str:
         """Return the command for one job's findings."""
         if self._result.launch.command == "audit":
-            return self._audit_again()
-        return self._prefix + (retest_command(self._result, findings) or self._on_every_node(findings))
-
-    def _audit_again(self) -> str:
-        """Return another audit. A run does not record its input files, so they are placeholders."""
-        result = self._result
-        against = " --against PLAN" if result.launch.settings.get("against") else ""
-        if any(switch.guid for switch in result.topology.switches):
-            return f"ibnetdiscover > after.txt && topodiag topology audit after.txt{against}"
-        return f"topodiag topology audit NEW_CABLING{against}"
-
-    def _on_every_node(self, findings: Sequence[Finding]) -> str:
-        """Return the retest of a part that lies on no few hosts, such as a spine."""
-        result, launch = self._result, self._result.launch
-        words = ["mpirun", "topodiag", *self._command(findings[0])]
-        if result.folder and not all(switch.assumed for switch in result.topology.switches):
-            words += ["--topology", str(result.folder.absolute() / TOPOLOGY_FILE)]
-        if capabilities(launch.transport).runnable:
-            words += ["--transport", launch.transport]
-        return f"{shlex.join(map(printable, words))}  # on every node"
-
-    def _command(self, finding: Finding) -> list[str]:
-        """Return the command, with its own flags, that could show a finding again."""
-        topology = self._result.topology
-        if finding.part(topology).kind == "group":  # a term of the contract, if it has that name
-            if finding.target == BISECTION:
-                return [BISECTION]
-            for term in topology.contract.min_busbw:
-                if finding.target == term.name:
-                    return ["collectives", "--ops", term.op, "--groups", term.groups]
-        if finding.latency_us is not None:
-            return ["latency"]
-        return ["preflight" if self._result.launch.command == "preflight" else "diagnose"]
+            return audit_command(self._result, findings)
+        return self._prefix + (retest_command(self._result, findings) or "")
 
 
 def render_csv(view: View) -> str:

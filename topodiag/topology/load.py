@@ -32,7 +32,7 @@ from topodiag.topology.model import (
     Topology,
     check_count,
 )
-from topodiag.units import parse_duration, parse_size, parse_speed
+from topodiag.units import parse_duration, parse_share, parse_size, parse_speed
 from topodiag.yamlfile import (
     ANY_CASE,
     ONE_OR_MANY,
@@ -65,16 +65,6 @@ def _version(text: str) -> int:
 @lru_cache(maxsize=64)
 def _speed(text: str) -> float | None:
     return None if text.lower() == "unknown" else parse_speed(text)
-
-
-def _share(text: str) -> float:
-    try:
-        share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        share = -1
-    if not 0 <= share <= 1:
-        raise InputError(f"{text[:20]!r} is not a share", "write one such as 90% or 0.9")
-    return share
 
 
 def _limit(text: str) -> float:
@@ -120,7 +110,7 @@ def _node_list(value: Any) -> Any:
 
 
 Speed = Annotated[float | None, parsed_by(_speed)]
-Share = Annotated[float | None, parsed_by(_share)]
+Share = Annotated[float | None, parsed_by(parse_share)]
 Limit = Annotated[float | None, parsed_by(_limit)]
 Names = Annotated[list[str], ONE_OR_MANY]
 TransportName = Literal["nccl", "rdma", "mpi", "tcp"]

@@ -54,6 +54,8 @@ _OUTSIDE_THE_RUN = "the readings' times lie outside the run"
 _UNREAD = "the earlier ibqueryerrors may not have read this port"
 _WHOLE_FABRIC = 0.6
 """A sweep of this share of the topology's ports is not one of a single switch, or of one plane of two."""
+_MOST_PORTS = 4
+"""A sweep also counts empty ports and other hosts', but hardly this many for each port of the topology."""
 _Point = tuple[int, float]
 """A reading's place among those of its tool, and a counter's value in it."""
 
@@ -183,8 +185,10 @@ class _Series:
             [r.sweep for r in self._readings if r.sweep and self._is_whole(r)],
             self._points(),
         )
-        # Sweeps that list ports, but none of ours, may be of another fabric.
-        if len(sweeps) > 1 and (by_counter or not any(reading.ports for reading in self._readings)):
+        # Sweeps that list none of our ports may be of another fabric, if they list others or read far more.
+        silent = not any(reading.ports for reading in self._readings)
+        our_size = all(sweep.ports <= _MOST_PORTS * self._n_ports for sweep in sweeps)
+        if len(sweeps) > 1 and (by_counter or (silent and our_size)):
             suppressed = {name for sweep in sweeps for name in sweep.suppressed}
             self._evidence.swept |= {subject_of(name) for name in _SWEPT if name not in suppressed}
         for (end, counter), points in by_counter.items():
