@@ -143,6 +143,16 @@ class Bisection:
     """The line rate of the pairs' own ports, over what the uplinks between them allow: 1 or more."""
     between_hosts: bool = False
     """Some pair joined two hosts. If it also `crosses` no more than a node, it took multi-node NVLink."""
+    sums: tuple[float, ...] = ()
+    """Of every round that counts, the lowest first. `measured` is their median."""
+    fair: bool = False
+    """It loaded the links, in pairings whose luck is nobody's choice, so a contract can be held to it."""
+    n_endpoints: int = 0
+    n_pairs: int = 0
+    n_crossing: int = 0
+    """Those of the pairs that reach the tier in `crosses`."""
+    n_planes: int = 1
+    """How many were measured one after another, and added up."""
 
 
 @dataclass(frozen=True)
@@ -211,11 +221,19 @@ class Result:
     latencies: Latencies | None = None
     watched_cables: Mapping[str, Bools] = field(default_factory=dict)
     """For each subject of the switches' readings, such as link-downs, the cables on which it was read."""
+    load_seconds: Floats = field(default_factory=lambda: np.zeros(0))
+    """By endpoint, how long the steps lasted in which it moved large messages over the network."""
 
     @property
     def has_topology_file(self) -> bool:
         """Tell whether the topology was given, and not made from the hosts that happened to take part."""
         return "topology" in self.launch.settings or not all(s.assumed for s in self.topology.switches)
+
+    @property
+    def commands(self) -> set[str]:
+        """Return the run's command, and those of its suite's steps. A simulation is a diagnosis."""
+        steps = (self.launch.settings.get("suite") or {}).get("steps", ())
+        return {self.launch.command.replace("simulate", "diagnose"), *(step.get("command") for step in steps)}
 
     @property
     def verdict(self) -> Verdict:

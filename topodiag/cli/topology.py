@@ -150,6 +150,7 @@ def _import(args: argparse.Namespace) -> int:
 
 
 def _audit(args: argparse.Namespace) -> int:
+    fabric = routed(_load(args.files, load_topology), args.routes)
     plan = load_plan(args.against) if args.against else None
-    findings = audit(routed(_load(args.files, load_topology), args.routes), plan)
+    findings = audit(fabric, fabric if plan and args.against.samefile(args.files[0]) else plan)
     return conclude(analyze(with_counters(findings, args), args.waivers), args.json)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -104,7 +105,7 @@ def _parse(text: str, file: str | PathLike[str], needs_hosts: bool) -> Topology:
     start = text[:_SNIFFED]
     for sign, read in _READERS:
         if sign.search(start):
-            return read(text, file)
+            return replace(read(text, file), is_design=read is dot.read)
     ours = _OURS.search(start) or Path(file).suffix.lower() in (".yaml", ".yml")
     table = find_sheet(text, file)
     # A sheet's title may look like a key of ours, and `{a: host, b: switch}` like a sheet's header.

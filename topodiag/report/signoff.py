@@ -186,8 +186,8 @@ def _contract(view: View) -> Table:
     rows = [
         (
             r.name,
-            f"{'at most' if r.is_ceiling else 'at least'} {r.required:.5g} {r.unit}",
-            UNKNOWN if r.measured is None else f"{r.measured:.5g} {r.unit}",
+            f"{'at most' if r.is_ceiling else 'at least'} {r.in_words(r.required)}",
+            UNKNOWN if r.measured is None else r.in_words(r.measured),
             {True: "met", False: "NOT MET", None: "not settled"}[r.met],
         )
         for r in contract

@@ -6,6 +6,7 @@ from functools import partial
 from topodiag.analysis.retests.batch import plan_retests
 from topodiag.journal.records import End, Key, Launch, PairRound, Record, Run, StepEnd
 from topodiag.schedule.diagnose import diagnosis_rounds
+from topodiag.schedule.pairings import bisection_rounds
 from topodiag.schedule.rounds import Round
 from topodiag.simulate.simulator import Simulator
 from topodiag.topology.fabric import Fabric
@@ -36,19 +37,27 @@ def run_plan(
     return records
 
 
-def simulate_plan(simulator: Simulator, fabric: Fabric, launch: Launch, rounds: Sequence[Round]) -> Run:
+def simulate_plan(simulator: Simulator, fabric: Fabric, launch: Launch, *steps: Sequence[Round]) -> Run:
     """Return the records that a job would leave. They hold samples, and nothing of the faults.
 
     `fabric` is all that the retests and the analysis know, which may be less than the simulator does.
     """
-    measured = run_plan(rounds, fabric, launch, partial(simulator.measure, time=launch.time))
-    records: list[Record] = [launch, *measured, StepEnd(0, 0, launch.time), End(launch.time)]
-    return Run(fabric.topology, lambda: records)
+    records: list[Record] = [launch]
+    for number, rounds in enumerate(steps):
+        measure = partial(simulator.measure, time=launch.time)
+        records += (
+            *run_plan(rounds, fabric, launch, measure, Key(0, number)),
+            StepEnd(0, number, launch.time),
+        )
+    return Run(fabric.topology, lambda: (*records, End(launch.time)))
 
 
 def simulate_diagnosis(
     simulator: Simulator, endpoints: Sequence[int] | None = None, seed: int = 0, time: float = 0
 ) -> Run:
-    """Return the records of `diagnose` on a fabric that is wired as described."""
+    """Return the records of `diagnose` on a fabric that is wired as described, and of a contract's bisection."""
     fabric, launch = simulator.fabric, simulator.launch(endpoints, time=time)
-    return simulate_plan(simulator, fabric, launch, diagnosis_rounds(fabric, launch.endpoints, seed))
+    steps = [diagnosis_rounds(fabric, launch.endpoints, seed)]
+    if fabric.topology.contract.min_bisection:
+        steps.append(bisection_rounds(fabric, launch.endpoints))
+    return simulate_plan(simulator, fabric, launch, *steps)

@@ -7,11 +7,14 @@ import numpy as np
 
 from topodiag.arrays import Bools, Ints
 from topodiag.errors import InputError
+from topodiag.schedule.diagnose import Planner
+from topodiag.schedule.matching import match_halves, unpaired
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED, Role, Round
 from topodiag.topology.fabric import Crosses, Fabric
 
 PAIRINGS = ("auto", "halves", "cross-rail", "all-pairs", "random")
 RANDOM_ROUNDS = 4
+CONTRACT_PAIRINGS = 9
 MAX_RANDOM_ROUNDS = 10_000
 MAX_PAIRS = 2048 * 2047 // 2
 """All pairs of 2,048 endpoints: over half an hour of rounds."""
@@ -23,6 +26,7 @@ def bisection_rounds(
     """Pair the endpoints, in order of node and then rail.
 
     `seed` draws the `random` pairing's `rounds`, and moves other bisections' partners on by as many nodes.
+    Where a contract names the bisection, `auto` is the contract's pairings, which no seed changes.
     """
     if pairing not in PAIRINGS:
         raise InputError(f"unknown pairing {pairing!r}", f"choose from {', '.join(PAIRINGS)}")
@@ -43,12 +47,26 @@ def bisection_rounds(
         return _all_pairs(fabric, groups)
     if pairing == "random":
         bisections = _random(fabric, groups, seed, RANDOM_ROUNDS if rounds is None else rounds)
+    elif fabric.topology.contract.min_bisection and _spans_nodes(fabric, groups[0]):
+        bisections = contract_pairings(fabric, members)
     else:
         pairs = _halves(members) if len(members) % 4 else _cross_rail(members)
         parts = [_halves(group) for group in groups] if _cut_off(fabric, pairs).any() else [pairs]
         bisections = [np.concatenate([_moved_on(fabric, part, seed) for part in parts])]
     planned = [_round(fabric, pairs, "bisection") for pairs in bisections]
     return planned + _extra_rounds(fabric, groups, _untested(fabric, groups, np.concatenate(bisections)))
+
+
+def contract_pairings(fabric: Fabric, members: Ints) -> list[Ints]:
+    """Return pairings that cross the highest tier, but for any endpoints that have no partner beyond it."""
+    groups, node = _joined_groups(fabric, members), fabric.node_of
+    pairings: list[Ints] = []
+    for number in range(CONTRACT_PAIRINGS):
+        pairs = Planner(fabric, members.tolist(), number).across_leaves(0)
+        for group in groups:
+            pairs += match_halves(unpaired(group.tolist(), pairs), lambda a, b: node[a] != node[b])
+        pairings.append(np.sort(np.array(pairs, np.int64).reshape(-1, 2), axis=1))
+    return pairings
 
 
 def _halves(members: Ints) -> Ints:

@@ -300,6 +300,7 @@ def _build(document: Document[TopologyFile]) -> Topology:
     wired = _from_layout(document, name) if file.fabric.links is None else _from_links(document, name)
     return replace(
         wired,
+        is_design=True,
         routing=file.fabric.routing,
         marks=_thresholds(document),
         nvlink_gbytes_per_s=file.nvlink_speed,

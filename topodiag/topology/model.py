@@ -4,6 +4,7 @@ An *endpoint* is one GPU's way into the fabric, written `node/rail`. `None` alwa
 imports this module, so it uses only the standard library.
 """
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -170,8 +171,18 @@ class Topology:
     """The switches' forwarding tables, from `--routes`. They are no part of the YAML."""
     lacks_rails: bool = field(default=False, compare=False)
     """It was read from a file that names no NICs, so its rails are placeholders."""
+    is_design: bool = field(default=False, compare=False)
+    """It was read from a format in which people say how a fabric should be: our YAML, or DOT."""
     incomplete: tuple[str, ...] = field(default=(), compare=False)
     """Those of the notes which say that the file lacks some of the fabric's cables."""
+
+    def same_cables(self, other: "Topology") -> bool:
+        """Tell whether two topologies list the same cables, port for port, in any order."""
+        ours, theirs = (
+            Counter(frozenset(((c.a, c.a_port), (c.b, c.b_port))) for c in each.cables)
+            for each in (self, other)
+        )
+        return ours == theirs
 
     @cached_property
     def labels(self) -> tuple[str, ...]:

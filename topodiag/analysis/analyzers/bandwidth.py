@@ -29,14 +29,15 @@ from topodiag.analysis.analyzers.bandwidth_coverage import (
     tested_endpoints,
 )
 from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
+from topodiag.analysis.analyzers.bisection import Bisections, bisection_of
 from topodiag.analysis.analyzers.line_rate import HostLimits, LineRates, line_rates_of
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
-from topodiag.analysis.diagnosis.flows import Samples, gather, reverse_rows
+from topodiag.analysis.diagnosis.flows import Samples, gather
 from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST
 from topodiag.analysis.result import NO_FLOWS, BandwidthTable, Bisection, Coverage, CurvePoint, Flows, Result
-from topodiag.arrays import Bools, Floats, Ints, dense, quantiles, total
+from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.journal.records import Launch, Notices, PairRound
 from topodiag.messages import counted
@@ -47,7 +48,6 @@ WINDOW_FLOWS, WINDOW_ROUNDS = 200_000, 2_000
 """Steps are analyzed together until they hold this many flows or rounds."""
 MOST_OLD_ROWS = 100_000
 """Flows kept from before the last cycle: all of them, then the weak ones, then an even share of those."""
-_NEARLY_ALL = 0.9
 
 
 class _Turn(NamedTuple):
@@ -67,7 +67,7 @@ class Bandwidth(StepAnalyzer):
         self._window_flows = self._window_rounds = 0
         self._host_limits, self._routing = HostLimits(self.fabric), Routing(self.fabric)
         self._flows = _FlowTable()
-        self._bisections: dict[int, list[Bisection]] = {}
+        self._bisections = Bisections()
         self._curves: dict[tuple[str, int], CurvePoint] = {}
         self._smallest_loss: dict[str, float] = {}
         self._uplink_load: dict[str, float] = {}
@@ -103,7 +103,11 @@ class Bandwidth(StepAnalyzer):
         )
         curves = tuple(point for _, point in sorted(self._curves.items()))
         return replace(
-            result, flows=self._flows.flows(), coverage=coverage, bisection=self._bisection(), curves=curves
+            result,
+            flows=self._flows.flows(),
+            coverage=coverage,
+            bisection=self._bisections.main(),
+            curves=curves,
         )
 
     def findings(self, result: Result) -> Findings:
@@ -184,7 +188,7 @@ class Bandwidth(StepAnalyzer):
         self.state.crossed_a_cable |= bool((flows.crosses != Crosses.NODE).any())
         self.state.history.timeline.add_shares(turn.place, flows)
         if measured.bisection:
-            self._bisections.setdefault(step.number, []).append(line.with_shares(measured.bisection))
+            self._bisections.add(step.cycle, step.number, line.with_shares(measured.bisection), flows)
         self._curves |= {(point.crosses, point.size_bytes): point for point in _curve(self.fabric, rounds)}
         slow = flows.gbytes_per_s < self.fabric.topology.marks.peer_warn * flows.expected
         self._n_flows += len(flows.src)
@@ -193,15 +197,6 @@ class Bandwidth(StepAnalyzer):
             # With other nodes in the job, pairs take other paths, so their bandwidths are not comparable.
             alike = step.number, step.launch.endpoints
             self.state.history.add_levels(alike, rounds[0].time, step.cycle, measured.levels)
-
-    def _bisection(self) -> Bisection | None:
-        """Return the median bisection of the step that crossed the highest tier; of equals, the first."""
-        tiers = [tier.word for tier in Crosses]
-        medians = [
-            sorted(own, key=lambda bisection: bisection.measured)[(len(own) - 1) // 2]
-            for own in self._bisections.values()
-        ]
-        return max(medians, key=lambda bisection: tiers.index(bisection.crosses), default=None)
 
 
 @dataclass(frozen=True)
@@ -350,46 +345,7 @@ def _measurements(
     levels = levels.reshape(-1, 2).min(axis=1)
     if seen.by_node[rows].any():
         levels = levels[fabric.first_of_node]
-    return StepMeasurements(flows, _bisection_of(fabric, rounds, samples, flows), levels)
-
-
-def _bisection_of(
-    fabric: Fabric, rounds: Sequence[PairRound], samples: Samples, flows: Flows
-) -> Bisection | None:
-    """Return the sum over all pairs at once, in the slower direction: the median of the rounds that count."""
-    counts = _counting_rounds(rounds, samples, flows.crosses)
-    counts[samples.round[samples.strayed]] = False
-    if not counts.any():
-        return None
-    reverse = reverse_rows(samples)
-    weight = np.where(reverse == np.arange(len(samples)), 1, 0.5)
-    measured, expected = (
-        total(samples.round, weight * np.minimum(rate, rate[reverse]), len(rounds))
-        for rate in (samples.rate, flows.expected)
-    )
-    numbers = np.flatnonzero(counts)
-    middle = numbers[np.argsort(measured[numbers], kind="stable")[(len(numbers) - 1) // 2]]
-    crosses = flows.crosses[counts[samples.round]]
-    reachable = crosses[crosses != Crosses.NO_PATH]
-    tier = Crosses(int(reachable.max() if len(reachable) else Crosses.NO_PATH))
-    usual = float(expected[middle]) if expected[middle] > 0 else None
-    apart = (fabric.node_of[samples.src] != fabric.node_of[samples.dst])[samples.round == middle]
-    return Bisection(float(measured[middle]), usual, tier.word, int(middle), between_hosts=bool(apart.any()))
-
-
-def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Ints) -> Bools:
-    """Take the rounds planned as a bisection, or else those in which nearly all cross the highest tier."""
-    flows = total(samples.round, None, len(rounds))
-    planned: Bools = np.array([round_.role == "bisection" for round_ in rounds], bool) & (flows > 0)
-    if planned.any() or not len(samples):
-        return planned
-    rows = ~samples.retest & (crosses == crosses[crosses != Crosses.NO_PATH].max(initial=0))
-    weight = np.where(reverse_rows(samples) == np.arange(len(samples)), 1, 0.5)
-    pairs = total(samples.round[rows], weight[rows], len(rounds))
-    members = dense(np.r_[samples.src, samples.dst])[1]
-    near = np.array([round_.role == "leaf" for round_ in rounds], bool)
-    full = (pairs >= _NEARLY_ALL * (members // 2)) & (pairs > 0)
-    return np.asarray(full & ~near if (full & ~near).any() else full)
+    return StepMeasurements(flows, bisection_of(fabric, rounds, samples, flows), levels)
 
 
 def _curve(fabric: Fabric, rounds: Iterable[PairRound]) -> list[CurvePoint]:

@@ -14,6 +14,7 @@ from statistics import median_high
 import numpy as np
 
 from topodiag.analysis.analyzer import Evidence, Item, RunState, Step, StepAnalyzer
+from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
 from topodiag.core.capabilities import capabilities
@@ -98,6 +99,12 @@ class Collectives(StepAnalyzer):
             f"{row.group} {_ending(row)} under the variant {row.variant} ({row.detail})"
             for row in {row.variant: row for row in failed if row.variant}.values()
         ]
+        if row := next(off_the_rails(fabric, rows), None):
+            incomplete.append(
+                f"{row.op} on {row.group} ran faster than its nodes' line rate allows, so it did not cross "
+                "the rails; keep the transport off shared memory and other networks, or correct the "
+                "topology's speeds and NVLink domains"
+            )
         self.add_notes(step.number, step.finished, notes, incomplete)
 
 
@@ -110,6 +117,26 @@ def family(row: CollectiveRow) -> str:
 def has_failed(row: CollectiveRow) -> bool:
     """Tell whether a row's group never finished."""
     return row.status not in (Status.OK, Status.CORRUPT)
+
+
+def loads_the_network(fabric: Fabric, row: CollectiveRow) -> bool:
+    """Tell whether a row moved large messages between nodes, or else the cluster is one node."""
+    several_nodes = len(set(fabric.node_of[list(row.endpoints)].tolist())) > 1
+    apart = several_nodes or len(fabric.topology.nodes) == 1
+    return apart and row.size_bytes >= _FEWEST_BYTES and not has_failed(row)
+
+
+def off_the_rails(fabric: Fabric, rows: Iterable[CollectiveRow]) -> Iterator[CollectiveRow]:
+    """Yield the rows that were too fast for the network.
+
+    Whatever the algorithm, each node or NVLink domain must send or receive half of the bus bandwidth.
+    """
+    line = np.bincount(fabric.domain_of, fabric.line_gbytes_per_s)
+    for row in rows:
+        if row.size_bytes >= _FEWEST_BYTES and not has_failed(row):
+            domains = np.unique(fabric.domain_of[list(row.endpoints)])
+            if len(domains) > 1 and row.busbw > 2 * OVER_LINE_RATE * line[domains].max():
+                yield row
 
 
 @dataclass(frozen=True)

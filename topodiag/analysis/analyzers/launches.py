@@ -4,15 +4,19 @@ This analyzer blames no part. It keeps a run that tested too little from passing
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from dataclasses import replace
+from itertools import chain, groupby
 
 import numpy as np
 
 from topodiag.analysis.analyzer import Analyzer, Item, RunState, Step
+from topodiag.analysis.analyzers.collectives import loads_the_network
 from topodiag.analysis.analyzers.notices import ENDINGS
+from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding
+from topodiag.importers.counters.files import stored_readings
 from topodiag.journal.records import End, Launch, Notice, Notices, StepEnd
 from topodiag.messages import counted
 from topodiag.schedule.diagnose import NETWORK_ROUNDS, diagnosis_rounds
@@ -38,6 +42,9 @@ class Launches(Analyzer):
         self._left_at, self._joined_at = np.full((2, self.fabric.n_endpoints), np.nan)
         self._given_reasons: set[str] = set()
         """The kinds of the notices that already make the run incomplete."""
+        self._loaded = np.zeros(self.fabric.n_endpoints, bool)
+        self._load_seconds = np.zeros(self.fabric.n_endpoints)
+        self._collecting_failed = False
 
     def add(self, item: Item) -> None:
         """Follow the launches, and notice what the journal lacks."""
@@ -52,7 +59,13 @@ class Launches(Analyzer):
                 self._n_launches, self._ended = self._n_launches + 1, False
                 self._out_of_service[:] = False
                 self._given_reasons.difference_update(ENDINGS)
+            case Step():
+                self._loaded = _under_load(self.fabric, item)
+            case StepEnd():
+                self._load_seconds[self._loaded] += self.state.step_seconds
+                self._loaded[:] = False
             case Notices():
+                self._collecting_failed |= any(notice.kind == "collect" for notice in item.notices)
                 self._given_reasons.update(n.kind for n in item.notices if n.level == "incomplete")
                 for notice in (n for n in item.notices if n.level in ("fail", "incomplete")):
                     endpoints = list(self.state.endpoints_of(notice))
@@ -60,6 +73,10 @@ class Launches(Analyzer):
                         self._out_of_service[endpoints] = True
             case End():
                 self._ended = True
+
+    def with_measurements(self, result: Result) -> Result:
+        """Add how long each endpoint was under load."""
+        return replace(result, load_seconds=self._load_seconds)
 
     def incomplete(self, findings: Sequence[Finding]) -> Iterator[str]:
         """Say if the run did not end, or left out endpoints that it should have measured."""
@@ -74,6 +91,8 @@ class Launches(Analyzer):
         absent = ~self._launched & ~self._out_of_service
         if launch.require_all and absent.any():
             yield f"--require-all: not launched: {self._describe(absent)}; add them to the job"
+        if self._collecting_failed and (unread := self._not_collected()):
+            yield f"--collect did not read the switches' {' or '.join(unread)}; the notes say why"
 
     def notes(self, findings: Sequence[Finding]) -> Iterator[str]:
         """Say if the job covers only part of the topology, or if its nodes changed."""
@@ -92,6 +111,14 @@ class Launches(Analyzer):
         ):
             for time in np.unique(times[who & np.isfinite(times)]):
                 yield f"{self._describe(who & (times == time))}: {text} {utc_time(time)}"
+
+    def _not_collected(self) -> list[str]:
+        run = self.state.run
+        unread = {
+            "counters": not (run.counters or stored_readings(run.folder)),
+            "forwarding tables": not run.topology.tables and run.topology.routing not in ("adaptive", "ecmp"),
+        }
+        return [name for name, lacking in unread.items() if lacking]
 
     def _unmeasured(self) -> list[str]:
         command, launched, crossed_a_cable = (
@@ -124,6 +151,20 @@ class Launches(Analyzer):
     def _describe(self, chosen: Bools) -> str:
         names = name_endpoints(self.fabric.topology, np.flatnonzero(chosen))
         return f"{counted(int(chosen.sum()), 'endpoint')} ({names})"
+
+
+def _under_load(fabric: Fabric, step: Step) -> Bools:
+    """Return the endpoints that moved large messages to or from another node, where there is one."""
+    loaded, node = np.zeros(fabric.n_endpoints, bool), fabric.node_of
+    for round_ in chain.from_iterable(step.turns.values()):
+        if round_.saturating and not round_.latency:
+            apart = (node[round_.src] != node[round_.dst]) | (len(fabric.topology.nodes) == 1)
+            rows = apart & (round_.gbytes_per_s > 0)
+            loaded[round_.src[rows]] = loaded[round_.dst[rows]] = True
+    if step.launch.rails_chosen:  # otherwise nothing shows which network the collectives took
+        for row in (row for round_ in step.collectives for row in round_.rows):
+            loaded[list(row.endpoints)] |= loads_the_network(fabric, row)
+    return loaded
 
 
 class _Continuity:

@@ -41,13 +41,16 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
         notices.append(
             Notice("incomplete" if note in topology.incomplete else "note", f"audit-{i}", "", note)
         )
+    if plan is topology or (plan and topology.is_design and topology.same_cables(plan)):
+        message = "the plan was compared with itself, which shows no cable as built"
+        notices.append(Notice("incomplete", "audit-of-plan", "", message, "audit a dump of the fabric"))
     now = time.time()
     launch = Launch(
         now,
         "audit",
         "none",
         tuple(range(len(topology.endpoints))),
-        settings={"against": plan and plan.name},
+        settings={"against": plan and plan.name, "of_design": plan is topology or topology.is_design},
         versions={"topodiag": __version__},
     )
     records: tuple[Record, ...] = launch, Notices(now, tuple(notices)), End(now)
