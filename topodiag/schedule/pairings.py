@@ -14,7 +14,7 @@ from topodiag.topology.fabric import Crosses, Fabric
 
 PAIRINGS = ("auto", "halves", "cross-rail", "all-pairs", "random")
 RANDOM_ROUNDS = 4
-CONTRACT_PAIRINGS = 9
+CONTRACT_PAIRINGS = 15
 MAX_RANDOM_ROUNDS = 10_000
 MAX_PAIRS = 2048 * 2047 // 2
 """All pairs of 2,048 endpoints: over half an hour of rounds."""
