@@ -20,6 +20,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def runs_do_not_age():
+    """Keep the tests' runs, which have fixed dates, recent enough for a sign-off."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("topodiag.analysis.stages.today", lambda: 0.0)
+        yield
+
+
 @pytest.fixture
 def cli(capsys):
     """Run an offline command in this process; return its status, output and error output."""

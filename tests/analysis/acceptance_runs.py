@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from tests.analysis.runs import FABRIC, START, burn_in, launch_of, one_step
+from tests.analysis.runs import CYCLE_S, FABRIC, START, burn_in, launch_of, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
 from topodiag.journal.records import CollectiveRound, CollectiveRow, End, Key, Run, StepEnd
@@ -16,7 +16,7 @@ def run_of(records, topology=POD):
 
 
 def audited(topology=POD, plan=None):
-    run = audit(topology, plan)
+    run = audit(topology, plan and replace(plan))  # a plan of its own, and not the same file
     launch, *rest = run.records()
     return run_of([replace(launch, time=START), *rest], topology)
 
@@ -39,7 +39,9 @@ def diagnosis(*faults, nodes=None):
 
 @cache
 def burned_in(*faults):
-    return analyze(run_of(burn_in(lambda _: faults, cycles=2)))
+    """Return a burn-in of two cycles, which is taken to have loaded each endpoint for an hour."""
+    result = analyze(run_of(burn_in(lambda _: faults, cycles=2)))
+    return replace(result, load_seconds=result.load_seconds * 3600 / CYCLE_S)
 
 
 @cache

@@ -368,7 +368,7 @@ class Lack(Enum):
     THRESHOLDS = "the later run has looser thresholds: {detail}"
     COUNTERS = "the later run did not read its ports' {detail}; give it --collect, or --counters with them"
     LOAD = "its counters rose under load, and the later run did not load it"
-    AUDIT = "only another audit can clear a finding about the cabling"
+    AUDIT = "only another audit of the fabric as built can clear a finding about the cabling"
     PLAN = "it was found against the plan {need.audit.plan}, and the later audit was not"
     CABLE_SPEED = "the later audit does not list it at a higher speed"
     DEVICE = "the later topology lacks it"
@@ -537,7 +537,8 @@ class LaterRun:
 
     def _audit_gaps(self, need: Requirement, audit: Audit) -> Iterator[Gap]:
         launch = self._run.launch
-        if launch.command != "audit":
+        was_built = need.found_in and not need.found_in.launch.settings.get("of_design", True)
+        if launch.command != "audit" or (was_built and launch.settings.get("of_design")):
             yield Gap(Lack.AUDIT, need)
         elif audit.plan and audit.plan != launch.settings.get("against"):
             yield Gap(Lack.PLAN, need)
@@ -549,7 +550,7 @@ class LaterRun:
                 yield Gap(Lack.CABLE_SPEED, need)
 
     def _contract_gaps(self, need: Requirement) -> Iterator[Gap]:
-        for reading in readings(self._run, self._topology.contract):
+        for reading in readings(self._run, self._topology.contract, [need.found_in] if need.found_in else []):
             if reading.name == need.contract and not reading.met:
                 yield Gap(Lack.CONTRACT, need, reading.shortfall or "it falls short of the earlier contract")
         if (self._index < 0).any():

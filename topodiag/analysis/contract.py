@@ -49,6 +49,8 @@ class Reading:
     conclusive: bool = False
     """A value under `required` is a breach. It is none if, say, half of the cluster sat out a bisection."""
     evidence: tuple[str, ...] = ()
+    close_call: bool = False
+    """The runs so far are fit to settle it, and too few."""
 
     @property
     def is_ceiling(self) -> bool:
@@ -94,8 +96,21 @@ def readings(
     for reading in terms:
         if not is_over(result, contract.transport):
             shortfall = f"it used {result.launch.transport}, and the contract names {contract.transport}"
-            reading = replace(reading, shortfall=shortfall, conclusive=False)
+            reading = replace(reading, shortfall=shortfall, conclusive=False, close_call=False)
         yield reading
+
+
+def unread(contract: Contract) -> Iterator[Reading]:
+    """Yield each term of a contract as it stands before any run."""
+    terms = [
+        (BISECTION, contract.min_bisection, "bisection"),
+        *((term.name, term.gbytes_per_s, "collectives") for term in contract.min_busbw),
+        (LINE_SHARE, 100 * (contract.min_line_share or 0), "diagnose"),
+        (LATENCY, contract.max_latency_us, "latency"),
+    ]
+    for name, required, command in terms:
+        if required:
+            yield Reading(name, required, shortfall=f"add a run of `topodiag {command}` that measures it")
 
 
 def is_over(result: Result, transport: str | None) -> bool:
@@ -200,7 +215,7 @@ def _bisection(result: Result, required: float, earlier: Sequence[Result]) -> Re
             f"hashing puts it between {low:.4g} and {high:.4g} GB/s; run `topodiag bisection` again, and "
             "`topodiag report` adds the runs up"
         )
-    return Reading(BISECTION, required, median_low(sums), shortfall, not shortfall, evidence)
+    return Reading(BISECTION, required, median_low(sums), shortfall, not shortfall, evidence, bool(shortfall))
 
 
 def _no_bisection_of_the_whole(result: Result) -> str:

@@ -1,18 +1,30 @@
 """Join an audit, a diagnosis, collectives and a burn-in of one cluster into one verdict.
 
-The sign-off fails while a failure is open: no later run has cleared it, and no waiver accepts it. Otherwise
-it is incomplete while a stage, an endpoint of a stage or a term of the contract lacks a complete run.
+The sign-off fails while a failure is open: no later run has cleared it, and no waiver accepts it. A fall from
+an earlier run's bandwidth is a failure too. Otherwise it is incomplete while a stage (`stages`), a part
+(`witnesses`) or a term of the contract lacks recent evidence from a complete run.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Literal, get_args
+from itertools import combinations
 
 import numpy as np
 
 from topodiag.analysis.clearing import LaterRun, Reach, Requirement, cluster_differences, host_key
-from topodiag.analysis.compare import follow_up
-from topodiag.analysis.contract import Reading, breach, readings
+from topodiag.analysis.compare import compare, follow_up
+from topodiag.analysis.contract import (
+    BISECTION,
+    Reading,
+    breach,
+    is_over,
+    left_open,
+    readings,
+    strictest,
+    unread,
+)
 from topodiag.analysis.result import (
     BandwidthTable,
     Coverage,
@@ -24,27 +36,20 @@ from topodiag.analysis.result import (
     Waiver,
     untested,
 )
+from topodiag.analysis.stages import STAGES, Evidence, Stage, StageName, is_of_the_design, stages_of, too_old
 from topodiag.analysis.waivers import as_first_seen, waive
-from topodiag.analysis.wording import name_endpoints
+from topodiag.analysis.witnesses import Verified, who_verified
+from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools, Ints
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRow
 from topodiag.topology.fabric import Crosses, cables_in
-from topodiag.topology.model import Contract, Topology
+from topodiag.topology.model import Topology
 
-StageName = Literal["audit", "diagnosis", "collectives", "burn-in"]
-STAGES: tuple[StageName, ...] = get_args(StageName)
-State = Literal["done", "partial", "simulated", "missing"]
-
-_STAGE_COMMANDS: Mapping[StageName, str] = {
-    "audit": "topodiag topology audit",
-    "diagnosis": "topodiag diagnose",
-    "collectives": "topodiag collectives",
-    "burn-in": "topodiag burnin",
-}
-_STAGE_REACH: Mapping[StageName, Reach] = {"audit": Reach.AUDIT, "collectives": Reach.COLLECTIVE}
+_GPU_NODE_NICS = 4
+"""A host with this many NICs on the fabric is hardly one for storage or management."""
 
 
 @dataclass(frozen=True)
@@ -59,16 +64,6 @@ class SignedRun:
     stages: tuple[StageName, ...]
     replaced_by: str | None = None
     """The later run that did the whole of its work again, if it was incomplete."""
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One of the four parts of an acceptance, and how much of the cluster has been through it."""
-
-    name: StageName
-    state: State
-    runs: tuple[str, ...]
-    required: bool
 
 
 @dataclass(frozen=True)
@@ -91,79 +86,135 @@ class SignOff:
     stages: tuple[Stage, ...]
     cleared: tuple[Cleared, ...]
     contract: tuple[Reading, ...]
+    verified: tuple[Verified, ...]
+    left_out: tuple[str, ...]
+    """The runs that were given and are no evidence, each with the reason."""
 
     @property
     def missing(self) -> tuple[StageName, ...]:
-        """Return the stages that no real run did."""
-        return tuple(stage.name for stage in self.stages if stage.state in ("missing", "simulated"))
+        """Return the stages for which no run counts."""
+        return tuple(stage.name for stage in self.stages if stage.state not in ("done", "partial"))
 
 
 def sign_off(
     results: Mapping[str, Result], waivers: Sequence[Waiver] = (), required: Collection[StageName] = STAGES
 ) -> SignOff:
-    """Return one verdict on the runs of one cluster, which are given by name."""
-    dated = all(result.launch.time > 0 for result in results.values())
-    if dated:
-        results = dict(sorted(results.items(), key=lambda item: item[1].launch.time))
-    waivers = as_first_seen(waivers, (finding for result in results.values() for finding in result.findings))
-    whole = _whole_cluster(results)
-    contracts = [run.topology.contract for run in results.values() if run.topology.contract != Contract()]
-    cluster = replace(whole.topology, contract=contracts[-1] if contracts else Contract())
-    still_open, cleared = _follow_findings(results)
+    """Return one verdict on the runs of one cluster, which are given by name, in any order."""
+    given = {name: _own(results[name]) for name in sorted(results, key=lambda n: (results[n].launch.time, n))}
+    no_evidence = _no_evidence(given)
+    # The faults that an audit finds in a design are real ones.
+    kept = {n: r for n, r in given.items() if n not in no_evidence or (r.findings and not r.launch.simulated)}
+    found = _with_drift(kept or given)
+    waivers = as_first_seen(waivers, (finding for result in found.values() for finding in result.findings))
+    whole = _whole_cluster(found)
+    cluster = replace(whole.topology, contract=strictest([run.topology.contract for run in found.values()]))
+    unfit = too_old(found) | no_evidence
+    replaced = {name: _replacement(name, found) for name in found}
+    fit = {name: run for name, run in found.items() if name not in unfit and not replaced[name]}
+    contract = _contract(cluster, fit)
+    still_open, cleared = _follow_findings(found, fit, contract)
     runs = [
         SignedRun(
             name,
             waive(replace(result, findings=still_open[name]), waivers),
-            result.verdict,
+            results[name].verdict,
             stages_of(result),
-            _replacement(result, dict(list(results.items())[place + 1 :])),
+            replaced[name],
         )
-        for place, (name, result) in enumerate(results.items())
+        for name, result in found.items()
     ]
-    progress = [
-        _stage_progress(stage, stage in required, cluster, runs, results, cleared) for stage in STAGES
-    ]
-    contract = _contract(cluster, runs)
+    standing = {name: run for name, run in (given | found).items() if not replaced.get(name)}
+    evidence = Evidence(cluster, standing, still_open, unfit)
+    repaired = {name: [each.finding for each in cleared if each.found_by == name] for name in found}
+    stages = tuple(evidence.stage(stage, stage in required, repaired) for stage in STAGES)
+    witnesses = (run.result for run in runs if run.name in fit)
+    verified, not_verified = who_verified(cluster, [run for run in witnesses if _may_vouch(run, cluster)])
 
-    incomplete = [
-        each.describe(cluster) for each in progress if each.stage.required and each.stage.state != "done"
-    ]
+    incomplete = [stage.shortfall for stage in stages if stage.required and stage.shortfall]
     incomplete += [
         f"{run.name}: {why}" for run in runs if not run.replaced_by for why in run.result.incomplete
     ]
-    unsettled = (reading.name for reading in contract if reading.met is None)
-    incomplete += [f"no run on the whole cluster meets the contract's {name}; add one" for name in unsettled]
-    notes: list[str] = []
-    if others := _nodes_outside(cluster, results):
-        # A topology file says what the cluster is. One made from a job's hosts may just have missed some.
-        lines = notes if whole.has_topology_file else incomplete
-        lines.append(
-            f"this sign-off does not cover {abridge(others)}, which the topology {cluster.name} lacks"
+    incomplete += (
+        f"no run on the whole cluster meets the contract's {reading.name}: {reading.shortfall}"
+        for reading in contract
+        if reading.met is None
+    )
+    lacking = {stage.name for stage in stages if stage.required and stage.shortfall}
+    if not_verified and lacking.isdisjoint(("audit", "diagnosis")):  # those would verify them
+        incomplete.append(
+            f"nothing verifies {listed(not_verified)}; add an audit of the fabric as built, or a "
+            "diagnosis with the switches' counters or forwarding tables (--collect)"
         )
-    if not dated:
-        notes.append("another tool's measurements carry no date, so the runs were taken in the order given")
-    notes += _notes(runs)
+    untested, others = _outside(cluster, found)
+    notes: list[str] = []
+    # A topology file says what the cluster is. One made from a job's hosts may just have missed some.
+    for names, lines in (untested, incomplete), (others, notes if whole.has_topology_file else incomplete):
+        if names:
+            lines.append(
+                f"this sign-off does not cover {abridge(names)}, which the topology {cluster.name} lacks"
+            )
+    left_out = tuple(f"{name} does not count: {why}" for name, why in sorted(unfit.items()))
+    if undated := [name for name, run in found.items() if run.launch.time <= 0]:
+        notes.append(
+            f"{', '.join(undated)}: another tool's measurements carry no date, so they may be old, "
+            "and they neither clear a failure nor are cleared"
+        )
+    notes += (*left_out, *_notes(runs))
 
     joined = _joined_result(cluster, runs)
     known = {finding.id for finding in joined.findings}
     breaches = [breach(reading) for reading in contract if reading.breached and not reading.is_ceiling]
     findings = (*(finding for finding in breaches if finding.id not in known), *joined.findings)
     joined = replace(joined, findings=findings, incomplete=tuple(incomplete), notes=tuple(notes))
-    stages = tuple(each.stage for each in progress)
-    return SignOff(waive(joined, waivers), tuple(runs), stages, cleared, tuple(contract))
+    return SignOff(waive(joined, waivers), tuple(runs), stages, cleared, tuple(contract), verified, left_out)
 
 
-def _contract(cluster: Topology, runs: Sequence[SignedRun]) -> list[Reading]:
+def _own(result: Result) -> Result:
+    """Leave the contract's bisection to the sign-off, which adds up all the runs."""
+    return replace(result, incomplete=tuple(why for why in result.incomplete if why not in left_open(result)))
+
+
+def _no_evidence(runs: Mapping[str, Result]) -> dict[str, str]:
+    """Say of each run that shows nothing of the real cluster why it does not."""
+    designs = [run.topology for run in runs.values() if run.launch.command != "audit"]
+    reasons = {name: "it is simulated" for name, run in runs.items() if run.launch.simulated}
+    for name, run in runs.items():
+        if run.launch.command == "audit" and is_of_the_design(run, designs):
+            reasons[name] = "it read the design, and not a dump or a list of the cables as built"
+    return reasons
+
+
+def _may_vouch(run: Result, cluster: Topology) -> bool:
+    return run.launch.command == "audit" or is_over(run, cluster.contract.transport)
+
+
+def _with_drift(runs: Mapping[str, Result]) -> dict[str, Result]:
+    """Give each run a finding for each part that has fallen from its bandwidth in any earlier one."""
+    measuring = [name for name, run in runs.items() if run.launch.time > 0 and run.coverage.measured.any()]
+    with_falls = dict(runs)
+    for earlier, later in combinations(measuring, 2):
+        findings = {finding.id: finding for finding in with_falls[later].findings}
+        for change in compare(runs[earlier], runs[later]).changes:
+            if change.drifted and (fall := change.after):
+                known = findings.get(fall.id)
+                if not known or (known.severity, fall.severity) == ("warn", "fail"):
+                    findings[fall.id] = replace(fall, evidence=(*fall.evidence, f"compared with {earlier}"))
+        with_falls[later] = replace(runs[later], findings=tuple(findings.values()))
+    return with_falls
+
+
+def _contract(cluster: Topology, runs: Mapping[str, Result]) -> list[Reading]:
     """Return each of the contract's terms, from the latest run that settles it for the whole cluster."""
-    latest: dict[str, Reading] = {}
-    for run in runs:
-        whole = run.result.topology.index.keys() >= cluster.index.keys() and not run.result.launch.simulated
-        for reading in readings(run.result, cluster.contract):
+    whole = [run for run in runs.values() if run.topology.index.keys() >= cluster.index.keys()]
+    latest = {reading.name: reading for reading in unread(cluster.contract)}
+    for place, run in enumerate(whole):
+        for reading in readings(run, cluster.contract, whole[:place]):
+            known = latest[reading.name]
             too_late = reading.is_ceiling and (reading.measured or 0) > reading.required
-            if whole and (too_late or not reading.shortfall):
+            if too_late or reading.met is not None or reading.close_call:
                 latest[reading.name] = reading
-            else:
-                latest.setdefault(reading.name, replace(reading, measured=None, shortfall="no run shows it"))
+            elif known.measured is None and reading.measured is not None:
+                latest[reading.name] = replace(known, shortfall=reading.shortfall)
     return list(latest.values())
 
 
@@ -201,27 +252,53 @@ def _whole_cluster(runs: Mapping[str, Result]) -> Result:
     return runs[name]
 
 
-def _nodes_outside(cluster: Topology, results: Mapping[str, Result]) -> list[str]:
+def _outside(cluster: Topology, runs: Mapping[str, Result]) -> tuple[list[str], list[str]]:
+    """Return what the runs have and the cluster's topology lacks: what looks like a part of it, and the rest.
+
+    The latest audit says what is there now. It also lists hosts for storage and management.
+    """
     ours = {host_key(node.name) for node in cluster.nodes}
-    nodes = dict.fromkeys(node.name for result in results.values() for node in result.topology.nodes)
-    return [name for name in nodes if host_key(name) not in ours]
+    stems = {re.sub(r"\d+", "", name) for name in ours}
+    nics = {(host_key(endpoint.node), endpoint.rail) for endpoint in cluster.endpoints}
+    rails, alike = set(cluster.rails), list[str]()
+    if audits := [run.topology for run in runs.values() if run.launch.command == "audit"]:
+        n_nics = Counter(endpoint.node for endpoint in audits[-1].endpoints)
+        for endpoint in audits[-1].endpoints:
+            host = host_key(endpoint.node)
+            if host in ours:
+                if endpoint.rail in rails and (host, endpoint.rail) not in nics:
+                    alike.append(endpoint.label)
+            elif re.sub(r"\d+", "", host) in stems or n_nics[endpoint.node] >= max(
+                len(rails), _GPU_NODE_NICS
+            ):
+                alike.append(endpoint.node)
+    nodes = dict.fromkeys(node.name for result in runs.values() for node in result.topology.nodes)
+    named = dict.fromkeys(alike)
+    return list(named), [name for name in nodes if host_key(name) not in ours and name not in named]
 
 
 # Which findings are open
 
 
 def _follow_findings(
-    runs: Mapping[str, Result],
+    runs: Mapping[str, Result], fit: Mapping[str, Result], contract: Sequence[Reading]
 ) -> tuple[dict[str, tuple[Finding, ...]], tuple[Cleared, ...]]:
     """Return each run's open findings, and those that were cleared. An id is open in one run only."""
     names, cleared = list(runs), []
     still_open: dict[str, tuple[str, Finding]] = {}
-    for place, name in enumerate(names):
+    bisections = [name for name, run in fit.items() if run.bisection and run.bisection.fair]
+    met_together = any(reading.name == BISECTION and reading.met for reading in contract)
+    for name in names:
         left = {finding.id: finding for finding in runs[name].findings}
         why: dict[str, str] = {}
-        for later in names[place + 1 :]:
-            if not left:
-                break
+        # The runs' bisections are added up, so only all of them together clear one that fell short.
+        short = left.pop(f"contract:{BISECTION}", None)
+        if short and met_together and bisections[-1] in _after(name, runs):
+            cleared.append(Cleared(short, name, bisections[-1]))
+            short = None
+        for later in _after(name, runs):
+            if not left or (runs[later].launch.command == "audit" and later not in fit):
+                continue
             for change in follow_up(replace(runs[name], findings=tuple(left.values())), runs[later]):
                 finding = change.finding
                 if change.outcome == "fixed":
@@ -232,7 +309,7 @@ def _follow_findings(
                     why[finding.id] = f"{later} saw it too" + (f": {change.reason}" if change.reason else "")
                 elif finding.id not in why:
                     why[finding.id] = f"no later run clears it ({later}: {change.reason})"
-        for finding in left.values():
+        for finding in filter(None, (*left.values(), short)):
             known = still_open.get(finding.id)
             if not known or finding.severity == "fail" or known[1].severity == "warn":
                 lines = (f"found by {name}", *filter(None, [why.get(finding.id)]))
@@ -241,28 +318,15 @@ def _follow_findings(
     return by_run, tuple(cleared)
 
 
-# Which endpoints have been through each stage
+def _after(name: str, runs: Mapping[str, Result]) -> list[str]:
+    """Return the runs that are known to be later than one."""
+    names = list(runs)
+    return names[names.index(name) + 1 :] if runs[name].launch.time > 0 else []
 
 
-def stages_of(result: Result) -> tuple[StageName, ...]:
-    """Return the stages that a run did. A burn-in also counts for those that its suite has as steps."""
-    launch = result.launch
-    steps = [step.get("command") for step in launch.settings.get("suite", {}).get("steps", ())]
-    # Another tool's measurements are a diagnosis if they could have named one slow endpoint.
-    by_another_tool = (
-        launch.command == "analyze" and result.coverage.smallest_loss.get("endpoint") is not None
-    )
-    did: Mapping[StageName, bool] = {
-        "audit": launch.command == "audit",
-        "diagnosis": launch.command in ("diagnose", "simulate") or "diagnose" in steps or by_another_tool,
-        "collectives": launch.command == "collectives" or bool(result.collectives),
-        "burn-in": launch.command == "burnin",
-    }
-    return tuple(stage for stage, done in did.items() if done)
-
-
-def _replacement(result: Result, later: Mapping[str, Result]) -> str | None:
+def _replacement(name: str, runs: Mapping[str, Result]) -> str | None:
     """Return the first run that did all that an incomplete one set out to do."""
+    result = runs[name]
     if not result.incomplete:
         return None
     stages, launch = set(stages_of(result)), result.launch
@@ -270,77 +334,12 @@ def _replacement(result: Result, later: Mapping[str, Result]) -> str | None:
     need = Requirement(
         result.topology, launched, Reach.LAUNCH, may_be_simulated=launch.simulated, transport=launch.transport
     )
-    for name, other in later.items():
+    for later in _after(name, runs):
+        other = runs[later]
         alike = stages <= set(stages_of(other)) if stages else other.launch.command == launch.command
         if alike and not LaterRun(other, result.topology).lacks(need):
-            return name
+            return later
     return None
-
-
-@dataclass(frozen=True)
-class _Progress:
-    """A stage, and the endpoints that have not been through it."""
-
-    stage: Stage
-    left: Collection[int] = ()
-    only_repaired: bool = False
-    """All of them failed it, and have been repaired since."""
-
-    def describe(self, cluster: Topology) -> str:
-        """Say what a stage that is not done lacks."""
-        name = self.stage.name
-        remedy = f"add a run of `{_STAGE_COMMANDS[name]}`"
-        if self.stage.state == "missing":
-            return f"no run did the {name}; {remedy}"
-        if self.stage.state == "simulated":
-            return f"the {name} was only simulated; {remedy}"
-        which = name_endpoints(cluster, self.left)
-        if self.only_repaired:
-            lack = f"{which} failed the {name}, and had none like it since the repair"
-        else:
-            lack = f"the {name} did not cover {which}"
-        return f"{lack}; {remedy} that includes them"
-
-
-def _stage_progress(
-    stage: StageName,
-    required: bool,
-    cluster: Topology,
-    runs: Sequence[SignedRun],
-    results: Mapping[str, Result],
-    cleared: Sequence[Cleared],
-) -> _Progress:
-    """Return how far a stage has come. `results` still have the findings that were cleared."""
-    own = [run for run in runs if stage in run.stages and not run.replaced_by]
-    names = tuple(run.name for run in own)
-    if all(run.result.launch.simulated for run in own):
-        return _Progress(Stage(stage, "simulated" if own else "missing", names, required))
-    everywhere = tuple(range(len(cluster.endpoints)))
-    # An incomplete run counts, since its own reasons keep the sign-off incomplete.
-    need = Requirement(
-        cluster, everywhere, _STAGE_REACH.get(stage, Reach.TRAFFIC), by_host=True, may_be_incomplete=True
-    )
-    needs, repaired = [need], set[int]()
-    for run in own:
-        if run.result.launch.simulated:
-            continue
-        later = LaterRun(results[run.name], cluster)
-        # An open finding that a NIC is down accounts for that NIC, as it does in the run itself.
-        down = _failed_endpoints(cluster, run.result, (f for f in run.result.findings if f.kind == "missing"))
-        needs = [replace(n, endpoints=tuple(set(n.endpoints) - later.verifies(n) - down)) for n in needs]
-        if stage == "burn-in":  # a short retest shows that a repair works, but not that it lasts
-            faults = (each.finding for each in cleared if each.found_by == run.name)
-            if again := _failed_endpoints(cluster, run.result, faults):
-                needs.append(replace(need, endpoints=tuple(again), transport=run.result.launch.transport))
-                repaired |= again
-    left = {end for each in needs for end in each.endpoints}
-    return _Progress(Stage(stage, "partial" if left else "done", names, required), left, left <= repaired)
-
-
-def _failed_endpoints(cluster: Topology, result: Result, findings: Iterable[Finding]) -> set[int]:
-    """Return where the failures among some of a run's findings lie in the cluster's topology."""
-    labels = {result.topology.labels[end] for f in findings if f.severity == "fail" for end in f.endpoints}
-    return {cluster.index[label] for label in labels if label in cluster.index}
 
 
 # The runs' measurements, laid over one topology so that a sign-off is drawn like a single run

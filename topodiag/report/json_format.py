@@ -219,6 +219,8 @@ def _signoff(signoff: SignOff) -> dict[str, Any]:
     return {
         "missing": signoff.missing,
         "stages": [asdict(stage) for stage in signoff.stages],
+        "verified": [asdict(each) for each in signoff.verified],
+        "left_out": signoff.left_out,
         "runs": [
             {
                 "name": run.name,

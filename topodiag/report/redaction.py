@@ -31,7 +31,7 @@ import numpy as np
 from topodiag.analysis.contract import Reading
 from topodiag.analysis.repair import slurm_job_of
 from topodiag.analysis.result import Result
-from topodiag.analysis.sign_off import STAGES
+from topodiag.analysis.stages import STAGES
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import KINDS, Finding, traits_of
 from topodiag.core.parts import Part
@@ -54,6 +54,7 @@ _FREE_TEXT = {
     "remarks",
     "detail",
     "shortfall",
+    "left_out",
     "variant",
 }
 _KEYWORDS = {"kind", "command", "transport", "crosses", "op", "redop", "dtype", "groups", "from_readings"}

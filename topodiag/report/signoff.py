@@ -9,7 +9,8 @@ import numpy as np
 
 from topodiag.analysis.contract import readings
 from topodiag.analysis.result import Result, Waiver
-from topodiag.analysis.sign_off import STAGES, SignedRun, SignOff, Stage, stages_of
+from topodiag.analysis.sign_off import SignedRun, SignOff
+from topodiag.analysis.stages import STAGES, Stage, stages_of
 from topodiag.analysis.wording import utc_time
 from topodiag.core.capabilities import Layer, capabilities
 from topodiag.messages import counted
@@ -19,7 +20,12 @@ from topodiag.report.view import View
 from topodiag.topology.fabric import Crosses
 from topodiag.units import format_duration, format_share
 
-_STATES = {"done": "done", "partial": "done on part of the cluster", "simulated": "MISSING: only simulated"}
+_STATES = {
+    "done": "done",
+    "insufficient": "MISSING: no run of it counts",
+    "partial": "done on part of the cluster",
+    "simulated": "MISSING: only simulated",
+}
 
 
 def signoff_section(view: View) -> Section:
@@ -146,7 +152,12 @@ def _signoff_tables(signoff: SignOff) -> list[Table]:
     cleared = [
         (f"{c.finding.severity.upper()} {c.finding.id}", c.found_by, c.cleared_by) for c in signoff.cleared
     ]
+    verified = [(each.kind, each.by or "NOTHING", f"{each.count:,}") for each in signoff.verified]
+    by_nothing = [i for i, each in enumerate(signoff.verified) if not each.by]
     return [
+        Table(
+            "What verified each part", ("parts", "verified by", "count"), "llr", verified, alarming=by_nothing
+        ),
         Table("Stages", ("stage", "state", "runs"), "lll", stages, alarming=lacking),
         Table("Runs, the earliest first", headers, "lllllrl", [_run_cells(run) for run in signoff.runs]),
         Table(

@@ -17,7 +17,8 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.retests.batch import plan_retests
-from topodiag.analysis.sign_off import STAGES, StageName, sign_off
+from topodiag.analysis.sign_off import sign_off
+from topodiag.analysis.stages import STAGES, StageName
 from topodiag.analysis.waivers import waive
 from topodiag.arrays import Bools
 from topodiag.core.findings import KINDS, Finding
@@ -98,6 +99,12 @@ class Spec:
             Output(format="html", file=f"{Path(self.document.file).stem}.html")
         ]
 
+    @property
+    def signs_off(self) -> bool:
+        """Tell whether it is for an acceptance: it names the stages for one, or has room for signatures."""
+        definition = self.document.value
+        return "requires" in definition.model_fields_set or "signoff" in definition.sections
+
     def thresholds(self, own: Marks) -> Marks:
         """Return a run's thresholds with this definition's laid over them."""
         given = self.document.value.marks.model_dump(exclude_none=True)
@@ -161,6 +168,10 @@ def make_view(
     source: Run | Result, spec: Spec | None = None, redacted: bool = False, waivers: Sequence[Waiver] = ()
 ) -> View:
     """Return what a report shows of a run. A result keeps its own waivers unless others are given."""
+    if spec and spec.signs_off:
+        name = source.folder.resolve().name if source.folder else "run"
+        kept = source.waivers if isinstance(source, Result) else ()
+        return make_signoff_view({name: source}, spec, redacted, waivers or kept)
     own = source if isinstance(source, Result) else analyze(source)
     waivers = waivers or own.waivers
     analyzed, own = waive(_with_thresholds(own, source, spec), waivers), waive(own, waivers)

@@ -11,7 +11,8 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.result import LinkStatus, Result, Verdict
-from topodiag.analysis.sign_off import SignOff, Stage
+from topodiag.analysis.sign_off import SignOff
+from topodiag.analysis.stages import Stage
 from topodiag.arrays import Bools, Floats
 from topodiag.core.findings import Finding
 from topodiag.core.parts import Part

@@ -55,7 +55,7 @@ def simulate_plan(simulator: Simulator, fabric: Fabric, launch: Launch, *steps: 
 def simulate_diagnosis(
     simulator: Simulator, endpoints: Sequence[int] | None = None, seed: int = 0, time: float = 0
 ) -> Run:
-    """Return the records of `diagnose` on a fabric that is wired as described, and of a contract's bisection."""
+    """Return the records of `diagnose` and of any contract's bisection, on a fabric wired as described."""
     fabric, launch = simulator.fabric, simulator.launch(endpoints, time=time)
     steps = [diagnosis_rounds(fabric, launch.endpoints, seed)]
     if fabric.topology.contract.min_bisection:

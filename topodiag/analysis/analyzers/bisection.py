@@ -98,7 +98,7 @@ def bisection_of(
     tier = Crosses(int(reachable.max() if len(reachable) else Crosses.NO_PATH))
     rows = samples.round == middle
     members = np.unique(np.r_[samples.src, samples.dst])
-    counting = [rounds[number] for number in numbers]
+    counting = [rounds[number] for number in numbers.tolist()]
     saturating = all(round_.saturating for round_ in counting)
     collides = fabric.topology.routing != "adaptive" or bool((crosses != tier).any())
     any_pairing_will_do = not fabric.assumed.any() and not (collides and fabric.between_switches.any())
