@@ -4,7 +4,7 @@ version: 1
 title: Network acceptance
 sections: [findings, fabric, heatmap, summary, spread, curves, timeline, collectives, latency, coverage, settings, signoff]
 group_by: rail
-# Of several runs, the stages that a pass needs. The page names any that is left out here.
+# The stages that a pass needs, of one run or of several. The page names any that is left out here.
 requires: [audit, diagnosis, collectives, burn-in]
 # A contract's own thresholds go here. The report then says that they are not the run's.
 # marks: {line_warn: 90%, line_fail: 85%}

@@ -71,7 +71,7 @@ def test_a_stage_counts_only_on_the_endpoints_that_it_covered_and_only_if_measur
     assert signed(collectives=analyze(collective_run(groups=inside_nodes))).result.verdict == "incomplete"
     modelled = replace(diagnosis(), launch=replace(diagnosis().launch, simulated=True))
     signoff = signed(diagnose=modelled)
-    assert signoff.missing == ("diagnosis",) and signoff.result.launch.simulated
+    assert signoff.missing == ("diagnosis",) and state_of(signoff, "diagnosis") == "simulated"
 
 
 def test_a_failure_is_cleared_only_by_a_later_run_that_could_have_seen_it():

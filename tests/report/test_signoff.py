@@ -23,6 +23,7 @@ from topodiag.report.spec import make_signoff_view
 from topodiag.report.terminal import render_text
 from topodiag.report.view import View
 from topodiag.topology.layout import assume_wiring
+from topodiag.topology.model import Contract
 
 OTHER = "endpoint:gpu010/mlx5_0"
 WAIVERS = f"""version: 1
@@ -37,7 +38,12 @@ def site(tmp_path_factory):
     """Two slow NICs, of which one is then repaired; and no collectives."""
     folder = tmp_path_factory.mktemp("site")
     later = burn_in(lambda _: [f"{OTHER}=50%"], cycles=2, launch=launch_of(time=START + 2))
-    runs = {"audit": audited(), "before": run_of(one_step(HALF, f"{OTHER}=50%")), "burn": run_of(later)}
+    brief = replace(POD, contract=Contract(min_burn_in_s=30))
+    runs = {
+        "audit": audited(),
+        "before": run_of(one_step(HALF, f"{OTHER}=50%")),
+        "burn": run_of(later, brief),
+    }
     for name, run in runs.items():
         save_run(run, folder / name)
     (folder / "waivers.yaml").write_text(WAIVERS)

@@ -104,9 +104,9 @@ def sign_off(
     no_evidence = _no_evidence(given)
     # The faults that an audit finds in a design are real ones.
     kept = {n: r for n, r in given.items() if n not in no_evidence or (r.findings and not r.launch.simulated)}
+    whole = _whole_cluster(kept or given)
     found = _with_drift(kept or given)
     waivers = as_first_seen(waivers, (finding for result in found.values() for finding in result.findings))
-    whole = _whole_cluster(found)
     cluster = replace(whole.topology, contract=strictest([run.topology.contract for run in found.values()]))
     unfit = too_old(found) | no_evidence
     replaced = {name: _replacement(name, found) for name in found}

@@ -101,9 +101,8 @@ class Spec:
 
     @property
     def signs_off(self) -> bool:
-        """Tell whether it is for an acceptance: it names the stages for one, or has room for signatures."""
-        definition = self.document.value
-        return "requires" in definition.model_fields_set or "signoff" in definition.sections
+        """Tell whether it names the stages of an acceptance, which a single run is then held to as well."""
+        return "requires" in self.document.value.model_fields_set
 
     def thresholds(self, own: Marks) -> Marks:
         """Return a run's thresholds with this definition's laid over them."""
