@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import tracemalloc
 import zipfile
 
 import openpyxl
@@ -173,6 +174,19 @@ def test_a_bad_workbook_gets_its_sheet_and_row(tmp_path, rows, words):
     workbook({"Hosts": rows}).save(tmp_path / "plan.xlsx")
     with pytest.raises(InputError, match=words):
         load_topology(tmp_path / "plan.xlsx")
+
+
+def test_a_far_cell_takes_little_memory(tmp_path):
+    book = workbook({"Hosts": [["A Device", "B Device"], ["gpu1/mlx5_0", "leaf1"], ["gpu2/mlx5_0", "leaf1"]]})
+    book["Hosts"]["B99999"] = "x"
+    book.save(tmp_path / "plan.xlsx")
+    tracemalloc.start()
+    try:
+        topology = load_topology(tmp_path / "plan.xlsx")
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (len(topology.endpoints), peak_bytes < 8e6) == (2, True)
 
 
 @pytest.mark.parametrize(

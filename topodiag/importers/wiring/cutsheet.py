@@ -69,7 +69,7 @@ _DATE = re.compile(
 
 MAX_UNPACKED_BYTES = 64 * 2**20
 MAX_CELLS = 2_000_000
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
+_MERGED = re.compile(rb"mergeCell\s+ref=.([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})")
 _SMALLER = "copy the cables to a workbook of their own, or save them as CSV"
 
 
@@ -375,47 +375,59 @@ def read_sheets(path: Path) -> list[Sheet]:
     import openpyxl  # takes a tenth of a second, which no other input should cost
 
     try:
-        _check_size(path)
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of styles that it drops
-            workbook = openpyxl.load_workbook(file, data_only=True, keep_links=False)
-    except InputError:
-        raise
+        with (
+            zipfile.ZipFile(path) as archive,
+            path.open("rb") as file,
+            warnings.catch_warnings(action="ignore"),  # of styles that it drops
+        ):
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError(f"the workbook unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB", _SMALLER)
+            # Unless it is read-only, openpyxl makes an object of every cell, even an empty one.
+            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            return [
+                Sheet(sheet.title, _as_csv(sheet, archive), sheet.sheet_state != "visible")
+                for sheet in workbook.worksheets
+            ]
+    except InputError as error:
+        raise error.at(path) from None
     except Exception as error:  # openpyxl passes on whatever its zip and XML parsers raise
         problem = f"the workbook is damaged ({str(error)[:80]})"
         raise InputError(problem, "save it again, or save its sheet as CSV", path) from None
-    if sum(sheet.max_row * sheet.max_column for sheet in workbook.worksheets) > MAX_CELLS:
-        raise InputError(f"the workbook's sheets span more than {MAX_CELLS:,} cells", _SMALLER, path)
-    return [
-        Sheet(sheet.title, _as_csv(sheet), sheet.sheet_state != "visible") for sheet in workbook.worksheets
-    ]
 
 
-def _check_size(path: Path) -> None:
-    """Refuse what would take minutes to load: openpyxl makes an object of every cell, merged ones too."""
-    from openpyxl.worksheet.cell_range import CellRange
-
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise InputError(f"the workbook unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB", _SMALLER, path)
-        parts = (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/"))
-        sizes = (CellRange(ref.decode()).size for part in parts for ref in _MERGED.findall(part))
-        if sum(size["rows"] * size["columns"] for size in sizes) > MAX_CELLS // 10:
-            raise InputError(f"the workbook merges more than {MAX_CELLS // 10:,} cells", _SMALLER, path)
-
-
-def _as_csv(sheet: Any) -> str:
+def _as_csv(sheet: Any, archive: zipfile.ZipFile) -> str:
+    cells = _filled_cells(sheet)
+    _unmerge(cells, archive.read(sheet._worksheet_path))  # a read-only sheet does not list its merged cells
+    columns = range(1, max((max(row, default=0) for row in cells.values()), default=0) + 1)
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(_sheet_rows(sheet))
+    csv.writer(text, lineterminator="\n").writerows(
+        [cells[row].get(column, "") for column in columns] if row in cells else []
+        for row in range(1, max(cells, default=0) + 1)
+    )
     return text.getvalue()
 
 
-def _sheet_rows(sheet: Any) -> Iterator[list[str]]:
-    # A range merged across columns is a title or a comment, and only its first column has the text.
-    merged_down = {
-        (row, merged.min_col): sheet.cell(merged.min_row, merged.min_col).value
-        for merged in sheet.merged_cells.ranges
-        for row in range(merged.min_row, merged.max_row + 1)
-    }
-    for row, values in enumerate(sheet.iter_rows(min_row=1, min_col=1, values_only=True), 1):
-        cells = (merged_down.get((row, column), value) for column, value in enumerate(values, 1))
-        yield ["" if cell is None else " ".join(str(cell).split()) for cell in cells]
+def _filled_cells(sheet: Any) -> dict[int, dict[int, str]]:
+    """Return the text of each cell that has any, by row and column."""
+    sheet.reset_dimensions()  # the size that a sheet states may be wrong
+    cells, width = {}, 0
+    for row, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        width = max(width, len(values))
+        if values and row * width > MAX_CELLS:
+            raise InputError(f"the workbook's sheets span more than {MAX_CELLS:,} cells", _SMALLER)
+        if filled := {i: " ".join(str(v).split()) for i, v in enumerate(values, 1) if v is not None}:
+            cells[row] = filled
+    return cells
+
+
+def _unmerge(cells: dict[int, dict[int, str]], xml: bytes) -> None:
+    """Give a merged range's text to its first column alone: across columns, it is a title or a comment."""
+    from openpyxl.worksheet.cell_range import CellRange
+
+    ranges = [CellRange(ref.decode()) for ref in _MERGED.findall(xml)]
+    if sum(each.size["rows"] * each.size["columns"] for each in ranges) > MAX_CELLS // 10:
+        raise InputError(f"the workbook merges more than {MAX_CELLS // 10:,} cells", _SMALLER)
+    for merged in ranges:
+        text = cells.get(merged.min_row, {}).get(merged.min_col, "")
+        for row, column in merged.cells:
+            cells.setdefault(row, {})[column] = text if column == merged.min_col else ""
