@@ -73,6 +73,26 @@ def test_later_batches_are_stored_as_retests(write):
     assert stored(write("alone.csv", header + first)) == [(0, 0, "imported", 12)]
 
 
+@pytest.mark.parametrize(
+    "cells, counts",
+    [(("4", "4096"), [4, 4096]), (("2.0", ""), [2, 0]), (("", ""), None)],
+)
+def test_queue_pairs_are_kept_by_flow_and_a_blank_is_unknown(write, cells, counts):
+    text = "round,src,dst,GB/s,Queue Pairs\n0,b/0,a/0,48,{1}\n0,a/0,b/0,48,{0}\n".format(*cells)
+    run = load_run([write("m.csv", text)])
+    (round_,) = (record for record in run.records() if hasattr(record, "op"))
+    if counts is None:
+        assert round_.queue_pairs is None
+    else:
+        senders = (run.topology.labels[src] for src in round_.src)
+        assert dict(zip(senders, round_.queue_pairs, strict=True)) == {"a/0": counts[0], "b/0": counts[1]}
+
+
+@pytest.mark.parametrize("cell", ["0", "-1", "1.5", "many", "4x", "4097", "9" * 30, "1e999"])
+def test_queue_pairs_are_a_small_positive_whole_number(refusal, write, cell):
+    assert f"m.csv:2: '{cell}' is " in refusal(write("m.csv", f"queue_pairs,{HEADER}{cell},0,a/0,b/0,48\n"))
+
+
 @pytest.mark.parametrize("batch", ["-1", "1.5", "monday", "1e9"])
 def test_a_batch_is_a_small_whole_number(refusal, write, batch):
     text = f"batch,{HEADER}{batch},0,a/0,b/0,48\n"
