@@ -85,12 +85,22 @@ def check_node(cli, monkeypatch, tmp_path):
         (efa_node, None),
         (shapes.gb200, None),
         (shapes.bonds, None),
-        (namespace_node, None),
     ],
 )
 def test_a_healthy_host_passes(build, check_node, shape, rails):
     status, out = check_node(*build(shape, ["gpu1"]), rails=rails)
     assert (status, out.splitlines()[0]) == (0, "PASS: every GPU and rail is fit")
+
+
+@pytest.mark.parametrize("flags", [(), ("--json",)])
+def test_a_host_with_no_gpu_does_not_pass(build, check_node, flags):
+    status, out = check_node(*build(namespace_node, ["gpu1"]), *flags)
+    assert (status, "Found no GPU to check on gpu1" in out, "--gpus 0" in out) == (3, True, True)
+
+
+def test_a_host_that_is_meant_to_have_no_gpu_passes_for_its_rails_alone(build, check_node):
+    status, out = check_node(*build(namespace_node, ["gpu1"]), "--gpus", 0)
+    assert (status, out.splitlines()[0]) == (0, "PASS: every rail is fit")
 
 
 def lose_gpu(machine):

@@ -62,7 +62,7 @@ def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str
 
     waivers, now = load_waivers(args.waivers) if args.waivers else (), time.time()
     given = {"node": True, "gpus": args.gpus, "topology": args.topology and args.topology.name}
-    settings = {name: value for name, value in given.items() if value}
+    settings = {name: value for name, value in given.items() if value is not None}
     launch = Launch(now, "preflight", "none", found.endpoints, settings=settings, versions=versions)
     records: tuple[Record, ...] = launch, Notices(now, found.notices), End(now)
     stored = Run(found.topology, lambda: records)
@@ -72,7 +72,7 @@ def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str
 def _print(found: NodeCheck, waived: Container[str]) -> Exit:
     """Lead with one line that can serve as a drain reason or in NHC's log."""
     unwaived = [notice for notice in found.notices if f"{notice.kind}:{notice.target}" not in waived]
-    status, causes = Exit.PASS, ["every GPU and rail is fit"]
+    status, causes = Exit.PASS, ["every GPU and rail is fit" if found.n_gpus else "every rail is fit"]
     if len(unwaived) < len(found.notices):
         causes = ["every fault is waived"]
     for level, its_status in (("warn", Exit.PASS), ("incomplete", Exit.INCOMPLETE), ("fail", Exit.FAIL)):

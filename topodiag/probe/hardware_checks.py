@@ -282,6 +282,9 @@ def check_node_gpus(placement: Placement) -> Iterator[Notice]:
             "Run this outside any job's cgroup or container. If it did, check dmesg for the driver's error."
         )
         yield Notice("incomplete", "hidden-gpu", "", message, action)
+    elif not host.gpus and expected is None:
+        action = "If it is meant to have none, give --gpus 0 to check its rails alone."
+        yield Notice("incomplete", "no-gpus", "", f"Found no GPU to check on {host.name}.", action)
     if expected is not None and len(host.gpus) < expected:
         message = f"{host.name} has {counted(len(host.gpus), 'GPU')}, not {expected}."
         yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS)

@@ -60,6 +60,7 @@ class NodeCheck:
     topology: Topology
     """The one given, or else one of this host's rails."""
     endpoints: tuple[int, ...]
+    n_gpus: int
     notices: tuple[Notice, ...]
     rows: tuple[Row, ...]
 
@@ -82,6 +83,7 @@ def check_node(inventory: Inventory, topology: Topology | None, n_gpus: int | No
     return NodeCheck(
         topology=placement.topology,
         endpoints=tuple(placement.topology.index[port.endpoint.label] for port in placement.ports),
+        n_gpus=len(placement.hosts[0].gpus),
         notices=tuple(merge_findings(notice for _, notices in found for notice in notices)),
         rows=tuple(_rows(placement, found)),
     )
