@@ -16,7 +16,7 @@ from topodiag.analysis.result import NO_FLOWS, Coverage, Result, untested
 from topodiag.analysis.run_history import RunHistory
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding, Kind
-from topodiag.importers.counters.files import FOLDER as READINGS_FOLDER
+from topodiag.importers.counters.files import READINGS_FOLDER
 from topodiag.journal.records import (
     CollectiveRound,
     End,

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import random
 import re
 from contextlib import suppress
@@ -141,6 +142,61 @@ def test_readings_name_their_link_and_the_run_folder_keeps_them(cli, saved, tmp_
         file.unlink()
     for _, out, _ in audited, cli("report", tmp_path / "run", "--json"):
         assert [(finding["id"], finding["severity"]) for finding in json.loads(out)["findings"]] == expected
+
+
+def folder_of(tmp_path, **files):
+    """Make a folder of readings, each given as its text and the minute at which it was saved."""
+    (folder := tmp_path / "readings").mkdir()
+    for name, (text, minute) in files.items():
+        (folder / name).write_text(text)
+        os.utime(folder / name, (1.8e9 + 60 * minute,) * 2)
+    return folder
+
+
+EARLY, LATE = (table(f"2027-01-05T10:0{m}:00Z,leaf1,31,CRC errors,{n}") for m, n in ((0, 5), (9, 900)))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"before": (sweep(), 0), "after": (sweep(MANY), 9)},
+        {"before": (perfquery(5), 0), "after": (perfquery(900), 9), "host": (perfquery(0, 12, 1), 9)},
+        {"before": (EARLY, 9), "after": (LATE, 0)},
+    ],
+)
+def test_a_folder_s_readings_are_ordered_by_their_times_and_stored_so(cli, saved, tmp_path, files):
+    line = "topology", "audit", saved(DUMP), "--counters", folder_of(tmp_path, **files), "--json"
+    outputs = cli(*line), cli(*line, "--out", tmp_path / "run"), cli("analyze", tmp_path / "run", "--json")
+    for _, out, _ in outputs:
+        assert [(finding["id"], finding["severity"]) for finding in json.loads(out)["findings"]] == [CABLE]
+
+
+@pytest.mark.parametrize(
+    "files, said",
+    [
+        ({"before": (sweep(), 0), "after": (sweep(MANY), 0)}, "saved at the same moment"),
+        ({"before": (perfquery(5), 0), "after": (perfquery(900), 0)}, "saved at the same moment"),
+        ({"before": (sweep(), 9), "after": (sweep(MANY), 0)}, "has lower counts"),
+        ({"before": (EARLY, 0), "copy": (EARLY, 9)}, "given twice"),
+    ],
+)
+def test_a_folder_whose_order_cannot_be_known_is_refused(cli, saved, tmp_path, files, said):
+    status, _, error = cli("topology", "audit", saved(DUMP), "--counters", folder_of(tmp_path, **files))
+    assert (status, said in error) == (2, True)
+
+
+def test_the_sweeps_of_two_subnets_need_no_order(cli, saved, tmp_path):
+    folder = folder_of(tmp_path, a=(sweep(MANY, ports=3), 0), b=(sweep(ports=3), 0))
+    assert cli("topology", "audit", saved(DUMP), "--counters", folder)[0] == 0
+
+
+@pytest.mark.parametrize("again", ["readings/only", "readings/../readings/only", "readings", "link"])
+def test_one_file_is_refused_as_two_readings(cli, saved, tmp_path, again):
+    file = folder_of(tmp_path, only=(sweep(MANY), 0)) / "only"
+    (tmp_path / "link").symlink_to(file)
+    flags = "--counters", file, "--counters", tmp_path / again, "--out", tmp_path / "run"
+    status, _, error = cli("topology", "audit", saved(DUMP), *flags)
+    assert (status, "given twice" in error, (tmp_path / "run").exists()) == (2, True, False)
 
 
 def swept(saved, *texts):

@@ -9,7 +9,7 @@ import numpy as np
 
 from topodiag.arrays import Bools
 from topodiag.core.parts import is_endpoint
-from topodiag.importers.counters.reading import LinkEnd, Port, Ports, Reading
+from topodiag.importers.counters.reading import WHOLE_FABRIC, LinkEnd, Port, Ports, Reading
 from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise, unit_of
 from topodiag.topology.fabric import Fabric
 
@@ -52,8 +52,6 @@ _SWEPT = (
 )
 _OUTSIDE_THE_RUN = "the readings' times lie outside the run"
 _UNREAD = "the earlier ibqueryerrors may not have read this port"
-_WHOLE_FABRIC = 0.6
-"""A sweep of this share of the topology's ports is not one of a single switch, or of one plane of two."""
 _MOST_PORTS = 4
 """A sweep also counts empty ports and other hosts', but hardly this many for each port of the topology."""
 _Point = tuple[int, float]
@@ -207,7 +205,7 @@ class _Series:
                 self._evidence.read_once.setdefault(end, {})[counter] = points[0][1]
 
     def _is_whole(self, reading: Reading) -> bool:
-        return bool(reading.sweep and reading.sweep.ports >= _WHOLE_FABRIC * self._n_ports)
+        return reading.sweeps_fabric(self._n_ports)
 
     def _is_gone(self, counter: str, place: int, value: float) -> bool:
         """Tell whether the next sweep would have listed a counter, had it not fallen."""
@@ -234,7 +232,7 @@ class _Series:
         """Yield the value that a sweep implies for a counter that is first listed in the next one."""
         before, now = self._readings[place - 1].sweep, self._readings[place].sweep
         if place and before and now and count.name not in before.suppressed:
-            covered = before.ports >= max(now.ports, _WHOLE_FABRIC * self._n_ports)
+            covered = before.ports >= max(now.ports, WHOLE_FABRIC * self._n_ports)
             if not covered and self._first_listed[count.end.device] == place:
                 count.caveat = _UNREAD
             yield place - 1, min(before.thresholds.get(count.name, 0), value)

@@ -34,7 +34,7 @@ from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding, lies_in_trunks, placed
 from topodiag.core.parts import is_endpoint, lower_switch, widest_parts
 from topodiag.errors import InputError
-from topodiag.importers.counters.files import load_readings, stored_readings
+from topodiag.importers.counters.files import load_readings, load_stored, stored_readings
 from topodiag.importers.counters.reading import LinkEnd, Ports
 from topodiag.journal.records import Launch, StepEnd
 from topodiag.messages import counted
@@ -81,7 +81,7 @@ class Counters(Analyzer):
         self._readings = load_readings(state.run.counters, self._ports)
         for path in reversed(stored_readings(state.run.folder)):
             try:
-                self._readings[:0] = load_readings([path], self._ports)
+                self._readings[:0] = load_stored(path, self._ports)
             except InputError as error:  # the run still has its verdict
                 self._unread.insert(0, f"reading {path.name} of the counters was left out: {error.problem}")
         self._host_counts: dict[tuple[int, str], Count] = {}

@@ -5,7 +5,7 @@ A run folder holds each tool's own output as `counters/NUMBER/NAME`, in the orde
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
 from topodiag.importers.counters import counter_csv, infiniband, mlxlink
+from topodiag.importers.counters.order import in_order_taken, refuse_repeated_files, refuse_repeated_readings
 from topodiag.importers.counters.reading import Port, Ports, Reading
 from topodiag.textfile import read_text
 from topodiag.topology.model import Topology
@@ -26,7 +27,7 @@ FORMATS = [
 ]
 """Tried in this order. A new format is a module that defines a `Format`, and a line here."""
 
-FOLDER = "counters"
+READINGS_FOLDER = "counters"
 VERSION = 1
 _MARK = "# topodiag reading "
 _SNIFFED = 2**18
@@ -45,24 +46,39 @@ class Heading(BaseModel):
 
 
 def load_readings(paths: Iterable[Path], ports: Ports) -> list[Reading]:
-    """Return the readings in files, or in folders of them, in the order given."""
-    return [
-        reading for path in paths for reading in _joined([r for f in _files(path) for r in _load(f, ports)])
-    ]
+    """Return the readings in files or folders, in the order given. None may be given twice."""
+    by_path = [_load_files(path, ports) for path in paths]
+    refuse_repeated_files([file for by_file in by_path for file in by_file])
+    readings = [reading for by_file in by_path for reading in _joined(by_file.values())]
+    refuse_repeated_readings(readings)
+    return readings
+
+
+def load_stored(path: Path, ports: Ports) -> list[Reading]:
+    """Return one of a run folder's readings, whose files' names give their order."""
+    return _joined(_load(file, ports) for file in _files(path))
+
+
+def _load_files(path: Path, ports: Ports) -> dict[Path, list[Reading]]:
+    """Return the readings of a file, or of a folder's files in the order taken."""
+    by_file = {file: _load(file, ports) for file in _files(path)}
+    if len(by_file) == 1 or all(read_text(file).startswith(_MARK) for file in by_file):
+        return by_file  # a run folder's are numbered in order
+    return in_order_taken(by_file, ports.count)
 
 
 def stored_readings(folder: Path | None) -> list[Path]:
     """Return the readings that a run folder holds."""
-    if folder is None or not (folder / FOLDER).is_dir():
+    if folder is None or not (folder / READINGS_FOLDER).is_dir():
         return []
-    own = (path for path in (folder / FOLDER).iterdir() if not path.name.startswith("."))
+    own = (path for path in (folder / READINGS_FOLDER).iterdir() if not path.name.startswith("."))
     return sorted(own, key=lambda path: natural_key(path.name))
 
 
 def next_reading(folder: Path) -> Path:
     """Return the place for a run folder's next reading."""
     numbers = (int(path.name) for path in stored_readings(folder) if path.name.isdecimal())
-    return folder / FOLDER / f"{max(numbers, default=0) + 1:03d}"
+    return folder / READINGS_FOLDER / f"{max(numbers, default=0) + 1:03d}"
 
 
 def store(path: Path, text: str, heading: Heading) -> None:
@@ -76,7 +92,7 @@ def copy_readings(paths: Sequence[Path], topology: Topology, folder: Path) -> No
     ports = Ports(topology)
     for path in paths:
         place = next_reading(folder)
-        for number, file in enumerate(_files(path), 1):
+        for number, file in enumerate(_load_files(path, ports) if path.is_dir() else [path], 1):
             heading, text = _split(read_text(file), file)
             stable = dict(heading.ports)
             for port, name in _names(parse_readings(text, file), file, ports).items():
@@ -126,7 +142,7 @@ def _split(text: str, file: Path) -> tuple[Heading, str]:
     return heading, f"\n{rest}"
 
 
-def _load(file: Path, ports: Ports) -> Iterator[Reading]:
+def _load(file: Path, ports: Ports) -> list[Reading]:
     heading, text = _split(read_text(file), file)
     readings = parse_readings(text, file)
     names, stable = _names(readings, file, ports), dict(heading.ports)
@@ -141,7 +157,7 @@ def _load(file: Path, ports: Ports) -> Iterator[Reading]:
     # A sweep of the fabric may rightly list only ports outside the topology, such as a storage host's.
     if listed and not readings[0].sweep and not any(map(ports.find, listed)):
         raise _unplaced(listed[0], readings[0].tool, file)
-    yield from readings
+    return readings
 
 
 def _names(readings: Sequence[Reading], file: Path, ports: Ports) -> dict[Port, Port]:
@@ -189,12 +205,13 @@ def _unplaced(port: Port, tool: str, file: Path) -> InputError:
     return InputError(problem, "give this fabric's topology, with the same names and ports", file)
 
 
-def _joined(readings: Sequence[Reading]) -> list[Reading]:
+def _joined(by_file: Iterable[Sequence[Reading]]) -> list[Reading]:
     """Make one sweep of those that were taken at the same time, one in each subnet."""
+    readings = [reading for own in by_file for reading in own]
     sweeps = [(reading, reading.sweep) for reading in readings if reading.sweep]
     times = {reading.time for reading, _ in sweeps}
     if len(times) != 1 or None in times:
-        return list(readings)
+        return readings
     whole = replace(
         sweeps[0][0],
         ports={port: values for reading, _ in sweeps for port, values in reading.ports.items()},

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from topodiag.importers.wiring.infiniband import guid, switch_name
+from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
 
+WHOLE_FABRIC = 0.6
+"""A sweep of this share of the topology's ports is not one of a single switch, or of one plane of two."""
 _GUID = re.compile(r"0x([0-9a-f]{1,16})", re.I | re.A)
 _CAGE = re.compile(r"(?:ib)?(?:1/)?(\d{1,2})/([12])", re.A)
 
@@ -58,6 +61,10 @@ class Reading:
     begins_job: bool = False
     """What rose before it rose between two jobs, perhaps during a repair."""
 
+    def sweeps_fabric(self, n_ports: int) -> bool:
+        """Tell whether it read the whole of a fabric that has this many ports."""
+        return bool(self.sweep and self.sweep.ports >= WHOLE_FABRIC * n_ports)
+
 
 class Format(NamedTuple):
     """A way of printing counters. `files.FORMATS` lists them all."""
@@ -89,6 +96,11 @@ class Ports:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._found: dict[Port, LinkEnd | None] = {}
+
+    @cached_property
+    def count(self) -> int:
+        """Return how many the topology describes."""
+        return 2 * int(Fabric(self._topology).described.sum())
 
     def find(self, port: Port) -> LinkEnd | None:
         """Return the end of a link; None for a port that the topology lacks."""
