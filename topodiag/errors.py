@@ -1,8 +1,11 @@
 """Errors that are the user's to fix, and the exit statuses."""
 
+import errno
 from collections.abc import Iterable
 from enum import IntEnum
 from os import PathLike
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Exit(IntEnum):

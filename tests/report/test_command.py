@@ -48,3 +48,18 @@ def test_it_never_overwrites_a_run(cli, folder):
     journal = (folder / "journal.jsonl").read_bytes()
     assert cli("report", folder, "--json", "-o", folder / "journal.jsonl")[0] == 2
     assert (folder / "journal.jsonl").read_bytes() == journal
+
+
+def test_it_says_what_it_replaces_and_keeps_the_file_s_mode(cli, folder, saved):
+    notes = saved("kept by hand", "notes.md")
+    notes.chmod(0o640)
+    assert cli("report", folder, "-o", notes) == (0, "", f"Replaced {notes}\n")
+    assert notes.stat().st_mode & 0o777 == 0o640
+
+
+def test_nothing_is_written_if_one_file_is_read_only(cli, folder):
+    (folder / "acceptance.xml").write_text("signed")
+    (folder / "acceptance.xml").chmod(0o444)
+    status, _, err = cli("report", folder, "--spec", "acceptance")
+    assert (status, "read-only" in err) == (2, True)
+    assert [path.read_text() for path in folder.glob("acceptance.*")] == ["signed"]

@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -108,6 +109,55 @@ def test_the_key_cannot_take_the_place_of_a_report(cli, folder, tmp_path):
     for flags in (("-o", tmp_path / "vendor.json"), ("--spec", "vendor", "-o", tmp_path)):
         status, _, err = cli("report", folder, *flags, "--redaction-key", tmp_path / "vendor.json")
         assert (status, "the key" in err, (tmp_path / "vendor.json").exists()) == (2, True, False)
+
+
+def test_the_key_is_for_its_owner_alone(cli, folder, tmp_path):
+    (tmp_path / "empty.json").touch(0o644)
+    for key in tmp_path / "new.json", tmp_path / "empty.json":
+        status, _, err = cli("report", folder, "--spec", "vendor", "--redaction-key", key)
+        assert (status, key.stat().st_mode & 0o777, f"Wrote the key {key}" in err) == (0, 0o600, True)
+
+
+def test_a_key_is_never_lost(cli, folder, tmp_path):
+    key, page = tmp_path / "key.json", tmp_path / "outside.html"
+    key.write_text("an earlier key")
+    assert cli("report", folder, "--redaction-key", key, "-o", page)[0] == 2
+    assert (key.read_text(), page.exists()) == ("an earlier key", False)
+    key.unlink()
+    assert [cli("report", folder, "--redaction-key", key, "-o", page)[0] for _ in range(2)] == [0, 0]
+    written = key.read_text()
+    status, _, err = cli("report", folder, "-o", key)
+    assert (status, "is the key" in err, key.read_text()) == (2, True, written)
+
+
+def test_racks_keep_their_members_but_not_their_names(faulty):
+    view = redact(View(in_racks(faulty, "berlin-r7", "Hall 2 Q9", "A", "7"), group_by="rack"))
+    racks = [node.rack for node in view.result.topology.nodes]
+    assert [view.redaction_key[rack] for rack in racks[:5]] == [
+        "berlin-r7",
+        "Hall 2 Q9",
+        "A",
+        "7",
+        "berlin-r7",
+    ]
+    assert re.findall("berlin|hall 2|q9", every_format(view)) == []
+    assert "rack-" not in view.result.findings[0].summary + view.result.findings[0].action
+
+
+def test_a_title_loses_the_site(faulty):
+    assert redact(View(faulty, title="Acme fault evidence")).title == "name-0001 fault evidence"
+
+
+def test_a_waiver_and_a_dump_leave_no_name_in_the_vendor_s_files(cli, saved, tmp_path):
+    hosts = "gpu1", "gpu2", "storage", "login"
+    rows = ["A Device,A Rack,A Port,B Device,B Port"]
+    rows += [f"{host},berlin-r7,mlx5_0,leaf1,{port}" for port, host in enumerate(hosts, 1)]
+    built, plan = saved("\n".join(rows[:-1]), "acme-hall2.csv"), saved("\n".join(rows), "acme-plan.csv")
+    waivers = saved('waivers: [{finding: "node:storage", reason: "storage and master are on loan"}]')
+    cli("topology", "audit", built, "--against", plan, "--out", tmp_path / "run")
+    cli("report", tmp_path / "run", "--spec", "vendor", "--waivers", waivers)
+    text = "".join((tmp_path / "run" / name).read_text() for name in ("vendor.html", "vendor.json"))
+    assert re.findall(rf"\b(?:acme|berlin|master|{'|'.join(hosts)})\b", text) == []
 
 
 def test_a_kept_word_goes_if_it_holds_a_name():
@@ -250,6 +300,14 @@ def with_topology(result, **fields):
     return replace(result, topology=replace(result.topology, **fields))
 
 
+def in_racks(result, *racks):
+    nodes, switches = (
+        tuple(replace(each, rack=rack) for each, rack in zip(devices, cycle(racks)))
+        for devices in (result.topology.nodes, result.topology.switches)
+    )
+    return with_topology(result, nodes=nodes, switches=switches)
+
+
 def on_rails(*rails):
     endpoints = [Endpoint(f"n{i}", rail) for i in range(6) for rail in rails]
     return result_of(assume_wiring("pod", endpoints, 50.0, rails_joined=False), {f"n1/{rails[0]}": 0.5})
@@ -263,6 +321,7 @@ class LaterRecord:
 PLACES_OF_A_NAME = {
     "cluster": lambda r, name: with_finding(with_topology(r, name=name), "cluster", name),
     "rail": lambda _, name: with_finding(on_rails(name, "mlx5_1"), "rail", name),
+    "rack": lambda r, name: replace(in_racks(r, name), notes=(f"it is in {name}",)),
     "absent host": lambda r, name: with_finding(r, "missing", name),
     "absent endpoint": lambda r, name: with_finding(r, "missing", f"{name}/ib9"),
     "absent switch's port": lambda r, name: with_finding(r, "degraded", f"{name}:3"),

@@ -149,7 +149,9 @@ def fill(self, *_, say=Session.say):
     Session.say = say
 Session.say = fill"""
     flags = ("--json", "--transport", "tcp", "--pairing", "random", "--size", "1M", "-n", "1")
-    assert len(verdict(mpirun(2, *with_patch(patch, "bisection", *flags)), 3)["pairs"]) in (2, 4)
+    result = verdict(mpirun(2, *with_patch(patch, "bisection", *flags)), 3)
+    assert len(result["pairs"]) in (2, 4)
+    assert "the run folder cannot be written" in result["incomplete"][0]
 
 
 @pytest.mark.untimed

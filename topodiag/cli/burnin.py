@@ -6,6 +6,7 @@ when it loses a rank or a node. `status` says how far the run has come, and what
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 import time
@@ -22,7 +23,7 @@ from topodiag.analysis.result import Result
 from topodiag.analysis.wording import utc_time
 from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
 from topodiag.cli.job import add_launch, given_flags, launch_options, measure, new_journal, run_work
-from topodiag.cli.main import Parser, parse
+from topodiag.cli.main import Parser, explain, parse
 from topodiag.cli.measure import STEPS
 from topodiag.cli.verdict import conclude, leave_files, result_files
 from topodiag.control.launcher import launcher_size, was_requeued
@@ -32,7 +33,7 @@ from topodiag.importers.topology import load_topology
 from topodiag.journal.heartbeat import JOB, SUPERVISOR, beating, is_running, read_heartbeat
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
-from topodiag.journal.writer import Journal, new_folder
+from topodiag.journal.writer import Journal, JournalError, new_folder
 from topodiag.messages import printable
 from topodiag.report.headline import verdict_line
 from topodiag.report.json_format import to_document
@@ -52,7 +53,13 @@ from topodiag.runner.burnin.resume import (
 )
 from topodiag.runner.burnin.slurm import Srun
 from topodiag.runner.burnin.suite import StepCommand, Suite, load_suite, parse_run_length
-from topodiag.runner.burnin.supervise import MOST_RESTARTS, Plan, Supervisor
+from topodiag.runner.burnin.supervise import (
+    DISK_FULL_STATUS,
+    MOST_RESTARTS,
+    UNWRITABLE_STATUS,
+    Plan,
+    Supervisor,
+)
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Session
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, startup_timeout_s
@@ -79,6 +86,18 @@ def configure_burnin(parser: argparse.ArgumentParser) -> None:
 
 def run_burnin(args: argparse.Namespace, coordinator: Coordinator) -> int:
     """Burn in, write the suite's reports, and print the verdict."""
+    try:
+        return _run_burnin(args, coordinator)
+    except JournalError as error:
+        status = explain(error)
+        return _status_for_supervisor(error) if args.supervised else status
+
+
+def _status_for_supervisor(error: JournalError) -> int:
+    return DISK_FULL_STATUS if error.disk_is_full else UNWRITABLE_STATUS
+
+
+def _run_burnin(args: argparse.Namespace, coordinator: Coordinator) -> int:
     busy = coordinator.while_busy
     with ExitStack() as stack:
         with coordinator.signals.interruptible(), ExitStack() as starting:
@@ -123,7 +142,11 @@ def _parse_step(command: str, job: argparse.Namespace, argv: Sequence[str]) -> a
     parser = Parser(prog=f"topodiag {command}", allow_abbrev=False)
     STEPS[command].configure(parser)
     parser.set_defaults(command=command, timeout=job.timeout)
-    return parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flag = unknown[0].removeprefix("--").partition("=")[0].replace("-", "_")
+        parser.error(f"{command} has no flag {flag[:60]!r}")
+    return args
 
 
 def _report_specs(suite: Suite) -> list[Spec]:
@@ -204,10 +227,10 @@ def _burn_in(suite: Suite, progress: Progress, report: ProgressReport, session: 
 
 def _measure_only(started: Started, journal: Journal, work: Callable[[Session], None]) -> int:
     """Leave the analysis to the supervisor, which reads in the journal how the job ended."""
-    run_work(started, journal, work)
+    error = run_work(started, journal, work).journal_error
     leave_files(journal.folder, {"nccl.log": started.workers.first_log})
     log.save()
-    return Exit.PASS
+    return _status_for_supervisor(error) if error else Exit.PASS
 
 
 def _finish(result: Result, specs: Sequence[Spec], as_json: bool) -> int:
@@ -219,7 +242,9 @@ def _write_reports(result: Result, specs: Sequence[Spec]) -> None:
     assert result.folder
     for spec in specs:
         try:
-            message = f"wrote {', '.join(map(str, write_reports(result, spec, result.folder)))}"
+            old = {path for output in spec.outputs if (path := result.folder / output.file).exists()}
+            paths = write_reports(result, spec, result.folder)
+            message = ", ".join(f"{'replaced' if path in old else 'wrote'} {path}" for path in paths)
         except (OSError, InputError) as error:  # hours of measuring still get their verdict
             message = f"cannot write a report: {error}; make it later with `topodiag report`"
         print(printable(f"topodiag: {message}"), file=sys.stderr)
@@ -246,6 +271,7 @@ def run_supervise(args: argparse.Namespace) -> int:
     """See the burn-in through, write its reports, print its verdict, and return the exit status for that."""
     if launcher_size() > 1:
         raise InputError("the supervisor belongs outside the launcher", f"write `{_EXAMPLE}`")
+    signal.signal(signal.SIGHUP, lambda *_: None)  # outlive the terminal; the job would inherit SIG_IGN
     launch, program, flags = _split_line(args.line)
     job = parse(flags)
     suite = read_suite(job)
@@ -257,7 +283,7 @@ def run_supervise(args: argparse.Namespace) -> int:
             check_same_run(open_run(folder), _terms(job, suite), topology)
 
         def report() -> Result:
-            result = analyze(open_run(folder), job.waivers)
+            result = analyze(open_run(folder).followed_by(supervisor.unwritten), job.waivers)
             leave_files(folder, result_files(result))
             _write_reports(result, specs)
             return result

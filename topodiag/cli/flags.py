@@ -10,12 +10,12 @@ from typing import TypeVar
 from topodiag.analysis.analyzers.bandwidth_findings import set_aside
 from topodiag.analysis.waivers import load_waivers
 from topodiag.errors import InputError
-from topodiag.importers.counters.files import copy_readings, load_readings, stored_readings
+from topodiag.importers.counters.files import READINGS_FOLDER, copy_readings, load_readings, stored_readings
 from topodiag.importers.counters.reading import Ports
 from topodiag.importers.forwarding_tables import with_routes
 from topodiag.importers.topology import load_topology
 from topodiag.journal.records import Run
-from topodiag.journal.writer import save_run
+from topodiag.journal.writer import check_unused, save_run
 from topodiag.messages import printable
 from topodiag.schedule.pairings import PAIRINGS
 from topodiag.topology.fabric import why_unusable
@@ -134,6 +134,7 @@ def with_counters(run: Run, args: argparse.Namespace) -> Run:
     if not args.out:
         return replace(run, counters=tuple(args.counters))
     load_readings(args.counters, Ports(run.topology))  # a bad file is refused before anything is written
+    check_unused(args.out, READINGS_FOLDER)
     stored = save_run(run, args.out)
     copy_readings([*stored_readings(run.folder), *args.counters], run.topology, args.out)
     return stored

@@ -21,17 +21,18 @@ from topodiag.cli.flags import (
     warn_of_unusable_routes,
     whole_number,
 )
-from topodiag.cli.verdict import conclude, leave_files, result_files
+from topodiag.cli.verdict import JOB_FILES, conclude, leave_files, result_files
 from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
+from topodiag.importers.counters.files import READINGS_FOLDER
 from topodiag.importers.forwarding_tables import check_readings
 from topodiag.journal.reader import open_run
-from topodiag.journal.writer import Journal, new_folder
+from topodiag.journal.writer import Journal, check_unused, new_folder
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Position, Session, Step, run_to_end
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, Settings, parse_timeout
 from topodiag.runner.startup import LaunchOptions, Started, start
-from topodiag.runner.switch_readings import keep_reading
+from topodiag.runner.switch_readings import TABLES_FOLDER, keep_reading
 from topodiag.schedule.rounds import PINNED, SITE
 from topodiag.units import format_size, parse_size
 
@@ -198,20 +199,24 @@ def start_job(
 
 def new_journal(args: argparse.Namespace, started: Started) -> Journal:
     """Create the run folder."""
-    return started.workers.coordinator.while_busy(
-        lambda: Journal.create(new_folder(args.out), started.topology)
-    )
+
+    def create() -> Journal:
+        folder = new_folder(args.out)
+        check_unused(folder, *JOB_FILES, READINGS_FOLDER, TABLES_FOLDER)
+        return Journal.create(folder, started.topology)
+
+    return started.workers.coordinator.while_busy(create)
 
 
 def measure(
     started: Started, journal: Journal, work: Callable[[Session], None], waivers: Sequence[Waiver] = ()
 ) -> Result:
     """Do the work, however it ends; analyze the journal, and leave the result beside it."""
-    run_work(started, journal, work)
+    unwritten = run_work(started, journal, work).unwritten
 
     def finish() -> Result:
         with log.timed(_log, "the analysis"):
-            result = analyze(open_run(journal.folder), waivers)
+            result = analyze(open_run(journal.folder).followed_by(unwritten), waivers)
         _log.info("the verdict is %s", result.verdict)
         leave_files(journal.folder, result_files(result) | {"nccl.log": started.workers.first_log})
         log.save()
@@ -220,9 +225,10 @@ def measure(
     return started.workers.coordinator.while_busy(finish)
 
 
-def run_work(started: Started, journal: Journal, work: Callable[[Session], None]) -> None:
+def run_work(started: Started, journal: Journal, work: Callable[[Session], None]) -> Session:
     """Announce the job and do its work. The journal records how it ended."""
     session, launch = Session(started, journal), started.launch
     count = f"{len(launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
     session.say(f"{launch.command} over {launch.transport} on {count}; run folder {journal.folder}")
     run_to_end(session, work)
+    return session

@@ -5,7 +5,6 @@ Every rank imports this module, so a command's own module is imported only when 
 
 import argparse
 import importlib
-import io
 import logging
 import os
 import sys
@@ -14,9 +13,9 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from topodiag import log
+from topodiag import log, streams
 from topodiag.control.launcher import launcher_rank
-from topodiag.errors import Exit, InputError
+from topodiag.errors import DISK_FULL, Exit, InputError
 from topodiag.messages import printable
 from topodiag.version import __version__
 
@@ -64,8 +63,7 @@ _NODE_CHECK = Command("preflight_node", "check every GPU and rail of this host, 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a name must not lose the verdict in a C locale
+    streams.protect()
     try:
         alone = bool(argv) and (argv[0] in OFFLINE or _is_node_check(argv))
         if argv and argv[0] in MEASURING and not alone and not {"-h", "--help"} & set(argv):
@@ -87,12 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def explain(error: BaseException) -> int:
     """Tell the user of an error, and return the exit status for it."""
-    if isinstance(error, BrokenPipeError):  # `| head`: the reader has gone, so no verdict was given
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return Exit.INCOMPLETE
     if isinstance(error, KeyboardInterrupt):
         print("topodiag: interrupted", file=sys.stderr)
         return Exit.INCOMPLETE
+    if isinstance(error, OSError) and error.errno in DISK_FULL:
+        error = InputError(f"the disk is full ({error.strerror})", "free some space", error.filename)
     if isinstance(error, OSError) and error.filename:
         error = InputError(error.strerror or "cannot be used", "check the path", error.filename)
     if isinstance(error, InputError):

@@ -10,7 +10,7 @@ from topodiag.cli.flags import add_waivers
 from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.messages import printable
-from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, render, write_whole
+from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, check_replaceable, render, write_whole
 from topodiag.report.headline import verdict_line
 from topodiag.report.spec import SHIPPED, Spec, load_spec, make_signoff_view, make_view
 
@@ -73,17 +73,27 @@ def run_report(args: argparse.Namespace) -> int:
         view = make_signoff_view(runs, spec, redacted, args.waivers)
     else:
         view = make_view(next(iter(runs.values())), spec, redacted, args.waivers)
+    for path in files:
+        check_replaceable(path)
+    if key:  # first, so that no report is left without it
+        _write_key(key, json.dumps(view.redaction_key, indent=1) + "\n")
     if format and not files:
         sys.stdout.buffer.write(render(view, format).encode(errors="backslashreplace"))
     for path, its_format in files.items():
-        write_whole(path, render(view, its_format))
-        print(printable(f"Wrote {path}"), file=sys.stderr)
+        replaced = write_whole(path, render(view, its_format))
+        print(printable(f"{'Replaced' if replaced else 'Wrote'} {path}"), file=sys.stderr)
     if view.signoff and files:
         for line in verdict_line(view.result), *(f"  Incomplete: {why}" for why in view.result.incomplete):
             print(printable(line), file=sys.stderr)
-    if key:
-        write_whole(key, json.dumps(view.redaction_key, indent=1) + "\n")
     return Exit[view.result.verdict.upper()] if args.exit_status else Exit.PASS
+
+
+def _write_key(path: Path, text: str) -> None:
+    """Write a redaction's key, but over no other: a report that has left the site may depend on that."""
+    if path.is_file() and path.stat().st_size and path.read_bytes() != text.encode():
+        raise InputError("exists, and is not this report's key", "give --redaction-key a new name", path)
+    write_whole(path, text, private=True)
+    print(printable(f"Wrote the key {path}, which should stay on site"), file=sys.stderr)
 
 
 def _named(folders: Sequence[Path]) -> dict[str, Path]:

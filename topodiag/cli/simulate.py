@@ -20,7 +20,7 @@ from topodiag.cli.flags import (
 from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
-from topodiag.journal.writer import save_run
+from topodiag.journal.writer import check_unused, save_run
 from topodiag.messages import printable
 from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.faults import KINDS, choose_targets, health_with, parse_fault
@@ -90,8 +90,11 @@ def run_simulate(args: argparse.Namespace) -> int:
     """Simulate, analyse and print; the exit status is the verdict's."""
     simulator = _simulator(args)
     simulated = simulate_diagnosis(simulator, seed=args.seed, time=time.time())
+    tables = simulator.fabric.topology.tables if args.out and not args.routes else None
+    if tables:
+        check_unused(args.out, TABLES_DUMP)
     result = analyze(save_run(simulated, args.out) if args.out else simulated, args.waivers)
-    if args.out and (tables := simulator.fabric.topology.tables) and not args.routes:
+    if tables:
         with (args.out / TABLES_DUMP).open("w", encoding="utf-8") as file:
             file.writelines(dump_fts(tables, simulator.fabric.topology))
     faults = "  ".join(map(str, simulator.faults)) or "none (add one with --fault)"

@@ -27,6 +27,7 @@ from topodiag.importers.topology import load_plan, load_topology, load_with_rail
 from topodiag.importers.wiring import lldp
 from topodiag.importers.wiring.nvidia_smi import read_distances, with_gpus
 from topodiag.messages import printable
+from topodiag.streams import is_terminal
 from topodiag.textfile import read_text
 from topodiag.topology.layout import with_speed
 from topodiag.topology.model import Topology
@@ -143,7 +144,7 @@ def _import(args: argparse.Namespace) -> int:
             raise error.at(args.gpus) from None
     topology = with_cabling_warning(topology)
     print(dump_topology(topology), end="")
-    if not sys.stdout.isatty():  # on a terminal, the YAML's own comments have just said it
+    if not is_terminal():  # on a terminal, the YAML's own comments have just said it
         for note in topology.notes:
             print(f"topodiag: {printable(note)}", file=sys.stderr)
     return Exit.PASS

@@ -13,6 +13,10 @@ from topodiag.messages import printable
 from topodiag.report.formats import write_whole
 from topodiag.report.json_format import to_document
 from topodiag.report.terminal import render_text
+from topodiag.streams import is_terminal
+
+JOB_FILES = ("result.json", "result.txt", "nccl.log")
+"""What a job leaves beside its journal."""
 
 
 def conclude(result: Result, as_json: bool, **more_json: object) -> int:
@@ -20,7 +24,7 @@ def conclude(result: Result, as_json: bool, **more_json: object) -> int:
     if as_json:
         print(json.dumps(to_document(result) | more_json, allow_nan=False), flush=True)
     else:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        colour = is_terminal() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         print(render_text(result, colour).rstrip("\n"), flush=True)
     for line in still_drained(result):
         print(printable(f"topodiag: {line}"), file=sys.stderr)

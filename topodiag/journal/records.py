@@ -6,9 +6,10 @@ anywhere. Every verdict is rebuilt from these alone.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
@@ -227,3 +228,7 @@ class Run:
     """A job was at work on the folder when it was opened."""
     counters: tuple[Path, ...] = ()
     """Readings of ports' counters, in the order taken, besides those that the folder holds."""
+
+    def followed_by(self, more: Sequence[Record]) -> Run:
+        """Return the run with more records at its end, such as those that a full disk could not take."""
+        return replace(self, records=lambda: chain(self.records(), more)) if more else self

@@ -12,12 +12,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from topodiag.errors import InputError
+from topodiag.errors import DISK_FULL, InputError
 from topodiag.journal.codec import HEADER, JOURNAL_FILE, TOPOLOGY_FILE, encode
 from topodiag.journal.reader import is_run_folder, open_run
 from topodiag.journal.records import Record, Run
 from topodiag.topology.model import Topology
-from topodiag.topology.tables import save_tables
+from topodiag.topology.tables import TABLES_FILE, save_tables
 from topodiag.topology.write import dump_topology
 
 RUNS_FOLDER = Path("topodiag-runs")
@@ -31,6 +31,11 @@ class InUse(InputError):
 
 class JournalError(InputError):
     """A record could not be written. Those before it are whole."""
+
+    @property
+    def disk_is_full(self) -> bool:
+        """Tell whether that was for want of space, or of quota."""
+        return isinstance(self.__cause__, OSError) and self.__cause__.errno in DISK_FULL
 
 
 @contextmanager
@@ -56,6 +61,13 @@ def new_folder(out: Path | None) -> Path:
             continue
         break
     return folder
+
+
+def check_unused(folder: Path, *names: str) -> None:
+    """Refuse to begin a run in a folder that has something else under a name which the run will take."""
+    for path in () if is_run_folder(folder) else (folder / name for name in names):
+        if any(path.iterdir()) if path.is_dir() else path.exists() and path.stat().st_size:
+            raise InputError("exists, and the run would take it for its own", "choose another --out", path)
 
 
 def save_run(run: Run, folder: Path) -> Run:
@@ -89,6 +101,7 @@ class Journal:
         folder.mkdir(parents=True, exist_ok=True)
         if not is_run_folder(folder) and stored.exists() and stored.read_bytes() != text.encode():
             raise InputError("would be overwritten by the run's own copy", "choose another --out", stored)
+        check_unused(folder, TABLES_FILE)
         journal = cls(folder)
         try:
             if journal._holds_a_record():
@@ -160,7 +173,12 @@ class Journal:
             self._diversion.append(record)
             return
         with _writing(self.folder):
-            self._write(encode(record))
+            whole = self._length
+            try:
+                self._write(encode(record))
+            except OSError:  # half a line would spoil the next, which may be short enough to fit
+                self._length = self._file.truncate(whole)
+                raise
             if sync:
                 os.fsync(self._file.fileno())
 

@@ -60,7 +60,7 @@ _FREE_TEXT = {
 _KEYWORDS = {"kind", "command", "transport", "crosses", "op", "redop", "dtype", "groups", "from_readings"}
 _KEYED_BY_KEYWORDS = {"smallest_loss", "graphs", "watched_cables"}
 _FINDING_IDS = {"finding", "findings"}
-_PLACES = {"rail", "rack", "a_port", "b_port", "nics", "gpus"}
+_PLACES = {"rail", "a_port", "b_port", "nics", "gpus"}
 """Names too, but a `1` in one of them is not the host that is called `1`."""
 _DROPPED = {"description", "tables"}
 """Whatever an administrator typed, and the forwarding tables, which hold every name."""
@@ -151,14 +151,20 @@ def _pseudonyms(view: View) -> "Pseudonyms":
     plans = [result.launch.settings.get("against") for result in results]
     others = {
         "cluster": [*(result.topology.name for result in results), *map(str, filter(None, plans))],
+        "rack": [rack for result in results for rack in _racks(result.topology)],
         "rail": [rail for result in results for rail in result.topology.rails],
         "user": [user for result in results if (user := slurm_job_of(result.launch).user)],
         "run": runs,
     }
     generic = {name for names in others.values() for name in names if _GENERIC_NAME.fullmatch(name)}
-    kept = [view.title or "", *generic, *(place for result in results for place in _places(result.topology))]
+    kept = [*(generic - set(others["rack"])), *(p for result in results for p in _places(result.topology))]
     replaced = {kind: [name for name in names if name not in generic] for kind, names in others.items()}
     return Pseudonyms(hosts, switches, kept, replaced)
+
+
+def _racks(topology: Topology) -> Iterator[str]:
+    yield from (node.rack for node in topology.nodes if node.rack)
+    yield from (switch.rack for switch in topology.switches if switch.rack)
 
 
 def _switches(result: Result) -> Iterator[str]:
@@ -198,8 +204,6 @@ def _hosts(result: Result) -> Iterator[str]:
 
 def _places(topology: Topology) -> Iterator[str]:
     """Yield the site's own words that a reader needs in order to find a part, and that name no machine."""
-    yield from (node.rack or "" for node in topology.nodes)
-    yield from (switch.rack or "" for switch in topology.switches)
     yield from (switch.name for switch in topology.switches if _MADE_UP_SWITCH.fullmatch(switch.name))
     yield from (name for endpoint in topology.endpoints for name in (*endpoint.nics, *endpoint.gpus))
     yield from (port or "" for cable in topology.cables for port in (cable.a_port, cable.b_port))
@@ -259,6 +263,8 @@ class _Redactor:
                 return REDACTED
             case "guid":
                 return names.guid(text)
+            case "rack":
+                return names.rack(text)
             case "label":
                 return names.label(text)
             case "group":
@@ -288,7 +294,8 @@ class _Redactor:
         family, colon, members = group.partition(":")
         if not colon:
             return self._names.scrub(group) if self._names.is_known(group) else self._keyword(group)
-        return f"{self._keyword(family)}:{self._names.name(members)}"
+        rename = self._names.rack if family == "rack" else self._names.name
+        return f"{self._keyword(family)}:{rename(members)}"
 
     def _mapping(self, mapping: Mapping[Any, Any], field: str) -> dict[Any, Any]:
         if field in ("settings", "nccl_settings"):
@@ -391,6 +398,10 @@ class Pseudonyms:
     def label(self, label: str) -> str:
         """Return the pseudonym for a cable's label, which is often made from its host's name."""
         return self._alias("cable", label)
+
+    def rack(self, rack: str) -> str:
+        """Return the pseudonym for a rack, even one called `A` or `7`, which free text may keep."""
+        return self._alias("rack", rack) if _GENERIC_NAME.fullmatch(rack) else self.name(rack)
 
     def _replace(self, text: str, free: bool) -> str:
         """Replace host ranges, then known names, then addresses, and then the words that are left."""

@@ -1,7 +1,6 @@
 """Where every rank of a measuring command starts, and how the job ends whatever happens."""
 
 import argparse
-import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +18,7 @@ from topodiag.runner.dispatch import BackgroundThread, Coordinator, Stall
 from topodiag.runner.messages import CODEC
 from topodiag.runner.phases import RankLoop, is_beyond_the_gpus
 from topodiag.runner.sizing import flag_words, startup_timeout_s
+from topodiag.streams import reserve_standard_output
 from topodiag.transport.nccl import NcclQueries, start_spare_worker
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
@@ -27,7 +27,7 @@ Explain = Callable[[BaseException], int]
 
 def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     """Run a command on rank 0 while the others serve it. Only rank 0 parses, speaks and fails."""
-    _reserve_standard_output()
+    reserve_standard_output()
     startup_s = startup_timeout_s(argv)
     words = flag_words(argv)
     without_nccl = any(transport.name in words for transport in transports() if not transport.uses_nccl)
@@ -93,10 +93,3 @@ def _blame(words: Sequence[str], hosts: Sequence[str], reason: str) -> None:
     if "--supervised" in words and "--out" in words[:-1]:
         for host in hosts:
             exit_monitor.note_unfit(Path(words[words.index("--out") + 1]), host, reason)
-
-
-def _reserve_standard_output() -> None:
-    """Send what C libraries print to standard error: UCX's warnings would spoil the JSON."""
-    if (original := sys.__stdout__) and sys.stdout is original:
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=original.encoding, errors=original.errors)
-        os.dup2(2, 1)

@@ -63,6 +63,9 @@ class Session:
         self.turns = list_turns(self.bindings)
         self.quiet = False
         """Whether to leave out the line for each round."""
+        self.journal_error: JournalError | None = None
+        self.unwritten: list[Notices] = []
+        """What was to be said of the job's end, if the journal could not take it."""
         self._paces: dict[str, Pace] = {}
         self.first_contact = FirstContact(self.workers, self.fabric, self.launch_of(0), self._pair)
         self._collector: Collector | None = None
@@ -107,7 +110,8 @@ class Session:
         try:
             yield
         except Stall:
-            self._collect(tables=True)
+            with suppress(KeyboardInterrupt, JournalError):  # neither may take the stall's place
+                self._collect(tables=True)
             raise
         self._collect(tables=True)
 
@@ -190,9 +194,15 @@ def _run_to_end(session: Session, work: Callable[[Session], None]) -> None:
         notices = [Notice("incomplete", "interrupted", "", "the job was told to stop by a signal")]
     except JournalError as error:
         session.say(str(error))
-        return
-    with suppress(JournalError):
-        session.record(Notices(time.time(), tuple(notices)))
+        session.journal_error = error
+        message = f"the run folder {error.problem}"
+        notices = [Notice("incomplete", "interrupted", "", message, error.remedy)]
+    ending = Notices(time.time(), tuple(notices))
+    try:
+        session.record(ending)
+    except JournalError as error:
+        session.journal_error = error
+        session.unwritten.append(ending)
 
 
 def _stalled(session: Session, stall: Stall) -> list[Notice]:

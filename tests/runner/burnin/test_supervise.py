@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 
 import pytest
 
@@ -84,6 +85,69 @@ def test_a_host_that_is_off_is_left_out_and_the_last_restart_still_leaves_the_re
     assert lost(result) == {"node1": ("fail", True), "node2": ("fail", False)}
     assert "gave up after 0 restarts" in result["incomplete"][0] and list(run.glob("*.csv"))
     assert json.loads(cli("status", run, "--json")[1])["state"] == "ended"
+
+
+def test_ctrl_c_keeps_the_finding_of_a_hung_rank_0(lab):
+    fabric = lab(nodes=3, rails=1, spines=1)
+    write_suite(fabric.folder, duration="1h")
+    with supervise(fabric, None) as job:
+        wait_for_rounds(job, fabric.folder / "run", 1)
+        os.kill(int((fabric.folder / "node0.pid").read_text()), signal.SIGSTOP)
+        job.wait_until(lambda: "has been silent" in job.output()[1], timeout=120)
+        job.send_signal(signal.SIGINT)
+        result = verdict(job.finish(), 1)
+    assert lost(result) == {"node0": ("fail", False)}
+    assert len(launches(fabric.folder / "run")) == 1
+
+
+def test_it_outlives_its_terminal_and_ctrl_c_then_blames_no_node(lab):
+    fabric = lab(nodes=2, rails=1, spines=1)
+    run = fabric.folder / "run"
+    write_suite(fabric.folder, duration="1h")
+    with supervise(fabric, None) as job:
+        wait_for_rounds(job, run, 1)
+        job.send_signal(signal.SIGHUP)
+        steps = journal_text(run).count('"record":"step-end"')
+        job.wait_until(lambda: journal_text(run).count('"record":"step-end"') > steps + 2)
+        job.send_signal(signal.SIGINT)
+        result = json.loads(job.finish().stdout)
+    assert (lost(result), len(launches(run))) == ({}, 1)
+    assert "told to stop" in str(result["incomplete"])
+
+
+@pytest.fixture
+def small_disk():
+    """Mount a file system of 1 MB on a new folder."""
+    folders = []
+
+    def mount(folder):
+        folder.mkdir()
+        if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", folder]).returncode:
+            pytest.skip("a tmpfs cannot be mounted here")
+        folders.append(folder)
+
+    yield mount
+    for folder in folders:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.mark.parametrize("freed", [True, False])
+def test_a_full_disk_is_named_and_no_node(lab, small_disk, freed):
+    fabric = lab(nodes=2, rails=1, spines=1)
+    small_disk(run := fabric.folder / "run")
+    write_suite(fabric.folder, duration="1h")
+    with supervise(fabric, None) as job:
+        wait_for_rounds(job, run, 1)
+        with pytest.raises(OSError, match="No space"):
+            (run / "filler").write_bytes(bytes(2**20))
+        job.wait_until(lambda: "disk was full" in job.output()[1])
+        if freed:
+            (run / "filler").unlink()
+            wait_for_rounds(job, run, 2)
+        job.send_signal(signal.SIGTERM)
+        result = json.loads(job.finish().stdout)
+    assert (lost(result), "disk was full" in str(result["notes"])) == ({}, True)
+    assert ("disk was full" in str(result["incomplete"]), "damaged" in str(result)) == (not freed, False)
 
 
 def test_a_resume_by_hand_names_the_killed_rank_and_measures_damaged_lines_again(lab, cli):

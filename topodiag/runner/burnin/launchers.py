@@ -170,8 +170,7 @@ def _echo(stream: IO[str], kept: deque[str]) -> None:
     with stream:
         for line in stream:
             kept.append(line)
-            with suppress(OSError):  # a job must not hang because its terminal has gone
-                print(line, end="", file=sys.stderr, flush=True)
+            print(line, end="", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ at several nodes, they are only candidates.
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,6 +102,11 @@ def find_loss(
     return next(_Evidence(folder, topology, job, named_by_launcher).losses(), None)
 
 
+def find_hang(folder: Path, topology: Topology, job: LastJob) -> Loss | None:
+    """Return a loss that the ranks saw themselves. No other evidence holds for a job that was stopped."""
+    return next(_Evidence(folder, topology, job, ()).hangs(), None)
+
+
 def as_notices(loss: Loss, topology: Topology | None, candidates_fail: bool) -> Notices:
     """Word a loss. A list of candidates only warns, unless `candidates_fail`."""
     moment = utc_time(loss.time)
@@ -133,13 +138,11 @@ class _Evidence:
         self._leader = job.leader(topology)
 
     def losses(self) -> Iterator[Loss]:
-        kinds: tuple[Callable[[], Loss | None], ...] = (
-            self._seen_by_rank_0,
-            self._rank_0_fell_silent,
-            self._went_down_whole,
-            self._died_alone,
-        )
-        return filter(None, (kind() for kind in kinds))
+        yield from self.hangs()
+        yield from filter(None, (kind() for kind in (self._went_down_whole, self._died_alone)))
+
+    def hangs(self) -> Iterator[Loss]:
+        return filter(None, (kind() for kind in (self._seen_by_rank_0, self._rank_0_fell_silent)))
 
     def _seen_by_rank_0(self) -> Loss | None:
         stalled = (Part.parse(n.target, self._topology) for n in self._job.notices if n.kind == "stall")

@@ -190,7 +190,7 @@ def _step(document: Document[_SuiteFile], number: int, commands: Mapping[str, St
             if flag in flags:
                 raise InputError(f"the flag {key!r} is given twice", "keep one")
             flags[flag] = _text(flag, value)
-            argv += _words(command, commands[command].parse, flag, flags[flag])
+            argv += _words(commands[command].parse, flag, flags[flag])
     with document.at(*place):
         return SuiteStep(command, flags, commands[command].make(commands[command].parse(argv)))
 
@@ -208,7 +208,7 @@ def _text(flag: str, value: Any) -> str:
     return ",".join(items)
 
 
-def _words(command: str, parse: ParseStep, flag: str, text: str) -> list[str]:
+def _words(parse: ParseStep, flag: str, text: str) -> list[str]:
     """Return a flag as command-line words, once its command has taken them on their own."""
     option = f"--{flag.replace('_', '-')}"
     if (on := _SWITCH.get(text.lower())) is not None:
@@ -217,12 +217,7 @@ def _words(command: str, parse: ParseStep, flag: str, text: str) -> list[str]:
             return [spelt]
         if _accepts(parse, option):
             return [option] if on else []
-    try:
-        parse([f"{option}={text}"])
-    except InputError as error:
-        if error.problem.startswith("unrecognized"):
-            raise InputError(f"{command} has no flag {flag[:60]!r}", error.remedy) from None
-        raise
+    parse([f"{option}={text}"])
     return [f"{option}={text}"]
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,7 @@ from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, match_hosts
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Notice, Notices
-from topodiag.journal.writer import Journal
+from topodiag.journal.writer import Journal, JournalError
 from topodiag.messages import counted, printable
 from topodiag.runner.burnin import losses, slurm
 from topodiag.runner.burnin.launchers import Ending, Launcher, PingResult, ping_hosts, run_attempt
@@ -39,8 +40,16 @@ MOST_FAILED_STARTS = 3
 _LEAST_PING_S = 10.0
 _EXIT_NOTES_S = 5.0
 _ASK_SLURM_EVERY_S = 60.0
+_WAIT_FOR_SPACE_S = 30.0
+_LEAST_SPACE_BYTES = 2**16
 
 STATE_FILE = ".supervisor.json"
+DISK_FULL_STATUS, UNWRITABLE_STATUS = os.EX_CANTCREAT, os.EX_IOERR
+"""A supervised job's exit status is its only way to say that it could not write."""
+_DISK_TROUBLE: dict[int | None, str] = {
+    DISK_FULL_STATUS: "the run folder's disk was full",
+    UNWRITABLE_STATUS: "the run folder's disk failed a write",
+}
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,11 @@ class Supervisor:
                     self._record(Notices(time.time(), (Notice("incomplete", "interrupted", "", reason),)))
         self._record()
 
+    @property
+    def unwritten(self) -> Sequence[Notices]:
+        """Return what was found that the journal could not take."""
+        return self._state.unwritten
+
     def leave(self) -> None:
         """Under Slurm, see that the job comes back on the right nodes, if it is to come back."""
         if self._requeue_task:
@@ -130,11 +144,11 @@ class Supervisor:
                     return ""
                 repairing = True
                 continue
-            absent = {} if self._must_stop() else self._absent_hosts()
-            if self._must_stop() or (slurm_job_id() and not slurm.is_running()):
-                losses.clear_notes(self._folder)
+            blamed = self._look_into(ending, launched)
+            if self._must_stop() or _allocation_ended():
                 return self._stopped(made_progress=self._progress.spent_s > spent_s)
-            blamed = self._record_losses(absent, ending, launched)
+            if ending.status == DISK_FULL_STATUS and not self._has_space():
+                return "gave up: the run folder's disk is full"
             if not (launched or blamed) and ending.status == Exit.USAGE:
                 self.refused = True
                 return "the job was refused, for the reason that it gave"
@@ -148,6 +162,26 @@ class Supervisor:
                 self._report()
             self._say(f"restart {state.restarts} of at most {self._plan.most_restarts}")
         return "gave up: fewer than two nodes are left"
+
+    def _look_into(self, ending: Ending, launched: bool) -> bool:
+        """Record why a job ended early. Tell whether a host was to blame."""
+        if trouble := _DISK_TROUBLE.get(ending.status):
+            message = f"the job stopped at {utc_time(time.time())}, because {trouble}"
+            self._say(message)
+            # The first holds until another job goes on, and the note outlasts it.
+            notices = Notice("incomplete", "interrupted", "", trouble), Notice("note", "disk", "", message)
+            self._state.unwritten.append(Notices(time.time(), notices))
+            Deadline(_WAIT_FOR_SPACE_S).wait_for(lambda: self._has_space() or self._must_stop())
+        elif not self._must_stop():
+            absent = self._absent_hosts()
+            if not _allocation_ended():
+                return self._record_losses(absent, ending, launched)
+        job, topology = self._progress.last_job, self._topology
+        hang = losses.find_hang(self._folder, topology, job) if launched and job and topology else None
+        return self._blame([hang] if hang else [], {}, ending)
+
+    def _has_space(self) -> bool:
+        return shutil.disk_usage(self._folder).free >= _LEAST_SPACE_BYTES
 
     def _stopped(self, made_progress: bool) -> str:
         if self._signals.received or time.monotonic() < self._stop_at:
@@ -194,13 +228,18 @@ class Supervisor:
         return absent
 
     def _record_losses(self, absent: dict[str, str], ending: Ending | None, launched: bool) -> bool:
-        """Record what was lost, and leave out the hosts that have had their second try. Tell if any was."""
-        state, job = self._state, self._progress.last_job
+        """Record the hosts that are absent, or else what other evidence shows. Tell if any was lost."""
+        job = self._progress.last_job
         time_lost = job.last_time if job and launched else time.time()
         found = [
             Loss((self._node(host),), f"nothing can be started there ({why})", time_lost)
             for host, why in absent.items()
         ] or list(self._other_losses(ending, launched))
+        return self._blame(found, absent, ending)
+
+    def _blame(self, found: Sequence[Loss], absent: dict[str, str], ending: Ending | None) -> bool:
+        """Record losses, and leave out the hosts that have had their second try. Tell if any was lost."""
+        state = self._state
         records = [
             losses.as_notices(loss, self._topology, candidates_fail=ending is not None) for loss in found
         ]
@@ -266,21 +305,24 @@ class Supervisor:
             self._topology, self._progress = run.topology, read_progress(run, self._plan.n_steps)
 
     def _record(self, *records: Notices) -> None:
-        """Add notices to the journal, or keep them until there is one."""
+        """Add notices to the journal, or keep them until there is one with room for them."""
         unwritten = self._state.unwritten
         unwritten += records
         if has_begun(self._folder):
-            with Journal.take_over(self._folder) as journal:
+            with suppress(JournalError), Journal.take_over(self._folder) as journal:
                 while unwritten:
                     journal.append(unwritten[0])
                     del unwritten[0]
         self._state.save(self._folder)
 
     def _say(self, text: str) -> None:
-        with suppress(OSError):
-            print(printable(f"topodiag: supervisor: {text}"), file=sys.stderr, flush=True)
+        print(printable(f"topodiag: supervisor: {text}"), file=sys.stderr, flush=True)
         _log.info("%s", text)
         log.save()
+
+
+def _allocation_ended() -> bool:
+    return bool(slurm_job_id()) and not slurm.is_running()
 
 
 @dataclass
@@ -298,7 +340,7 @@ class SupervisorState:
     left_out: list[str] = field(default_factory=list)
     restarts: int = 0
     unwritten: list[Notices] = field(default_factory=list)
-    """What was found while the run had no journal yet."""
+    """What was found while the run had no journal, or no room in it."""
     format: Literal[1] = 1
 
     def save(self, folder: Path) -> None:
