@@ -3,12 +3,14 @@
     requirement = requirement_of(earlier, finding)
     gaps = LaterRun(later, earlier.topology).lacks(requirement)
 
-With no gaps, the later run would have seen the fault if it were still there. `compare`, the stages of a
-sign-off and the line that resumes Slurm's nodes all ask this. A new condition is a field of `Requirement`,
-which `requirement_of` fills in, a check in `LaterRun`, and a member of `Lack`.
+With no gaps, the later run would have seen the fault if it were still there, and the part has the speed that
+its peers had. `compare`, the sign-off and the line that resumes Slurm's nodes all ask this.
+
+A new condition is a field of `Requirement`, which `requirement_of` fills in, a check in `LaterRun`, and a
+member of `Lack`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -108,6 +110,8 @@ class Trunks(NamedTuple):
     leaf: str = ""
     load: float = 0.0
     """The share of their line rate that the uplinks of `leaf` must exceed."""
+    as_its_peers: bool = False
+    """`load` is what other leaves carried, and so shows by itself that the uplinks are sound."""
     one_cable: bool = False
     """The run must be able to tell one slow cable from the others."""
     routed_endpoints: int | None = None
@@ -134,7 +138,7 @@ class Peers(NamedTuple):
     """GB/s; microseconds for a latency."""
     least: float
     """The share of the peers' speed that the part must reach."""
-    load: dict[str, Any]
+    load: Mapping[str, int]
     """What `load_of` says of that run."""
 
 
@@ -163,6 +167,8 @@ class Requirement:
     """An audit will not do."""
     host_checks: bool = False
     checked_data: bool = False
+    loaded: bool = False
+    """The fault showed under load, which a test of latency does not bring."""
     contract: str | None = None
     """The name of a term of the contract of `topology`. A lower one in a later file repairs nothing."""
     counters: Counters | None = None
@@ -178,16 +184,18 @@ class Requirement:
 def requirement_of(result: Result, finding: Finding) -> Requirement:
     """Return what it takes to clear one of a run's findings."""
     launch, topology = result.launch, result.topology
+    seen = finding.times or [point.time for point in result.timeline]
     need = Requirement(
         topology,
         found_in=result,
-        since=max((launch.time, *finding.times)) if launch.time > 0 else 0.0,
+        since=max((launch.time, *seen)) if launch.time > 0 else 0.0,
         thresholds=_thresholds_behind(result, finding),
         may_be_simulated=launch.simulated,
         transport=launch.transport,
         known_kind=finding.kind in KINDS,
         counters=Counters(finding.from_readings, finding.cables) if finding.from_readings else None,
         duration=time_to_clear(result, finding),
+        loaded=finding.traits.needs_traffic and finding.latency_us is None and _has_load(result),
         peers=_peers(result, finding),
     )
     if finding.from_readings and finding.ratio is None:
@@ -272,7 +280,11 @@ def _trunks(result: Result, finding: Finding) -> Trunks | None:
     if finding.kind == "routing":
         return Trunks(routed_endpoints=int(result.coverage.launched.sum()))
     if part.kind == "uplinks":
-        return Trunks(leaf=part.device, load=loads.get(part.device, 0.0) * LEAST_GAIN)
+        own, others = loads.get(part.device, 0.0), [loads[leaf] for leaf in loads if leaf != part.device]
+        # A leaf with fewer hosts than its peers cannot load its uplinks as far.
+        healthy = min(float(np.median(others)), own / finding.ratio) if others and finding.ratio else 0.0
+        least = _least_share(topology) * healthy
+        return Trunks(leaf=part.device, load=max(own * LEAST_GAIN, least), as_its_peers=least > own)
     ends = {i: (topology.cables[i].a, topology.cables[i].b) for i in finding.cables}
     trunks = [i for i in finding.cables if topology.index.keys().isdisjoint(ends[i])]
     if part.kind not in ("cable", "switch") or not trunks:
@@ -315,17 +327,20 @@ def length_of(result: Result, since: float = 0.0) -> Duration:
 
 def load_of(launch: Launch) -> dict[str, int]:
     """Return the flags that set how much a run's pairs sent, and so bear on their bandwidth."""
-    steps = launch.settings.get("suite", {}).get("steps", ())
-    of_pairs = (step.get("flags", {}) for step in steps if step.get("command") in ("diagnose", "bisection"))
-    flags = next(of_pairs, launch.settings)
+    flags = [*_suite_flags(launch, ("diagnose", "bisection")), launch.settings][0]
     given = {name: parse_size(str(flags[name])) for name in _LOAD_FLAGS if flags.get(name)}
     return {name: value for name, value in given.items() if (name, value) != ("agg_iters", 1)}
+
+
+def _least_share(topology: Topology) -> float:
+    """Return how much of its peers' figure a part must reach. Two runs differ more than two peers in one."""
+    return topology.marks.peer_warn / LEAST_GAIN
 
 
 def _peers(result: Result, finding: Finding) -> Peers | None:
     """Return the figure that a repaired part is held to; None where the fault is not one of its endpoints."""
     ends, traits, load = finding.endpoints, finding.traits, load_of(result.launch)
-    least = result.topology.marks.peer_warn / LEAST_GAIN  # two runs differ more than two peers in one
+    least = _least_share(result.topology)
     if not ends or traits.above_leaves:
         return None
     if finding.latency_us is not None:
@@ -497,7 +512,9 @@ class LaterRun:
             yield Gap(Lack.COMPLETE_RUN, need, self._run.incomplete[0])
         if need.transport is not None and not capabilities(launch.transport).can_clear(need.transport):
             yield Gap(Lack.TRANSPORT, need, launch.transport)
-        if need.checked_data and launch.settings.get("check") == 0:
+        if need.loaded and self._run.latencies and not _has_load(self._run):
+            yield Gap(Lack.BANDWIDTH, need)
+        if need.checked_data and not _checks_data(launch):
             yield Gap(Lack.CHECKED_DATA, need)
         if need.latency:
             yield from self._latency_gaps(need, need.latency)
@@ -523,8 +540,12 @@ class LaterRun:
             yield Gap(Lack.LATER, need, utc_time(began))
         if looser := tuple(what for name in need.thresholds for what in self._looser[name]):
             yield Gap(Lack.THRESHOLDS, need, looser)
-        elif "marks" in need.thresholds and (ends := self._rated_lower.intersection(need.endpoints)):
-            yield Gap(Lack.THRESHOLDS, need, f"the line rate of {name_endpoints(self._topology, ends)}")
+        elif "marks" in need.thresholds and self._rated_lower:
+            trunks, labels = need.trunks or Trunks(), self._topology.labels
+            cables = [self._topology.cables[i] for i in trunks.cables]
+            devices = {trunks.leaf, *(labels[end] for end in need.endpoints), *(c.a for c in cables)}
+            if lower := self._rated_lower & devices:
+                yield Gap(Lack.THRESHOLDS, need, f"the line rate of {abridge(sorted(lower))}")
 
     def _counter_gaps(self, need: Requirement, counters: Counters) -> Iterator[Gap]:
         wanted = {_ports(self._topology.cables[cable]) for cable in counters.cables}
@@ -613,8 +634,6 @@ class LaterRun:
 
     def _bandwidth_gaps(self, need: Requirement, bandwidth: Bandwidth) -> Iterator[Gap]:
         run = self._run
-        if run.latencies and not len(run.flows.src) and bandwidth.ratio:
-            yield Gap(Lack.BANDWIDTH, need)
         if bandwidth.chosen_rails and not run.launch.rails_chosen:
             yield Gap(Lack.CHOSEN_RAILS, need)
         inside, sent, received = self._in_flows
@@ -630,7 +649,7 @@ class LaterRun:
         if bandwidth.same_path and not self._retraced(self.own_endpoints(need.endpoints)):
             yield Gap(Lack.SAME_PATH, need)
         least = run.coverage.smallest_loss.get(bandwidth.kind, 0.0)
-        if bandwidth.ratio is not None and 1 - bandwidth.ratio < least:
+        if bandwidth.ratio is not None and 1 - bandwidth.ratio < least and not _is_held_to_a_figure(need):
             yield Gap(Lack.SENSITIVITY, need, least)
 
     def _retraced(self, ends: list[int]) -> bool:
@@ -705,11 +724,10 @@ class LaterRun:
         }
 
     @cached_property
-    def _rated_lower(self) -> set[int]:
-        """Return the endpoints of which the run's topology asks a lower line rate, or none."""
-        was = Fabric(self._topology).line_gbytes_per_s
-        now = np.append(np.nan_to_num(self.fabric.line_gbytes_per_s), np.inf)[self._index]
-        return set(np.flatnonzero(now * LEAST_GAIN < was).tolist())
+    def _rated_lower(self) -> set[str]:
+        """Return the devices to which the run's topology gives slower or fewer cables, or no speed."""
+        was, now = _line_rates(Fabric(self._topology)), _line_rates(self.fabric)
+        return {name for name, rate in was.items() if now.get(name, np.inf) * LEAST_GAIN < rate}
 
     @cached_property
     def _devices(self) -> set[str]:
@@ -766,6 +784,40 @@ def _is_retest_of(run: Result, earlier: Result) -> bool:
     found_in = job.get("found_in")
     names_another = found_in and not (earlier.folder and found_in == str(earlier.folder.absolute()))
     return bool(job.get("retest_of")) and not names_another
+
+
+def _is_held_to_a_figure(need: Requirement) -> bool:
+    """Tell whether the part must reach a figure that its fault would not allow, however noisy the run."""
+    if need.trunks:
+        return need.trunks.as_its_peers
+    if not (need.peers and need.bandwidth):
+        return False
+    return need.bandwidth.kind in ("endpoint", "node") and need.peers.least > (need.bandwidth.ratio or 0)
+
+
+def _line_rates(fabric: Fabric) -> dict[str, float]:
+    """Return the GB/s of each endpoint's cables, and of each switch's cables to other switches."""
+    trunks = np.nan_to_num(fabric.cable_gbytes_per_s) * fabric.between_switches
+    rates = np.bincount(np.r_[fabric.cable_a, fabric.cable_b], np.tile(trunks, 2), len(fabric.names)).astype(
+        float
+    )
+    rates[: fabric.n_endpoints] = np.nan_to_num(fabric.line_gbytes_per_s)
+    return dict(zip(fabric.names, rates.tolist(), strict=True))
+
+
+def _has_load(result: Result) -> bool:
+    return bool(len(result.flows.src) or result.collectives)
+
+
+def _checks_data(launch: Launch) -> bool:
+    steps = _suite_flags(launch, ("diagnose", "bisection", "collectives")) or [launch.settings]
+    return any(str(flags.get("check")) != "0" for flags in steps)
+
+
+def _suite_flags(launch: Launch, commands: Sequence[str]) -> list[Mapping[str, Any]]:
+    """Return the flags of each step of a burn-in that runs one of some commands."""
+    steps = launch.settings.get("suite", {}).get("steps", ())
+    return [step.get("flags", {}) for step in steps if step.get("command") in commands]
 
 
 def _at(table: Flows | Latencies, endpoints: Sequence[int]) -> Bools:

@@ -139,7 +139,10 @@ class _FollowUp:
         # Of several, one that is waived or only warns must not hide a failure.
         again = min(self.successors(finding), key=lambda f: (f.severity != "fail", f.waived), default=None)
         gaps = self._later.lacks(requirement_of(self._before, finding))
-        if again or any(gap.lack is Lack.SPEED for gap in gaps):
+        is_slow = any(gap.lack is Lack.SPEED for gap in gaps)
+        if again and gaps and not is_slow and again.severity == "warn" and again.id != finding.id:
+            again = None if finding.severity == "fail" else again  # a warning nearby settles nothing
+        if again or is_slow:
             return Change("still bad", finding, again, gaps)
         if gaps:
             return Change("not retested", finding, gaps=gaps)

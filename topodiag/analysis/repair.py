@@ -185,7 +185,7 @@ def _launch_lines(result: Result, findings: Sequence[Finding], words: Sequence[s
     if any(finding.kind == "contract" for finding in findings):
         everywhere = tuple(range(len(result.topology.endpoints)))
         where.append(replace(where[0], kind="cluster", endpoints=everywhere))
-    elif _in_groups(result, findings) or any(_takes_every_node(finding) for finding in findings):
+    elif _in_groups(result, findings) or any(_takes_every_node(result.topology, f) for f in findings):
         where.append(replace(where[0], kind="cluster", endpoints=launch.endpoints))
     hosts = _hosts(result).for_retest(where)
     job = slurm_job_of(launch)
@@ -209,9 +209,10 @@ def _in_groups(result: Result, findings: Sequence[Finding]) -> bool:
     return command == "collectives" or (command == "burnin" and any(rows_behind(result, f) for f in findings))
 
 
-def _takes_every_node(finding: Finding) -> bool:
-    """Tell whether a few nodes' routes might avoid the fault, as they may a spine or one uplink."""
-    return not finding.endpoints or finding.kind in ("cable", "routing")
+def _takes_every_node(topology: Topology, finding: Finding) -> bool:
+    """Tell whether a few nodes' routes might avoid the fault, or collide so as to hide it."""
+    collides = finding.traits.part in ("uplinks", "switch") and topology.routing != "adaptive"
+    return not finding.endpoints or finding.kind in ("cable", "routing") or collides
 
 
 def _command(result: Result, findings: Sequence[Finding]) -> list[str]:
@@ -426,7 +427,7 @@ def _obstacles(result: Result, job: SlurmJob) -> Iterator[tuple[str, _Obstacle]]
     Each fault that drained it must be fixed, as `compare` would say. All its endpoints must have been tested,
     and have no finding.
     """
-    topology, transport = result.topology, None
+    topology, transport, held = result.topology, None, set[str]()
     if job.found_in:
         earlier = _earlier_run(job.found_in, result.launch.time)
         if isinstance(earlier, InputError):
@@ -438,15 +439,15 @@ def _obstacles(result: Result, job: SlurmJob) -> Iterator[tuple[str, _Obstacle]]
         changes = follow_up(replace(earlier, findings=tuple(finding for _, finding in faults)), result)
         earlier_job = slurm_job_of(earlier.launch)
         for (node, _), change in zip(faults, changes, strict=True):
+            held.add(earlier_job.name_of(node))
             if change.outcome != "fixed":
                 yield earlier_job.name_of(node), change
     names = [job.name_of(endpoint.node) for endpoint in topology.endpoints]
-    n_nodes = len({names[end] for end in np.flatnonzero(result.coverage.measured)})
-    if not job.found_in and n_nodes == 2:
-        alone = InputError("two nodes vouch for neither, and the retest names no earlier run")
-        yield from ((name, alone) for name in names)
     for finding in without_waived(result).findings:
         yield from ((names[end], finding) for end in finding.endpoints)
+    if len({names[end] for end in np.flatnonzero(result.coverage.measured)}) == 2:
+        alone = InputError("two nodes vouch for neither, and no earlier run says what its peers had")
+        yield from ((name, alone) for name in names if name not in held)
     reach = Reach.LAUNCH if result.launch.command == "preflight" else Reach.TRAFFIC
     need = Requirement(topology, tuple(range(len(names))), reach, transport=transport)
     for gap in LaterRun(result, topology).lacks(need):

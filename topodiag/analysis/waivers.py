@@ -81,22 +81,27 @@ def waivers_text(findings: Iterable[Finding]) -> str:
 
 
 def as_first_seen(waivers: Sequence[Waiver], findings: Iterable[Finding]) -> tuple[Waiver, ...]:
-    """Hold each waiver that has no floor to its fault as it first was. `findings` has the earliest first."""
+    """Mark the waivers whose fault has outgrown them over several runs. `findings` has the earliest first."""
     seen: dict[tuple[str, ...], list[Finding]] = {}
     for finding in findings:
         seen.setdefault(_key(finding.id), []).append(finding)
-    grown = {key for key, its in seen.items() if _has_grown(its[0], its[-1])}
     return tuple(
-        replace(w, outgrown=True) if w.min_ratio is None and _key(w.finding) in grown else w for w in waivers
+        replace(w, outgrown=True)
+        if (its := seen.get(_key(w.finding))) and _outgrew(w, its[0], its[-1])
+        else w
+        for w in waivers
     )
 
 
-def _has_grown(was: Finding, now: Finding) -> bool:
+def _outgrew(waiver: Waiver, was: Finding, now: Finding) -> bool:
+    """Tell whether a fault is under a waiver's floor or, where there is none, clearly worse than it was."""
+    if waiver.min_ratio is not None:
+        return (now.ratio or 0) < waiver.min_ratio  # with no ratio it is not shown to be above it
     if now.ratio is not None:
         return now.ratio < _LEEWAY * (1.0 if was.ratio is None else was.ratio)
     if now.latency_us is not None:
         return now.latency_us > _LATENCY_LEEWAY * (was.latency_us or 0)
-    return was.ratio is not None or was.latency_us is not None  # it was slow, and now has errors or flaps
+    return bool(was.ratio or was.latency_us)  # it was only slow, and now has errors or flaps
 
 
 def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) -> Result:
@@ -113,13 +118,11 @@ def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) 
 
 
 def _checked(waiver: Waiver, finding: Finding | None, today: date) -> Waiver:
-    """Return a waiver with its state. A finding with no ratio is not shown to be above a floor."""
-    under_floor = finding is not None and (finding.ratio or 0) < (waiver.min_ratio or 0)
     return replace(
         waiver,
         expired=waiver.until is not None and waiver.until < today,
         matched=finding is not None,
-        outgrown=finding is not None and (waiver.outgrown or under_floor),
+        outgrown=finding is not None and (waiver.outgrown or _outgrew(waiver, finding, finding)),
     )
 
 
