@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from tests.analysis.acceptance_runs import collective_run, diagnosis, run_of
+from tests.analysis.acceptance_runs import collective_run, diagnosis, run_of, with_topology
 from tests.analysis.runs import BAD, HALF, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.journal.records import PairRound
+from topodiag.topology.fabric import Crosses
+from topodiag.topology.model import Marks
 
 
 def changes(before, after):
@@ -63,3 +66,16 @@ def test_a_collective_is_held_to_its_own_bus_bandwidth_at_the_same_size():
     before = analyze(collective_run(370.0))
     assert changes(before, analyze(collective_run(300.0))) == [("new", "group:world", "fail")]
     assert changes(before, analyze(collective_run(300.0, size_bytes=2**20))) == []
+
+
+@pytest.mark.parametrize("transport, fell", [("nccl", True), ("tcp", False)])
+def test_pairs_inside_a_node_are_compared_only_where_they_cross_a_link(transport, fell):
+    before = scaled(1, transport=transport)
+    flows = before.flows
+    slower = np.where(flows.crosses == Crosses.NODE, flows.gbytes_per_s / 2, flows.gbytes_per_s)
+    assert bool(changes(before, replace(before, flows=replace(flows, gbytes_per_s=slower)))) == fell
+
+
+def test_looser_marks_in_the_later_run_hide_no_fall():
+    after = with_topology(scaled(0.8), marks=Marks(peer_warn=0.5, peer_fail=0.4))
+    assert compare(scaled(1), after).verdict == "fail"

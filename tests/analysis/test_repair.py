@@ -27,6 +27,8 @@ from topodiag.analysis.repair import (
     retest_command,
     still_drained,
 )
+from topodiag.analysis.result import Waiver
+from topodiag.analysis.waivers import waive
 from topodiag.cli.job import given_flags
 from topodiag.cli.main import parse
 from topodiag.cli.measure import STEPS
@@ -224,3 +226,32 @@ def test_a_stored_retest_that_names_no_earlier_run_resumes_the_nodes_that_it_mea
     job = {"id": "8", "retest_of": "gpu[003,009]"}
     retest = result_of(one_step(settings={"slurm": job}, endpoints=endpoints_of(1, 2, 3, 4)))
     assert resume_commands(retest) == RESUME
+
+
+def test_two_nodes_alone_resume_neither():
+    job = {"id": "8", "retest_of": "gpu003"}
+    retest = result_of(one_step(settings={"slurm": job}, endpoints=endpoints_of(3, 4)))
+    assert resume_commands(retest) == [] and "two nodes" in still_drained(retest)[0]
+
+
+@pytest.mark.parametrize("left, resumed", [("70%", True), ("20%", False)])
+def test_a_waived_node_is_not_resumed_if_its_fault_has_grown(tmp_path, left, resumed):
+    job = drained_for(f"endpoint:{BAD}=70%", tmp_path / "first")
+    retest = result_of(one_step(f"endpoint:{BAD}={left}", settings={"slurm": job}))
+    assert resume_commands(waive(retest, [Waiver(f"endpoint:{BAD}", "RMA")])) == (RESUME if resumed else [])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"size": 524288, "iters": 2, "agg_iters": 1},
+        {
+            "suite_file": "/soak.yaml",
+            "suite": {"steps": [{"command": "diagnose", "flags": {"size": "512K", "iters": "2"}}]},
+        },
+    ],
+)
+def test_the_retest_sends_as_much_as_the_run_that_found_the_fault(settings):
+    words = shlex.split(retest_command(result_of(one_step(HALF, settings=settings))))
+    args = parse(words[words.index("topodiag") + 1 :])
+    assert (args.command, args.size, args.iters) == ("diagnose", 524288, 2)

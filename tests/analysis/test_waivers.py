@@ -5,13 +5,16 @@ from datetime import date
 
 import pytest
 
-from tests.analysis.acceptance_runs import diagnosis
+from tests.analysis.acceptance_runs import diagnosis, in_order
 from tests.analysis.runs import BAD, HALF
 from topodiag.analysis.compare import compare
 from topodiag.analysis.result import Waiver
+from topodiag.analysis.sign_off import sign_off
 from topodiag.analysis.waivers import load_waivers, waive
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
+from topodiag.report.sections import repair_section
+from topodiag.report.view import View
 
 ID, LAST_DAY = f"endpoint:{BAD}", date(2027, 2, 1)
 FILE = f'version: 1\nwaivers:\n  - {{finding: "{ID}", reason: "RMA 4711", until: 2027-02-01}}\n'
@@ -75,3 +78,40 @@ def test_a_cable_is_named_from_either_end():
 def test_compare_passes_over_what_is_waived_and_still_lists_it():
     comparison = compare(diagnosis(HALF), diagnosis(HALF), [replace(RMA, until=None)])
     assert (comparison.verdict, comparison.changes[0].outcome) == ("pass", "still bad")
+
+
+def nic_at(share):
+    return diagnosis(f"endpoint:{BAD}={share}")
+
+
+def test_under_its_floor_a_finding_counts_again(saved):
+    waivers = load_waivers(saved(f'waivers: [{{finding: "{ID}", reason: RMA, min_ratio: 65%}}]'))
+    states = [(r.verdict, r.waivers[0].outgrown) for r in (waive(nic_at(s), waivers) for s in ("70%", "60%"))]
+    assert states == [("pass", False), ("fail", True)]
+
+
+def test_the_printed_waiver_accepts_the_fault_as_it_is_and_no_worse(saved):
+    printed = dict(repair_section(View(nic_at("70%"))).commands)
+    waivers = load_waivers(saved(next(text for text in printed.values() if text.startswith("waivers:"))))
+    assert [waive(nic_at(share), waivers).verdict for share in ("70%", "50%", "0")] == [
+        "pass",
+        "fail",
+        "fail",
+    ]
+
+
+@pytest.mark.parametrize(
+    "later, floor, fails", [("68%", None, False), ("50%", None, True), ("0", None, True), ("50%", 0.4, False)]
+)
+def test_across_runs_a_waiver_covers_the_fault_as_it_was(later, floor, fails):
+    runs, waivers = in_order(was=nic_at("70%"), now=nic_at(later)), [Waiver(ID, "RMA", min_ratio=floor)]
+    assert (compare(*runs.values(), waivers).verdict == "fail") == fails
+    assert (sign_off(runs, waivers).result.verdict == "fail") == fails
+
+
+def test_a_waived_nic_does_not_hide_its_neighbour_when_a_node_turns_out_to_be_two_faults():
+    after = diagnosis(HALF)
+    (nic,) = after.findings
+    other = replace(nic, target="gpu003/mlx5_0", endpoints=(nic.endpoints[0] - 1,))
+    after = replace(after, findings=(nic, other))
+    assert compare(diagnosis("node:gpu003=50%"), after, [Waiver(ID, "RMA")]).verdict == "fail"

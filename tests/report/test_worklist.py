@@ -10,6 +10,8 @@ from tests.importers.wiring.exports import wired
 from tests.report.examples import SLOW, audit_of, pod, quantum_2, result_of, simulated, swapped, unplugged
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit
+from topodiag.analysis.result import Waiver
+from topodiag.analysis.waivers import waive
 from topodiag.core.findings import Finding
 from topodiag.report.formats import render
 from topodiag.report.redaction import redact
@@ -151,6 +153,13 @@ def test_a_swap_is_one_job_however_it_is_reported(one, other, plan):
     assert len(rows_of(result, only_findings=(1,))) == len(rows_of(redact(View(result)))) == 1
     for text in render_text(result), render(View(result), "markdown"):
         assert text.count("no action: the swap") == 1
+
+
+@pytest.mark.parametrize("rails, waived", [([0], "no"), ([1], "no"), ([0, 1], "yes")])
+def test_a_swap_is_waived_only_with_both_its_halves(rails, waived):
+    result = audit_of(swapped(FABRIC, "dgx01/rail0", "dgx01/rail1"), FABRIC)
+    (row,) = rows_of(waive(result, [Waiver(f"miswired:dgx01/rail{rail}", "accepted") for rail in rails]))
+    assert row["waived"] == waived
 
 
 def test_two_swaps_between_the_same_leaves_are_two_jobs():

@@ -140,6 +140,8 @@ class Peers(NamedTuple):
     """The share of the peers' speed that the part must reach."""
     load: Mapping[str, int]
     """What `load_of` says of that run."""
+    hops: int = 0
+    """How many switches the pairs crossed whose latency `figure` is."""
 
 
 @dataclass(frozen=True)
@@ -345,10 +347,16 @@ def _peers(result: Result, finding: Finding) -> Peers | None:
         return None
     if finding.latency_us is not None:
         table = result.latencies
-        if table is None or not (rows := table.weak & _at(table, ends) & (table.expected_us > 0)).any():
+        if (
+            table is None
+            or not (rows := table.weak & _at(table, ends) & (table.latency_us > table.expected_us)).any()
+        ):
             return None
-        usual = float(np.median(table.expected_us[rows]))
-        return Peers(ends, usual, (usual / finding.latency_us) ** 0.5, {})  # latencies scatter more: half way
+        hops = int(table.hops[rows].min())
+        usual, own = (
+            float(np.median(us[rows & (table.hops == hops)])) for us in (table.expected_us, table.latency_us)
+        )
+        return Peers(ends, usual, (usual / own) ** 0.5, {}, hops)  # latencies scatter more: half way will do
     gain = LEAST_GAIN * ratio if (ratio := finding.ratio or 0) * LEAST_GAIN**2 < 1 else 0.0
     if rows_behind(result, finding) or _weak_crossings(result, finding) == {Crosses.NODE}:
         return Peers(ends, finding.expected, max(least, gain), load) if finding.expected else None
@@ -678,7 +686,7 @@ class LaterRun:
         run, ends = self._run, self.own_endpoints(peers.endpoints)
         like_load = need.latency is not None or load_of(run.launch) == peers.load
         if need.latency and (table := run.latencies):
-            rows = _at(table, ends) & (table.crosses != Crosses.NODE) & (table.latency_us > 0)
+            rows = _at(table, ends) & (table.hops == peers.hops) & (table.latency_us > 0)
             share = peers.figure / np.median(table.latency_us[rows]) if rows.any() else np.nan
         elif need.collectives:
             cases, members = set(map(_case, need.collectives.rows)), set(ends)
