@@ -14,10 +14,10 @@ from tests.analysis.acceptance_runs import (
     run_of,
     with_topology,
 )
+from tests.analysis.analyzers import test_latency
 from tests.analysis.analyzers.test_collectives import measure, only, result_of, row
 from tests.analysis.analyzers.test_counter_faults import counting
 from tests.analysis.runs import BAD, CYCLE_S, HALF, START, endpoints_of, launch_of, one_step, step_records
-from tests.analysis.analyzers import test_latency
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import (
     Audit,
