@@ -305,14 +305,18 @@ def analyze_pairs(scorer: Scorer, unexplained: Bools, list_outliers: bool) -> Sl
 
 
 def _by_chance(scorer: Scorer) -> Bools:
-    """Tell which flows lie within the run's own scatter, in pairs whose retests do not bear out a loss."""
-    seen = scorer.seen
-    alone = seen.counts & ~seen.may_have_collided
-    n_flows, n_under, n_retests = (
-        total(seen.pair, rows, 0)[seen.pair] for rows in (alone, alone & seen.under, alone & seen.retest)
-    )
-    lasts = (n_under > 1) & (2 * n_under > n_flows)
-    return np.asarray(~scorer.noise.slow & (n_retests > 0) & ~lasts)
+    """Tell which flows are under their threshold by no more than the run's own scatter explains.
+
+    It is a one-sided z-test of the flow, and one of its pair's mean. Where nothing was retested, as in
+    another tool's file, the threshold alone decides.
+    """
+    seen, margin = scorer.seen, tuning.SURE * scorer.noise.scatter
+    alone = seen.counts & ~seen.may_have_collided & (seen.warn > 0) & ~seen.dead
+    over = np.log(seen.rate / seen.fair / np.where(alone, seen.warn, 1), where=alone, out=np.zeros(len(seen)))
+    n_flows = np.maximum(total(seen.pair, alone, 0), 1)[seen.pair]
+    mean = total(seen.pair, over, 0)[seen.pair] / n_flows
+    retested = total(seen.step, seen.retest, 0)[seen.step] > 0
+    return np.asarray(alone & retested & (over > -margin) & (mean > -margin / np.sqrt(n_flows)))
 
 
 def _score(scorer: Scorer, rows: Ints, n_pairs: int) -> float:

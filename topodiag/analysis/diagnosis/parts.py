@@ -9,6 +9,7 @@ from scipy.sparse import csr_array, vstack
 from topodiag.arrays import Bools, Floats, Ints, distinct, split, total
 from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.fabric import Fabric, cable_name, reversed_names
+from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes import Links, links_of
 
 
@@ -57,7 +58,7 @@ class Parts:
         node, rail = fabric.node_of[ends], fabric.rail_of[ends]
         several = np.bincount(node)[node] > 1
         for small, large, first in ((ENDPOINT, NODE, 0), (GPU, NODE_INSIDE, links.first_local)):
-            whole_nodes = by_node and not first
+            whole_nodes = fabric.topology.rails == (ANY_RAIL,) if first else by_node
             if not whole_nodes:
                 self._add_hosts(small, ends, first + 2 * ends)
             self._add_hosts(large, node[several | whole_nodes], first + 2 * ends[several | whole_nodes])
