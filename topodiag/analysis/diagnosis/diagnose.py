@@ -131,9 +131,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     faults, known = _slow_cluster(fabric, seen)
     search = Search(scorer, known)
     found = rules.faults_of(scorer, search.causes)
-    # A trunk that only some rounds showed to be slow may yet be short in all of them.
-    settled = (f for f in found if not (f.warn_reason and lies_between_switches(fabric, f)))
-    causes = (fault.cause for fault in settled if fault.cause)
+    causes = (fault.cause for fault in found if fault.cause and not _may_be_short(scorer, fault))
     totals = Totals(
         scorer, [hypothesis for cause in causes for hypothesis in (cause.best, *cause.alternatives)]
     )
@@ -154,6 +152,12 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     loads = loads_of(seen, links_of(fabric))
     suspects = [*search.suspects, *maybe_short]
     return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
+
+
+def _may_be_short(scorer: Scorer, fault: Fault) -> bool:
+    """Tell whether trunks that only some rounds showed to be slow may be short in all of them."""
+    by_chance = fault.intermittent and fault.measured and scorer.seen.spread[fault.rows].all()
+    return lies_between_switches(scorer.fabric, fault) and bool(fault.warn_reason or by_chance)
 
 
 def _never_fast(scorer: Scorer, best: Hypothesis) -> bool:

@@ -370,7 +370,9 @@ class _Fit:
             if np.count_nonzero(weights[start[top] : end[top]]) <= (tried > 0):
                 break
             yield float(levels[start[top] : end[top]].mean()), self.scatter
-            weights[start[start[top]] : end[end[top] - 1]] = 0
+            # Hashing makes the window so wide that twice its width would take in the next level too.
+            first, last = (top, top) if by_chance.any() else (start[top], end[top] - 1)
+            weights[start[first] : end[last]] = 0
         if self.kind.has_trunks:  # flows that share a slow cable add up to its level
             count = self._at_one_rate[rows][order]
             shared = np.isin(count, list(_SHARING_A_CABLE)) & (levels > DEAD)

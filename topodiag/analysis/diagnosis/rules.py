@@ -21,7 +21,7 @@ from topodiag.analysis.diagnosis.faults import (
     lies_between_switches,
     middle_flow,
 )
-from topodiag.analysis.diagnosis.likelihood import Cause, Hypothesis, Scorer
+from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer
 from topodiag.analysis.diagnosis.parts import CLUSTER, ENDPOINT, GPU, LEAF, NODE, RAIL, UPLINKS
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST, NOMINAL, PROOF
 from topodiag.arrays import (
@@ -161,20 +161,22 @@ def flaky_trunk_on_single_paths(scorer: Scorer, fault: Fault, best: Hypothesis) 
     return scorer.parts.kind(best.part).trunks and fault.intermittent and scorer.assumptions.single_paths
 
 
-def one_partner_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """Missing uplinks slow spread flows by no one level, and the leaf that they mostly met may fit better."""
-    fabric, seen = scorer.fabric, scorer.seen
+def beside_another_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A leaf that has lost whole spines crowds the rest, so that a healthy leaf of its pod is as slow."""
+    seen, parts = scorer.seen, scorer.parts
 
-    def checked(fault: Fault) -> Fault:
-        if not (fault.confirmed and fault.kind == "uplinks" and seen.spread[fault.rows].all()):
+    def checked(fault: Fault, best: Hypothesis) -> Fault:
+        if not (fault.confirmed and parts.is_leaf_uplinks(best.part) and seen.spread[fault.rows].all()):
             return fault
-        ends = np.r_[seen.src[fault.rows], seen.dst[fault.rows]]
-        partners = np.bincount(fabric.leaf_of[ends[~np.isin(ends, fault.endpoints)]].clip(0), minlength=1)
-        if partners.max() < MOST * len(fault.rows):
+        crossed = np.bincount(parts.by_link[seen.uses.link[scorer.uses_of(fault.rows)]].indices)
+        leaves = [p for p in np.flatnonzero(crossed).tolist() if p != best.part and parts.is_leaf_uplinks(p)]
+        other = replace(best, part=max(leaves, key=crossed.item, default=best.part), ways=BOTH_WAYS)
+        if not leaves or np.isin(fault.rows, scorer.held_back_by(other)).mean() < MOST:
             return fault
-        return replace(fault.or_else(fabric.names[partners.argmax()]), partners_uncleared=True)
+        fault = replace(fault, cause=Cause(best, (other,)), partners_uncleared=True)
+        return fault.or_else(*parts.names(other.part))
 
-    return list(map(checked, faults))
+    return [checked(fault, _best(fault)) for fault in faults]
 
 
 def fine_alone(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
@@ -585,7 +587,7 @@ ONE_FAULT: list[Rule] = [
     no_healthy_rate_seen,
     only_one_sender,
     flaky_trunk_on_single_paths,
-    one_partner_leaf,
+    beside_another_leaf,
     fine_alone,
     brief,
 ]

@@ -129,7 +129,7 @@ class Totals:
         if not self._at_random:
             return self._by_rank(part, own)
         # Peers make the finer test, unless the fault holds them back too.
-        model, (peers, variance) = self._random[own.flows], self._from_peers(own)
+        model, (peers, variance) = self._random[own.flows], self._from_peers(part, own)
         by_model = self._against_hashing(part, own, model, None)
         by_peers = self._against_hashing(part, own, peers, variance)
         stands_out = by_peers.share < self._fabric.topology.marks.peer_warn
@@ -141,14 +141,15 @@ class Totals:
             return replace(by_peers, score=max(by_peers.score, min(likely.score, tuning.PROOF - 1)))
         return by_peers
 
-    def _from_peers(self, own: _Cells) -> tuple[Floats, float | None]:
+    def _from_peers(self, part: int, own: _Cells) -> tuple[Floats, float | None]:
         """Return what healthy flows like a part's would read, and the relative variance of that estimate.
 
         Real switches follow the model only roughly, so other leaves' flows set its scale where there are
         enough. Where there are not, the variance is None.
         """
         like, model, mine = self._like[own.flows], self._random[own.flows], self._sums(own.flows)
-        peers = self._peers - mine
+        either_way = self._scorer.flows(part)
+        peers = self._peers - self._sums(either_way[self._usable[either_way]])
         # Flows with as many hops stand in where too few had the same load.
         by_hops = np.array([total(self._hops, sums, 0)[self._hops] for sums in peers])
         needed = np.minimum(mine[1] / 2, _ENOUGH_PEERS)  # retests add to a suspect's flows, and not to these

@@ -115,7 +115,7 @@ class _Batch:
         lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
-        loads += self._slowest_round_again()
+        loads += self._slowest_round_again(bool(above))
         repeats = self._pairs(np.r_[rows, sample])
         again = self._pairs(rows[~self.seen.may_have_collided[rows]]) * (_TRIES - 1)
         again = [] if self.seen.dead[rows].any() else again
@@ -133,11 +133,12 @@ class _Batch:
         alone = self._pairs(np.r_[self._never_alone(), self._flaky_alone()])
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
 
-    def _slowest_round_again(self) -> list[Sequence[tuple[int, ...]]]:
-        """Repeat a slow round where the routing is unknown: if it hashes, other flows are slow next time."""
+    def _slowest_round_again(self, suspects: bool) -> list[Sequence[tuple[int, ...]]]:
+        """Repeat a slow round, to see whether the switches hash anew. `suspects` lie between them."""
         seen = self.seen
         slow = self.medium & seen.under & seen.crowded & ~seen.blind
-        unknown = self.fabric.topology.routing == "unknown" and not seen.spread.any()
+        routing = self.fabric.topology.routing
+        unknown = (routing == "unknown" or (routing == "ecmp" and suspects)) and not seen.rehashed.any()
         if not (self.number == 1 and self.localises and unknown and slow.any()) or seen.dead.any():
             return []
         return [self._pairs_of_round(int(np.bincount(seen.round[slow]).argmax()))]
