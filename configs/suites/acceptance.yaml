@@ -7,7 +7,7 @@ steps:
   - diagnose: {}
   - bisection: {agg_iters: 8}
   - bisection: {pairing: random, rounds: 4}
-  - bisection: {min_size: 4K, max_size: 256M, step_factor: 16}
+  - bisection: {min_size: 4K, max_size: 256M, step_factor: 16, pairing: random, rounds: 1}
   - latency: {}
   - collectives: {ops: [all_reduce, all_gather], groups: [node, rail, world]}
 report: [acceptance, worklist]

@@ -1,18 +1,26 @@
 """Absolute thresholds for the bisection and for collectives."""
 
 from dataclasses import replace
+from itertools import cycle, product
 from typing import get_args
 
+import numpy as np
 import pytest
 
-from tests.analysis.acceptance_runs import POD, collective_run, run_of
-from tests.analysis.runs import endpoints_of, ids, one_step
+from tests.analysis.acceptance_runs import POD, collective_run, in_order, run_of
+from tests.analysis.runs import BAD, START, endpoints_of, ids, launch_of, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.analysis.contract import readings
+from topodiag.analysis.sign_off import sign_off
 from topodiag.core.capabilities import transports
 from topodiag.errors import InputError
+from topodiag.journal.records import End, Key, StepEnd
 from topodiag.schedule.collectives import OPS
+from topodiag.schedule.pairings import CONTRACT_PAIRINGS, bisection_rounds
+from topodiag.simulate.shapes import Shape
+from topodiag.simulate.simulator import EXACT, Simulator
+from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.load import Op, TransportName, parse_yaml_topology
 from topodiag.topology.model import BusBandwidth, Contract
 from topodiag.topology.write import dump_topology
@@ -87,3 +95,79 @@ def test_every_group_must_reach_the_bus_bandwidth_at_a_size_that_counts():
     assert [
         result(*term).findings for term in (("node", 290.0), ("world", 295.0), ("node", 295.0, 2**30))
     ] == [()] * 3
+
+
+HASHED = replace(POD, routing="ecmp", contract=Contract(min_bisection=660.0))
+
+
+def bisection(sums, topology=HASHED, **plan):
+    """Return a bisection whose rounds add up to `sums`, which are repeated as often as it takes."""
+    fabric, launch = Fabric(topology), launch_of(command="bisection")
+    simulator, rounds = Simulator(fabric), bisection_rounds(fabric, launch.endpoints, **plan)
+    records = [simulator.measure(round_, Key(round=number), START) for number, round_ in enumerate(rounds)]
+    even = (
+        replace(record, gbytes_per_s=np.full(len(record.src), 2 * total / len(record.src)))
+        for record, total in zip(records, cycle(sums))
+    )
+    return analyze(run_of([launch, *even, StepEnd(0, 0, START), End(START)], topology))
+
+
+@pytest.mark.parametrize("shape", [{"nodes_per_leaf": 8}, {"nodes_per_leaf": 16}, {"nodes_per_leaf": 4}])
+def test_the_contracts_pairings_all_cross_the_spines_and_no_seed_changes_them(shape):
+    fabric = Fabric(replace(Shape(nodes=16, rails=2, spines=2, **shape).build(), contract=HASHED.contract))
+    rounds = bisection_rounds(fabric, range(32))
+    assert rounds == bisection_rounds(fabric, range(32), seed=7)
+    assert len({frozenset(round_.groups) for round_ in rounds}) == CONTRACT_PAIRINGS
+    for pairs in (np.array(round_.groups) for round_ in rounds):
+        assert sorted(pairs.ravel()) == list(range(32)) and (fabric.crosses(*pairs.T) == Crosses.SPINE).all()
+    assert len(bisection_rounds(Fabric(POD), range(32))) == 1
+
+
+def test_where_routes_collide_no_other_pairing_settles_the_contract():
+    assert bisection([750]).verdict == "pass"
+    for pairing, total in product(("cross-rail", "random"), (640, 750)):
+        (reading,) = readings(result := bisection([total], pairing=pairing))
+        assert (reading.met, result.verdict) == (None, "incomplete")
+
+
+def test_a_close_call_takes_more_runs_which_are_added_up():
+    close = bisection([650, 670, 680])
+    assert close.verdict == "incomplete" and "hashing" in close.incomplete[0]
+    met = [sign_off(in_order(**dict.fromkeys(names, close))).contract[0].met for names in ("a", "ab", "abc")]
+    assert met[0] is None and met[-1] is True
+
+
+def test_a_lucky_rerun_adds_to_a_bisection_and_a_repair_replaces_it():
+    short, lucky, repaired = bisection([630, 640, 650]), bisection([661, 665]), bisection([760, 780])
+    assert (ids(short), lucky.verdict) == (["contract:bisection"], "pass")
+    for later, verdict in (lucky, "incomplete"), (repaired, "pass"):
+        runs = in_order(short=short, later=later)
+        assert compare(*runs.values()).verdict == verdict
+        assert ("contract:bisection" in ids(sign_off(runs).result)) == (later is lucky)
+
+
+def test_planes_that_take_turns_are_added_up_and_gpus_that_share_a_nic_are_not():
+    links = "".join(f"    - {{a: 'gpu[1-4]/{rail}', b: leaf{rail}}}\n" for rail in (0, 1))
+    topology = parse_yaml_topology(
+        f"{HOSTS}contract: {{min_bisection: 180 GB/s}}\nfabric:\n  links:\n{links}", "p"
+    )
+    fabric = Fabric(topology)
+    planes = [bisection_rounds(fabric, range(rail, 8, 2), "halves")[0] for rail in (0, 0, 1, 1)]
+    turns = [Simulator(fabric, world=EXACT).measure(round_, Key(turn=n)) for n, round_ in enumerate(planes)]
+
+    def result(turns):
+        return analyze(run_of([launch_of(fabric, command="bisection"), *turns, End(START)], topology))
+
+    assert (result(turns).bisection.measured, result(turns).verdict) == (200, "pass")
+    assert next(readings(result(turns[:2]))).met is None
+
+
+def test_every_endpoint_is_held_to_the_share_of_the_line_rate():
+    def result(least, *faults, step="diagnose"):
+        return analyze(run_of(one_step(*faults, step=step), held_to(min_line_share=least)))
+
+    assert result(0.92).verdict == "pass"
+    (finding,) = result(0.92, f"endpoint:{BAD}=94%").findings
+    assert finding.id == "contract:line share" and finding.evidence[0].endswith(f": {BAD}")
+    assert ids(result(0.99)) == ["contract:line share"]
+    assert next(readings(result(0.99, step="bisection"))).met is None  # a partner may have held it back
