@@ -4,7 +4,8 @@
 2. Each analyzer adds its measurements to the result, and hands in its findings.
 3. `merge` leaves one finding for each cause, and marks the parts that they name.
 4. `worded` writes into each finding what was folded into it.
-5. The topology's contract, and then the waivers, are applied to the result.
+5. `with_verified` says of each part whether the run shows it to be healthy.
+6. The topology's contract, and then the waivers, are applied to the result.
 
 Memory stays bounded however long the run: no analyzer keeps more than a window of samples.
 """
@@ -22,6 +23,7 @@ from topodiag.analysis.analyzers.notices import HostNotices
 from topodiag.analysis.contract import hold_to_contract
 from topodiag.analysis.merge import merge
 from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.verified import with_verified
 from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import worded
 from topodiag.core.findings import KINDS
@@ -82,6 +84,8 @@ def analyze(run: Run, waivers: Sequence[Waiver] = ()) -> Result:
         incomplete=tuple(dict.fromkeys(incomplete)),
         notes=tuple(dict.fromkeys(notes)),
     )
+    still_there = replace(state.verified, endpoints=state.verified.endpoints & ~state.dropped)
+    result = with_verified(result, state.fabric, still_there)
     if run.topology.contract != Contract():
         result = hold_to_contract(result)
     return waive(result, waivers) if waivers else result

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from topodiag.analysis.result import NO_FLOWS, Coverage, Result, untested
+from topodiag.analysis.result import NO_FLOWS, Coverage, PartSet, Result, untested
 from topodiag.analysis.run_history import RunHistory
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding, Kind
@@ -154,8 +154,10 @@ class RunState:
         self.launched = self._mask(first)
         self._ever_launched = self.launched
         self.measured = np.zeros(self.fabric.n_endpoints, bool)
+        self.verified = PartSet.empty(run.topology)
+        """The parts that some step showed to be sound, whatever the others found in them."""
         self.crossed_a_cable = False
-        """Analyzers of traffic set this and `measured`."""
+        """Analyzers of traffic set this, `measured` and `verified`."""
         self.new_notices: list[Notices] = []
         self.evidence: set[Evidence] = set()
         """What the run has had so far."""

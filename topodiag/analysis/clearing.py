@@ -291,7 +291,7 @@ def _trunks(result: Result, finding: Finding) -> Trunks | None:
     trunks = [i for i in finding.cables if topology.index.keys().isdisjoint(ends[i])]
     if part.kind not in ("cable", "switch") or not trunks:
         return None
-    tested = tuple(i for i in trunks if result.links.status[i] != LinkStatus.UNTESTED)
+    tested = tuple(i for i in trunks if np.isfinite(result.links.measured[i]))
     if part.kind == "cable" and finding.from_readings and loads.get(part.device):
         return Trunks(tested, part.device, loads[part.device] / LEAST_GAIN)
     return Trunks(tested, one_cable=part.kind == "cable" and not finding.from_readings)
@@ -709,9 +709,9 @@ class LaterRun:
         return tuple(end for end, i in zip(endpoints, own, strict=True) if i < 0 or not chosen[i])
 
     def _any_idle(self, cables: Sequence[int]) -> bool:
-        status = self._run.links.status
+        measured = self._run.links.measured
         own = (self._own_cables[cable] for cable in cables)
-        return any(i < 0 or status[i] == LinkStatus.UNTESTED for i in own)
+        return any(i < 0 or np.isnan(measured[i]) for i in own)
 
     @cached_property
     def _own_cables(self) -> Ints:

@@ -98,7 +98,7 @@ class Latencies(_Columns):
 
 
 class LinkStatus(IntEnum):
-    """What is known of a cable, from least to most alarming."""
+    """What is known of a cable, from least to most alarming. One that is not verified is never `OK`."""
 
     UNTESTED = 0
     OK = 1
@@ -156,6 +156,33 @@ class Bisection:
 
 
 @dataclass(frozen=True)
+class PartSet:
+    """Some of a topology's parts, as masks. `&`, `|` and `~` work as they do on sets."""
+
+    endpoints: Bools
+    switches: Bools
+    uplinks: Bools
+    """By switch: a leaf's uplinks as a whole."""
+    cables: Bools
+    """Those between switches. A host's cable is part of its endpoint."""
+
+    @classmethod
+    def empty(cls, topology: Topology) -> "PartSet":
+        """Return none of a topology's parts."""
+        of = topology.endpoints, topology.switches, topology.switches, topology.cables
+        return cls(*(np.zeros(len(parts), bool) for parts in of))
+
+    def __and__(self, other: "PartSet") -> "PartSet":
+        return PartSet(*map(np.logical_and, vars(self).values(), vars(other).values()))
+
+    def __or__(self, other: "PartSet") -> "PartSet":
+        return PartSet(*map(np.logical_or, vars(self).values(), vars(other).values()))
+
+    def __invert__(self) -> "PartSet":
+        return PartSet(*map(np.logical_not, vars(self).values()))
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What the run could and could not have seen."""
 
@@ -167,6 +194,10 @@ class Coverage:
     uplink_load: Mapping[str, float] = field(default_factory=dict)
     """By leaf, the highest share of its uplinks' line rate that they carried."""
     remarks: tuple[str, ...] = ()
+    verified: PartSet | None = None
+    """The parts that the evidence shows to be healthy; `verified.py` has the rule. None: no part."""
+    not_verified: tuple[str, ...] = ()
+    """The ids, as findings name them, of the parts that are neither verified nor failed."""
 
 
 @dataclass(frozen=True)

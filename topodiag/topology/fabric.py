@@ -410,9 +410,19 @@ def reversed_names(fabric: Fabric, cables: Ints) -> Bools:
 
 def cable_ends(fabric: Fabric, cable: int) -> list[str]:
     """Return `switch:port` for both ends, in the order of the cable's name."""
-    own = fabric.topology.cables[cable]
-    ends = [f"{name}:{port}" if port else name for name, port in ((own.a, own.a_port), (own.b, own.b_port))]
-    return ends[::-1] if reversed_names(fabric, np.array([cable]))[0] else ends
+    return next(_ends_of(fabric, np.array([cable])))
+
+
+def cable_names(fabric: Fabric, cables: Ints) -> Iterator[str]:
+    """Yield the names of many cables."""
+    return map(" ".join, _ends_of(fabric, cables))
+
+
+def _ends_of(fabric: Fabric, cables: Ints) -> Iterator[list[str]]:
+    for cable, reverse in zip(cables.tolist(), reversed_names(fabric, cables).tolist(), strict=True):
+        own = fabric.topology.cables[cable]
+        ends = [f"{at}:{port}" if port else at for at, port in ((own.a, own.a_port), (own.b, own.b_port))]
+        yield ends[::-1] if reverse else ends
 
 
 def cable_name(fabric: Fabric, cable: int) -> str:

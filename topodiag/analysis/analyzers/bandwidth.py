@@ -25,8 +25,8 @@ from topodiag.analysis.analyzers.bandwidth_coverage import (
     endpoint_readings,
     notes_on,
     partly_tested,
-    smallest_losses,
     tested_endpoints,
+    with_sensitivity,
 )
 from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
 from topodiag.analysis.analyzers.bisection import Bisections, bisection_of
@@ -173,6 +173,8 @@ class Bandwidth(StepAnalyzer):
     def _add_coverage(self, found: "WindowAnalysis", finished: bool) -> None:
         coverage = found.coverage
         self.state.measured |= coverage.measured
+        if coverage.verified:
+            self.state.verified |= coverage.verified
         if finished or self._coverage_notes is None:
             self._coverage_notes = coverage.remarks
         for kind, loss in coverage.smallest_loss.items():
@@ -272,7 +274,7 @@ def analyze_steps(
         measured[step.src] = measured[step.dst] = True
     coverage = coverage_of(diagnosis, sides, measured)
     if not seen.local.all():
-        coverage = replace(coverage, smallest_loss=smallest_losses(diagnosis, sides))
+        coverage = with_sensitivity(coverage, diagnosis, sides, endpoints)
     reasons = [*diagnosis.incomplete]
     reasons += filter(None, (reason_for(f) for f in faults if not f.fails and f.ratio < seen.fail[f.rows[0]]))
     if launch.require_all:

@@ -2,11 +2,12 @@
 
 A part is `ok` only if it carried its full rate in both directions. Whatever was driven less hard, such as an
 uplink that the hosts could not fill, is named in the coverage. `smallest_losses` says how much each kind of
-part would have had to lose to be reported.
+part would have had to lose to be reported, and `verified_by_traffic` which parts are thereby shown healthy.
 """
 
 from bisect import bisect_left
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from topodiag.analysis.diagnosis.parts import (
     UPPER_SWITCH,
 )
 from topodiag.analysis.diagnosis.tuning import NOMINAL
-from topodiag.analysis.result import BandwidthTable, Coverage, LinkStatus, status_of, untested
+from topodiag.analysis.result import BandwidthTable, Coverage, LinkStatus, PartSet, status_of, untested
 from topodiag.arrays import (
     Bools,
     Floats,
@@ -54,6 +55,8 @@ _SCATTER_OF_A_GAIN = 1.5
 """The standard deviation of one flow's score, with the flows in a fault's own tails."""
 _LEVELS = -np.arange(1, 300) / 100
 _PARTS_TRIED = 8
+HALF = 0.5
+"""A part is verified if it would have been reported at this share of its rate, as at half its lanes."""
 _QUIET = 0.0125
 """With more scatter than this, leaves may differ for good by as much as a loss within the thresholds."""
 _FEWEST_LEAVES = 4
@@ -289,17 +292,84 @@ def notes_on(diagnosis: Diagnosis, sides: Sides) -> Iterator[str]:
         yield f"{reason}, so pairs were compared only with their like."
 
 
-def smallest_losses(diagnosis: Diagnosis, sides: Sides) -> dict[str, float]:
-    """Return, by kind of part, the smallest lost share that would have been reported, 19 times in 20.
+def with_sensitivity(coverage: Coverage, diagnosis: Diagnosis, sides: Sides, ends: BandwidthTable) -> Coverage:
+    """Add the verified parts and, by kind, the smallest lost share that would be reported, 19 times in 20.
 
     Each kind is represented by its least exposed member, and trunks by the less visible way of losing
     capacity: cables that are slow, or cables that are gone and routed around.
     """
     if not (~diagnosis.seen.under[sides.flow]).any():
-        return {}
+        return coverage
     model = _Sensitivity(diagnosis)
-    left = model.of_hosts(sides) | model.of_trunks() | model.of_cables()
-    return {kind: float(np.ceil(100 * (1 - share)) / 100) for kind, share in left.items() if share > 0}
+    by_leaf = model.of_trunks()
+    left = model.of_hosts(sides) | {kind: np.nanmin(own) for kind, own in by_leaf.items()} | model.of_cables()
+    losses = {kind: float(np.ceil(100 * (1 - share)) / 100) for kind, share in left.items() if share > 0}
+    return replace(coverage, smallest_loss=losses, verified=verified_by_traffic(diagnosis, ends, by_leaf))
+
+
+def verified_by_traffic(diagnosis: Diagnosis, ends: BandwidthTable, left: Mapping[str, Floats]) -> PartSet:
+    """Return the parts that would have been reported at half their rate. `left` is from `of_trunks`.
+
+    A cable must be known to have carried the traffic. Either the flows had no other way, by the wiring or by
+    the forwarding tables; or adaptive routing spread them, and half of this cable is enough of its leaf's
+    uplinks to be missed. A hash, or a route that is not known, verifies no cable that has a sibling. A switch
+    is verified with any of its cables, and a spine also by its share of adaptive uplinks.
+    """
+    fabric, links, n = diagnosis.fabric, links_of(diagnosis.fabric), diagnosis.fabric.n_endpoints
+    endpoints, cables = _verified_endpoints(diagnosis, ends), _known_to_carry(diagnosis)
+    leaves = fabric.tiers[0]
+    leaf, above = leaves.near - n, leaves.far - n
+    one_leaf, all_leaves = (
+        np.nan_to_num(left.get(kind, np.zeros(links.n_groups)))[links.group_of] for kind in ("uplinks", "spine")
+    )
+    vertices = np.r_[endpoints, np.zeros(len(one_leaf), bool)]
+    if fabric.topology.routing == "adaptive":
+        speed = fabric.cable_gbytes_per_s[leaves.cable]
+        share = speed / total(leaf, speed, 0)[leaf]
+        cables[leaves.cable[1 - (1 - HALF) * share <= one_leaf[leaf]]] = True
+        couple = dense(combine(leaf, above))[0]
+        vertices[n + above[1 - (1 - HALF) * total(couple, share, 0)[couple] <= all_leaves[leaf]]] = True
+    host = np.minimum(fabric.cable_a, fabric.cable_b)
+    sound = (cables | (vertices[host] & (host < n))) & fabric.described
+    vertices[fabric.cable_a[sound]] = vertices[fabric.cable_b[sound]] = True
+    uplinks = (one_leaf >= HALF) | (total(leaf, ~sound[leaves.cable], len(one_leaf)) == 0)
+    described = ~fabric.assumed[n:]  # none is, if the measurements contradict the wiring
+    return PartSet(endpoints, vertices[n:] & described, uplinks & described, sound & fabric.between_switches)
+
+
+def _verified_endpoints(diagnosis: Diagnosis, ends: BandwidthTable) -> Bools:
+    """Tell which endpoints read well both ways, by a standard that they did not set themselves."""
+    fabric, seen, marks = diagnosis.fabric, diagnosis.seen, diagnosis.fabric.topology.marks
+    sound, line = ends.status == LinkStatus.OK, fabric.line_gbytes_per_s
+    # What the endpoint showed, without the share of a round that others took from it.
+    rows = np.flatnonzero(~seen.local & ~seen.under & np.isfinite(seen.healthy))
+    best = highest(np.r_[seen.src[rows], seen.dst[rows]], np.tile(seen.rate[rows], 2), len(sound))
+    nodes = fabric.node_of[np.r_[seen.src[~seen.local], seen.dst[~seen.local]]]
+    if dense(nodes)[1] <= 2:  # either could hold the other back, so only the line rate can vouch for them
+        return np.asarray(sound & (ends.measured >= marks.peer_warn * line))
+    # Where the hosts were the limit, a link at half its rate would have read the same.
+    return np.asarray(sound & ~(marks.peer_warn * best < HALF * line))
+
+
+def _known_to_carry(diagnosis: Diagnosis) -> Bools:
+    """Tell which cables carried well over half their rate, both ways, in flows that had no other way."""
+    fabric, seen, links = diagnosis.fabric, diagnosis.seen, links_of(diagnosis.fabric)
+    if links.exact and not (diagnosis.tables and diagnosis.tables.borne_out):
+        alone = links_of(fabric.without_tables)
+        only = np.append(alone.n_cables, 0)[alone.trunk_of_hop] == 1
+    else:
+        only = np.append(links.n_cables, 0)[links.trunk_of_hop] == 1
+    if not only.any():
+        return np.zeros(len(fabric.cable_a), bool)
+    uses, legs = seen.uses, np.bincount(links.port_endpoint, minlength=fabric.n_endpoints)
+    sure = (uses.link >= links.first_trunk) & (uses.share * legs[seen.src[uses.flow]] > 1 - 1e-3)
+    flow, link = uses.flow[sure], uses.link[sure]
+    slot, size = dense(combine(seen.round[flow], link))
+    carried = highest(link, total(slot, uses.share[sure] * seen.rate[flow], size)[slot], links.size)
+    # With no line rate, a cable can only be held to what one sound flow gives.
+    rate = np.where(np.isnan(links.gbytes_per_s), highest(link, seen.healthy[flow], links.size), links.gbytes_per_s)
+    filled = (carried > 0) & (fabric.topology.marks.peer_warn * carried > HALF * rate)
+    return np.asarray((only & filled[links.trunk_of_hop]).reshape(2, -1).all(axis=0))
 
 
 class _Sensitivity:
@@ -369,8 +439,12 @@ class _Sensitivity:
         n_flows = 2 * tuning.FEWEST_ROUNDS
         return {"cable": load * self._visible(self.warn, flows[:n_flows], n_flows, cost)}
 
-    def of_trunks(self) -> dict[str, float]:
-        """Return the shares for one leaf's uplinks, and for all leaves' at once."""
+    def of_trunks(self) -> dict[str, Floats]:
+        """Return the shares for one leaf's uplinks, and for all leaves' at once.
+
+        Each is by group of switches, and NaN for all but the job's leaves. A few leaves are worked out, and
+        each stands for those that were loaded no less.
+        """
         parts, links, loads = self.parts, self.links, self.diagnosis.loads
         leaves = np.array(
             [part for part in np.flatnonzero(parts.of_kind(UPLINKS)).tolist() if parts.is_leaf_uplinks(part)],
@@ -380,8 +454,16 @@ class _Sensitivity:
             return {}
         fullest = np.maximum(highest(loads.link, np.nan_to_num(loads.offered), links.size), 0)
         load = np.min([way[leaves] @ fullest / np.diff(way.indptr)[leaves] for way in parts.ways], axis=0)
-        leaves = leaves[np.argsort(load, kind="stable")]
-        tried = np.unique(leaves[np.linspace(0, len(leaves) - 1, _PARTS_TRIED).astype(int)]).tolist()
+        leaves, load = leaves[np.argsort(load, kind="stable")], np.sort(load)
+        steps = np.unique(np.round(load, 1), return_index=True)[1]
+        tried = np.union1d(np.linspace(0, len(leaves) - 1, _PARTS_TRIED).astype(int), steps)
+        groups = links.tail[parts.ways[0].indices[parts.ways[0].indptr[leaves]] - links.first_trunk]
+
+        def by_group(shares: list[float]) -> Floats:
+            column = np.full(links.n_groups, np.nan)
+            column[groups] = np.array(shares)[np.searchsorted(tried, np.arange(len(leaves)), "right") - 1]
+            return column
+
         under_load = bool(self.seen.from_load[self.network].any())
         # One leaf of two, like all at once, slows every flow that crosses: only single flows set a standard.
         everywhere = (
@@ -404,14 +486,14 @@ class _Sensitivity:
         )
         slight &= self.scatter < _QUIET
         one = 1.0 if slight else self.warn if len(leaves) > 2 else everywhere
-        left = {"uplinks": min(self._of_uplinks(part, part, one) for part in tried)}
+        left = {"uplinks": by_group([self._of_uplinks(part, part, one) for part in leaves[tried].tolist()])}
         spines = [
             part
             for part in np.flatnonzero(parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)).tolist()
             if parts.is_whole_network(part)
         ]
         if spines and (links.tier > 1).any():
-            left["spine"] = min(self._of_uplinks(spines[0], part, everywhere) for part in tried)
+            left["spine"] = by_group([self._of_uplinks(spines[0], part, everywhere) for part in leaves[tried].tolist()])
         return left
 
     def _slowed(self, part: int, threshold: float) -> float:
