@@ -22,8 +22,8 @@ from topodiag.analysis.analyzers.launches import Launches
 from topodiag.analysis.analyzers.notices import HostNotices
 from topodiag.analysis.contract import hold_to_contract
 from topodiag.analysis.merge import merge
-from topodiag.analysis.result import Result, Waiver
-from topodiag.analysis.verified import with_verified
+from topodiag.analysis.result import PartSet, Result, Waiver
+from topodiag.analysis.verified import all_parts, with_verified
 from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import worded
 from topodiag.core.findings import KINDS
@@ -84,11 +84,17 @@ def analyze(run: Run, waivers: Sequence[Waiver] = ()) -> Result:
         incomplete=tuple(dict.fromkeys(incomplete)),
         notes=tuple(dict.fromkeys(notes)),
     )
-    still_there = replace(state.verified, endpoints=state.verified.endpoints & ~state.dropped)
-    result = with_verified(result, state.fabric, still_there)
+    result = with_verified(result, state.fabric, _shown(state))
     if run.topology.contract != Contract():
         result = hold_to_contract(result)
     return waive(result, waivers) if waivers else result
+
+
+def _shown(state: RunState) -> PartSet:
+    """Return the parts that the run would have found at fault. An audit of a dump sees every link's speed."""
+    if state.launch.command == "audit" and not state.launch.settings.get("of_design"):
+        return all_parts(state.fabric)
+    return replace(state.verified, endpoints=state.verified.endpoints & ~state.dropped)
 
 
 def _start_analyzers(state: RunState, started: dict[type[Analyzer], Analyzer]) -> list[Analyzer]:

@@ -15,6 +15,7 @@ from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.model import Topology
 
 Verdict = Literal["pass", "fail", "incomplete"]
+TallyKind = Literal["endpoints", "leaves", "uplinks", "spines", "cores", "cables"]
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,21 @@ class PartSet:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """How many parts of one kind are in each state."""
+
+    kind: TallyKind
+    verified: int
+    failed: int
+    not_verified: int
+
+    @property
+    def total(self) -> int:
+        """Return how many the topology has."""
+        return self.verified + self.failed + self.not_verified
+
+
+@dataclass(frozen=True)
 class Coverage:
     """What the run could and could not have seen."""
 
@@ -198,6 +214,8 @@ class Coverage:
     """The parts that the evidence shows to be healthy; `verified.py` has the rule. None: no part."""
     not_verified: tuple[str, ...] = ()
     """The ids, as findings name them, of the parts that are neither verified nor failed."""
+    tallies: tuple[Tally, ...] = ()
+    """For each kind of part that the topology has, from the hosts upwards."""
 
 
 @dataclass(frozen=True)

@@ -8,24 +8,14 @@ The parts are the endpoints, each with its own cables; the switches; each leaf's
 cables between switches. Wiring that nobody described has no parts, since nothing in it has a name.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
-from topodiag.analysis.result import LinkStatus, PartSet, Result
-from topodiag.arrays import Bools
+from topodiag.analysis.result import LinkStatus, PartSet, Result, Tally, TallyKind
+from topodiag.arrays import Bools, total
 from topodiag.topology.fabric import Fabric, cable_names
-
-
-class Tally(NamedTuple):
-    """How many parts of one kind are in each state."""
-
-    kind: str
-    """`endpoints`, `leaves`, `uplinks`, `spines`, `cores` or `cables`."""
-    verified: int
-    failed: int
-    not_verified: int
 
 
 def all_parts(fabric: Fabric) -> PartSet:
@@ -43,19 +33,32 @@ def with_verified(result: Result, fabric: Fabric, shown: PartSet) -> Result:
 
     No part that a finding marks is verified, and no cable stays `ok` unless it is.
     """
-    n, status = fabric.n_endpoints, result.links.status
-    failed, marked = _named(result, fabric, "fail"), _named(result, fabric, "warn")
-    marked |= replace(failed, endpoints=result.endpoints.status > LinkStatus.OK, cables=status > LinkStatus.OK)
-    verified = shown & all_parts(fabric) & ~(failed | marked)
+    n, status, every = fabric.n_endpoints, result.links.status, all_parts(fabric)
+    failed = _named(result, fabric, "fail")
+    verified = shown & every & ~(failed | _named(result, fabric, "warn") | _suspected(result, fabric))
     host = np.minimum(fabric.cable_a, fabric.cable_b)
     sound = np.where(host < n, verified.endpoints[np.minimum(host, n - 1)], verified.cables)
     links = replace(result.links, status=np.where((status == LinkStatus.OK) & ~sound, np.uint8(0), status))
-    rest = ids_of(fabric, all_parts(fabric) & ~(verified | failed))
-    coverage = replace(result.coverage, verified=verified, not_verified=rest)
+    rest = every & ~(verified | failed)
+    coverage = replace(
+        result.coverage,
+        verified=verified,
+        not_verified=_ids(fabric, rest),
+        tallies=tuple(_tallies(fabric, every, verified, rest)),
+    )
     return replace(result, links=links, coverage=coverage)
 
 
-def ids_of(fabric: Fabric, parts: PartSet) -> tuple[str, ...]:
+def good_nodes(result: Result) -> list[str]:
+    """Return the nodes all of whose endpoints traffic has verified."""
+    if not (result.coverage.verified and len(result.flows.src)):
+        return []
+    endpoints = result.topology.endpoints
+    lacking = {endpoints[i].node for i in np.flatnonzero(~result.coverage.verified.endpoints).tolist()}
+    return [node for node in dict.fromkeys(endpoint.node for endpoint in endpoints) if node not in lacking]
+
+
+def _ids(fabric: Fabric, parts: PartSet) -> tuple[str, ...]:
     """Name some parts as findings do. Parallel cables whose ports are unknown have one name."""
     labels, switches = fabric.names[: fabric.n_endpoints], fabric.names[fabric.n_endpoints :]
     ids = (
@@ -67,16 +70,9 @@ def ids_of(fabric: Fabric, parts: PartSet) -> tuple[str, ...]:
     return tuple(dict.fromkeys(ids))
 
 
-def not_verified(result: Result, fabric: Fabric) -> PartSet:
-    """Return the parts that `coverage.not_verified` names."""
-    return all_parts(fabric) & ~(_verified(result) | _named(result, fabric, "fail"))
-
-
-def tallies(result: Result, fabric: Fabric) -> list[Tally]:
-    """Count the parts of each kind that the topology has, from the hosts upwards."""
-    every, verified, rest = all_parts(fabric), _verified(result), not_verified(result, fabric)
+def _tallies(fabric: Fabric, every: PartSet, verified: PartSet, rest: PartSet) -> Iterator[Tally]:
     tier = fabric.tier[fabric.n_endpoints :]
-    kinds: dict[str, tuple[str, Bools | bool]] = {
+    kinds: dict[TallyKind, tuple[str, Bools | bool]] = {
         "endpoints": ("endpoints", True),
         "leaves": ("switches", tier <= 1),
         "uplinks": ("uplinks", True),
@@ -84,22 +80,21 @@ def tallies(result: Result, fabric: Fabric) -> list[Tally]:
         "cores": ("switches", tier > 2),
         "cables": ("cables", True),
     }
-    counted = []
     for kind, (column, chosen) in kinds.items():
-        total, good, unknown = (int((getattr(own, column) & chosen).sum()) for own in (every, verified, rest))
-        if total:
-            counted.append(Tally(kind, good, total - good - unknown, unknown))
-    return counted
+        size, good, unknown = (int((getattr(own, column) & chosen).sum()) for own in (every, verified, rest))
+        if size:
+            yield Tally(kind, good, size - good - unknown, unknown)
 
 
-def good_nodes(result: Result, fabric: Fabric) -> list[str]:
-    """Return the nodes whose endpoints are all verified."""
-    lacking = np.bincount(fabric.node_of, ~_verified(result).endpoints, len(result.topology.nodes))
-    return [result.topology.nodes[i].name for i in np.flatnonzero(lacking == 0).tolist()]
-
-
-def _verified(result: Result) -> PartSet:
-    return result.coverage.verified or PartSet.empty(result.topology)
+def _suspected(result: Result, fabric: Fabric) -> PartSet:
+    """Return the parts that findings could be of, or mark: a switch by most of its cables, uplinks by any."""
+    n, size, cables = fabric.n_endpoints, len(fabric.names), result.links.status > LinkStatus.OK
+    ends, leaves = np.r_[fabric.cable_a, fabric.cable_b], fabric.tiers[0]
+    switches = 2 * total(ends, np.tile(cables, 2), size) > total(ends, None, size)
+    candidates = {name for finding in result.findings for name in finding.candidates}
+    switches[n:] |= np.array([name in candidates for name in fabric.names[n:]], bool)
+    uplinks = total(leaves.near, cables[leaves.cable], size) > 0
+    return PartSet(result.endpoints.status > LinkStatus.OK, switches[n:], uplinks[n:], cables)
 
 
 def _named(result: Result, fabric: Fabric, severity: str) -> PartSet:
@@ -120,4 +115,5 @@ def _named(result: Result, fabric: Fabric, severity: str) -> PartSet:
             named.cables[cables] |= fabric.between_switches[cables]
     if severity == "fail":
         named.endpoints[result.endpoints.status == LinkStatus.WEAK] = True
+        named.cables[result.links.status == LinkStatus.WEAK] = True
     return named

@@ -75,7 +75,20 @@ def findings_phrase(result: Result) -> str:
 
 def verdict_line(result: Result) -> str:
     """Return the verdict in one line."""
-    return f"{result.verdict.upper()}: {endpoints_phrase(result)}, {findings_phrase(result)}"
+    line, rest = f"{result.verdict.upper()}: {endpoints_phrase(result)}, {findings_phrase(result)}", not_verified_phrase(result)
+    return f"{line}; not verified: {rest}" if rest else line
+
+
+def not_verified_phrase(result: Result) -> str:
+    """Name the kinds of part that are neither verified nor failed, with their number unless it is all."""
+    kinds = [
+        tally.kind if tally.not_verified == tally.total else f"{tally.not_verified} of {tally.total} {tally.kind}"
+        for tally in result.coverage.tallies
+        if tally.not_verified
+    ]
+    if len(result.topology.nodes) > 1 and any(switch.assumed for switch in result.topology.switches):
+        kinds.append("undescribed switches")
+    return ", ".join(kinds)
 
 
 def title(view: View) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from topodiag.analysis.contract import Reading, readings
 from topodiag.analysis.result import Bisection, Flows, Latencies, LinkStatus, Result
 from topodiag.analysis.sign_off import SignOff
+from topodiag.analysis.verified import good_nodes
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRow, Status
@@ -52,7 +53,7 @@ def to_document(result: Result) -> Document:
         "notes": result.notes,
         "marks": asdict(result.topology.marks),
         "coverage": _coverage(result),
-        "repair": repair_lines([result]),
+        "repair": repair_lines([result]) | {"good_nodes": good_nodes(result)},
         "curves": [asdict(point) for point in result.curves],
         "timeline": [asdict(point) for point in result.timeline],
         "settings": launch.settings,
@@ -76,7 +77,8 @@ def render_json(view: View) -> str:
     """Return the document as text, with what the report changed."""
     document = to_document(view.result)
     if signoff := view.signoff:
-        document |= plain({"signoff": _signoff(signoff), "repair": repair_lines(view.sources)})
+        document["signoff"] = plain(_signoff(signoff))
+        document["repair"] |= plain(repair_lines(view.sources))
         if signoff.contract:
             document["contract"] = plain(_contract(signoff.contract))
     if view.original:
@@ -198,6 +200,8 @@ def _coverage(result: Result) -> Document:
     untested = np.flatnonzero(~coverage.measured)[:MAX_ROWS]
     return {
         "untested": [result.topology.labels[i] for i in untested.tolist()],
+        "not_verified": coverage.not_verified,
+        "parts": [asdict(tally) for tally in coverage.tallies],
         "links": {word: (result.links.status == status).sum() for status, word in enumerate(STATUS_WORDS)},
         "smallest_loss": coverage.smallest_loss,
         "uplink_load": coverage.uplink_load,

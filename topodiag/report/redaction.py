@@ -59,7 +59,7 @@ _FREE_TEXT = {
 }
 _KEYWORDS = {"kind", "command", "transport", "crosses", "op", "redop", "dtype", "groups", "from_readings"}
 _KEYED_BY_KEYWORDS = {"smallest_loss", "graphs", "watched_cables"}
-_FINDING_IDS = {"finding", "findings"}
+_FINDING_IDS = {"finding", "findings", "not_verified"}
 _PLACES = {"rail", "a_port", "b_port", "nics", "gpus"}
 """Names too, but a `1` in one of them is not the host that is called `1`."""
 _DROPPED = {"description", "tables"}

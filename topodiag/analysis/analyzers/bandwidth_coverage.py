@@ -304,24 +304,27 @@ def with_sensitivity(coverage: Coverage, diagnosis: Diagnosis, sides: Sides, end
     by_leaf = model.of_trunks()
     left = model.of_hosts(sides) | {kind: np.nanmin(own) for kind, own in by_leaf.items()} | model.of_cables()
     losses = {kind: float(np.ceil(100 * (1 - share)) / 100) for kind, share in left.items() if share > 0}
-    return replace(coverage, smallest_loss=losses, verified=verified_by_traffic(diagnosis, ends, by_leaf))
+    # Where the hosts were the limit, uplinks are shown to have no more than they carried.
+    fabric, group_of = diagnosis.fabric, links_of(diagnosis.fabric).group_of
+    carried = np.array([coverage.uplink_load.get(switch.name, 0) for switch in fabric.topology.switches])
+    by_switch = {k: np.minimum(np.nan_to_num(own[group_of]), carried / NOMINAL) for k, own in by_leaf.items()}
+    return replace(coverage, smallest_loss=losses, verified=verified_by_traffic(diagnosis, ends, by_switch))
 
 
 def verified_by_traffic(diagnosis: Diagnosis, ends: BandwidthTable, left: Mapping[str, Floats]) -> PartSet:
-    """Return the parts that would have been reported at half their rate. `left` is from `of_trunks`.
+    """Return the parts that would have been reported at half their rate.
 
+    `left` has, for each switch, the share at which its `uplinks` would be reported, alone or with the `spine`.
     A cable must be known to have carried the traffic. Either the flows had no other way, by the wiring or by
     the forwarding tables; or adaptive routing spread them, and half of this cable is enough of its leaf's
     uplinks to be missed. A hash, or a route that is not known, verifies no cable that has a sibling. A switch
     is verified with any of its cables, and a spine also by its share of adaptive uplinks.
     """
-    fabric, links, n = diagnosis.fabric, links_of(diagnosis.fabric), diagnosis.fabric.n_endpoints
+    fabric, n = diagnosis.fabric, diagnosis.fabric.n_endpoints
     endpoints, cables = _verified_endpoints(diagnosis, ends), _known_to_carry(diagnosis)
     leaves = fabric.tiers[0]
     leaf, above = leaves.near - n, leaves.far - n
-    one_leaf, all_leaves = (
-        np.nan_to_num(left.get(kind, np.zeros(links.n_groups)))[links.group_of] for kind in ("uplinks", "spine")
-    )
+    one_leaf, all_leaves = (left.get(kind, np.zeros(len(fabric.names) - n)) for kind in ("uplinks", "spine"))
     vertices = np.r_[endpoints, np.zeros(len(one_leaf), bool)]
     if fabric.topology.routing == "adaptive":
         speed = fabric.cable_gbytes_per_s[leaves.cable]
