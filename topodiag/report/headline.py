@@ -75,14 +75,16 @@ def findings_phrase(result: Result) -> str:
 
 def verdict_line(result: Result) -> str:
     """Return the verdict in one line."""
-    line, rest = f"{result.verdict.upper()}: {endpoints_phrase(result)}, {findings_phrase(result)}", not_verified_phrase(result)
-    return f"{line}; not verified: {rest}" if rest else line
+    line = f"{result.verdict.upper()}: {endpoints_phrase(result)}, {findings_phrase(result)}"
+    return f"{line}; not verified: {rest}" if (rest := not_verified_phrase(result)) else line
 
 
 def not_verified_phrase(result: Result) -> str:
     """Name the kinds of part that are neither verified nor failed, with their number unless it is all."""
     kinds = [
-        tally.kind if tally.not_verified == tally.total else f"{tally.not_verified} of {tally.total} {tally.kind}"
+        tally.kind
+        if tally.not_verified == tally.total
+        else f"{tally.not_verified} of {tally.total} {tally.kind}"
         for tally in result.coverage.tallies
         if tally.not_verified
     ]

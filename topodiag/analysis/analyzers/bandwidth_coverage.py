@@ -292,7 +292,9 @@ def notes_on(diagnosis: Diagnosis, sides: Sides) -> Iterator[str]:
         yield f"{reason}, so pairs were compared only with their like."
 
 
-def with_sensitivity(coverage: Coverage, diagnosis: Diagnosis, sides: Sides, ends: BandwidthTable) -> Coverage:
+def with_sensitivity(
+    coverage: Coverage, diagnosis: Diagnosis, sides: Sides, ends: BandwidthTable
+) -> Coverage:
     """Add the verified parts and, by kind, the smallest lost share that would be reported, 19 times in 20.
 
     Each kind is represented by its least exposed member, and trunks by the less visible way of losing
@@ -314,7 +316,8 @@ def with_sensitivity(coverage: Coverage, diagnosis: Diagnosis, sides: Sides, end
 def verified_by_traffic(diagnosis: Diagnosis, ends: BandwidthTable, left: Mapping[str, Floats]) -> PartSet:
     """Return the parts that would have been reported at half their rate.
 
-    `left` has, for each switch, the share at which its `uplinks` would be reported, alone or with the `spine`.
+    `left` has, by switch, the share at which its uplinks would be reported: alone, and with every leaf's.
+
     A cable must be known to have carried the traffic. Either the flows had no other way, by the wiring or by
     the forwarding tables; or adaptive routing spread them, and half of this cable is enough of its leaf's
     uplinks to be missed. A hash, or a route that is not known, verifies no cable that has a sibling. A switch
@@ -370,7 +373,9 @@ def _known_to_carry(diagnosis: Diagnosis) -> Bools:
     slot, size = dense(combine(seen.round[flow], link))
     carried = highest(link, total(slot, uses.share[sure] * seen.rate[flow], size)[slot], links.size)
     # With no line rate, a cable can only be held to what one sound flow gives.
-    rate = np.where(np.isnan(links.gbytes_per_s), highest(link, seen.healthy[flow], links.size), links.gbytes_per_s)
+    rate = np.where(
+        np.isnan(links.gbytes_per_s), highest(link, seen.healthy[flow], links.size), links.gbytes_per_s
+    )
     filled = (carried > 0) & (fabric.topology.marks.peer_warn * carried > HALF * rate)
     return np.asarray((only & filled[links.trunk_of_hop]).reshape(2, -1).all(axis=0))
 
@@ -496,7 +501,9 @@ class _Sensitivity:
             if parts.is_whole_network(part)
         ]
         if spines and (links.tier > 1).any():
-            left["spine"] = by_group([self._of_uplinks(spines[0], part, everywhere) for part in leaves[tried].tolist()])
+            left["spine"] = by_group(
+                [self._of_uplinks(spines[0], part, everywhere) for part in leaves[tried].tolist()]
+            )
         return left
 
     def _slowed(self, part: int, threshold: float) -> float:
