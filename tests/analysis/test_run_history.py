@@ -109,7 +109,9 @@ def test_scattered_outliers_in_a_long_run_are_no_finding():
     result = result_of(burn_in(cycles=20, steps=BOTH, outlier_chance=0.03))
     assert (result.verdict, result.findings) == ("pass", ())
     assert any("flows were outliers" in note for note in result.notes)
-    assert (result.links.status == LinkStatus.OK).all()
+    assert (
+        result.links.status == np.where(FABRIC.between_switches, LinkStatus.UNTESTED, LinkStatus.OK)
+    ).all()
 
 
 @pytest.mark.parametrize("fault", [HALF, "uplink:leaf0=25%"])

@@ -96,7 +96,7 @@ def test_a_failed_endpoint_is_neither_verified_nor_listed_and_its_node_is_not_go
 
 def test_a_job_on_part_of_the_cluster_verifies_only_its_own_parts():
     result = result_of(one_step(endpoints=endpoints_of(*range(1, 9))))
-    assert "16 of 32 endpoints, 2 of 4 leaves, uplinks, spines, cables" in verdict_line(result)
+    assert "16 of 32 endpoints, 2 of 4 leaves, 2 of 4 uplinks, cables" in verdict_line(result)
     assert "endpoint:gpu009/mlx5_0" in result.coverage.not_verified
     assert "endpoint:gpu008/mlx5_0" not in result.coverage.not_verified
 

@@ -73,6 +73,7 @@ def test_the_json_has_the_stages_the_repair_and_the_waivers(report):
         (f"endpoint:{BAD}", "burn")
     ]
     assert [(w["expired"], w["until"]) for w in document["waivers"]] == [(False, None), (True, "2020-01-01")]
+    assert len(document["repair"].pop("good_nodes")) == len({name.split("/")[0] for name in POD.labels}) - 1
     assert document["repair"] == {"drain": [], "exclude": "", "retest": None, "resume": []}
 
 
@@ -148,7 +149,7 @@ def only_collectives(*rows):
 
 @pytest.mark.parametrize("format", ["html", "markdown"])
 def test_cables_are_counted_only_where_they_are_described(healthy, format):
-    assert "Tested 32 of 32 cables" in render(View(healthy), format)
+    assert "Tested 16 of 32 cables" in render(View(healthy), format)
     text = render(View(result_of(assume_wiring("pod", pod().endpoints))), format)
     assert ("cables tested" in text, "16 cables" in text) == (False, False)
 

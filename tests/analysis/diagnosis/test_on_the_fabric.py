@@ -25,7 +25,8 @@ def only_finding(result):
 def test_a_healthy_fabric_passes(lab, routing):
     result = diagnose(lab(routing=routing), 0)
     assert [f for f in result["findings"] if f["kind"] != "path"] == []
-    assert {link["status"] for link in result["links"]} == {"ok"}
+    at_hosts = {(link["status"], "/" in link["a"]) for link in result["links"]}
+    assert at_hosts == {("ok", True), ("untested", False)}  # no route over the two spines is known
 
 
 def test_a_half_rate_nic_is_named(lab):
