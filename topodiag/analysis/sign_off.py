@@ -128,7 +128,8 @@ def sign_off(
     repaired = {name: [each.finding for each in cleared if each.found_by == name] for name in found}
     stages = tuple(evidence.stage(stage, stage in required, repaired) for stage in STAGES)
     witnesses = (run.result for run in runs if run.name in fit)
-    verified, not_verified = who_verified(cluster, [run for run in witnesses if _may_vouch(run, cluster)])
+    vouching = [run for run in witnesses if _may_vouch(run, cluster)]
+    joined, verified = who_verified(_joined_result(cluster, runs), vouching)
 
     incomplete = [stage.shortfall for stage in stages if stage.required and stage.shortfall]
     incomplete += [
@@ -140,6 +141,7 @@ def sign_off(
         if reading.met is None
     )
     lacking = {stage.name for stage in stages if stage.required and stage.shortfall}
+    not_verified = joined.coverage.not_verified
     if not_verified and lacking.isdisjoint(("audit", "diagnosis")):  # those would verify them
         incomplete.append(
             f"nothing verifies {listed(not_verified)}; add an audit of the fabric as built, or a "
@@ -161,7 +163,6 @@ def sign_off(
         )
     notes += (*left_out, *_notes(runs))
 
-    joined = _joined_result(cluster, runs)
     known = {finding.id for finding in joined.findings}
     breaches = [breach(reading) for reading in contract if reading.breached and not reading.is_ceiling]
     findings = (*(finding for finding in breaches if finding.id not in known), *joined.findings)

@@ -31,11 +31,18 @@ def all_parts(fabric: Fabric) -> PartSet:
 def with_verified(result: Result, fabric: Fabric, shown: PartSet) -> Result:
     """Return the result with each part's state, given the parts that its evidence has `shown` to be sound.
 
-    No part that a finding marks is verified, and no cable stays `ok` unless it is.
+    No part that a finding marks is verified.
     """
-    n, status, every = fabric.n_endpoints, result.links.status, all_parts(fabric)
     failed = _named(result, fabric, "fail")
-    verified = shown & every & ~(failed | _named(result, fabric, "warn") | _suspected(result, fabric))
+    verified = shown & ~(_named(result, fabric, "warn") | _suspected(result, fabric))
+    return with_states(result, fabric, verified, failed)
+
+
+def with_states(result: Result, fabric: Fabric, verified: PartSet, failed: PartSet) -> Result:
+    """Return the result with these parts verified, unless they are failed, and all others not verified."""
+    n, status, every = fabric.n_endpoints, result.links.status, all_parts(fabric)
+    verified &= every & ~failed
+    # No cable stays `ok` unless it is verified.
     host = np.minimum(fabric.cable_a, fabric.cable_b)
     sound = np.where(host < n, verified.endpoints[np.minimum(host, n - 1)], verified.cables)
     links = replace(result.links, status=np.where((status == LinkStatus.OK) & ~sound, np.uint8(0), status))

@@ -8,9 +8,10 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.clearing import LaterRun, Reach, Requirement
-from topodiag.analysis.result import LinkStatus, Result
+from topodiag.analysis.result import LinkStatus, PartSet, Result
+from topodiag.analysis.verified import with_states
 from topodiag.arrays import Bools, Ints
-from topodiag.topology.fabric import Fabric, cable_name, cables_in
+from topodiag.topology.fabric import Fabric, cables_in
 from topodiag.topology.model import Topology
 
 Means = Literal["traffic", "counters", "audit"]
@@ -29,12 +30,12 @@ class Verified:
     count: int
 
 
-def who_verified(cluster: Topology, runs: Sequence[Result]) -> tuple[tuple[Verified, ...], tuple[str, ...]]:
-    """Count the parts by the best evidence on each, and return the ids of those that have none.
+def who_verified(joined: Result, runs: Sequence[Result]) -> tuple[Result, tuple[Verified, ...]]:
+    """Return a sign-off's result with each part's state, and count the parts by the best evidence on each.
 
     The runs, the earliest first, have only their open findings. A part that has failed is not counted.
     """
-    fabric = Fabric(cluster)
+    fabric = Fabric(joined.topology)
     n, near = fabric.n_endpoints, np.minimum(fabric.cable_a, fabric.cable_b)
     of_endpoint, of_cable = _best_evidence(fabric, runs)
     # A host's cable is a part of its endpoint, and a switch is verified as well as the best of its cables.
@@ -44,6 +45,7 @@ def who_verified(cluster: Topology, runs: Sequence[Result]) -> tuple[tuple[Verif
     of_vertex = np.full(len(fabric.names), _FAILED)
     np.minimum.at(of_vertex, np.r_[fabric.cable_a, fabric.cable_b], np.tile(of_cable, 2))
     of_switch = np.where(fabric.assumed, _FAILED, of_vertex)[n:]
+    of_switch[_by_traffic(fabric, runs, "switches")] = _TRAFFIC
     of_trunk = np.where(fabric.between_switches & fabric.described, of_cable, _FAILED)
 
     counts = [
@@ -51,15 +53,23 @@ def who_verified(cluster: Topology, runs: Sequence[Result]) -> tuple[tuple[Verif
         for kind, codes in zip(get_args(PartsOfAKind), (of_endpoint, of_switch, of_trunk), strict=True)
         for code, count in sorted(Counter(codes[codes != _FAILED].tolist()).items())
     ]
-    ends, switches, trunks = (
-        np.flatnonzero(of == _NOTHING).tolist() for of in (of_endpoint, of_switch, of_trunk)
-    )
-    ids = (
-        *(f"endpoint:{cluster.labels[end]}" for end in ends),
-        *(f"switch:{cluster.switches[switch].name}" for switch in switches),
-        *(f"cable:{cable_name(fabric, cable)}" for cable in trunks),
-    )
-    return tuple(counts), tuple(dict.fromkeys(ids))
+    leaves, of_uplinks = fabric.tiers[0], np.full(len(of_switch), _TRAFFIC)
+    np.maximum.at(of_uplinks, leaves.near - n, of_trunk[leaves.cable])
+    of_uplinks[_by_traffic(fabric, runs, "uplinks") & (of_uplinks == _NOTHING)] = _TRAFFIC
+    codes = of_endpoint, of_switch, of_uplinks, of_trunk
+    verified, failed = PartSet(*(of < _NOTHING for of in codes)), PartSet(*(of == _FAILED for of in codes))
+    return with_states(joined, fabric, verified, failed), tuple(counts)
+
+
+def _by_traffic(fabric: Fabric, runs: Sequence[Result], column: Literal["switches", "uplinks"]) -> Bools:
+    """Tell which switches, or whose uplinks, traffic verified as a whole, if not cable by cable."""
+    names = {
+        run.topology.switches[switch].name
+        for run in runs
+        if run.coverage.verified and len(run.flows.src)
+        for switch in np.flatnonzero(getattr(run.coverage.verified, column)).tolist()
+    }
+    return np.array([switch.name in names for switch in fabric.topology.switches], bool)
 
 
 def _best_evidence(fabric: Fabric, runs: Sequence[Result]) -> tuple[Ints, Ints]:
@@ -72,20 +82,22 @@ def _best_evidence(fabric: Fabric, runs: Sequence[Result]) -> tuple[Ints, Ints]:
         own, cables = len(run.topology.endpoints), cables_in(run.topology, cluster)
         ends = np.array([cluster.index.get(label, -1) for label in run.topology.labels], int)
         place = np.r_[ends, np.where(cables < 0, -1, n + cables)]
-        status = np.r_[run.endpoints.status, run.links.status]
+        verified = run.coverage.verified or PartSet.empty(run.topology)
+        sound = np.r_[verified.endpoints, run.links.status == LinkStatus.OK]
         for finding in run.findings:
             named = finding.endpoints if finding.traits.part in ("endpoint", "node", "port") else ()
             parts = np.array([*named, *(own + cable for cable in finding.cables)], int)
             if finding.severity == "fail":
                 shown[_FAILED, place[parts]] = True
             elif finding.ratio and not finding.candidates:  # it was measured, and is not slow enough to fail
-                status[parts] = LinkStatus.OK
+                # Of several cables, though, it does not say which carried the traffic.
+                sound[parts if len(finding.cables) == 1 else parts[parts < own]] = True
         if run.launch.command == "audit":
             need = Requirement(cluster, tuple(range(n)), Reach.AUDIT, may_be_incomplete=True)
             shown[_AUDIT, list(LaterRun(run, cluster).verifies(need))] = True
             shown[_AUDIT, n:-1] = _as_built(cluster, run, shown[_AUDIT, n:-1])
         elif run.load_seconds.any() or len(run.flows.src):  # an idle link counts few errors
-            shown[_TRAFFIC, place[status == LinkStatus.OK]] = True
+            shown[_TRAFFIC, place[sound]] = True
             for read in (read for subject, read in run.watched_cables.items() if subject in _ERRORS):
                 shown[_COUNTERS, place[own:][read]] = True
     best = np.where(shown[_FAILED], _FAILED, shown.argmax(axis=0))

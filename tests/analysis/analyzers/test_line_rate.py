@@ -296,7 +296,9 @@ def test_a_report_goes_by_its_own_thresholds():
 
 def test_a_sign_off_is_incomplete_until_a_run_reaches_the_line_rate():
     slow, fast = result_of(run("cluster=10%", **TCP)), result_of(run(time=START + 600))
-    assert_incomplete_for(sign_off({"tcp": slow}, required=["diagnosis"]).result, line_rate.SOCKETS.remedy)
+    alone = sign_off({"tcp": slow}, required=["diagnosis"]).result
+    assert_incomplete_for(replace(alone, incomplete=alone.incomplete[:1]), line_rate.SOCKETS.remedy)
+    assert len(alone.incomplete) == 2 and alone.incomplete[1].startswith("nothing verifies endpoint:")
     joined = sign_off({"tcp": slow, "nccl": fast}, required=["diagnosis"]).result
     assert (joined.verdict, joined.bisection) == ("pass", fast.bisection)
     assert np.array_equal(joined.flows.line_share, fast.flows.line_share, equal_nan=True)
