@@ -344,6 +344,9 @@ PLACES_OF_A_NAME = {
     "interface": lambda r, name: with_settings(r, nccl_settings={"NCCL_SOCKET_IFNAME": name}),
     "run folder": lambda r, name: replace(r, folder=Path("/home", name)),
     "waived finding": lambda r, name: replace(r, waivers=(Waiver(f"missing:{name}", "late"),)),
+    "mistyped waiver": lambda r, name: replace(
+        r, waivers=(Waiver(f"contract:{name}", "late"), Waiver(f"{name}:mlx5_0", "late"))
+    ),
     "waiver's reason": lambda r, name: replace(r, waivers=(Waiver("node:gpu001", f"ask {name}"),)),
 }
 

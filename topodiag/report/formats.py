@@ -64,7 +64,8 @@ def write_whole(path: Path, text: str, private: bool = False) -> bool:
         try:
             draft.touch(0o600 if private else 0o666, exist_ok=False)
             if old and not private:
-                draft.chmod(stat.S_IMODE(old.st_mode))
+                with suppress(OSError):  # some file systems have no modes
+                    draft.chmod(stat.S_IMODE(old.st_mode))
             with draft.open("wb") as file:
                 file.write(data)
                 file.flush()

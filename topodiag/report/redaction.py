@@ -30,7 +30,7 @@ import numpy as np
 
 from topodiag.analysis.contract import Reading
 from topodiag.analysis.repair import slurm_job_of
-from topodiag.analysis.result import Result
+from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.stages import STAGES
 from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import KINDS, Finding, traits_of
@@ -243,6 +243,10 @@ class _Redactor:
             copies["target"] = self._target(record.kind, record.target)
         elif isinstance(record, Reading):  # named like the contract's finding
             copies["name"] = self._group(record.name)
+        elif isinstance(record, Waiver) and not record.matched:  # a person may have typed anything
+            kind, colon, target = record.finding.partition(":")
+            kind = kind if kind in KINDS else self._names.name(kind)
+            copies["finding"] = f"{kind}{colon}{self._names.name(target)}"
         return replace(record, **copies)
 
     def _text(self, text: str, field: str) -> str | Path:
