@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.lab.ibsim import Subnet, two_tiers, why_no_ibsim
-from tests.measuring import command, failures, verdict
+from tests.measuring import command, failures, verdict, with_patch
 from tests.needs import unavailable
 from topodiag.errors import InputError
 from topodiag.importers.forwarding_tables import read_tables
@@ -126,3 +126,17 @@ def test_dump_fts_gets_longer_on_a_large_fabric():
     n_queries = len(large.switches) * len(large.endpoints) / 64
     assert tables_deadline_s(small) == pytest.approx(120, abs=1)
     assert tables_deadline_s(large) > 120 + 0.002 * n_queries > 180
+
+
+@pytest.mark.untimed
+def test_ctrl_c_during_the_reading_after_a_stall_keeps_the_stall(mpirun):
+    patch = """
+import signal
+from topodiag.runner.dispatch import Stall
+from topodiag.runner.session import Session
+def stall(self, *_):
+    Session._collect = lambda *_, **__: signal.raise_signal(signal.SIGINT)
+    raise Stall([1], "run", 5.0)
+Session.run_step = stall"""
+    result = verdict(mpirun(2, *with_patch(patch, "bisection", "--json", "--transport", "tcp")), 1)
+    assert [kind for kind, _ in failures(result)] == ["stall"]
