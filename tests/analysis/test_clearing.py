@@ -19,18 +19,10 @@ from tests.analysis.analyzers.test_collectives import measure, only, result_of, 
 from tests.analysis.analyzers.test_counter_faults import counting
 from tests.analysis.runs import BAD, CYCLE_S, HALF, START, endpoints_of, launch_of, one_step, step_records
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.clearing import (
-    Audit,
-    Lack,
-    Latency,
-    LaterRun,
-    Requirement,
-    Trunks,
-    length_of,
-    requirement_of,
-)
+from topodiag.analysis.clearing import Lack, LaterRun
 from topodiag.analysis.compare import compare, follow_up
 from topodiag.analysis.repair import audit_command, retest_command
+from topodiag.analysis.requirement import Audit, Latency, Requirement, Trunks, length_of, requirement_of
 from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRound, End, Key, PairRound
 from topodiag.topology.model import BusBandwidth, Contract, LinkLimits, Marks

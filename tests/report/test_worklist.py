@@ -275,10 +275,11 @@ def test_the_real_fabrics_list(dgx):
 def test_a_term_of_the_contract_is_retested_by_the_command_that_measures_it(healthy):
     contract = Contract(100, (BusBandwidth("all_reduce", "rows:2", 90),))
     findings = tuple(
-        Finding("contract", name, "fail", "Short.") for name in ("bisection", "all_reduce rows:2")
+        Finding("contract", name, "fail", "Short.")
+        for name in ("bisection", "all_reduce rows:2", "line share")
     )
     result = replace(healthy, topology=replace(healthy.topology, contract=contract), findings=findings)
     for view in View(result), redact(View(result)):
-        bisection, collective = (row["retest"] for row in rows_of(view))
-        assert "topodiag bisection" in bisection
+        bisection, collective, line_share = (row["retest"] for row in rows_of(view))
+        assert "topodiag bisection" in bisection and "topodiag diagnose" in line_share
         assert "collectives --ops=all_reduce --groups=rows:2" in collective

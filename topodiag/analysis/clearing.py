@@ -10,374 +10,47 @@ A new condition is a field of `Requirement`, which `requirement_of` fills in, a 
 member of `Lack`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from enum import Enum, auto
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from enum import Enum
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from topodiag.analysis.analyzers.collectives import family
 from topodiag.analysis.contract import readings
-from topodiag.analysis.result import Flows, Latencies, LinkStatus, Result
+from topodiag.analysis.requirement import (
+    LEAST_GAIN,
+    Audit,
+    Bandwidth,
+    Collectives,
+    Counters,
+    Latency,
+    Peers,
+    Reach,
+    Requirement,
+    Trunks,
+    has_load,
+    latency_limit,
+    length_of,
+    load_of,
+    most_hops,
+    rows_at,
+    suite_flags,
+)
+from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools, Ints
 from topodiag.core.capabilities import capabilities
-from topodiag.core.findings import KINDS, Finding, is_of_a_group
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.fabric import Crosses, Fabric, cables_in
 from topodiag.topology.model import Cable, Topology
-from topodiag.units import format_duration, parse_size
+from topodiag.units import format_duration
 
-LEAST_GAIN = 1.05
-"""Two bandwidths or loads that differ by a smaller factor are taken as equal."""
-MISSED_RETURNS = 3
-"""A fault that comes at random stays away for three of its mean gaps once in twenty times."""
 CLOCK_SKEW_S = 300.0
 """How far two hosts' clocks may be apart before Slurm refuses to work with them."""
-_LOAD_FLAGS = ("size", "min_size", "max_size", "iters", "agg_iters")
-_RATE_WINDOW_S = 3600.0
-"""The thresholds of error counters are for one hour."""
-
-
-class Reach(Enum):
-    """What a run must have done with each endpoint."""
-
-    LAUNCH = auto()
-    TRAFFIC = auto()
-    COLLECTIVE = auto()
-    """It was in a group of several nodes: a group inside one node shows nothing of the network."""
-    AUDIT = auto()
-    """Its node was in the audited file, which may call the NICs by other names, or was reported missing."""
-
-
-class Counters(NamedTuple):
-    """The switches' readings that showed a fault. An idle link counts few errors, so load must return too."""
-
-    subjects: tuple[str, ...]
-    cables: tuple[int, ...]
-    loaded_endpoints: tuple[int, ...] = ()
-    loaded_cables: tuple[int, ...] = ()
-
-
-class Audit(NamedTuple):
-    """The audit that showed a fault."""
-
-    device: str
-    plan: str | None
-    slow_cables: tuple[int, ...] = ()
-    """Each must be listed with a higher speed."""
-
-
-class Latency(NamedTuple):
-    """The round of latency that showed a fault."""
-
-    limit_us: float
-    hops: int
-    """How many switches some pair must cross."""
-
-
-class Collectives(NamedTuple):
-    """The collectives that showed a fault."""
-
-    rows: tuple[CollectiveRow, ...]
-    was_slow: bool
-    """A slow group shows only beside a like one."""
-
-
-class Bandwidth(NamedTuple):
-    """What it takes for pairs to show a loss of bandwidth again."""
-
-    kind: str
-    """The key of `Coverage.smallest_loss`."""
-    ratio: float | None
-    chosen_rails: bool
-    inside_node: bool = False
-    over_cables: bool = False
-    senders: tuple[int, ...] = ()
-    receivers: tuple[int, ...] = ()
-    same_path: bool = False
-
-
-class Trunks(NamedTuple):
-    """What it takes to show a fault between switches again."""
-
-    cables: tuple[int, ...] = ()
-    """Each must carry traffic."""
-    leaf: str = ""
-    load: float = 0.0
-    """The share of their line rate that the uplinks of `leaf` must exceed."""
-    as_its_peers: bool = False
-    """`load` is what other leaves carried, and so shows by itself that the uplinks are sound."""
-    one_cable: bool = False
-    """The run must be able to tell one slow cable from the others."""
-    routed_endpoints: int | None = None
-    """The run must have forwarding tables, and at least this many endpoints."""
-
-
-class Duration(NamedTuple):
-    """How long a burn-in lasted, or must last."""
-
-    cycles: float
-    seconds: float
-
-    def covers(self, need: "Duration") -> bool:
-        """Tell whether it is long enough. As many cycles may take less time, once no part holds them up."""
-        share = 0.5 if self.cycles >= need.cycles > 0 else 0.9
-        return self.seconds >= share * need.seconds and (need.seconds > 0 or self.cycles >= need.cycles)
-
-
-class Peers(NamedTuple):
-    """What a part's peers had when it failed. Beside partners as slow as itself, it would give no finding."""
-
-    endpoints: tuple[int, ...]
-    figure: float
-    """GB/s; microseconds for a latency."""
-    least: float
-    """The share of the peers' speed that the part must reach."""
-    load: Mapping[str, int]
-    """What `load_of` says of that run."""
-    hops: int = 0
-    """How many switches the pairs crossed whose latency `figure` is."""
-
-
-@dataclass(frozen=True)
-class Requirement:
-    """What a run must have done to vouch for a part. By default: a complete, real run that sent traffic."""
-
-    topology: Topology = field(repr=False)
-    """All endpoints and cables are indices into this one. The run's own need only share their names."""
-    endpoints: tuple[int, ...] = ()
-    reach: Reach = Reach.TRAFFIC
-    by_host: bool = False
-    """Another tool's logs that name only hosts count for all of a host's endpoints."""
-    found_in: Result | None = field(default=None, repr=False)
-    """The run that showed a fault. The later one must be of the same cluster."""
-    since: float = 0.0
-    """When the fault was last seen; 0 if that is not known."""
-    thresholds: tuple[str, ...] = ()
-    """Those of `topology` that may be no looser in the run: `marks`, `link_health`."""
-    may_be_simulated: bool = False
-    may_be_incomplete: bool = False
-    transport: str | None = None
-    """The run's own must show all that this one does."""
-    known_kind: bool = True
-    job: bool = False
-    """An audit will not do."""
-    host_checks: bool = False
-    checked_data: bool = False
-    loaded: bool = False
-    """The fault showed under load, which a test of latency does not bring."""
-    contract: str | None = None
-    """The name of a term of the contract of `topology`. A lower one in a later file repairs nothing."""
-    counters: Counters | None = None
-    audit: Audit | None = None
-    latency: Latency | None = None
-    collectives: Collectives | None = None
-    bandwidth: Bandwidth | None = None
-    trunks: Trunks | None = None
-    duration: Duration | None = None
-    peers: Peers | None = None
-
-
-def requirement_of(result: Result, finding: Finding) -> Requirement:
-    """Return what it takes to clear one of a run's findings."""
-    launch, topology = result.launch, result.topology
-    seen = finding.times or [point.time for point in result.timeline]
-    need = Requirement(
-        topology,
-        found_in=result,
-        since=max((launch.time, *seen)) if launch.time > 0 else 0.0,
-        thresholds=_thresholds_behind(result, finding),
-        may_be_simulated=launch.simulated,
-        transport=launch.transport,
-        known_kind=finding.kind in KINDS,
-        counters=Counters(finding.from_readings, finding.cables) if finding.from_readings else None,
-        duration=time_to_clear(result, finding),
-        loaded=finding.traits.needs_traffic and finding.latency_us is None and _has_load(result),
-        peers=_peers(result, finding),
-    )
-    if finding.from_readings and finding.ratio is None:
-        if not result.coverage.measured.any():  # the counters rose with no traffic of this run's
-            return replace(need, transport=None)
-        return replace(need, counters=_loaded_counters(result, finding))
-    if launch.command == "audit":
-        device = finding.part(topology).device or finding.target
-        slow = finding.cables if finding.kind == "degraded" else ()
-        return replace(need, audit=Audit(device, launch.settings.get("against"), slow))
-    if finding.kind == "contract":
-        return replace(need, contract=finding.target)
-
-    inspected = launch.command == "preflight" or not finding.traits.needs_traffic
-    need = replace(
-        need,
-        endpoints=finding.endpoints,
-        reach=Reach.LAUNCH if inspected else Reach.TRAFFIC,
-        job=True,
-        host_checks=inspected,
-        checked_data=finding.kind == "corruption",
-    )
-    if finding.latency_us is not None:
-        between_nodes = finding.traits.above_leaves or finding.traits.part in ("switch", "path")
-        hops = _most_hops(result) if between_nodes else 0
-        return replace(need, latency=Latency(_latency_limit(topology), hops))
-    if rows := rows_behind(result, finding):
-        return replace(need, collectives=Collectives(tuple(rows), bool(finding.ratio)))
-    if not inspected and (finding.traits.width is not None or finding.traits.needs_switch_data):
-        return replace(need, bandwidth=_bandwidth(result, finding), trunks=_trunks(result, finding))
-    return need
-
-
-def rows_behind(result: Result, finding: Finding) -> list[CollectiveRow]:
-    """Return the collectives that showed a finding; none if pairs or the hosts did."""
-    ends = set(finding.endpoints)
-    if finding.kind == "corruption":
-        return [row for row in result.collectives if ends.intersection(row.wrong_endpoints)]
-    if not result.collectives or finding.ratio is None:
-        return []
-    if not is_of_a_group(finding) and (finding.traits.width is None or _weak_crossings(result, finding)):
-        return []
-    near = [row for row in result.collectives if row.variant is None and ends.intersection(row.endpoints)]
-    return [row for row in near if set(row.endpoints) == ends] or near
-
-
-def _weak_crossings(result: Result, finding: Finding) -> set[int]:
-    """Return the `Crosses` values of a run's weak flows at a finding."""
-    flows = result.flows
-    weak = np.flatnonzero(flows.weak)
-    own = np.isin(flows.src[weak], finding.endpoints) | np.isin(flows.dst[weak], finding.endpoints)
-    return set(flows.crosses[weak[own]].tolist())
-
-
-def _loaded_counters(result: Result, finding: Finding) -> Counters:
-    endpoints = () if finding.traits.part == "cable" else finding.endpoints
-    cables = tuple(cable for cable in finding.cables if np.isfinite(result.links.measured[cable]))
-    return Counters(finding.from_readings, finding.cables, endpoints, cables)
-
-
-def _bandwidth(result: Result, finding: Finding) -> Bandwidth:
-    part = finding.traits.part
-    chosen_rails = result.launch.rails_chosen and part != "node"
-    need = Bandwidth(finding.kind, finding.ratio, chosen_rails, same_path=part == "path")
-    if _weak_crossings(result, finding) == {Crosses.NODE}:
-        return need._replace(inside_node=True)
-    if not np.isfinite(result.endpoints.measured[list(finding.endpoints)]).any():
-        return need
-    if finding.traits.above_leaves or part == "cluster":
-        return need._replace(over_cables=True)
-    flows = result.flows
-    weak = flows.weak & (flows.crosses != Crosses.NODE)
-    senders, receivers = (
-        tuple(np.intersect1d(side[weak], finding.endpoints).tolist()) for side in (flows.src, flows.dst)
-    )
-    return need._replace(over_cables=True, senders=senders, receivers=receivers)
-
-
-def _trunks(result: Result, finding: Finding) -> Trunks | None:
-    topology, loads = result.topology, result.coverage.uplink_load
-    part = finding.part(topology)
-    if finding.kind == "routing":
-        return Trunks(routed_endpoints=int(result.coverage.launched.sum()))
-    if part.kind == "uplinks":
-        own, others = loads.get(part.device, 0.0), [loads[leaf] for leaf in loads if leaf != part.device]
-        # A leaf with fewer hosts than its peers cannot load its uplinks as far.
-        healthy = min(float(np.median(others)), own / finding.ratio) if others and finding.ratio else 0.0
-        least = _least_share(topology) * healthy
-        return Trunks(leaf=part.device, load=max(own * LEAST_GAIN, least), as_its_peers=least > own)
-    ends = {i: (topology.cables[i].a, topology.cables[i].b) for i in finding.cables}
-    trunks = [i for i in finding.cables if topology.index.keys().isdisjoint(ends[i])]
-    if part.kind not in ("cable", "switch") or not trunks:
-        return None
-    tested = tuple(i for i in trunks if np.isfinite(result.links.measured[i]))
-    if part.kind == "cable" and finding.from_readings and loads.get(part.device):
-        return Trunks(tested, part.device, loads[part.device] / LEAST_GAIN)
-    return Trunks(tested, one_cable=part.kind == "cable" and not finding.from_readings)
-
-
-def _thresholds_behind(result: Result, finding: Finding) -> tuple[str, ...]:
-    if finding.kind == "contract" or (result.launch.command == "audit" and not finding.from_readings):
-        return ()
-    return ("link_health",) if finding.from_readings and finding.ratio is None else ("marks", "link_health")
-
-
-def time_to_clear(result: Result, finding: Finding) -> Duration | None:
-    """Return how long a burn-in's fault took to appear or to come back; None if it was always there."""
-    if not result.timeline:
-        return None
-    whole, needs = length_of(result), []
-    if finding.intermittent:
-        share = min(MISSED_RETURNS / max(len(finding.times), 1), 1.0)
-        needs.append(Duration(share * whole.cycles, share * whole.seconds))
-    elif any("errors" in subject for subject in finding.from_readings):  # nothing says when they were counted
-        needs.append(Duration(0, min(whole.seconds, _RATE_WINDOW_S)))
-    until_seen = [point for point in result.timeline if point.time <= min(finding.times, default=-np.inf)]
-    if len(until_seen) > 1:
-        needs.append(length_of(replace(result, timeline=tuple(until_seen))))
-    return max(needs, key=lambda need: (need.seconds, need.cycles), default=None)
-
-
-def length_of(result: Result, since: float = 0.0) -> Duration:
-    """Return how long a burn-in ran after some time. Any other run is one cycle of no length."""
-    points = [point for point in result.timeline if point.time >= since]
-    if not points:
-        return Duration(1, 0.0)
-    return Duration(points[-1].cycle - points[0].cycle + 1, sum(point.seconds for point in points))
-
-
-def load_of(launch: Launch) -> dict[str, int]:
-    """Return the flags that set how much a run's pairs sent, and so bear on their bandwidth."""
-    flags = [*_suite_flags(launch, ("diagnose", "bisection")), launch.settings][0]
-    given = {name: parse_size(str(flags[name])) for name in _LOAD_FLAGS if flags.get(name)}
-    return {name: value for name, value in given.items() if (name, value) != ("agg_iters", 1)}
-
-
-def _least_share(topology: Topology) -> float:
-    """Return how much of its peers' figure a part must reach. Two runs differ more than two peers in one."""
-    return topology.marks.peer_warn / LEAST_GAIN
-
-
-def _peers(result: Result, finding: Finding) -> Peers | None:
-    """Return the figure that a repaired part is held to; None where the fault is not one of its endpoints."""
-    ends, traits, load = finding.endpoints, finding.traits, load_of(result.launch)
-    least = _least_share(result.topology)
-    if not ends or traits.above_leaves:
-        return None
-    if finding.latency_us is not None:
-        table = result.latencies
-        if (
-            table is None
-            or not (rows := table.weak & _at(table, ends) & (table.latency_us > table.expected_us)).any()
-        ):
-            return None
-        hops = int(table.hops[rows].min())
-        usual, own = (
-            float(np.median(us[rows & (table.hops == hops)])) for us in (table.expected_us, table.latency_us)
-        )
-        return Peers(ends, usual, (usual / own) ** 0.5, {}, hops)  # latencies scatter more: half way will do
-    gain = LEAST_GAIN * ratio if (ratio := finding.ratio or 0) * LEAST_GAIN**2 < 1 else 0.0
-    if rows_behind(result, finding) or _weak_crossings(result, finding) == {Crosses.NODE}:
-        return Peers(ends, finding.expected, max(least, gain), load) if finding.expected else None
-    measured, expected = result.endpoints.measured, result.endpoints.expected.copy()
-    if traits.part == "cluster":  # it has no peers, and a healthy one is well under its line rate
-        least = 0.0
-    if finding.ratio and traits.width is not None:
-        ends = tuple(end for end in ends if measured[end] * LEAST_GAIN**2 < expected[end])
-    elif traits.drains_node and (sound := result.endpoints.status == LinkStatus.OK).any():
-        line, gain = np.nan_to_num(Fabric(result.topology).line_gbytes_per_s), 0.0
-        for end in ends:  # it may have carried nothing, and then nothing was expected of it
-            alike = measured[sound & (line == line[end])]
-            expected[end] = np.median(alike) if len(alike) else np.nan
-        ends = tuple(end for end in ends if expected[end] > 0)
-    else:
-        return None
-    if not ends:
-        return None
-    figure = float(np.mean(expected[list(ends)]))
-    before = float(np.mean(measured[list(ends)])) / figure if gain else 0.0
-    return Peers(ends, figure, max(least, LEAST_GAIN * before), load)
 
 
 class Lack(Enum):
@@ -486,7 +159,7 @@ class LaterRun:
     def line_share(self, endpoints: Sequence[int]) -> float | None:
         """Return the median share of the line rate in some endpoints' flows; None if it is not known."""
         flows = self._run.flows
-        shares = flows.line_share[_at(flows, self.own_endpoints(endpoints)) & (flows.line_share > 0)]
+        shares = flows.line_share[rows_at(flows, self.own_endpoints(endpoints)) & (flows.line_share > 0)]
         return float(np.median(shares)) if len(shares) else None
 
     def verifies(self, need: Requirement) -> set[int]:
@@ -520,7 +193,7 @@ class LaterRun:
             yield Gap(Lack.COMPLETE_RUN, need, self._run.incomplete[0])
         if need.transport is not None and not capabilities(launch.transport).can_clear(need.transport):
             yield Gap(Lack.TRANSPORT, need, launch.transport)
-        if need.loaded and self._run.latencies and not _has_load(self._run):
+        if need.loaded and self._run.latencies and not has_load(self._run):
             yield Gap(Lack.BANDWIDTH, need)
         if need.checked_data and not _checks_data(launch):
             yield Gap(Lack.CHECKED_DATA, need)
@@ -621,9 +294,9 @@ class LaterRun:
         ends = self.own_endpoints(need.endpoints)
         if table is None or not np.isin(ends, np.r_[table.src, table.dst]).all():
             yield Gap(Lack.LATENCY, need)
-        elif _latency_limit(self._run.topology) > latency.limit_us:
+        elif latency_limit(self._run.topology) > latency.limit_us:
             yield Gap(Lack.LATENCY_LIMIT, need)
-        elif _most_hops(self._run) < latency.hops:
+        elif most_hops(self._run) < latency.hops:
             yield Gap(Lack.HOPS, need)
 
     def _collective_gaps(self, need: Requirement, collectives: Collectives) -> Iterator[Gap]:
@@ -686,7 +359,7 @@ class LaterRun:
         run, ends = self._run, self.own_endpoints(peers.endpoints)
         like_load = need.latency is not None or load_of(run.launch) == peers.load
         if need.latency and (table := run.latencies):
-            rows = _at(table, ends) & (table.hops == peers.hops) & (table.latency_us > 0)
+            rows = rows_at(table, ends) & (table.hops == peers.hops) & (table.latency_us > 0)
             share = peers.figure / np.median(table.latency_us[rows]) if rows.any() else np.nan
         elif need.collectives:
             cases, members = set(map(_case, need.collectives.rows)), set(ends)
@@ -696,7 +369,7 @@ class LaterRun:
                 r.size_bytes for r in need.collectives.rows
             )
         elif need.bandwidth and need.bandwidth.inside_node:
-            rows = _at(run.flows, ends) & (run.flows.crosses == Crosses.NODE)
+            rows = rows_at(run.flows, ends) & (run.flows.crosses == Crosses.NODE)
             share = np.median(run.flows.gbytes_per_s[rows]) / peers.figure
         else:
             share = np.mean(run.endpoints.measured[ends]) / peers.figure
@@ -813,24 +486,9 @@ def _line_rates(fabric: Fabric) -> dict[str, float]:
     return dict(zip(fabric.names, rates.tolist(), strict=True))
 
 
-def _has_load(result: Result) -> bool:
-    return bool(len(result.flows.src) or result.collectives)
-
-
 def _checks_data(launch: Launch) -> bool:
-    steps = _suite_flags(launch, ("diagnose", "bisection", "collectives")) or [launch.settings]
+    steps = suite_flags(launch, ("diagnose", "bisection", "collectives")) or [launch.settings]
     return any(str(flags.get("check")) != "0" for flags in steps)
-
-
-def _suite_flags(launch: Launch, commands: Sequence[str]) -> list[Mapping[str, Any]]:
-    """Return the flags of each step of a burn-in that runs one of some commands."""
-    steps = launch.settings.get("suite", {}).get("steps", ())
-    return [step.get("flags", {}) for step in steps if step.get("command") in commands]
-
-
-def _at(table: Flows | Latencies, endpoints: Sequence[int]) -> Bools:
-    """Return the rows that begin or end at one of some endpoints."""
-    return np.isin(table.src, endpoints) | np.isin(table.dst, endpoints)
 
 
 def host_key(name: str) -> str:
@@ -845,11 +503,3 @@ def _ports(cable: Cable) -> object:
 def _case(row: CollectiveRow) -> tuple[object, ...]:
     """Return what makes two rows the same test. A run may choose the size for itself."""
     return family(row), row.op, row.dtype, row.redop, row.in_place, row.variant
-
-
-def _latency_limit(topology: Topology) -> float:
-    return topology.contract.max_latency_us or np.inf
-
-
-def _most_hops(result: Result) -> int:
-    return int(result.latencies.hops.max(initial=0)) if result.latencies else 0

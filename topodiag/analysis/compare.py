@@ -1,15 +1,16 @@
 """What became of one run's findings in a later one.
 
-A fault is fixed only if the later run meets its `clearing.Requirement`, and did not see it again.
+A fault is fixed only if the later run meets its `Requirement`, and did not see it again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, cast
 
-from topodiag.analysis.clearing import Gap, Lack, LaterRun, cluster_differences, requirement_of
+from topodiag.analysis.clearing import Gap, Lack, LaterRun, cluster_differences
 from topodiag.analysis.drift import find_drift
 from topodiag.analysis.merge import could_cause
+from topodiag.analysis.requirement import requirement_of
 from topodiag.analysis.result import Result, Verdict, Waiver
 from topodiag.analysis.waivers import as_first_seen, waive
 from topodiag.core.findings import Finding, is_slow_path_warning
@@ -223,6 +224,8 @@ def _setup(result: Result) -> dict[str, object]:
 
 def _flags(launch: Launch) -> dict[str, object]:
     given = {name: value for name, value in launch.settings.items() if value is not None}
+    if "suite" in given:  # the rest of its record repeats the flags
+        given["suite"] = given["suite"].get("steps")
     return {name: value for name, value in given.items() if name not in (*_NO_SETTINGS, "transport")}
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from topodiag.analysis.analyzers.collectives import family, has_failed
-from topodiag.analysis.clearing import load_of
+from topodiag.analysis.requirement import load_of
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.core.capabilities import capabilities

@@ -18,9 +18,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.clearing import Gap, LaterRun, Reach, Requirement, load_of, rows_behind, time_to_clear
+from topodiag.analysis.clearing import Gap, LaterRun
 from topodiag.analysis.compare import Change, follow_up
 from topodiag.analysis.contract import BISECTION
+from topodiag.analysis.requirement import Reach, Requirement, load_of, rows_behind, time_to_clear
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.analysis.waivers import as_first_seen, waive, without_waived
 from topodiag.core.capabilities import capabilities
@@ -240,7 +241,7 @@ def _contract_command(result: Result, breach: Finding) -> list[str]:
     term = next((term for term in result.topology.contract.min_busbw if term.name == breach.target), None)
     if term is None:
         load = load_of(launch)
-        return [BISECTION, *_given(load, load)]
+        return [BISECTION if breach.target == BISECTION else "diagnose", *_given(load, load)]
     if launch.command == "collectives":
         return _command(result, [breach])
     flags = {"ops": term.op, "groups": term.groups, "size": term.size_bytes}

@@ -13,7 +13,7 @@ from itertools import combinations
 
 import numpy as np
 
-from topodiag.analysis.clearing import LaterRun, Reach, Requirement, cluster_differences, host_key
+from topodiag.analysis.clearing import LaterRun, cluster_differences, host_key
 from topodiag.analysis.compare import compare, follow_up
 from topodiag.analysis.contract import (
     BISECTION,
@@ -25,6 +25,7 @@ from topodiag.analysis.contract import (
     strictest,
     unread,
 )
+from topodiag.analysis.requirement import Reach, Requirement
 from topodiag.analysis.result import (
     BandwidthTable,
     Coverage,

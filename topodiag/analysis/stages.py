@@ -8,8 +8,9 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.analyzers.collectives import loads_the_network, off_the_rails
-from topodiag.analysis.clearing import LaterRun, Reach, Requirement, length_of
+from topodiag.analysis.clearing import LaterRun
 from topodiag.analysis.contract import is_over
+from topodiag.analysis.requirement import Reach, Requirement, length_of
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.core.capabilities import capabilities

@@ -7,7 +7,8 @@ from typing import Literal, get_args
 
 import numpy as np
 
-from topodiag.analysis.clearing import LaterRun, Reach, Requirement
+from topodiag.analysis.clearing import LaterRun
+from topodiag.analysis.requirement import Reach, Requirement
 from topodiag.analysis.result import LinkStatus, PartSet, Result
 from topodiag.analysis.verified import with_states
 from topodiag.arrays import Bools, Ints

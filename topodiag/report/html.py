@@ -18,7 +18,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 from numpy.typing import ArrayLike
 
-from topodiag.analysis.clearing import rows_behind
+from topodiag.analysis.requirement import rows_behind
 from topodiag.analysis.result import BandwidthTable, LinkStatus
 from topodiag.core.findings import Finding
 from topodiag.messages import counted, printable

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from topodiag.analysis.audit.cabling import Cabling
-from topodiag.analysis.clearing import rows_behind
 from topodiag.analysis.repair import audit_command, retest_command
+from topodiag.analysis.requirement import rows_behind
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
 from topodiag.core.findings import Finding

@@ -10,8 +10,9 @@ from tests.analysis.runs import BAD, FABRIC, HALF, START, ids, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.counter_readings import Count
 from topodiag.analysis.analyzers.counters import Siblings
-from topodiag.analysis.clearing import Lack, LaterRun, requirement_of
+from topodiag.analysis.clearing import Lack, LaterRun
 from topodiag.analysis.repair import retest_command
+from topodiag.analysis.requirement import requirement_of
 from topodiag.analysis.result import LinkStatus
 from topodiag.importers.counters.reading import LinkEnd
 from topodiag.journal.records import Run

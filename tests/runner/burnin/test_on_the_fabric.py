@@ -68,7 +68,7 @@ def test_a_link_repaired_and_retested_with_the_printed_command_shows_as_fixed(la
     assert (ranks, len(nodes), 1 in nodes) == ("8", 4, True)
 
     def retest(folder):
-        fabric.run([*TOPODIAG, *arguments, "--out", folder, *load], nodes=nodes)
+        fabric.run([*TOPODIAG, *arguments, "--out", folder], nodes=nodes)
         status, out, _ = cli("compare", before, folder, "--json")
         document = json.loads(out)
         return status, [
