@@ -1,5 +1,6 @@
 """Absolute thresholds for the bisection and for collectives."""
 
+import re
 from dataclasses import replace
 from itertools import cycle, product
 from typing import get_args
@@ -16,6 +17,7 @@ from topodiag.analysis.sign_off import sign_off
 from topodiag.core.capabilities import transports
 from topodiag.errors import InputError
 from topodiag.journal.records import End, Key, StepEnd
+from topodiag.report.terminal import render_text
 from topodiag.schedule.collectives import OPS
 from topodiag.schedule.pairings import CONTRACT_PAIRINGS, bisection_rounds
 from topodiag.simulate.shapes import Shape
@@ -171,3 +173,12 @@ def test_every_endpoint_is_held_to_the_share_of_the_line_rate():
     assert finding.id == "contract:line share" and finding.evidence[0].endswith(f": {BAD}")
     assert ids(result(0.99)) == ["contract:line share"]
     assert next(readings(result(0.99, step="bisection"))).met is None  # a partner may have held it back
+
+
+def test_the_headline_says_how_the_pairs_add_up_to_it():
+    result = bisection([700, 720, 740, 760], pairing="random")
+    middle = result.flows.gbytes_per_s[result.flows.round == result.bisection.round]
+    assert result.bisection.measured == pytest.approx(middle.sum() / 2) == 720
+    assert re.search(
+        r"16 pairs, each in its slower .* median of 4 rounds; only \d+ of them", render_text(result)
+    )

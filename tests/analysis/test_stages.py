@@ -71,9 +71,7 @@ def test_a_short_burn_in_does_not_make_up_for_a_long_one_that_failed():
     failed = burned_in(HALF)
     failed = replace(failed, timeline=tuple(replace(point, seconds=36_000) for point in failed.timeline))
     short = with_topology(burned_in(), contract=BRIEF.contract)
-    assert "lasts 10h" in only_reason(
-        signed(burn=with_topology(failed, contract=BRIEF.contract), again=short)
-    )
+    assert "lasts 1h" in only_reason(signed(burn=with_topology(failed, contract=BRIEF.contract), again=short))
 
 
 @pytest.mark.parametrize("name", ["audit", "diagnose", "collectives", "burn"])

@@ -244,9 +244,13 @@ def _pooled(runs: Sequence[Result]) -> list[float]:
             if apart and _REAL_CHANGE * median_low(lower) < median_low(higher):
                 pool = []
         pool = sorted((*pool, *own))
-        if run is not last and any(f.severity == "fail" and f.kind != "contract" for f in run.findings):
-            pool = []  # a part was faulty then, and must be repaired or waived in its own right
+        if _faults(run) - _faults(last):  # they have been repaired since
+            pool = []
     return pool
+
+
+def _faults(result: Result) -> set[str]:
+    return {f.id for f in result.findings if f.severity == "fail" and f.kind != "contract"}
 
 
 def _bounds(result: Result, sums: Sequence[float]) -> tuple[float, float]:

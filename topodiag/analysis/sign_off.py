@@ -42,6 +42,7 @@ from topodiag.analysis.waivers import as_first_seen, waive
 from topodiag.analysis.witnesses import Verified, who_verified
 from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools, Ints
+from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
@@ -295,8 +296,13 @@ def _follow_findings(
         why: dict[str, str] = {}
         # The runs' bisections are added up, so only all of them together clear one that fell short.
         short = left.pop(f"contract:{BISECTION}", None)
-        if short and met_together and bisections[-1] in _after(name, runs):
-            cleared.append(Cleared(short, name, bisections[-1]))
+        rerun = bisections[-1] if met_together and bisections[-1] in _after(name, runs) else None
+        if (
+            short
+            and rerun
+            and capabilities(runs[rerun].launch.transport).can_clear(runs[name].launch.transport)
+        ):
+            cleared.append(Cleared(short, name, rerun))
             short = None
         for later in _after(name, runs):
             if not left or (runs[later].launch.command == "audit" and later not in fit):
@@ -363,6 +369,7 @@ def _joined_result(cluster: Topology, runs: Sequence[SignedRun]) -> Result:
     timed = [each for each in placed if each.result.timeline]
     with_latency = [each for each in placed if each.result.latencies]
     bisections = [each for each in sending if each.result.bisection]
+    bisections = [each for each in bisections if _is_fair(each.result, main.result)] or bisections
     return Result(
         cluster,
         replace(launch, endpoints=tuple(np.flatnonzero(coverage.launched).tolist()), ranks=()),
@@ -376,6 +383,13 @@ def _joined_result(cluster: Topology, runs: Sequence[SignedRun]) -> Result:
         timeline=_widest(timed).result.timeline if timed else (),
         collectives=_collectives(placed),
         latencies=_widest(with_latency).latencies() if with_latency else None,
+    )
+
+
+def _is_fair(run: Result, widest: Result) -> bool:
+    """Tell whether a run's bisection is one that a contract could be held to."""
+    return bool(
+        run.bisection and run.bisection.fair and run.bisection.n_endpoints >= widest.coverage.launched.sum()
     )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from topodiag.analysis.analyzers.collectives import loads_the_network, off_the_rails
 from topodiag.analysis.clearing import LaterRun
 from topodiag.analysis.contract import is_over
-from topodiag.analysis.requirement import Reach, Requirement, length_of
+from topodiag.analysis.requirement import Duration, Reach, Requirement, length_of
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.core.capabilities import capabilities
@@ -27,6 +27,8 @@ DEFAULT_BURN_IN_S = 3600.0
 MOST_DAYS_APART, MOST_DAYS_OLD = 30, 180
 """A run is recent if it ended no longer than this before the latest one began, and before today."""
 _DAY_S = 86400
+_SLOWED_BY_A_FAULT = 10
+"""With its retests and timeouts, a cycle that meets a fault may take this many times as long."""
 _COMMANDS: Mapping[StageName, str] = {
     "audit": "topodiag topology audit",
     "diagnosis": "topodiag diagnose",
@@ -129,7 +131,9 @@ class Evidence:
             f"{run} does not count as the {name}: {', and '.join(why)}" for run, why in flaws.items() if why
         ]
         if name == "burn-in":
-            remedy += f" that loads each endpoint for {format_duration(_least_s(self._cluster.contract))}"
+            remedy += (
+                f" that loads each endpoint for {format_duration(least_burn_in_s(self._cluster.contract))}"
+            )
         if not counted:
             return Stage(name, "insufficient", tuple(own), required, "; ".join((*lacks, remedy)))
         which = name_endpoints(self._cluster, left)
@@ -137,7 +141,7 @@ class Evidence:
         if left == {end for need in repaired for end in need.endpoints}:
             lack = f"{which} failed the {name}, and had none like it since the repair"
         longest = max((need.duration.seconds for need in repaired if need.duration), default=0)
-        if longest > _least_s(self._cluster.contract):
+        if longest > least_burn_in_s(self._cluster.contract):
             remedy += f" and lasts {format_duration(longest)}"
         return Stage(
             name, "partial", counted, required, "; ".join((lack, *lacks, f"{remedy}; it must include them"))
@@ -161,7 +165,7 @@ class Evidence:
         if stage == "burn-in":
             if not (longest := run.load_seconds.max(initial=0)):
                 yield f"in its {format_duration(length_of(run).seconds)}, it put no link under load"
-            elif longest < _least_s(contract):
+            elif longest < least_burn_in_s(contract):
                 yield f"it had only {format_duration(longest)} under load (see the contract's min_burn_in)"
 
     def _left(
@@ -202,16 +206,14 @@ class Evidence:
         return {end for need in needs for end in need.endpoints}, [n for n in needs[1:] if n.endpoints]
 
     def _again(self, need: Requirement, run: Result, finding: Finding) -> Requirement:
-        """Ask for a burn-in like the one that a part failed, up to the end of the cycle in which it did."""
-        seen = min(finding.times, default=0)
-        until_then = run.timeline[: max(sum(point.time <= seen for point in run.timeline), 1)]
+        """Ask for a burn-in like the one that a part failed. To clear the fault may take longer."""
         return replace(
             need,
             endpoints=tuple(self._in_cluster(run, finding.endpoints))
             if finding.endpoints
             else need.endpoints,
             transport=run.launch.transport,
-            duration=length_of(replace(run, timeline=until_then)),
+            duration=Duration(0, run.timeline[0].seconds / _SLOWED_BY_A_FAULT) if run.timeline else None,
         )
 
     def _in_cluster(self, run: Result, endpoints: Iterable[int]) -> set[int]:
@@ -219,9 +221,12 @@ class Evidence:
         return {index[labels[end]] for end in endpoints if labels[end] in index}
 
 
-def _least_s(contract: Contract) -> float:
+def least_burn_in_s(contract: Contract) -> float:
+    """Return how long a burn-in must load each endpoint."""
     return DEFAULT_BURN_IN_S if contract.min_burn_in_s is None else contract.min_burn_in_s
 
 
 def _loaded_too_briefly(run: Result, contract: Contract) -> list[int]:
-    return list(np.flatnonzero((run.load_seconds < _least_s(contract)) | (run.load_seconds == 0)).tolist())
+    return list(
+        np.flatnonzero((run.load_seconds < least_burn_in_s(contract)) | (run.load_seconds == 0)).tolist()
+    )

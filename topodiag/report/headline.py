@@ -179,6 +179,20 @@ def bandwidth_line(result: Result) -> str | None:
     return f"{name}: {speed_phrase(main.measured)}, {of_line}; {expected_phrase(main)}"
 
 
+def how_summed(result: Result) -> str | None:
+    """Say how the table of pairs adds up to the bisection bandwidth."""
+    if not (total := result.bisection) or not total.sums:
+        return None
+    words = f"Bisection: the sum over {counted(total.n_pairs, 'pair')}, each in its slower direction"
+    if total.n_planes > 1:
+        words += f", on {total.n_planes} planes that took turns"
+    if len(total.sums) > 1:
+        words += f", in the median of {len(total.sums):,} rounds"
+    if total.n_crossing < total.n_pairs:
+        words += f"; only {total.n_crossing:,} of them crossed the {total.crosses}"
+    return f"{words}."
+
+
 def thresholds_phrase(marks: Marks) -> str:
     """Give the four thresholds."""
     peer_warn, peer_fail, line_warn, line_fail = (f"{share * 100:g}%" for share in astuple(marks))

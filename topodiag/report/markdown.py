@@ -19,7 +19,12 @@ _MARKUP = re.compile(
 def render_markdown(view: View) -> str:
     """Return the verdict, and then each chosen section."""
     result = view.result
-    facts = (headline.run_line(result), headline.bandwidth_line(result), headline.thresholds_line(result))
+    facts = (
+        headline.run_line(result),
+        headline.bandwidth_line(result),
+        headline.how_summed(result),
+        headline.thresholds_line(result),
+    )
     blocks = [
         f"# {escape(headline.title(view))}",
         *(f"> **{escape(line)}**" for line in headline.cautions(view)),

@@ -3,14 +3,14 @@
 That is the stages and their runs, the cleared findings, the contract, the waivers, and what was not measured.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from topodiag.analysis.contract import readings
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.sign_off import SignedRun, SignOff
-from topodiag.analysis.stages import STAGES, Stage, stages_of
+from topodiag.analysis.stages import STAGES, Stage, least_burn_in_s, stages_of
 from topodiag.analysis.wording import utc_time
 from topodiag.core.capabilities import Layer, capabilities
 from topodiag.messages import counted
@@ -203,8 +203,24 @@ def _contract(view: View) -> Table:
         )
         for r in contract
     ]
+    rows += _terms_of_stages(view.signoff) if view.signoff else ()
     unmet = [i for i, reading in enumerate(contract) if reading.breached]
     return Table("Contract", ("measurement", "required", "measured", "state"), "lrrl", rows, alarming=unmet)
+
+
+def _terms_of_stages(signoff: SignOff) -> Iterator[tuple[str, str, str, str]]:
+    """Yield the contract's terms that decide which runs count for a stage."""
+    contract, stages = signoff.result.topology.contract, {stage.name: stage for stage in signoff.stages}
+    states = {name: "met" if stage.state == "done" else "not settled" for name, stage in stages.items()}
+    runs = [run.result for run in signoff.runs if run.name in stages["burn-in"].runs]
+    if loads := [
+        run.load_seconds[run.coverage.measured].min() for run in runs if run.coverage.measured.any()
+    ]:
+        least = f"at least {format_duration(least_burn_in_s(contract))}"
+        yield "burn-in under load", least, format_duration(max(loads)), states["burn-in"]
+    if contract.transport:
+        used = {run.result.launch.transport for run in signoff.runs if run.name in stages["diagnosis"].runs}
+        yield "transport", contract.transport, ", ".join(sorted(used)) or UNKNOWN, states["diagnosis"]
 
 
 def _waivers(result: Result) -> Table:

@@ -38,7 +38,7 @@ def render_text(result: Result, colour: bool = False) -> str:
     pen = _Pen(colour)
     verdict = pen.styled(headline.verdict_line(result), STYLES[result.verdict])
     cautions = [pen.styled(line, YELLOW) for line in headline.cautions(view)]
-    opening = [headline.run_line(result), headline.bandwidth_line(result)]
+    opening = [headline.run_line(result), headline.bandwidth_line(result), headline.how_summed(result)]
     measurements = (
         map_section,
         pairs_section,
