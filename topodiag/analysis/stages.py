@@ -90,15 +90,12 @@ def too_old(runs: Mapping[str, Result]) -> dict[str, str]:
 def is_of_the_design(audit: Result, designs: Iterable[Topology]) -> bool:
     """Tell whether an audit read how the fabric should be, and not how it was built."""
     fabric, settings = audit.topology, audit.launch.settings
-    # The first release did not record it. No dump or list of cables says how the switches route.
-    if not settings.get("of_design", fabric.routing != "unknown"):
-        return False
     has_ports = any(cable.a_port or cable.b_port for cable in fabric.cables)
-    return (
-        not (has_ports and settings.get("against"))
-        or bool(audit.incomplete)
-        or any(map(fabric.same_cables, designs))
-    )
+    is_a_design = any(map(fabric.same_cables, designs))
+    # The first release did not record it. A dump names the ports, and does not say how the switches route.
+    if not settings.get("of_design", fabric.routing != "unknown" or (is_a_design and not has_ports)):
+        return False
+    return is_a_design or bool(audit.incomplete) or not (has_ports and settings.get("against"))
 
 
 class Evidence:
