@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import topodiag
+from tests.analysis.acceptance_runs import audited
 from tests.analysis.diagnosis.fabrics import PODS, RAILS, build
 from tests.analysis.runs import BAD, FABRIC, HALF, burn_in, endpoints_of, launch_of, one_step, result_of
-from topodiag.analysis.audit.run import audit
 from topodiag.analysis.result import LinkStatus
 from topodiag.journal.records import PairRound
 from topodiag.report.headline import verdict_line
@@ -120,8 +120,5 @@ def test_a_transport_that_chooses_its_own_nics_verifies_no_rail():
 
 
 def test_an_audit_verifies_the_cabling_but_calls_no_node_good():
-    built = replace(FABRIC.topology, name="dump")
-    run = audit(built, FABRIC.topology)
-    records = [replace(r, settings={}) if hasattr(r, "settings") else r for r in run.records()][:1]
-    result = topodiag.analyze(replace(run, records=lambda: [*records, list(run.records())[-1]]))
+    result = topodiag.analyze(audited(plan=FABRIC.topology))
     assert not result.coverage.not_verified and not topodiag.to_dict(result)["repair"]["good_nodes"]

@@ -38,7 +38,8 @@ def test_each_format_has_the_share_and_gigabits():
     assert {row["line_share"] for row in (document["bisection"], *document["pairs"])} == {0.8}
     (table,) = pairs_section(view).tables
     columns = dict(zip(table.headers, zip(*table.rows, strict=True), strict=True))
-    assert (set(columns["share"]), set(columns["of line rate"])) == ({"100%"}, {"80%"})
+    assert set(columns["of line rate"]) == {"80%"}
+    assert "100%" not in render_text(view.result) + render(view, "markdown")
 
 
 def test_with_no_line_rate_the_headline_says_so():

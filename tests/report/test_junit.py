@@ -20,7 +20,8 @@ def test_junit_fails_the_finding_and_passes_the_other_nodes(faulty):
     assert cases["verdict"] == cases[f"endpoint:{SLOW}"] == [Failure]
     assert cases["gpu001"] == []
     assert "gpu007" not in cases
-    assert (suite.tests, suite.failures, suite.errors) == (9, 2, 0)
+    assert cases["cables"] == [Skipped]
+    assert (suite.tests, suite.failures, suite.errors) == (10, 2, 0)
 
 
 def test_junit_never_passes_an_incomplete_run():

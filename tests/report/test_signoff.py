@@ -149,9 +149,9 @@ def only_collectives(*rows):
 
 @pytest.mark.parametrize("format", ["html", "markdown"])
 def test_cables_are_counted_only_where_they_are_described(healthy, format):
-    assert "Tested 16 of 32 cables" in render(View(healthy), format)
+    assert "16 cables between switches" in render(View(healthy), format)
     text = render(View(result_of(assume_wiring("pod", pod().endpoints))), format)
-    assert ("cables tested" in text, "16 cables" in text) == (False, False)
+    assert ("undescribed switches" in text, "16 cables" in text) == (True, False)
 
 
 def test_real_logs_claim_no_cable(faulty17):

@@ -265,6 +265,7 @@ def _with_effects(fabric: Fabric, link: Draft, effects: Sequence[Draft]) -> Draf
         ratio=worst.ratio,
         measured=worst.measured,
         expected=worst.expected,
+        line_share=worst.line_share,
         candidates=candidates,
         confirmed=confirmed,
         # A link that went down and carried nothing from then on is dead, and does not flap.

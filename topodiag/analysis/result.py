@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
-from enum import IntEnum
+from enum import Flag, IntEnum, auto
 from pathlib import Path
 from typing import Literal, Self
 
@@ -198,6 +198,17 @@ class Tally:
         return self.verified + self.failed + self.not_verified
 
 
+class HeldTo(Flag):
+    """The standards that a run's pairs were held to."""
+
+    PEERS = auto()
+    LINE_RATE = auto()
+    HALF_THE_THRESHOLDS = auto()
+    """Their messages were too small to fill a link."""
+    WARNINGS_ONLY = auto()
+    """They lay inside one node, where pairs differ by design."""
+
+
 @dataclass(frozen=True)
 class Coverage:
     """What the run could and could not have seen."""
@@ -216,6 +227,7 @@ class Coverage:
     """The ids, as findings name them, of the parts that are neither verified nor failed."""
     tallies: tuple[Tally, ...] = ()
     """For each kind of part that the topology has, from the hosts upwards."""
+    held_to: HeldTo = HeldTo(0)  # noqa: RUF009 - a flag is immutable
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from topodiag.journal.reader import open_run
 from topodiag.messages import printable
 from topodiag.report.formats import BY_SUFFIX, RENDERERS, Format, check_replaceable, render, write_whole
 from topodiag.report.headline import verdict_line
+from topodiag.report.signoff import reservations
 from topodiag.report.spec import SHIPPED, Spec, load_spec, make_signoff_view, make_view
 
 DEFAULT_FILE, SIGNOFF_FILE = "report.html", "sign-off.html"
@@ -83,7 +84,8 @@ def run_report(args: argparse.Namespace) -> int:
         replaced = write_whole(path, render(view, its_format))
         print(printable(f"{'Replaced' if replaced else 'Wrote'} {path}"), file=sys.stderr)
     if view.signoff and files:
-        for line in verdict_line(view.result), *(f"  Incomplete: {why}" for why in view.result.incomplete):
+        details = *reservations(view), *(f"Incomplete: {why}" for why in view.result.incomplete)
+        for line in verdict_line(view.result), *(f"  {detail}" for detail in details):
             print(printable(line), file=sys.stderr)
     return Exit[view.result.verdict.upper()] if args.exit_status else Exit.PASS
 

@@ -111,6 +111,8 @@ class Finding:
     """What --counters or --collect showed of it. Only a run that reads the same at its ports can clear it."""
     repair: Repair | None = None
     """What `action` says, as data, where a report needs more than its words."""
+    line_share: float | None = None
+    """`measured` over the line rate, where it is the bandwidth of each of `endpoints`."""
 
     @property
     def id(self) -> str:

@@ -1,6 +1,7 @@
 """The topology's graph with a result on its edges and vertices, and its GraphML."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import networkx as nx
@@ -26,7 +27,12 @@ def annotated_graph(result: Result) -> nx.MultiGraph:
     for edge, pooled in zip(edges, view.pooled.tolist(), strict=True):
         if pooled and "measured" in edge:
             edge["pooled"] = True
-    _annotate([graph.nodes[label] for label in topology.labels], result.endpoints)
+    _annotate(
+        [graph.nodes[label] for label in topology.labels],
+        replace(result.endpoints, status=view.endpoint_status),
+    )
+    if result.coverage.not_verified:
+        graph.graph["not_verified"] = "; ".join(result.coverage.not_verified)
     on_vertex, on_edge = defaultdict(list), defaultdict(list)
     for finding in result.findings:
         part, traits = view.part(finding), finding.traits

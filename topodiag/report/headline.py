@@ -3,12 +3,14 @@
 The phrases are made from a result's fields. A finding's own sentences are passed on, and never read.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from topodiag.analysis.result import LinkStatus, Result
+from topodiag.analysis.analyzers.collectives import reporting_threshold
+from topodiag.analysis.result import HeldTo, Result
 from topodiag.analysis.wording import listed, utc_time
 from topodiag.arrays import Bools
 from topodiag.core.findings import Finding
@@ -21,6 +23,8 @@ from topodiag.topology.model import ANY_RAIL, Marks, Swap
 SIMULATED = "SIMULATED: these values come from a model. Nothing was measured."
 DIRECTIONS = {"tx": "sending", "rx": "receiving", "both": "both ways"}
 MOST_CANDIDATES = 8
+_SHORT = 0.03
+"""A smaller shortfall from what was expected is within the scatter of a healthy run."""
 _OVERSUBSCRIBED = 1.05
 """Uplinks that allow less than the NICs do, by this factor, are worth a mention."""
 
@@ -52,14 +56,6 @@ def endpoints_phrase(result: Result) -> str:
     return f"{covered(result).sum()} of {len(result.topology.endpoints)} endpoints {done}"
 
 
-def cables_tested(view: View) -> str | None:
-    """Return `N of M` described cables; None if no pair ran, or if nobody described any."""
-    if not view.fabric.described.any() or not len(view.result.flows.src):
-        return None
-    tested = view.fabric.described & (view.result.links.status != LinkStatus.UNTESTED)
-    return f"{tested.sum()} of {view.fabric.described.sum()}"
-
-
 def finding_status(finding: Finding) -> str:
     """Return `waived`, or else the finding's severity."""
     return "waived" if finding.waived else finding.severity
@@ -80,11 +76,9 @@ def verdict_line(result: Result) -> str:
 
 
 def not_verified_phrase(result: Result) -> str:
-    """Name the kinds of part that are neither verified nor failed, with their number unless it is all."""
+    """Name the kinds of part that are not verified, and how many, if others are verified."""
     kinds = [
-        tally.kind
-        if tally.not_verified == tally.total
-        else f"{tally.not_verified} of {tally.total} {tally.kind}"
+        tally.kind if not tally.verified else f"{tally.not_verified} of {tally.total} {tally.kind}"
         for tally in result.coverage.tallies
         if tally.not_verified
     ]
@@ -151,10 +145,13 @@ def speed_phrase(gbytes_per_s: float) -> str:
 
 
 def expected_phrase(main: MainBandwidth) -> str:
-    """Give what the run's own pairs, and the routing, lead one to expect."""
+    """Give what the run's own pairs, and the routing, lead one to expect. To reach that is no 100%."""
     if not (expected := known(main.expected)):
         return "nothing to compare it with"
-    return f"expected {three_digits(expected)} GB/s ({percent(main.measured / expected)})"
+    short = 1 - main.measured / expected
+    return f"expected {three_digits(expected)} GB/s" + (
+        f" ({percent(short)} short)" if short >= _SHORT else ""
+    )
 
 
 def line_rate_phrase(result: Result, main: MainBandwidth) -> str:
@@ -202,14 +199,34 @@ def thresholds_phrase(marks: Marks) -> str:
     )
 
 
-def thresholds_line(result: Result) -> str | None:
-    """Say which thresholds applied to the measurements."""
-    if not len(result.flows.src) and result.launch.command not in ("collectives", "burnin"):
-        return None
-    line = f"Thresholds: {thresholds_phrase(result.topology.marks)}."
-    if result.launch.held_to_line_rate:
-        return line
-    return f"{line} The hosts may limit this run, so the line rate can only make it incomplete."
+def thresholds_line(view: View) -> str | None:
+    """Say which thresholds were applied to the measurements; in a sign-off, to each run's if they differ."""
+    runs = [(run.name, run.result) for run in view.signoff.runs] if view.signoff else [("", view.result)]
+    names = defaultdict(list)
+    for name, result in runs:
+        if applied := _thresholds_applied(result):
+            names[applied].append(name)
+    heading = "Thresholds of {}" if len(names) > 1 else "Thresholds"
+    return " ".join(f"{heading.format(', '.join(own))}: {text}." for text, own in names.items()) or None
+
+
+def _thresholds_applied(result: Result) -> str:
+    held_to, marks = result.coverage.held_to, result.topology.marks
+    peer_warn, peer_fail, line_warn, line_fail = (f"{share * 100:g}%" for share in astuple(marks))
+    clauses = {
+        HeldTo.PEERS: f"warn under {peer_warn} and fail under {peer_fail} of comparable measurements",
+        HeldTo.LINE_RATE: f"warn under {line_warn} and fail under {line_fail} of what the line rate allows",
+        HeldTo.HALF_THE_THRESHOLDS: "half those shares for messages too small to fill a link",
+        HeldTo.WARNINGS_ONLY: f"inside a node with no like, only warn, under {peer_warn} of its median pair",
+    }
+    applied = [clause for standard, clause in clauses.items() if standard in held_to]
+    if HeldTo.LINE_RATE not in held_to and np.isfinite(result.flows.line_share).any():
+        applied.append("the line rate fails nothing in this run, and can only make it incomplete")
+    if result.collectives:
+        least = reporting_threshold(marks, result.launch)
+        warn = f"warn under {peer_warn} and " if least > marks.peer_fail else ""
+        applied.append(f"collectives {warn}fail under {peer_fail} of like groups, if they have any")
+    return "; ".join(applied)
 
 
 def cautions(view: View) -> list[str]:
@@ -240,6 +257,8 @@ def finding_facts(finding: Finding) -> list[str]:
     facts = [DIRECTIONS[finding.direction]] if finding.direction else []
     if known(finding.ratio) is not None:
         facts.append(f"{percent(finding.ratio)} of expected")
+    if finding.line_share is not None:
+        facts.append(f"{line_percent(finding.line_share)} of the line rate")
     if None not in (known(finding.measured), known(finding.expected)):
         facts.append(f"{three_digits(finding.measured)} of {three_digits(finding.expected)} GB/s")
     if finding.intermittent:

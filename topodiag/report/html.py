@@ -8,7 +8,7 @@ import base64
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -19,7 +19,7 @@ from markupsafe import Markup
 from numpy.typing import ArrayLike
 
 from topodiag.analysis.requirement import rows_behind
-from topodiag.analysis.result import BandwidthTable, LinkStatus
+from topodiag.analysis.result import BandwidthTable, LinkStatus, PartSet
 from topodiag.core.findings import Finding
 from topodiag.messages import counted, printable
 from topodiag.report import headline, layout, signoff
@@ -119,10 +119,11 @@ def _page_data(view: View, work: WorkList) -> Data:
     topology = result.topology
     column_names, column = columns(view)
     switches = slice(fabric.n_endpoints, None)
-    ends = Ends(topology)
+    ends, verified = Ends(topology), result.coverage.verified or PartSet.empty(topology)
+    host = np.where(view.pooled, -1, np.minimum(fabric.cable_a, fabric.cable_b))
     return {
         "inspection": is_inspection(result),
-        "lowShare": topology.marks.peer_fail,
+        "lowShare": topology.marks.peer_warn,
         "nodes": {"name": _texts(topology.nodes, "name"), "rack": _texts(topology.nodes, "rack")},
         "rails": [printable(rail) for rail in topology.rails],
         "columns": [printable(name) for name in column_names],
@@ -133,13 +134,15 @@ def _page_data(view: View, work: WorkList) -> Data:
             "leaf": _packed(fabric.leaf_of, "i4"),
             "nic": _column([" ".join(endpoint.nics) for endpoint in topology.endpoints]),
             "shown": _packed(view.shown, "u1"),
-            **_parts(result.endpoints),
+            "lineShare": _packed(view.endpoint_line_share, "f4"),
+            **_parts(replace(result.endpoints, status=view.endpoint_status)),
         },
         "switches": {
             "name": _texts(topology.switches, "name"),
             "rack": _texts(topology.switches, "rack"),
             "tier": _packed(fabric.tier[switches], "i4"),
             "assumed": _packed(fabric.assumed[switches], "u1"),
+            "verified": _packed(verified.switches, "u1"),
         },
         "cables": {
             "a": _packed(fabric.cable_a, "i4"),
@@ -149,6 +152,8 @@ def _page_data(view: View, work: WorkList) -> Data:
             "aCage": _column([ends.cage(cable.a, cable.a_port) for cable in topology.cables]),
             "bCage": _column([ends.cage(cable.b, cable.b_port) for cable in topology.cables]),
             "pooled": _packed(view.pooled, "u1"),
+            "lineShare": _packed(np.append(view.endpoint_line_share, np.nan)[host], "f4"),
+            "verified": _packed(verified.cables, "u1"),
             **_parts(result.links),
         },
         "pairs": _pairs_data(view),
@@ -258,13 +263,15 @@ def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[F
         "kind": finding.kind,
         "part": part.kind,
         "switch": view.switch_vertex.get(part.device) if part.kind == "port" else switch,
-        "label": printable(name + ratio),
-        "severity": finding.severity,
+        "label": printable(name + ratio + (" (waived)" if finding.waived else "")),
+        "severity": headline.finding_status(finding),
+        "names": [printable(name) for name in _names(view, finding, jobs)],
         "facts": ", ".join(finding_facts(finding)),
         "summary": printable(finding.summary),
         "candidates": [printable(name) for name in finding.candidates[:MAX_CANDIDATES]],
         "measured": known(finding.measured) if own_bandwidth else None,
         "expected": known(finding.expected) if own_bandwidth else None,
+        "lineShare": finding.line_share if own_bandwidth else None,
         "endpoints": () if above_leaves else finding.endpoints,
         "cables": cables,
         # Lost bandwidth is shared by a group of cables, but wrong wiring holds for each of them.
@@ -272,6 +279,15 @@ def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[F
         "pairs": None if above_leaves else _which_pairs(view, finding),
         "tables": [_as_data(table) for table in _tables(view, finding, jobs)],
     }
+
+
+def _names(view: View, finding: Finding, jobs: Sequence[Job]) -> list[str]:
+    """Return the hosts and switches that a finding or its repair is at, even those that are absent."""
+    devices = [port.device for port in view.part(finding).ports]
+    devices += (end.name for job in jobs for end in (job.a, job.b))
+    if isinstance(finding.repair, Swap):
+        devices.append(finding.repair.other.device)
+    return list(dict.fromkeys(device.partition("/")[0] for device in devices if device))
 
 
 def _which_pairs(view: View, finding: Finding) -> str | None:

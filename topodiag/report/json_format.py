@@ -183,7 +183,7 @@ def _links(result: Result) -> list[Document]:
 
 
 def _finding(finding: Finding) -> Document:
-    keys = ("id", "kind", "target", "severity", "direction", "ratio", "measured", "expected")
+    keys = ("id", "kind", "target", "severity", "direction", "ratio", "measured", "expected", "line_share")
     keys_in_words = ("summary", "action", "evidence", "candidates", "confirmed", "waived")
     document = {key: getattr(finding, key) for key in keys + keys_in_words}
     if finding.intermittent:

@@ -6,6 +6,7 @@ from xml.etree.ElementTree import Element, SubElement
 import numpy as np
 
 from topodiag.analysis.result import Result
+from topodiag.analysis.verified import good_nodes
 from topodiag.analysis.waivers import waivers_of
 from topodiag.core.findings import Finding
 from topodiag.messages import printable
@@ -32,6 +33,10 @@ def render_junit(view: View) -> str:
         case = _case(suite, "stages", stage.name)
         if stage.state != "done":
             SubElement(case, "error" if stage.required else "skipped", message=stage_words(stage))
+    for tally in result.coverage.tallies:
+        if tally.not_verified:
+            message = f"{tally.not_verified} of {tally.total} are not verified"
+            SubElement(_case(suite, "coverage", tally.kind), "skipped", message=message)
     _nodes(suite, view)
     counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
     totals = {key: str(len(suite.findall(path))) for key, path in counts.items()}
@@ -63,7 +68,7 @@ def _verdict(case: Element, view: View) -> None:
         *headline.cautions(view),
         line,
         headline.bandwidth_line(result),
-        headline.thresholds_line(result),
+        headline.thresholds_line(view),
         *(f"Waiver: {waiver_line(waiver)}" for waiver in result.waivers),
         *(f"Cleared by {each.cleared_by}: {each.finding.id}" for each in cleared),
         *result.notes,
@@ -96,8 +101,11 @@ def _nodes(suite: Element, view: View) -> None:
     failed = {int(node_of[endpoint]) for finding in at_hosts for endpoint in finding.endpoints}
     named = {view.part(finding).node for finding in failures}
     missed = np.bincount(node_of[~headline.covered(result)], minlength=len(result.topology.nodes))
+    good = set(good_nodes(result))
     for index, node in enumerate(result.topology.nodes):
         if index not in failed and node.name not in named:
             case = _case(suite, "nodes", node.name)
             if missed[index]:
                 SubElement(case, "skipped", message=f"{missed[index]} of its endpoints were not tested")
+            elif len(result.flows.src) and node.name not in good:
+                SubElement(case, "skipped", message="not verified")

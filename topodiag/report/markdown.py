@@ -7,7 +7,7 @@ from topodiag.report import headline
 from topodiag.report.headline import next_steps
 from topodiag.report.layout import Section, Table
 from topodiag.report.sections import SECTIONS
-from topodiag.report.signoff import record_section
+from topodiag.report.signoff import record_section, reservations
 from topodiag.report.view import View
 
 # An underscore inside a word, as in mlx5_3, is no emphasis. The last three would start a link or a list.
@@ -23,13 +23,13 @@ def render_markdown(view: View) -> str:
         headline.run_line(result),
         headline.bandwidth_line(result),
         headline.how_summed(result),
-        headline.thresholds_line(result),
+        headline.thresholds_line(view),
     )
     blocks = [
         f"# {escape(headline.title(view))}",
         *(f"> **{escape(line)}**" for line in headline.cautions(view)),
         f"**{headline.verdict_line(result)}**",
-        "\n".join(f"- {escape(line)}" for line in facts if line),
+        "\n".join(f"- {escape(line)}" for line in (*reservations(view), *facts) if line),
         *_section(Section("Incomplete", result.incomplete)),
         *(() if "signoff" in view.sections else _section(record_section(view))),
     ]

@@ -56,8 +56,8 @@ Rows = Sequence[CollectiveRow]
 
 def map_section(view: View) -> Section:
     """Draw the map in characters. Nodes that look the same share a row, so any cluster takes a few lines."""
-    status = view.result.endpoints.status
-    if not (status != LinkStatus.UNTESTED).any():
+    status = view.endpoint_status
+    if not (view.result.endpoints.status != LinkStatus.UNTESTED).any():
         return Section("Nodes and rails")
     names, column = columns(view)
     nodes = view.result.topology.nodes
@@ -71,7 +71,7 @@ def map_section(view: View) -> Section:
         [name_range(alike[row], "node"), *(SYMBOLS[LinkStatus(s)] if s >= 0 else "" for s in row)]
         for row in sorted(alike, key=lambda row: (-max(row), -row.count(max(row))))
     ]
-    caption = "Nodes and rails: o ok, ? suspect, X weak, - untested"
+    caption = "Nodes and rails: o ok, ? suspect, X weak, - not verified"
     table = first_rows(caption, ("nodes", *names), "l" * (len(names) + 1), rows, view.max_rows)
     return Section("Nodes and rails", tables=[table])
 
@@ -98,23 +98,36 @@ def groups_section(view: View) -> Section:
     if len(groups) > view.max_rows:
         groups.sort(key=lambda group: -int(parts.status[group[1]].max()))
     rows = [[name, *_group_cells(view, endpoints)] for name, endpoints in groups[: view.max_rows]]
-    headers = (grouping, "tested", "lowest", "median", "highest", "expected", "weak", "suspect")
+    headers = (
+        grouping,
+        "tested",
+        "lowest",
+        "median",
+        "highest",
+        "expected",
+        "of line rate",
+        "weak",
+        "suspect",
+    )
     caption = f"Endpoints of each {grouping}, in GB/s"
     if grouping == "rail" and not view.result.launch.rails_chosen:
         caption += " (this transport chooses its own NIC, so a rail here is only a rank's place)"
     alarming = {i for i, (_, members) in enumerate(groups) if parts.status[members].max() == LinkStatus.WEAK}
-    table = Table(caption, headers, "lrrrrrrr", rows, len(groups) - len(rows), alarming)
-    return Section(title, tables=[table])
+    table = Table(caption, headers, "lrrrrrrrr", rows, len(groups) - len(rows), alarming)
+    return Section(title, tables=[table.without_blank_columns()])
 
 
 def _group_cells(view: View, endpoints: list[int]) -> list[str]:
     parts = view.result.endpoints
     status, measured, expected = (c[endpoints] for c in (parts.status, parts.measured, parts.expected))
-    measured, expected = measured[np.isfinite(measured)], expected[np.isfinite(expected)]
+    measured, expected, of_line = (
+        column[np.isfinite(column)] for column in (measured, expected, view.endpoint_line_share[endpoints])
+    )
     return [
         f"{(status != LinkStatus.UNTESTED).sum()} of {len(endpoints)}",
         *(map(three_digits, np.percentile(measured, [0, 50, 100])) if len(measured) else [UNKNOWN] * 3),
         three_digits(float(np.median(expected)) if len(expected) else None),
+        line_percent(float(np.median(of_line)) if len(of_line) else None),
         str((status == LinkStatus.WEAK).sum()),
         str((status == LinkStatus.SUSPECT).sum()),
     ]
@@ -136,7 +149,7 @@ def _bandwidth_tables(view: View) -> list[Table]:
     if len(rows) <= 2 * FEW_PAIRS and len(chosen := _first_of_each_round(view, rows, pair)) <= FEW_PAIRS:
         caption = "Each pair, in GB/s"
     else:
-        rows = rows[np.lexsort((view.flow_share[rows], ~flows.weak[rows]))]
+        rows = rows[np.lexsort((view.flow_share[rows], np.isnan(flows.expected[rows]), ~flows.weak[rows]))]
         rows = rows[np.sort(np.unique(pair[rows], return_index=True)[1])]
         weak = int(flows.weak[rows].sum())
         chosen = rows[: min(weak, view.max_rows, MAX_WEAK) or WORST_HEALTHY].tolist()
@@ -149,7 +162,7 @@ def _bandwidth_tables(view: View) -> list[Table]:
         "A to B",
         "B to A",
         "expected",
-        "share",
+        "of expected",
         "of line rate",
         "status",
         "crosses",
@@ -173,7 +186,9 @@ def _pair_cells(view: View, routes: "_Routes", row: int, pair: Ints) -> list[str
     both = np.flatnonzero((pair == pair[row]) & (flows.round == flows.round[row]))
     back = both[flows.src[both] != src]
     worse = int(both[np.argmin(view.flow_share[both])])
-    compared = bool(np.isfinite(flows.expected[worse]))
+    # To match its peers is no 100%, where the line rate says what it is.
+    low = view.flow_share[worse] < view.result.topology.marks.peer_warn
+    compared = np.isfinite(flows.expected[worse]) and (low or np.isnan(flows.line_share[worse]))
     status = _pair_status(view, both, worse)
     if flows.retest[row]:
         status = type(status)(f"{status}, retest")
@@ -200,7 +215,7 @@ def _pair_status(view: View, both: Ints, worse: int) -> str:
         return Alarm("weak")
     if not np.isfinite(flows.expected[worse]):
         return "not compared"
-    return "ok, though low" if view.flow_share[worse] < view.result.topology.marks.peer_fail else "ok"
+    return "ok, though low" if view.flow_share[worse] < view.result.topology.marks.peer_warn else "ok"
 
 
 class _Routes:

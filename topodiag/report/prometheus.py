@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
-from topodiag.analysis.result import Result, Verdict
+from topodiag.analysis.result import Verdict
 from topodiag.messages import printable
 from topodiag.report.headline import covered, finding_status
 from topodiag.report.layout import known
@@ -16,6 +16,7 @@ GAUGES = {
     "run_timestamp_seconds": "When the run's latest launch began.",
     "endpoints": "Endpoints in the topology, launched, and covered by the verdict.",
     "links": "Cables with each status.",
+    "parts": "Parts of each kind that are verified, failed, or not verified.",
     "findings": "Findings of each severity that are not waived, and the waived ones.",
     "stage_done": "1 if a stage of the sign-off has covered the whole cluster.",
     "finding": "1 for each finding.",
@@ -23,7 +24,7 @@ GAUGES = {
     "bisection_bytes_per_second": "Bisection bandwidth, in one direction.",
     "bisection_expected_bytes_per_second": "Expected bisection bandwidth, in one direction.",
     "bisection_line_share": "Bisection bandwidth over what the line rate allows.",
-    "endpoint_status": "0 untested, 1 ok, 2 suspect, 3 weak.",
+    "endpoint_status": "0 not verified, 1 ok, 2 suspect, 3 weak.",
     "endpoint_bytes_per_second": "An endpoint's bandwidth, in one direction.",
     "endpoint_expected_bytes_per_second": "An endpoint's expected bandwidth, in one direction.",
     "collective_bus_bytes_per_second": "A group's bus bandwidth at the largest size.",
@@ -38,7 +39,7 @@ def render_prometheus(view: View) -> str:
     shared = {"cluster": result.topology.name} | ({"simulated": "true"} if result.launch.simulated else {})
     # Keyed by labels, since one repeated series makes the collector drop the whole file.
     series: dict[str, dict[str, float]] = {name: {} for name in GAUGES}
-    for name, labels, value in (*_totals(view), *_parts(result)):
+    for name, labels, value in (*_totals(view), *_parts(view)):
         if (number := known(value)) is not None:
             text = ",".join(f'{key}="{_escape(label)}"' for key, label in {**shared, **labels}.items())
             series[name][text] = number
@@ -69,6 +70,9 @@ def _totals(view: View) -> Iterator[Sample]:
     yield "endpoints", {"state": "covered"}, covered(result).sum()
     for status, word in enumerate(STATUS_WORDS):
         yield "links", {"status": word}, (result.links.status == status).sum()
+    for tally in result.coverage.tallies:
+        for state in ("verified", "failed", "not_verified"):
+            yield "parts", {"kind": tally.kind, "state": state}, getattr(tally, state)
     for severity in ("fail", "warn", "waived") if result.waivers else ("fail", "warn"):
         yield "findings", {"severity": severity}, sum(finding_status(f) == severity for f in result.findings)
     for stage in view.stages:
@@ -79,7 +83,8 @@ def _totals(view: View) -> Iterator[Sample]:
         yield "bisection_line_share", {}, bisection.line_share
 
 
-def _parts(result: Result) -> Iterator[Sample]:
+def _parts(view: View) -> Iterator[Sample]:
+    result = view.result
     for finding in result.findings:
         labels = {"kind": finding.kind, "target": finding.target, "severity": finding_status(finding)}
         yield "finding", labels, 1
@@ -87,7 +92,7 @@ def _parts(result: Result) -> Iterator[Sample]:
     parts = result.endpoints
     for i, endpoint in enumerate(result.topology.endpoints):
         labels = {"node": endpoint.node, "rail": endpoint.rail}
-        yield "endpoint_status", labels, parts.status[i]
+        yield "endpoint_status", labels, view.endpoint_status[i]
         yield "endpoint_bytes_per_second", labels, _bytes(parts.measured[i])
         yield "endpoint_expected_bytes_per_second", labels, _bytes(parts.expected[i])
     # A later sample replaces an earlier one, so each group keeps its slowest at the largest size.

@@ -4,6 +4,7 @@ The others are in `measurements`, `worklist` and `signoff`.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,9 @@ from topodiag.analysis.repair import (
 )
 from topodiag.analysis.result import Result
 from topodiag.analysis.waivers import waivers_text, without_waived
+from topodiag.hostrange import abridge
 from topodiag.messages import counted
-from topodiag.report.headline import cables_tested, is_inspection
+from topodiag.report.headline import is_inspection
 from topodiag.report.layout import (
     UNKNOWN,
     Section,
@@ -37,7 +39,7 @@ from topodiag.report.measurements import (
     pairs_section,
     timeline_section,
 )
-from topodiag.report.signoff import signoff_section
+from topodiag.report.signoff import signoff_section, verified_line
 from topodiag.report.view import SectionName, View
 from topodiag.report.worklist import worklist_section
 from topodiag.topology.fabric import Crosses
@@ -79,17 +81,11 @@ def repair_lines(results: Sequence[Result]) -> dict[str, Any]:
 
 
 def coverage_section(view: View) -> Section:
-    """Say what was tested, what was not, and the smallest loss that would have shown."""
+    """Say what was verified, what was not, and the smallest loss that would have shown."""
     result, coverage = view.result, view.result.coverage
-    lines = []
-    if not is_inspection(result):
-        if tested := cables_tested(view):
-            lines.append(f"{'Simulated' if result.launch.simulated else 'Tested'} {tested} cables.")
-        if missed := np.flatnonzero(~coverage.measured).tolist():
-            nodes = list(dict.fromkeys(result.topology.endpoints[i].node for i in missed))
-            lines.append(
-                f"Not measured: {counted(len(missed), 'endpoint')}, on {name_range(nodes, 'node', 200)}."
-            )
+    lines = [verified_line(view), *_not_verified(view)]
+    if not is_inspection(result) and (missed := np.flatnonzero(~coverage.measured).tolist()):
+        lines.append(f"Not measured: {_on_nodes([result.topology.labels[end] for end in missed])}.")
     lines += _smallest_losses(view)
     if loads := coverage.uplink_load:
         least = min(loads, key=loads.__getitem__)
@@ -97,6 +93,35 @@ def coverage_section(view: View) -> Section:
         span = low if low == high else f"{low} ({least}) to {high}"
         lines.append(f"Uplinks were loaded to {span} of their line rate, and are tested only that far.")
     return Section("Coverage", [*lines, *coverage.remarks])
+
+
+def _not_verified(view: View) -> list[str]:
+    """Name the parts that are not verified, and say what would verify those between switches."""
+    result, names = view.result, defaultdict(list)
+    if not len(result.flows.src):  # the verdict's line says all there is to say
+        return []
+    for part in result.coverage.not_verified:
+        kind, _, name = part.partition(":")
+        names[kind].append(name)
+    cables = sum(tally.not_verified for tally in result.coverage.tallies if tally.kind == "cables")
+    phrases = (
+        names["endpoint"] and _on_nodes(names["endpoint"]),
+        names["switch"] and abridge(names["switch"]),
+        names["uplinks"] and f"the uplinks of {abridge(names['uplinks'])}",
+        cables and f"{counted(cables, 'cable')} between switches",
+    )
+    lines = [f"Not verified: {'; '.join(phrase for phrase in phrases if phrase)}."] if any(phrases) else []
+    if names["cable"]:
+        lines.append(
+            "Traffic verifies a cable between switches only if it is known to have loaded it. "
+            "`topodiag topology audit` on a dump of the fabric shows any that is down or trained low."
+        )
+    return lines
+
+
+def _on_nodes(labels: Sequence[str]) -> str:
+    nodes = list(dict.fromkeys(label.partition("/")[0] for label in labels))
+    return f"{counted(len(labels), 'endpoint')}, on {name_range(nodes, 'node', 200)}"
 
 
 def _smallest_losses(view: View) -> list[str]:

@@ -3,6 +3,7 @@
 That is the stages and their runs, the cleared findings, the contract, the waivers, and what was not measured.
 """
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -26,14 +27,56 @@ _STATES = {
     "partial": "done on part of the cluster",
     "simulated": "MISSING: only simulated",
 }
+_SINGULAR = {"leaves": "leaf", "switches": "switch", "cables between switches": "cable between switches"}
+_MOST_WAIVERS = 4
+"""Beside the verdict. The table of waivers has them all."""
 
 
 def signoff_section(view: View) -> Section:
     """Leave room for signatures under the verdict, and under what the run left undone."""
     rows = [(role, "", "", "") for role in ("Tested by", "Accepted by")]
-    lines = [*cautions(view), f"{verdict_line(view.result)}.", *_limits(view.result), *_stages_left_out(view)]
+    lines = [*cautions(view), f"{verdict_line(view.result)}.", *_limits(view.result), *reservations(view)]
     signatures = Table("", ("role", "name", "date", "signature"), "llll", rows)
     return Section("Sign-off", lines, [*record_tables(view), signatures])
+
+
+def reservations(view: View) -> list[str]:
+    """Return what belongs beside the verdict, since it could make a reader hesitate to rely on it."""
+    # Those that do not count come first: each leaves a failure standing, or is a mistake.
+    waivers = sorted(view.result.waivers, key=lambda w: w.matched and not (w.expired or w.outgrown))
+    lines = [f"Waiver of {waiver_line(waiver)}." for waiver in waivers[:_MOST_WAIVERS]]
+    if rest := Counter(map(waiver_state, waivers[_MOST_WAIVERS:])):
+        lines.append(f"More waivers: {'; '.join(f'{state} ({count})' for state, count in rest.items())}.")
+    if view.signoff or "signoff" in view.sections:
+        left_out = view.signoff.left_out if view.signoff else ()
+        lines += [*_transports(view.sources), *_stages_left_out(view), *(f"{why}." for why in left_out)]
+        lines.append(verified_line(view))
+    return lines
+
+
+def verified_line(view: View) -> str:
+    """Say by which evidence how many parts were verified."""
+    result, by_means = view.result, defaultdict[str | None, list[tuple[str, int]]](list)
+    if view.signoff:
+        for each in view.signoff.verified:
+            by_means[each.by].append((each.kind, each.count))
+    else:
+        means = "audit" if is_inspection(result) else "traffic"
+        by_means[means] = [(tally.kind, tally.verified) for tally in result.coverage.tallies]
+    clauses = [
+        f"by {by}: {parts}"
+        for by, counts in by_means.items()
+        if by and (parts := ", ".join(_parts_phrase(kind, count) for kind, count in counts if count))
+    ]
+    opening = "A real run would have verified" if result.launch.simulated else "Verified"
+    return f"{opening} {'; '.join(clauses)}." if clauses else "No part was verified."
+
+
+def _parts_phrase(kind: str, count: int) -> str:
+    if kind == "uplinks":
+        return f"the uplinks of {_parts_phrase('leaves', count)}"
+    kind = "cables between switches" if kind == "cables" else kind
+    return f"{count:,} {kind}" if count > 1 else f"1 {_SINGULAR.get(kind, kind.removesuffix('s'))}"
 
 
 def what_was_not_measured(result: Result) -> str | None:
@@ -68,7 +111,7 @@ def _limits(result: Result) -> list[str]:
 
 
 def _stages_left_out(view: View) -> list[str]:
-    """Say which stages of an acceptance the verdict does without, and on which transports it rests."""
+    """Say which stages of an acceptance the verdict does without."""
     if view.signoff:
         opening = "Not required for this verdict, and not done"
         lacking = [
@@ -77,12 +120,11 @@ def _stages_left_out(view: View) -> list[str]:
     else:
         opening = "This verdict is that of one run, and does not include"
         lacking = [stage for stage in STAGES if stage not in stages_of(view.result)]
-    lines = [f"{opening}: {', '.join(lacking)}."] if lacking else []
-    return lines + _layers_left_out(view.sources)
+    return [f"{opening}: {', '.join(lacking)}."] if lacking else []
 
 
-def _layers_left_out(results: Sequence[Result]) -> list[str]:
-    """Say so if no real traffic passed through NCCL or the GPUs. An unknown transport tests neither."""
+def _transports(results: Sequence[Result]) -> list[str]:
+    """Say what carried real traffic, and if none passed through NCCL or the GPUs."""
     used = {r.launch.transport for r in results if not (is_inspection(r) or r.launch.simulated)}
     untested = [
         words
@@ -90,7 +132,7 @@ def _layers_left_out(results: Sequence[Result]) -> list[str]:
         if not any(layer in capabilities(transport).tests for transport in used)
     ]
     if not used or not untested:
-        return []
+        return [f"Traffic was carried by {' and '.join(sorted(used))}."] if used else []
     verb = "was" if untested == ["NCCL"] else "were"
     return [
         f"Only {' and '.join(sorted(used))} carried traffic, so {' and '.join(untested)} {verb} not tested."

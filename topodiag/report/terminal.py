@@ -17,7 +17,7 @@ from topodiag.report.measurements import (
     timeline_section,
 )
 from topodiag.report.sections import coverage_section, repair_section
-from topodiag.report.signoff import record_tables
+from topodiag.report.signoff import record_tables, reservations
 from topodiag.report.view import View
 
 MAX_ROWS = 16
@@ -38,6 +38,7 @@ def render_text(result: Result, colour: bool = False) -> str:
     pen = _Pen(colour)
     verdict = pen.styled(headline.verdict_line(result), STYLES[result.verdict])
     cautions = [pen.styled(line, YELLOW) for line in headline.cautions(view)]
+    reserved = [pen.styled(line, YELLOW) for line in reservations(view)]
     opening = [headline.run_line(result), headline.bandwidth_line(result), headline.how_summed(result)]
     measurements = (
         map_section,
@@ -48,7 +49,7 @@ def render_text(result: Result, colour: bool = False) -> str:
         collectives_section,
     )
     blocks = [
-        [*cautions, verdict, *(printable(line) for line in opening if line)],
+        [*cautions, verdict, *reserved, *(printable(line) for line in opening if line)],
         *_findings(pen, result.findings),
         pen.section(Section("Incomplete", result.incomplete)),
         *map(pen.table, record_tables(view)),
@@ -57,7 +58,7 @@ def render_text(result: Result, colour: bool = False) -> str:
         pen.section(Section("Notes", result.notes)),
         pen.section(repair_section(view)),
     ]
-    closing = [headline.thresholds_line(result), f"Run folder: {result.folder}" if result.folder else None]
+    closing = [headline.thresholds_line(view), f"Run folder: {result.folder}" if result.folder else None]
     blocks.append([printable(line) for line in closing if line])
     if sum(map(len, blocks)) > SCREEN_LINES:  # the top has scrolled away
         blocks[-1] += [*cautions, verdict]

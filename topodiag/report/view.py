@@ -10,10 +10,11 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.analysis.result import LinkStatus, Result, Verdict
 from topodiag.analysis.sign_off import SignOff
 from topodiag.analysis.stages import Stage
-from topodiag.arrays import Bools, Floats
+from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.findings import Finding
 from topodiag.core.parts import Part
 from topodiag.topology.fabric import Crosses, Fabric
@@ -95,6 +96,18 @@ class View:
         """Return the findings that pass the filter."""
         findings = self.result.findings
         return findings if self.only_findings is None else tuple(findings[i] for i in self.only_findings)
+
+    @cached_property
+    def endpoint_status(self) -> Ints:
+        """Return each endpoint's `LinkStatus`. One that matched its peers is `ok` only if verified."""
+        status, verified = self.result.endpoints.status, self.result.coverage.verified
+        return status * ((status != LinkStatus.OK) | verified.endpoints) if verified else status
+
+    @cached_property
+    def endpoint_line_share(self) -> Floats:
+        """Return each endpoint's bandwidth over its line rate."""
+        own = share(self.result.endpoints.measured, self.fabric.line_gbytes_per_s)
+        return np.where(own <= OVER_LINE_RATE, np.minimum(own, 1), np.nan)
 
     @cached_property
     def shown_flows(self) -> Bools:

@@ -18,7 +18,8 @@ from tests.report.examples import (
     unplugged,
 )
 from tests.report.html.clicking import cell_box, click_cell, click_finding, count_cells, table
-from topodiag.analysis.result import BandwidthTable, LinkStatus
+from topodiag.analysis.result import BandwidthTable, LinkStatus, Waiver
+from topodiag.analysis.waivers import waive
 from topodiag.core.findings import Finding
 from topodiag.simulate.shapes import Shape
 
@@ -30,7 +31,7 @@ def hosts(row):
 
 
 def share(row):
-    return int(row["share"].removesuffix("%"))
+    return int(row["of expected"].removesuffix("%"))
 
 
 def test_a_real_dead_pair_shows_nothing_arriving(show, faulty17):
@@ -133,7 +134,7 @@ def test_a_cable_has_the_bandwidth_that_is_on_its_card(show, faulty):
     page = show(faulty)
     finding = click_finding(page, faulty, lambda f: f.target == SLOW)
     (row,) = table(page, "cables")
-    assert (row["to"], row["share"]) == ("leaf1 port 7 (rack net)", f"{finding.ratio:.0%}")
+    assert (row["to"], row["of expected"]) == ("leaf1 port 7 (rack net)", f"{finding.ratio:.0%}")
 
 
 def test_a_slow_endpoint_does_not_show_the_pairs_of_a_dead_one(show):
@@ -206,7 +207,9 @@ def test_a_pair_with_nothing_to_compare_with_is_not_called_ok(show):
     result = result_of(pod())
     page = show(replace(result, flows=replace(result.flows, expected=result.flows.expected * np.nan)))
     page.fill("#search", "gpu001")
-    assert {(row["status"], "share" in row) for row in table(page, "pairs")} == {("not compared", False)}
+    assert {(row["status"], "of expected" in row) for row in table(page, "pairs")} == {
+        ("not compared", False)
+    }
     expect(page.locator("#matrix .cells.ok")).to_have_count(0)
 
 
@@ -223,3 +226,36 @@ def test_all_of_a_red_square_opens_its_endpoint_among_16384(show):
             click_cell(page, f"{picture} .cells.weaker", across, down)
             expect(page.locator("#closeup h3")).to_have_text(slow)
             page.get_by_role("button", name="Close").click()
+
+
+def findings_found(page, name):
+    page.fill("#search", name)
+    page.press("#search", "Enter")
+    return " ".join(page.locator("#closeup .links button").all_inner_texts())
+
+
+def test_in_an_audit_a_search_leads_to_the_findings_even_of_what_is_absent(show):
+    plan = quantum_2()
+    first, absent, mover, other = (plan.nodes[i].name for i in (0, 1, 2, 3))
+    built = replace(
+        unplugged(swapped(plan, f"{mover}/{plan.rails[0]}", f"{other}/{plan.rails[1]}"), "leaf2:33"),
+        nodes=tuple(node for node in plan.nodes if node.name != absent),
+        endpoints=tuple(endpoint for endpoint in plan.endpoints if endpoint.node != absent),
+    )
+    built = replace(built, cables=tuple(c for c in built.cables if f"{absent}/" not in c.a + c.b))
+    page = show(audit_of(built, plan))
+    assert f"missing {absent}" in findings_found(page, absent)
+    assert all("miswired" in findings_found(page, host) for host in (mover, other))
+    assert all("leaf2" in findings_found(page, switch) for switch in ("leaf2", "spine0"))
+    assert not findings_found(page, first)
+
+
+def test_a_waived_finding_does_not_look_like_an_open_one(show, faulty):
+    def colours(page):
+        style = "e => getComputedStyle(e).getPropertyValue('--tone')"
+        return [page.locator(what).first.evaluate(style) for what in (".finding", "#fabric .pin")]
+
+    open_ = colours(show(faulty))
+    page = show(waive(faulty, [Waiver(f"endpoint:{SLOW}", "RMA")]))
+    assert set(colours(page)).isdisjoint(open_)
+    expect(page.locator("#fabric .pins text")).to_contain_text("waived")

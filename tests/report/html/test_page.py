@@ -26,7 +26,9 @@ def test_a_healthy_fabric_has_no_alarm(show, healthy):
     page = show(healthy)
     expect(page.locator("#verdict")).to_contain_text("PASS")
     expect(page.locator("#fabric .cells.ok")).to_have_count(1)
-    expect(page.locator(".pin, svg .weak, svg .weaker, svg .suspect, svg .untested")).to_have_count(0)
+    expect(page.locator(".pin, svg .weak, svg .weaker, svg .suspect, .cells.untested")).to_have_count(0)
+    expect(page.locator("#not-verified")).to_have_text("Not verified: cables")
+    assert page.locator("#fabric .lines.untested").count() and not page.locator("#fabric .lines.ok").count()
 
 
 def test_clicking_a_finding_shows_its_evidence_and_its_place(show):

@@ -30,13 +30,22 @@ from topodiag.analysis.analyzers.bandwidth_coverage import (
 )
 from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
 from topodiag.analysis.analyzers.bisection import Bisections, bisection_of
-from topodiag.analysis.analyzers.line_rate import HostLimits, LineRates, line_rates_of
+from topodiag.analysis.analyzers.line_rate import HostLimits, LineRates, line_rates_of, with_line_share
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.flows import Samples, gather
 from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST
-from topodiag.analysis.result import NO_FLOWS, BandwidthTable, Bisection, Coverage, CurvePoint, Flows, Result
+from topodiag.analysis.result import (
+    NO_FLOWS,
+    BandwidthTable,
+    Bisection,
+    Coverage,
+    CurvePoint,
+    Flows,
+    HeldTo,
+    Result,
+)
 from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.journal.records import Launch, Notices, PairRound
@@ -72,6 +81,7 @@ class Bandwidth(StepAnalyzer):
         self._smallest_loss: dict[str, float] = {}
         self._uplink_load: dict[str, float] = {}
         self._coverage_notes: tuple[str, ...] | None = None
+        self._held_to = HeldTo(0)
         self._n_flows = self._n_outliers = 0
 
     def add(self, item: Item) -> None:
@@ -99,6 +109,7 @@ class Bandwidth(StepAnalyzer):
             measured=self.state.measured & self.state.launched,
             smallest_loss=self._smallest_loss,
             uplink_load=self._uplink_load,
+            held_to=self._held_to,
             remarks=self._coverage_notes or (),
         )
         curves = tuple(point for _, point in sorted(self._curves.items()))
@@ -173,6 +184,7 @@ class Bandwidth(StepAnalyzer):
     def _add_coverage(self, found: "WindowAnalysis", finished: bool) -> None:
         coverage = found.coverage
         self.state.measured |= coverage.measured
+        self._held_to |= coverage.held_to
         if coverage.verified:
             self.state.verified |= coverage.verified
         if finished or self._coverage_notes is None:
@@ -266,7 +278,11 @@ def analyze_steps(
     samples = [gather(fabric.topology, rounds) for rounds in steps]
     diagnosis = diagnose(fabric, launch, samples, list_outliers)
     seen, faults, sides = diagnosis.seen, diagnosis.faults, Sides(fabric, diagnosis.seen)
-    findings = tuple(map(excuse, findings_of(diagnosis, list(chain.from_iterable(steps)))))
+    inside_node = {_id(fault) for fault in faults if seen.local[fault.rows].any()}
+    findings = tuple(
+        excuse(finding if finding.id in inside_node else with_line_share(fabric, finding))
+        for finding in findings_of(diagnosis, list(chain.from_iterable(steps)))
+    )
     endpoints = endpoint_readings(diagnosis, sides, findings)
     in_some_cables = {_id(fault) for fault in faults if fault.partial}
     measured = np.zeros(fabric.n_endpoints, bool)

@@ -27,7 +27,15 @@ from topodiag.analysis.diagnosis.parts import (
     UPPER_SWITCH,
 )
 from topodiag.analysis.diagnosis.tuning import NOMINAL
-from topodiag.analysis.result import BandwidthTable, Coverage, LinkStatus, PartSet, status_of, untested
+from topodiag.analysis.result import (
+    BandwidthTable,
+    Coverage,
+    HeldTo,
+    LinkStatus,
+    PartSet,
+    status_of,
+    untested,
+)
 from topodiag.arrays import (
     Bools,
     Floats,
@@ -171,11 +179,24 @@ def coverage_of(diagnosis: Diagnosis, sides: Sides, measured: Bools) -> Coverage
     launched = np.zeros(fabric.n_endpoints, bool)
     launched[list(diagnosis.launch.endpoints)] = True
     if seen.local.all():
-        return Coverage(launched, measured)
+        return Coverage(launched, measured, held_to=_held_to(seen))
     load, notes = ({}, [_BY_NODE]) if seen.by_node.any() else _uplink_load(diagnosis)
     notes += _unfilled_cables(diagnosis)
     notes += (f"Tested {how}" for how in partly_tested(diagnosis, sides))
-    return Coverage(launched, measured, uplink_load=load, remarks=tuple(notes))
+    return Coverage(launched, measured, uplink_load=load, remarks=tuple(notes), held_to=_held_to(seen))
+
+
+def _held_to(seen: Observations) -> HeldTo:
+    compared, held_to = np.isfinite(seen.healthy), HeldTo(0)
+    for standard, rows in {
+        HeldTo.PEERS: seen.fail > 0,
+        HeldTo.LINE_RATE: np.isfinite(seen.line),
+        HeldTo.HALF_THE_THRESHOLDS: ~seen.saturating,
+        HeldTo.WARNINGS_ONLY: seen.local & (seen.fail == 0),
+    }.items():
+        if (compared & rows).any():
+            held_to |= standard
+    return held_to
 
 
 def partly_tested(diagnosis: Diagnosis, sides: Sides) -> Iterator[str]:

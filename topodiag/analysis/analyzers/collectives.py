@@ -23,6 +23,7 @@ from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Launch, Status
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Marks
 from topodiag.units import format_size
 
 MOST_OLD_GROUPS = 1_000
@@ -188,15 +189,19 @@ class _Slowness:
     slow_throughout: bool
 
 
+def reporting_threshold(marks: Marks, launch: Launch) -> float:
+    """Return the share of its like under which a group is reported."""
+    # Ranks that take turns on a CPU or a GPU differ by more than the threshold for a warning.
+    noisy = capabilities(launch.transport).uses_mpi or launch.settings.get("share_gpu")
+    return marks.peer_fail if noisy else marks.peer_warn
+
+
 class _GroupSpeeds:
     """One step's groups, sorted into those that should be equally fast."""
 
     def __init__(self, fabric: Fabric, launch: Launch, rounds: Sequence[CollectiveRound]) -> None:
         self._fabric, self._through_mpi = fabric, capabilities(launch.transport).uses_mpi
-        marks = fabric.topology.marks
-        # Ranks that take turns on a CPU or a GPU differ by more than the threshold for a warning.
-        noisy = self._through_mpi or launch.settings.get("share_gpu")
-        self._threshold = marks.peer_fail if noisy else marks.peer_warn
+        self._threshold = reporting_threshold(fabric.topology.marks, launch)
         self._shapes: dict[tuple[int, ...], Hashable] = {}
         peer_sets: dict[Hashable, dict[int, dict[str, CollectiveRow]]] = defaultdict(
             lambda: defaultdict(dict)

@@ -103,6 +103,15 @@ def line_rates_of(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -
     return LineRates(samples, at_ends, allowed, media.local, media.by_node, may_collide)
 
 
+def with_line_share(fabric: Fabric, finding: Finding) -> Finding:
+    """Add the share of the line rate to a finding of slow hosts or pairs: their peers may be slow too."""
+    at_hosts = finding.traits.part == "path" or not lies_in_trunks(fabric, finding)
+    if not (finding.measured and finding.endpoints and at_hosts):
+        return finding
+    share = finding.measured / float(fabric.line_gbytes_per_s[list(finding.endpoints)].min())
+    return replace(finding, line_share=share if share <= 1 else None)
+
+
 def _on_all_paths(fabric: Fabric, samples: Samples, rows: Ints, line: Floats) -> Sharing:
     """Spread some flows evenly over their shortest paths, as if none had failed."""
     routes = route(fabric, samples.src[rows], samples.dst[rows])

@@ -79,6 +79,7 @@ class Observations:
     two_way: Bools
     """It shows the slower direction of an exchange."""
     site_profile: Bools
+    saturating: Bools
     local: Bools
     by_node: Bools
     same_as: Ints
@@ -228,6 +229,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         exchange=samples.exchange,
         two_way=media.two_way[media.same_as],
         site_profile=samples.site_profile,
+        saturating=samples.saturating,
         local=media.local,
         by_node=media.by_node,
         same_as=media.same_as,

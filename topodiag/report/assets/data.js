@@ -3,7 +3,7 @@
 // Vertices are numbered as in the topology: the endpoints, then the switches.
 const ARRAYS = { u1: Uint8Array, u2: Uint16Array, i4: Int32Array, f4: Float32Array };
 const [UNTESTED, OK, SUSPECT, WEAK] = [0, 1, 2, 3];
-const STATUS_WORDS = ["untested", "ok", "suspect", "weak"];
+const STATUS_WORDS = ["not verified", "ok", "suspect", "weak"];
 // From least to most alarming, which is also the order of drawing.
 const TONES = ["untested", "uncompared", "ok", "ok-lower", "ok-lowest", "suspect", "weak", "weaker", "dead"];
 
@@ -62,22 +62,29 @@ const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}
 const linePercent = (share) => (share > 0 && share < 0.01 ? `${Number((100 * share).toPrecision(1))}%` : percent(share));
 // A pooled cable's bandwidth is a share of its group's, and says nothing of that one cable.
 const shareOf = (parts, i) => (parts.pooled?.[i] ? NaN : parts.measured[i] / parts.expected[i]);
+// To match its peers is no 100%, where the line rate says what it is.
+const worthShowing = (share, lineShare) => (Number.isFinite(lineShare) && share >= data.lowShare ? NaN : share);
 const isDead = (parts, i) => parts.measured[i] === 0 && !parts.pooled?.[i] && (parts === pairs || parts.status[i] === WEAK);
 const isUncompared = (parts, i) => parts.status[i] === OK && parts.measured[i] > 0 && Number.isNaN(parts.expected[i]);
+const isVouchedFor = (parts, i) => parts.status[i] === UNTESTED && !data.inspection && Boolean(parts.verified?.[i]);
 const isAssumed = (vertex) => isSwitch(vertex) && Boolean(switches.assumed[vertex - nEndpoints]);
 
 // The status picks the hue and the share the shade, so an idle uplink never looks like a fault.
 function toneOf(parts, i) {
   const [status, share] = [parts.status[i], shareOf(parts, i)];
   if (isDead(parts, i)) return "dead";
-  if (isUncompared(parts, i) && !parts.pooled?.[i]) return "uncompared";
-  if (status === OK) return share < 0.85 ? "ok-lowest" : share < 0.95 ? "ok-lower" : "ok";
+  if (isVouchedFor(parts, i) || (isUncompared(parts, i) && !parts.pooled?.[i])) return "uncompared";
+  const under = (limit) => share < limit || parts.lineShare[i] < limit;
+  if (status === OK) return under(0.8) ? "ok-lowest" : under(0.9) ? "ok-lower" : "ok";
   if (status === WEAK) return share < 0.6 ? "weaker" : "weak";
-  return STATUS_WORDS[status];
+  return status === SUSPECT ? "suspect" : "untested";
 }
 
+// Parts that are drawn as one look sound only if each of them is verified.
 function worstTone(parts, indices) {
-  return TONES[indices.reduce((worst, i) => Math.max(worst, TONES.indexOf(toneOf(parts, i))), 0)];
+  const tones = new Set(indices.map((i) => toneOf(parts, i)));
+  const worst = TONES.findLast((tone) => tones.has(tone)) ?? "untested";
+  return !isAlarming(worst) && tones.has("untested") ? "untested" : worst;
 }
 
 const isAlarming = (tone) => TONES.indexOf(tone) >= TONES.indexOf("suspect");
@@ -87,6 +94,7 @@ function statusOf(parts, i) {
   const ending = parts.endings?.[parts.ending[i]];
   if (isDead(parts, i)) return ending ? `dead: ${ending}` : "dead";
   if (ending) return ending;
+  if (isVouchedFor(parts, i)) return "verified by an audit or counters";
   if (isUncompared(parts, i)) return "not compared";
   if (parts !== pairs) return STATUS_WORDS[parts.status[i]];
   return parts.status[i] === WEAK ? "slow" : shareOf(parts, i) < data.lowShare ? "ok, though low" : "ok";
@@ -95,7 +103,8 @@ function statusOf(parts, i) {
 function describe(parts, i) {
   const status = statusOf(parts, i);
   if (!Number.isFinite(parts.measured[i])) return status;
-  const share = Number.isFinite(shareOf(parts, i)) ? `, ${percent(shareOf(parts, i))} of expected` : "";
+  const ofExpected = worthShowing(shareOf(parts, i), parts.lineShare[i]);
+  const share = Number.isFinite(ofExpected) ? `, ${percent(ofExpected)} of expected` : "";
   const ofLine = Number.isFinite(parts.lineShare?.[i]) ? `, ${linePercent(parts.lineShare[i])} of the line rate` : "";
   return `${threeDigits(parts.measured[i])} GB/s${share}${ofLine}: ${status}`;
 }
@@ -191,12 +200,12 @@ function placeNamed(name) {
 }
 
 function findingsAt(place) {
-  const atSwitch = range(findings.length).filter((i) => place.switches.includes(findings[i].switch));
+  const named = range(findings.length).filter((i) => place.switches.includes(findings[i].switch) || findings[i].names.includes(place.label));
   const onCables = place.cables.flatMap((cable) => findingsOfCable.get(cable) ?? []);
   const lists = place.endpoints.map((endpoint) => findingsAtEndpoint.get(endpoint) ?? []);
   // A pair has a path's finding only if both its ends do.
   const atEndpoints = lists.flat().filter((i) => !place.isPair || findings[i].part !== "path" || lists.every((list) => list.includes(i)));
-  return [...new Set([...atSwitch, ...onCables, ...atEndpoints])].sort((a, b) => a - b);
+  return [...new Set([...named, ...onCables, ...atEndpoints])].sort((a, b) => a - b);
 }
 
 // An endpoint's bandwidth is that of its NIC, which a fault between the GPUs of its node does not touch.

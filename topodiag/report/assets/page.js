@@ -12,7 +12,15 @@ function cableEnd(vertex, port, cage) {
   return [nameOf(vertex), port && `port ${port}`, facts.length && `(${facts.join(", ")})`].filter(Boolean).join(" ");
 }
 
-const bandwidthCells = (measured, expected) => [threeDigits(measured), threeDigits(expected), percent(expected ? (measured ?? NaN) / expected : NaN)];
+const BANDWIDTH_HEADERS = ["GB/s", "expected", "of expected", "of line rate"];
+const bandwidthCells = (measured, expected, lineShare) => [
+  threeDigits(measured),
+  threeDigits(expected),
+  percent(worthShowing(expected ? (measured ?? NaN) / expected : NaN, lineShare)),
+  linePercent(lineShare),
+];
+const cellsOf = (parts, i) => bandwidthCells(parts.measured[i], parts.expected[i], parts.lineShare[i]);
+const FINDING_WORDS = { fail: "fault", warn: "warning", waived: "fault, waived" };
 
 // A finding on this one cable speaks for it. One in a pool, or of a weak node or switch, has no bandwidth of its own.
 function cableRow(cable, chosen) {
@@ -25,11 +33,11 @@ function cableRow(cable, chosen) {
   const alarming = Boolean(finding) || cables.status[cable] >= SUSPECT;
   const row = (values, status) => ({ cells: [...ends, ...values, status], alarming });
   const none = bandwidthCells(NaN, NaN);
-  if (finding) return row(bandwidthCells(finding.measured, finding.expected), `${finding.kind} ${finding.severity === "fail" ? "fault" : "warning"}`);
+  if (finding) return row(bandwidthCells(finding.measured, finding.expected, finding.lineShare), `${finding.kind} ${FINDING_WORDS[finding.severity]}`);
   if (data.inspection) return row(none, "present");
   const inGroup = cables.status[cable] === WEAK || (cables.pooled[cable] && cables.status[cable] !== UNTESTED);
   if (inGroup) return row(none, `in a group that is ${STATUS_WORDS[cables.status[cable]]}`);
-  return row(chosen ? none : bandwidthCells(cables.measured[cable], cables.expected[cable]), statusOf(cables, cable));
+  return row(chosen || cables.pooled[cable] ? none : cellsOf(cables, cable), statusOf(cables, cable));
 }
 
 function cablesTable({ cables: members, finding }) {
@@ -39,7 +47,7 @@ function cablesTable({ cables: members, finding }) {
   const what = finding?.part === "uplinks" ? (data.inspection ? "The uplinks that are there" : "Its uplinks") : "Cables";
   return {
     caption: what + (pooled ? ". Cables that share their traffic have no bandwidth of their own" : ""),
-    headers: ["from", "to", "GB/s", "expected", "share", "status"],
+    headers: ["from", "to", ...BANDWIDTH_HEADERS, "status"],
     rows: listed.slice(0, MAX_ROWS).map((cable) => cableRow(cable, finding)),
     total: members.length,
   };
@@ -47,10 +55,10 @@ function cablesTable({ cables: members, finding }) {
 
 function endpointsTable(members) {
   const rows = [...members].sort((a, b) => endpoints.status[b] - endpoints.status[a]).slice(0, MAX_ROWS).map((e) => ({
-    cells: [cableEnd(e), cableEnd(endpoints.leaf[e]), ...bandwidthCells(endpoints.measured[e], endpoints.expected[e]), statusOf(endpoints, e)],
+    cells: [cableEnd(e), cableEnd(endpoints.leaf[e]), ...cellsOf(endpoints, e), statusOf(endpoints, e)],
     alarming: endpoints.status[e] >= SUSPECT,
   }));
-  const headers = ["endpoint", "to", "GB/s", "expected", "share", "status"];
+  const headers = ["endpoint", "to", ...BANDWIDTH_HEADERS, "status"];
   return { caption: "Endpoints, each over all its partners", headers, rows, total: members.length };
 }
 
@@ -63,14 +71,13 @@ function pairsTable(members, caption) {
       nameOf(pairs.src[pair]),
       nameOf(pairs.dst[pair]),
       offNetwork(pair) || elsewhere,
-      ...bandwidthCells(pairs.measured[pair], pairs.expected[pair]),
-      linePercent(pairs.lineShare[pair]),
+      ...cellsOf(pairs, pair),
       statusOf(pairs, pair),
     ],
     alarming: isFaulty(pair),
   }));
   const omitted = pairs.omitted ? ` The run's best ${pairs.omitted} pairs are left out.` : "";
-  const headers = ["sender", "receiver", "path", "GB/s", "expected", "share", "of line rate", "status"];
+  const headers = ["sender", "receiver", "path", ...BANDWIDTH_HEADERS, "status"];
   return { caption: `${caption}: the lowest bandwidth in each direction.${omitted}`, headers, rows, total: members.length };
 }
 
@@ -184,6 +191,9 @@ function listenToSearch() {
     ...[...endpointsOfNode.keys()].map((node) => ({ name: nodes.name[node], place: () => placeOfNode(node) })),
     ...[...vertexOfSwitch].map(([name, vertex]) => ({ name, place: () => placeOfSwitch(vertex) })),
   ];
+  // What an audit finds absent is in no picture, but has findings.
+  const absent = new Set(findings.flatMap((finding) => finding.names).filter((name) => !nodeByName.has(name) && !vertexOfSwitch.has(name)));
+  for (const name of absent) parts.push({ name, place: () => ({ label: name, endpoints: [], switches: [], cables: [], pairs: [] }) });
 
   // A whole name wins over the longer ones that hold it. `node/rail` and `node.domain` find the node.
   function matches() {

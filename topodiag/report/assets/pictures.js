@@ -55,9 +55,10 @@ class FabricPicture {
   drawSwitch(vertex, box) {
     const assumed = vertex < 0 || switches.assumed[vertex - nEndpoints];
     const name = nameOf(vertex) + (vertex >= 0 && assumed ? " (wiring not described)" : "");
-    const healthy = box.w < 36 ? "small-switch" : "switch";
-    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect" }[this.blamed.get(vertex)] ?? healthy);
-    const target = { describe: () => name, choose: () => visit(placeOfSwitch(vertex)) };
+    const verified = data.inspection || switches.verified[vertex - nEndpoints];
+    const healthy = !verified ? "untested" : box.w < 36 ? "small-switch" : "switch";
+    const tone = assumed ? "assumed" : ({ fail: "weaker", warn: "suspect", waived: "uncompared" }[this.blamed.get(vertex)] ?? healthy);
+    const target = { describe: () => name + (verified || assumed ? "" : ": not verified"), choose: () => visit(placeOfSwitch(vertex)) };
     this.boxes.set(vertex, box);
     this.plot.cell(box, tone, target);
     const [x, y] = centre(box);
