@@ -93,10 +93,9 @@ def bisection_of(
     )
     numbers = np.flatnonzero(counts)
     middle = numbers[np.argsort(measured[numbers], kind="stable")[(len(numbers) - 1) // 2]]
-    crosses = flows.crosses[counts[samples.round]]
-    reachable = crosses[crosses != Crosses.NO_PATH]
+    rows, crosses = samples.round == middle, flows.crosses[counts[samples.round]]
+    reachable = flows.crosses[rows & (flows.crosses != Crosses.NO_PATH)]
     tier = Crosses(int(reachable.max() if len(reachable) else Crosses.NO_PATH))
-    rows = samples.round == middle
     members = np.unique(np.r_[samples.src, samples.dst])
     counting = [rounds[number] for number in numbers.tolist()]
     saturating = all(round_.saturating for round_ in counting)
