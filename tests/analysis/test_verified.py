@@ -1,5 +1,6 @@
 """A part is verified only by evidence that would have shown its loss."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from tests.analysis.acceptance_runs import audited
 from tests.analysis.diagnosis.fabrics import PODS, RAILS, build
 from tests.analysis.runs import BAD, FABRIC, HALF, burn_in, endpoints_of, launch_of, one_step, result_of
 from topodiag.analysis.result import LinkStatus
+from topodiag.cli.main import main
 from topodiag.journal.records import PairRound
 from topodiag.report.headline import verdict_line
 from topodiag.simulate.shapes import Shape
@@ -83,6 +85,20 @@ def test_what_a_healthy_run_verifies_is_found_at_half_its_rate(shape, routing, p
     topology = build(shape, routing)
     assert part not in diagnosis(topology).coverage.not_verified
     assert diagnosis(topology, fault).findings
+
+
+def test_no_cable_is_verified_between_switches_that_a_warning_could_be_of():
+    topology = build(Shape(16, 1, nodes_per_leaf=8, spines=4, links_per_spine=1))
+    result = diagnosis(topology, "trunk:leaf1+spine0=50%")
+    assert result.verdict == "pass" and result.findings
+    assert {"cable:leaf1 spine0", "uplinks:leaf1"} <= set(result.coverage.not_verified)
+
+
+def test_forwarding_tables_verify_each_cable(capsys):
+    assert main(["simulate", "--gpus", "128", "--routing", "tables", "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    assert not document["coverage"]["not_verified"]
+    assert {link["status"] for link in document["links"]} == {"ok"}
 
 
 def test_a_failed_endpoint_is_neither_verified_nor_listed_and_its_node_is_not_good():

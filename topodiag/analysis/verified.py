@@ -95,11 +95,12 @@ def _tallies(fabric: Fabric, every: PartSet, verified: PartSet, rest: PartSet) -
 
 def _suspected(result: Result, fabric: Fabric) -> PartSet:
     """Return the parts that findings could be of, or mark: a switch by most of its cables, uplinks by any."""
-    n, size, cables = fabric.n_endpoints, len(fabric.names), result.links.status > LinkStatus.OK
-    ends, leaves = np.r_[fabric.cable_a, fabric.cable_b], fabric.tiers[0]
-    switches = 2 * total(ends, np.tile(cables, 2), size) > total(ends, None, size)
+    n, size, leaves = fabric.n_endpoints, len(fabric.names), fabric.tiers[0]
     candidates = {name for finding in result.findings for name in finding.candidates}
-    switches[n:] |= np.array([name in candidates for name in fabric.names[n:]], bool)
+    switches = np.array([False] * n + [name in candidates for name in fabric.names[n:]], bool)
+    cables = (result.links.status > LinkStatus.OK) | (switches[fabric.cable_a] & switches[fabric.cable_b])
+    ends = np.r_[fabric.cable_a, fabric.cable_b]
+    switches |= 2 * total(ends, np.tile(cables, 2), size) > total(ends, None, size)
     uplinks = total(leaves.near, cables[leaves.cable], size) > 0
     return PartSet(result.endpoints.status > LinkStatus.OK, switches[n:], uplinks[n:], cables)
 
