@@ -62,7 +62,7 @@ class FabricPicture {
     this.boxes.set(vertex, box);
     this.plot.cell(box, tone, target);
     const [x, y] = centre(box);
-    if (box.w >= 36 && box.h >= 16) this.plot.text(x, y + 4, shorten(name, box.w), `middle ${inkOn(tone)}`);
+    if (box.w >= 36 && box.h >= 16) this.plot.text(x, y + 4, shorten(name, box.w - 6), `middle ${inkOn(tone)}`);
   }
 
   // Choose the largest cells that fit. Where there is room, they are wide enough for a name.
