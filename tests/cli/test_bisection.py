@@ -31,14 +31,14 @@ def test_healthy_halves_read_the_shaped_rate(lab, mpi):
     assert {link["status"] for link in result["links"] if "/" not in link["a"]} == {"untested"}
 
 
-def test_a_half_rate_nic_makes_exactly_its_pair_weak(lab):
+def test_a_half_rate_nic_is_named_and_nothing_else(lab):
     fabric = lab()
     fabric.set_rate(*NIC, 50)
     result = verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 1)
-    assert weak_pairs(result) == {frozenset(("node1/rail1", "node3/rail1"))}
+    assert frozenset.intersection(*weak_pairs(result)) == {"node1/rail1"}
     (finding,) = result["findings"]
-    assert (finding["kind"], finding["ratio"]) == ("path", pytest.approx(0.5, abs=0.05))
-    assert {"node1/rail1", "node3/rail1"} <= set(finding["candidates"])
+    assert (finding["id"], finding["ratio"]) == ("endpoint:node1/rail1", pytest.approx(0.5, abs=0.05))
+    assert (finding["direction"], finding["confirmed"]) == ("both", True)
 
 
 @pytest.mark.parametrize("routing", ["static", "l3", "l4"])
@@ -52,12 +52,13 @@ def test_the_default_pairing_loads_the_spines_and_a_healthy_fabric_passes(lab, r
     assert ("would hide a NIC" in str(result["notes"])) == (len(repeated) < 8)
 
 
-def test_with_uplinks_to_spare_the_default_pairing_flags_the_half_rate_nic(lab):
-    fabric = lab(uplink_mbit=400, routing="l4")
+@pytest.mark.parametrize("uplink_mbit", [100, 400])
+def test_the_default_pairing_names_the_half_rate_nic_among_collisions(lab, uplink_mbit):
+    fabric = lab(uplink_mbit=uplink_mbit, routing="l4")
     fabric.set_rate(*NIC, 50)
-    assert weak_pairs(verdict(fabric.run(bisection(fabric)), 1)) == {
-        frozenset(("node1/rail1", "node3/rail0"))
-    }
+    result = verdict(fabric.run(bisection(fabric, "--agg-iters", "8")), 1)
+    assert [finding["id"] for finding in result["findings"]] == ["endpoint:node1/rail1"]
+    assert frozenset.intersection(*weak_pairs(result)) == {"node1/rail1"}
 
 
 def test_the_bisection_bandwidth_never_exceeds_what_the_uplinks_carry(lab):

@@ -6,6 +6,7 @@ from itertools import count, islice
 import pytest
 
 from benchmarks.accuracy.cases import SCENARIOS, draw_case
+from benchmarks.accuracy.hashed import is_right, run_hashed
 from benchmarks.accuracy.tables import Tables
 from benchmarks.accuracy.trial import run_trial, score_findings
 from benchmarks.accuracy.truth import TARGET, WIDER, Referee
@@ -26,19 +27,53 @@ def quick_trials(scenario, how_many=3):
     return [run_trial(case, quick=True) for case in islice(cases(scenario), how_many)]
 
 
+KNOWN_MISSES = {
+    (173, 1): "2 of a leaf's 8 uplinks are down, and hashing hides it",
+    (173, 8): "2 of a leaf's 8 uplinks are down, and hashing hides it",
+}
+"""By seed and queue pairs. Each is expected to fail, so that a fix has to take it off the list."""
+
+
+@pytest.mark.parametrize("queue_pairs", [1, 8])
 @pytest.mark.parametrize(
-    "scenario", [name for name in SCENARIOS if name not in ("mixed", "uplinks-down", "spine", "burn-in")]
+    ("scenario", "nth"),
+    [
+        (scenario, nth)
+        for scenario in SCENARIOS
+        if scenario not in ("mixed", "burn-in")
+        for nth in range({"spine": 4, "uplinks-down": 6}.get(scenario, 3))
+    ],
 )
-def test_each_fault_is_named_and_nothing_else(scenario):
-    flaws = {trial.case.seed: trial.flaws("diagnose") for trial in quick_trials(scenario)}
-    assert not any(flaws.values()), flaws
+def test_each_fault_is_named_and_nothing_else(scenario, nth, queue_pairs, request):
+    case = replace(next(islice(cases(scenario), nth, None)), queue_pairs=queue_pairs)
+    trial = run_trial(case, quick=True)
+    assert not trial.scores["diagnose"].condemned
+    if reason := KNOWN_MISSES.get((case.seed, queue_pairs)):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    assert (case.seed, trial.flaws("diagnose")) == (case.seed, [])
 
 
-def test_a_spine_is_named_unless_it_is_at_half_rate_under_hashing_where_it_looks_like_collisions():
-    trials = quick_trials("spine", 4)
-    assert not any(trial.scores["diagnose"].false for trial in trials)
-    plain = [t for t in trials if t.case.depth != 0.5 or not t.case.routing.startswith("ecmp")]
-    assert len(plain) > 1 and all(all(trial.scores["diagnose"].found) for trial in plain)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_hashed_fabric_passes_and_its_slow_nic_and_missing_uplinks_are_named(seed):
+    assert [run for run, trial in run_hashed(seed).items() if not is_right(trial)] == []
+
+
+HASHED_HARD_CASES = {
+    "NICs of two speeds": 224,
+    "unknown routing": 275,
+    "three leaves on two planes": 452,
+    "a partner that is slowed as much": 568,
+    "two leaves of two uplinks": 600,
+    "two leaves, so that every trunk is faulty": 1227,
+    "three leaves": 1298,
+    "whole spines lost, in a pod of two leaves": 1315,
+}
+
+
+@pytest.mark.parametrize("seed", HASHED_HARD_CASES.values(), ids=HASHED_HARD_CASES)
+def test_missing_uplinks_are_named_on_a_hard_hashed_fabric(seed):
+    trial = run_hashed(seed, ("uplinks",))["uplinks"]
+    assert is_right(trial) and trial.flaws("diagnose") == []
 
 
 def test_nine_in_ten_overlapping_faults_of_several_kinds_are_named():
@@ -46,14 +81,6 @@ def test_nine_in_ten_overlapping_faults_of_several_kinds_are_named():
     found = [hit for score in scores for hit in score.found]
     assert sum(found) >= 0.9 * len(found)
     assert sum(len(score.false) for score in scores) <= 0.1 * sum(found)
-
-
-def test_uplinks_that_are_down_are_found_under_adaptive_routing_and_no_sound_part_is_condemned():
-    trials = quick_trials("uplinks-down", 6)
-    assert not any(trial.scores["diagnose"].condemned for trial in trials)
-    assert {trial.scores["diagnose"].found[0] for trial in trials if trial.case.routing == "adaptive"} == {
-        True
-    }
 
 
 def test_healthy_fabrics_pass_from_a_csv_where_the_median_rule_accuses_some():
@@ -122,7 +149,7 @@ HARD_CASES = {
 
 @pytest.mark.parametrize("seed", HARD_CASES.values(), ids=HARD_CASES)
 def test_a_hard_case_lists_its_fault_and_condemns_nothing_sound(seed):
-    trial = run_trial(draw_case(seed), quick=True)
+    trial = run_trial(replace(draw_case(seed), queue_pairs=1), quick=True)
     score = trial.scores["diagnose"]
     assert (score.condemned, all(score.listed), score.passed) == ([], True, False)
 
@@ -141,9 +168,11 @@ LOOKALIKES = {
 
 @pytest.mark.parametrize("seed", LOOKALIKES.values(), ids=LOOKALIKES)
 def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed):
-    score = run_trial(draw_case(seed), quick=True).scores["diagnose"]
+    score = run_trial(replace(draw_case(seed), queue_pairs=1), quick=True).scores["diagnose"]
     assert (score.condemned, score.passed) == ([], False)
 
 
 def test_uplinks_that_were_far_down_in_a_few_rounds_are_named_and_not_taken_for_hiccups():
-    assert run_trial(draw_case(9802044), quick=True).scores["diagnose"].listed == [True]
+    assert run_trial(replace(draw_case(9802044), queue_pairs=1), quick=True).scores["diagnose"].listed == [
+        True
+    ]

@@ -75,7 +75,7 @@ class Planner:
         ]
 
     def inside_leaves(self, turn: int, lend: bool = True) -> list[Pair]:
-        """Pair endpoints under each leaf, and send a lone flow or two over its idle uplinks."""
+        """Pair endpoints under each leaf, and send one flow or two over its idle uplinks."""
         pairs: list[Pair] = []
         for leaves in self._islands:
             spare: list[list[int]] = []
@@ -197,7 +197,7 @@ class Planner:
         left: list[list[int]] = []
         pods = self._pods(spare, 1)
         for pod in pods:
-            # One leaf sends its lone flows over the pod's own uplinks. A small pod offers too few partners.
+            # One leaf sends its single flows over the pod's own uplinks. A small pod offers too few partners.
             staying = self._random.sample(pod, len(pod) - 1) if len(pods) > 1 else pod
             joined = self._ring(staying) if len(pod) > 3 else []
             pairs += joined

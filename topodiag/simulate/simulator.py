@@ -20,10 +20,10 @@ from topodiag.version import __version__
 
 @dataclass(frozen=True)
 class World:
-    """Everything that moves a figure although nothing is broken."""
+    """Everything that moves a measurement although nothing is broken."""
 
     quantiles: tuple[tuple[float, float], ...]
-    """Points of the distribution of a pair's lasting share of line rate, as (quantile, share)."""
+    """Points of the distribution of a pair's persistent share of line rate, as (quantile, share)."""
     noise: float = 0.01
     """The standard deviation of one measurement, as a share of it."""
     outlier_chance: float = 0.002
@@ -39,7 +39,7 @@ class World:
     """The most that other jobs take of a link between switches; it changes with each round."""
 
     def of_leaves(self, first: Ints, last: Ints, seed: int) -> Floats:
-        """Return the lasting share that flows between these leaves show."""
+        """Return the persistent share that flows between these leaves show."""
         slowness = (mix(first, seed) / 2**62 + mix(last, seed) / 2**62) / 2
         return np.asarray((1 - self.leaf_spread * slowness) * (1 - self.tier_loss * (first != last)))
 
@@ -47,11 +47,11 @@ class World:
         """Return the share of its fair rate that each flow shows this time."""
         pair = mix(mix(np.minimum(src, dst), seed), np.maximum(src, dst))
         points = np.array(self.quantiles)
-        lasting = np.interp(pair / 2**62, points[:, 0], points[:, 1])
-        dips = np.where(rng.random(len(src)) < self.outlier_chance, rng.uniform(0.4, 0.9, len(src)), 1)
+        persistent = np.interp(pair / 2**62, points[:, 0], points[:, 1])
+        outliers = np.where(rng.random(len(src)) < self.outlier_chance, rng.uniform(0.4, 0.9, len(src)), 1)
         if self.tail:
-            dips = dips * np.exp(-self.tail * np.abs(rng.standard_t(3, len(src))))
-        return np.asarray(np.clip(lasting * rng.normal(1, self.noise, len(src)), 0, 1) * dips)
+            outliers = outliers * np.exp(-self.tail * np.abs(rng.standard_t(3, len(src))))
+        return np.asarray(np.clip(persistent * rng.normal(1, self.noise, len(src)), 0, 1) * outliers)
 
 
 TIGHT = World(((0, 0.97), (1, 0.97)))

@@ -73,7 +73,7 @@ class Collisions:
         self.scatter[uses] = self.hashing.scatter * self.spread[uses]
 
     def _changes_by_chance(self, dst: Ints) -> bool:
-        """Tell hashing from uneven fixed routes, under which a destination has the same luck every time.
+        """Tell hashing from uneven fixed routes, under which a destination is slowed alike every time.
 
         This bounds the correlation of flows to one destination, each taken against the others on its trunk.
         """
@@ -128,7 +128,7 @@ class Collisions:
         slower = own * (place - ranked.start) if held_up else sums[place] - sums[ranked.start]
         full = healthy[flow] * np.nan_to_num(sharing.room[uses] * sharing.leg[uses], nan=1)
         fills = slower + sums[end] - sums[place] >= least * full
-        # A flow that keeps to one cable needs company there, and both must fit on it.
+        # A flow that keeps to one cable needs another flow there, and both must fit on it.
         slowest_other = own[np.minimum(ranked.start + (place == ranked.start), len(own) - 1)]
         too_fast = (own + slowest_other) * sharing.n_cables[uses] > most * sharing.capacity[uses]
         fits = np.where(
@@ -172,7 +172,7 @@ _CHANGED, _CHANGES, _SELDOM = 0.1, (0.15, 0.3), 0.02
 _BETTER_THAN_CHANCE = 1.18
 """Routes under which flows carry this many times what hashing would leave them were not drawn at random."""
 _FAULTY_TRUNKS = 0.3
-"""The odds allowed for a trunk to be faulty, so that faults do not pass for wider luck."""
+"""The odds allowed for a trunk to be faulty, so that faults do not pass for fewer queue pairs."""
 _OUTLIERS = 0.03
 """The density of levels that nothing explains."""
 _SLOWED = 0.5
@@ -221,7 +221,7 @@ def _chances(at_least: Floats) -> Floats:
 
 
 class Hashing:
-    """The limits on the flows of one step. Flows with like trunks and company form a class."""
+    """The limits on the flows of one step. Flows with like trunks and loads form a class."""
 
     def __init__(self, sharing: Sharing, uses: Ints, queue_pairs: Ints, ways: Ints) -> None:
         """Hash some `uses` of trunks. A flow waits for the slower of its `ways`: two, in an exchange."""
@@ -309,7 +309,7 @@ class Spreading(NamedTuple):
 
 
 def hashes_anew(sharing: Sharing, samples: Samples) -> bool | None:
-    """Tell whether pairs that met the same company again had other luck. None if too few did to tell.
+    """Tell whether pairs that ran again beside the same flows read otherwise. None if too few did to tell.
 
     Switches that hash only the addresses send them the same way each time.
     """
@@ -374,7 +374,7 @@ class _Sample:
         drawn = (np.arange(len(slot)) - ranked.start < _FLOWS_SAMPLED) & (ranked.keys < _TRUNKS_SAMPLED)
         self.flows, slot = flows[ranked.order[drawn]], ranked.keys[drawn]
         self._uses = uses[np.isin(sharing.flow[uses], self.flows, kind="table")]
-        # The flows on one trunk share their luck, so together they weigh as one.
+        # The flows on one trunk share their collisions, so together they weigh as one.
         weight = 1 / (np.bincount(slot)[slot] * ways[self.flows])
         self._by_slot = csr_array((weight, (slot, np.arange(len(slot)))))
         alone = sharing.of_line[(sharing.of_line > 0) & ~sharing.any_use(sharing.contended)]

@@ -79,7 +79,7 @@ def diagnose(
     fit = TablesFit(check.misfit())
     if not fit.misfit:
         found = _on_wiring(fabric, launch, steps, list_outliers)
-        fit, faults = check.judge(found.fabric, found.faults)
+        fit, faults = check.beside(found.fabric, found.faults)
     if fit.misfit:
         found = _on_wiring(fabric.without_tables, launch, steps, list_outliers)
         faults = unconfirmed_across(found.seen, found.faults)
@@ -212,7 +212,7 @@ def _slow_cluster(fabric: Fabric, seen: Observations) -> tuple[list[Fault], Bool
 
 
 _WRONG_FILE = (
-    "The wiring is not the topology's: {}. No switch or uplink was judged, and nothing is confirmed; "
+    "The wiring is not the topology's: {}. No switch or uplink was analyzed, and nothing is confirmed; "
     "make the topology from the fabric itself with `topodiag topology import`, and run again."
 )
 _TOO_SMALL = (
@@ -221,12 +221,12 @@ _TOO_SMALL = (
 _FAR_OVER = 1.3
 """One round this far over a trunk's line rate is no rounding or buffering."""
 _COLLIDING_INSIDE = 0.15
-"""Flows under one leaf share nothing, so no more than this share of them dip, round after round."""
+"""Flows under one leaf share nothing, so no more than this share of them are outliers, round after round."""
 _FEWEST_COLLIDING = 8
 _FEWEST_FINE_ALONE, _BY_CHANCE = 3, 0.02
 """This many slow pairs must be fine alone, and faults that come and go must be this unlikely to do that."""
 _SHARED_BY_TWO = 0.4
-"""A flow that shares a sound cable with one other still gets this share of what is expected of it."""
+"""A flow that shares a healthy cable with one other still gets this share of what is expected of it."""
 
 
 def beats_the_wiring(found: Diagnosis) -> str | None:
@@ -270,7 +270,7 @@ def collides_under_one_leaf(found: Diagnosis) -> str | None:
     if alone.any() and seen.under[alone].mean() > tuning.MOST:  # as slow by themselves: many faulty parts
         return None
     return _WRONG_FILE.format(
-        f"{slow.sum() / inside.sum():.0%} of the flows that should stay under one leaf were slow in company, "
+        f"{slow.sum() / inside.sum():.0%} of the flows that should stay under one leaf were slow under load, "
         "between ends that are fine elsewhere"
     )
 
@@ -280,19 +280,19 @@ def slow_only_under_load(seen: Observations) -> tuple[int, float]:
 
     Return the most that any step had, and the chance that faults which come and go would do that.
     """
-    if not len(lone := seen.retests_alone):
+    if not len(alone := seen.retests_alone):
         return 0, 1
     pair = dense(combine(seen.step, seen.pair))[0]
-    beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(pair, pair[lone])
-    beside[lone] = False
+    beside = seen.counts & seen.retest & ~seen.crowded & ~seen.dead & np.isin(pair, pair[alone])
+    beside[alone] = False
     slow = beside & (seen.rate < seen.fail * seen.fair)
     often = total(pair, slow, 0)[pair] > 1
-    lone = lone[often[lone]]
-    fine = lone[~np.isin(pair[lone], pair[lone[seen.under[lone]]])]
+    alone = alone[often[alone]]
+    fine = alone[~np.isin(pair[alone], pair[alone[seen.under[alone]]])]
     by_step = distinct(seen.step[fine], pair[fine], seen.step[-1] + 1)
     often &= seen.step == np.argmax(by_step)
     usual = (np.count_nonzero(slow & often) + 1) / (np.count_nonzero(beside & often) + 2)
-    chance = bdtr(np.count_nonzero((seen.under & often)[lone]), np.count_nonzero(often[lone]), usual)
+    chance = bdtr(np.count_nonzero((seen.under & often)[alone]), np.count_nonzero(often[alone]), usual)
     return int(by_step.max()), float(chance) * len(by_step)
 
 
@@ -311,7 +311,7 @@ WIRING_CHECKS = [beats_the_wiring, collides_under_one_leaf, fine_only_alone]
 
 
 def about_the_samples(fabric: Fabric, samples: Samples, seen: Observations) -> Iterator[str]:
-    """Yield what keeps one step's figures from saying anything of its cables."""
+    """Yield what keeps one step's measurements from saying anything of its cables."""
     rows = np.flatnonzero(~seen.local & ~seen.dead & ~samples.strayed)
     if len(rows) and not samples.saturating[rows].any():
         yield _TOO_SMALL
@@ -344,13 +344,13 @@ def about_the_samples(fabric: Fabric, samples: Samples, seen: Observations) -> I
 
 
 def nothing_shown_healthy(seen: Observations, unexplained: Bools) -> Iterator[str]:
-    """Refuse a pass where nearly all was slow, though collisions or dips could account for each flow."""
+    """Refuse a pass where nearly all was slow, though collisions or outliers could account for each flow."""
     rows = seen.counts & ~seen.local & np.isfinite(seen.line)
     share = seen.rate[rows] / seen.fair[rows]
     uncollided = (unexplained & ~seen.may_have_collided)[rows] & (share < seen.fail[rows])
     if len(share) and (share.max() < _SHARED_BY_TWO or (uncollided.mean() > 0.5 and len(share) > 1)):
         yield (
-            f"The typical flow read {np.median(share):.0%} of an even share of sound links, and these rounds "
-            "cannot tell slow links from flows that collide or dip; measure some pairs alone, or run "
+            f"The typical flow read {np.median(share):.0%} of an even share of healthy links, and these "
+            "rounds cannot tell slow links from collisions or outliers; measure some pairs alone, or run "
             "`topodiag diagnose`."
         )

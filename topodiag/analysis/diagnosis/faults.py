@@ -16,7 +16,7 @@ from topodiag.core.findings import Direction
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import links_of
 
-ROUNDS_TO_CONFIRM = 3
+_ROUNDS_TO_CONFIRM = 3
 LISTED = {True: 200, False: 10}
 """The most pairs to list one by one, by whether they fail. All are marked weak."""
 _NO_OUTLIER = 0.4
@@ -134,7 +134,7 @@ def assess(scorer: Scorer, cause: Cause) -> Fault | None:
     row = middle_flow(seen, best.at_level, best.pooled)
     measured, expected = float(seen.rate[row]), float(seen.fair[row])
     warn, fail = seen.warn[row], seen.fail[row]
-    # Neither a total of colliding flows, nor the luck of spread ones, says anything of the line rate.
+    # Neither a total of colliding flows, nor the hashing of spread ones, says anything of the line rate.
     if best.from_totals or (
         measured and parts.kind(best.part).trunks and seen.spread[row] and not best.pooled
     ):
@@ -186,7 +186,7 @@ def assess(scorer: Scorer, cause: Cause) -> Fault | None:
         fails = not scorer.assumptions.timed and fault.ratio < seen.fail[rows[0]]
         return replace(fault, fails=bool(fails), warn_reason=WarnReason.FEW_FLOWS)
     one_part = not (fault.candidates or best.from_totals or (best.erratic and own.trunks))
-    repeated = len(np.unique(seen.round[fault.uncollided(seen)])) >= ROUNDS_TO_CONFIRM
+    repeated = len(np.unique(seen.round[fault.uncollided(seen)])) >= _ROUNDS_TO_CONFIRM
     return replace(fault, confirmed=one_part and repeated and best.score >= tuning.PROOF)
 
 
@@ -197,7 +197,7 @@ def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
         sorted((cause.best, *cause.alternatives), key=lambda h: scorer.parts.by_size(h.part)),
     )
     ends = {h.part: parts.endpoints(h.part) for h in every} if cause.alternatives else {}
-    # A few cables of a trunk can mimic a host's lasting fault, but are then the less likely cause.
+    # A few cables of a trunk can mimic a host's persistent fault, but are then the less likely cause.
     at_a_host = cause.best.persistent and not parts.kind(cause.best.part).trunks
     for one, other in combinations([h for h in every if h.persistent or not at_a_host], 2):
         if (
@@ -222,7 +222,7 @@ def _heads(scorer: Scorer, cause: Cause) -> list[Hypothesis]:
 def _never_cleared(scorer: Scorer, hypothesis: Hypothesis) -> tuple[str, ...]:
     """Name the other parts that could together be at fault instead, if every slow flow has one.
 
-    No one of them rivals the hypothesis, but where many parts are faulty it may be only their partner.
+    None of them fits alone, but where many parts are faulty it may be only their partner.
     """
     uses, parts = scorer.seen.uses, scorer.parts
     own = scorer.uses_of(hypothesis.at_level)
@@ -262,7 +262,7 @@ class SlowPairs:
 
 
 def analyze_pairs(scorer: Scorer, unexplained: Bools, list_outliers: bool) -> SlowPairs:
-    """Fail pairs that never finished or were slow too often for dips; warn of a dip that no retest clears."""
+    """Fail pairs that never finished or were often slow, and warn of an outlier that no retest clears."""
     fabric, seen = scorer.fabric, scorer.seen
     slow = seen.counts & seen.under & unexplained
     recovered = len(np.unique(seen.pair[slow & ~seen.dead & ~seen.retest & seen.recovered]))
@@ -287,7 +287,7 @@ def analyze_pairs(scorer: Scorer, unexplained: Bools, list_outliers: bool) -> Sl
         ):
             n_weak += list_outliers
             continue
-        # Another tool's log holds the mean of a long run, which does not dip.
+        # Another tool's log holds the mean of a long run, which is no outlier.
         score = _score(scorer, rows, n_pairs) if scorer.assumptions.timed and len(own) > 1 else 0.0
         proven = score >= tuning.PROOF or not scorer.assumptions.timed
         fault = pair_fault(fabric, seen, own, proven)

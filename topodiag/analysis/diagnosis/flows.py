@@ -256,7 +256,7 @@ def _is_local(fabric: Fabric, launch: Launch, samples: Samples) -> Bools:
     if transport.from_logs:  # their importers tell the routes apart
         return np.asarray(local | samples.local_profile)
     too_fast = near & (samples.rate > OVER_LINE_RATE * line_rates(fabric, samples))
-    # Another tool does not say whether it let a domain's pairs use NVLink, but its figures do.
+    # Another tool does not say whether it let a domain's pairs use NVLink, but its bandwidths do.
     rode_nvlink = np.bincount(samples.round, too_fast) > 0.5 * np.bincount(samples.round, near)
     local |= near & (samples.local_profile | rode_nvlink[samples.round])
     if transport.imported:
@@ -364,7 +364,7 @@ class Sharing:
 
     @property
     def loaded(self) -> Bools:
-        """Tell which flows had enough company for it to matter."""
+        """Tell which flows shared a link with enough others for it to matter."""
         busy = self.contended | (self._asked > LIGHT_LOAD * self.capacity)
         return self.any_use(self.blind | self.shared & busy)
 

@@ -112,7 +112,7 @@ class Scorer:
         self.accepted = np.zeros(len(seen))
         """The hazard of the accepted causes, by flow."""
         self.settled = np.zeros(len(seen), np.int16)
-        """How many of them leave no doubt about it."""
+        """How many of them explain it for certain."""
         self.faulty = np.zeros(len(seen), np.int16)
         """How many of their parts it crossed."""
         self._by_link = np.argsort(seen.uses.link, kind="stable")
@@ -160,7 +160,7 @@ class Scorer:
     def held_back_by(self, hypothesis: Hypothesis) -> Ints:
         """Return the flows that a fault may slow.
 
-        Hashed flows crowd onto the spines that a trunk has left, and so slow their company on other trunks.
+        Hashed flows crowd onto the spines that a trunk has left, and so slow the flows beside them elsewhere.
         """
         seen, flows = self.seen, self.flows(hypothesis.part, hypothesis.ways)
         if not (hypothesis.persistent and self.parts.kind(hypothesis.part).trunks and seen.at_random.any()):
@@ -179,7 +179,7 @@ _LEVELS_TRIED = 3
 _SHARING_A_CABLE = {2: 1 / 2, 3: 1 / 4}
 """Flows that collide on a slow cable divide its level. These are the odds of so many, against one."""
 _SHARED_UNDER = np.log(tuning.MOST)
-"""Flows that add up to more than this level may have shared a sound cable untidily."""
+"""Flows that add up to more than this level may have shared a healthy cable untidily."""
 
 
 class _Limit(NamedTuple):
@@ -189,7 +189,7 @@ class _Limit(NamedTuple):
     scatter: float
     levels: Floats
     """What each of the part's flows shows of it; minus infinity for those that go the other way."""
-    by_chance: Floats
+    hashing: Floats
     """The standard deviation that hashing adds to each of those."""
 
 
@@ -198,7 +198,7 @@ class _Pattern(NamedTuple):
     limit: int
     duty: float
     on: Bools | None = None
-    """By flow, for a spell."""
+    """By flow, for a fault that comes and goes."""
     group: Ints | None = None
     """By flow, a number for those that take the same cables, and so are all touched or all spared."""
 
@@ -244,9 +244,9 @@ class _Fit:
             return None
         excess = np.array([tried.levels - np.float32(tried.level) for tried in limits])
         scatter: Floats = np.array([[tried.scatter] for tried in limits])
-        by_chance = np.array([tried.by_chance for tried in limits])
+        hashing = np.array([tried.hashing for tried in limits])
         survival, density = self.scorer.noise.limit(
-            excess, np.hypot(scatter, by_chance) if by_chance.any() else scatter
+            excess, np.hypot(scatter, hashing) if hashing.any() else scatter
         )
         density = density[:, self.slow] + self._when_shared(limits, excess[:, self.slow])
         ratio, narrow = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
@@ -284,7 +284,7 @@ class _Fit:
 
     @cached_property
     def _at_one_rate(self) -> Ints:
-        """Return for each slow flow how many of its round were as slow, too slow to share a sound cable."""
+        """Return for each slow flow how many of its round were as slow, too slow to share a healthy cable."""
         seen, count = self.seen, np.zeros(len(self.slow), int)
         rows = self.flows[self.slow]
         columns = np.flatnonzero(self.uncollided & seen.crowded[rows] & ~seen.spread[rows])
@@ -333,35 +333,33 @@ class _Fit:
         may_pool &= self.kind == LEAF or bool(self.seen.loaded[unsettled].any())
         for pooled in (False, True) if may_pool else (False,):
             levels = np.full((2, len(self.flows)), -np.inf, np.float32)
-            by_chance = np.zeros(levels.shape, np.float32)
+            hashing = np.zeros(levels.shape, np.float32)
             for way, own in enumerate(self.uses):
                 column = np.searchsorted(self.flows, uses.flow[own])
                 by_use = (uses.pooled if pooled else uses.single)[own]
                 np.maximum.at(levels[way], column, by_use)
                 fullest = (by_use == levels[way, column]) & (not pooled)
-                by_chance[way, column[fullest]] = uses.scatter[own[fullest]]
+                hashing[way, column[fullest]] = uses.scatter[own[fullest]]
             shown = self.open & (levels[:, self.slow] > -np.inf)
             directed = self.kind.directed and not self.seen.two_way[self.flows].all()
             views = [(way,) for way in BOTH_WAYS if directed and shown[way].any()]
             for ways in views if len(views) == 1 else [BOTH_WAYS, *views]:
                 view, rows = levels[list(ways)].max(axis=0), shown[list(ways)].any(axis=0)
-                own_by_chance = np.where(levels[ways[0]] == view, by_chance[ways[0]], by_chance[ways[-1]])
-                for level, scatter in self._levels(
-                    view[self.slow[rows]], own_by_chance[self.slow[rows]], rows
-                ):
-                    yield _Limit(ways, pooled, level, scatter, view, own_by_chance)
+                own_hashing = np.where(levels[ways[0]] == view, hashing[ways[0]], hashing[ways[-1]])
+                for level, scatter in self._levels(view[self.slow[rows]], own_hashing[self.slow[rows]], rows):
+                    yield _Limit(ways, pooled, level, scatter, view, own_hashing)
 
-    def _levels(self, levels: Floats, by_chance: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
-        """Yield the levels at which the most telling flows gather, then one wide enough for them all."""
+    def _levels(self, levels: Floats, hashing: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
+        """Yield the levels at which the least likely flows gather, then one wide enough for them all."""
         order = np.argsort(levels)
         levels, uncollided = levels[order], self.uncollided[rows][order]
         weights = np.log1p(1 / (self.scatter * self.hazard[rows][order]))
-        usual_scatter = float(np.hypot(self.scatter, quantile_of(by_chance, 0.5) if by_chance.any() else 0))
+        usual_scatter = float(np.hypot(self.scatter, quantile_of(hashing, 0.5) if hashing.any() else 0))
         reach = 2.5 * usual_scatter
         start, end = np.searchsorted(levels, levels - reach), np.searchsorted(levels, levels + reach, "right")
         if (
             len(levels) and not uncollided.all()
-        ):  # under a lasting fault, the flows that collide are slower still
+        ):  # under a persistent fault, the flows that collide are slower still
             yield float(levels[start[-1] :].mean()), self.scatter
             weights[~uncollided] *= self.seen.blind[self.flows[self.slow[rows]]][order][~uncollided]
         for tried in range(min(_LEVELS_TRIED, len(levels))):
@@ -371,7 +369,7 @@ class _Fit:
                 break
             yield float(levels[start[top] : end[top]].mean()), self.scatter
             # Hashing makes the window so wide that twice its width would take in the next level too.
-            first, last = (top, top) if by_chance.any() else (start[top], end[top] - 1)
+            first, last = (top, top) if hashing.any() else (start[top], end[top] - 1)
             weights[start[first] : end[last]] = 0
         if self.kind.has_trunks:  # flows that share a slow cable add up to its level
             count = self._at_one_rate[rows][order]
@@ -383,7 +381,7 @@ class _Fit:
             yield quantile_of(alive, 0.5), scatter
 
     def _in_time(self, ratio: Floats, thinned: Floats, cost: Floats) -> Iterator[_Pattern]:
-        """Yield the best patterns in which the fault touches some of the flows, or lasts for spells."""
+        """Yield the best patterns in which the fault touches some of the flows, or lasts for intervals."""
         flows, seen = self.flows, self.seen
         period = np.cumsum(np.diff(seen.period[flows], prepend=seen.period[flows[0]]) > 0)
         # Periods with no slow flow are summed together.
@@ -393,7 +391,7 @@ class _Fit:
         some = self._once_a_pair
         by_duty = (np.log1p(q * (thinned - 1)) * some if q < 1 else np.log(ratio) * some for q in _DUTIES)
         gains = np.concatenate([np.add.reduceat(logs, starts, 1) for logs in by_duty])
-        # A part that dips a little more than the rest is healthy, and a flaky one must beat that.
+        # A part with a few more outliers than the rest is healthy, and a flaky one must beat that.
         n_outliers = float(some[self.slow[self.open & self.uncollided]].sum())
         usual = max(float(some @ self.scorer.noise.rate[flows]), 1e-9)
         times = np.clip(n_outliers / usual, 1, tuning.PRONENESS)
@@ -404,7 +402,7 @@ class _Fit:
             if self.kind.trunks or self.kind in (ENDPOINT, GPU) or seen.by_node[flows[0]]
             else -np.log(_DUTIES)
         )
-        rare = np.where(_DUTIES < 1, np.inf, 0) if self.kind == CLUSTER else rare  # that is what dips are
+        rare = np.where(_DUTIES < 1, np.inf, 0) if self.kind == CLUSTER else rare  # that is what outliers are
         costs = (cost + (_DUTY_COST + rare + prone * (_DUTIES < 1))[:, None]).ravel()
         scores = gains.sum(axis=1) - costs
         duty, row = divmod(int(np.argmax(scores)), len(cost))
@@ -470,7 +468,7 @@ class _Fit:
         hazard *= on[self.slow]
         others = np.where(self.uncollided, self.hazard, np.where(self.open, 0, np.inf))
         near = np.abs(excess) < tuning.SLOW_SCATTERS * np.maximum(
-            tried.by_chance[self.slow], max(tried.scatter, tuning.TAIL_SCATTER)
+            tried.hashing[self.slow], max(tried.scatter, tuning.TAIL_SCATTER)
         )
         explained = (hazard > others) & (self.uncollided | near & (pattern.duty == 1))
         crossed = tried.levels > -np.inf

@@ -1,4 +1,4 @@
-"""How likely each flow's rate is with no part at fault: from scatter, from passing dips, or from collisions.
+"""How likely each flow's rate is with no part at fault: from scatter, from outliers, or from collisions.
 
 A flow runs at the lowest of the limits on it, so the limits are *competing risks*: each has a hazard at the
 rate that was read, and hazards add. A cause explains a flow where its hazard outweighs all the others.
@@ -20,7 +20,7 @@ class Noise:
     """The hazards of a healthy fabric, estimated from the run itself. Columns are by flow."""
 
     def __init__(self, seen: Observations, outliers: bool) -> None:
-        """`dips`: a figure is short enough to dip."""
+        """`outliers`: a measurement is short enough to be one."""
         self._seen = seen
         self.scatter: Floats = np.where(
             seen.local, *(_scatter(seen, seen.local == local) for local in (True, False))
@@ -39,11 +39,11 @@ class Noise:
         """It is slow in a way that no collision explains."""
         survival, density = self.limit(seen.level, self.scatter)
         self.steady: Floats = np.where(seen.collided, self._of_collisions(), density / survival)
-        """The hazard of sound links, collisions included."""
+        """The hazard of healthy links, collisions included."""
         self._class: Ints = 2 * (1 + seen.n_links) * seen.crowded + seen.local
         self._sampled = seen.counts & ~seen.retest
         self._exposure = tuning.PRIOR_FLOWS + total(self._class, self._sampled, 0)[self._class]
-        # Where most flows collide, few are left to dip to a shallow level.
+        # Where most flows collide, few are left to be shallow outliers.
         self._at_risk, rows = self._exposure.copy(), np.flatnonzero(seen.crowded & seen.counts)
         ranked = Ranked(self._class[rows], seen.level[rows])
         slower = running(self._sampled[rows[ranked.order]])
@@ -60,7 +60,7 @@ class Noise:
             np.bincount(seen.round, rows) for rows in (seen.counts, self.uncollided & seen.under)
         ]
         self.rate = np.zeros(len(seen))
-        """How often flows like it dip."""
+        """How often flows like it are outliers."""
 
     def limit(self, excess: Floats, scatter: Floats | float) -> tuple[Floats, Floats]:
         """Return the chance that a limit lets a flow pass this far over its level, and the density there.
@@ -68,12 +68,13 @@ class Noise:
         The limit is logistic around its level, with a wider logistic for its tails and, where the run has
         pairs that are faster for good, one for those.
         """
-        lucky, by_chance = self._faster
-        mixture = [(tuning.TAIL_SHARE, 0.0, np.maximum(scatter, tuning.TAIL_SCATTER))]
-        mixture += [
-            (1 - tuning.TAIL_SHARE - lucky, 0.0, scatter),
-            *[(lucky, by_chance, scatter)] * bool(lucky),
+        faster, by = self._faster
+        mixture = [
+            (tuning.TAIL_SHARE, 0.0, np.maximum(scatter, tuning.TAIL_SCATTER)),
+            (1 - tuning.TAIL_SHARE - faster, 0.0, scatter),
         ]
+        if faster:
+            mixture.append((faster, by, scatter))
         survival, density = np.zeros((2, *excess.shape), np.float32)
         for share, centre, width in mixture:
             slope = np.asarray(1 / (_LOGISTIC_SCALE * width), np.float32)
@@ -85,7 +86,7 @@ class Noise:
     def _of_collisions(self) -> Floats:
         """Let a flow that may have collided count only by how few of its round were as slow.
 
-        Fixed routes repeat their luck, so under them it does not count at all.
+        Fixed routes repeat their collisions, so under them it does not count at all.
         """
         seen, hazard = self._seen, np.full(len(self._seen), np.inf)
         rows = np.flatnonzero(seen.counts & seen.crowded & (seen.blind | seen.at_random))
@@ -108,11 +109,11 @@ class Noise:
         return hazard
 
     def count_outliers(self, unexplained: Floats) -> None:
-        """Estimate the dips again, given the share of each flow that no cause explains."""
+        """Estimate the outliers again, given the share of each flow that no cause explains."""
         seen, self._weight = self._seen, self._passing * unexplained
         rows = np.flatnonzero(self.uncollided)
         self._alike[rows] = _alike(self._class[rows], seen.level[rows], self._weight[rows])[0]
-        # A hiccup slows many flows of one round together.
+        # A brief disturbance slows many flows of one round together.
         in_round = _alike(seen.round[rows], seen.level[rows], self._weight[rows])[0] - self._weight[rows]
         flows = tuning.PRIOR_FLOWS_OF_A_ROUND + np.bincount(seen.round, seen.counts)[seen.round[rows]]
         self._in_round[rows] = in_round / flows
@@ -138,9 +139,9 @@ class Noise:
     def outliers(
         self, rows: Ints, own_share: Floats | float = 0, whole_rounds: Bools | bool = True
     ) -> Floats:
-        """Return the hazard of a dip for some slow flows.
+        """Return the hazard of an outlier for some slow flows.
 
-        `own_share` is how much of the dips like each to leave out, as those of the part being scored.
+        `own_share` is how much of the outliers like each to leave out, as those of the part being scored.
         """
         alike = (self._alike[rows] - self._weight[rows]) * (1 - own_share)
         share = (
@@ -151,9 +152,9 @@ class Noise:
         )
 
     def own_share(self, rows: Ints, flows: Ints) -> Floats:
-        """Let each of a part's slow flows count only those before it as dips, as in Pólya's urn.
+        """Let each of a part's slow flows count only those before it as outliers, as in Pólya's urn.
 
-        That lapses as its `flows` become all of their class, for then its fault and the dips are one thing.
+        That lapses as its `flows` become all of their class, for then its fault and the outliers are one.
         """
         n_flows = np.bincount(self._class[flows], self._sampled[flows])[self._class[rows]]
         later = _alike(self._class[rows], self._seen.level[rows], self._weight[rows])[1] - self._weight[rows]
@@ -181,7 +182,7 @@ class Noise:
         return np.asarray(density / survival + alike / self._exposure[row] / tuning.LEVEL_WINDOW)
 
     def _prior_count(self, levels: Floats, crowded: Bools) -> Floats:
-        """Shallow dips are the commonest, real collisions are untidy, and a lost transfer is rare."""
+        """Shallow outliers are the commonest, real collisions are untidy, and a lost transfer is rare."""
         depth = np.where(levels == DEAD, 0.02, np.exp(np.maximum(levels, -3))) * (1 + crowded)
         return np.asarray(tuning.PRIOR_FLOWS * self._prior_outliers * tuning.LEVEL_WINDOW * depth)
 

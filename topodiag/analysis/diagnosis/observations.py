@@ -1,6 +1,6 @@
-"""Each flow beside what sound links would have given it, and what it shows of each link that it crossed.
+"""Each flow beside what healthy links would have given it, and what it shows of each link it crossed.
 
-A *level* is the logarithm of a share of healthy capacity: 0 for a sound link, −0.69 for one at half rate.
+A *level* is the logarithm of a share of healthy capacity: 0 for a healthy link, −0.69 for one at half rate.
 A flow shows that every link it crossed has at least some level, and that one of them has no more.
 """
 
@@ -48,12 +48,12 @@ class Uses:
     pooled: Floats
     """The level at which the link, shared fairly by all its flows, would hold this one to what it read."""
     single: Floats
-    """The same for the one cable of it that the flow was on, with no more company than it had to have.
+    """The same for the one cable of it that the flow was on, shared with no more flows than it had to be.
 
-    For a flow that was spread over several cables, it is the level of them all, with the usual luck.
+    For a flow that was spread over several cables, it is the level of them all, under typical hashing.
     """
     scatter: Floats
-    """The standard deviation that such a flow's luck adds to `single`."""
+    """The standard deviation that hashing such a flow adds to `single`."""
     share: Floats
     """Of the flow's traffic, on average."""
     hashed: Bools
@@ -101,16 +101,16 @@ class Observations:
     fail: Floats
     """Its thresholds, as shares of `fair`."""
     level: Floats
-    """The level of its fullest link: near 0, sound links explain its rate."""
+    """The level of its fullest link: near 0, healthy links explain its rate."""
     n_links: Ints
     loaded: Bools
     """It shared a link with enough others for that to matter."""
     crowded: Bools
     """It could collide with others."""
     at_random: Bools
-    """The switches are said or seen to hash, so new pairs have new luck."""
+    """The switches are said or seen to hash, so new pairs take cables at random."""
     rehashed: Bools
-    """So has the same pair, when it is repeated."""
+    """So does the same pair, when it is repeated."""
     queue_pairs: Ints
     """Those that took paths of their own."""
     spread: Bools
@@ -210,8 +210,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     held = collided & (rate < warn * healthy * fair_share)
     if topology.routing == "unknown" and not (fixed or collisions.random) and held.any():
         even = collisions.evened_out(held)
-        lucky = crowded & (rate > EVEN_SHARING * healthy * fair_share)  # only fixed paths spare a flow
-        if even[held].mean() > NOMINAL and lucky.sum() < (1 - MOST) * held.sum():  # the routing is adaptive
+        spared = crowded & (rate > EVEN_SHARING * healthy * fair_share)  # only fixed paths spare a flow
+        if even[held].mean() > NOMINAL and spared.sum() < (1 - MOST) * held.sum():  # the routing is adaptive
             collided &= ~even
     hashed = standard * np.minimum(collisions.hashing.mean, fair_share)
     keep = evidence[flow]
@@ -333,7 +333,7 @@ class Readings:
     src: Ints
     dst: Ints
     rate: Floats
-    """What it would read with its links to itself, if they are sound and fairly shared; 0 for no evidence."""
+    """What it would read with its links to itself, if they are healthy and fairly shared; 0 if unknown."""
     line: Floats
     crowded: Bools
     """It could have collided, so its rate may be far too low."""
@@ -374,7 +374,7 @@ def find_baseline(readings: Readings, peers: Ints, marks: Marks) -> Baseline:
         exchanged = np.minimum(of_end[readings.src[rows]], of_end[readings.dst[rows]])
         low[rows] &= healthy[rows] > HEALTHY_SPREAD * exchanged
         healthy[rows] = np.fmax(healthy[rows], np.where(exchanged > 0, exchanged, np.nan))
-    # A slow class among sound ones is a set of faulty parts, and not a slow cluster.
+    # A slow class among healthy ones is a set of faulty parts, and not a slow cluster.
     low &= 2 * low.sum() > np.isfinite(line).sum()
     by_line = ~low & (healthy < marks.line_warn * line)
     healthy[by_line] = max(NOMINAL, marks.line_warn) * line[by_line]
@@ -417,11 +417,11 @@ def _class_rate(readings: Readings, rows: Ints, marks: Marks) -> tuple[float, bo
     if not rest.any() and not by_itself < floor:
         return by_itself, False, False
     members, pairs = dense(np.r_[src, dst])[1], count_pairs(src, dst)
-    # The flows that ran alone may all be retests of a faulty part, and company never makes a flow faster.
+    # The flows that ran alone may all be retests of a faulty part, and load never makes a flow faster.
     if 2 * dense(np.r_[src[alone], dst[alone]])[1] > members and by_itself > HEALTHY_SPREAD * under_load:
-        sound = alone & (rate >= max(floor, by_itself / marks.peer_fail))
-        if by_itself < floor and sound.sum() > max(FEWEST_ALONE, _STRAY_SHARE * alone.sum()):
-            return quantile_of(rate[sound], 0.5), False, False
+        fast = alone & (rate >= max(floor, by_itself / marks.peer_fail))
+        if by_itself < floor and fast.sum() > max(FEWEST_ALONE, _STRAY_SHARE * alone.sum()):
+            return quantile_of(rate[fast], 0.5), False, False
         return by_itself, by_itself < floor and members > 2, False
     # A few pairs may all lie at the top of the healthy spread.
     best = by_itself if under_load < HEALTHY_SPREAD * by_itself else under_load

@@ -14,7 +14,6 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.faults import (
-    ROUNDS_TO_CONFIRM,
     Fault,
     WarnReason,
     assess,
@@ -121,23 +120,6 @@ def fine_under_its_leaf(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
 
 
 @_unconfirms
-def may_be_miscabled(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
-    """A host under another leaf than the file says looks flaky: fine alone, at half rate in a collision."""
-    if not (fault.part_kind in (ENDPOINT, NODE) and fault.measured and fault.intermittent):
-        return False
-    alone = np.intersect1d(scorer.seen.retests_alone, scorer.flows(best.part, best.ways))
-    halved = not best.in_intervals and abs(best.level + np.log(2)) < -np.log(HEALTHY_SPREAD)
-    tested = len(alone) >= ROUNDS_TO_CONFIRM or (halved and scorer.assumptions.single_paths)
-    return bool(tested and not scorer.seen.under[alone].any())
-
-
-@_unconfirms
-def slight_and_flaky(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
-    """Where healthy pairs differ, a slight loss seems to come and go with the partner, on any part."""
-    return fault.intermittent and fault.ratio > HEALTHY_SPREAD
-
-
-@_unconfirms
 def many_devices_at_once(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
     """A wrong file or another job slows a whole rail or cluster now and then, which no one device does."""
     return fault.intermittent and fault.part_kind in (RAIL, CLUSTER)
@@ -180,7 +162,7 @@ def beside_another_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 
 
 def fine_alone(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """A node or leaf whose NICs share a bus or thin uplinks is slow under load, and fine in lone retests."""
+    """A node or leaf whose NICs share a bus or thin uplinks is slow under load, and fine alone."""
     seen = scorer.seen
 
     def applies(fault: Fault, best: Hypothesis) -> bool:
@@ -209,25 +191,6 @@ def brief(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 
 
 # Rules among faults
-
-
-def both_ways_as_one(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """A flaky part is found once for each direction, if one of them was by chance slow every time."""
-    kept: list[Fault] = []
-    place_of: dict[int, int] = {}
-    for fault in sorted(faults, key=lambda fault: -fault.score):
-        place = place_of.setdefault(_best(fault).part, len(kept))
-        first = kept[place] if place < len(kept) else fault
-        if {first.direction, fault.direction} == {"tx", "rx"} and _as_deep(fault, first):
-            kept[place] = replace(
-                first,
-                rows=np.union1d(first.rows, fault.rows),
-                direction="both",
-                intermittent=first.intermittent or fault.intermittent,
-            )
-        else:
-            kept.append(fault)
-    return kept
 
 
 def trunk_repeats_a_switch(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
@@ -321,13 +284,17 @@ def every_member_is_slow(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         members = [
             f for f in faults if f.kind in kinds and not (f.warn_reason or lies_between_switches(fabric, f))
         ]
+        if len(members) < 2:
+            continue
         members.sort(key=lambda fault: fault.ratio)
         fault_at = np.full(fabric.n_endpoints, -1)
         for number, fault in enumerate(members):
             fault_at[fault.endpoints] = number
-        for name, ends in groups if len(members) > 1 else ():
+        for name, ends in groups:
             numbers = np.unique(fault_at[ends])
-            for fault in (members[n] for n in numbers) if numbers[0] >= 0 and len(numbers) > 1 else ():
+            if numbers[0] < 0 or len(numbers) == 1:
+                continue
+            for fault in (members[n] for n in numbers):
                 if _as_deep(fault, members[numbers[-1]]):
                     changed[fault] = changed.get(fault, fault).or_else(name)
     return [changed.get(fault, fault) for fault in faults]
@@ -363,19 +330,6 @@ def member_of_a_slow_part(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     return list(map(checked, faults))
 
 
-def where_two_faults_meet(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """A healthy endpoint of a slow node on a slow leaf or rail is slower than either."""
-    named = {name for fault in faults if fault.kind in ("endpoint", "node") for name in fault.candidates}
-    leaves = [vertex for vertex, name in enumerate(scorer.fabric.names) if name in named]
-    within = _wider_faults(scorer, faults) + np.isin(scorer.fabric.leaf_of, leaves)
-    return [
-        replace(f, confirmed=False)
-        if f.kind == "endpoint" and f.measured and within[f.endpoints[0]] > 1
-        else f
-        for f in faults
-    ]
-
-
 def host_behind_a_slow_trunk(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink."""
     trunks = [fault for fault in faults if lies_between_switches(scorer.fabric, fault)]
@@ -387,19 +341,6 @@ def host_behind_a_slow_trunk(scorer: Scorer, faults: list[Fault]) -> list[Fault]
         return fault.or_else(*above.candidates or [above.target]) if above else fault
 
     return list(map(checked, faults)) if scorer.assumptions.fixed_routes else faults
-
-
-def host_under_flaky_uplinks(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """A flaky leaf can pass for its uplinks and some of its hosts, all flaky alike."""
-    flaky = [fault for fault in faults if fault.kind == "uplinks" and fault.intermittent]
-
-    def checked(fault: Fault) -> Fault:
-        if fault.kind not in ("endpoint", "node") or not fault.intermittent:
-            return fault
-        above = next((f for f in flaky if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints), None)
-        return fault.or_else(above.target) if above else fault
-
-    return list(map(checked, faults))
 
 
 def node_with_one_nic_in_view(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
@@ -414,25 +355,6 @@ def node_with_one_nic_in_view(scorer: Scorer, faults: list[Fault]) -> list[Fault
         return fault
 
     return list(map(checked, faults))
-
-
-def uplinks_under_slow_spines(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """One slow spine looks like a fault in some of the uplinks of each leaf under it."""
-    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(scorer.fabric, f)]
-
-    def checked(fault: Fault) -> Fault:
-        if fault.kind != "uplinks" or not fault.partial:
-            return fault
-        spines = next((f for f in upper if fault.endpoints[0] in f.endpoints), None)
-        return fault.or_else(*spines.candidates or [spines.target]) if spines else fault
-
-    return list(map(checked, faults))
-
-
-def thin_uplinks_not_described(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """With no topology, the nodes behind oversubscribed uplinks are slow under load, by design."""
-    blind = scorer.seen.blind
-    return [f for f in faults if not (f.warn_reason is WarnReason.UNDER_LOAD and blind[f.rows].all())]
 
 
 def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
@@ -474,10 +396,10 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     rows = np.unique(rows[seen.under[rows]])
     if not len(rows):
         # Several trunks at once, of which some keep no level, may still be a load.
-        doubtful = len({fault.target for fault in above}) >= _SEVERAL and not all(
+        unsteady = len({fault.target for fault in above}) >= _SEVERAL and not all(
             h.steady for h in above.values()
         )
-        return [replace(fault, confirmed=False) if doubtful and fault in above else fault for fault in faults]
+        return [replace(fault, confirmed=False) if unsteady and fault in above else fault for fault in faults]
     # Beside a changing load, only what is clearly slower than it and never lets up still counts.
     row, floor = (
         middle_flow(seen, rows, pooled=True),
@@ -496,11 +418,11 @@ def _flows_alone_differ(scorer: Scorer, best: Hypothesis) -> bool:
     seen = scorer.seen
     if best.duty < 1 or best.pooled or not scorer.parts.is_whole_network(best.part):
         return False
-    lone = np.flatnonzero(seen.counts & (seen.n_links > 0) & ~seen.crowded & ~seen.dead)
-    if len(lone) < _SEVERAL**2:
+    alone = np.flatnonzero(seen.counts & (seen.n_links > 0) & ~seen.crowded & ~seen.dead)
+    if len(alone) < _SEVERAL**2:
         return False
-    low, middle = np.quantile(seen.level[lone], (1 - tuning.NOMINAL, 0.5))
-    spread = tuning.SLOW_SCATTERS * scorer.noise.scatter[lone[0]]
+    low, middle = np.quantile(seen.level[alone], (1 - tuning.NOMINAL, 0.5))
+    spread = tuning.SLOW_SCATTERS * scorer.noise.scatter[alone[0]]
     return bool(middle < -spread and middle - low > spread + tuning.TAIL_SCATTER / 2)
 
 
@@ -531,7 +453,7 @@ def _on_changing_trunks(scorer: Scorer, links: Links, slow: Bools) -> Ints:
     many = distinct(seen.step[flow], flow, len(n_slow)) >= _SEVERAL**2
     across = seen.counts & (seen.n_links > 0) & (~seen.crowded | scorer.assumptions.pooled)
     n_held, n_across = (total(seen.step, rows, len(n_slow)) for rows in (slow & across, across))
-    many &= n_held > tuning.PRONENESS * tuning.PRIOR_OUTLIERS * n_across  # fewer are passing dips
+    many &= n_held > tuning.PRONENESS * tuning.PRIOR_OUTLIERS * n_across  # fewer are outliers
     steps = np.flatnonzero((n_changing >= _SEVERAL) & (2 * n_changing > n_slow) & many).tolist()
     spread = [n for n in steps if _is_spread(ranked.values[step[ranked.keys] == n], float(np.median(reach)))]
     return np.asarray(flow[np.isin(seen.step[flow], spread)])
@@ -581,8 +503,6 @@ def whole_node(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 ONE_FAULT: list[Rule] = [
     members_differ,
     fine_under_its_leaf,
-    may_be_miscabled,
-    slight_and_flaky,
     many_devices_at_once,
     no_healthy_rate_seen,
     only_one_sender,
@@ -592,19 +512,14 @@ ONE_FAULT: list[Rule] = [
     brief,
 ]
 AMONG_FAULTS: list[Rule] = [
-    both_ways_as_one,
     trunk_repeats_a_switch,
     partners_of_a_thin_leaf,
     within_a_candidate,
     every_member_is_slow,
     node_under_a_wider_fault,
     member_of_a_slow_part,
-    where_two_faults_meet,
     host_behind_a_slow_trunk,
-    host_under_flaky_uplinks,
     node_with_one_nic_in_view,
-    uplinks_under_slow_spines,
-    thin_uplinks_not_described,
     other_traffic,
     whole_node,
 ]

@@ -30,11 +30,11 @@ from topodiag.topology.routes import spread
 
 _PASSES = 4
 _SEVERAL, _OFTEN = 4, 8
-"""A host that is slow this many times, and only across trunks, yields to them: in turn, and as a rival."""
+"""A host that is this often slow, but only across trunks, is tried after them; and gives way to them."""
 _SAMPLE = 16
-"""A cause's rivals are looked for on this many of its flows."""
+"""A cause's alternatives are looked for on this many of its flows."""
 _WIDER_HOSTS, _WIDER_TRUNKS = 4, 128
-"""A part with this many times a cause's flows, nearly all of them fine, is no rival to it."""
+"""A part with this many times a cause's flows, nearly all of them fine, is no alternative."""
 
 
 class Search:
@@ -63,8 +63,10 @@ class Search:
 
     def _unexplained(self) -> Floats:
         rows, share = np.flatnonzero(self._scorer.accepted > 0), np.ones(len(self._seen))
-        sound = np.where(self._seen.collided[rows], 0, self._noise.steady[rows]) + self._noise.outliers(rows)
-        share[rows] = sound / (sound + self._scorer.accepted[rows])
+        healthy = np.where(self._seen.collided[rows], 0, self._noise.steady[rows]) + self._noise.outliers(
+            rows
+        )
+        share[rows] = healthy / (healthy + self._scorer.accepted[rows])
         return share
 
     def _count_outliers(self) -> None:
@@ -80,7 +82,7 @@ class Search:
     def _lateness(self, hypothesis: Hypothesis) -> int:
         """Put those that touch only some flows last, or many faulty parts would pass for one flaky whole.
 
-        Retests dwell on slow endpoints, so a spell that only they show is as late.
+        Retests dwell on slow endpoints, so an interval that only they show is as late.
         All the trunks together come later still, once several leaves' are known to be that slow for good.
         Hosts that are slow only across trunks come after those.
         """
@@ -97,7 +99,7 @@ class Search:
         rows = hypothesis.explains
         hidden = self._parts.is_leaf_uplinks(hypothesis.part) and not self._seen.retest[rows].any()
         hidden = hidden and bool(self._seen.crowded[rows].any()) and hypothesis.level < tuning.FAR_DOWN
-        return tuning.SUSPICION - tuning.CANDIDATE_MARGIN * bool(hidden)
+        return tuning.SUSPICION - tuning.CANDIDATE_MARGIN if hidden else tuning.SUSPICION
 
     def _forward(self) -> bool:
         """Accept hypotheses, best first, and tell whether any was. A score is renewed when its turn comes."""
@@ -216,7 +218,7 @@ class Search:
         return np.asarray(parts[count >= tuning.MOST * len(flows)])
 
     def _others_crossed(self, hypothesis: Hypothesis) -> list[int]:
-        """Return the other parts that could rival a hypothesis."""
+        """Return the other parts that could be at fault instead."""
         size = max(self._exposure[:, hypothesis.part].sum(), len(hypothesis.explains))
         return [
             part
@@ -238,8 +240,8 @@ class Search:
             if fit and any(2 * np.isin(own, fit.explains).sum() > len(own) for own in evidence)
         ]
         if same and (again := fit_part(self._scorer, hypothesis.part)) and len(again.explains):
-            hypothesis = again  # scored against the same causes and dips as they are
-        # A smaller part may fit its own flows better, but is no rival if it leaves many others unexplained.
+            hypothesis = again  # scored against the same causes and outliers as they are
+        # A smaller part may fit its own flows better, but is no candidate if it leaves many unexplained.
         own = hypothesis.explains[self._noise.uncollided[hypothesis.explains]]
         same = [
             fit
@@ -262,7 +264,7 @@ class Search:
         return Cause(best, tuple(near))
 
     def _goes_beyond(self, wider: Hypothesis, best: Hypothesis) -> bool:
-        """Tell whether a wider trunk explains several more flows: luck can keep most to one leaf."""
+        """Tell whether a wider trunk explains several more flows: chance can keep most to one leaf."""
         if wider.score < tuning.PROOF or not all(self._parts.kind(h.part).trunks for h in (best, wider)):
             return False
         # A slight loss of all the spines shows only on the fullest leaves.
@@ -346,7 +348,7 @@ class Screen:
             uses = np.flatnonzero(flows[seen.uses.flow])
             for when in (0 * seen.step, seen.step) if seen.step[-1] else (seen.step,):
                 rough = np.maximum(rough, self._at_best_level(uses, gain, when) * kinds)
-        # A trunk's spell may be only a few rounds, each with many flows.
+        # A trunk may be slow for only a few rounds, each with many flows.
         uses = np.flatnonzero(
             (uncollided & seen.under)[seen.uses.flow] & (seen.uses.link >= self._parts.first_trunk)
         )
@@ -371,7 +373,7 @@ class Screen:
         inside = total(seen.round, network & (seen.n_links == 0), 0) > 0
         whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
-        # One cable or switch of many slows a few flows of every leaf: dips, until they are tried together.
+        # One cable or switch of many slows a few flows of every leaf: outliers, until tried together.
         # Where leaves share what the spines have left, each reads another rate, and so fills no one bin.
         leaves = np.count_nonzero(rough[self._parts.of_kind(UPLINKS)] > tuning.PROOF)
         across = np.count_nonzero(uncollided & seen.under & (seen.n_links > 0))

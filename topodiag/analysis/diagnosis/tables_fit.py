@@ -25,7 +25,7 @@ _FAR_OVER = 1.25
 _OVERBOOKED = 1.4
 """Flows that could alone have carried this share of a cable's rate show whether they shared it."""
 _RECURRING = 3
-"""Passing dips do not look like collisions on one cable in this many rounds."""
+"""Outliers do not look like collisions on one cable in this many rounds."""
 _MANY, _MANY_SHARE = 6, 0.05
 """Nor do this many of them, if they are this share of the flows between leaves."""
 _PLAIN_SHARE = 0.15
@@ -80,9 +80,9 @@ class TablesCheck:
             return "this transport chooses its own NICs, so no flow's route is known"
         return self._arrived_with_no_route() or self._beat_a_cable() or self._collided_everywhere()
 
-    def judge(self, judged_on: Fabric, faults: Sequence[Fault]) -> tuple[TablesFit, list[Fault]]:
+    def beside(self, diagnosed_on: Fabric, faults: Sequence[Fault]) -> tuple[TablesFit, list[Fault]]:
         """Return how the tables fit beside the faults, and those with none confirmed that is not proven."""
-        if judged_on is not self._fabric:
+        if diagnosed_on is not self._fabric:
             return TablesFit("the wiring is not the topology's"), list(faults)
         if misfit := self._collided_beside(faults):
             return TablesFit(misfit), list(faults)
@@ -126,7 +126,7 @@ class TablesCheck:
         return _slowed_each_other(odd) if self._are_many(odd, _PLAIN_SHARE) else ""
 
     def _collided_beside(self, faults: Sequence[Fault]) -> str:
-        """Look for seeming collisions that no fault explains, too many or too regular to be dips."""
+        """Look for seeming collisions that no fault explains, too many or too regular to be outliers."""
         seen, odd = self._seen, self._could_collide & ~self._seen.crowded
         # Routes that crowd onto a few switches look just like a fault of all of them.
         whole = [f for f in faults if f.kind == "cluster" and lies_between_switches(self._fabric, f)]

@@ -4,7 +4,7 @@ That is how missing cables show where routes are hashed or fixed. A part's flows
 direction, and the totals get one of two one-sided tests:
 
 - a z-test against random hashing, which healthy routing is no worse than;
-- for a leaf under fixed routes, whose luck lasts: a rank test of its best round among other leaves' rounds.
+- for a leaf under fixed routes, whose collisions repeat: a rank test of its best round among other leaves'.
 """
 
 from collections import defaultdict
@@ -210,7 +210,7 @@ class Totals:
         )
 
     def _by_rank(self, part: int, own: _Cells) -> Total:
-        """Return the chance that as many draws of luck as the leaf had all stay under its best round."""
+        """Return the chance that as many independent routings as the leaf had stay under its best round."""
         likes, shares = self._by_round(own)
         full = np.flatnonzero(own.size >= tuning.NOMINAL * own.size.max())
         best, seen = float(shares[full].max()), self._seen
@@ -330,7 +330,7 @@ class Totals:
 def _repetition(cell: Ints, pair: Ints) -> float:
     """Return by how much repeated pairs raise the variance of a total, if each always takes the same cables.
 
-    Luck repeats only as far as the company does: with the square of the share of pairs that two cells have
+    Collisions repeat only where both flows do: with the square of the share of pairs that two cells have
     in common.
     """
     same_pairs = dense(total(cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]

@@ -7,7 +7,7 @@ PROOF = 7.0
 SUSPICION = 0.0
 """The score at which a part is worth retests: it is as likely faulty as not."""
 FAR_DOWN = -1.0
-"""A level, 37% of healthy, to which sound links seldom dip."""
+"""A level, 37% of healthy, under which outliers are rare."""
 CANDIDATE_MARGIN = 6.0
 """A part that scores within this of the best, 400 to 1, stays a candidate."""
 LEVEL_COST = 2.3
@@ -40,15 +40,15 @@ STRAY = 1e-3
 PERSISTENT_DIFFERENCE = 0.09
 """Healthy tiers, and full links beside idle ones, may differ by this share for good."""
 PRIOR_FLOWS, PRIOR_OUTLIERS = 200, 0.03
-"""Before a run shows its own rate of dips, it is taken to have had this many flows, dipping this often."""
+"""Before a run shows its own rate of outliers, it is taken to have had this many flows, at this rate."""
 PRIOR_FLOWS_OF_A_ROUND = 20
-"""The same for one round, so that a small round with a few slow flows is not taken for a hiccup."""
+"""The same for one round, so that a small round with a few slow flows does not pass for a slow round."""
 LEVEL_WINDOW = 0.1
-"""Dips are counted as alike within this range of log rate."""
+"""Outliers are counted as alike within this range of log rate."""
 UNSTEADY = 0.1
 """The hazard of any low rate on a part that is known to be faulty, which need not keep to one level."""
 PRONENESS = 3.0
-"""A healthy part may dip this many times as often as the rest, which a long run would prove."""
+"""A healthy part may have this many times the outliers of the rest, which a long run would prove."""
 
 # How flows share links
 

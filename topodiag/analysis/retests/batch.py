@@ -30,12 +30,13 @@ _LOCAL_ROUNDS = 4
 _COLLISION_ROUNDS = 3
 _PARTNERS = 2
 _ALONE = 4
+_LEAVES_REPEATED = 16
 _MEMBERS_TRIED = 8
-"""Of a part in doubt, this many flows have their ends tried with other partners."""
+"""Of a suspect part, this many flows have their ends tried with other partners."""
 _REPEATS = 2
 """A pair that is proven slow is still repeated this often."""
 _TRIES = 3
-"""A pair that dipped is repeated this often in a batch, as a flaky part is often fine the next time."""
+"""A pair that was slow once is repeated this often in a batch, as a flaky part is often fine next time."""
 _LIGHT_LOAD = 16
 """In undescribed wiring, a retest round has at most one flow for this many endpoints."""
 
@@ -53,7 +54,7 @@ def plan_retests(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) ->
 
 
 class _Batch:
-    """The retests of one medium. They run as its fixed rounds did, so that the figures compare."""
+    """The retests of one medium. They run as its fixed rounds did, so that the bandwidths compare."""
 
     def __init__(self, diagnosis: Diagnosis, medium: Bools, rounds: Sequence[PairRound], number: int) -> None:
         self.diagnosis, self.rounds, self.number = diagnosis, rounds, number
@@ -74,15 +75,15 @@ class _Batch:
 
     def plan(self) -> list[Round]:
         """Return the batch's rounds."""
-        rows, doubted = self._open_pairs(), self._unsettled()
+        rows, causes = self._open_pairs(), self._unsettled()
         if self.by_node:
-            theirs = [cause.best.explains for cause in doubted]
+            theirs = [cause.best.explains for cause in causes]
             return self._as_rounds(self._with_their_nodes(np.concatenate([rows, *theirs])))
         if self.localises or self.local:
-            return self._repeats_and_probes(rows, doubted, self._sample_alone(self.number == 1))
-        return self._for_a_bisection(rows, doubted)
+            return self._repeats_and_probes(rows, causes, self._sample_alone(self.number == 1))
+        return self._for_a_bisection(rows, causes)
 
-    def _for_a_bisection(self, rows: Ints, doubted: list[Cause]) -> list[Round]:
+    def _for_a_bisection(self, rows: Ints, causes: list[Cause]) -> list[Round]:
         """Try the ends of the slow pairs, and repeat a pair only once its ends have had their turn."""
         seen, ends = self.seen, Ends(self.diagnosis, self.medium)
         if screen := ends.screen() if self.number == 1 else []:
@@ -102,17 +103,17 @@ class _Batch:
         )
         if self.number < MAX_BATCHES:
             rows = rows[~waits[rows]]
-            doubted = [cause for cause in doubted if not waits[cause.best.explains].all()]
+            causes = [cause for cause in causes if not waits[cause.best.explains].all()]
         ran_alone = (self.medium & seen.retest & seen.exchange & ~seen.loaded).any()
         sample = self._sample_alone(not (screen or ran_alone) and self.number < MAX_BATCHES)
-        return rounds + self._repeats_and_probes(rows, doubted, sample)
+        return rounds + self._repeats_and_probes(rows, causes, sample)
 
-    def _repeats_and_probes(self, rows: Ints, doubted: list[Cause], sample: Ints) -> list[Round]:
+    def _repeats_and_probes(self, rows: Ints, causes: list[Cause], sample: Ints) -> list[Round]:
         """Return repeats of some slow flows and of a `sample`, and flows that tell hypotheses apart."""
-        above = [cause for cause in doubted if self.parts.kind(cause.best.part).trunks]
-        probes, solo = self._with_good_partners(rows, doubted)
-        solo |= set(self.fabric.node_of[self._collide_too_often].tolist())
-        lone, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
+        above = [cause for cause in causes if self.parts.kind(cause.best.part).trunks]
+        probes, one_at_a_time = self._with_good_partners(rows, causes)
+        one_at_a_time |= set(self.fabric.node_of[self._collide_too_often].tolist())
+        crossing, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
         loads += self._slowest_round_again(bool(above))
@@ -121,7 +122,7 @@ class _Batch:
         again = [] if self.seen.dead[rows].any() else again
         if self.number == MAX_BATCHES and not self.localises:  # the last chance to run the slowest alone
             probes += self._pairs(rows[self.seen.collided[rows]][:_PARTNERS])
-        rounds, placed = self._pack([*probes, *repeats, *lone], again, solo, MAX_ROUNDS)
+        rounds, placed = self._pack([*probes, *repeats, *crossing], again, one_at_a_time, MAX_ROUNDS)
         rounds += self._pack(self._pairs(self._collisions(bool(above))), [], set(), _COLLISION_ROUNDS)[0]
         left = rows[~np.array(placed[len(probes) : len(probes) + len(rows)], bool)]
         if self.number == 1 and self.seen.may_have_collided[left].any():
@@ -129,7 +130,10 @@ class _Batch:
             pairs = Planner(self.fabric, self._working(), self.number).inside_leaves(0, lend=False)
             screens = [way.groups for way in both_ways(pairs, "retest")[: 1 if self.exchange else 2]]
             uncollided = self._pairs(np.r_[sample, rows[~self.seen.may_have_collided[rows]]])
-            rounds = [*screens, *self._pack([*probes, *uncollided], [], solo, MAX_ROUNDS - len(screens))[0]]
+            rounds = [
+                *screens,
+                *self._pack([*probes, *uncollided], [], one_at_a_time, MAX_ROUNDS - len(screens))[0],
+            ]
         alone = self._pairs(np.r_[self._never_alone(), self._flaky_alone()])
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
 
@@ -141,7 +145,10 @@ class _Batch:
         unknown = (routing == "unknown" or (routing == "ecmp" and suspects)) and not seen.rehashed.any()
         if not (self.number == 1 and self.localises and unknown and slow.any()) or seen.dead.any():
             return []
-        return [self._pairs_of_round(int(np.bincount(seen.round[slow]).argmax()))]
+        number, leaf = int(np.bincount(seen.round[slow]).argmax()), self.fabric.leaf_of
+        n_slow = np.bincount(leaf[seen.src[slow & (seen.round == number)]].clip(0), minlength=leaf.max() + 1)
+        slowest = np.argsort(-n_slow, kind="stable")[: min(_LEAVES_REPEATED, np.count_nonzero(n_slow))]
+        return [[pair for pair in self._pairs_of_round(number) if leaf[pair[0]] in slowest]]
 
     def _pairs_of_round(self, number: int) -> list[Pair]:
         seen = self.seen
@@ -173,7 +180,7 @@ class _Batch:
         return np.asarray((n_slow >= tuning.FEWEST_ROUNDS) & (n_slow > 2 * tuning.PRONENESS * usual))
 
     def _never_alone(self) -> Ints:
-        """Return a few pairs that stay slow between sound ends: on other wiring, they might collide."""
+        """Return a few pairs that stay slow between healthy ends: on other wiring, they might collide."""
         seen = self.seen
         if self.local or not (self.localises and self.diagnosis.scorer.assumptions.single_paths):
             return np.zeros(0, int)
@@ -203,15 +210,17 @@ class _Batch:
         return max(1, len(self.diagnosis.launch.endpoints) // _LIGHT_LOAD * (self.number < MAX_BATCHES))
 
     def _pack(
-        self, pairs: list[Pair], if_room: list[Pair], solo: set[int], max_rounds: int
+        self, pairs: list[Pair], if_room: list[Pair], one_at_a_time: set[int], max_rounds: int
     ) -> tuple[list[Sequence[tuple[int, ...]]], list[bool]]:
         room = max(1, min(self._blind_room, -(-len(pairs) // max_rounds)))  # as few together as will fit
         seen, may_collide = self.seen, self.diagnosis.scorer.assumptions.single_paths and not self.local
         inside = np.flatnonzero(self.medium & seen.under & (seen.n_links == 0) & may_collide)
         apart = set(self._pairs(inside))
         if self.local:  # pairs of one node may share a PCIe link
-            max_rounds, solo = _LOCAL_ROUNDS, set(self.fabric.node_of.tolist())
-        rounds, placed = pack(self.fabric, [*pairs, *if_room], max_rounds, self.exchange, room, solo, apart)
+            max_rounds, one_at_a_time = _LOCAL_ROUNDS, set(self.fabric.node_of.tolist())
+        rounds, placed = pack(
+            self.fabric, [*pairs, *if_room], max_rounds, self.exchange, room, one_at_a_time, apart
+        )
         return list(rounds), placed
 
     def _open_pairs(self) -> Ints:
@@ -223,8 +232,8 @@ class _Batch:
                 proven[fault.rows] |= fault.score >= tuning.PROOF
             elif fault.cause and fault.cause.best.from_totals and not self.localises:
                 unsettled[fault.rows] = True  # a few very slow pairs make a total short too
-        sound = self.fine & ~self._collide_too_often
-        cleared = sound[0, seen.src] & sound[1, seen.dst]
+        healthy = self.fine & ~self._collide_too_often
+        cleared = healthy[0, seen.src] & healthy[1, seen.dst]
         repeats = total(seen.pair, seen.counts & seen.retest, 0)[seen.pair]
         # Every repeat of a dead pair costs a deadline, and it fails whatever they show.
         wanted = np.where(seen.dead, 1, np.where(proven, _REPEATS, np.inf))
@@ -235,7 +244,7 @@ class _Batch:
 
     def _unsettled(self) -> list[Cause]:
         """Return the suspects that would be faults, and the faults that more flows could confirm."""
-        seen, marks, doubted = self.seen, self.fabric.topology.marks, []
+        seen, marks, causes = self.seen, self.fabric.topology.marks, []
         for cause in self.diagnosis.suspects:
             best = cause.best
             if best.score < tuning.SUSPICION and self.number > 1:  # the first batch did not bear it out
@@ -248,8 +257,10 @@ class _Batch:
                 or (best.pooled and self.parts.is_leaf_uplinks(best.part))
                 or wide
             ):
-                doubted.append(cause)
-        for fault in self.faults if self.number < MAX_BATCHES else ():
+                causes.append(cause)
+        if self.number == MAX_BATCHES:
+            return causes
+        for fault in self.faults:
             if fault.cause and fault.score >= tuning.PROOF:
                 two_ends = fault.kind == "path" and bool(fault.cause.alternatives)
                 above_or_below = (
@@ -272,23 +283,23 @@ class _Batch:
                     or fault.partners_uncleared
                     or ((above_or_below or wide) and self.number == 1)
                 ):
-                    doubted.append(fault.cause)
-        return doubted
+                    causes.append(fault.cause)
+        return causes
 
-    def _with_good_partners(self, rows: Ints, doubted: list[Cause]) -> tuple[list[Pair], set[int]]:
-        """Return pairs that try each doubtful side with good partners, and the nodes to try NIC by NIC."""
-        seen, wanted, solo = self.seen, dict[tuple[int, int], int](), set[int]()
+    def _with_good_partners(self, rows: Ints, causes: list[Cause]) -> tuple[list[Pair], set[int]]:
+        """Return pairs that try each suspect side with good partners, and the nodes to try NIC by NIC."""
+        seen, wanted, one_at_a_time = self.seen, dict[tuple[int, int], int](), set[int]()
         slow_again = total(seen.pair, seen.retest & seen.under, 0)[seen.pair] > 0
 
         def try_ends(flows: Ints, count: int, members: Ints | None = None) -> None:
             for way, ends in enumerate((seen.src[flows], seen.dst[flows])):
                 unknown = seen.dead[flows] | ~self.fine[way, ends] | slow_again[flows]
-                doubtful = unknown if members is None else np.isin(ends, members)
-                for end in ends[doubtful].tolist():
+                suspect = unknown if members is None else np.isin(ends, members)
+                for end in ends[suspect].tolist():
                     wanted.setdefault((end, 0 if self.exchange else way), count)
 
         try_ends(rows[seen.dead[rows] | (self.localises & ~seen.may_have_collided[rows])], _PARTNERS)
-        for cause in doubted:
+        for cause in causes:
             flows = cause.best.explains[:: 1 + len(cause.best.explains) // _MEMBERS_TRIED]
             for hypothesis in (cause.best, *cause.alternatives):
                 if not self.parts.kind(hypothesis.part).trunks and (self.localises or seen.dead[flows].any()):
@@ -305,12 +316,12 @@ class _Batch:
             alone, tries = self.diagnosis.scorer.flows_alone(best), 1 if best.persistent else _TRIES
             if len(alone) < _PARTNERS or (not best.persistent and not seen.under[alone].any()):
                 members = self.parts.endpoints(best.part)
-                solo.add(int(self.fabric.node_of[members[0]]))
+                one_at_a_time.add(int(self.fabric.node_of[members[0]]))
                 wanted |= {
                     (end, best.ways[0] * (not self.exchange)): tries for end in members[:_PARTNERS].tolist()
                 }
         if not wanted:
-            return [], solo
+            return [], one_at_a_time
         good = self.fine[0] & self.fine[1]
         for fault in self.faults:
             good[fault.endpoints] &= (
@@ -324,10 +335,10 @@ class _Batch:
             for (end, way), count in wanted.items()
             for partner in partners.choose(end, count)
         ]
-        return pairs, solo
+        return pairs, one_at_a_time
 
     def _across_trunks(self, causes: list[Cause]) -> tuple[list[Pair], list[Sequence[tuple[int, ...]]]]:
-        """Return lone flows, and rounds under load. There are none of those while flows are lost."""
+        """Return flows to run alone, and rounds under load. There are none of those while flows are lost."""
         seen = self.seen
         causes = [cause for cause in causes if not seen.dead[cause.best.explains].any() or self.number == 1]
         if not causes:
@@ -344,8 +355,8 @@ class _Batch:
             return [], [self._pairs_of_round(number) for number in fixed[:_REPEATS]]
         retests = TrunkRetests(self.diagnosis, causes, self.alive[0] & self.alive[1], self.number)
         lost = seen.dead & (seen.n_links > 0) & self.alive[0, seen.src] & self.alive[1, seen.dst]
-        lucky = self.fabric.topology.routing != "ecmp" and all(c.best.from_totals for c in causes)
-        loads = [] if lost.any() or (lucky and self.number > 1) else retests.loads()
+        same_each_time = self.fabric.topology.routing != "ecmp" and all(c.best.from_totals for c in causes)
+        loads = [] if lost.any() or (same_each_time and self.number > 1) else retests.loads()
         ways = 1 if self.exchange else 2
         return retests.flows_alone(), [
             way.groups for pairs in loads for way in both_ways(pairs, "retest")[:ways]

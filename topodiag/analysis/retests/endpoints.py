@@ -70,15 +70,15 @@ class Ends:
 
     def with_good_partners(self, turn: int) -> list[Pair]:
         """Return one-way flows for each side of an endpoint that is neither cleared nor confirmed slow."""
-        doubtful = self._working & ~self._cleared
+        suspect = self._working & ~self._cleared
         for fault in self._diagnosis.faults:
             if fault.confirmed or (fault.kind == "cluster" and not fault.cause):
-                doubtful[:, fault.endpoints] &= ~self._tried_one_way[:, fault.endpoints] & bool(fault.cause)
+                suspect[:, fault.endpoints] &= ~self._tried_one_way[:, fault.endpoints] & bool(fault.cause)
         good = self._working & self._cleared[0] & self._cleared[1]
         partners = GoodPartners(self._fabric, good, False, turn)
         # One flow clears most ends. It takes two more to confirm the rest, if the first was not enough.
         tries = np.where(self._tried_one_way & self._slow, 2, 1)
-        ways, ends = np.nonzero(doubtful)
+        ways, ends = np.nonzero(suspect)
         order = np.argsort(~self._slow[ways, ends], kind="stable")
         return [
             (partner, end) if way else (end, partner)
@@ -93,15 +93,15 @@ def pack(
     max_rounds: int,
     exchange: bool,
     blind_room: int,
-    solo: Collection[int],
+    one_at_a_time: Collection[int],
     apart: Collection[Pair],
 ) -> tuple[list[list[Pair]], list[bool]]:
     """Return rounds in which no two flows can slow each other, and whether each pair found room.
 
     Links of unknown capacity give no such promise. On those `blind_room` flows may run together, and what
-    they read tells whether they collided. The nodes in `solo` get one flow at a time, and so do the leaves
-    of the pairs in `apart`, in case those are not cabled as described. Those pairs take the last rounds,
-    away from the flows that they may then have collided with.
+    they read tells whether they collided. The nodes in `one_at_a_time` get one flow a round, and so do the
+    leaves of the pairs in `apart`, in case those are not cabled as described. Those pairs take the last
+    rounds, away from the flows that they may then have collided with.
     """
     used: list[Counter[int]] = [Counter() for _ in range(max_rounds)]
     rounds: list[list[Pair]] = [[] for _ in range(max_rounds)]
@@ -109,7 +109,7 @@ def pack(
     placed, node_of = [], fabric.node_of.tolist()
     for pair, needs in zip(pairs, _trunks_needed(fabric, pairs, exchange, blind_room), strict=True):
         for end in pair:
-            needs[-1 - node_of[end] if node_of[end] in solo else end] = 1
+            needs[-1 - node_of[end] if node_of[end] in one_at_a_time else end] = 1
         if pair in apart and not fabric.assumed[leaf := int(fabric.leaf_of[pair[0]])]:
             needs[-1 - len(node_of) - leaf] = 1
         free = (n for n, taken in enumerate(used) if all(taken[link] < room for link, room in needs.items()))

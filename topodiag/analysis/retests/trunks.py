@@ -26,7 +26,7 @@ _NEAR = 64
 
 
 class TrunkRetests:
-    """The retests of one batch for the causes in doubt that lie above the hosts."""
+    """The retests of one batch for the unsettled causes that lie above the hosts."""
 
     def __init__(self, diagnosis: Diagnosis, causes: list[Cause], working: Bools, batch: int) -> None:
         """`working` marks the endpoints that can be sent to."""
@@ -172,28 +172,28 @@ class _CableRetests:
         self._diagnosis, self._fabric, self._batch = diagnosis, diagnosis.fabric, batch
         self._survey = survey_of(self._fabric, diagnosis.launch.endpoints)
         self._link = links_of(self._fabric).trunk_of_hop
-        self._rng, sound = np.random.default_rng(batch), working.copy()
+        self._rng, healthy = np.random.default_rng(batch), working.copy()
         self._faulty = np.zeros(len(self._link), bool)
         for fault in diagnosis.faults:
             if lies_between_switches(self._fabric, fault):
                 self._faulty |= np.isin(self._link, fault.links)
             elif fault.kind in ("endpoint", "node"):
-                sound[fault.endpoints] = False
-        self._members = np.flatnonzero(sound)
+                healthy[fault.endpoints] = False
+        self._members = np.flatnonzero(healthy)
 
     def _round(self, overbooking: int = 1) -> RoutedRound:
         return RoutedRound(self._fabric, self._survey, self._members, self._rng, overbooking)
 
     def of_suspect_cables(self) -> list[list[Pair]]:
-        """Fill each cable in doubt by new routes, which keep off the others in doubt where they can."""
-        doubtful, rounds = self._suspect_hops(), []
+        """Fill each suspect cable by new routes, which keep off the other suspects where they can."""
+        suspect, rounds = self._suspect_hops(), []
         may_be_collisions = self._may_be_collisions()
-        filled = np.zeros(len(doubtful), int)
-        for _ in range(_ROUNDS if doubtful.any() or may_be_collisions else 0):
+        filled = np.zeros(len(suspect), int)
+        for _ in range(_ROUNDS if suspect.any() or may_be_collisions else 0):
             own = self._round()
-            wanted = self._rng.permutation(np.flatnonzero(doubtful))
+            wanted = self._rng.permutation(np.flatnonzero(suspect))
             wanted = wanted[np.argsort(filled[wanted], kind="stable")]
-            own.fill(wanted, avoid=doubtful | self._faulty)
+            own.fill(wanted, avoid=suspect | self._faulty)
             own.fill(wanted, avoid=self._faulty)
             own.fill(wanted[~self._faulty[wanted] | (filled[wanted] == 0)])
             filled += own.full
@@ -210,19 +210,19 @@ class _CableRetests:
         n_slow, n_fine = (
             total(uses.link, free & rows, size) for rows in (slow, ~scorer.noise.slow[uses.flow])
         )
-        doubtful = (n_slow > 0) & (n_slow >= n_fine)
+        suspect = (n_slow > 0) & (n_slow >= n_fine)
         unsure = [
             fault.cause for fault in diagnosis.faults if fault.cause and not self._is_settled(fault.cause)
         ]
         for cause in (*diagnosis.suspects, *unsure):
             for hypothesis in (cause.best, *cause.alternatives):
                 if scorer.parts.kind(hypothesis.part) == CABLE:
-                    doubtful[scorer.parts.links(hypothesis.part)] = True
+                    suspect[scorer.parts.links(hypothesis.part)] = True
         for fault in (fault for fault in diagnosis.faults if fault.partners_uncleared):
-            doubtful[uses.link[scorer.uses_of(fault.rows)]] = True
+            suspect[uses.link[scorer.uses_of(fault.rows)]] = True
         # Every lost transfer costs a deadline.
         tries = total(uses.link, np.where(seen.dead[uses.flow], 2, 1) * seen.retest[uses.flow], size)
-        return np.asarray((doubtful & (tries < _ENOUGH_FLOWS))[self._link] & self._survey.routed)
+        return np.asarray((suspect & (tries < _ENOUGH_FLOWS))[self._link] & self._survey.routed)
 
     def _is_settled(self, cause: Cause) -> bool:
         rounds = np.unique(self._diagnosis.seen.round[cause.best.explains])

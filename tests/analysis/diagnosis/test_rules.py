@@ -1,0 +1,57 @@
+"""Each rule of the diagnosis has a simulated fabric that goes worse without it."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.accuracy.cases import draw_case
+from benchmarks.accuracy.hashed import run_hashed
+from benchmarks.accuracy.rules import RULES, errors, without
+from benchmarks.accuracy.trial import run_trial
+from tests.analysis.diagnosis.fabrics import RAILS, build, judge, scaled, simulate
+
+
+def drawn(seed, **changes):
+    return lambda: errors(run_trial(replace(draw_case(seed), **changes), quick=True))
+
+
+def a_host_that_is_busy_for_three_rounds():
+    def busy(round_):
+        early = not round_.key.attempt and round_.key.round in (4, 5, 6)
+        return scaled(round_, early & ((round_.src < 4) | (round_.dst < 4)), 0.3)
+
+    return sum(finding.severity == "fail" for finding in judge(simulate(build(RAILS)), tamper=busy).findings)
+
+
+ERRORS_ON = {
+    "members_differ": drawn(21001333),
+    "fine_under_its_leaf": drawn(21002104),
+    "many_devices_at_once": drawn(11002205, queue_pairs=1),
+    "no_healthy_rate_seen": drawn(11002937, queue_pairs=1),
+    "only_one_sender": drawn(11000585),
+    "flaky_trunk_on_single_paths": drawn(10000765, queue_pairs=1),
+    "beside_another_leaf": lambda: errors(run_hashed(675, ("uplinks",))["uplinks"]),
+    "fine_alone": drawn(21000961),
+    "brief": a_host_that_is_busy_for_three_rounds,
+    "trunk_repeats_a_switch": drawn(21001151),
+    "partners_of_a_thin_leaf": drawn(9700122, queue_pairs=1),
+    "within_a_candidate": drawn(21001415),
+    "every_member_is_slow": drawn(9800503),
+    "node_under_a_wider_fault": drawn(21000126),
+    "member_of_a_slow_part": drawn(10002546),
+    "host_behind_a_slow_trunk": drawn(9802689),
+    "node_with_one_nic_in_view": drawn(21002163),
+    "other_traffic": drawn(21000035),
+    "whole_node": drawn(9802202),
+    "beats_the_wiring": drawn(21002646),
+    "collides_under_one_leaf": drawn(21001919),
+    "fine_only_alone": drawn(9400341),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", RULES)
+def test_a_fabric_goes_worse_without_the_rule(rule):
+    with without(rule):
+        lacking = ERRORS_ON[rule]()
+    assert ERRORS_ON[rule]() < lacking
