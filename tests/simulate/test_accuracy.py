@@ -29,7 +29,6 @@ def quick_trials(scenario, how_many=3):
 
 KNOWN_MISSES = {
     (173, 1): "2 of a leaf's 8 uplinks are down, and hashing hides it",
-    (173, 8): "2 of a leaf's 8 uplinks are down, and hashing hides it",
 }
 """By seed and queue pairs. Each is expected to fail, so that a fix has to take it off the list."""
 

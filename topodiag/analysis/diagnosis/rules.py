@@ -239,6 +239,25 @@ def partners_of_a_thin_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     return [replace(fault, rows=own) for fault, own in rows.items()]
 
 
+def leaves_under_a_slow_spine(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """Most spread flows have a queue pair on a slow spine, so that the busiest leaves look faulty too."""
+    seen, parts = scorer.seen, scorer.parts
+    trunks = [f for f in faults if f.measured and parts.kind(_best(f).part).trunks and seen.spread[f.rows].all()]
+    kept = dict(zip(faults, faults, strict=True))
+    for spines in (f for f in trunks if f.fails and f.kind in ("switch", "cluster")):
+        crossed = scorer.flows(_best(spines).part)
+        leaves = (f for f in trunks if f.kind in ("uplinks", "path") and f in kept)
+        under = [leaf for leaf in leaves if np.isin(leaf.rows, crossed).all()]
+        # One leaf that is always slow may be a second fault, or the cause of the first.
+        if len(under) == 1 and _best(under[0]).persistent:
+            continue
+        for leaf in under:
+            del kept[leaf]
+            rows = np.union1d(kept[spines].rows, leaf.rows)
+            kept[spines] = replace(kept[spines].or_else(*leaf.candidates or [leaf.target]), rows=rows)
+    return list(kept.values())
+
+
 def within_a_candidate(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Where a leaf and a rail cannot be told apart, the members of the one not named are slow as well."""
     contested = ((fault, fault.cause) for fault in faults if fault.cause and fault.cause.alternatives)
@@ -380,14 +399,7 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         for fault in erratic
     )
     # No one fault slows all the trunks at once, and then lets them all recover.
-    shared |= any(
-        best.recovered
-        and best.duty == 1
-        and parts.is_whole_network(best.part)
-        and not fault.cause.alternatives
-        for fault, best in above.items()
-        if fault.cause
-    )
+    shared |= any(_all_trunks_recovered(scorer, fault) for fault in above)
     levels = [above[fault].level for fault in passing if above[fault].pooled]
     unlike = max(levels, default=0) - min(levels, default=0) > tuning.LEVEL_WINDOW
     changing = (f for f in passing if f.warn_reason or f in erratic or (unlike and above[f].pooled))
@@ -411,6 +423,15 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     load = Fault("cluster", fabric.topology.name, rows, seen.rate[row], seen.fair[row], False, ends, trunks)
     names = (name for fault in above if fault not in kept for name in fault.candidates or [fault.target])
     return [*kept, replace(load, candidates=tuple(dict.fromkeys(names))).as_warning(WarnReason.OTHER_TRAFFIC)]
+
+
+def _all_trunks_recovered(scorer: Scorer, fault: Fault) -> bool:
+    """Tell whether all the trunks were slow for a while. With spread flows, being a candidate is enough."""
+    assert fault.cause
+    if fault.cause.alternatives and not scorer.seen.spread[fault.rows].all():
+        return False
+    every = fault.cause.best, *fault.cause.alternatives
+    return any(h.recovered and h.duty == 1 and scorer.parts.is_whole_network(h.part) for h in every)
 
 
 def _flows_alone_differ(scorer: Scorer, best: Hypothesis) -> bool:
@@ -514,6 +535,7 @@ ONE_FAULT: list[Rule] = [
 AMONG_FAULTS: list[Rule] = [
     trunk_repeats_a_switch,
     partners_of_a_thin_leaf,
+    leaves_under_a_slow_spine,
     within_a_candidate,
     every_member_is_slow,
     node_under_a_wider_fault,
