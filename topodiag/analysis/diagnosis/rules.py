@@ -242,7 +242,9 @@ def partners_of_a_thin_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 def leaves_under_a_slow_spine(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Most spread flows have a queue pair on a slow spine, so that the busiest leaves look faulty too."""
     seen, parts = scorer.seen, scorer.parts
-    trunks = [f for f in faults if f.measured and parts.kind(_best(f).part).trunks and seen.spread[f.rows].all()]
+    trunks = [
+        f for f in faults if f.measured and parts.kind(_best(f).part).trunks and seen.spread[f.rows].all()
+    ]
     kept = dict(zip(faults, faults, strict=True))
     for spines in (f for f in trunks if f.fails and f.kind in ("switch", "cluster")):
         crossed = scorer.flows(_best(spines).part)

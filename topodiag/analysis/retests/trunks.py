@@ -67,12 +67,16 @@ class TrunkRetests:
         if self._wide:
             planner = Planner(self._fabric, self._members, self._batch)
             return [planner.across_leaves(turn) for turn in range(count)]
-        rounds = [self._couples(self._in_turn(turn), True) for turn in range(count + count % 2)]
+        rounds = [self._loaded(self._in_turn(turn)) for turn in range(count + count % 2)]
         # Among few leaves the suspects take every partner, so the peers need rounds of their own.
-        if self._from_totals and all(self._suspects.intersection(c) for couples in rounds for c in couples):
+        couples = ({self._leaf[end] for end in pair} for pairs in rounds for pair in pairs)
+        if self._from_totals and all(couple & self._suspects for couple in couples):
             peers = sorted(self._under.keys() - self._suspects)
-            rounds += [self._couples(peers, True, self._suspects) for _ in range(count // 2)]
-        return [[pair for couple in couples for pair in self._matched(*couple)] for couples in rounds]
+            rounds += [self._loaded(peers, left_out=self._suspects) for _ in range(count // 2)]
+        return rounds
+
+    def _loaded(self, leaves: list[int], left_out: Iterable[int] = ()) -> list[Pair]:
+        return [pair for couple in self._couples(leaves, True, left_out) for pair in self._matched(*couple)]
 
     def _in_turn(self, turn: int) -> list[int]:
         """Return the suspects, and a few other leaves whose totals they can be held against."""
