@@ -16,7 +16,7 @@ from topodiag.core.findings import Direction
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import links_of
 
-_ROUNDS_TO_CONFIRM = 3
+ROUNDS_TO_CONFIRM = 3
 LISTED = {True: 200, False: 10}
 """The most pairs to list one by one, by whether they fail. All are marked weak."""
 _NO_OUTLIER = 0.4
@@ -186,7 +186,7 @@ def assess(scorer: Scorer, cause: Cause) -> Fault | None:
         fails = not scorer.assumptions.timed and fault.ratio < seen.fail[rows[0]]
         return replace(fault, fails=bool(fails), warn_reason=WarnReason.FEW_FLOWS)
     one_part = not (fault.candidates or best.from_totals or (best.erratic and own.trunks))
-    repeated = len(np.unique(seen.round[fault.uncollided(seen)])) >= _ROUNDS_TO_CONFIRM
+    repeated = len(np.unique(seen.round[fault.uncollided(seen)])) >= ROUNDS_TO_CONFIRM
     return replace(fault, confirmed=one_part and repeated and best.score >= tuning.PROOF)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.faults import (
+    ROUNDS_TO_CONFIRM,
     Fault,
     WarnReason,
     assess,
@@ -117,6 +118,17 @@ def fine_under_its_leaf(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
     if scorer.parts.kind(best.part).trunks or np.mean(seen.n_links[fault.uncollided(seen)] > 0) <= NOMINAL:
         return False
     return not scorer.noise.slow[flows[seen.n_links[flows] == 0]].all()
+
+
+@_unconfirms
+def may_be_miscabled(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """A host under another leaf than the file says looks flaky: fine alone, at half rate in a collision."""
+    if not (fault.part_kind in (ENDPOINT, NODE) and fault.measured and fault.intermittent):
+        return False
+    alone = np.intersect1d(scorer.seen.retests_alone, scorer.flows(best.part, best.ways))
+    halved = not best.in_intervals and abs(best.level + np.log(2)) < -np.log(HEALTHY_SPREAD)
+    tested = len(alone) >= ROUNDS_TO_CONFIRM or (halved and scorer.assumptions.single_paths)
+    return bool(tested and not scorer.seen.under[alone].any())
 
 
 @_unconfirms
@@ -526,6 +538,7 @@ def whole_node(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 ONE_FAULT: list[Rule] = [
     members_differ,
     fine_under_its_leaf,
+    may_be_miscabled,
     many_devices_at_once,
     no_healthy_rate_seen,
     only_one_sender,
