@@ -36,7 +36,7 @@ ERRORS_ON = {
     "brief": a_host_that_is_busy_for_three_rounds,
     "trunk_repeats_a_switch": drawn(21001151),
     "partners_of_a_thin_leaf": drawn(9700122, queue_pairs=1),
-    "leaves_under_a_slow_spine": drawn(222, queue_pairs=8),
+    "leaves_under_a_slow_spine": drawn(10013, queue_pairs=8),
     "within_a_candidate": drawn(21001415),
     "every_member_is_slow": drawn(9800503),
     "node_under_a_wider_fault": drawn(21000126),

@@ -401,10 +401,12 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         for fault in faults
         if fault.measured and (best := fault.cause and fault.cause.best)
         if parts.kind(best.part).trunks or (not best.persistent and seen.n_links[fault.rows].all())
+        if not _deeper_than_a_load(scorer, best)
     }
     free = scorer.noise.uncollided & seen.under & ~seen.dead & (~seen.crowded | scorer.assumptions.pooled)
     for fault in (fault for fault in faults if fault not in above):
-        free[fault.rows] = False
+        deep = _deeper_than_a_load(scorer, _best(fault))
+        free[scorer.flows(_best(fault).part) if deep else fault.rows] = False
     rows = _on_changing_trunks(scorer, links, free) if seen.n_links[free].any() else np.zeros(0, int)
     erratic = {fault for fault, best in above.items() if best.erratic or _flows_alone_differ(scorer, best)}
     passing = [fault for fault, best in above.items() if fault in erratic or best.in_intervals]
@@ -437,6 +439,16 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     load = Fault("cluster", fabric.topology.name, rows, seen.rate[row], seen.fair[row], False, ends, trunks)
     names = (name for fault in above if fault not in kept for name in fault.candidates or [fault.target])
     return [*kept, replace(load, candidates=tuple(dict.fromkeys(names))).as_warning(WarnReason.OTHER_TRAFFIC)]
+
+
+def _deeper_than_a_load(scorer: Scorer, best: Hypothesis) -> bool:
+    """Tell whether hashed trunks lost more than other jobs, which share a cable fairly, are likely to take.
+
+    One slow switch gives spread flows all manner of levels, by how many of their queue pairs cross it.
+    """
+    seen, rows = scorer.seen, best.explains
+    by_total = seen.spread[rows].all() or (best.pooled and seen.at_random[rows].all())
+    return bool(scorer.parts.kind(best.part).trunks and by_total and best.level < tuning.FAR_DOWN)
 
 
 def _all_trunks_recovered(scorer: Scorer, fault: Fault) -> bool:
