@@ -2,7 +2,7 @@
 
 The sign-off fails while a failure is open: no later run has cleared it, and no waiver accepts it. A fall from
 an earlier run's bandwidth is a failure too. Otherwise it is incomplete while a stage (`stages`), a part
-(`witnesses`) or a term of the contract lacks recent evidence from a complete run.
+(`verified_by`) or a term of the contract lacks recent evidence from a complete run.
 """
 
 import re
@@ -38,8 +38,8 @@ from topodiag.analysis.result import (
     untested,
 )
 from topodiag.analysis.stages import STAGES, Evidence, Stage, StageName, is_of_the_design, stages_of, too_old
+from topodiag.analysis.verified_by import Verified, who_verified
 from topodiag.analysis.waivers import as_first_seen, waive
-from topodiag.analysis.witnesses import Verified, who_verified
 from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools, Ints
 from topodiag.core.capabilities import capabilities
@@ -129,8 +129,8 @@ def sign_off(
     evidence = Evidence(cluster, standing, still_open, unfit)
     repaired = {name: [each.finding for each in cleared if each.found_by == name] for name in found}
     stages = tuple(evidence.stage(stage, stage in required, repaired) for stage in STAGES)
-    witnesses = (run.result for run in runs if run.name in fit)
-    vouching = [run for run in witnesses if _may_vouch(run, cluster)]
+    results = (run.result for run in runs if run.name in fit)
+    vouching = [run for run in results if _may_vouch(run, cluster)]
     joined, verified = who_verified(_joined_result(cluster, runs), vouching)
 
     incomplete = [stage.shortfall for stage in stages if stage.required and stage.shortfall]
