@@ -129,8 +129,7 @@ def sign_off(
     evidence = Evidence(cluster, standing, still_open, unfit)
     repaired = {name: [each.finding for each in cleared if each.found_by == name] for name in found}
     stages = tuple(evidence.stage(stage, stage in required, repaired) for stage in STAGES)
-    results = (run.result for run in runs if run.name in fit)
-    vouching = [run for run in results if _may_vouch(run, cluster)]
+    vouching = [run.result for run in runs if run.name in fit and _may_vouch(run.result, cluster)]
     joined, verified = who_verified(_joined_result(cluster, runs), vouching)
 
     incomplete = [stage.shortfall for stage in stages if stage.required and stage.shortfall]
