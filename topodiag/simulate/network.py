@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.arrays import Bools, Floats, Ints, lowest, mix
 from topodiag.simulate.faults import Health
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes import UNREACHABLE, Paths, alike_switches, spread
+from topodiag.topology.routes import UNREACHABLE, Paths, alike_switches, expand_ranges
 
 
 class Loads(NamedTuple):
@@ -212,15 +212,15 @@ class Network:
         Each queue pair has a hash of its own, and competes for its links like a whole flow.
         """
         count = np.maximum(queue_pairs // np.maximum(self._port_count[src], 1), 1)  # on each port
-        flow, number = spread(np.zeros(len(src), int), count)
+        flow, number = expand_ranges(np.zeros(len(src), int), count)
         own_hashes = np.where(number > 0, mix(hashes[flow], number), hashes[flow])
         rates, joined = self.rates(src[flow], dst[flow], own_hashes, free)
         return count * lowest(flow, rates, len(src)), joined[number == 0]
 
     def _ports(self, src: Ints, dst: Ints) -> tuple[Ints, Ints, Ints]:
         """Join each of a sender's ports to the receiver's nearest; return flow, port out and port in."""
-        flow, out = spread(self._first_port[src], self._port_count[src])
-        way, into = spread(self._first_port[dst[flow]], self._port_count[dst[flow]])
+        flow, out = expand_ranges(self._first_port[src], self._port_count[src])
+        way, into = expand_ranges(self._first_port[dst[flow]], self._port_count[dst[flow]])
         hops = self._router.paths.hops(self._place[out[way]], self._place[into])
         fewest = np.full(len(out), UNREACHABLE - 1)
         np.minimum.at(fewest, way, hops)

@@ -35,11 +35,11 @@ class Choices(NamedTuple):
 
     def all(self) -> tuple[Ints, Ints]:
         """Return a row for every choice: its question, and its link."""
-        question, position = spread(self.start, self.size)
+        question, position = expand_ranges(self.start, self.size)
         return question, self.links[position]
 
 
-def spread(start: Ints, count: Ints) -> tuple[Ints, Ints]:
+def expand_ranges(start: Ints, count: Ints) -> tuple[Ints, Ints]:
     """Return a row for every member of the ranges: its range's number, and the member."""
     owner = np.repeat(np.arange(len(start)), count)
     return owner, np.arange(len(owner)) + (start - np.cumsum(count) + count)[owner]
@@ -110,7 +110,7 @@ class Paths:
         questions = at[far].astype(np.int64) * len(self._hops) + self._row[target[far]]
         _, first, same_as = np.unique(questions, return_index=True, return_inverse=True)
         here, there = at[far[first]], target[far[first]]
-        question, position = spread((np.cumsum(self._degree) - self._degree)[here], self._degree[here])
+        question, position = expand_ranges((np.cumsum(self._degree) - self._degree)[here], self._degree[here])
         link = self._by_tail[position]
         nearer = self.hops(self.head[link], there[question]) < self.hops(here, there)[question]
         found = np.bincount(question[nearer], minlength=len(first))
@@ -233,7 +233,7 @@ def route(fabric: Fabric, src: Ints, dst: Ints) -> Routes:
         couples, couple = np.unique(first[far] * links.n_groups + last[far], return_inverse=True)
         owner, trunk, share = _trunks_between(links, *np.divmod(couples, links.n_groups))
         count = np.bincount(owner, minlength=len(couples))
-        leg, row = spread((np.cumsum(count) - count)[couple], count[couple])
+        leg, row = expand_ranges((np.cumsum(count) - count)[couple], count[couple])
         leg = far[leg]
         pieces.append(Routes(flow[leg], links.first_trunk + trunk[row], part[leg] * share[row], part[leg]))
         undescribed[flow[leg[links.assumed[links.head[trunk[row]]]]]] = True
@@ -248,8 +248,8 @@ def _legs(links: Links, n_endpoints: int, src: Ints, dst: Ints) -> tuple[Ints, I
     """Join each of a sender's leaves to the receiver's nearest; return flow, both leaves and its share."""
     count = np.bincount(links.port_endpoint, minlength=n_endpoints)
     start = np.cumsum(count) - count
-    flow, out = spread(start[src], count[src])
-    way, into = spread(start[dst[flow]], count[dst[flow]])
+    flow, out = expand_ranges(start[src], count[src])
+    way, into = expand_ranges(start[dst[flow]], count[dst[flow]])
     first, last = links.port_leaf[out[way]], links.port_leaf[into]
     hops = links.paths.hops(first, last) if links.paths else np.where(first == last, 0, UNREACHABLE)
     nearest = (hops == lowest(way, hops, len(out))[way]) & (hops < UNREACHABLE)

@@ -464,7 +464,7 @@ class _Sensitivity:
         if not (load := _least_load(self.diagnosis)):
             return {}
         cost = self.parts.cost[self.parts.of_kind(CABLE)].max() + tuning.CHOICE_COST
-        flows = self.network[(self.seen.n_links[self.network] > 0) & ~self.seen.crowded[self.network]]
+        flows = self.network[(self.seen.n_trunks[self.network] > 0) & ~self.seen.crowded[self.network]]
         n_flows = 2 * tuning.FEWEST_ROUNDS
         return {"cable": load * self._visible(self.warn, flows[:n_flows], n_flows, cost)}
 
@@ -567,7 +567,7 @@ class _Sensitivity:
         queue_pairs = max(1, int(seen.queue_pairs[flows].min() // legs))
         healthy = trunk_limit(n_flows, cables, room, queue_pairs)
         # The other trunks on its way hold a flow back already, which hides some of the loss.
-        others = int(np.median(seen.n_links[flows]) * (1 + seen.two_way[flows].any())) - 1
+        others = int(np.median(seen.n_trunks[flows]) * (1 + seen.two_way[flows].any())) - 1
 
         def shows(cables_left: int, speed: float) -> bool:
             left = trunk_limit(n_flows, cables_left, room * speed, queue_pairs)

@@ -88,7 +88,7 @@ def observe_delays(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) 
     latency_us = np.where(finished, latency_us, np.nan)
     # At equal rates, the model gives each flow's links, and tells which flows are evidence at all.
     plain = observe(fabric, launch, replace(samples, rate=finished * 1.0, saturating=finished & False))
-    hops = np.where(plain.local, 0, np.where(_is_undescribed(fabric, plain), -1, plain.n_links + 1))
+    hops = np.where(plain.local, 0, np.where(_is_undescribed(fabric, plain), -1, plain.n_trunks + 1))
 
     # A pair that is retested alone has no peers for bandwidth, but load is nothing to its latency.
     retested = samples.retest & ~samples.strayed & np.isin(plain.pair, plain.pair[plain.counts & finished])

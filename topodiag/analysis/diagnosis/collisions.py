@@ -66,7 +66,7 @@ class Collisions:
         self.hashed: Bools = sharing.contended & (sharing.shared | self.spread)
         """By use, the flow could collide on one of the trunk's cables, if only with itself."""
         uses = np.flatnonzero(self.hashed | self.spread)
-        self.hashing = Hashing(sharing, uses, self.queue_pairs, samples.ways)
+        self.hashing = Hashing(sharing, uses, self.queue_pairs, samples.n_directions)
         self.usual_limit, self.scatter = np.zeros((2, len(self.spread)))
         """By use, the limit that the trunk puts on a spread flow, as in `hashing.TrunkLimit`."""
         self.usual_limit[uses] = self.hashing.usual_limit
@@ -223,8 +223,8 @@ def _chances(at_least: Floats) -> Floats:
 class Hashing:
     """The limits on the flows of one step. Flows with like trunks and loads form a class."""
 
-    def __init__(self, sharing: Sharing, uses: Ints, queue_pairs: Ints, ways: Ints) -> None:
-        """Hash some `uses` of trunks. A flow waits for the slower of its `ways`: two, in an exchange."""
+    def __init__(self, sharing: Sharing, uses: Ints, queue_pairs: Ints, n_directions: Ints) -> None:
+        """Hash some `uses` of trunks. In an exchange, a flow waits for the slower of two directions."""
         flow, size = sharing.flow[uses], len(queue_pairs)
         cases = np.array(
             [
@@ -249,7 +249,7 @@ class Hashing:
         """For each of the uses, as in `TrunkLimit`."""
 
         # Trunks hash independently, so the chances of getting past each multiply.
-        hashings = _hashings(sharing, uses, size) * ways[flow]
+        hashings = _hashings(sharing, uses, size) * n_directions[flow]
         signature = total(flow, mix(trunk, np.rint(64 * hashings).astype(np.int64)) >> 32, size)
         self._class, n_classes = dense(signature.astype(np.int64))
         typical = row_of_highest(self._class, self._class, n_classes)[self._class[flow]] == flow
@@ -338,7 +338,7 @@ def estimate_spreading(
     uses = np.flatnonzero(sharing.contended & ~samples.retest[sharing.flow])  # retests dwell on faults
     if not len(uses) or (said_to_hash and (stated[sharing.flow[uses]] == 1).all()):
         return Spreading(np.maximum(stated, 1) if said_to_hash else single, said_to_hash)
-    sample = _Sample(sharing, uses, samples.ways)
+    sample = _Sample(sharing, uses, samples.n_directions)
     guessed = bool((stated[sample.flows] == 0).any())
     choices = [np.where(stated > 0, stated, count) for count in (_USUAL_QUEUE_PAIRS if guessed else (1,))]
     scores = [sample.score(choice) for choice in choices]
@@ -363,9 +363,9 @@ class _Sample:
     All rates are scaled by the share of the line rate that the hosts reach, unless a trunk is faulty.
     """
 
-    def __init__(self, sharing: Sharing, uses: Ints, ways: Ints) -> None:
-        self._sharing, self._ways = sharing, ways
-        first_slot = lowest(sharing.flow[uses], sharing.slot[uses], len(ways))
+    def __init__(self, sharing: Sharing, uses: Ints, n_directions: Ints) -> None:
+        self._sharing, self._n_directions = sharing, n_directions
+        first_slot = lowest(sharing.flow[uses], sharing.slot[uses], len(n_directions))
         flows = np.flatnonzero(np.isfinite(first_slot))
         slot, n_slots = dense(first_slot[flows].astype(np.int64))
         rng = np.random.default_rng(0)
@@ -375,7 +375,7 @@ class _Sample:
         self.flows, slot = flows[ranked.order[drawn]], ranked.keys[drawn]
         self._uses = uses[np.isin(sharing.flow[uses], self.flows, kind="table")]
         # The flows on one trunk share their collisions, so together they weigh as one.
-        weight = 1 / (np.bincount(slot)[slot] * ways[self.flows])
+        weight = 1 / (np.bincount(slot)[slot] * n_directions[self.flows])
         self._by_slot = csr_array((weight, (slot, np.arange(len(slot)))))
         alone = sharing.of_line[(sharing.of_line > 0) & ~sharing.any_use(sharing.contended)]
         self._reached, self._unlike_hosts = tuning.NOMINAL, _SCALES < tuning.MOST
@@ -387,7 +387,7 @@ class _Sample:
     def over_hashing(self) -> float:
         """Return what the flows carried, over what hashing each as a whole would have left them."""
         sharing = self._sharing
-        hashing = Hashing(sharing, self._uses, np.ones(len(self._ways), np.int64), self._ways)
+        hashing = Hashing(sharing, self._uses, np.ones(len(self._n_directions), np.int64), self._n_directions)
         return float(sharing.of_line[self.flows].sum() / hashing.mean[self.flows].sum() / self._reached)
 
     def score(self, queue_pairs: Ints | None) -> float:
@@ -396,7 +396,7 @@ class _Sample:
         if queue_pairs is None:
             uses, queue_pairs = uses[:0], np.ones(len(of_line), np.int64)
             of_line = of_line / sharing.fair_share(queue_pairs)
-        hashing = Hashing(sharing, uses, queue_pairs, self._ways)
+        hashing = Hashing(sharing, uses, queue_pairs, self._n_directions)
         density = hashing.density(self.flows, of_line[self.flows, None] / _SCALES)
         by_scale = self._by_slot @ np.log(density + _OUTLIERS)
         faulty = logsumexp(by_scale, axis=1, b=_FAULTY_TRUNKS / len(_SCALES), keepdims=True)

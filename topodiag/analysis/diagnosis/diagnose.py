@@ -112,46 +112,53 @@ def _undescribed(fabric: Fabric) -> Fabric:
 
 
 def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_outliers: bool) -> Diagnosis:
-    tables = [observe(fabric, launch, samples) for samples in steps]
-    reasons = [
-        line
-        for step, table in zip(steps, tables, strict=True)
-        for line in about_the_samples(fabric, step, table)
-    ]
-    seen, routing = joined(tables), fabric.topology.routing
-    from_logs, exact = capabilities(launch.transport).from_logs, links_of(fabric).exact
+    """Find the faults, taking the topology to be right."""
+    # 1. Set each flow beside what healthy links would give it. The scorer adds the run's noise.
+    by_step = [observe(fabric, launch, samples) for samples in steps]
+    seen = joined(by_step)
+    scorer = Scorer(fabric, seen, _assumptions(fabric, launch, seen))
+
+    # 2. Find the parts that slow single flows. A cluster that is slow everywhere needs no search.
+    everywhere, known = _slow_cluster(fabric, seen)
+    search = Search(scorer, known)
+    faults = rules.faults_of(scorer, search.causes)
+
+    # 3. Among the flows that are left, find the trunks that carry too little in all.
+    causes = [fault.cause for fault in faults if fault.cause and not _may_be_short(scorer, fault)]
+    totals = Totals(scorer, [each for cause in causes for each in (cause.best, *cause.alternatives)])
+    short, maybe_short = ([], []) if links_of(fabric).exact else totals.search()
+    faults += rules.faults_of(scorer, short)
+
+    # 4. Add the suspects that are not proven, but are too slow to pass.
+    if list_outliers:
+        never_fast = [cause for cause in search.suspects if _never_fast(scorer, cause.best)]
+        faults += [fault for fault in rules.faults_of(scorer, never_fast) if fault.kind != "path"]
+        faults += rules.faults_of(scorer, [c for c in maybe_short if _stays_short(scorer, c.best)])
+
+    # 5. Hold the faults against each other, and list the slow pairs that none of them explains.
+    unexplained = ~known & ~_accounted_for(scorer, faults)
+    faults = rules.reconcile(scorer, faults)
+    if any(fault.warn_reason is WarnReason.OTHER_TRAFFIC for fault in faults):
+        unexplained &= seen.dead | (seen.n_trunks == 0)
+    pairs = analyze_pairs(scorer, unexplained, list_outliers)
+    faults = [*everywhere, *faults, *pairs.faults]
+
+    reasons = [line for each in zip(steps, by_step, strict=True) for line in about_the_samples(fabric, *each)]
+    if not any(fault.fails for fault in faults):
+        reasons += nothing_shown_healthy(seen, unexplained)
+    loads, suspects = loads_of(seen, links_of(fabric)), [*search.suspects, *maybe_short]
+    return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
+
+
+def _assumptions(fabric: Fabric, launch: Launch, seen: Observations) -> Assumptions:
+    routing, exact = fabric.topology.routing, links_of(fabric).exact
     seldom_collided = bool(seen.collided.sum() <= _SELDOM * seen.crowded.sum())
-    assumptions = Assumptions(
+    return Assumptions(
         pooled=exact or (seldom_collided and not seen.spread.any()),
         single_paths=routing != "adaptive" and not exact,
         fixed_routes=routing in ("static", "unknown") and not (exact or seen.at_random.any()),
-        timed=not from_logs,
+        timed=not capabilities(launch.transport).from_logs,
     )
-    scorer = Scorer(fabric, seen, assumptions)
-    faults, known = _slow_cluster(fabric, seen)
-    search = Search(scorer, known)
-    found = rules.faults_of(scorer, search.causes)
-    causes = (fault.cause for fault in found if fault.cause and not _may_be_short(scorer, fault))
-    totals = Totals(
-        scorer, [hypothesis for cause in causes for hypothesis in (cause.best, *cause.alternatives)]
-    )
-    short, maybe_short = ([], []) if exact else totals.search()
-    found += rules.faults_of(scorer, short)
-    if list_outliers:
-        never_fast = [cause for cause in search.suspects if _never_fast(scorer, cause.best)]
-        found += [fault for fault in rules.faults_of(scorer, never_fast) if fault.kind != "path"]
-        found += rules.faults_of(scorer, (cause for cause in maybe_short if _stays_short(scorer, cause.best)))
-    unexplained = ~known & ~_accounted_for(scorer, found)
-    found = rules.reconcile(scorer, found)
-    if any(fault.warn_reason is WarnReason.OTHER_TRAFFIC for fault in found):
-        unexplained &= seen.dead | (seen.n_links == 0)
-    pairs = analyze_pairs(scorer, unexplained, list_outliers)
-    faults += [*found, *pairs.faults]
-    if not any(fault.fails for fault in faults):
-        reasons += nothing_shown_healthy(seen, unexplained)
-    loads = loads_of(seen, links_of(fabric))
-    suspects = [*search.suspects, *maybe_short]
-    return Diagnosis(fabric, launch, scorer, totals, loads, faults, suspects, unexplained, pairs, reasons)
 
 
 def _may_be_short(scorer: Scorer, fault: Fault) -> bool:
@@ -259,7 +266,7 @@ def collides_under_one_leaf(found: Diagnosis) -> str | None:
     seen, unexplained = found.seen, np.ones(len(found.seen), bool)
     for fault in found.faults:
         unexplained[fault.rows] = bool(fault.warn_reason) or (fault.intermittent and not fault.confirmed)
-    inside = seen.counts & ~seen.local & ~seen.retest & ~seen.loaded & (seen.n_links == 0)
+    inside = seen.counts & ~seen.local & ~seen.retest & ~seen.loaded & (seen.n_trunks == 0)
     slow = inside & unexplained & ~seen.dead & (seen.rate < seen.fail * seen.fair)
     flows, slowed = (np.bincount(seen.round, rows) for rows in (inside, slow))
     busy = 2 * flows > flows.max(initial=0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.flows import count_pairs, pair_keys
-from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer, fit_part
+from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, OUT, Cause, Hypothesis, Scorer, fit_part
 from topodiag.analysis.diagnosis.observations import DEAD, Observations
 from topodiag.analysis.diagnosis.parts import CABLE, Kind
 from topodiag.arrays import Bools, Ints, dense, split, total
@@ -247,7 +247,7 @@ def _never_cleared(scorer: Scorer, hypothesis: Hypothesis) -> tuple[str, ...]:
 def _direction(seen: Observations, hypothesis: Hypothesis) -> Direction | None:
     if seen.two_way[hypothesis.explains].all():
         return None
-    return "both" if hypothesis.ways == BOTH_WAYS else "rx" if hypothesis.ways[0] else "tx"
+    return "both" if hypothesis.ways == BOTH_WAYS else "tx" if hypothesis.ways == (OUT,) else "rx"
 
 
 @dataclass(frozen=True)

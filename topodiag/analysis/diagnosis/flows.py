@@ -64,7 +64,7 @@ class Samples:
         return len(self.src)
 
     @property
-    def ways(self) -> Ints:
+    def n_directions(self) -> Ints:
         """Return how many directions each row may have waited for: an exchange ends with its slower one."""
         return np.where(self.exchange, 2, 1)
 
@@ -76,14 +76,14 @@ def gather(topology: Topology, rounds: Sequence[PairRound]) -> Samples:
     def joined(columns: list[Any], dtype: type) -> Any:
         return np.concatenate([np.zeros(0, dtype), *columns]).astype(dtype, copy=False)
 
-    def spread(values: list[Any], dtype: type = bool) -> Any:
+    def by_round(values: list[Any], dtype: type = bool) -> Any:
         return np.array(values, dtype)[number]
 
     status = joined([round_.status for round_ in rounds], np.uint8)
     rate = joined([round_.gbytes_per_s for round_ in rounds], float)
     finished = ((status == Status.OK) | (status == Status.CORRUPT)) & np.isfinite(rate) & (rate > 0)
     methods: dict[tuple[str, str, int | None], int] = {}
-    ways = [(r.op, r.profile, 0 if r.saturating else r.size_bytes) for r in rounds]
+    kinds = [(r.op, r.profile, 0 if r.saturating else r.size_bytes) for r in rounds]
     return Samples(
         round=number,
         src=joined([round_.src for round_ in rounds], np.int64),
@@ -91,12 +91,12 @@ def gather(topology: Topology, rounds: Sequence[PairRound]) -> Samples:
         rate=np.where(finished, rate, 0),
         status=status,
         queue_pairs=joined([0 * r.src if r.queue_pairs is None else r.queue_pairs for r in rounds], np.int64),
-        retest=spread([round_.key.attempt > 0 for round_ in rounds]),
-        exchange=spread([round_.op == EXCHANGE for round_ in rounds]),
-        saturating=spread([round_.saturating for round_ in rounds]),
-        local_profile=spread([round_.profile == LOCAL for round_ in rounds]),
-        site_profile=spread([round_.profile == SITE for round_ in rounds]),
-        method=spread([methods.setdefault(way, len(methods)) for way in ways], int),
+        retest=by_round([round_.key.attempt > 0 for round_ in rounds]),
+        exchange=by_round([round_.op == EXCHANGE for round_ in rounds]),
+        saturating=by_round([round_.saturating for round_ in rounds]),
+        local_profile=by_round([round_.profile == LOCAL for round_ in rounds]),
+        site_profile=by_round([round_.profile == SITE for round_ in rounds]),
+        method=by_round([methods.setdefault(kind, len(methods)) for kind in kinds], int),
         host_memory=joined(list(map(_through_host_memory, rounds)), bool),
         strayed=finished & joined([off_path(topology, round_) for round_ in rounds], bool),
     )
@@ -149,7 +149,7 @@ _FEWEST_NODES = 3
 
 @dataclass(frozen=True)
 class Media:
-    """Columns by flow."""
+    """What each flow went over: NICs, NVLink or host memory. That decides its line rate and its peers."""
 
     src: Ints
     dst: Ints
@@ -235,7 +235,7 @@ def routes_of(fabric: Fabric, media: Media) -> Routes:
     nodes = np.flatnonzero(evidence & media.by_node & (media.same_as == np.arange(len(src))))
     # A transfer inside a node that is known to use no GPU link may have been lost in a NIC.
     hosts, both_ways = np.r_[nodes, inside[~media.on_a_link[inside]]], nodes[media.two_way[nodes]]
-    direct = [
+    direct = [  # an endpoint e sends over link 2e, and receives over 2e + 1
         (hosts, 2 * src[hosts]),
         (hosts, 2 * dst[hosts] + 1),
         (both_ways, 2 * dst[both_ways]),

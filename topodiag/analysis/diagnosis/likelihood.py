@@ -1,5 +1,8 @@
 """Score the ways in which one part could be faulty, and return the best.
 
+A faulty part is a *limit* on the rate of the flows that cross it. It competes with noise and collisions to
+explain a slow flow, and the *hazard* of each is how likely it is to have stopped the flow at just that rate.
+
 The score is a log-likelihood ratio. With hazard h from all other risks, a limit with survival S and
 density g at a flow's level multiplies that flow's likelihood by S + g/h. So a flow above the limit
 counts against it, one at the limit counts for it unless something else explains it, and a slower one
@@ -30,9 +33,10 @@ from topodiag.arrays import (
     running,
 )
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes import spread
+from topodiag.topology.routes import expand_ranges
 
-BOTH_WAYS = (0, 1)
+OUT, IN = BOTH_WAYS = (0, 1)
+"""The directions of a part's traffic: what it sends, and what it receives."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +44,9 @@ class Hypothesis:
     """A part has only some of its capacity, in some directions, for some of its flows."""
 
     part: int
+    """Its number in `Parts`."""
     ways: tuple[int, ...]
-    """0 is out of the part, and 1 into it."""
+    """`OUT`, `IN`, or both."""
     level: float
     score: float
     """The log-likelihood ratio against the fabric without it, less the price of its choices."""
@@ -126,7 +131,7 @@ class Scorer:
 
     def uses(self, links: Ints) -> Ints:
         """Return the uses of some links."""
-        return self._by_link[spread(self._start[links], self._count[links])[1]]
+        return self._by_link[expand_ranges(self._start[links], self._count[links])[1]]
 
     @cached_property
     def _by_flow(self) -> tuple[Ints, Ints, Ints]:
@@ -136,7 +141,7 @@ class Scorer:
     def uses_of(self, flows: Ints) -> Ints:
         """Return the uses of some flows."""
         order, start, count = self._by_flow
-        return order[spread(start[flows], count[flows])[1]]
+        return order[expand_ranges(start[flows], count[flows])[1]]
 
     @cached_property
     def best_levels(self) -> Floats:
@@ -315,7 +320,7 @@ class _Fit:
         _, pair = np.unique(seen.pair[flows], return_inverse=True)
         slow, fine = (np.bincount(pair, ~seen.collided[flows] & (seen.under[flows] == was)) for was in (1, 0))
         repeats = np.where(np.minimum(slow, fine) > 1, 1, np.maximum(slow + fine, 1))[pair]
-        own_link = (seen.n_links[flows] == 0) & (self.kind in (ENDPOINT, GPU))
+        own_link = (seen.n_trunks[flows] == 0) & (self.kind in (ENDPOINT, GPU))
         return np.asarray(self.weight / np.where(own_link, 1, repeats), np.float32)
 
     def _cost(self, tried: _Limit) -> float:

@@ -40,7 +40,7 @@ class Noise:
         survival, density = self.limit(seen.level, self.scatter)
         self.steady: Floats = np.where(seen.collided, self._of_collisions(), density / survival)
         """The hazard of healthy links, collisions included."""
-        self._class: Ints = 2 * (1 + seen.n_links) * seen.crowded + seen.local
+        self._class: Ints = 2 * (1 + seen.n_trunks) * seen.crowded + seen.local
         self._sampled = seen.counts & ~seen.retest
         self._exposure = tuning.PRIOR_FLOWS + total(self._class, self._sampled, 0)[self._class]
         # Where most flows collide, few are left to be shallow outliers.

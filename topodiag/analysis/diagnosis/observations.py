@@ -2,6 +2,11 @@
 
 A *level* is the logarithm of a share of healthy capacity: 0 for a healthy link, −0.69 for one at half rate.
 A flow shows that every link it crossed has at least some level, and that one of them has no more.
+
+Take a flow that read 24.2 GB/s under one leaf, where its peers read 48.5. Its `healthy` is 48.5. It shared no
+link, so its `fair` is the same, and that is what a finding calls "expected". Its `level` is ln(24.2 / 48.5) =
+−0.69, and so is that of both its `Uses`: the sender's link and the receiver's. Had it shared a full cable
+with one other flow, `fair` would be 24.2 and its level 0.
 """
 
 from collections.abc import Sequence
@@ -33,7 +38,7 @@ from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quanti
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Marks
-from topodiag.topology.routes import Links, links_of
+from topodiag.topology.routes import Links, Routes, links_of
 
 DEAD = -12.0
 """The level of a transfer that never finished."""
@@ -102,7 +107,8 @@ class Observations:
     """Its thresholds, as shares of `fair`."""
     level: Floats
     """The level of its fullest link: near 0, healthy links explain its rate."""
-    n_links: Ints
+    n_trunks: Ints
+    """The trunks that it crossed: 0 under one leaf, and 2 across a spine."""
     loaded: Bools
     """It shared a link with enough others for that to matter."""
     crowded: Bools
@@ -160,53 +166,41 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     topology, links, size = fabric.topology, links_of(fabric), len(samples)
     media, reverse = classify_flows(fabric, launch, samples), reverse_rows(samples)
     routes, rate, line = routes_of(fabric, media), media.rate, media.line
-    flow, link = routes.flow, routes.link
-    # Undescribed wiring is one link, in which the two directions of an exchange do not meet.
-    back = (link >= links.first_undescribed) & (samples.exchange & (media.src > media.dst))[flow]
-    # What a node's own flows share is in their class of peers.
-    apart = media.by_node[flow] & (link < links.first_local)
-    slot = np.where(apart, -1 - np.arange(len(flow)), combine(samples.round[flow], 2 * link + back))
-    sharing = Sharing(links, routes, slot + len(flow), rate, line, topology.routing == "adaptive")
-    routing = "static" if fixed or links.exact else topology.routing
-    collisions = Collisions(sharing, routing, samples)
+    flow, link, adaptive = routes.flow, routes.link, topology.routing == "adaptive"
+    n_trunks = np.bincount(flow, (link >= links.first_trunk) * routes.share, size).round().astype(np.int32)
 
-    # Without a line rate, only the flow's own rate says how full its links were.
-    unit = np.where(np.isnan(sharing.capacity), 1, line[flow])
-    pooled = (
-        np.where(np.isnan(sharing.capacity), rate[flow], sharing.implied_capacity / sharing.capacity) * unit
-    )
-    room = np.nan_to_num(sharing.room * sharing.width(collisions.queue_pairs), nan=1)
-    single = np.where(sharing.trunk, rate[flow] / room, pooled)
-    single = np.where(collisions.hashed & sharing.oversubscribed, np.maximum(single, pooled), single)
-    fullest = sharing.tightest(pooled if topology.routing == "adaptive" else np.maximum(pooled, single))
-    np.divide(rate[flow], collisions.usual_limit, out=single, where=collisions.spread)
+    # 1. What the flows of each round shared, and where they could collide.
+    sharing = Sharing(links, routes, _slots(links, routes, media, samples), rate, line, adaptive)
+    collisions = Collisions(sharing, "static" if fixed or links.exact else topology.routing, samples)
     crowded = sharing.any_use(collisions.hashed | sharing.blind)
     loaded = sharing.loaded | crowded
-    fullest = np.maximum(fullest, 0)
-    np.maximum.at(fullest, media.same_as, fullest.copy())
-    fullest = fullest[media.same_as] * media.on_a_link
-    n_links = np.bincount(flow, sharing.trunk * routes.share, size).round().astype(np.int32)
+
+    # 2. What each flow would have read with its links to itself.
+    pooled, single, unshared = _unshared_rates(sharing, collisions, media, adaptive)
+
+    # 3. What a healthy flow reads, from its peers, and the thresholds that follow.
+    exchanged = samples.exchange & ~media.local
+    one_way_retest = ~samples.exchange & samples.retest & ~media.local
     # Flows that beat their share took paths that are not in the file: no host is faster than its link.
-    possible = np.fmin(fullest, np.maximum(line, rate))
-    exchanged, split_up = (
-        rows & ~media.local for rows in (samples.exchange, ~samples.exchange & samples.retest)
-    )
+    possible = np.fmin(unshared, np.maximum(line, rate))
     readings = Readings(
-        media.src, media.dst, possible, line, crowded, loaded, n_links == 0, exchanged, split_up
+        media.src, media.dst, possible, line, crowded, loaded, n_trunks == 0, exchanged, one_way_retest
     )
     baseline = find_baseline(readings, media.peers, topology.marks)
     healthy = np.where(media.on_a_link, baseline.healthy, np.nan)
     warn, fail = (np.where(samples.saturating, 1, 0.5) * mark for mark in (baseline.warn, baseline.fail))
     if media.peerless.any():
         healthy, warn, fail = _among_unlike_pairs(media, healthy, warn, fail)
-
     evidence = np.isfinite(healthy) | (rate == 0)
-    standard = healthy * _lasting_difference(fullest / healthy, n_links, loaded)
+    # Levels are taken against this: `healthy`, less the few percent that more hops or load cost by design.
+    standard = healthy * _loss_by_design(unshared / healthy, n_trunks, loaded)
+
+    # 4. What it should read beside the other flows of its round, and whether a collision explains less.
+    fair_share = sharing.fair_share(collisions.queue_pairs)
+    fair_share = np.minimum(fair_share, fair_share[reverse])
     collided, may_have_collided = (
         found | found[reverse] for found in collisions.explain(rate, standard, links.exact)
     )
-    fair_share = sharing.fair_share(collisions.queue_pairs)
-    fair_share = np.minimum(fair_share, fair_share[reverse])
     held = collided & (rate < warn * healthy * fair_share)
     if topology.routing == "unknown" and not (fixed or collisions.random) and held.any():
         even = collisions.evened_out(held)
@@ -242,8 +236,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         hash_variance=healthy**2 * collisions.hashing.variance,
         warn=warn,
         fail=fail,
-        level=_level(np.where(warn > 0, fullest, standard), standard, rate),
-        n_links=n_links,
+        level=_level(np.where(warn > 0, unshared, standard), standard, rate),
+        n_trunks=n_trunks,
         loaded=loaded,
         crowded=crowded,
         at_random=np.full(size, collisions.random),
@@ -267,6 +261,36 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     )
 
 
+def _slots(links: Links, routes: Routes, media: Media, samples: Samples) -> Ints:
+    """Return for each use a key that is the same for the flows which shared that link at that time."""
+    flow, link = routes.flow, routes.link
+    # Undescribed wiring is one link, in which the two directions of an exchange do not meet.
+    back = (link >= links.first_undescribed) & (samples.exchange & (media.src > media.dst))[flow]
+    # What a node's own flows share is in their class of peers.
+    apart = media.by_node[flow] & (link < links.first_local)
+    slot = np.where(apart, -1 - np.arange(len(flow)), combine(samples.round[flow], 2 * link + back))
+    return slot + len(flow)
+
+
+def _unshared_rates(
+    sharing: Sharing, collisions: Collisions, media: Media, adaptive: bool
+) -> tuple[Floats, ...]:
+    """Return, in GB/s, what a flow would read alone on a link that held it to its rate when shared.
+
+    The first two are by use, as `Uses.pooled` and `Uses.single`. The third is by flow, for its fullest link.
+    """
+    rate, unknown = media.rate[sharing.flow], np.isnan(sharing.capacity)
+    # Without a line rate, only the flow's own rate says how full its links were.
+    pooled = np.where(unknown, rate, sharing.implied_capacity / sharing.capacity * media.line[sharing.flow])
+    room = np.nan_to_num(sharing.room * sharing.width(collisions.queue_pairs), nan=1)
+    single = np.where(sharing.trunk, rate / room, pooled)
+    single = np.where(collisions.hashed & sharing.oversubscribed, np.maximum(single, pooled), single)
+    fullest = np.maximum(sharing.tightest(pooled if adaptive else np.maximum(pooled, single)), 0)
+    np.maximum.at(fullest, media.same_as, fullest.copy())
+    np.divide(rate, collisions.usual_limit, out=single, where=collisions.spread)
+    return pooled, single, fullest[media.same_as] * media.on_a_link
+
+
 def _level(reading: Floats, standard: Floats, rate: Floats) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(rate > 0, np.maximum(np.nan_to_num(np.log(reading / standard)), DEAD / 2), DEAD)
@@ -284,14 +308,14 @@ def _among_unlike_pairs(media: Media, healthy: Floats, warn: Floats, fail: Float
     return np.where(rows, usual, healthy), np.where(cleared, 0, warn), np.where(rows, 0, fail)
 
 
-def _lasting_difference(share: Floats, n_links: Ints, loaded: Bools) -> Floats:
+def _loss_by_design(share: Floats, n_trunks: Ints, loaded: Bools) -> Floats:
     """Return by how much each flow's class runs under the best, where that is a matter of design.
 
     A class is the flows with as many hops, under load or not. Its upper quartile stands for it, so that
     faults in it have no say.
     """
-    kind, known = 2 * n_links + loaded, share > 0
-    upper = quantiles(kind[known], share[known], MOST, 2 * int(n_links.max(initial=0)) + 2)
+    kind, known = 2 * n_trunks + loaded, share > 0
+    upper = quantiles(kind[known], share[known], MOST, 2 * int(n_trunks.max(initial=0)) + 2)
     factor = upper / upper[np.argmax(total(kind[known], ~loaded[known], len(upper)))]
     benign = (factor > 1 - PERSISTENT_DIFFERENCE) & (factor <= 1)
     factor = np.where(benign, factor, np.repeat(np.where(benign, factor, 1)[::2], 2))

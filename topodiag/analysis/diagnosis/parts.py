@@ -1,4 +1,7 @@
-"""The parts that can be blamed. A part is a name and the links that leave and enter it."""
+"""The parts that can be blamed. Here a part is a number, with the links that leave and enter it.
+
+`Parts.heading` gives the kind and target by which a finding, and so `core.parts.Part`, names it.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache

@@ -115,9 +115,9 @@ def members_differ(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
 def fine_under_its_leaf(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
     """A slow trunk that fixed routes lead to one host makes that host slow, but only across the spines."""
     seen, flows = scorer.seen, scorer.flows(best.part, best.ways)
-    if scorer.parts.kind(best.part).trunks or np.mean(seen.n_links[fault.uncollided(seen)] > 0) <= NOMINAL:
+    if scorer.parts.kind(best.part).trunks or np.mean(seen.n_trunks[fault.uncollided(seen)] > 0) <= NOMINAL:
         return False
-    return not scorer.noise.slow[flows[seen.n_links[flows] == 0]].all()
+    return not scorer.noise.slow[flows[seen.n_trunks[flows] == 0]].all()
 
 
 @_unconfirms
@@ -368,7 +368,7 @@ def host_behind_a_slow_trunk(scorer: Scorer, faults: list[Fault]) -> list[Fault]
     trunks = [fault for fault in faults if lies_between_switches(scorer.fabric, fault)]
 
     def checked(fault: Fault) -> Fault:
-        if fault.kind != "endpoint" or not scorer.seen.n_links[fault.rows].all():
+        if fault.kind != "endpoint" or not scorer.seen.n_trunks[fault.rows].all():
             return fault
         above = next((f for f in trunks if _as_deep(fault, f) and fault.endpoints[0] in f.endpoints), None)
         return fault.or_else(*above.candidates or [above.target]) if above else fault
@@ -400,14 +400,14 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         fault: best
         for fault in faults
         if fault.measured and (best := fault.cause and fault.cause.best)
-        if parts.kind(best.part).trunks or (not best.persistent and seen.n_links[fault.rows].all())
+        if parts.kind(best.part).trunks or (not best.persistent and seen.n_trunks[fault.rows].all())
         if not _deeper_than_a_load(scorer, best)
     }
     free = scorer.noise.uncollided & seen.under & ~seen.dead & (~seen.crowded | scorer.assumptions.pooled)
     for fault in (fault for fault in faults if fault not in above):
         deep = _deeper_than_a_load(scorer, _best(fault))
         free[scorer.flows(_best(fault).part) if deep else fault.rows] = False
-    rows = _on_changing_trunks(scorer, links, free) if seen.n_links[free].any() else np.zeros(0, int)
+    rows = _on_changing_trunks(scorer, links, free) if seen.n_trunks[free].any() else np.zeros(0, int)
     erratic = {fault for fault, best in above.items() if best.erratic or _flows_alone_differ(scorer, best)}
     passing = [fault for fault, best in above.items() if fault in erratic or best.in_intervals]
     shared = any(
@@ -465,7 +465,7 @@ def _flows_alone_differ(scorer: Scorer, best: Hypothesis) -> bool:
     seen = scorer.seen
     if best.duty < 1 or best.pooled or not scorer.parts.is_whole_network(best.part):
         return False
-    alone = np.flatnonzero(seen.counts & (seen.n_links > 0) & ~seen.crowded & ~seen.dead)
+    alone = np.flatnonzero(seen.counts & (seen.n_trunks > 0) & ~seen.crowded & ~seen.dead)
     if len(alone) < _SEVERAL**2:
         return False
     low, middle = np.quantile(seen.level[alone], (1 - tuning.NOMINAL, 0.5))
@@ -498,7 +498,7 @@ def _on_changing_trunks(scorer: Scorer, links: Links, slow: Bools) -> Ints:
     step = highest(trunk, seen.step[flow], n_trunks).astype(int)
     n_changing, n_slow = (total(step, trunks, seen.step[-1] + 1) for trunks in (changing, rounds >= _SEVERAL))
     many = distinct(seen.step[flow], flow, len(n_slow)) >= _SEVERAL**2
-    across = seen.counts & (seen.n_links > 0) & (~seen.crowded | scorer.assumptions.pooled)
+    across = seen.counts & (seen.n_trunks > 0) & (~seen.crowded | scorer.assumptions.pooled)
     n_held, n_across = (total(seen.step, rows, len(n_slow)) for rows in (slow & across, across))
     many &= n_held > tuning.PRONENESS * tuning.PRIOR_OUTLIERS * n_across  # fewer are outliers
     steps = np.flatnonzero((n_changing >= _SEVERAL) & (2 * n_changing > n_slow) & many).tolist()

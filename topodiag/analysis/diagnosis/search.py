@@ -26,7 +26,7 @@ from topodiag.analysis.diagnosis.parts import (
     UPPER_SWITCH,
 )
 from topodiag.arrays import Bools, Floats, Ints, highest, quantile_of, total
-from topodiag.topology.routes import spread
+from topodiag.topology.routes import expand_ranges
 
 _PASSES = 4
 _SEVERAL, _OFTEN = 4, 8
@@ -176,7 +176,7 @@ class Search:
                 )
                 and whole.score >= tuning.PROOF
                 and not (
-                    above and np.sum(self._seen.n_links[whole.explains] == 0) < (_SEVERAL if flaky else 1)
+                    above and np.sum(self._seen.n_trunks[whole.explains] == 0) < (_SEVERAL if flaky else 1)
                 )
                 and all(np.isin(h.explains, whole.explains).mean() >= tuning.MOST for h in alike)
             )
@@ -210,7 +210,7 @@ class Search:
         flows, index = hypothesis.explains[:: 1 + len(hypothesis.explains) // _SAMPLE], self._parts.by_link
         uses = self._scorer.uses_of(flows)
         link = self._seen.uses.link[uses]
-        use, place = spread(index.indptr[link], index.indptr[link + 1] - index.indptr[link])
+        use, place = expand_ranges(index.indptr[link], index.indptr[link + 1] - index.indptr[link])
         crossings = np.unique(
             index.indices[place].astype(np.int64) * len(self._seen) + self._seen.uses.flow[uses[use]]
         )
@@ -230,7 +230,7 @@ class Search:
 
     def _with_alternatives(self, hypothesis: Hypothesis) -> Cause:
         """Score the other parts on the same flows. The hypothesis itself must not be applied."""
-        across = np.mean(self._seen.n_links[hypothesis.explains] > 0) >= tuning.MOST
+        across = np.mean(self._seen.n_trunks[hypothesis.explains] > 0) >= tuning.MOST
         others = (p for p in self._others_crossed(hypothesis) if across or not self._parts.kind(p).trunks)
         fits = [fit_part(self._scorer, part) for part in others]
         evidence = hypothesis.explains, hypothesis.explains[self._noise.uncollided[hypothesis.explains]]
@@ -281,8 +281,8 @@ class Search:
         ):
             return False
         flows = self._scorer.flows(hypothesis.part, hypothesis.ways)
-        fine_inside = np.count_nonzero((self._seen.n_links[flows] == 0) & ~self._noise.slow[flows])
-        return bool(self._seen.n_links[hypothesis.explains].all() and fine_inside > 2)
+        fine_inside = np.count_nonzero((self._seen.n_trunks[flows] == 0) & ~self._noise.slow[flows])
+        return bool(self._seen.n_trunks[hypothesis.explains].all() and fine_inside > 2)
 
     def _contested(self, hypothesis: Hypothesis) -> Cause:
         self._apply(hypothesis, -1)
@@ -370,13 +370,13 @@ class Screen:
         n_slow, n_flows = (
             total(seen.round, rows, 0) for rows in (network & uncollided & seen.under, network)
         )
-        inside = total(seen.round, network & (seen.n_links == 0), 0) > 0
+        inside = total(seen.round, network & (seen.n_trunks == 0), 0) > 0
         whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
         # One cable or switch of many slows a few flows of every leaf: outliers, until tried together.
         # Where leaves share what the spines have left, each reads another rate, and so fills no one bin.
         leaves = np.count_nonzero(rough[self._parts.of_kind(UPLINKS)] > tuning.PROOF)
-        across = np.count_nonzero(uncollided & seen.under & (seen.n_links > 0))
+        across = np.count_nonzero(uncollided & seen.under & (seen.n_trunks > 0))
         if (self._scorer.assumptions.single_paths or leaves > 2) and across > 2:
             wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
             rough[wide] = np.maximum(rough, self._by_part(gain * (uncollided & seen.under)).sum(axis=0) / 2)[

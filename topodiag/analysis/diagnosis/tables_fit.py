@@ -48,7 +48,7 @@ class TablesFit:
 
 def unconfirmed_across(seen: Observations, faults: Sequence[Fault]) -> list[Fault]:
     """Confirm nothing that showed only between leaves, where the rounds were planned by wrong tables."""
-    return [replace(f, confirmed=False) if seen.n_links[f.rows].all() else f for f in faults]
+    return [replace(f, confirmed=False) if seen.n_trunks[f.rows].all() else f for f in faults]
 
 
 class TablesCheck:
@@ -65,7 +65,7 @@ class TablesCheck:
     def _could_collide(self) -> Bools:
         """Tell which slow flows could have filled a cable with another, had they left the tables' routes."""
         seen, unrouted = self._seen, self._fabric.without_tables
-        slow = seen.counts & seen.under & (seen.n_links > 0)
+        slow = seen.counts & seen.under & (seen.n_trunks > 0)
         if slow.any():
             slow &= np.concatenate(
                 [observe(unrouted, self._launch, step, fixed=True).collided for step in self._steps]
@@ -143,7 +143,7 @@ class TablesCheck:
         )
 
     def _are_many(self, flows: Bools, share: float) -> bool:
-        across = np.count_nonzero(self._seen.counts & (self._seen.n_links > 0))
+        across = np.count_nonzero(self._seen.counts & (self._seen.n_trunks > 0))
         return bool(flows.sum() >= max(_MANY, share * across))
 
     def _shared_as_predicted(self) -> bool:

@@ -73,9 +73,9 @@ class Totals:
         self._variance = seen.hash_variance / seen.fair**2 + (_LEAST_SCATTER * self._random) ** 2
         rows, self._like = np.flatnonzero(self._usable), np.zeros(len(seen), np.int64)
         self._like[rows], self._n_likes = dense(
-            combine(seen.n_links[rows], np.rint(self._random[rows] * 25).astype(int))
+            combine(seen.n_trunks[rows], np.rint(self._random[rows] * 25).astype(int))
         )
-        self._hops = highest(self._like[rows], seen.n_links[rows], self._n_likes).clip(0).astype(int)
+        self._hops = highest(self._like[rows], seen.n_trunks[rows], self._n_likes).clip(0).astype(int)
         self._peers = self._sums(rows)
         crossed = total(
             seen.uses.link, self._usable[seen.uses.flow] & seen.uses.hashed, self._parts.ways[0].shape[1]
@@ -113,7 +113,7 @@ class Totals:
         seen, size, leaf = self._seen, len(own.size), self._fabric.leaf_of
         # Fixed routes are even between two whole leaves, and less so between parts of several.
         several = distinct(own.cell, combine(leaf[seen.src[own.flows]], leaf[seen.dst[own.flows]]), size) > 1
-        hops = 2 * highest(own.cell, seen.n_links[own.flows], size).astype(int) + several
+        hops = 2 * highest(own.cell, seen.n_trunks[own.flows], size).astype(int) + several
         likes = list(zip(hops.tolist(), np.rint(2 * np.log2(own.size)).astype(int).tolist(), strict=True))
         return likes, np.bincount(own.cell, self._read[own.flows]) / own.size
 

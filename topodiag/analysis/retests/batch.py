@@ -214,7 +214,7 @@ class _Batch:
     ) -> tuple[list[Sequence[tuple[int, ...]]], list[bool]]:
         room = max(1, min(self._blind_room, -(-len(pairs) // max_rounds)))  # as few together as will fit
         seen, may_collide = self.seen, self.diagnosis.scorer.assumptions.single_paths and not self.local
-        inside = np.flatnonzero(self.medium & seen.under & (seen.n_links == 0) & may_collide)
+        inside = np.flatnonzero(self.medium & seen.under & (seen.n_trunks == 0) & may_collide)
         apart = set(self._pairs(inside))
         if self.local:  # pairs of one node may share a PCIe link
             max_rounds, one_at_a_time = _LOCAL_ROUNDS, set(self.fabric.node_of.tolist())
@@ -354,7 +354,7 @@ class _Batch:
             ]
             return [], [self._pairs_of_round(number) for number in fixed[:_REPEATS]]
         retests = TrunkRetests(self.diagnosis, causes, self.alive[0] & self.alive[1], self.number)
-        lost = seen.dead & (seen.n_links > 0) & self.alive[0, seen.src] & self.alive[1, seen.dst]
+        lost = seen.dead & (seen.n_trunks > 0) & self.alive[0, seen.src] & self.alive[1, seen.dst]
         same_each_time = self.fabric.topology.routing != "ecmp" and all(c.best.from_totals for c in causes)
         loads = [] if lost.any() or (same_each_time and self.number > 1) else retests.loads()
         ways = 1 if self.exchange else 2
