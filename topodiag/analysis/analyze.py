@@ -1,8 +1,9 @@
 """From a run's records to its result. Start here to follow a fault from the journal to the report.
 
-1. `in_steps` groups the records into steps, and feeds them to each analyzer that the run has evidence for.
-2. Each analyzer adds its measurements to the result, and hands in its findings.
-3. `merge` leaves one finding for each cause, and marks the parts that they name.
+1. `in_steps` groups the records into steps, and `analyze` feeds them to each analyzer that has evidence.
+2. In `with_measurements` each analyzer finishes its work. What traffic showed goes into the run's history,
+   `state.history`; any other findings come from the analyzer's `findings`.
+3. `merge` takes both, leaves one finding for each cause, and marks the parts that they name.
 4. `worded` writes into each finding what was folded into it.
 5. `with_verified` says of each part whether the run shows it to be healthy.
 6. The topology's contract, and then the waivers, are applied to the result.

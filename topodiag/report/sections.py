@@ -58,7 +58,10 @@ def repair_section(view: View) -> Section:
         ("Drain the nodes with confirmed faults", "\n".join(lines["drain"])),
         ("Or exclude them from jobs", lines["exclude"]),
         ("Retest after the repair", "\n".join(filter(None, retests))),
-        ("Or accept the failures as they are, in a file for --waivers", _waivers_to_paste(view.result)),
+        (
+            "To accept the failures as they are, put this in a file for --waivers",
+            _waivers_to_paste(view.result),
+        ),
         ("Return the nodes that passed to service", "\n".join(lines["resume"])),
     )
     return Section("Repair", commands=[(purpose, text) for purpose, text in commands if text])

@@ -247,6 +247,7 @@ class _Fit:
         limits = list(self._limits())
         if not limits:
             return None
+        # How far over each limit each flow read, and from that its likelihood ratio, S + g/h.
         excess = np.array([tried.levels - np.float32(tried.level) for tried in limits])
         scatter: Floats = np.array([[tried.scatter] for tried in limits])
         hashing = np.array([tried.hashing for tried in limits])
@@ -254,10 +255,10 @@ class _Fit:
             excess, np.hypot(scatter, hashing) if hashing.any() else scatter
         )
         density = density[:, self.slow] + self._when_shared(limits, excess[:, self.slow])
-        ratio, narrow = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
+        ratio, steady = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
         # A flow at the limit that may have collided is as likely either way.
         at_the_limit = excess[:, self.slow] < self.scorer.noise.reach + tuning.SURE * self.scatter
-        either_way = at_the_limit & ~self.uncollided & narrow
+        either_way = at_the_limit & ~self.uncollided & steady
         ratio[:, self.slow] = np.maximum(survival[:, self.slow] + density / self.hazard, either_way)
         # Collisions can make any few flows slow, so they count only towards one level that all flows keep.
         clipped, excused = ratio.copy(), self.slow[~self.uncollided]
@@ -267,8 +268,9 @@ class _Fit:
             np.array([tried.levels for tried in limits])
             > self.seen.level[self.flows] - tuning.LEVEL_WINDOW / 2
         )
+        # The first pattern is the plain case: the part is always slow. Its score is the sum of the logs.
         patterns = [
-            _best_of(np.log(np.where(narrow & fullest, ratio, clipped)) @ self.weight - cost, 1.0),
+            _best_of(np.log(np.where(steady & fullest, ratio, clipped)) @ self.weight - cost, 1.0),
             *self._in_time(clipped, thinned, cost),
             *self._by_round(clipped, cost),
             *self._by_destination(thinned, cost),

@@ -67,7 +67,10 @@ class Uses:
 
 @dataclass(frozen=True)
 class Observations:
-    """A row for each measured direction of one or more steps. Rates are in GB/s, and NaN is unknown."""
+    """A row for each measured direction of one or more steps. Variables that hold them are called `seen`.
+
+    Rates are in GB/s, and NaN is unknown.
+    """
 
     step: Ints
     round: Ints
@@ -86,12 +89,15 @@ class Observations:
     site_profile: Bools
     saturating: Bools
     local: Bools
+    """It stayed inside a node or an NVLink domain."""
     by_node: Bools
+    """The transport chose among its nodes' NICs."""
     same_as: Ints
     """The row that is scored for it."""
     counts: Bools
     """It is scored: it is evidence, and no other row stands for it."""
     line: Floats
+    """Its line rate, where it is held to one."""
     healthy: Floats
     """What it should give alone."""
     fair: Floats
@@ -128,6 +134,7 @@ class Observations:
     """Its rate fits a collision, if cables are shared evenly; and if they are not."""
     slow_everywhere: Bools
     from_load: Bools
+    """Both are as in `Baseline`."""
     uses: Uses
 
     def __len__(self) -> int:

@@ -102,21 +102,26 @@ class Search:
         return tuning.SUSPICION - tuning.CANDIDATE_MARGIN if hidden else tuning.SUSPICION
 
     def _forward(self) -> bool:
-        """Accept hypotheses, best first, and tell whether any was. A score is renewed when its turn comes."""
+        """Accept hypotheses, best first, and tell whether any was.
+
+        A part enters the queue with a rough score. At its turn it is fitted and queued again, and at its next
+        it is accepted, unless a cause accepted since then explains some of its flows: then it is fitted anew.
+        The rough scores are renewed after `patience` parts that came to nothing.
+        """
         self._count_outliers()
         self._unproven, before = [], len(self._accepted)
-        hopes, screened_at, misses, patience = self._screen.candidates(), before, 0, 2
+        rough, screened_at, misses, patience = self._screen.candidates(), before, 0, 2
         queue: list[tuple[int, float, int, float, Hypothesis | None]]
-        queue = [(0, -rough, part, 0, None) for part, rough in hopes.items()]
+        queue = [(0, -score, part, 0, None) for part, score in rough.items()]
         heapq.heapify(queue)
         while queue:
-            _, _, part, beside, hypothesis = heapq.heappop(queue)
+            _, _, part, explained_then, hypothesis = heapq.heappop(queue)
             if misses >= patience and screened_at < len(self._accepted):
                 # Most of what still waits was only the partners of what has been found.
-                hopes, screened_at, patience = self._screen.candidates(), len(self._accepted), 4 * patience
-            if hypothesis is None and hopes.get(part, -np.inf) <= self._hopeless.get(part, tuning.SUSPICION):
+                rough, screened_at, patience = self._screen.candidates(), len(self._accepted), 4 * patience
+            if hypothesis is None and rough.get(part, -np.inf) <= self._hopeless.get(part, tuning.SUSPICION):
                 continue
-            if hypothesis is None or self._scorer.accepted[hypothesis.flows].sum() > beside + 1:
+            if hypothesis is None or self._scorer.accepted[hypothesis.flows].sum() > explained_then + 1:
                 hypothesis = fit_part(self._scorer, part)
                 if hypothesis and len(hypothesis.explains) and hypothesis.score > self._suspicion(hypothesis):
                     rank = self._lateness(hypothesis), -hypothesis.score
@@ -126,7 +131,7 @@ class Search:
                 else:
                     misses += 1
                     if hypothesis and screened_at == len(self._accepted):
-                        self._hopeless[part] = hopes.get(part, 0) - hypothesis.score / 2
+                        self._hopeless[part] = rough.get(part, 0) - hypothesis.score / 2
             elif hypothesis.score < tuning.PROOF:
                 self._unproven.append(hypothesis)
             else:
