@@ -18,6 +18,7 @@ from tests.analysis.analyzers import test_latency
 from tests.analysis.analyzers.test_collectives import measure, only, result_of, row
 from tests.analysis.analyzers.test_counter_faults import counting
 from tests.analysis.runs import BAD, CYCLE_S, HALF, START, endpoints_of, launch_of, one_step, step_records
+from tests.report.examples import swapped
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import Lack, LaterRun
 from topodiag.analysis.compare import compare, follow_up
@@ -252,8 +253,44 @@ def test_only_slurms_retest_may_have_a_clock_that_is_a_little_behind():
         retest(60),
         retest(3600, retest_of="gpu003"),
         retest(60, retest_of="gpu003", found_in="/another/run"),
+        retest(60, retest_of="gpu004"),
     )
-    assert [outcomes(diagnosis(HALF), each)[0] for each in later] == ["fixed", *["not retested"] * 3]
+    assert [outcomes(diagnosis(HALF), each)[0] for each in later] == ["fixed", *["not retested"] * 4]
+
+
+def without(topology, switch):
+    cables = tuple(cable for cable in topology.cables if switch not in (cable.a, cable.b))
+    return replace(topology, cables=cables, switches=tuple(s for s in topology.switches if s.name != switch))
+
+
+@pytest.mark.parametrize(
+    "built",
+    [
+        swapped(POD, "gpu001/mlx5_0", "gpu001/mlx5_1"),
+        replace(POD, cables=POD.cables[:-1]),
+        replace(POD, cables=POD.cables[1:]),
+        replace(POD, cables=tuple(replace(cable, gbytes_per_s=25.0) for cable in POD.cables)),
+        without(POD, "spine1"),
+    ],
+    ids=["swap", "uplink", "host's cable", "all slow", "spine"],
+)
+def test_a_repair_clears_an_audits_finding_and_a_plan_edited_to_match_the_fault_does_not(built):
+    before = analyze(audited(built, POD))
+    assert set(outcomes(before, analyze(audited(built, built)))) == {"not retested"}
+    assert set(outcomes(before, analyze(audited(POD, POD)))) == {"fixed"}
+
+
+def test_a_spine_that_is_back_is_cleared_though_the_plan_has_another_name_for_it():
+    def own(name):
+        return name.replace("spine", "core-")
+
+    whole = replace(
+        POD,
+        switches=tuple(replace(switch, name=own(switch.name)) for switch in POD.switches),
+        cables=tuple(replace(cable, a=own(cable.a), b=own(cable.b)) for cable in POD.cables),
+    )
+    before = analyze(audited(without(whole, "core-1"), POD))
+    assert outcomes(before, analyze(audited(whole, POD))) == ["fixed"]
 
 
 def test_an_audit_against_another_plan_or_without_speeds_clears_nothing():

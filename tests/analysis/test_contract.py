@@ -148,6 +148,30 @@ def test_a_lucky_rerun_adds_to_a_bisection_and_a_repair_replaces_it():
         assert ("contract:bisection" in ids(sign_off(runs).result)) == (later is lucky)
 
 
+@pytest.mark.parametrize(
+    "figures, cleared",
+    [
+        ((39.5, 40.1), False),
+        ((39.5, 39.6, 40.1, 40.2), False),
+        ((39.5, 40.1, 40.2), True),
+        ((30.0, 31.0, 40.1), True),
+    ],
+)
+def test_a_bus_bandwidth_that_fell_short_takes_most_like_runs_or_a_real_gain(figures, cleared):
+    topology = held_to(min_busbw=(BusBandwidth("all_reduce", "world", 40.0),))
+    runs = in_order(**{str(busbw): analyze(collective_run(busbw, topology=topology)) for busbw in figures})
+    signoff = sign_off(runs)
+    assert ids(signoff.result) == ([] if cleared else ["contract:all_reduce world"])
+    assert signoff.contract[0].met is (cleared or None)
+
+
+def test_one_rerun_with_other_nccl_settings_clears_a_bus_bandwidth_and_a_lucky_one_does_not():
+    topology = held_to(min_busbw=(BusBandwidth("all_reduce", "world", 40.0),))
+    short, lucky = (analyze(collective_run(busbw, topology=topology)) for busbw in (39.5, 40.1))
+    tuned = replace(lucky, launch=replace(lucky.launch, nccl_settings={"NCCL_ALGO": "Ring"}))
+    assert (compare(short, lucky).verdict, compare(short, tuned).verdict) == ("incomplete", "pass")
+
+
 def test_planes_that_take_turns_are_added_up_and_gpus_that_share_a_nic_are_not():
     links = "".join(f"    - {{a: 'gpu[1-4]/{rail}', b: leaf{rail}}}\n" for rail in (0, 1))
     topology = parse_yaml_topology(

@@ -9,6 +9,7 @@ from tests.analysis.acceptance_runs import collective_run, diagnosis, run_of, wi
 from tests.analysis.runs import BAD, HALF, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
+from topodiag.analysis.result import Flows
 from topodiag.journal.records import PairRound
 from topodiag.topology.fabric import Crosses
 from topodiag.topology.model import Marks
@@ -74,6 +75,32 @@ def test_pairs_inside_a_node_are_compared_only_where_they_cross_a_link(transport
     flows = before.flows
     slower = np.where(flows.crosses == Crosses.NODE, flows.gbytes_per_s / 2, flows.gbytes_per_s)
     assert bool(changes(before, replace(before, flows=replace(flows, gbytes_per_s=slower)))) == fell
+
+
+def with_first_nodes_paths_at(share, retests):
+    """Return a healthy run in which the pairs inside one node read differently."""
+
+    def changed(record):
+        if not isinstance(record, PairRound):
+            return record
+        own = (record.src < 2) & (record.dst < 2)
+        return replace(record, gbytes_per_s=np.where(own, share, 1) * record.gbytes_per_s)
+
+    result = analyze(run_of(list(map(changed, one_step()))))
+    flows = result.flows
+    own = flows.rows((flows.src < 2) & (flows.dst < 2))
+    again = replace(own, gbytes_per_s=own.gbytes_per_s * retests / share, retest=np.ones(len(own.src), bool))
+    return replace(result, flows=Flows.joined([flows, again, again, again]), findings=())
+
+
+@pytest.mark.parametrize("retests, fell", [(1, False), (0.5, True)])
+def test_a_nodes_own_paths_have_fallen_only_if_their_retests_agree(retests, fell):
+    found = changes(diagnosis(), with_first_nodes_paths_at(0.5, retests))
+    assert found == [("new", "node:gpu001", "fail")] * fell
+
+
+def test_a_node_whose_own_paths_only_lost_their_lead_has_not_fallen():
+    assert changes(with_first_nodes_paths_at(1.15, 1.15), diagnosis()) == []
 
 
 def test_looser_marks_in_the_later_run_hide_no_fall():

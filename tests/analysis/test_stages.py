@@ -173,6 +173,28 @@ def test_a_topology_that_leaves_out_what_the_audit_found_is_no_pass(dropped):
     )
 
 
+def test_a_topology_that_leaves_out_a_whole_rail_is_no_pass():
+    cut = hosts(POD, lambda endpoint: endpoint.rail != "mlx5_1")
+    runs = in_order(
+        audit=analyze(audited()), collectives=analyze(collective_run(endpoints=range(16), topology=cut))
+    )
+    reasons = sign_off(runs, required=["audit"]).result.incomplete
+    assert any("does not cover" in why and "mlx5_1" in why for why in reasons)
+
+
+def test_the_hosts_nics_for_storage_are_only_noted():
+    cables = [(cable.a, cable.b) for cable in POD.cables]
+    storage = [(f"{name}/mlx5_9", "storage-leaf") for name in ("store1", *(node.name for node in POD.nodes))]
+    built = exports.wired([*cables, *storage, ("storage-leaf", "spine0")])
+    result = signed(audit=analyze(audited(built, POD))).result
+    assert result.verdict == "pass" and "gpu[001-016]/mlx5_9" in result.notes[0]
+
+
+def test_an_audit_with_no_plan_and_no_two_like_cables_has_checked_nothing():
+    one, two = ([(f"gpu{n}/mlx5_0", "leaf0") for n in range(count)] for count in (1, 2))
+    assert [analyze(audited(exports.wired(each))).verdict for each in (one, two)] == ["incomplete", "pass"]
+
+
 def test_a_storage_host_in_the_audit_is_only_noted():
     cables = [(cable.a, cable.b) for cable in POD.cables]
     result = signed(audit=analyze(audited(exports.wired([*cables, ("store1/mlx5_0", "leaf0")])))).result

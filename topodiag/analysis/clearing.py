@@ -10,6 +10,7 @@ A new condition is a field of `Requirement`, which `requirement_of` fills in, a 
 member of `Lack`.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -43,7 +44,8 @@ from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools, Ints
 from topodiag.core.capabilities import capabilities
 from topodiag.core.parts import Part
-from topodiag.hostrange import abridge
+from topodiag.errors import InputError
+from topodiag.hostrange import abridge, expand
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.fabric import Crosses, Fabric, cables_in
 from topodiag.topology.model import Cable, Topology
@@ -51,6 +53,7 @@ from topodiag.units import format_duration
 
 CLOCK_SKEW_S = 300.0
 """How far two hosts' clocks may be apart before Slurm refuses to work with them."""
+_Ports = frozenset[tuple[str, str | None]]
 
 
 class Lack(Enum):
@@ -66,6 +69,7 @@ class Lack(Enum):
     LOAD = "its counters rose under load, and the later run did not load it"
     AUDIT = "only another audit of the fabric as built can clear a finding about the cabling"
     PLAN = "it was found against the plan {need.audit.plan}, and the later audit was not"
+    RECABLING = "it is cabled as before, so only the plan has changed; if the old plan was wrong, waive it"
     CABLE_SPEED = "the later audit does not list it at a higher speed"
     DEVICE = "the later topology lacks it"
     CONTRACT = "the later run does not show that the contract is met: {detail}"
@@ -217,7 +221,7 @@ class LaterRun:
             yield Gap(Lack.SAME_CLUSTER, need, self._other_cluster)
         if need.since and began <= 0:
             yield Gap(Lack.DATE, need)
-        elif began < need.since - (CLOCK_SKEW_S if _is_retest_of(self._run, earlier) else 0):
+        elif began < need.since - (CLOCK_SKEW_S if _is_retest_of(self._run, earlier, need) else 0):
             yield Gap(Lack.LATER, need, utc_time(began))
         if looser := tuple(what for name in need.thresholds for what in self._looser[name]):
             yield Gap(Lack.THRESHOLDS, need, looser)
@@ -244,12 +248,28 @@ class LaterRun:
             yield Gap(Lack.AUDIT, need)
         elif audit.plan and audit.plan != launch.settings.get("against"):
             yield Gap(Lack.PLAN, need)
-        elif audit.device not in self._devices:
-            yield Gap(Lack.DEVICE, need)
+        elif audit.device and audit.device not in self._devices:
+            more_switches = len(self._run.topology.switches) > len(self._topology.switches)
+            if not (audit.plan and audit.absent_switch and more_switches):
+                yield Gap(Lack.DEVICE, need)
+        elif audit.plan and not audit.slow_cables and not self._was_recabled(audit):
+            yield Gap(Lack.RECABLING, need)
         for cable in audit.slow_cables:
             own, was = self._own_cables[cable], self._topology.cables[cable].gbytes_per_s
             if was and own >= 0 and (self._run.topology.cables[own].gbytes_per_s or 0) <= was:
                 yield Gap(Lack.CABLE_SPEED, need)
+
+    def _was_recabled(self, audit: Audit) -> bool:
+        """Tell whether the fabric has changed where a fault lay, since a plan is known only by its name."""
+        gone, changed = self._recabling
+        if audit.misplaced_cables:
+            return all(_ports(self._topology.cables[cable]) in gone for cable in audit.misplaced_cables)
+        if audit.device:
+            return audit.device in changed
+        was, now = (
+            [c.gbytes_per_s or 0 for c in each.cables] for each in (self._topology, self._run.topology)
+        )
+        return bool(np.median(now) > np.median(was))
 
     def _contract_gaps(self, need: Requirement) -> Iterator[Gap]:
         for reading in readings(self._run, self._topology.contract, [need.found_in] if need.found_in else []):
@@ -391,6 +411,14 @@ class LaterRun:
         return cables_in(self._topology, self._run.topology)
 
     @cached_property
+    def _recabling(self) -> tuple[set[_Ports], set[str]]:
+        """Return the cables that the run's fabric no longer has, and the devices and nodes with new ones."""
+        topology = self._run.topology
+        was, now = (Counter(map(_ports, each.cables)) for each in (self._topology, topology))
+        devices = {device for ports in now - was for device, _ in ports}
+        return set(was - now), devices | {end.node for end in topology.endpoints if end.label in devices}
+
+    @cached_property
     def _looser(self) -> dict[str, list[str]]:
         """Return the thresholds that let more pass in the run. A limit that is not given may be any."""
         was, now = self._topology, self._run.topology
@@ -459,12 +487,18 @@ def _guids(topology: Topology) -> dict[str, str]:
     }
 
 
-def _is_retest_of(run: Result, earlier: Result) -> bool:
-    """Tell whether a run is Slurm's retest of drained nodes, and names no other run as its cause."""
+def _is_retest_of(run: Result, earlier: Result, need: Requirement) -> bool:
+    """Tell whether Slurm ran a job to retest the very nodes of a fault, which it can only have done later."""
     job = run.launch.settings.get("slurm") or {}
     found_in = job.get("found_in")
-    names_another = found_in and not (earlier.folder and found_in == str(earlier.folder.absolute()))
-    return bool(job.get("retest_of")) and not names_another
+    if found_in and not (earlier.folder and found_in == str(earlier.folder.absolute())):
+        return False
+    try:
+        drained = set(expand(job["retest_of"])) if job.get("retest_of") else set()
+    except InputError:
+        return False
+    nodes = {need.topology.endpoints[end].node for end in need.endpoints}
+    return bool(nodes) and drained.issuperset((job.get("nodes") or {}).get(node, node) for node in nodes)
 
 
 def _is_held_to_a_figure(need: Requirement) -> bool:
@@ -496,7 +530,7 @@ def host_key(name: str) -> str:
     return name if name.replace(".", "").isdigit() else name.casefold().partition(".")[0]
 
 
-def _ports(cable: Cable) -> object:
+def _ports(cable: Cable) -> _Ports:
     return frozenset(((cable.a, cable.a_port), (cable.b, cable.b_port)))
 
 

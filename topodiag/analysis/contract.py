@@ -28,7 +28,7 @@ from topodiag.units import format_size
 
 BISECTION, LATENCY, LINE_SHARE = "bisection", "latency", "line share"
 _REAL_CHANGE = 1.1
-"""Two bisections that differ by this factor, and beyond their scatter, are of a fabric that has changed."""
+"""Two figures that differ by this factor, and beyond their scatter, are of a fabric that has changed."""
 _ENOUGH_ROUNDS = 3 * CONTRACT_PAIRINGS
 """From so many on, their median settles even a close call."""
 _MOST_EVIDENCE = 6
@@ -84,11 +84,11 @@ def readings(
 ) -> Iterator[Reading]:
     """Yield a reading for each term that a contract names; by default, the result's own contract.
 
-    A bisection adds to those of the `earlier` runs, so that no lucky rerun meets the contract.
+    A bisection or a collective adds to those of the `earlier` runs, so that no lucky rerun meets a term.
     """
     contract = contract or result.topology.contract
     terms = [_bisection(result, contract.min_bisection, earlier)] if contract.min_bisection else []
-    terms += (_collective(result, term) for term in contract.min_busbw)
+    terms += (_repeated_collective(result, term, earlier) for term in contract.min_busbw)
     if contract.min_line_share:
         terms.append(_line_share(result, contract.min_line_share))
     if contract.max_latency_us:
@@ -301,6 +301,36 @@ def _too_near(fabric: Fabric) -> list[str]:
     if has_uplinks and not one_leaf_joins_all:
         tiers.append(Crosses.LEAF.word)
     return tiers
+
+
+def _repeated_collective(result: Result, term: BusBandwidth, earlier: Sequence[Result]) -> Reading:
+    """Let a run meet a term only if most of the runs like it do, since the last real change."""
+    reading = _collective(result, term)
+    if not reading.met or reading.measured is None:
+        return reading
+    figures = [reading.measured]
+    for run in reversed(earlier):
+        other = _collective(run, term)
+        if other.measured is None or other.shortfall or _setup(run) != _setup(result):
+            continue
+        if _faults(run) - _faults(result) or _REAL_CHANGE * other.measured < reading.measured:
+            break
+        figures.append(other.measured)
+    if median_low(figures) >= term.gbytes_per_s:
+        return reading
+    shortfall = (
+        f"{len(figures)} like runs gave from {min(figures):.4g} to {max(figures):.4g} GB/s, and most must "
+        "meet it; run `topodiag collectives` again, and give them all to `topodiag report`"
+    )
+    return replace(
+        reading, measured=median_low(figures), shortfall=shortfall, conclusive=False, close_call=True
+    )
+
+
+def _setup(result: Result) -> tuple[object, ...]:
+    """Return what must be the same for a collective's two figures to differ only by chance."""
+    launch, largest = result.launch, max(row.size_bytes for row in result.collectives)
+    return launch.transport, launch.versions, launch.nccl_settings, result.topology.labels, largest
 
 
 def _collective(result: Result, term: BusBandwidth) -> Reading:

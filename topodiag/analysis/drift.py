@@ -153,7 +153,15 @@ class _Runs:
     def inside_nodes(self) -> Iterator[Finding]:
         """Yield the cluster, or else each node, whose paths between its own GPUs became slower."""
         fabric, topology = self._fabric, self._after.topology
-        columns = self._of_earlier(_local_bandwidths(self._before)), _local_bandwidths(self._after)
+        old, new = self._before, self._after
+        # As with an endpoint, a node's lead over its peers may have been chance.
+        at_most_expected = np.fmin(
+            old.flows.gbytes_per_s, np.where(old.flows.expected > 0, old.flows.expected, np.nan)
+        )
+        columns = (
+            self._of_earlier(_local_bandwidths(old, at_most_expected)),
+            _local_bandwidths(new, new.flows.gbytes_per_s),
+        )
         both = (columns[0] > 0) & (columns[1] > 0)
         was, now = (quantiles(fabric.node_of[both], c[both], 0.5, len(topology.nodes)) for c in columns)
         bandwidths = _Bandwidths(was, now, self._threshold)
@@ -236,11 +244,11 @@ def _partners(result: Result) -> Ints:
     )
 
 
-def _local_bandwidths(result: Result) -> Floats:
-    """Return the median GB/s that each endpoint sent inside its node."""
+def _local_bandwidths(result: Result, gbytes_per_s: Floats) -> Floats:
+    """Return each endpoint's median over its flows inside its node. Retests outvote a stray reading."""
     flows = result.flows
-    rows = (flows.crosses == Crosses.NODE) & (flows.gbytes_per_s > 0) & ~flows.retest
-    return quantiles(flows.src[rows], flows.gbytes_per_s[rows], 0.5, len(result.topology.endpoints))
+    rows = (flows.crosses == Crosses.NODE) & (flows.gbytes_per_s > 0)
+    return quantiles(flows.src[rows], gbytes_per_s[rows], 0.5, len(result.topology.endpoints))
 
 
 _Group = tuple[str, frozenset[str]]

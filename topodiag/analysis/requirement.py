@@ -12,7 +12,7 @@ from topodiag.arrays import Bools
 from topodiag.core.findings import KINDS, Finding, is_of_a_group
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.fabric import Crosses, Fabric
-from topodiag.topology.model import Topology
+from topodiag.topology.model import RestoreSwitch, Topology
 from topodiag.units import parse_size
 
 LEAST_GAIN = 1.05
@@ -48,9 +48,13 @@ class Audit(NamedTuple):
     """The audit that showed a fault."""
 
     device: str
+    """Empty if the fault is of the whole fabric."""
     plan: str | None
     slow_cables: tuple[int, ...] = ()
     """Each must be listed with a higher speed."""
+    misplaced_cables: tuple[int, ...] = ()
+    absent_switch: bool = False
+    """`device` is the plan's name for it, which need not be its own."""
 
 
 class Latency(NamedTuple):
@@ -186,9 +190,7 @@ def requirement_of(result: Result, finding: Finding) -> Requirement:
             return replace(need, transport=None)
         return replace(need, counters=_loaded_counters(result, finding))
     if launch.command == "audit":
-        device = finding.part(topology).device or finding.target
-        slow = finding.cables if finding.kind == "degraded" else ()
-        return replace(need, audit=Audit(device, launch.settings.get("against"), slow))
+        return replace(need, audit=_audit(result, finding))
     if finding.kind == "contract":
         return replace(need, contract=finding.target)
 
@@ -231,6 +233,16 @@ def _weak_crossings(result: Result, finding: Finding) -> set[int]:
     weak = np.flatnonzero(flows.weak)
     own = np.isin(flows.src[weak], finding.endpoints) | np.isin(flows.dst[weak], finding.endpoints)
     return set(flows.crosses[weak[own]].tolist())
+
+
+def _audit(result: Result, finding: Finding) -> Audit:
+    return Audit(
+        "" if finding.kind == "cluster" else finding.part(result.topology).device or finding.target,
+        result.launch.settings.get("against"),
+        finding.cables if finding.kind == "degraded" else (),
+        finding.cables if finding.kind == "miswired" else (),
+        isinstance(finding.repair, RestoreSwitch),
+    )
 
 
 def _loaded_counters(result: Result, finding: Finding) -> Counters:

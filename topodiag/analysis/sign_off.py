@@ -13,10 +13,10 @@ from itertools import combinations
 
 import numpy as np
 
-from topodiag.analysis.clearing import LaterRun, cluster_differences, host_key
+from topodiag.analysis.audit.cabling import Cabling
+from topodiag.analysis.clearing import Lack, LaterRun, cluster_differences, host_key
 from topodiag.analysis.compare import compare, follow_up
 from topodiag.analysis.contract import (
-    BISECTION,
     Reading,
     breach,
     is_over,
@@ -42,7 +42,6 @@ from topodiag.analysis.verified_by import Verified, who_verified
 from topodiag.analysis.waivers import as_first_seen, waive
 from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools, Ints
-from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
@@ -113,8 +112,8 @@ def sign_off(
     unfit = too_old(found) | no_evidence
     replaced = {name: _replacement(name, found) for name in found}
     fit = {name: run for name, run in found.items() if name not in unfit and not replaced[name]}
-    contract = _contract(cluster, fit)
-    still_open, cleared = _follow_findings(found, fit, contract)
+    contract, met = _contract(cluster, fit)
+    still_open, cleared = _follow_findings(found, fit, met)
     runs = [
         SignedRun(
             name,
@@ -205,19 +204,24 @@ def _with_drift(runs: Mapping[str, Result]) -> dict[str, Result]:
     return with_falls
 
 
-def _contract(cluster: Topology, runs: Mapping[str, Result]) -> list[Reading]:
-    """Return each of the contract's terms, from the latest run that settles it for the whole cluster."""
-    whole = [run for run in runs.values() if run.topology.index.keys() >= cluster.index.keys()]
-    latest = {reading.name: reading for reading in unread(cluster.contract)}
-    for place, run in enumerate(whole):
-        for reading in readings(run, cluster.contract, whole[:place]):
+def _contract(cluster: Topology, runs: Mapping[str, Result]) -> tuple[list[Reading], set[tuple[str, str]]]:
+    """Return each of the contract's terms, from the latest run that settles it for the whole cluster.
+
+    Also return each run with each term that it meets, when the runs before it are added to it.
+    """
+    whole = {name: run for name, run in runs.items() if run.topology.index.keys() >= cluster.index.keys()}
+    latest, met = {reading.name: reading for reading in unread(cluster.contract)}, set()
+    for place, (name, run) in enumerate(whole.items()):
+        for reading in readings(run, cluster.contract, list(whole.values())[:place]):
+            if reading.met:
+                met.add((name, reading.name))
             known = latest[reading.name]
             too_late = reading.is_ceiling and (reading.measured or 0) > reading.required
             if too_late or reading.met is not None or reading.close_call:
                 latest[reading.name] = reading
             elif known.measured is None and reading.measured is not None:
                 latest[reading.name] = replace(known, shortfall=reading.shortfall)
-    return list(latest.values())
+    return list(latest.values()), met
 
 
 def _notes(runs: Sequence[SignedRun]) -> Iterator[str]:
@@ -262,7 +266,7 @@ def _outside(cluster: Topology, runs: Mapping[str, Result]) -> tuple[list[str], 
     ours = {host_key(node.name) for node in cluster.nodes}
     stems = {re.sub(r"\d+", "", name) for name in ours}
     nics = {(host_key(endpoint.node), endpoint.rail) for endpoint in cluster.endpoints}
-    rails, alike = set(cluster.rails), list[str]()
+    rails, alike, spare = set(cluster.rails), list[str](), list[str]()
     if audits := [run.topology for run in runs.values() if run.launch.command == "audit"]:
         n_nics = Counter(endpoint.node for endpoint in audits[-1].endpoints)
         for endpoint in audits[-1].endpoints:
@@ -274,49 +278,77 @@ def _outside(cluster: Topology, runs: Mapping[str, Result]) -> tuple[list[str], 
                 len(rails), _GPU_NODE_NICS
             ):
                 alike.append(endpoint.node)
+        dropped, spare = _further_rails(cluster, audits[-1])
+        alike += dropped
     nodes = dict.fromkeys(node.name for result in runs.values() for node in result.topology.nodes)
     named = dict.fromkeys(alike)
-    return list(named), [name for name in nodes if host_key(name) not in ours and name not in named]
+    return list(named), [
+        *(name for name in nodes if host_key(name) not in ours and name not in named),
+        *spare,
+    ]
+
+
+def _further_rails(cluster: Topology, built: Topology) -> tuple[list[str], list[str]]:
+    """Return the hosts' NICs on rails that the topology lacks: those like its own, and those for other uses.
+
+    One for storage or management is slower, or shares its leaf with other hosts. An audit may have other
+    names for the rails, so a host's NICs are counted.
+    """
+    own, cabling = Cabling(cluster), Cabling(built)
+    planned = Counter[str]()
+    for endpoint in cluster.endpoints:
+        planned[host_key(endpoint.node)] += max(len(endpoint.nics), len(own.links[endpoint.label]), 1)
+    foreign = {leaf for leaf in cabling.switches if {*map(host_key, cabling.nodes_on(leaf))} - planned.keys()}
+    rails, dropped, spare = set(cluster.rails), list[str](), list[str]()
+    for node, its_rails in cabling.rails_of.items():
+        links = {rail: links[0] for rail in its_rails if (links := cabling.links[f"{node}/{rail}"])}
+        if not 0 < planned[host_key(node)] < len(links):
+            continue
+        speeds = {rail: cabling.cable(link).gbytes_per_s or 0 for rail, link in links.items()}
+        least = sorted(speeds.values())[-planned[host_key(node)]]
+        like = {
+            r for r, link in links.items() if r in rails or (speeds[r] >= least and link.far not in foreign)
+        }
+        for rail in (rail for rail in links if rail not in rails):
+            if rail not in like:
+                spare.append(links[rail].near)
+            elif len(like) > planned[host_key(node)]:
+                dropped.append(links[rail].near)
+    return dropped, spare
 
 
 # Which findings are open
 
 
 def _follow_findings(
-    runs: Mapping[str, Result], fit: Mapping[str, Result], contract: Sequence[Reading]
+    runs: Mapping[str, Result], fit: Mapping[str, Result], met: Collection[tuple[str, str]]
 ) -> tuple[dict[str, tuple[Finding, ...]], tuple[Cleared, ...]]:
     """Return each run's open findings, and those that were cleared. An id is open in one run only."""
     names, cleared = list(runs), []
     still_open: dict[str, tuple[str, Finding]] = {}
-    bisections = [name for name, run in fit.items() if run.bisection and run.bisection.fair]
-    met_together = any(reading.name == BISECTION and reading.met for reading in contract)
     for name in names:
         left = {finding.id: finding for finding in runs[name].findings}
         why: dict[str, str] = {}
-        # The runs' bisections are added up, so only all of them together clear one that fell short.
-        short = left.pop(f"contract:{BISECTION}", None)
-        rerun = bisections[-1] if met_together and bisections[-1] in _after(name, runs) else None
-        if (
-            short
-            and rerun
-            and capabilities(runs[rerun].launch.transport).can_clear(runs[name].launch.transport)
-        ):
-            cleared.append(Cleared(short, name, rerun))
-            short = None
         for later in _after(name, runs):
             if not left or (runs[later].launch.command == "audit" and later not in fit):
                 continue
             for change in follow_up(replace(runs[name], findings=tuple(left.values())), runs[later]):
                 finding = change.finding
-                if change.outcome == "fixed":
+                fixed, reason = change.outcome == "fixed", change.reason
+                if finding.kind == "contract":  # its runs are added up, so no two of them settle it
+                    fixed = (later, finding.target) in met and all(
+                        g.lack is Lack.CONTRACT for g in change.gaps
+                    )
+                    reason = reason or "with the runs before it, it does not meet the contract"
+                if fixed:
                     cleared.append(Cleared(left.pop(finding.id), name, later))
                 elif change.after and change.was_retested:  # the later finding takes its place
                     del left[finding.id]
                 elif change.outcome == "still bad":
                     why[finding.id] = f"{later} saw it too" + (f": {change.reason}" if change.reason else "")
                 elif finding.id not in why:
-                    why[finding.id] = f"no later run clears it ({later}: {change.reason})"
-        for finding in filter(None, (*left.values(), short)):
+                    why[finding.id] = f"no later run clears it ({later}: {reason})"
+        for finding in left.values():
             known = still_open.get(finding.id)
             if not known or finding.severity == "fail" or known[1].severity == "warn":
                 lines = (f"found by {name}", *filter(None, [why.get(finding.id)]))

@@ -388,14 +388,20 @@ def _on_wrong_spines(
 
 def check_speeds(cabling: Cabling) -> Iterator[Finding]:
     """Yield the cables that are slower than most on their rail, or between the same two tiers."""
+    older = older_switches(cabling)
+    for links in similar_links(cabling):
+        if rated := [link for link in links if cabling.cable(link).gbytes_per_s]:
+            yield from _check_similar_links(cabling, rated, older)
+
+
+def similar_links(cabling: Cabling) -> list[list[Link]]:
+    """Return the cables of each rail, and those between each two tiers."""
     alike: dict[Hashable, list[Link]] = defaultdict(list)
     for link in upward_links(cabling):
-        if cabling.cable(link).gbytes_per_s:
-            rail = cabling.rail_of.get(link.near)
-            alike[rail or (cabling.tier[link.near], cabling.tier[link.far])].append(link)
-    older = older_switches(cabling)
-    for links in alike.values():
-        yield from _check_similar_links(cabling, links, older)
+        alike[cabling.rail_of.get(link.near) or (cabling.tier[link.near], cabling.tier[link.far])].append(
+            link
+        )
+    return list(alike.values())
 
 
 def _check_similar_links(cabling: Cabling, links: Sequence[Link], older: set[str]) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.cabling import Cabling, Move, merge_equally_slow, miswired
-from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_uplinks
+from topodiag.analysis.audit.pattern import HostPattern, check_speeds, check_uplinks, similar_links
 from topodiag.analysis.audit.plan import PlanComparison
 from topodiag.analysis.wording import listed
 from topodiag.core.findings import Finding
@@ -44,6 +44,9 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
     if plan is topology or (plan and topology.is_design and topology.same_cables(plan)):
         message = "the plan was compared with itself, which shows no cable as built"
         notices.append(Notice("incomplete", "audit-of-plan", "", message, "audit a dump of the fabric"))
+    if plan is None and all(len(links) < 2 for links in similar_links(cabling)):
+        message = "no two cables are alike, so there was no pattern to check them against"
+        notices.append(Notice("incomplete", "audit-of-nothing", "", message, "add --against PLAN"))
     now = time.time()
     launch = Launch(
         now,
