@@ -14,7 +14,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import compare
 from topodiag.analysis.contract import readings
 from topodiag.analysis.sign_off import sign_off
-from topodiag.core.capabilities import transports
+from topodiag.capabilities import transports
 from topodiag.errors import InputError
 from topodiag.journal.records import End, Key, StepEnd
 from topodiag.report.terminal import render_text
@@ -23,7 +23,7 @@ from topodiag.schedule.pairings import CONTRACT_PAIRINGS, bisection_rounds
 from topodiag.simulate.shapes import Shape
 from topodiag.simulate.simulator import EXACT, Simulator
 from topodiag.topology.fabric import Crosses, Fabric
-from topodiag.topology.load import Op, TransportName, parse_yaml_topology
+from topodiag.topology.load import Op, parse_yaml_topology
 from topodiag.topology.model import BusBandwidth, Contract
 from topodiag.topology.write import dump_topology
 
@@ -45,7 +45,9 @@ def test_a_contract_is_read_and_written_back():
     terms = BusBandwidth("all_reduce", "world", 370.0, 2**30), BusBandwidth("all_gather", "node", 40.0)
     assert topology.contract == Contract(150.0, terms, 2.5, 5400.0, 0.92, "nccl")
     assert parse_yaml_topology(dump_topology(topology), "pod.yaml") == topology
-    assert get_args(Op) == OPS and {each.name for each in transports()} <= set(get_args(TransportName))
+    assert get_args(Op) == OPS
+    for name in (each.name for each in transports()):
+        assert parse_yaml_topology(f"{HOSTS}contract: {{transport: {name}}}", "p").contract.transport == name
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import pytest
 
 import topodiag
 from tests.report.examples import HOSTILE, SLOW, audit_of, pod, result_of, run_of, with_everything
-from topodiag.core import capabilities
-from topodiag.core.capabilities import Capabilities, Layer
+from topodiag import capabilities
+from topodiag.capabilities import Capabilities, Layer
 from topodiag.core.findings import KINDS, Finding, Kind
 from topodiag.journal.writer import save_run
 

@@ -10,8 +10,8 @@ import pytest
 
 from tests.report.examples import SLOW, simulated
 from tests.report.test_json_format import SCHEMA
-from topodiag.core import capabilities
-from topodiag.core.capabilities import Capabilities, Layer
+from topodiag import capabilities
+from topodiag.capabilities import Capabilities, Layer
 from topodiag.report.formats import RENDERERS, render
 from topodiag.report.spec import load_spec, make_signoff_view, make_view
 from topodiag.report.view import View

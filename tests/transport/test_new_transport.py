@@ -10,7 +10,7 @@ from topodiag.journal.reader import open_run
 from topodiag.transport.tcp import TcpTransport
 
 REGISTER = f"""
-from topodiag.core.capabilities import Layer, register
+from topodiag.capabilities import Layer, register
 register("pigeon", Layer.NIC, "{__name__}:PigeonTransport", chooses_rail=True)"""
 
 
@@ -24,6 +24,12 @@ class PigeonTransport(TcpTransport):
 def test_the_help_offers_it():
     shown = subprocess.check_output(with_patch(REGISTER, "bisection", "--help"), text=True)
     assert "{auto,nccl,mpi,tcp,pigeon}" in shown
+
+
+def test_a_contract_may_name_it_only_once_it_is_registered(tmp_path):
+    (tmp_path / "pod.yaml").write_text("nodes: n[1-2]\nrails: 1\ncontract: {transport: Pigeon}\n")
+    shown = (with_patch(patch, "topology", "show", tmp_path / "pod.yaml") for patch in ("", REGISTER))
+    assert [subprocess.run(line, capture_output=True).returncode for line in shown] == [2, 0]
 
 
 def test_a_job_measures_every_rail_with_it(lab):

@@ -42,7 +42,7 @@ from topodiag.analysis.requirement import (
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools, Ints
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.parts import Part
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, expand

@@ -16,7 +16,7 @@ from topodiag.analysis.analyzers.collectives import family, has_failed, off_the_
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import combine, dense, quantiles
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRow
 from topodiag.messages import counted

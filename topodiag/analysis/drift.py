@@ -15,7 +15,7 @@ from topodiag.analysis.analyzers.collectives import family, has_failed
 from topodiag.analysis.requirement import load_of
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.arrays import Bools, Floats, Ints, quantiles
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding, is_of_a_group, lies_in_trunks
 from topodiag.core.parts import MOST, levels
 from topodiag.journal.records import Launch

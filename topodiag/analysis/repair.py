@@ -24,7 +24,7 @@ from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.requirement import Reach, Requirement, load_of, rows_behind, time_to_clear
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.analysis.waivers import as_first_seen, waive, without_waived
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, compress, expand

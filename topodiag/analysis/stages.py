@@ -13,7 +13,7 @@ from topodiag.analysis.contract import is_over
 from topodiag.analysis.requirement import Duration, Reach, Requirement, length_of
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints, utc_time
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Contract, Topology

@@ -9,6 +9,7 @@ from typing import Any
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.compare import OUTCOMES, Change, Comparison, compare
 from topodiag.analysis.repair import audit_command, retest_command
+from topodiag.capabilities import capabilities
 from topodiag.cli.flags import (
     add_counters,
     add_json,
@@ -21,7 +22,6 @@ from topodiag.cli.flags import (
     with_counters,
 )
 from topodiag.cli.verdict import conclude
-from topodiag.core.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import Exit
 from topodiag.importers.measurements import load_run

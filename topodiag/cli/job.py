@@ -10,6 +10,7 @@ from typing import Any
 from topodiag import log
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result, Waiver
+from topodiag.capabilities import AUTO, transport_choices
 from topodiag.cli.flags import (
     add_json,
     add_out,
@@ -22,7 +23,6 @@ from topodiag.cli.flags import (
     whole_number,
 )
 from topodiag.cli.verdict import JOB_FILES, conclude, leave_files, result_files
-from topodiag.core.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import READINGS_FOLDER
 from topodiag.importers.forwarding_tables import check_readings

@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from topodiag.capabilities import AUTO, capabilities
 from topodiag.control.deadline import after, exit_after, exit_now
 from topodiag.control.launcher import (
     absent_hosts,
@@ -29,7 +30,6 @@ from topodiag.control.launcher import (
     slurm_node_name,
     under_srun,
 )
-from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge_set
 

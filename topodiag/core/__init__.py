@@ -1,1 +1,1 @@
-"""The types that every layer shares: parts, findings, and what a transport can show."""
+"""The types that every layer shares: parts and findings."""

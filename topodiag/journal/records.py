@@ -80,7 +80,7 @@ class Launch:
     """Seconds since the epoch, as in every record."""
     command: str
     transport: str
-    """Our transport, or where else the samples came from: a name in `core.capabilities`."""
+    """Our transport, or where else the samples came from: a name in `topodiag.capabilities`."""
     endpoints: tuple[int, ...]
     """Those that were launched."""
     rails_chosen: bool = True

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ipaddress import ip_address
 from typing import NamedTuple
 
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.errors import UnfitHosts
 from topodiag.probe.binding import Binding
 from topodiag.probe.endpoints import HostPort

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice

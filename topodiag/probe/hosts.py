@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from topodiag.core.capabilities import AUTO, capabilities
+from topodiag.capabilities import AUTO, capabilities
 from topodiag.errors import InputError, UnfitHosts
 from topodiag.hostrange import abridge, abridge_set, match_hosts, natural_key
 from topodiag.journal.records import Notice

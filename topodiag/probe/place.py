@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from topodiag.core.capabilities import Capabilities, capabilities
+from topodiag.capabilities import Capabilities, capabilities
 from topodiag.errors import UnfitHosts
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice

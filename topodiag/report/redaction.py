@@ -32,7 +32,7 @@ from topodiag.analysis.contract import Reading
 from topodiag.analysis.repair import slurm_job_of
 from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.stages import STAGES
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import KINDS, Finding, traits_of
 from topodiag.core.parts import Part
 from topodiag.errors import InputError

@@ -13,7 +13,7 @@ from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.sign_off import SignedRun, SignOff
 from topodiag.analysis.stages import STAGES, Stage, least_burn_in_s, stages_of
 from topodiag.analysis.wording import utc_time
-from topodiag.core.capabilities import Layer, capabilities
+from topodiag.capabilities import Layer, capabilities
 from topodiag.messages import counted
 from topodiag.report.headline import cautions, covered, is_inspection, verdict_line
 from topodiag.report.layout import UNKNOWN, Section, Table

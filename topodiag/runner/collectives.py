@@ -14,7 +14,7 @@ from itertools import count
 from typing import Any
 
 from topodiag.analysis.analyzers.collectives import has_failed, plan_repeats
-from topodiag.core.capabilities import capabilities, transports
+from topodiag.capabilities import capabilities, transports
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notice, Notices, Status

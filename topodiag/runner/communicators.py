@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.journal.records import Notice, Status
 from topodiag.probe.binding import Binding
 from topodiag.runner.dispatch import Coordinator

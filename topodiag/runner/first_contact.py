@@ -7,7 +7,7 @@ import logging
 import statistics
 from collections.abc import Callable, Collection, Sequence
 
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Launch, Notice
 from topodiag.probe.path_check import FELL_BACK

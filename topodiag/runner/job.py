@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from topodiag.capabilities import transports
 from topodiag.control import exit_monitor
 from topodiag.control.launcher import Signals, absent_hosts, describe_absent, is_on_one_host, launcher_rank
 from topodiag.control.mpi import choose_interface
 from topodiag.control.protocol import abort_after_output, connect
-from topodiag.core.capabilities import transports
 from topodiag.errors import Exit, InputError, UnfitHosts
 from topodiag.hostrange import abridge
 from topodiag.messages import printable

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from topodiag.arrays import Floats, Ints
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.journal.records import Key, LatencyColumns, Notice, PairRound, Status
 from topodiag.probe.path_check import FEWEST_BYTES
 from topodiag.runner import sizing

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from topodiag.capabilities import capabilities
 from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import Signals, local_rank, slurm_node_name
 from topodiag.control.protocol import Control, abort_after_output
-from topodiag.core.capabilities import capabilities
 from topodiag.errors import Exit, InputError
 from topodiag.probe import telemetry
 from topodiag.probe.binding import Binding

@@ -18,8 +18,8 @@ from networkx.utils import UnionFind
 
 from topodiag import log
 from topodiag.analysis.repair import FOUND_IN, RETEST_OF
+from topodiag.capabilities import AUTO, capabilities
 from topodiag.control.launcher import slurm_job_id, slurm_mpi_plugin, under_srun, under_torchrun
-from topodiag.core.capabilities import AUTO, capabilities
 from topodiag.errors import InputError, UnfitHosts
 from topodiag.hostrange import abridge, match_hosts
 from topodiag.journal.records import Launch, Notice, Status

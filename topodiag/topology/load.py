@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from topodiag.capabilities import parse_transport
 from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, count_names, escape, expand
 from topodiag.textfile import collector_paused
@@ -113,7 +114,6 @@ Speed = Annotated[float | None, parsed_by(_speed)]
 Share = Annotated[float | None, parsed_by(parse_share)]
 Limit = Annotated[float | None, parsed_by(_limit)]
 Names = Annotated[list[str], ONE_OR_MANY]
-TransportName = Literal["nccl", "rdma", "mpi", "tcp"]
 _OR_NAME = BeforeValidator(lambda value: {"name": value} if isinstance(value, str) else value)
 
 
@@ -225,7 +225,7 @@ class ContractEntry(FileModel):
     max_latency_us: Annotated[float | None, parsed_by(_microseconds)] = None
     min_burn_in: Annotated[float | None, parsed_by(parse_duration)] = None
     min_line_share: Share = None
-    transport: Annotated[TransportName, ANY_CASE] | None = None
+    transport: Annotated[str, parsed_by(parse_transport)] | None = None
 
     @field_validator("min_busbw")
     @classmethod

@@ -1,7 +1,7 @@
 """What a rank asks of a transport, in the order that it asks within a round.
 
 A transport is a class that follows `Transport`, and `Collectives` too if it runs them. It is made from the
-rank's `Binding`, and `core.capabilities` registers it. `tcp.py` is the example to copy.
+rank's `Binding`, and `topodiag.capabilities` registers it. `tcp.py` is the example to copy.
 """
 
 from collections.abc import Callable, Sequence

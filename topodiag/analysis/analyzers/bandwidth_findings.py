@@ -19,7 +19,7 @@ from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.diagnosis.tuning import MOST, PROOF
 from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Floats, Ints
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.core.parts import Part
 from topodiag.hostrange import abridge, natural_key

@@ -17,7 +17,7 @@ from topodiag.analysis.analyzer import Evidence, Item, RunState, Step, StepAnaly
 from topodiag.analysis.diagnosis.tuning import OVER_LINE_RATE
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding, gravity, placed
 from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Launch, Status

@@ -30,7 +30,7 @@ from topodiag.analysis.analyzers.counter_readings import (
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools, Floats
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding, lies_in_trunks, placed
 from topodiag.core.parts import is_endpoint, lower_switch, widest_parts
 from topodiag.errors import InputError

@@ -31,7 +31,7 @@ from topodiag.analysis.result import Bisection
 from topodiag.analysis.run_history import COMMON
 from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, split
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.journal.records import Launch, Notice, PairRound
 from topodiag.messages import counted

@@ -23,7 +23,7 @@ from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, uncon
 from topodiag.analysis.diagnosis.totals import Totals
 from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
 from topodiag.arrays import Bools, combine, dense, distinct, split, total
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL

@@ -28,7 +28,7 @@ from topodiag.arrays import (
     running,
     total,
 )
-from topodiag.core.capabilities import capabilities
+from topodiag.capabilities import capabilities
 from topodiag.journal.records import Launch, PairRound, Status
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, SITE
 from topodiag.topology.fabric import Fabric

@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from topodiag.core.capabilities import AUTO, transport_choices
+from topodiag.capabilities import AUTO, parse_transport, transport_choices
 from topodiag.errors import InputError
 from topodiag.journal.records import CollectiveRound, Key, Notice
 from topodiag.probe.hosts import GPU_TRANSPORT
@@ -127,17 +127,10 @@ def parse_run_length(text: str) -> float:
     return seconds
 
 
-def _parse_transport(text: str) -> str:
-    name, choices = text.lower(), transport_choices()
-    if name not in choices:
-        raise InputError(f"{text[:40]!r} is not a transport", f"choose from {', '.join(choices)}")
-    return name
-
-
 class _SuiteFile(FileModel):
     version: int = VERSION
     topology: str | None = None
-    transport: Annotated[str, parsed_by(_parse_transport)] = AUTO
+    transport: Annotated[str, parsed_by(lambda text: parse_transport(text, transport_choices()))] = AUTO
     duration: Annotated[float, parsed_by(parse_run_length)] | None = None
     cycles: Annotated[int, Field(ge=1, le=10**9)] | None = None
     steps: Annotated[list[Any], Field(min_length=1, max_length=MOST_STEPS)]

@@ -1,6 +1,6 @@
 import pytest
 
-from topodiag.core.capabilities import Capabilities, Layer, capabilities, register, transport_choices
+from topodiag.capabilities import Capabilities, Layer, capabilities, register, transport_choices
 
 CLEARED_BY = {
     "nccl": {"nccl", "nccl-tests", "csv"},

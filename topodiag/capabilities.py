@@ -6,11 +6,13 @@ Code asks `capabilities(launch.transport)`, and never compares a transport's nam
     (True, False)
 
 To add a transport, write a class that follows `transport.protocol.Transport`, as `transport/tcp.py` does,
-and add one `register` line below. `--transport`, its help and the suites then offer it.
+and add one `register` line below. `--transport`, its help, suites and contracts then offer it.
 """
 
 from dataclasses import dataclass
 from enum import Flag, auto
+
+from topodiag.errors import InputError
 
 AUTO = "auto"
 """In place of a transport's name: choose one that suits the hosts."""
@@ -114,6 +116,14 @@ def transports() -> tuple[Capabilities, ...]:
 def transport_choices() -> tuple[str, ...]:
     """Return what `--transport` and a suite's `transport` accept."""
     return (AUTO, *(transport.name for transport in transports()))
+
+
+def parse_transport(text: str, choices: tuple[str, ...] = ()) -> str:
+    """Read a transport's name in any case. By default, it is one that a job can run."""
+    name, choices = text.lower(), choices or tuple(transport.name for transport in transports())
+    if name not in choices:
+        raise InputError(f"{text[:40]!r} is not a transport", f"choose from {', '.join(choices)}")
+    return name
 
 
 _VERBS = Layer.NIC | Layer.RDMA
