@@ -18,6 +18,7 @@ from tests.analysis.analyzers import test_latency
 from tests.analysis.analyzers.test_collectives import measure, only, result_of, row
 from tests.analysis.analyzers.test_counter_faults import counting
 from tests.analysis.runs import BAD, CYCLE_S, HALF, START, endpoints_of, launch_of, one_step, step_records
+from tests.importers.wiring import exports
 from tests.report.examples import swapped
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import Lack, LaterRun
@@ -278,6 +279,22 @@ def test_a_repair_clears_an_audits_finding_and_a_plan_edited_to_match_the_fault_
     before = analyze(audited(built, POD))
     assert set(outcomes(before, analyze(audited(built, built)))) == {"not retested"}
     assert set(outcomes(before, analyze(audited(POD, POD)))) == {"fixed"}
+
+
+@pytest.mark.parametrize("absent", [BAD, "gpu003/"])
+@pytest.mark.parametrize("spelling", [("mlx5_", "rail"), ("/", ".pod.example/")])
+def test_a_nic_or_a_node_that_is_back_is_cleared_though_the_plan_spells_it_otherwise(absent, spelling):
+    cables = [(cable.a, cable.b) for cable in POD.cables]
+    rest = [cable for cable in cables if not cable[0].startswith(absent)]
+
+    def audit_of(built, planned):
+        plan = exports.wired([(a.replace(*spelling), b) for a, b in planned])
+        plan = replace(plan, cables=tuple(replace(c, a_port=None, b_port=None) for c in plan.cables))
+        return analyze(audited(exports.wired(built), plan))
+
+    before = audit_of(rest, cables)
+    assert outcomes(before, audit_of(cables, cables)) == ["fixed"]
+    assert outcomes(before, audit_of(rest, rest)) == ["not retested"]
 
 
 def test_a_spine_that_is_back_is_cleared_though_the_plan_has_another_name_for_it():

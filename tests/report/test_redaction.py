@@ -285,7 +285,8 @@ def test_the_list_has_no_word_with_a_digit():
 
 
 def every_format(view):
-    return re.sub(r'"base64":"[^"]*"', "", "".join(render(view, format) for format in RENDERERS)).lower()
+    text = "".join(render(view, format) for format in RENDERERS)
+    return re.sub(r'"base64":"[^"]*"|sha256-[\w+/]+=', "", text).lower()  # these may spell any short word
 
 
 def with_settings(result, settings=None, **fields):

@@ -40,12 +40,12 @@ from topodiag.analysis.requirement import (
     suite_flags,
 )
 from topodiag.analysis.result import Result
+from topodiag.analysis.slurm_job import slurm_job_of
 from topodiag.analysis.wording import name_endpoints, utc_time
 from topodiag.arrays import Bools, Ints
 from topodiag.capabilities import capabilities
 from topodiag.core.parts import Part
-from topodiag.errors import InputError
-from topodiag.hostrange import abridge, expand
+from topodiag.hostrange import abridge
 from topodiag.journal.records import CollectiveRow, Launch
 from topodiag.topology.fabric import Crosses, Fabric, cables_in
 from topodiag.topology.model import Cable, Topology
@@ -249,15 +249,26 @@ class LaterRun:
         elif audit.plan and audit.plan != launch.settings.get("against"):
             yield Gap(Lack.PLAN, need)
         elif audit.device and audit.device not in self._devices:
-            more_switches = len(self._run.topology.switches) > len(self._topology.switches)
-            if not (audit.plan and audit.absent_switch and more_switches):
+            if not (audit.plan and self._is_back_under_its_own_name(audit)):
                 yield Gap(Lack.DEVICE, need)
-        elif audit.plan and not audit.slow_cables and not self._was_recabled(audit):
+        elif audit.plan and not (audit.slow_cables or need.counters or self._was_recabled(audit)):
             yield Gap(Lack.RECABLING, need)
         for cable in audit.slow_cables:
             own, was = self._own_cables[cable], self._topology.cables[cable].gbytes_per_s
             if was and own >= 0 and (self._run.topology.cables[own].gbytes_per_s or 0) <= was:
                 yield Gap(Lack.CABLE_SPEED, need)
+
+    def _is_back_under_its_own_name(self, audit: Audit) -> bool:
+        """Tell whether the fabric has gained a part that was absent, and so had only the plan's name."""
+        topology, (_, changed) = self._run.topology, self._recabling
+        if audit.absent_switch:
+            return len(topology.switches) > len(self._topology.switches)
+        host, _, rail = audit.device.partition("/")
+        rails = {rail} if rail in topology.rails else set(topology.rails)
+        return audit.device not in self._topology.index and any(
+            end.label in changed and end.rail in rails and host_key(end.node) == host_key(host)
+            for end in topology.endpoints
+        )
 
     def _was_recabled(self, audit: Audit) -> bool:
         """Tell whether the fabric has changed where a fault lay, since a plan is known only by its name."""
@@ -489,16 +500,11 @@ def _guids(topology: Topology) -> dict[str, str]:
 
 def _is_retest_of(run: Result, earlier: Result, need: Requirement) -> bool:
     """Tell whether Slurm ran a job to retest the very nodes of a fault, which it can only have done later."""
-    job = run.launch.settings.get("slurm") or {}
-    found_in = job.get("found_in")
-    if found_in and not (earlier.folder and found_in == str(earlier.folder.absolute())):
+    job = slurm_job_of(run.launch)
+    if job.found_in and not (earlier.folder and job.found_in == str(earlier.folder.absolute())):
         return False
-    try:
-        drained = set(expand(job["retest_of"])) if job.get("retest_of") else set()
-    except InputError:
-        return False
-    nodes = {need.topology.endpoints[end].node for end in need.endpoints}
-    return bool(nodes) and drained.issuperset((job.get("nodes") or {}).get(node, node) for node in nodes)
+    nodes = {job.name_of(need.topology.endpoints[end].node) for end in need.endpoints}
+    return bool(nodes) and nodes.issubset(job.drained)
 
 
 def _is_held_to_a_figure(need: Requirement) -> bool:

@@ -9,13 +9,12 @@ import shlex
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import Gap, LaterRun
@@ -23,14 +22,14 @@ from topodiag.analysis.compare import Change, follow_up
 from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.requirement import Reach, Requirement, load_of, rows_behind, time_to_clear
 from topodiag.analysis.result import LinkStatus, Result
+from topodiag.analysis.slurm_job import SlurmJob, slurm_job_of
 from topodiag.analysis.waivers import as_first_seen, waive, without_waived
 from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
-from topodiag.hostrange import abridge, compress, expand
+from topodiag.hostrange import abridge, compress
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.journal.reader import open_run
-from topodiag.journal.records import Launch
 from topodiag.messages import printable
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
@@ -50,39 +49,6 @@ _DEFAULTS = {"step_factor": 2, "agg_iters": 1, "graph_launches": 0}
 _GOOD_PARTNERS = 3
 """Healthy nodes wanted beside a suspect, so that none of them can be mistaken for it."""
 _MOST_REASON_CHARS = 200
-
-
-@dataclass(frozen=True)
-class SlurmJob:
-    """A launch record's `slurm` setting. A run outside Slurm has one with no `id`."""
-
-    id: str = ""
-    user: str = ""
-    account: str = ""
-    partition: str = ""
-    gpus_per_node: str = ""
-    mpi: str = ""
-    retest_of: str = ""
-    found_in: str = ""
-    nodes: Mapping[str, str] = field(default_factory=dict)
-    """Slurm's names, for the nodes that the topology calls otherwise."""
-
-    def name_of(self, node: str) -> str:
-        """Return Slurm's name for a node of the topology."""
-        return self.nodes.get(node, node)
-
-
-def slurm_job_of(launch: Launch) -> SlurmJob:
-    """Return the Slurm job that a launch was part of."""
-    try:
-        return _reader().validate_python(launch.settings.get("slurm") or {})
-    except ValueError:
-        return SlurmJob()
-
-
-@cache
-def _reader() -> TypeAdapter[SlurmJob]:
-    return TypeAdapter(SlurmJob)
 
 
 # Drain
@@ -411,11 +377,7 @@ _Obstacle = Finding | Change | Gap | InputError
 def _retested_nodes(result: Result) -> dict[str, _Obstacle | None]:
     """Return the drained nodes of a retest that passed, by Slurm's names, each with what keeps it drained."""
     job = slurm_job_of(result.launch)
-    if not job.retest_of or result.verdict != "pass":
-        return {}
-    try:
-        drained = expand(job.retest_of)
-    except InputError:
+    if not (drained := job.drained) or result.verdict != "pass":
         return {}
     known = {job.name_of(node.name) for node in result.topology.nodes}
     obstacles = dict(reversed(list(_obstacles(result, job))))

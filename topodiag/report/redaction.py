@@ -29,8 +29,8 @@ from typing import Any, Literal, get_args, get_origin
 import numpy as np
 
 from topodiag.analysis.contract import Reading
-from topodiag.analysis.repair import slurm_job_of
 from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.slurm_job import slurm_job_of
 from topodiag.analysis.stages import STAGES
 from topodiag.capabilities import capabilities
 from topodiag.core.findings import KINDS, Finding, traits_of

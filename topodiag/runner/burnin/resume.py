@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from topodiag.analysis.analyzers.notices import ENDINGS
-from topodiag.analysis.repair import slurm_job_of
+from topodiag.analysis.slurm_job import slurm_job_of
 from topodiag.analysis.wording import listed
 from topodiag.errors import InputError
 from topodiag.journal.codec import JOURNAL_FILE, encode
