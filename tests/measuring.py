@@ -63,6 +63,10 @@ def pair_rounds(folder):
     return [record for record in open_run(Path(folder)).records() if isinstance(record, PairRound)]
 
 
+def notice_kinds(run):
+    return {(n.level, n.kind) for record in run.records() for n in getattr(record, "notices", ())}
+
+
 def wait_for_round(job, number=0):
     """Return once a running job has printed a round's line."""
     job.wait_until(lambda: f"round {number}:" in job.output()[1], timeout=120)

@@ -2,6 +2,9 @@ import json
 
 import pytest
 
+from tests.measuring import notice_kinds
+from topodiag.importers.measurements import load_run
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -24,6 +27,12 @@ def analyze(cli):
         return document
 
     return run
+
+
+@pytest.fixture
+def noticed():
+    """Import files, and return the level and kind of each notice."""
+    return lambda *files: notice_kinds(load_run(files))
 
 
 @pytest.fixture

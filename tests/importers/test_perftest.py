@@ -107,8 +107,9 @@ def test_with_no_names_addresses_stand_for_hosts_unless_there_is_a_topology(writ
     )
 
 
-def test_an_assumed_far_nic_is_said(analyze, write):
-    assert "taken to have the same name" in " ".join(analyze(write("gpu1_gpu2.log", ONE))["notes"])
+def test_an_assumed_far_nic_is_said(analyze, noticed, write):
+    log = write("gpu1_gpu2.log", ONE)
+    assert ("note", "perftest NICs") in noticed(log) and "far NIC" in str(analyze(log)["notes"])
     assert flows(write("gpu1_mlx5_0_gpu2_mlx5_4.log", ONE)) == [("gpu1/mlx5_0", "gpu2/mlx5_4", 48)]
 
 

@@ -36,7 +36,7 @@ def test_a_live_port_without_a_rank_is_incomplete(pod, topology):
         [("incomplete", "no-rank", "")],
         {"ranks": "fail", "GPUs": "warn"},
     )
-    assert "No rank drives gpu3/mlx5_11," in found.text
+    assert [" gpu3/mlx5_11," in n.message for n in found.notices if n.level == "incomplete"] == [True]
 
 
 def test_without_gpus_too_few_ranks_are_only_pointed_out(pod):

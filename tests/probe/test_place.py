@@ -64,7 +64,7 @@ def test_with_no_topology_nodes_are_in_natural_order_however_ranks_were_dealt(bu
 def test_a_rank_for_each_core_leaves_the_surplus_out(build):
     placement = place(launch(build(), 112), None, "auto", False)
     assert [binding.rank for binding in placement.bindings] == [*range(8), *range(112, 120)]
-    assert "208 of 224 ranks sit out" in placement.notices[-1].message
+    assert placement.notices[-1].kind == "surplus" and "208 of 224" in placement.notices[-1].message
 
 
 def test_under_slurms_binding_each_rank_keeps_the_gpu_that_it_sees(build):

@@ -51,9 +51,9 @@ def test_other_healthy_hosts_give_no_warning(build, shape, hosts, transport):
 def test_what_is_unknown_on_a_thousand_hosts_is_one_line(build):
     view = build(namespace_node, ["node0"])[0].inventory()
     found = check([view._replace(rank=i, host=f"node{i}") for i in range(1000)], None, "tcp")
-    assert [notice.message for notice in found.notices] == [
-        "Port rates are unknown on node[0-999]: the NICs are virtual, or do not say."
-    ]
+    (notice,) = found.notices
+    assert (notice.level, notice.kind) == ("note", "unknown")
+    assert "Port rates" in notice.message and " node[0-999]:" in notice.message
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 from tests.launching import TOPODIAG, find_launcher, start_ranks
-from tests.measuring import command, pair_rounds, verdict, with_patch
+from tests.measuring import command, notice_kinds, pair_rounds, verdict, with_patch
+from topodiag.journal.reader import open_run
 
 
 def topology(folder, nodes):
@@ -193,7 +194,8 @@ if launcher_rank() in (2, 3):
     )
     result = verdict(mpirun(6, *with_patch(patch, "bisection", *flags)), 3)
     assert result["findings"] == []
-    assert "its worker was killed (Aborted)" in str(result["incomplete"])
+    assert ("incomplete", "software") in notice_kinds(open_run(tmp_path / "run"))
+    assert "(Aborted)" in str(result["incomplete"])
     assert sorted(pair_rounds(tmp_path / "run")[0].src) == [1, 4]
 
 

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from tests.launching import TOPODIAG
-from tests.measuring import command, failures, pair_rounds, verdict, wait_for_round
+from tests.measuring import command, failures, notice_kinds, pair_rounds, verdict, wait_for_round
+from topodiag.journal.reader import open_run
 
 NIC = ("node1/rail1", "leaf1")
 SHORT_ROUNDS = ("--size", "2M", "--iters", "2")
@@ -49,7 +50,7 @@ def test_where_nothing_gets_through_no_part_is_blamed(lab):
         fabric.cut(f"node{node}/rail0", "leaf0")
     result = verdict(fabric.run(tcp("diagnose", fabric, *SHORT_ROUNDS)), 3)
     assert result["findings"] == []
-    assert "Nothing got through" in str(result["incomplete"])
+    assert ("incomplete", "no-traffic") in notice_kinds(open_run(fabric.folder / "run"))
 
 
 def test_a_first_round_that_is_all_lost_in_the_spines_is_still_a_failure(lab):

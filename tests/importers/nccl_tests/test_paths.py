@@ -92,15 +92,15 @@ def test_warnings_of_runs_that_finished_are_one_note(analyze, logs):
     assert sum("NCCL WARN NET/OFI registration refused" in note for note in result["notes"]) == 1
 
 
-def test_runs_of_one_rank_each_get_the_hint_on_mpi(analyze, write):
+def test_runs_of_one_rank_each_get_the_hint_on_mpi(analyze, noticed, write):
     one, other = (text_log([host], 48, program="broadcast", style="old") for host in ("gpu1", "gpu2"))
     preamble, rank, other_rank = one.partition("#  Rank")[0], one.splitlines()[3], other.splitlines()[3]
     together = write("b.log", f"{preamble}{preamble}{rank}\n{other_rank}\n")
     for files in [write("a.log", one + other)], [together], [write("1.log", one), write("2.log", other)]:
         result = analyze(*files)
         assert result["verdict"] == "incomplete"
-        assert "2 runs had one rank each" in result["incomplete"][0]
-        assert "MPI=1" in result["incomplete"][0]
+        assert ("incomplete", "singletons") in noticed(*files)
+        assert "2 runs" in result["incomplete"][0] and "MPI=1" in result["incomplete"][0]
     assert sum("hung or was killed" in reason for reason in analyze(together)["incomplete"]) == 2
 
 
@@ -297,6 +297,20 @@ def test_a_host_whose_runs_all_die_is_the_only_finding(analyzed, topology):
 
     verdict, findings = rack_findings(analyzed([*ONE_RACK, "b1", "b2"], by_rack, log, topology))
     assert verdict == "fail" and {name.partition(":")[2][:2] for name in findings} == {"a4"}
+
+
+@ANY_TOPOLOGY
+def test_a_host_whose_pairs_over_nvlink_all_fail_is_a_node_and_no_endpoint(analyzed, topology):
+    def log(pair, rate):
+        whole = logged(pair, rate)
+        if "a2" not in pair:
+            return whole
+        start = [line for line in whole.partition("#  size")[0].splitlines() if " via " not in line]
+        warning = f"a2:{100 + pair.index('a2')}:7 [0] transport/p2p.cc:1 NCCL WARN Cuda failure 800"
+        return "\n".join([*start, warning, "a2: Test NCCL failure common.cu:1 'unhandled cuda error'\n"])
+
+    result = analyzed(ONE_RACK, by_rack, log, topology, rails=4)
+    assert rack_findings(result) == ("fail", {"node:a2": "fail"})
 
 
 def test_a_csv_shows_racks_too_unless_a_host_is_in_none(analyze, write):

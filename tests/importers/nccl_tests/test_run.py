@@ -125,10 +125,11 @@ def test_a_pair_that_ran_something_else_does_not_pass_unseen(analyze, folder, wr
     assert (result["verdict"], result["findings"]) == ("incomplete", [])
 
 
-def test_small_messages_prove_nothing(analyze, write):
-    result = analyze(write("run.log", text_log(PAIR, 48, sizes=(8, 1024))))
-    assert result["verdict"] == "incomplete"
-    assert "says nothing of bandwidth" in result["incomplete"][0]
+def test_small_messages_prove_nothing(analyze, noticed, write):
+    log = write("run.log", text_log(PAIR, 48, sizes=(8, 1024)))
+    result = analyze(log)
+    assert result["verdict"] == "incomplete" and "-e 1G" in result["incomplete"][0]
+    assert ("incomplete", "small messages") in noticed(log)
 
 
 def test_wrong_results_fail(analyze, folder, write):

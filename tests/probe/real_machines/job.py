@@ -48,6 +48,7 @@ class Job:
         self.placement = place(inventories, topology, "auto", False)
         self.notices = (*self.placement.notices, *check_launch(self.placement))
         self.faults = [(n.level, n.kind, n.target) for n in self.notices if n.level != "note"]
+        self.kinds = {(n.level, n.kind) for n in self.notices}
         self.text = " ".join(f"{n.message} {n.action}" for n in self.notices)
         self.choices = list_choices(self.placement)
         self.carried = set()

@@ -151,7 +151,9 @@ def test_without_its_plugin_no_other_network_passes_for_the_fabric(build, shape)
         machine.plugin = None
     job = Job(machines)
     assert (job.run("bisection").verdict, job.carried) == ("incomplete", set())
-    assert "NCCL does not list" in job.text and "plugin" in job.text
+    assert (
+        job.kinds & {("incomplete", "unlisted"), ("incomplete", "socket-fallback")} and "plugin" in job.text
+    )
 
 
 def test_a_plugins_nic_that_is_down_is_named(build):
@@ -200,7 +202,7 @@ def test_with_fewer_nics_than_gpus_each_nic_has_its_nearest_gpu_first_and_nobody
     job = Job(build(shapes.two_nics_four_gpus))
     first = [(b.gpu_uuid, b.gpudirect) for b in job.placement.bindings if b.host == "gpu1" and not b.turn]
     assert first == [("GPU-1-gpu1", True), ("GPU-2-gpu1", True)]
-    assert "through host memory" in job.text and "peermem" not in job.text
+    assert ("note", "far-gpu") in job.kinds and "peermem" not in job.text
 
 
 def test_two_nics_near_one_gpu_both_get_that_gpu(build):
@@ -221,10 +223,8 @@ def test_pods_with_different_virtual_functions_have_the_same_rails(build):
 def test_a_setting_that_the_plugin_refuses_is_quoted(build):
     machines = build(shapes.a3_ultra)
     machines[0].site["NCCL_CROSS_NIC"] = "1"
-    assert (
-        "NCCL could not describe gpu1 (NCCL/NET (shim) mismatch enforced: NCCL_CROSS_NIC=1"
-        in Job(machines).text
-    )
+    said = [notice.message for notice in Job(machines).notices if notice.kind == "unknown"]
+    assert "gpu1 (NCCL/NET (shim) mismatch enforced: NCCL_CROSS_NIC=1" in str(said)
 
 
 @pytest.mark.parametrize("site", [{}, {"NCCL_NET_PLUGIN_REF_COUNT": "0"}])
@@ -247,7 +247,7 @@ def test_missing_gpudirect_is_reported_under_any_plugin(build, shape):
 
 def test_a_graph_file_in_nccls_own_settings_stops_no_pair(build):
     job = Job(build(shapes.ncv4, HOSTS))
-    assert (job.run("bisection").verdict, "uses TCP sockets" in job.text) == ("pass", True)
+    assert (job.run("bisection").verdict, ("note", "tcp-sockets") in job.kinds) == ("pass", True)
     assert [target for _, _, target in findings(job.run("diagnose", {"gpu2/eno1": 0.5}))] == ["gpu2/eno1"]
 
 
@@ -285,7 +285,7 @@ def test_roce_cards_are_measured_over_sockets_where_the_site_has_turned_rdma_off
         machine.site = {"NCCL_IB_DISABLE": "1"}
     job = Job(machines)
     assert ({b.nics[0] for b in job.placement.bindings}, job.faults) == (set(numbered("bond{}", 4)), [])
-    assert "uses TCP sockets" in job.text
+    assert ("note", "tcp-sockets") in job.kinds
 
 
 def test_the_table_says_why_each_nic_was_taken_or_left(build):
