@@ -30,7 +30,7 @@ ERRORS_ON = {
     "many_devices_at_once": drawn(11002205, queue_pairs=1),
     "no_healthy_rate_seen": drawn(11002937, queue_pairs=1),
     "only_one_sender": drawn(11000585),
-    "flaky_trunk_on_single_paths": drawn(21001509),
+    "flaky_trunk_on_single_paths": drawn(30001892),
     "beside_another_leaf": lambda: errors(run_hashed(675, ("uplinks",))["uplinks"]),
     "fine_alone": drawn(21000961),
     "brief": a_host_that_is_busy_for_three_rounds,
