@@ -153,5 +153,6 @@ def _import(args: argparse.Namespace) -> int:
 def _audit(args: argparse.Namespace) -> int:
     fabric = routed(_load(args.files, load_topology), args.routes)
     plan = load_plan(args.against) if args.against else None
-    findings = audit(fabric, fabric if plan and args.against.samefile(args.files[0]) else plan)
+    is_itself = plan and args.against.samefile(args.files[0])
+    findings = audit(fabric, fabric if is_itself else plan, has_counters=bool(args.counters))
     return conclude(analyze(with_counters(findings, args), args.waivers), args.json)

@@ -22,8 +22,11 @@ _Faults = list[Finding | Move]
 
 
 @collector_paused()
-def audit(topology: Topology, plan: Topology | None = None) -> Run:
-    """Compare a fabric with its plan, or else with its own prevailing pattern."""
+def audit(topology: Topology, plan: Topology | None = None, has_counters: bool = False) -> Run:
+    """Compare a fabric with its plan, or else with its own prevailing pattern.
+
+    With `has_counters`, readings of its ports will be added to the run, which then has those to check.
+    """
     cabling = Cabling(topology)
     if not any(cabling.links.values()) or (plan and topology.lacks_rails and not plan.lacks_rails):
         problem = f"{topology.name} lists no cables, so there is nothing to audit"
@@ -44,7 +47,7 @@ def audit(topology: Topology, plan: Topology | None = None) -> Run:
     if plan is topology or (plan and topology.is_design and topology.same_cables(plan)):
         message = "the plan was compared with itself, which shows no cable as built"
         notices.append(Notice("incomplete", "audit-of-plan", "", message, "audit a dump of the fabric"))
-    if plan is None and all(len(links) < 2 for links in similar_links(cabling)):
+    if plan is None and not has_counters and all(len(links) < 2 for links in similar_links(cabling)):
         message = "no two cables are alike, so there was no pattern to check them against"
         notices.append(Notice("incomplete", "audit-of-nothing", "", message, "add --against PLAN"))
     now = time.time()
