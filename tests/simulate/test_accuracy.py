@@ -157,6 +157,7 @@ LOOKALIKES = {
     "an endpoint, for a node whose other NIC is on a slow leaf": 11000089,
     "a trunk, for the endpoint that it alone leads to": 11000297,
     "a flaky sender, for its leaf's uplinks": 11000585,
+    "a slow NIC among slower ones, for its leaf's uplinks": 30001238,
     "a wrong file, for a flaky cluster": 11001013,
     "a flaky leaf, for some of its nodes": 11002129,
     "a wrong file, for a flaky rail": 11002205,

@@ -29,7 +29,7 @@ ERRORS_ON = {
     "may_be_miscabled": drawn(9500530, queue_pairs=1),
     "many_devices_at_once": drawn(11002205, queue_pairs=1),
     "no_healthy_rate_seen": drawn(11002937, queue_pairs=1),
-    "only_one_sender": drawn(11000585),
+    "only_one_endpoint": drawn(11000585),
     "flaky_trunk_on_single_paths": drawn(30001892),
     "beside_another_leaf": lambda: errors(run_hashed(675, ("uplinks",))["uplinks"]),
     "fine_alone": drawn(21000961),

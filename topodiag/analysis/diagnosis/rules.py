@@ -143,10 +143,23 @@ def no_healthy_rate_seen(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool
     return bool(fault.part_kind == CLUSTER and fault.measured and best.persistent)
 
 
-@_unconfirms
-def only_one_sender(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
-    """A flaky sender passes for some of its leaf's uplinks, though routes do not go by the sender."""
-    return fault.part_kind == UPLINKS and fault.partial and not np.ptp(scorer.seen.src[fault.rows])
+def only_one_endpoint(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A flaky sender, or a slow NIC whose equals are under other leaves, passes for its leaf's uplinks."""
+    seen = scorer.seen
+
+    def checked(fault: Fault) -> Fault:
+        if not (fault.confirmed and fault.part_kind == UPLINKS):
+            return fault
+        # Fixed routes go by the receiver, so one slow uplink may well slow only what one endpoint receives.
+        ends = [seen.src[fault.rows]] if fault.partial else [seen.src[fault.rows], seen.dst[fault.rows]]
+        n_flows = np.bincount(np.concatenate(ends))
+        return (
+            fault.or_else(scorer.fabric.names[n_flows.argmax()])
+            if n_flows.max() == len(fault.rows)
+            else fault
+        )
+
+    return list(map(checked, faults))
 
 
 @_unconfirms
@@ -553,7 +566,7 @@ ONE_FAULT: list[Rule] = [
     may_be_miscabled,
     many_devices_at_once,
     no_healthy_rate_seen,
-    only_one_sender,
+    only_one_endpoint,
     flaky_trunk_on_single_paths,
     beside_another_leaf,
     fine_alone,
