@@ -172,6 +172,11 @@ def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed):
     assert (score.condemned, score.passed) == ([], False)
 
 
+def test_a_slow_leaf_among_spread_flows_condemns_none_of_its_endpoints():
+    score = run_trial(draw_case(30002362), quick=True).scores["diagnose"]
+    assert (score.condemned, score.listed) == ([], [True])
+
+
 def test_uplinks_that_were_far_down_in_a_few_rounds_are_named_and_not_taken_for_hiccups():
     assert run_trial(replace(draw_case(9802044), queue_pairs=1), quick=True).scores["diagnose"].listed == [
         True

@@ -364,6 +364,11 @@ def node_under_a_wider_fault(scorer: Scorer, faults: list[Fault]) -> list[Fault]
 def member_of_a_slow_part(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """The members of a slow leaf or rail differ as healthy ones do, so its slowest may be found as well."""
     wide = [fault for fault in faults if fault.kind in ("switch", "rail") and not fault.intermittent]
+    # A slow leaf may be found as its uplinks and several of its endpoints, all alike.
+    ends = [fault for fault in faults if fault.kind == "endpoint"]
+    for uplinks in (fault for fault in faults if fault.kind == "uplinks"):
+        if sum(_as_deep(end, uplinks) and end.endpoints[0] in uplinks.endpoints for end in ends) > 1:
+            wide.append(uplinks)
 
     def checked(fault: Fault) -> Fault:
         if fault.kind not in ("endpoint", "node", "switch") or not fault.measured:
@@ -461,7 +466,8 @@ def _deeper_than_a_load(scorer: Scorer, best: Hypothesis) -> bool:
     """
     seen, rows = scorer.seen, best.explains
     by_total = seen.spread[rows].all() or (best.pooled and seen.at_random[rows].all())
-    return bool(scorer.parts.kind(best.part).trunks and by_total and best.level < tuning.FAR_DOWN)
+    deep = best.level < tuning.FAR_DOWN and not best.recovered
+    return bool(scorer.parts.kind(best.part).trunks and by_total and deep)
 
 
 def _all_trunks_recovered(scorer: Scorer, fault: Fault) -> bool:
