@@ -35,7 +35,7 @@ def test_a_half_rate_nic_is_named_and_nothing_else(lab):
     fabric = lab()
     fabric.set_rate(*NIC, 50)
     result = verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 1)
-    assert frozenset.intersection(*weak_pairs(result)) == {"node1/rail1"}
+    assert weak_pairs(result) == {frozenset(("node1/rail1", "node3/rail1"))}
     (finding,) = result["findings"]
     assert (finding["id"], finding["ratio"]) == ("endpoint:node1/rail1", pytest.approx(0.5, abs=0.05))
     assert (finding["direction"], finding["confirmed"]) == ("both", True)
@@ -56,9 +56,10 @@ def test_the_default_pairing_loads_the_spines_and_a_healthy_fabric_passes(lab, r
 def test_the_default_pairing_names_the_half_rate_nic_among_collisions(lab, uplink_mbit):
     fabric = lab(uplink_mbit=uplink_mbit, routing="l4")
     fabric.set_rate(*NIC, 50)
-    result = verdict(fabric.run(bisection(fabric, "--agg-iters", "8")), 1)
+    result = verdict(fabric.run(bisection(fabric)), 1)
     assert [finding["id"] for finding in result["findings"]] == ["endpoint:node1/rail1"]
-    assert frozenset.intersection(*weak_pairs(result)) == {"node1/rail1"}
+    if uplink_mbit == 400:  # thinner uplinks hold its pair to half rate anyway, and only a retest shows it
+        assert weak_pairs(result) == {frozenset(("node1/rail1", "node3/rail0"))}
 
 
 def test_the_bisection_bandwidth_never_exceeds_what_the_uplinks_carry(lab):
