@@ -64,7 +64,7 @@ def measure(make: Callable[[int], list[str]], repeats: int) -> list[list[float]]
             sum(Path(folder, f"{i}.txt").write_text(text) for i, text in enumerate(make(scale))) / 1e6
             for folder, scale in ((small, 1), (large, 10))
         ]
-        # In turns, so that a busy spell on the machine does not fall on one scale alone.
+        # In turns, so that a busy moment on the machine does not fall on one scale alone.
         times = [[seconds(Path(small)), seconds(Path(large))] for _ in range(repeats)]
     return [[sizes[i], *(min(turn[i][stage] for turn in times) for stage in (0, 1))] for i in (0, 1)]
 

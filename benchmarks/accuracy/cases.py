@@ -36,7 +36,7 @@ SCENARIOS = {
     "burn-in": 5,
     "smallest-loss": 12,
 }
-SOUND = ("healthy", "burn-in", "wrong-file", "other-traffic", "smallest-loss")
+FAULTLESS = ("healthy", "burn-in", "wrong-file", "other-traffic", "smallest-loss")
 """The scenarios that begin with no fault. The last then gets the smallest that its run claims to see."""
 DEPTHS = {"tight": (0.85, 0.85, 0.7, 0.5, 0), "rough": (0.85, 0.7, 0.7, 0.7, 0.5, 0)}
 DEPTHS |= dict.fromkeys(("uneven", "noisy"), (0.7, 0.7, 0.5, 0))
@@ -75,12 +75,12 @@ class Case:
             site = draw_site(self.family, self.routing, rng, 16 if self.scenario == "one-uplink" else None)
             if self.scenario == "burn-in" and len(site.launched) > MOST_IN_A_BURN_IN:
                 continue
-            if (faults := _faults(self, site, rng)) or self.scenario in SOUND:
+            if (faults := _faults(self, site, rng)) or self.scenario in FAULTLESS:
                 return racked_otherwise(site, rng) if self.scenario == "wrong-file" else site, faults
 
     @property
     def conditions(self) -> World:
-        """Return the world, with lasting differences of 2 to 8% where it has any."""
+        """Return the world, with persistent differences of 2 to 8% where it has any."""
         rng, world = Random(f"world {self.seed}"), WORLDS[self.world]
         if world.leaf_spread:
             world = replace(world, leaf_spread=rng.uniform(0.02, 0.08), tier_loss=rng.uniform(0.02, 0.08))
@@ -109,7 +109,7 @@ def draw_case(seed: int) -> Case:
         world = "tight"
     if scenario in ("spine", "core", "trunk", "flaky"):
         depth = rng.choice((0.5, 0.3, 0.1, 0))
-    depth = 1 if scenario in SOUND else {"uplinks-down": 0.75, "one-uplink": 0.25}.get(scenario, depth)
+    depth = 1 if scenario in FAULTLESS else {"uplinks-down": 0.75, "one-uplink": 0.25}.get(scenario, depth)
     # A switch has no name without a topology, and leaves that are not joined have no uplinks.
     unfit = {"no-topology"} if scenario in ("switch", *NEED_UPLINKS) else set()
     unfit |= {"unjoined"} if scenario in NEED_UPLINKS else set()
@@ -135,7 +135,7 @@ def _faults(case: Case, site: Site, rng: Random) -> list[Fault]:
         return [Fault(kind, target, rng.choice(depths), rng.choice(ways)) for target in targets]
 
     most = max(1, len(site.launched) // 20)
-    if scenario in SOUND:
+    if scenario in FAULTLESS:
         return []
     if scenario in ("spine", "core"):
         return [

@@ -7,14 +7,14 @@ from tabulate import tabulate
 from benchmarks.accuracy.trial import Trial
 from benchmarks.accuracy.truth import CLAIMED, SAME_PORTS, TARGET, TWO_ENDS, WIDER
 
-CONDEMNED = "runs with no confirmed failure of a sound part"
+CONDEMNED = "runs with no confirmed failure of a healthy part"
 HEALTHY = "healthy fabrics that pass one diagnosis"
 BURN_IN = "healthy fabrics that pass a burn-in of 2 to 100 cycles"
 CLAIMS = "losses of the run's own smallest size that are reported"
 LISTED = "faulty parts that are a finding's target or candidate"
 SEVERAL = "the same, with several kinds at once"
 ROUTED_AROUND = "apart from those: a quarter of a leaf's uplinks down, where flows collide"
-NOT_FAILED = "sound fabrics with a wrong file or other traffic that do not fail"
+NOT_FAILED = "healthy fabrics with a wrong file or other traffic that do not fail"
 NO_LOAD = "healthy ECMP fabrics with under 12 rounds of retests"
 AIMS = {CONDEMNED: 99.9, HEALTHY: 99.8, BURN_IN: 99.8, CLAIMS: 95, LISTED: 99, SEVERAL: 99}
 

@@ -6,7 +6,7 @@ from statistics import mean
 
 from tabulate import tabulate
 
-from benchmarks.accuracy.cases import SOUND
+from benchmarks.accuracy.cases import FAULTLESS
 from benchmarks.accuracy.promises import Promises
 from benchmarks.accuracy.rewiring import REWIRED
 from benchmarks.accuracy.trial import METHODS, Trial
@@ -29,7 +29,7 @@ class Tables:
         """Count a trial. Its accusations go to the row of its plainest fault."""
         case, truths = trial.case, trial.truths
         self.promises.add(trial)
-        if case.scenario in SOUND[1:]:
+        if case.scenario in FAULTLESS[1:]:
             return
         self.retests.append(trial.rounds["retest"])
         plainest = min(truths, key=lambda truth: truth.standing != TARGET, default=None)
@@ -46,7 +46,7 @@ class Tables:
                     "runs": 1,
                     "passed": score.passed + 0,
                     "false": len(score.false),
-                    "dips": score.dips,
+                    "outliers": score.outliers,
                 }
                 self.rows["healthy"][case.world, case.routing].update(
                     {(method, k): n for k, n in counts.items()}
@@ -93,7 +93,7 @@ class Tables:
             "90% of median",
             "two passes",
             "bisection",
-            "diagnose's dip warnings",
+            "diagnose's outlier warnings",
         ]
         rows = [[*key, *_healthy(tally)] for key, tally in sorted(self.rows["healthy"].items())]
         yield _table("Healthy fabrics: passed (false accusations)", headers, rows)
@@ -128,4 +128,4 @@ def _healthy(tally: Tally) -> Iterator[str]:
     yield str(tally["diagnose", "runs"])
     for method in (*METHODS, "bisection"):
         yield f"{tally[method, 'passed']} ({tally[method, 'false']})" if tally[method, "runs"] else "-"
-    yield str(tally["diagnose", "dips"])
+    yield str(tally["diagnose", "outliers"])

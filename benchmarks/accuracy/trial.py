@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.accuracy.baselines import usual_rules
-from benchmarks.accuracy.cases import SOUND, Case, smallest_loss
+from benchmarks.accuracy.cases import FAULTLESS, Case, smallest_loss
 from benchmarks.accuracy.truth import CLAIMED, SHALLOW, TARGET, WIDER, Referee, Truth
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result
@@ -33,12 +33,12 @@ class Score:
     right: int
     false: list[str]
     passed: bool
-    dips: int = 0
+    outliers: int = 0
     """Warnings about a path, which accuse no part."""
     listed: list[bool] = field(default_factory=list)
     """By fault: it is the target or a candidate of a finding."""
     condemned: list[str] = field(default_factory=list)
-    """The sound parts that were confirmed as failed."""
+    """The healthy parts that were confirmed as failed."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Trial:
         score = self.scores[method]
         flaws = [f"condemned {name}" for name in score.condemned]
         if self.case.scenario in ("wrong-file", "other-traffic"):
-            return flaws + ["a sound fabric failed"] * (self.verdicts[method] == "fail")
+            return flaws + ["a healthy fabric failed"] * (self.verdicts[method] == "fail")
         flaws += [f"false {name}" for name in score.false]
         for truth, found, turned in zip(self.truths, score.found, score.turned, strict=True):
             if truth.standing in (TARGET, WIDER, CLAIMED) and (turned or not found):
@@ -73,7 +73,7 @@ def run_trial(case: Case, quick: bool = False, faults: list[Fault] | None = None
     """
     referee = Referee(case, faults)
     site, faults = referee.site, referee.faults
-    quick = quick or case.scenario in SOUND[1:]
+    quick = quick or case.scenario in FAULTLESS[1:]
     fabric = Fabric(site.described)
 
     def diagnose(faults: list[Fault], cycles: int = 1) -> tuple[Simulator, Run]:
@@ -151,7 +151,7 @@ def score_findings(result: Result, truths: list[Truth], referee: Referee) -> Sco
     passed = result.verdict == ("incomplete" if referee.stranded else "pass")
     listed = [any(_lists(finding, truth) for finding in result.findings) for truth in truths]
     faulty = {name for truth in truths for name in truth.names}
-    # An endpoint of a faulty node is no sound part, and nor is a cluster with no sound endpoint.
+    # An endpoint of a faulty node is no healthy part, and nor is a cluster with no healthy endpoint.
     faulty |= {
         ("endpoint", referee.site.wired.labels[end])
         for t in truths
