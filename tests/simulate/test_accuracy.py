@@ -172,6 +172,10 @@ def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed):
     assert (score.condemned, score.passed) == ([], False)
 
 
+def test_fixed_routes_that_halve_whole_leaves_in_one_round_are_not_repeated_into_a_fault():
+    assert run_trial(draw_case(32001656), quick=True).scores["diagnose"].passed
+
+
 def test_a_slow_leaf_among_spread_flows_condemns_none_of_its_endpoints():
     score = run_trial(draw_case(30002362), quick=True).scores["diagnose"]
     assert (score.condemned, score.listed) == ([], [True])

@@ -138,9 +138,9 @@ class _Batch:
         return self._as_rounds([*rounds, *([pair] for pair in alone), *loads])
 
     def _slowest_round_again(self, suspects: bool) -> list[Sequence[tuple[int, ...]]]:
-        """Repeat a slow round, to see whether the switches hash anew. `suspects` lie between them."""
+        """Repeat a round's collisions, to see whether the switches hash anew. `suspects` lie between them."""
         seen = self.seen
-        slow = self.medium & seen.under & seen.crowded & ~seen.blind
+        slow = self.medium & seen.under & seen.collided & ~seen.blind
         routing = self.fabric.topology.routing
         unknown = (routing == "unknown" or (routing == "ecmp" and suspects)) and not seen.rehashed.any()
         if not (self.number == 1 and self.localises and unknown and slow.any()) or seen.dead.any():
