@@ -90,7 +90,7 @@ def run_trial(case: Case, quick: bool = False, faults: list[Fault] | None = None
     if case.scenario == "smallest-loss" and (faults := smallest_loss(case, results["diagnose"])):
         referee, (simulator, run) = Referee(case, faults), diagnose(faults)
         results["diagnose"] = analyze(run)
-    truths = referee.truths() if case.scenario != "smallest-loss" else [referee.claimed()] * bool(faults)
+    truths = [referee.claimed()] if case.scenario == "smallest-loss" and faults else referee.truths()
     if not quick:
         results["csv"] = _from_fixed_rounds(run)
         if not truths:
