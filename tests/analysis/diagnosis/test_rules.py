@@ -43,6 +43,7 @@ ERRORS_ON = {
     "member_of_a_slow_part": drawn(10002546),
     "host_behind_a_slow_trunk": drawn(9802689),
     "node_with_one_nic_in_view": drawn(21002163),
+    "uplinks_under_slow_spines": drawn(10000765, queue_pairs=1),
     "other_traffic": drawn(21000035),
     "whole_node": drawn(9802202),
     "beats_the_wiring": drawn(21002646),

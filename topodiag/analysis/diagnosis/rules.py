@@ -408,6 +408,19 @@ def node_with_one_nic_in_view(scorer: Scorer, faults: list[Fault]) -> list[Fault
     return list(map(checked, faults))
 
 
+def uplinks_under_slow_spines(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """One slow spine looks like a fault in some of the uplinks of each leaf under it."""
+    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(scorer.fabric, f)]
+
+    def checked(fault: Fault) -> Fault:
+        if fault.kind != "uplinks" or not fault.partial:
+            return fault
+        spines = next((f for f in upper if fault.endpoints[0] in f.endpoints), None)
+        return fault.or_else(*spines.candidates or [spines.target]) if spines else fault
+
+    return list(map(checked, faults))
+
+
 def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Other jobs slow the trunks too, but by ever-changing amounts. That is one warning, and no fault."""
     fabric = scorer.fabric
@@ -588,6 +601,7 @@ AMONG_FAULTS: list[Rule] = [
     member_of_a_slow_part,
     host_behind_a_slow_trunk,
     node_with_one_nic_in_view,
+    uplinks_under_slow_spines,
     other_traffic,
     whole_node,
 ]
