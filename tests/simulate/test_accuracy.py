@@ -23,17 +23,30 @@ def cases(scenario, standings=(TARGET, WIDER)):
             yield case
 
 
+def with_queue_pairs(case, queue_pairs):
+    """Return a case with so many queue pairs; for None, with those that its seed draws."""
+    return replace(case, queue_pairs=queue_pairs or case.queue_pairs)
+
+
 def quick_trials(scenario, how_many=3):
     return [run_trial(case, quick=True) for case in islice(cases(scenario), how_many)]
 
 
 KNOWN_MISSES = {
     (173, 1): "2 of a leaf's 8 uplinks are down, and hashing hides it",
+    (222, 4): "a slow spine also gets a healthy leaf's uplinks an unconfirmed failure",
+    (287, 2): "one core of many is at 30%, and hashing hides it",
+    (9300371, 2): "other traffic goes unseen among collisions, so the run passes",
 }
 """By seed and queue pairs. Each is expected to fail, so that a fix has to take it off the list."""
 
 
-@pytest.mark.parametrize("queue_pairs", [1, 8])
+def expect_known_miss(case, request):
+    if reason := KNOWN_MISSES.get((case.seed, case.queue_pairs)):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+@pytest.mark.parametrize("queue_pairs", [1, 8, None])
 @pytest.mark.parametrize(
     ("scenario", "nth"),
     [
@@ -44,11 +57,10 @@ KNOWN_MISSES = {
     ],
 )
 def test_each_fault_is_named_and_nothing_else(scenario, nth, queue_pairs, request):
-    case = replace(next(islice(cases(scenario), nth, None)), queue_pairs=queue_pairs)
+    case = with_queue_pairs(next(islice(cases(scenario), nth, None)), queue_pairs)
     trial = run_trial(case, quick=True)
     assert not trial.scores["diagnose"].condemned
-    if reason := KNOWN_MISSES.get((case.seed, queue_pairs)):
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    expect_known_miss(case, request)
     assert (case.seed, trial.flaws("diagnose")) == (case.seed, [])
 
 
@@ -147,10 +159,13 @@ HARD_CASES = {
 
 
 @pytest.mark.parametrize("seed", HARD_CASES.values(), ids=HARD_CASES)
-def test_a_hard_case_lists_its_fault_and_condemns_nothing_sound(seed):
-    trial = run_trial(replace(draw_case(seed), queue_pairs=1), quick=True)
+@pytest.mark.parametrize("queue_pairs", [1, None])
+def test_a_hard_case_lists_its_fault_and_condemns_nothing_sound(seed, queue_pairs, request):
+    trial = run_trial(with_queue_pairs(draw_case(seed), queue_pairs), quick=True)
     score = trial.scores["diagnose"]
-    assert (score.condemned, all(score.listed), score.passed) == ([], True, False)
+    assert (score.condemned, all(score.listed)) == ([], True)
+    expect_known_miss(trial.case, request)
+    assert not score.passed
 
 
 LOOKALIKES = {
@@ -167,8 +182,9 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("seed", LOOKALIKES.values(), ids=LOOKALIKES)
-def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed):
-    score = run_trial(replace(draw_case(seed), queue_pairs=1), quick=True).scores["diagnose"]
+@pytest.mark.parametrize("queue_pairs", [1, None])
+def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed, queue_pairs):
+    score = run_trial(with_queue_pairs(draw_case(seed), queue_pairs), quick=True).scores["diagnose"]
     assert (score.condemned, score.passed) == ([], False)
 
 
