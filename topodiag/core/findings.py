@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from topodiag.core.parts import Part, PartKind
-from topodiag.topology.model import Repair, Topology
+from topodiag.topology.model import Repair, RootCause, Topology
 
 if TYPE_CHECKING:  # every rank may import this module, and only rank 0 may load SciPy
     from topodiag.topology.fabric import Fabric
@@ -113,6 +113,8 @@ class Finding:
     """What `action` says, as data, where a report needs more than its words."""
     line_share: float | None = None
     """`measured` over the line rate, where it is the bandwidth of each of `endpoints`."""
+    cause: RootCause | None = None
+    """Why the part is faulty; None where the evidence does not tell."""
 
     @property
     def id(self) -> str:

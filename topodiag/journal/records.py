@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from topodiag.schedule.rounds import PINNED, Role
-from topodiag.topology.model import Repair, Topology
+from topodiag.topology.model import Repair, RootCause, Topology
 
 if TYPE_CHECKING:  # `preflight --node` runs in a Slurm prolog, which must not wait for NumPy
     from topodiag.arrays import Bools, Floats, Ints
@@ -70,6 +70,7 @@ class Notice:
     """Whether it proves its target faulty; by default, its kind decides."""
     candidates: tuple[str, ...] = ()
     repair: Repair | None = None
+    cause: RootCause | None = None
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,22 @@ if TYPE_CHECKING:
     from topodiag.topology.tables import Tables
 
 Routing = Literal["adaptive", "ecmp", "static", "unknown"]
+RootCause = Literal[
+    "cable",
+    "nic",
+    "pcie",
+    "acs",
+    "iommu",
+    "gpudirect",
+    "mtu",
+    "gid",
+    "arp",
+    "congestion",
+    "nvlink",
+    "gpu",
+    "software",
+]
+"""Why a part is faulty. A finding has one only where its evidence tells."""
 ANY_RAIL = "any"
 """The rail of an endpoint that stands for whichever of its host's NICs were used."""
 FASTEST_NIC_GBYTES_PER_S = 200

@@ -45,6 +45,8 @@ class Member:
     same_host: bool = False
     one_rail: bool = False
     """The group stands for its members' rail, which must then be what carries it."""
+    source_port: int | None = None
+    """The TCP or UDP port that this rank's packets must leave from, which steers them under ECMP."""
 
     @property
     def rank(self) -> int:
