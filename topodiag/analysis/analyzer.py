@@ -15,6 +15,7 @@ import numpy as np
 from topodiag.analysis.result import NO_FLOWS, Coverage, PartSet, Result, untested
 from topodiag.analysis.run_history import RunHistory
 from topodiag.arrays import Bools
+from topodiag.core.causes import Clue
 from topodiag.core.findings import Finding, Kind
 from topodiag.importers.counters.files import READINGS_FOLDER
 from topodiag.journal.records import (
@@ -82,6 +83,8 @@ class Findings:
     """Given slow traffic that no port's fault explains, it returns the links that may be its cause."""
     hints: Sequence[Finding] = ()
     """A fault elsewhere could cause these, so they are reported only if nothing else fails."""
+    clues: Sequence[Clue] = ()
+    """Evidence of a cause. Each is shown only with a finding that it explains."""
 
 
 class Analyzer:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from topodiag.analysis.analyzer import Analyzer, Evidence, Findings, Item, RunState
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed, name_endpoints
+from topodiag.core.causes import CLUE
 from topodiag.core.findings import Finding, Severity, traits_of
 from topodiag.core.parts import Part
 from topodiag.journal.records import Launch, Level, Notice
@@ -94,7 +95,7 @@ class HostNotices(Analyzer):
             for notice in record.notices:
                 if notice.level in ("warn", "fail"):
                     self._add_fault(notice, record.time)
-                else:
+                elif notice.kind != CLUE:
                     self._add_message(notice)
         self.state.new_notices.clear()
 
@@ -147,6 +148,7 @@ class HostNotices(Analyzer):
             cables=_within(gravest.cables, len(topology.cables)),
             times=tuple(fault.times) if self.state.is_dated else (),
             repair=gravest.repair,
+            cause=gravest.cause,
         )
 
     def _for_cluster(self, group: list[Finding], endpoints: list[int]) -> Finding:
@@ -162,6 +164,7 @@ class HostNotices(Analyzer):
             confirmed=first.confirmed,
             endpoints=tuple(endpoints),
             times=first.times,
+            cause=first.cause,
         )
 
     def _lines(self, level: Level) -> list[str]:

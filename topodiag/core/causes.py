@@ -1,0 +1,88 @@
+"""Why a part is faulty: the table of causes, and the evidence that points to one.
+
+A finding says where a fault lies. Each source that can tell why does so in one of two ways:
+
+- It sets `cause` on a finding, or on a notice of the level `warn` or `fail`, that it makes itself.
+- It gives a `Clue`, which decides nothing alone. In the journal that is a `note` of the kind `CLUE`.
+
+`analysis/attribution.py` joins both to the slow traffic that they explain.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from topodiag.topology.model import RootCause
+
+CLUE = "clue"
+"""The kind of a note that is shown only with a finding at its target."""
+
+
+class Cause(NamedTuple):
+    """What holds for every finding with one cause."""
+
+    name: str
+    """As it reads after `Cause:`."""
+    fix: str
+    """What to do, unless the evidence brings a more exact step."""
+    is_hardware: bool = False
+    """Someone must go to the rack. The other causes are settings or software."""
+
+
+CAUSES: dict[RootCause, Cause] = {
+    "cable": Cause(
+        "the cable or its transceivers",
+        "Clean and reseat the cable at both ends; if that does not cure it, replace it and its transceivers.",
+        is_hardware=True,
+    ),
+    "nic": Cause(
+        "the NIC",
+        "Compare its firmware and `mlxconfig` settings with its peers', and reset it; then replace the NIC.",
+        is_hardware=True,
+    ),
+    "pcie": Cause(
+        "a PCIe link",
+        "Reseat the card or its riser, check the slot's BIOS settings, and see `lspci -vv`.",
+        is_hardware=True,
+    ),
+    "acs": Cause(
+        "PCIe ACS",
+        "Turn ACS off between GPU and NIC, in the BIOS or with `setpci`; in a VM, turn ATS on.",
+    ),
+    "iommu": Cause("the IOMMU", "Boot with `iommu=pt`, or turn the IOMMU off."),
+    "gpudirect": Cause("GPUDirect RDMA", "Load `nvidia-peermem`, or use the open driver, which has dma-buf."),
+    "mtu": Cause("the MTU", "Give the NIC the MTU of its peers and switches: `ip link set IF mtu 9000`."),
+    "gid": Cause(
+        "the GID index",
+        "Choose the RoCE v2 index with a routable address, which `show_gids` lists, or unset "
+        "`NCCL_IB_GID_INDEX`.",
+    ),
+    "arp": Cause(
+        "ARP between rails of one subnet",
+        "Set `arp_ignore=1` and `arp_announce=2`, and give each rail a routing table.",
+    ),
+    "congestion": Cause(
+        "congestion or flow control",
+        "Check PFC and ECN on the NICs and the switches, and that the traffic class is the lossless one.",
+    ),
+    "nvlink": Cause("NVLink", "Check `nvidia-smi nvlink -s` and the fabric manager's log."),
+    "gpu": Cause("the GPU", "Check `nvidia-smi -q`, and dmesg for an Xid.", is_hardware=True),
+    "software": Cause("software or a setting", "Give it the versions and settings of its healthy peers."),
+}
+
+
+@dataclass(frozen=True)
+class Clue:
+    """Something seen that would explain a fault, if there is one where it was seen."""
+
+    cause: RootCause | None
+    """None where it only narrows the search, as a test does that clears the NIC."""
+    seen: str
+    """One sentence, with the values."""
+    action: str = ""
+    """The fix, or without a cause the next test. By default, the cause's row of `CAUSES` has it."""
+    endpoints: tuple[int, ...] = ()
+    """All that it was seen on, as indices into the topology. It explains nothing if most are healthy."""
+    cables: tuple[int, ...] = ()
+    """In place of `endpoints`, for what was seen between switches."""
+    proven: bool = False
+    """A measurement or an error showed the cause at work. It takes precedence over a suspect setting."""
