@@ -32,6 +32,7 @@ from topodiag.topology.model import (
     Switch,
     Topology,
     check_count,
+    parse_address,
 )
 from topodiag.units import parse_duration, parse_share, parse_size, parse_speed
 from topodiag.yamlfile import (
@@ -168,6 +169,8 @@ class LinkEntry(FileModel):
     b_port: str | None = None
     lanes: int | None = Field(default=None, ge=1, le=1024)
     label: str | None = None
+    a_address: str | None = None
+    b_address: str | None = None
 
 
 class FabricEntry(FileModel):
@@ -181,6 +184,7 @@ class FabricEntry(FileModel):
     uplink_speed: Speed = None
     switches: Annotated[list[Annotated[SwitchEntry, _OR_NAME]], ONE_OR_MANY] = Field(default_factory=list)
     links: list[LinkEntry] | None = None
+    addresses: dict[str, Names] = Field(default_factory=dict)
 
 
 class MarksEntry(FileModel):
@@ -300,6 +304,7 @@ def _build(document: Document[TopologyFile]) -> Topology:
     wired = _from_layout(document, name) if file.fabric.links is None else _from_links(document, name)
     return replace(
         wired,
+        switches=_with_addresses(document, wired.switches),
         is_design=True,
         routing=file.fabric.routing,
         marks=_thresholds(document),
@@ -377,6 +382,19 @@ def _read_switches(document: Document[TopologyFile]) -> dict[Switch, int]:
                 switches[Switch(name, entry.rack, entry.guid, entry.description, entry.assumed)] = i
             check_count(len(names), "switches")
     return switches
+
+
+def _with_addresses(document: Document[TopologyFile], switches: Sequence[Switch]) -> tuple[Switch, ...]:
+    by_name = {switch.name: switch for switch in switches}
+    for name, texts in document.value.fabric.addresses.items():
+        with document.at("fabric", "addresses", name):
+            if name not in by_name:
+                close = difflib.get_close_matches(name, list(by_name)[:5000], 1)
+                remedy = f"did you mean {close[0]}?" if close else "name a switch of the wiring"
+                raise InputError(f"there is no switch {name[:60]!r}", remedy)
+            addresses = (parse_address(each) for text in texts for each in names_in(text))
+            by_name[name] = replace(by_name[name], addresses=tuple(dict.fromkeys(addresses)))
+    return tuple(by_name.values())
 
 
 def _thresholds(document: Document[TopologyFile]) -> Marks:
@@ -579,14 +597,20 @@ def _cables(link: LinkEntry, default_speed: float | None) -> Sequence[Cable]:
     speed = link.speed if "speed" in link.model_fields_set else default_speed
     ends = [(a, b) for a in near for b in far for _ in range(link.count)]
     details = (_each(text, total) for text in (link.a_port, link.b_port, link.label))
+    addresses = (
+        [each and parse_address(each) for each in _each(text or None, total)]
+        for text in (link.a_address, link.b_address)
+    )
     return [
-        Cable(a, b, speed, a_port, b_port, link.lanes, label)
-        for (a, b), a_port, b_port, label in zip(ends, *details, strict=True)
+        Cable(a, b, speed, a_port, b_port, link.lanes, label, a_address, b_address)
+        for (a, b), a_port, b_port, label, a_address, b_address in zip(
+            ends, *details, *addresses, strict=True
+        )
     ]
 
 
 def _each(text: str | None, total: int) -> Sequence[str | None]:
-    """Return a port or label for each cable, from one for all or a range with one for each."""
+    """Return a port, label or address for each cable, from one for all or a range with one for each."""
     values: Sequence[str | None] = names_in(text) if text else [text]
     if len(values) not in (1, total):
         raise InputError(f"{text!r} has {len(values)} values for {total} cables", "give one for each cable")

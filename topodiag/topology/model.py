@@ -4,6 +4,8 @@ An *endpoint* is one GPU's way into the fabric, written `node/rail`. `None` alwa
 imports this module, so it uses only the standard library.
 """
 
+import ipaddress
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -78,6 +80,8 @@ class Switch:
     description: str | None = None
     assumed: bool = False
     """It stands for wiring that nobody described, which may be oversubscribed. It is never blamed."""
+    addresses: tuple[str, ...] = ()
+    """IP addresses that belong to no one cable, such as its loopback's."""
 
 
 class Port(NamedTuple):
@@ -100,6 +104,9 @@ class Cable:
     b_port: str | None = None
     lanes: int | None = None
     label: str | None = None
+    a_address: str | None = None
+    b_address: str | None = None
+    """The ports' IP addresses, as `parse_address` writes them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +227,14 @@ def check_count(count: int, parts: str) -> None:
     """Refuse a count of nodes, endpoints, switches or cables, before they are built."""
     if count > LIMITS[parts]:
         raise InputError(f"this makes more than {LIMITS[parts]:,} {parts}", "check the ranges and counts")
+
+
+def parse_address(text: str) -> str:
+    """Return an IP address as the kernel writes it, without any prefix length or zone."""
+    try:
+        return str(ipaddress.ip_interface(re.sub(r"%[^/]*", "", text.strip())).ip)
+    except ValueError:
+        raise InputError(f"{text[:60]!r} is not an IP address", "write such as 10.0.0.1") from None
 
 
 # The repairs of cabling that an audit asks for. Journals store them, so their fields are a released format.

@@ -9,7 +9,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from topodiag.errors import InputError
@@ -32,6 +32,8 @@ _RESERVED = frozenset(("null", "true", "false", "yes", "no", "on", "off", "y", "
 @collector_paused()
 def dump_topology(topology: Topology) -> str:
     """Return the YAML for a topology, with its notes as comments."""
+    addresses = {switch.name: list(switch.addresses) for switch in topology.switches if switch.addresses}
+    topology = replace(topology, switches=tuple(replace(each, addresses=()) for each in topology.switches))
     layout = _find_layout(topology)
     speed = layout.gbytes_per_s if layout else _usual_speed(topology)
     nvlink = topology.nvlink_gbytes_per_s
@@ -39,6 +41,8 @@ def dump_topology(topology: Topology) -> str:
     fabric = [
         *_key("routing", None if topology.routing == "unknown" else topology.routing),
         *(_layout_lines(layout) if layout else _wiring_lines(topology, speed)),
+        *(["addresses:"] if addresses else []),
+        *(f"  {_flow(name)}: {_flow(own)}" for name, own in addresses.items()),
     ]
     lines = [
         *(f"# {line}" for note in topology.notes for line in textwrap.wrap(printable(note), 108)),
@@ -230,6 +234,9 @@ def _layout_lines(layout: Layout) -> list[str]:
 # Cables, folded into few `links` entries that expand to the same cables in the same order
 
 
+_DETAILS = "a_port", "b_port", "label", "a_address", "b_address"
+
+
 class _Fan(NamedTuple):
     """Consecutive cables from one name to a range of names, equally many to each."""
 
@@ -261,8 +268,8 @@ def _ranges(names: Sequence[str]) -> Iterator[tuple[str, int, int]]:
         start += count
 
 
-def _kind(cable: Cable) -> tuple[float | None, int | None, bool, bool, bool]:
-    return cable.gbytes_per_s, cable.lanes, cable.a_port is None, cable.b_port is None, cable.label is None
+def _kind(cable: Cable) -> tuple[float | None, int | None, list[bool]]:
+    return cable.gbytes_per_s, cable.lanes, [getattr(cable, key) is None for key in _DETAILS]
 
 
 def _fans(cables: Sequence[Cable]) -> Iterator[_Fan]:
@@ -277,9 +284,9 @@ def _fans(cables: Sequence[Cable]) -> Iterator[_Fan]:
 
 
 def _block_entries(a: str, b: str, count: int, block: Sequence[Cable]) -> Iterator[dict[str, object]]:
-    """Yield one entry for a block, or one for each cable if its ports or labels form no range."""
+    """Yield one entry for a block, or one for each cable if its details form no range."""
     details = {}
-    for key in "a_port", "b_port", "label":
+    for key in _DETAILS:
         values = [getattr(cable, key) for cable in block]
         if values[0] is None:
             continue
