@@ -30,8 +30,11 @@ def test_a_carrier_that_drops_now_and_then_fails_the_burn_in_as_that_endpoint_al
     assert (finding["confirmed"], finding["intermittent"], finding["candidates"]) == (True, True, [])
 
 
-def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under_hashing(lab, cli):
-    fabric = lab(nodes=3, rails=3, spines=2, uplink_mbit=300, routing="l4")
+def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under_ecmp(lab, cli):
+    # Fixed routes stand for a hash that spreads flows evenly. A random one, over so few flows, leaves the two
+    # uplinks' counts within chance of each other in some runs, and only `uplinks` can then be said.
+    fabric = lab(nodes=4, rails=3, spines=2, uplink_mbit=300)
+    fabric.topology.write_text(fabric.topology.read_text().replace("routing: static", "routing: ecmp"))
     fabric.set_rate("leaf1", "spine1", 20)
     before, after, run = (fabric.folder / name for name in ("before.csv", "after.csv", "run"))
     before.write_text(fabric.switch_counters())
