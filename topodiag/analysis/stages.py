@@ -69,6 +69,14 @@ def today() -> float:
     return time.time()
 
 
+def recent_since(latest_start: float) -> tuple[float, str]:
+    """Return the time from which runs are recent, and the same in words."""
+    return max(
+        (latest_start - MOST_DAYS_APART * _DAY_S, f"{MOST_DAYS_APART} days before the latest run"),
+        (today() - MOST_DAYS_OLD * _DAY_S, f"{MOST_DAYS_OLD} days ago"),
+    )
+
+
 def too_old(runs: Mapping[str, Result]) -> dict[str, str]:
     """Say of each run that is not recent why it is not. Another tool's measurements have no date to go by."""
     spans = {
@@ -76,13 +84,7 @@ def too_old(runs: Mapping[str, Result]) -> dict[str, str]:
         for name, run in runs.items()
         if run.launch.time > 0
     }
-    limit, words = max(
-        (
-            max(map(min, spans.values()), default=0) - MOST_DAYS_APART * _DAY_S,
-            f"{MOST_DAYS_APART} days before the latest run",
-        ),
-        (today() - MOST_DAYS_OLD * _DAY_S, f"{MOST_DAYS_OLD} days ago"),
-    )
+    limit, words = recent_since(max(map(min, spans.values()), default=0))
     ends = {name: max(span) for name, span in spans.items()}
     return {name: f"it ended {utc_time(end)}, over {words}" for name, end in ends.items() if end < limit}
 

@@ -111,10 +111,17 @@ def waive(result: Result, waivers: Sequence[Waiver], today: date | None = None) 
     today = today or datetime.now(UTC).date()
     found = {_key(finding.id): finding for finding in result.findings}
     checked = tuple(_checked(waiver, found.get(_key(waiver.finding)), today) for waiver in waivers)
-    in_force = {_key(waiver.finding) for waiver in checked if not (waiver.expired or waiver.outgrown)}
-    findings = [replace(finding, waived=_key(finding.id) in in_force) for finding in result.findings]
+    accepted = {_key(waiver.finding) for waiver in checked if not (waiver.expired or waiver.outgrown)}
+    findings = [replace(finding, waived=_key(finding.id) in accepted) for finding in result.findings]
     findings.sort(key=lambda finding: finding.waived)
     return replace(result, findings=tuple(findings), waivers=checked)
+
+
+def in_force(waivers: Sequence[Waiver], finding: Finding) -> bool:
+    """Tell whether one of some waivers accepts a finding today."""
+    today = datetime.now(UTC).date()
+    own = (_checked(waiver, finding, today) for waiver in waivers if _key(waiver.finding) == _key(finding.id))
+    return any(not (waiver.expired or waiver.outgrown) for waiver in own)
 
 
 def _checked(waiver: Waiver, finding: Finding | None, today: date) -> Waiver:
