@@ -47,6 +47,7 @@ OFFLINE = {
     "analyze": Command("analyze", "give the verdict for a run folder, a measurement CSV or nccl-tests logs"),
     "report": Command("report", "write a run as HTML, Markdown, JSON and more"),
     "compare": Command("analyze", "show what was fixed between two runs"),
+    "history": Command("history", "say when each part was last verified, and its trend, from many runs"),
     "supervise": Command(
         "burnin", "run a burn-in's launch line, and restart it when it loses a rank or a node"
     ),
