@@ -14,6 +14,7 @@ import numpy as np
 
 from topodiag.analysis.result import NO_FLOWS, Coverage, PartSet, Result, untested
 from topodiag.analysis.run_history import RunHistory
+from topodiag.analysis.unjoined_rails import between_unjoined_rails, set_aside_notice
 from topodiag.arrays import Bools
 from topodiag.core.causes import Clue
 from topodiag.core.findings import Finding, Kind
@@ -30,6 +31,7 @@ from topodiag.journal.records import (
     Status,
     StepEnd,
 )
+from topodiag.schedule.rounds import PINNED
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
 
@@ -85,6 +87,8 @@ class Findings:
     """A fault elsewhere could cause these, so they are reported only if nothing else fails."""
     clues: Sequence[Clue] = ()
     """Evidence of a cause. Each is shown only with a finding that it explains."""
+    common_cause: Callable[[Sequence[Finding]], tuple[Finding, Collection[str]] | None] | None = None
+    """Given all other findings, it may return one more, and the ids of those whose place it takes."""
 
 
 class Analyzer:
@@ -179,6 +183,7 @@ class RunState:
             case Notices():
                 self.add_notices(item)
             case Step():
+                self._drop_flows_between_rails(item)
                 if item.collectives:
                     self.evidence.add(Evidence.COLLECTIVES)
                 if any(rounds[0].latency for rounds in item.turns.values()):
@@ -241,6 +246,17 @@ class RunState:
             members[endpoint.label] = [i]
         return members
 
+    def _drop_flows_between_rails(self, step: Step) -> None:
+        """Forget the lost flows that had no way to arrive."""
+        for rounds in step.turns.values():
+            for number, round_ in enumerate(rounds):
+                lost = ~np.isin(round_.status, _FINISHED)
+                if lost.any() and round_.profile == PINNED and step.launch.rails_chosen:
+                    lost &= between_unjoined_rails(self.fabric, round_.src, round_.dst)
+                    if lost.any():
+                        rounds[number] = _with_rows(round_, ~lost)
+                        self.add_notices(Notices(round_.time, (set_aside_notice(),)))
+
     def _mask(self, launch: Launch) -> Bools:
         mask = np.zeros(self.fabric.n_endpoints, bool)
         mask[list(launch.endpoints)] = True
@@ -292,6 +308,10 @@ def _drop_stalled_flows(topology: Topology, step: Step, notices: Iterable[Notice
 
 def _without_lost_flows(round_: PairRound, stalled: Bools) -> PairRound:
     keep = np.isin(round_.status, _FINISHED) | ~(stalled[round_.src] | stalled[round_.dst])
+    return _with_rows(round_, keep)
+
+
+def _with_rows(round_: PairRound, keep: Bools) -> PairRound:
     if keep.all():
         return round_
     row = np.cumsum(keep) - 1

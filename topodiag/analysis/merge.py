@@ -11,10 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from topodiag.analysis.analyzer import Findings, RunState
+from topodiag.analysis.attribution import with_causes
 from topodiag.analysis.result import BandwidthTable, Flows, LinkStatus, status_of
 from topodiag.analysis.run_history import Occurrences
 from topodiag.analysis.wording import Draft, Relation
-from topodiag.core.findings import Finding, gravity, is_of_a_group, is_slow_path_warning, lies_in_trunks
+from topodiag.core.causes import CAUSES
+from topodiag.core.findings import (
+    Finding,
+    gravity,
+    holds_a_side,
+    is_of_a_group,
+    is_slow_path_warning,
+    lies_in_trunks,
+)
 from topodiag.core.parts import lower_switch
 from topodiag.hostrange import natural_key
 from topodiag.topology.fabric import Crosses, Fabric
@@ -54,7 +63,13 @@ def merge(state: RunState, sources: Sequence[Findings], flows: Flows) -> Merged:
     if not any(finding.severity == "fail" for finding in findings):
         findings = _with_reports(findings, [Draft.of(hint) for source in sources for hint in source.hints])
 
-    # 4. Mark the parts that the findings name, and clear those that were only victims.
+    # 4. What is still slow for no known reason takes its cause from the clues.
+    findings = with_causes(state, findings, [clue for source in sources for clue in source.clues], flows)
+    for source in sources:
+        if source.common_cause and (found := source.common_cause(findings)):
+            findings = _with_common_cause(findings, *found)
+
+    # 5. Mark the parts that the findings name, and clear those that were only victims.
     findings.sort(key=_importance)
     links, endpoints = _marked_parts(state, findings)
     _clear_victims(fabric, links, endpoints, findings, explained)
@@ -88,15 +103,10 @@ def could_cause(fabric: Fabric, cause: Finding, symptom: Finding) -> bool:
         return False
     if cause.traits.above_leaves:
         leaves = {int(fabric.leaf_of[end]) for end in symptom.endpoints}
-        return symptom.traits.part == "path" and _holds_a_side(inside, symptom) and len(leaves) > 1
+        return symptom.traits.part == "path" and holds_a_side(inside, symptom) and len(leaves) > 1
     if symptom.traits.part == "path":
-        return _holds_a_side(inside, symptom)
+        return holds_a_side(inside, symptom)
     return 0 < len(inside) == len(symptom.endpoints)
-
-
-def _holds_a_side(inside: Collection[int], path: Finding) -> bool:
-    """Tell whether these of a path's endpoints could slow all its pairs, of which it may stand for many."""
-    return 3 * len(inside) >= len(path.endpoints) > 0
 
 
 # 1. Traffic
@@ -257,10 +267,12 @@ def _with_effects(fabric: Fabric, link: Draft, effects: Sequence[Draft]) -> Draf
         candidates = worst.candidates or (() if same else (worst.target,))
         candidates = tuple(dict.fromkeys((link.target, *candidates))) if candidates else ()
     evenly_spread = worst.traits.part == "uplinks" and fabric.topology.routing == "adaptive"
+    advice = worst if same and not link.confirmed else link
     return replace(
         link.folding(Relation.LOSS_AT_PORT, worst, *(effect for effect in effects if effect is not worst)),
         severity="fail" if any(finding.severity == "fail" for finding in (link, *effects)) else "warn",
-        action=worst.action if same and not link.confirmed else link.action,
+        action=advice.action,
+        cause=advice.cause,
         direction=worst.direction if same or _is_one_of(link, worst) else None,
         ratio=worst.ratio,
         measured=worst.measured,
@@ -297,10 +309,17 @@ def _with_reports(known: Sequence[Draft], reports: Iterable[Draft]) -> list[Draf
         slowed = _slowed_by(report, [findings[name] for name in near if name in findings])
         as_wide = (f for f in slowed if f.traits.part != "path" and len(f.endpoints) >= len(report.endpoints))
         if part := findings.get(report.id) or next(as_wide, None):
+            joined = part.folding(Relation.ALSO_SEEN, report)
+            if _knows_better(report, part, part in slowed):
+                joined = replace(
+                    joined,
+                    action=report.action or (CAUSES[report.cause].fix if report.cause else part.action),
+                    cause=report.cause,
+                    cause_evidence=report.summary if report.cause else "",
+                )
             findings[part.id] = replace(
-                part.folding(Relation.ALSO_SEEN, report),
+                joined,
                 severity=max(part, report, key=gravity).severity,
-                action=report.action if part in slowed and report.action else part.action,
                 intermittent=part.intermittent or report.intermittent,
                 times=part.times or report.times,
             )
@@ -321,6 +340,13 @@ def _with_reports(known: Sequence[Draft], reports: Iterable[Draft]) -> list[Draf
     return list(findings.values())
 
 
+def _knows_better(report: Finding, part: Finding, slows_it: bool) -> bool:
+    """Tell whether a report's cause and action take the place of those of the finding that it joins."""
+    if part.cause:
+        return slows_it and bool(report.cause) and report.severity == "fail"
+    return slows_it and bool(report.action or report.cause)
+
+
 def _slowed_by(report: Finding, near: Sequence[Draft]) -> list[Draft]:
     """Return the findings that a reported fault explains, provided that most of its part is slow."""
     if not report.traits.slows_traffic:
@@ -329,7 +355,7 @@ def _slowed_by(report: Finding, near: Sequence[Draft]) -> list[Draft]:
     slowed = [
         finding
         for finding in near
-        if (finding.traits.part == "path" and _holds_a_side(ours.intersection(finding.endpoints), finding))
+        if (finding.traits.part == "path" and holds_a_side(ours.intersection(finding.endpoints), finding))
         or (not finding.traits.above_leaves and ours.issuperset(finding.endpoints))
         or (finding.traits.part == "node" and ours.issubset(finding.endpoints))
     ]
@@ -339,7 +365,24 @@ def _slowed_by(report: Finding, near: Sequence[Draft]) -> list[Draft]:
     return slowed if 2 * len(covered) > len(ours) else []
 
 
-# 4. The parts' status
+# 4. Causes
+
+
+def _with_common_cause(findings: Sequence[Draft], cause: Finding, explained: Collection[str]) -> list[Draft]:
+    """Put one finding, such as of a fabric that drops packets, in the place of the many that it explains."""
+    draft = Draft.of(cause)
+    if effects := sorted((f for f in findings if f.id in explained), key=gravity, reverse=True):
+        draft = replace(
+            draft.folding(Relation.LOSS_AT_HOST, *effects),
+            severity=max(draft, effects[0], key=gravity).severity,
+            ratio=effects[0].ratio,
+            measured=effects[0].measured,
+            expected=effects[0].expected,
+        )
+    return [draft, *(finding for finding in findings if finding.id not in explained)]
+
+
+# 5. The parts' status
 
 
 def _marked_parts(state: RunState, findings: Iterable[Finding]) -> tuple[BandwidthTable, BandwidthTable]:

@@ -66,6 +66,8 @@ class Draft(Finding):
     """It would fail, but the run ended before its retests."""
     exceeds_its_share: bool = False
     """Its leaf's uplinks lost more than this one cable carries."""
+    clues: tuple[str, ...] = ()
+    """What else was seen that bears on its cause."""
 
     @classmethod
     def of(cls, finding: Finding) -> "Draft":
@@ -94,7 +96,11 @@ def worded(draft: Draft, more_evidence: Sequence[str] = ()) -> Finding:
                 after.append(f"other steps saw it as {listed(names, 3)}")
             case Relation.ALSO_SEEN:
                 said = first.summary if same else f"{first.kind} {first.target}: {first.summary}"
-                before = [said, *first.evidence, *before]
+                before = [
+                    *([] if first.summary == draft.cause_evidence else [said]),
+                    *first.evidence,
+                    *before,
+                ]
             case Relation.LOSS_AT_PORT:
                 where = "" if same else f"{first.kind.capitalize()} {first.target}: "
                 summary += f" {where}{first.summary}"
@@ -106,7 +112,7 @@ def worded(draft: Draft, more_evidence: Sequence[str] = ()) -> Finding:
                 before.insert(0, f"it explains {losses}, such as {first.id}: {first.summary}")
     if draft.exceeds_its_share:
         after.append(_MORE_THAN_ITS_SHARE)
-    evidence = [*before, *draft.evidence, *after]
+    evidence = [*filter(None, [draft.cause_evidence]), *draft.clues, *before, *draft.evidence, *after]
     if draft.folded:  # two sources may quote the same reading
         evidence = list(dict.fromkeys(evidence))
     finding = Finding(**{field.name: getattr(draft, field.name) for field in fields(Finding)})

@@ -9,12 +9,14 @@ A finding says where a fault lies. Each source that can tell why does so in one 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from topodiag.topology.model import RootCause
 
 CLUE = "clue"
 """The kind of a note that is shown only with a finding at its target."""
+TEST_SETTING = "test-setting"
+"""The kind of a note that the slow measurements were made otherwise than the fast ones, or made wrongly."""
 
 
 class Cause(NamedTuple):
@@ -24,37 +26,47 @@ class Cause(NamedTuple):
     """As it reads after `Cause:`."""
     fix: str
     """What to do, unless the evidence brings a more exact step."""
-    is_hardware: bool = False
-    """Someone must go to the rack. The other causes are settings or software."""
+    reach: Literal["link", "host", "fabric"] = "host"
+    """What it can slow: one link; any number of hosts' own NICs; or also the traffic between switches."""
+    only_slows: bool = False
+    """It stops no transfer."""
+    is_also_a_symptom: bool = False
+    """Any slow part brings it about nearby."""
 
 
 CAUSES: dict[RootCause, Cause] = {
     "cable": Cause(
         "the cable or its transceivers",
         "Clean and reseat the cable at both ends; if that does not cure it, replace it and its transceivers.",
-        is_hardware=True,
+        reach="link",
     ),
     "nic": Cause(
         "the NIC",
         "Compare its firmware and `mlxconfig` settings with its peers', and reset it; then replace the NIC.",
-        is_hardware=True,
     ),
     "pcie": Cause(
         "a PCIe link",
         "Reseat the card or its riser, check the slot's BIOS settings, and see `lspci -vv`.",
-        is_hardware=True,
+        only_slows=True,
     ),
     "acs": Cause(
-        "PCIe ACS",
+        "PCIe ACS or the IOMMU",
         "Turn ACS off between GPU and NIC, in the BIOS or with `setpci`; in a VM, turn ATS on.",
     ),
     "iommu": Cause("the IOMMU", "Boot with `iommu=pt`, or turn the IOMMU off."),
-    "gpudirect": Cause("GPUDirect RDMA", "Load `nvidia-peermem`, or use the open driver, which has dma-buf."),
-    "mtu": Cause("the MTU", "Give the NIC the MTU of its peers and switches: `ip link set IF mtu 9000`."),
+    "gpudirect": Cause(
+        "GPUDirect RDMA", "Load `nvidia-peermem`, or use the open driver, which has dma-buf.", only_slows=True
+    ),
+    "mtu": Cause(
+        "the MTU",
+        "Give the NIC the MTU of its peers and switches: `ip link set IF mtu 9000`.",
+        reach="fabric",
+    ),
     "gid": Cause(
         "the GID index",
         "Choose the RoCE v2 index with a routable address, which `show_gids` lists, or unset "
         "`NCCL_IB_GID_INDEX`.",
+        reach="fabric",
     ),
     "arp": Cause(
         "ARP between rails of one subnet",
@@ -63,10 +75,14 @@ CAUSES: dict[RootCause, Cause] = {
     "congestion": Cause(
         "congestion or flow control",
         "Check PFC and ECN on the NICs and the switches, and that the traffic class is the lossless one.",
+        reach="fabric",
+        is_also_a_symptom=True,
     ),
     "nvlink": Cause("NVLink", "Check `nvidia-smi nvlink -s` and the fabric manager's log."),
-    "gpu": Cause("the GPU", "Check `nvidia-smi -q`, and dmesg for an Xid.", is_hardware=True),
-    "software": Cause("software or a setting", "Give it the versions and settings of its healthy peers."),
+    "gpu": Cause("the GPU", "Check `nvidia-smi -q`, and dmesg for an Xid."),
+    "software": Cause(
+        "software or a setting", "Give it the versions and settings of its healthy peers.", reach="fabric"
+    ),
 }
 
 
@@ -86,3 +102,7 @@ class Clue:
     """In place of `endpoints`, for what was seen between switches."""
     proven: bool = False
     """A measurement or an error showed the cause at work. It takes precedence over a suspect setting."""
+    of_lost_transfers: bool = False
+    """It tells why transfers never finished, and nothing of slow ones. A notice says so by a `ratio` of 0."""
+    of_the_test: bool = False
+    """The way of measuring may be all that is wrong, so no part is confirmed to be faulty."""

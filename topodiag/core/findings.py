@@ -4,7 +4,7 @@ Code asks `finding.traits` what a kind implies, and `finding.part(topology)` wha
 is one row of `KINDS`, and one in docs/findings.md.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -64,6 +64,7 @@ KINDS: dict[str, Kind] = {
     "degraded": Kind(drains_node=True, at_nic=True, cabling=True, slows_traffic=True),
     "missing": Kind(drains_node=True, at_nic=True, cabling=True, slows_traffic=True),
     "miswired": Kind(at_nic=True, cabling=True),
+    "setting": Kind(has_cables=False, slows_traffic=True),
     "contract": Kind("group"),
     "drift": Kind(),
     "placement": Kind(),
@@ -115,6 +116,8 @@ class Finding:
     """`measured` over the line rate, where it is the bandwidth of each of `endpoints`."""
     cause: RootCause | None = None
     """Why the part is faulty; None where the evidence does not tell."""
+    cause_evidence: str = ""
+    """The first line of `evidence`, if that is what points to the cause. Otherwise the summary does."""
 
     @property
     def id(self) -> str:
@@ -146,6 +149,11 @@ def is_of_a_group(finding: Finding) -> bool:
     return finding.kind == "group" or (
         finding.kind == "rail" and not finding.confirmed and bool(finding.candidates)
     )
+
+
+def holds_a_side(inside: Collection[int], path: Finding) -> bool:
+    """Tell whether these of a path's endpoints could slow all its pairs, of which it may stand for many."""
+    return 3 * len(inside) >= len(path.endpoints) > 0
 
 
 def lies_in_trunks(fabric: "Fabric", finding: Finding) -> bool:

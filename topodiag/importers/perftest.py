@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, hosts_named_in, match_hosts
+from topodiag.importers import log_clues
 from topodiag.importers.imported_run import (
     Mention,
     assume_endpoints,
@@ -25,6 +26,7 @@ from topodiag.importers.imported_run import (
     unlike_runs,
 )
 from topodiag.journal.records import Key, Notice, PairRound, Run, Status
+from topodiag.probe.rdma_errors import explain_status
 from topodiag.topology.model import ANY_RAIL, Topology
 from topodiag.units import format_size
 
@@ -32,7 +34,25 @@ SIGN = re.compile(r"BW (?:Multicast )?Test|BW average\[")
 _LONGEST_LINE = 1000
 _TITLE = re.compile(r"(?:RDMA_)?(Write|Read|Send)\w* ((?:Bidirectional )?)(?:Post List )?BW Test")
 _OTHER_TITLE = re.compile(r"(?:Latency|BW) (?:\w+ )?Test\s*$")
-_SETTING = re.compile(r"(Device|Dual-port|Number of qps|Connection type|TX depth)\s*+:\s*+([\w.-]+)")
+_SETTING = re.compile(
+    r"(Device|Dual-port|Number of qps|Connection type|TX depth|Mtu|GID index|PCIe relax order|Link type|TOS)"
+    r"\s*+:\s*+([\w.-]+)"
+)
+_PRINTED = {
+    "Mtu": log_clues.MTU,
+    "GID index": log_clues.GID_INDEX,
+    "PCIe relax order": log_clues.RELAXED_ORDERING,
+    "Number of qps": log_clues.QUEUE_PAIRS,
+    "TX depth": log_clues.TX_DEPTH,
+    "TOS": log_clues.TRAFFIC_CLASS,
+}
+_UNPRINTED = {
+    log_clues.TRAFFIC_CLASS: re.compile(r"\s(?:--tclass|--tos|-T)[= ]*+(\d{1,3})\b"),
+    log_clues.SERVICE_LEVEL: re.compile(r"\s(?:--sl|-S)[= ]*+(\d{1,2})\b"),
+    log_clues.RATE_LIMIT: re.compile(r"\s--rate_limit[= ]++([\d.]{1,12})"),
+}
+"""The settings that only a command line shows."""
+_STATUS = re.compile(r"Failed status(?: |-[^(]*\()(\d{1,3})\b")
 _ADDRESS = re.compile(r"(local|remote) address:\s*LID (\w{1,6}),? QPN (\w+),? PSN (\w+)")
 _GID = re.compile(r"\bGID: ?((?:\d{1,3}:){15}\d{1,3})")
 _HEADER = re.compile(r"#bytes\s*#iterations\s*BW peak\[\w+/sec\]\s*BW average\[(\w+)/sec\]")
@@ -89,6 +109,8 @@ class Transfer:
     local: Side = field(default_factory=Side)
     remote: Side = field(default_factory=Side)
     settings: dict[str, str] = field(default_factory=dict)
+    flags: dict[str, str] = field(default_factory=dict)
+    """Those of `_UNPRINTED`, if the file has its command line."""
     rows: list[tuple[int, float]] = field(default_factory=list)
     """Bytes a message, and the average in GB/s, which with `both_ways` is the sum of the two."""
     errors: list[str] = field(default_factory=list)
@@ -156,6 +178,10 @@ class _Reader:
             prompt = _PROMPT.search(line, 0, command.start())
             run.local.host, run.remote.host = prompt and prompt[1], _server(command[1].split())
             run.reversed = "--reversed" in command[1]
+            run.flags = {
+                name: found[1] if (found := flag.search(command[1])) else log_clues.UNSET
+                for name, flag in _UNPRINTED.items()
+            }
         elif title:
             self._titled, run.line = True, number
             if title.groups():
@@ -341,6 +367,7 @@ class _Kind(NamedTuple):
 def transfers_run(transfers: Sequence[Transfer], topology: Topology | None, notices: Sequence[Notice]) -> Run:
     """Return the run that the transfers make together, with notices about their files."""
     said = [*notices, *_name_sides(transfers, topology)]
+    outputs = {_identity(transfer.local, transfer.remote): transfer for transfer in transfers}
     transfers = _each_once(transfers)
     placed = [t for t in transfers if _label(t.local, topology) and _label(t.remote, topology)]
     if not placed:
@@ -363,11 +390,18 @@ def transfers_run(transfers: Sequence[Transfer], topology: Topology | None, noti
         else:
             kinds.setdefault(_kind(transfer), []).append(transfer)
     said += _comparison_notices(kinds)
-    rounds = []
+    rounds, logged = [], []
     for step, like in enumerate(kinds.values()):
         for number, transfer in enumerate(like):
             near, far = (index[_label(side, topology)] for side in (transfer.local, transfer.remote))
             rounds.append(_round(Key(step=step, round=number), transfer, near, far))
+            far_side = (
+                outputs.get(_identity(transfer.remote, transfer.local)) if transfer.remote.queue else None
+            )
+            ends = _end(near, transfer), _end(far, far_side)
+            like_it = _kind(transfer)._replace(queue_pairs="")
+            logged.append(log_clues.LoggedRun(like_it, float(rounds[-1].gbytes_per_s[0]), ends))
+    said += log_clues.clues_in(logged, view)
     return build_run("perftest", view, index.values(), rounds, said)
 
 
@@ -392,6 +426,11 @@ def _each_once(transfers: Sequence[Transfer]) -> list[Transfer]:
         best = min(same, key=lambda t: (not (t.rows or t.errors), t.is_server))
         kept += {tuple(t.rows): t for t in same if t.local == best.local}.values()
     return kept
+
+
+def _identity(local: Side, remote: Side) -> tuple[str | None, ...]:
+    """Return what tells one side's output of a run from all others."""
+    return local.address, local.queue, remote.address, remote.queue
 
 
 def _label(side: Side, topology: Topology | None) -> str:
@@ -475,3 +514,23 @@ def _round(key: Key, transfer: Transfer, near: int, far: int) -> PairRound:
     sweep = list(_sweep(transfer))
     status = Status.OK if sweep[-1][1] else Status.TIMED_OUT
     return round_of_one_pair(key, flows, sweep, status, "", queue_pairs)
+
+
+def _end(endpoint: int, output: Transfer | None) -> log_clues.End:
+    """Describe one side of a run, from its own output if that was given."""
+    if output is None:
+        return log_clues.End(endpoint, {})
+    side = output.local
+    link_local = (side.address or "").startswith("fe80-")
+    printed = {name: output.settings[key] for key, name in _PRINTED.items() if key in output.settings}
+    if output.rows:
+        printed[log_clues.MESSAGE_SIZE] = format_size(max(output.rows)[0])
+    status = _STATUS.search(" ".join(output.errors))
+    one_queue_pair = printed.get(log_clues.QUEUE_PAIRS) == "1" and "bond" in (side.device or "")
+    return log_clues.End(
+        endpoint,
+        output.flags | printed,
+        explain_status(int(status[1]), status[0], output.on_gpu) if status else None,
+        link_local_gid=link_local and output.settings.get("Link type") == "Ethernet",
+        one_queue_pair_on=side.device if one_queue_pair and side.device else "",
+    )

@@ -8,9 +8,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from topodiag.core.causes import CAUSES
 from topodiag.journal.records import Notice
+from topodiag.probe.rdma_errors import Explanation as Explanation
+from topodiag.probe.rdma_errors import explain_status
+from topodiag.topology.model import RootCause
 
 DATA_DIRECT = "_dma"
 """NCCL adds this to the name of a NIC that has a direct link to the GPU."""
@@ -34,6 +38,11 @@ _MEMBER = re.compile(r"\] ([^\s:\]]+):")
 _VIRTUAL_DEVICE = re.compile(r"NET/IB ?: Made virtual device \[(\d{1,9})\] name=(\S+)")
 _OFI_DEVICE = re.compile(r"NET/OFI NIC group (\d{1,9}) device #\d+ (\S+)")
 _OFI_PROVIDER = re.compile(r"NET/OFI Selected provider is ([\w;-]+)", re.IGNORECASE)
+_QUEUE_PAIR = re.compile(
+    r"NET/IB.* (?:qpn|qp_num) \d+ mtu (?P<mtu>[1-5]) (?:.*GID (?P<gid>\d{1,3}) \((?P<prefix>\w{1,16})/)?"
+)
+_LINK_LOCAL_PREFIX = "80FE"
+"""fe80::/64, as NCCL prints it on a little-endian host."""
 _CHANNELS = re.compile(r" (\d{1,9}) p2p channels, (\d{1,9}) p2p channels per peer")
 _CHUNK = re.compile(r"P2P Chunksize set to (\d{1,12})")
 _SOCKETS = re.compile(r"NET/Socket: Using (\d{1,4}) threads and (\d{1,4}) sockets per thread")
@@ -48,10 +57,12 @@ _LONGEST_QUOTE = 300
 _MEMLOCK = (
     "Raise the limit on locked memory (ulimit -l unlimited) in the job; if it is, reload nvidia-peermem."
 )
-_GID = "Set NCCL_IB_GID_INDEX to the port's RoCE v2 address (show_gids lists them), or unset it."
-_ACCESS = (
-    "Check that ACS and the IOMMU are off between GPU and NIC; NCCL_NET_GDR_LEVEL=LOC shows if it is that."
+_GID = "Unset NCCL_IB_GID_INDEX or, before NCCL 2.21, set it to the port's RoCE v2 index, from `show_gids`."
+_IMEX = (
+    "Check that the IMEX service runs on every node of the rack (`nvidia-imex-ctl -N`), and that the job may "
+    "write to its channel in /dev/nvidia-caps-imex-channels."
 )
+_NOT_PERMITTED = "On multi-node NVLink, CUDA error 800 means that IMEX did not let the GPUs share memory."
 _HCA_LIST = "Have NCCL_IB_HCA name NICs of one link layer, the same on every host."
 _PLUGIN = "Check NCCL_NET and NCCL_NET_PLUGIN, and that the plugin and libibverbs load on this host."
 _GPU = "Check that the GPU has free memory, that its driver is new enough for NCCL, and dmesg for an Xid."
@@ -59,27 +70,30 @@ _SHARED_MEMORY = "Give the job a larger /dev/shm (in Docker, --shm-size)."
 _FILES = "Raise the limit on open files (ulimit -n) in the job."
 BOOTSTRAP = "Set NCCL_SOCKET_IFNAME to an interface over which all hosts reach each other, with no firewall."
 
-_COMPLETION = r"Got completion .*(?:status=|with error )(?:\w+\()?"
+_COMPLETION = re.compile(r"Got completion .*(?:status=|with error )(?:\w+\()?(\d{1,3})\b")
 _NO_ANSWER = "(?:Connection timed out|No route to host|Network is unreachable)"
 _RDMA_LOSS = re.compile(
-    # Status 12 is IBV_WC_RETRY_EXC_ERR. A RoCE queue pair cannot be set up if its peer does not answer ARP.
-    rf"{_COMPLETION}12\b|ibv_modify_qp failed.*{_NO_ANSWER}|[Uu]nresponsive receiver|[Uu]nreachable remote"
+    # A RoCE queue pair cannot be set up if its peer does not answer ARP.
+    rf"ibv_modify_qp failed.*{_NO_ANSWER}|[Uu]nresponsive receiver|[Uu]nreachable remote"
 )
 _SOCKET_LOSS = re.compile(rf"[Ss]ocket.*{_NO_ANSWER}")
-_SOFTWARE = tuple(
-    (re.compile(pattern), fix)
-    for pattern, fix in (
-        (r"Too many open files", _FILES),
-        (r"Call to ibv_(?:reg_\w*mr|create_cq|create_qp)\w* failed", _MEMLOCK),
-        (rf"Call to ibv_modify_qp failed(?!.*{_NO_ANSWER})|Call to ibv_query_gid failed", _GID),
-        (rf"{_COMPLETION}(?:4|10|11)\b", _ACCESS),  # protection and access errors
-        (r"incompatible (?:devices|with the local)", _HCA_LIST),
-        (r"Failed to initialize any NET plugin|network \S+ not found", _PLUGIN),
-        (r"[Nn]o socket interface found|No IP interface found|[Ss]ocket.*Connection refused", BOOTSTRAP),
-        (r"Cuda failure|Failed to CUDA", _GPU),
-        (r"/dev/shm/nccl", _SHARED_MEMORY),
-    )
+_KNOWN_ERRORS: tuple[tuple[str, RootCause | None, str], ...] = (
+    (r"Too many open files", "software", _FILES),
+    (r"Call to ibv_(?:reg_\w*mr|create_cq|create_qp)\w* failed", "software", _MEMLOCK),
+    (r"Call to ibv_(?:modify_qp|query_gid) failed", "gid", _GID),
+    (r"incompatible (?:devices|with the local)", "software", _HCA_LIST),
+    (r"Failed to initialize any NET plugin|network \S+ not found", "software", _PLUGIN),
+    (r"[Nn]o socket interface found|No IP interface found", "software", BOOTSTRAP),
+    (r"[Ss]ocket.*Connection refused", None, BOOTSTRAP),  # so does a peer that has died
+    (r"MNNVL .*not (?:working|supported)", "nvlink", _IMEX),
+    (r"Cuda failure.*NVLink error", "nvlink", CAUSES["nvlink"].fix),
+    (r"Cuda failure.*ECC error", "gpu", CAUSES["gpu"].fix),
+    (r"Cuda failure.*(?:out of memory|driver version)", "software", _GPU),
+    (r"Cuda failure|Failed to CUDA", None, _GPU),
+    (r"/dev/shm/nccl", "software", _SHARED_MEMORY),
 )
+"""The first that matches counts."""
+_CUDA_NOT_PERMITTED = re.compile(r"Cuda failure (?:800|'operation not permitted')")
 _CONSEQUENCES = re.compile(r"non-fatal async event|\[Proxy Service|\[Service thread\]|closed by remote peer")
 _ABOUT_SETTINGS = re.compile(r"network plugin|NET plugin|Invalid value|NET/Socket :")
 _ABOUT_THE_HOST = re.compile(r"DEGRADED_BANDWIDTH")
@@ -136,6 +150,11 @@ class NcclLog:
     p2p_channels_per_peer: int | None = None
     p2p_chunk_bytes: int | None = None
     sockets_per_channel: int | None = None
+    mtu_bytes: int | None = None
+    """The smallest of its queue pairs'."""
+    gid_index: int | None = None
+    link_local_gid: bool | None = None
+    relaxed_ordering: bool | None = None
     variables: Mapping[str, str] = field(default_factory=dict)
     """Those that NCCL says it took from the environment."""
     warnings: tuple[str, ...] = ()
@@ -244,6 +263,9 @@ class _Process:
             "sockets_per_channel",
         ):
             setattr(self.log, name, getattr(other, name) or getattr(self.log, name))
+        for name in "mtu_bytes", "gid_index", "link_local_gid", "relaxed_ordering":
+            if getattr(other, name) is not None:
+                setattr(self.log, name, getattr(other, name))
         for family, devices in other.devices.items():
             self.devices.setdefault(family, {}).update(devices)
         self.variables.update(other.variables)
@@ -262,6 +284,8 @@ class _Process:
             self.log.p2p_chunk_bytes = int(found[1])
         elif found := _SOCKETS.match(message):
             self.log.sockets_per_channel = int(found[1]) * int(found[2])
+        elif found := _QUEUE_PAIR.match(message):
+            self._add_queue_pair(found)
         elif message.startswith("NET/"):
             self._list_devices(message)
         elif message.startswith("Using network "):
@@ -276,8 +300,17 @@ class _Process:
         elif found := _VERSION.match(message):
             self.log.version = found[1]
 
+    def _add_queue_pair(self, found: re.Match[str]) -> None:
+        mtu_bytes = 128 << int(found["mtu"])  # enum ibv_mtu
+        self.log.mtu_bytes = min(self.log.mtu_bytes or mtu_bytes, mtu_bytes)
+        if found["gid"]:
+            self.log.gid_index = int(found["gid"])
+            self.log.link_local_gid = found["prefix"].upper() == _LINK_LOCAL_PREFIX
+
     def _list_devices(self, message: str) -> None:
         if found := _DEVICE_LIST.match(message):
+            if found[1] == "IB" and "; OOB" in message:
+                self.log.relaxed_ordering = "[RO]" in message
             devices = self.devices.setdefault(found[1], {})
             for index, fused, name in _DEVICE.findall(found[2].partition("; OOB")[0]):
                 # Where virtual devices were announced first, the indices are theirs.
@@ -350,25 +383,28 @@ def _per_channel(log: NcclLog, connection: Connection) -> int:
     return int(per_port) * max(1, len(connection.nics)) if per_port.isdecimal() else 0
 
 
-class Explanation(NamedTuple):
-    """NCCL's own words for a failure, and what they point to."""
+def explain_failure(
+    warnings: Sequence[str], over_sockets: bool, over_nvlink: bool = False
+) -> Explanation | None:
+    """Choose the warning that names the cause.
 
-    words: str
-    fix: str | None = None
-    """For a fault of software that we know."""
-    lost_packets: bool = False
-
-
-def explain_failure(warnings: Sequence[str], over_sockets: bool) -> Explanation | None:
-    """Choose the warning that names the cause. Unless `over_sockets`, sockets only set connections up."""
+    Unless `over_sockets`, sockets only set connections up. `over_nvlink` says that NVLink joins the hosts.
+    """
     for warning in warnings:
         words = warning[:_LONGEST_QUOTE]
+        if completion := _COMPLETION.search(warning):
+            said = explain_status(int(completion[1]), words, on_gpu=True)
+            if said.fix or said.lost_packets:
+                return said
         if _RDMA_LOSS.search(warning):
             return Explanation(words, lost_packets=True)
         if _SOCKET_LOSS.search(warning):
             return Explanation(words, lost_packets=True) if over_sockets else Explanation(words, BOOTSTRAP)
-        if fix := next((fix for pattern, fix in _SOFTWARE if pattern.search(warning)), None):
-            return Explanation(words, fix)
+        if over_nvlink and _CUDA_NOT_PERMITTED.search(warning):
+            return Explanation(words, _IMEX, cause="nvlink", meaning=_NOT_PERMITTED)
+        for pattern, cause, fix in _KNOWN_ERRORS:
+            if re.search(pattern, warning):
+                return Explanation(words, fix, cause=cause)
     causes = [warning for warning in warnings if not _CONSEQUENCES.search(warning)] or warnings
     return Explanation(causes[-1][:_LONGEST_QUOTE]) if causes else None
 

@@ -13,6 +13,7 @@ from topodiag.analysis.analyzers.collectives import reporting_threshold
 from topodiag.analysis.result import HeldTo, Result
 from topodiag.analysis.wording import listed, utc_time
 from topodiag.arrays import Bools
+from topodiag.core.causes import CAUSES
 from topodiag.core.findings import Finding
 from topodiag.messages import counted
 from topodiag.report.layout import known, line_percent, percent, three_digits
@@ -268,9 +269,19 @@ def finding_facts(finding: Finding) -> list[str]:
     return facts
 
 
+def cause_phrase(finding: Finding) -> str:
+    """Name the cause and what points to it. Empty where none is wanted, as for a miswiring."""
+    if finding.cause:
+        return f"{CAUSES[finding.cause].name}. {finding.cause_evidence}".rstrip()
+    measured = finding.ratio is not None or finding.latency_us is not None
+    if finding.cause_evidence or (measured and finding.traits.width is not None and not finding.repair):
+        return f"not known yet. {finding.cause_evidence}".rstrip()
+    return ""
+
+
 def finding_evidence(finding: Finding) -> list[str]:
-    """Return the evidence, then the candidates and the times."""
-    lines = list(finding.evidence)
+    """Return the evidence that `cause_phrase` leaves, then the candidates and the times."""
+    lines = [line for line in finding.evidence if line != finding.cause_evidence]
     if finding.candidates:
         lines.append(f"Could be: {listed(finding.candidates, MOST_CANDIDATES)}")
     if finding.times:

@@ -25,7 +25,7 @@ from topodiag.messages import counted, printable
 from topodiag.report import headline, layout, signoff
 from topodiag.report.headline import finding_facts, is_inspection, next_steps
 from topodiag.report.json_format import plain
-from topodiag.report.layout import Section, Table, known, percent
+from topodiag.report.layout import CODE, Section, Table, known, percent
 from topodiag.report.locations import Ends
 from topodiag.report.measurements import ENDINGS, columns, each_group
 from topodiag.report.sections import SECTIONS
@@ -81,7 +81,14 @@ def _template() -> Template:
         finalize=_printable_text,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters["prose"] = _prose
     return environment.get_template("page.html")
+
+
+def _prose(text: str) -> Markup:
+    """Return a sentence, with its commands as code."""
+    pieces = enumerate(CODE.split(printable(text)))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if i % 2 else piece for i, piece in pieces)
 
 
 def _printable_text(value: object) -> object:
@@ -267,7 +274,7 @@ def _place(view: View, finding: Finding, jobs: Sequence[Job], halves: Sequence[F
         "severity": headline.finding_status(finding),
         "names": [printable(name) for name in _names(view, finding, jobs)],
         "facts": ", ".join(finding_facts(finding)),
-        "summary": printable(finding.summary),
+        "summary": CODE.sub(r"\1", printable(finding.summary)),
         "candidates": [printable(name) for name in finding.candidates[:MAX_CANDIDATES]],
         "measured": known(finding.measured) if own_bandwidth else None,
         "expected": known(finding.expected) if own_bandwidth else None,

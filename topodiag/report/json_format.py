@@ -184,8 +184,10 @@ def _links(result: Result) -> list[Document]:
 
 def _finding(finding: Finding) -> Document:
     keys = ("id", "kind", "target", "severity", "direction", "ratio", "measured", "expected", "line_share")
-    keys_in_words = ("summary", "action", "evidence", "candidates", "confirmed", "waived")
+    keys_in_words = ("summary", "action", "evidence", "candidates", "confirmed", "waived", "cause")
     document = {key: getattr(finding, key) for key in keys + keys_in_words}
+    if finding.cause_evidence:
+        document["cause_evidence"] = finding.cause_evidence
     if finding.intermittent:
         document["intermittent"] = True
     if finding.latency_us is not None:

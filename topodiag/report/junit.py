@@ -76,8 +76,10 @@ def _verdict(case: Element, view: View) -> None:
 
 
 def _finding(case: Element, finding: Finding, result: Result) -> None:
+    cause = headline.cause_phrase(finding)
     details = (
         ", ".join(headline.finding_facts(finding)),
+        cause and f"Cause: {cause}",
         *headline.finding_evidence(finding),
         finding.action,
     )

@@ -4,6 +4,7 @@ All text here is unescaped. Each format escapes it as it writes.
 """
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,8 @@ from topodiag.messages import counted
 from topodiag.units import format_share
 
 UNKNOWN = "-"
+CODE = re.compile(r"(?<![^\s(])`([^`\s](?:[^`\n]*[^`\s])?)`(?![\w`])")
+"""A command or a setting in a sentence. Pages show it as code, without its backticks."""
 
 
 class Alarm(str):

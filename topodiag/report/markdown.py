@@ -5,7 +5,7 @@ import re
 from topodiag.messages import counted, printable
 from topodiag.report import headline
 from topodiag.report.headline import next_steps
-from topodiag.report.layout import Section, Table
+from topodiag.report.layout import CODE, Section, Table
 from topodiag.report.sections import SECTIONS
 from topodiag.report.signoff import record_section, reservations
 from topodiag.report.view import View
@@ -29,7 +29,7 @@ def render_markdown(view: View) -> str:
         f"# {escape(headline.title(view))}",
         *(f"> **{escape(line)}**" for line in headline.cautions(view)),
         f"**{headline.verdict_line(result)}**",
-        "\n".join(f"- {escape(line)}" for line in (*reservations(view), *facts) if line),
+        "\n".join(f"- {_prose(line)}" for line in (*reservations(view), *facts) if line),
         *_section(Section("Incomplete", result.incomplete)),
         *(() if "signoff" in view.sections else _section(record_section(view))),
     ]
@@ -46,7 +46,20 @@ def render_markdown(view: View) -> str:
 
 def escape(text: str) -> str:
     """Return Markdown that shows as just this text."""
-    return _MARKUP.sub(lambda match: "\\" + match[0], printable(text).strip())
+    return _escaped(printable(text).strip())
+
+
+def _escaped(text: str) -> str:
+    return _MARKUP.sub(lambda match: "\\" + match[0], text)
+
+
+def _prose(text: str, in_table: bool = False) -> str:
+    """Return a sentence, with its commands as code. In a table, a bar ends a cell even inside a code span."""
+    pieces = CODE.split(printable(text).strip())
+    return "".join(
+        f"`{piece}`" if i % 2 and not (in_table and "|" in piece) else _escaped(piece)
+        for i, piece in enumerate(pieces)
+    )
 
 
 def _backticks(code: str, least: int) -> str:
@@ -59,9 +72,10 @@ def _findings(view: View) -> list[str]:
         lines = [", ".join(headline.finding_facts(finding)), *headline.finding_evidence(finding)]
         blocks += [
             f"### {headline.finding_status(finding).upper()} {escape(f'{finding.kind} {finding.target}')}",
-            escape(finding.summary),
-            "\n".join(f"- {escape(line)}" for line in lines if line),
-            f"**Next:** {escape(action)}" if action else "",
+            _prose(finding.summary),
+            f"**Cause:** {_prose(cause)}" if (cause := headline.cause_phrase(finding)) else "",
+            f"**Next:** {_prose(action)}" if action else "",
+            "\n".join(f"- {_prose(line)}" for line in lines if line),
         ]
     return [block for block in blocks if block]
 
@@ -69,7 +83,7 @@ def _findings(view: View) -> list[str]:
 def _section(section: Section) -> list[str]:
     if not section:
         return []
-    blocks = [f"## {section.title}", "\n".join(f"- {escape(line)}" for line in section.lines)]
+    blocks = [f"## {section.title}", "\n".join(f"- {_prose(line)}" for line in section.lines)]
     for table in section.tables:
         blocks += [escape(table.caption), _table(table)]
         blocks.append(f"And {counted(table.omitted, 'more row')}." if table.omitted else "")
@@ -89,8 +103,9 @@ def _table(table: Table) -> str:
 
 
 def _cell(text: str, side: str) -> str:
-    # A bar ends a cell even inside a code span, and tables differ in how they unescape one there.
-    if side != "c" or not text or "|" in text:
+    if side != "c":
+        return _prose(text, in_table=True)
+    if not text or "|" in text:  # tables differ in how they unescape a bar inside a code span
         return escape(text)
     ticks = _backticks(text, 1)
     return f"{ticks} {printable(text)} {ticks}" if len(ticks) > 1 else f"`{printable(text)}`"

@@ -49,6 +49,7 @@ _FREE_TEXT = {
     "summary",
     "action",
     "evidence",
+    "cause_evidence",
     "notes",
     "incomplete",
     "remarks",

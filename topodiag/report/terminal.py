@@ -3,6 +3,7 @@
 from tabulate import tabulate
 
 from topodiag.analysis.result import Result
+from topodiag.core.causes import CAUSES
 from topodiag.core.findings import Finding
 from topodiag.messages import counted, printable
 from topodiag.report import headline
@@ -107,7 +108,10 @@ class _Pen:
 
 
 def _findings(pen: _Pen, findings: tuple[Finding, ...]) -> list[list[str]]:
-    brief = [_title(pen, finding) for finding in findings[MAX_IN_FULL:MAX_FINDINGS]]
+    brief = [
+        _title(pen, finding) + (f" (cause: {CAUSES[finding.cause].name})" if finding.cause else "")
+        for finding in findings[MAX_IN_FULL:MAX_FINDINGS]
+    ]
     if len(findings) > MAX_FINDINGS:
         brief.append(f"... and {counted(len(findings) - MAX_FINDINGS, 'more finding')}")
     if brief:
@@ -124,11 +128,15 @@ def _title(pen: _Pen, finding: Finding) -> str:
 
 
 def _in_full(pen: _Pen, finding: Finding, action: str) -> list[str]:
+    """Return a finding's lines. The cause and the next step come before the evidence, which may be long."""
     evidence = headline.finding_evidence(finding)
-    if len(finding.evidence) > MAX_EVIDENCE:
-        evidence[MAX_EVIDENCE : len(finding.evidence)] = [f"and {len(finding.evidence) - MAX_EVIDENCE} more"]
+    n_own = len(finding.evidence) - bool(finding.cause_evidence)
+    if n_own > MAX_EVIDENCE:
+        evidence[MAX_EVIDENCE:n_own] = [f"and {n_own - MAX_EVIDENCE} more"]
     lines = [finding.summary] if headline.finding_facts(finding) else []
-    lines += [f"- {line}" for line in evidence]
+    if cause := headline.cause_phrase(finding):
+        lines.append(f"Cause: {cause}")
     if action:
         lines.append(f"Next: {action}")
+    lines += [f"- {line}" for line in evidence]
     return [_title(pen, finding), *(f"      {printable(line)}" for line in lines)]

@@ -15,6 +15,7 @@ from topodiag.analysis.repair import audit_command, retest_command
 from topodiag.analysis.requirement import rows_behind
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
+from topodiag.core.causes import CAUSES
 from topodiag.core.findings import Finding
 from topodiag.hostrange import natural_key
 from topodiag.messages import printable
@@ -22,17 +23,17 @@ from topodiag.report.headline import MOST_CANDIDATES, finding_status, swaps
 from topodiag.report.layout import Section, Table, known, percent, three_digits
 from topodiag.report.locations import Ends, Location, MissingUplink, common_spine, missing_uplinks
 from topodiag.report.view import View, cables_of, group_of, switch_of
-from topodiag.topology.model import ConnectUplinks
+from topodiag.topology.model import ConnectUplinks, RootCause
 
 NOWHERE = Location()
 FORMULA_STARTS = tuple("=+-@")
 COLUMNS = (
     *("finding", "severity", "confirmed", "direction", "a", "a_rack", "a_port", "b", "b_rack", "b_port"),
     *("label", "measured_gbytes_per_s", "expected_gbytes_per_s", "action", "retest", "simulated"),
-    *("a_nic", "b_nic", "a_cage", "b_cage", "inferred", "cables", "ratio", "candidates", "waived"),
+    *("a_nic", "b_nic", "a_cage", "b_cage", "inferred", "cables", "ratio", "candidates", "waived", "cause"),
 )
 """Scripts may read these by position: add new ones at the end."""
-HEADERS = ("finding", "end A", "end B", "result", "action", "retest")
+HEADERS = ("finding", "end A", "end B", "result", "cause", "action", "retest")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,11 @@ class Job:
     def action(self) -> str:
         """Return all that is to be done."""
         return " ".join(self.actions)
+
+    @property
+    def causes(self) -> list[RootCause]:
+        """Return the known causes of its findings."""
+        return list(dict.fromkeys(finding.cause for finding in self.findings if finding.cause))
 
 
 class WorkList:
@@ -206,7 +212,7 @@ class _RunWork:
         return Job(halves, (action,), a, b, first.cables)
 
     def _uplink_job(self, finding: Finding, cable: MissingUplink) -> Job:
-        action = "Connect, reseat or replace this missing uplink."
+        action = "Connect or reseat this missing uplink, and check that both its ports are enabled."
         if not cable.port:
             action += " Its port is not known: look for one whose link is down."
         if cable.inferred:
@@ -281,6 +287,7 @@ def _row(view: View, work: WorkList, job: Job) -> dict[str, str]:
         "ratio": "" if job.ratio is None else f"{job.ratio:.2f}",
         "candidates": "; ".join(worst.candidates),
         "waived": _yes_or_no(worst.waived),
+        "cause": "; ".join(job.causes),
     }
     for side, end in ("a", job.a), ("b", job.b):
         row |= {side if key == "name" else f"{side}_{key}": text for key, text in end._asdict().items()}
@@ -307,7 +314,7 @@ def worklist_section(view: View, max_rows: int | None = None, work: WorkList | N
         if room > 0:
             caption = f"{(view.group_by or '').capitalize()}: {name}" if name else ""
             rows = [_cells(work, job) for job in jobs[:room]]
-            tables.append(Table(caption, HEADERS, "lllllc", rows).without_blank_columns())
+            tables.append(Table(caption, HEADERS, "llllllc", rows).without_blank_columns())
         room -= len(jobs)
     lines = [work.first_look] if work.first_look else []
     if room < 0:
@@ -323,6 +330,7 @@ def _cells(work: WorkList, job: Job) -> tuple[str, ...]:
         f"{job.a}, cable {label}" if label else str(job.a),
         str(job.b),
         _outcome(job),
+        "; ".join(CAUSES[cause].name for cause in job.causes),
         f"{job.action} Could be: {listed(worst.candidates, MOST_CANDIDATES)}."
         if worst.candidates
         else job.action,

@@ -30,11 +30,19 @@ from topodiag.topology.fabric import Fabric, cable_name, why_unusable
 from topodiag.topology.routes import Balance, balance_of, links_of
 from topodiag.units import format_size, format_speed
 
-_CHECK_THE_NIC = "Check this NIC's link rate, error counters and PCIe link"
+_CHECK_THE_NIC = (
+    "Check this NIC's link rate, error counters and PCIe link; `topodiag preflight --node --load` on its "
+    "host tests the NIC and the PCIe link without the cable"
+)
+_ONLY_ON_ERRORS = "Touch the cable only if a port counts errors or has trained low."
+_DEAD_NIC_ACTION = (
+    "Run `topodiag preflight --node` on its host, which reads the port's state, address and MTU; then "
+    "check its port on the switch."
+)
 _CHECK_THE_PORTS = "Read the link rate and error counters of both ports"
 _EXAMPLES = 3
 _ACTIONS = {
-    "endpoint": f"{_CHECK_THE_NIC}; then reseat or replace its cable and transceivers.",
+    "endpoint": f"{_CHECK_THE_NIC}. {_ONLY_ON_ERRORS}",
     "node": "Look at the host, not its cables: PCIe and ACS settings, GPUDirect, NIC firmware and CPU load.",
     "switch": "Check this switch's port speeds, configuration, firmware and logs.",
     "rail": "Compare this NIC's firmware, settings and PCIe slot with the other rails'.",
@@ -44,7 +52,7 @@ _ACTIONS = {
     "path": "Run `topodiag diagnose` with other nodes as partners, to see which of the candidates it is.",
 }
 _TRUNK_ACTIONS = {
-    "cable": f"{_CHECK_THE_PORTS}; then reseat or replace the cable and its transceivers.",
+    "cable": f"{_CHECK_THE_PORTS}, as with `mlxlink -m -c`. {_ONLY_ON_ERRORS}",
     "uplinks": _ACTIONS["uplinks"],
     "switch": "Read the link state, error counters and logs of these switches.",
     "path": "Read the link state and error counters of the links between the candidates.",
@@ -232,8 +240,10 @@ class _FaultWording:
             return "Measure this pair again; change nothing unless it is slow again."
         if fault.kind == "path" and len(self._doing_better(fault, fault.endpoints)) == len(fault.endpoints):
             return "Both ends are fine with others: check the route between them, and both hosts' logs."
-        if fault.kind == "endpoint" and not fault.confirmed:
-            return _UNSURE_ACTION if fault.candidates else f"{_CHECK_THE_NIC}."
+        if fault.kind == "endpoint" and fault.candidates:
+            return _UNSURE_ACTION
+        if fault.kind == "endpoint" and not fault.measured:
+            return _DEAD_NIC_ACTION
         return _ACTIONS[fault.kind]
 
     def _doing_better(self, fault: Fault, endpoints: Ints) -> Ints:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from topodiag.analysis.analyzer import Analyzer, Evidence, Findings, Item, RunState
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed, name_endpoints
-from topodiag.core.causes import CLUE
+from topodiag.core.causes import CAUSES, CLUE, TEST_SETTING, Clue
 from topodiag.core.findings import Finding, Severity, traits_of
 from topodiag.core.parts import Part
 from topodiag.journal.records import Launch, Level, Notice
@@ -56,6 +56,8 @@ class HostNotices(Analyzer):
         self._topology = state.run.topology
         self._messages: dict[tuple[Level, str], dict[str, _Message]] = {}
         self._faults: dict[tuple[str, str], _Fault] = {}
+        self._clues: dict[tuple[object, ...], Notice] = {}
+        """The latest of each cause and action at each place, since their numbers vary from cycle to cycle."""
 
     def add(self, item: Item) -> None:
         """Take in the new notices. A new launch drops the reasons why the one before it ended."""
@@ -80,22 +82,27 @@ class HostNotices(Analyzer):
                 findings.append(self._for_cluster(group, endpoints))
             else:
                 findings += group
-        return Findings(reported=findings)
+        return Findings(reported=findings, clues=[self._clue(notice) for notice in self._clues.values()])
 
     def incomplete(self, findings: Sequence[Finding]) -> list[str]:
         """Return a line for each different notice of the level `incomplete`."""
         return self._lines("incomplete")
 
     def notes(self, findings: Sequence[Finding]) -> list[str]:
-        """Return a line for each different notice of the level `note`."""
-        return self._lines("note")
+        """Return a line for each different notice of the level `note`, unless a finding quotes it."""
+        return self._lines("note", quoted=[line for finding in findings for line in finding.evidence])
 
     def _take_new_notices(self) -> None:
         for record in self.state.new_notices:
             for notice in record.notices:
                 if notice.level in ("warn", "fail"):
                     self._add_fault(notice, record.time)
-                elif notice.kind != CLUE:
+                    continue
+                if notice.kind in (CLUE, TEST_SETTING) or notice.cause:
+                    self._clues[
+                        notice.target, notice.endpoints, notice.cables, notice.cause, notice.action
+                    ] = notice
+                if notice.kind != CLUE:
                     self._add_message(notice)
         self.state.new_notices.clear()
 
@@ -137,7 +144,7 @@ class HostNotices(Analyzer):
             gravest.target or topology.name,
             severity,
             gravest.message,
-            gravest.action,
+            gravest.action or (CAUSES[gravest.cause].fix if gravest.cause else ""),
             evidence=tuple(notice.message for notice in fault.notices[1:]),
             confirmed=fault.confirmed or by_kind,
             candidates=tuple(fault.candidates),
@@ -149,6 +156,20 @@ class HostNotices(Analyzer):
             times=tuple(fault.times) if self.state.is_dated else (),
             repair=gravest.repair,
             cause=gravest.cause,
+        )
+
+    def _clue(self, notice: Notice) -> Clue:
+        topology = self._topology
+        endpoints = notice.endpoints or (() if notice.cables else self.state.endpoints_of(notice))
+        return Clue(
+            notice.cause,
+            notice.message,
+            notice.action,
+            _within(endpoints, len(topology.endpoints)),
+            _within(notice.cables, len(topology.cables)),
+            proven=bool(notice.confirmed),
+            of_lost_transfers=notice.ratio == 0,
+            of_the_test=notice.kind == TEST_SETTING,
         )
 
     def _for_cluster(self, group: list[Finding], endpoints: list[int]) -> Finding:
@@ -167,12 +188,13 @@ class HostNotices(Analyzer):
             cause=first.cause,
         )
 
-    def _lines(self, level: Level) -> list[str]:
+    def _lines(self, level: Level, quoted: Sequence[str] = ()) -> list[str]:
         return [
             self._line(message)
             for (its_level, _), wordings in self._messages.items()
             if its_level == level
             for message in wordings.values()
+            if not (message.first.cause and any(message.first.message in text for text in quoted))
         ]
 
     def _line(self, message: _Message) -> str:

@@ -246,7 +246,7 @@ def too_few_uplinks(
     """Return the finding for a switch that lacks some of its uplinks."""
     expected = present + repair.count
     source = "the plan has" if repair.planned else "its peers have"
-    action = "connect, reseat or replace the missing "
+    action = "connect or reseat the missing "
     action += "cable" if repair.count == 1 else f"{repair.count} cables"
     counts = Counter(_where_to(*cable) for cable in repair.cables)
     places = [f"{counts[place]} to {place}" for place in sorted(counts, key=natural_key)]
@@ -289,13 +289,15 @@ def degraded(
         severity,
         f"the link from {_name(cabling, link)} to {link.far_place} runs at {format_line_rate(speed)}{width}, "
         f"where {source} {format_line_rate(expected)}",
-        "reseat the cable at both ends and clean its connectors; if it stays slow, "
-        + ("replace it" if narrow else "check both ports' enabled speeds, then replace it"),
+        "reseat the cable at both ends and clean its connectors; if it stays slow, replace it"
+        if narrow
+        else "check both ports' enabled speeds and the cable's rated speed; then clean and reseat it",
         ratio=speed / expected,
         measured=speed,
         expected=expected,
         endpoints=cabling.endpoints([link.near]),
         cables=(link.cable,),
+        cause="cable" if narrow else None,
     )
 
 

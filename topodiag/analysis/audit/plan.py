@@ -204,9 +204,8 @@ class PlanComparison:
                 places = abridge(dict.fromkeys(link.far_place for link in group))
                 summary = f"{target} lacks {len(group)} of its planned cables, to {places}"
                 members = self.fabric.endpoints([near])
-                yield Finding(
-                    "missing", target, "fail", summary, "connect, reseat or replace it", endpoints=members
-                )
+                action = "connect or reseat it, and check that both its ports are enabled"
+                yield Finding("missing", target, "fail", summary, action, endpoints=members)
 
     def all_notes(self) -> Iterator[str]:
         """Yield how the two were matched, and what the fabric has beyond the plan."""

@@ -153,4 +153,5 @@ def _notice(finding: Finding) -> Notice:
         measured=finding.measured,
         expected=finding.expected,
         repair=finding.repair,
+        cause=finding.cause,
     )

@@ -44,6 +44,7 @@ _RANK = re.compile(
     r"on\s+(?P<host>[^\s/]{1,255})\s+device\s"
 )
 _FABRIC = re.compile(r"MNNVL busId (\w++) fabric UUID ([0-9a-f.]++) cliqueId \w++ state (\d) ")
+_RACK_SCALE_GPU = re.compile(r"\bG[BH]\d00")
 _FOOTER = re.compile(r"Out of bounds values\s*:\s*(\d{1,18})")
 _LAST_WORDS = re.compile(r"Avg bus bandwidth|Collective test concluded")
 _ERROR = re.compile(
@@ -150,6 +151,11 @@ class Trial:
     def variables(self) -> list[Mapping[str, str]]:
         """Return NCCL's variables, as the file and each process's log have them."""
         return [self.environment, *(log.variables for log in self.nccl_logs)]
+
+    @property
+    def has_rack_scale_gpus(self) -> bool:
+        """Tell whether its GPUs are of a model that NVLink may join across hosts."""
+        return bool(_RACK_SCALE_GPU.search(self.gpu))
 
     @property
     def place(self) -> str:

@@ -29,9 +29,8 @@ from topodiag.units import format_speed
 SOCKETS = "sockets"
 NVLINK = "NVLink"
 
-_RACK_SCALE_GPU = re.compile(r"\bG[BH]\d00")
-"""The GPUs that NVLink may join across hosts. Each has at most 800G of NICs."""
 _THEIR_NIC_GBYTES_PER_S = 100
+"""A GPU that NVLink may join across hosts has at most 800G of NICs."""
 _MARGIN = 1.1
 _JOIN = (
     "Check the NVLink switches' fabric manager, and that `nvidia-smi -q` on this node shows its Fabric as "
@@ -154,7 +153,7 @@ class NvlinkUse:
     def _outruns_nics(self, trial: Trial) -> bool:
         if trial.died or _logs_network(trial):
             return False
-        rack_scale = self._in_one_domain(trial) or _RACK_SCALE_GPU.search(trial.gpu)
+        rack_scale = self._in_one_domain(trial) or trial.has_rack_scale_gpus
         limit = most_over_nics(trial) * (_THEIR_NIC_GBYTES_PER_S if rack_scale else FASTEST_NIC_GBYTES_PER_S)
         if self._in_one_domain(trial):
             line = min(self._line_of[self._node_of[host]] for host in trial.hosts)
@@ -194,7 +193,7 @@ class NvlinkUse:
             "has not joined the NVLink fabric" if never_joined else "was off the NVLink fabric in some runs"
         )
         message = f"NCCL's log shows that {node} {what} (state {min(state.state for state in waiting)})."
-        return Notice("fail" if never_joined else "warn", "node", node, message, _JOIN)
+        return Notice("fail" if never_joined else "warn", "node", node, message, _JOIN, cause="nvlink")
 
     def _off_nvlink(self, networked: Sequence[Trial]) -> Iterator[Notice]:
         """Report the hosts of the runs that took the network, while other runs took NVLink."""
@@ -219,7 +218,7 @@ class NvlinkUse:
                     f"{node} took the network to {abridge_set(mates)} in its own NVLink "
                     "domain, while other hosts used NVLink."
                 )
-                yield Notice("fail", "node", node, message, _JOIN, confirmed=False)
+                yield Notice("fail", "node", node, message, _JOIN, confirmed=False, cause="nvlink")
             elif mates or not (self._domain_of or self._is_elsewhere(host)):
                 isolated.append(node)
         if split:
@@ -385,7 +384,7 @@ class SlowVersion(NamedTuple):
         if shared := set.intersection(*(set(trial.hosts) for trial in self.trials)):
             message += f"; the slow runs all include {abridge_set(shared)}"
         action = "run every pair with one NCCL version before you suspect a host or a cable"
-        yield Notice("warn", "drift", "", message, action)
+        yield Notice("warn", "drift", "", message, action, cause="software")
         hosts = abridge_set({host for trial in self.trials for host in trial.hosts})
         message = f"the runs with NCCL {self.version}, on {hosts}, were compared only with each other"
         yield Notice("incomplete", "versions", "", message, action)

@@ -23,6 +23,7 @@ from topodiag.importers.imported_run import (
     round_of_one_pair,
     unlike_runs,
 )
+from topodiag.importers.log_clues import LINK_LOCAL, ROUTABLE_GID, clues_in
 from topodiag.importers.nccl_tests.output import Trial, bandwidth, sweep
 from topodiag.importers.nccl_tests.paths import (
     NVLINK,
@@ -34,6 +35,7 @@ from topodiag.importers.nccl_tests.paths import (
     path_notices,
     slow_versions,
 )
+from topodiag.importers.nccl_tests.settings import error_of, logged_runs
 from topodiag.journal.records import CollectiveRound, CollectiveRow, Key, Notice, PairRound, Run, Status
 from topodiag.topology.model import Marks, Topology
 from topodiag.units import format_size, format_speed
@@ -78,6 +80,7 @@ def trials_run(
     notices += [*nvlink.notices(), *_warnings(trials)]
     notices += _wrong_results(trials, view, endpoint_of)
     notices += path_notices(trials, view, endpoint_of, topology)
+    notices += clues_in(logged_runs(kinds, endpoint_of), view)
     if topology and view is not topology:
         notices += _merged_rails(trials, topology, view, endpoint_of, require_all)
     versions = sorted({version for trial in trials for version in trial.nccl_versions})
@@ -160,7 +163,21 @@ def _warnings(trials: Sequence[Trial]) -> Iterator[Notice]:
     """Quote NCCL's warnings in runs that did not die, each set once."""
     warned = {tuple(trial.warnings): trial for trial in reversed(trials) if trial.warnings and not trial.died}
     for trial in warned.values():
-        yield Notice("note", "nccl-warn", "", f"{trial.place}: {_quote_warnings(trial)}")
+        yield Notice(
+            "note",
+            "nccl-warn",
+            "",
+            f"{trial.place}: {_quote_warnings(trial)}",
+            "" if trial.finished else _what_it_points_to(trial),
+        )
+
+
+def _what_it_points_to(trial: Trial) -> str:
+    """Return the meaning and the fix of a run's error, for a run that gives no finding."""
+    said = error_of(trial, trial.nccl_logs)
+    if said and said.lost_packets and any(log.link_local_gid for log in trial.nccl_logs):
+        return f"It used {LINK_LOCAL}. {ROUTABLE_GID}"
+    return f"{said.meaning} {said.fix}".strip() if said and said.fix else ""
 
 
 def _collective_rows(trial: Trial, endpoint_of: Mapping[str, int]) -> tuple[CollectiveRow, ...]:
@@ -203,7 +220,8 @@ def _why_no_pair(trial: Trial) -> Iterator[Notice]:
     """Say why a run gave no pair."""
     n_hosts = len(set(trial.hosts))
     if trial.died:
-        yield Notice("incomplete", "died", "", _how_it_died(trial), _PAIRWISE if n_hosts > 2 else "")
+        action = _what_it_points_to(trial) or (_PAIRWISE if n_hosts > 2 else "")
+        yield Notice("incomplete", "died", "", _how_it_died(trial), action)
     elif not trial.rows and not trial.finished:
         return  # NCCL's log alone
     elif not trial.hosts or not trial.finished:
