@@ -4,10 +4,11 @@ from topodiag.capabilities import Capabilities, Layer, capabilities, register, t
 
 CLEARED_BY = {
     "nccl": {"nccl", "nccl-tests", "csv"},
-    "mpi": {"nccl", "mpi", "nccl-tests", "perftest", "csv"},
-    "tcp": {"nccl", "tcp", "nccl-tests", "perftest", "csv"},
+    "rdma": {"nccl", "rdma", "nccl-tests", "perftest", "csv"},
+    "mpi": {"nccl", "rdma", "mpi", "nccl-tests", "perftest", "csv"},
+    "tcp": {"nccl", "rdma", "tcp", "nccl-tests", "perftest", "csv"},
     "nccl-tests": {"nccl", "nccl-tests", "csv"},
-    "perftest": {"nccl", "nccl-tests", "perftest", "csv"},
+    "perftest": {"nccl", "rdma", "nccl-tests", "perftest", "csv"},
     "csv": {"nccl", "nccl-tests", "csv"},
     "unheard-of": {"unheard-of"},
 }
@@ -26,7 +27,7 @@ def test_an_unknown_name_is_trusted_with_nothing():
 
 
 def test_only_our_own_transports_can_be_asked_for():
-    assert transport_choices() == ("auto", "nccl", "mpi", "tcp")
+    assert transport_choices() == ("auto", "nccl", "rdma", "mpi", "tcp")
 
 
 @pytest.mark.parametrize("name", ["tcp", "auto"])

@@ -79,6 +79,11 @@ class Capabilities:
         return self.runnable and Layer.RDMA not in self.tests
 
     @property
+    def uses_verbs(self) -> bool:
+        """Tell whether a job runs it over queue pairs of its own, from host memory."""
+        return self.in_host_memory and self.chooses_rail and Layer.RDMA in self.tests
+
+    @property
     def in_host_memory(self) -> bool:
         """Tell whether a job keeps its messages in host memory, so that a flow in a node crosses no link."""
         return self.runnable and Layer.GPU not in self.tests
@@ -129,6 +134,7 @@ def parse_transport(text: str, choices: tuple[str, ...] = ()) -> str:
 _VERBS = Layer.NIC | Layer.RDMA
 
 register("nccl", EVERY_LAYER, "topodiag.transport.nccl:NcclTransport", chooses_rail=True, collectives=True)
+register("rdma", _VERBS, "topodiag.transport.rdma:RdmaTransport", chooses_rail=True)
 register("mpi", _VERBS, "topodiag.transport.mpi:MpiTransport", collectives=True, uses_mpi=True)
 register("tcp", Layer.NIC, "topodiag.transport.tcp:TcpTransport", chooses_rail=True)
 register("nccl-tests", EVERY_LAYER, chooses_rail=True, imported=True, from_logs=True)

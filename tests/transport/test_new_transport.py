@@ -23,7 +23,7 @@ class PigeonTransport(TcpTransport):
 
 def test_the_help_offers_it():
     shown = subprocess.check_output(with_patch(REGISTER, "bisection", "--help"), text=True)
-    assert "{auto,nccl,mpi,tcp,pigeon}" in shown
+    assert "{auto,nccl,rdma,mpi,tcp,pigeon}" in shown
 
 
 def test_a_contract_may_name_it_only_once_it_is_registered(tmp_path):

@@ -4,6 +4,7 @@ A rank drives one port at a time. Where a host has more ports than GPUs, each GP
 its second in plane 1, and so on, and the planes are measured one after another.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,10 +21,14 @@ from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CPUS_PER_WORKER, expand_cpus
 from topodiag.probe.nccl_environment import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, channels_for
 from topodiag.probe.nccl_view import favouring
-from topodiag.probe.nics import Nic, is_host_local
+from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s
 from topodiag.probe.rails import assign_gpus, distribute_rails, nearer_port, rail_distance, uses_gpudirect
 from topodiag.probe.sysfs import normal_bus_id
 from topodiag.topology.model import Topology
+
+_QUEUE_PAIR_GBYTES_PER_S = 25.0
+"""What `rdma` asks of one queue pair. Not every NIC fills a port of 400G or more with one."""
+_MOST_GBYTES_PER_S = 32 * _QUEUE_PAIR_GBYTES_PER_S
 
 
 class Slot(NamedTuple):
@@ -180,6 +185,9 @@ def make_bindings(
     can = capabilities(transport)
     users = Counter((active.gpu.uuid, active.plane) for active in active_ranks if active.gpu)
     bonded = any(nic.bond for active in active_ranks for nic in active.port.nics)
+    queue_pairs = QUEUE_PAIRS_FOR_A_BOND if bonded else 1
+    if can.uses_verbs:
+        queue_pairs = _verbs_queue_pairs([active.port for active in active_ranks], queue_pairs)
     channels = max((channels_for(s.port.nics, _line_rate(s.port)) for s in active_ranks), default=0)
     unbound = (LOOPBACK, "127.0.0.1") if can.chooses_rail else (None, None)
     bootstrap_interfaces = _bootstrap_interfaces(active_ranks) if can.uses_nccl and uses_rails else {}
@@ -213,12 +221,20 @@ def make_bindings(
             host_devices=() if can.chooses_rail else _devices(ports[port.endpoint.node]),
             plane=plane,
             gpudirect=uses_gpudirect(gpu, port.nics) if gpu else None,
-            queue_pairs=QUEUE_PAIRS_FOR_A_BOND if bonded else 1,
+            queue_pairs=queue_pairs,
             nccl_topology=_topology_for_nccl(hosts[port.endpoint.node], gpu, port)
             if gpu and uses_rails
             else None,
         )
         turns[label] += 1
+
+
+def _verbs_queue_pairs(ports: Sequence[HostPort], fewest: int) -> int:
+    """Return enough for the fastest endpoint, in a number that every endpoint's NICs can share evenly."""
+    rates = (_line_rate(port) or sum(map(rough_gbytes_per_s, port.nics)) for port in ports)
+    fastest = min(max(rates, default=0), _MOST_GBYTES_PER_S)
+    step = math.lcm(*{len(port.nics) or 1 for port in ports})
+    return step * math.ceil(max(fewest, fastest / _QUEUE_PAIR_GBYTES_PER_S) / step)
 
 
 def link_planes(bindings: Sequence[Binding]) -> tuple[Binding, ...]:

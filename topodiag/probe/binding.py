@@ -43,9 +43,13 @@ class Binding:
     gpudirect: bool | None = None
     """Whether NCCL can be expected to use GPUDirect between the GPU and the NICs."""
     queue_pairs: int = 1
-    """For each of NCCL's connections: like `channels`, the same on every binding."""
+    """For each of NCCL's connections, or each flow of `rdma`: like `channels`, the same on every binding."""
     nccl_topology: str | None = None
     """For `NCCL_TOPO_FILE`, where nothing else would hold a plugin to these NICs."""
+
+    def verbs_queue_pairs(self, steered: bool) -> int:
+        """Return how many queue pairs carry a flow of `rdma`. One that is steered keeps to a single path."""
+        return 1 if steered else self.queue_pairs
 
     @property
     def devices(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from topodiag.capabilities import capabilities
+from topodiag.capabilities import Capabilities, capabilities
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
@@ -49,7 +49,7 @@ def find_ports(
     hosts: Sequence[Host], topology: Topology, transport: str, all_rails: bool = False
 ) -> dict[str, list[HostPort]]:
     """Return each host's endpoints in the topology, with their NICs; with `all_rails`, even unused ones."""
-    sockets, used = capabilities(transport).uses_sockets, all_rails or rails_are_used(hosts, transport)
+    can, used = capabilities(transport), all_rails or rails_are_used(hosts, transport)
     endpoints, cables = defaultdict(list), defaultdict(list)
     for endpoint in topology.endpoints:
         endpoints[endpoint.node].append(endpoint)
@@ -57,7 +57,7 @@ def find_ports(
         cables[cable.a].append(cable)
         cables[cable.b].append(cable)
     counted = any(is_numbered(endpoint) for host in hosts for endpoint in endpoints[host.name])
-    discovered = discover_rails(hosts, sockets, counted=True) if counted else {}
+    discovered = discover_rails(hosts, can.uses_sockets, counted=True) if counted else {}
     ports = defaultdict(list)
     for host in hosts:
         own = endpoints[host.name]
@@ -66,7 +66,7 @@ def find_ports(
                 rail = _nth(discovered[host.name], position, len(own))
                 port = (_from_rail if used else _unused)(endpoint, rail)
             else:
-                port = _by_name(host, endpoint, sockets)
+                port = _by_name(host, endpoint, can)
             rates = [cable.gbytes_per_s for cable in cables[endpoint.label]]
             lanes = {cable.lanes for cable in cables[endpoint.label]}
             ports[host.name].append(
@@ -102,13 +102,14 @@ def _unused(endpoint: Endpoint, rail: Rail) -> HostPort:
     return HostPort(endpoint, tuple(nic for nic in rail if nic.kind != "ethernet" and nic.state != ABSENT))
 
 
-def _by_name(host: Host, endpoint: Endpoint, sockets: bool) -> HostPort:
+def _by_name(host: Host, endpoint: Endpoint, can: Capabilities) -> HostPort:
     names = endpoint.nics or (endpoint.rail,)
     # A GUID is surer than a name, which shifts when another card drops off the bus.
     guid = (endpoint.guid or "").lower().removeprefix("0x").replace(":", "").lstrip("0")
     by_guid = _find_by_alias(host, guid) if len(names) == 1 else None
     found = {name: by_guid or _find_nic(host, name) for name in names}
-    nics = tuple(nic if sockets else _prefer_rdma(host, nic) for nic in found.values() if nic)
+    on_sockets = can.uses_sockets or (not can.uses_verbs and turns_rdma_off(host.ranks[0].nccl_settings))
+    nics = tuple(nic if on_sockets else _prefer_rdma(host, nic) for nic in found.values() if nic)
     return HostPort(endpoint, nics, tuple(name for name, nic in found.items() if nic is None))
 
 
@@ -125,8 +126,8 @@ def _find_by_alias(host: Host, alias: str) -> Nic | None:
 
 
 def _prefer_rdma(host: Host, nic: Nic) -> Nic:
-    """Return the RDMA port behind an interface, unless the site has turned RDMA off."""
-    if nic.kind == "plugin" or turns_rdma_off(host.ranks[0].nccl_settings):
+    """Return the RDMA port behind an interface, if it has one."""
+    if nic.kind == "plugin":
         return nic
     return next((n for n in host.nics.values() if n.kind == "rdma" and n.interface == nic.name), nic)
 
@@ -147,7 +148,7 @@ def assume_ports(
     for host in hosts:
         rails, count = discovered[host.name], len(host.ranks if every_rank else host.gpus)
         one_each = not every_rank and len(rails) == count and all(r[0].kind != "ethernet" for r in rails)
-        if (used or all_rails) and can.uses_nccl:
+        if (used or all_rails) and (can.uses_nccl or can.uses_verbs):
             rails = [port for rail in rails for port in _single_ports(rail)]
         if used or one_each or (all_rails and rails):
             own = [_from_rail(_name_endpoint(host, rail), rail) for rail in rails]
@@ -156,6 +157,36 @@ def assume_ports(
             own = [_unused(Endpoint(host.name, str(i)), padded[i]) for i in range(count)]
         ports[host.name] = [replace(port, gbytes_per_s=_rate(port, usual, transport)) for port in own]
     return ports
+
+
+def has_rdma_rails(ports: Mapping[str, Sequence[HostPort]]) -> bool:
+    """Tell whether most rails are set up for RDMA. Most Ethernet cards could do RoCE, used or not."""
+    nics = [nic for own in ports.values() for port in own for nic in port.nics]
+    ready = [
+        nic.kind == "rdma"
+        and nic.accessible
+        and not nic.management
+        and (nic.link_layer == "InfiniBand" or bool(nic.address))
+        for nic in nics
+    ]
+    return 2 * sum(ready) > len(ready)
+
+
+def require_queue_pairs(ports: Sequence[HostPort], transport: str) -> None:
+    """Refuse rails of which none has reliable queue pairs."""
+    nics = [nic for port in ports for nic in port.nics]
+    if not nics or any(nic.kind == "rdma" for nic in nics):
+        return
+    if efa := [nic.name for nic in nics if nic.kind == "efa"]:
+        raise InputError(
+            f"the {transport} transport needs reliable connections, and EFA ({efa[0]}) has none",
+            "use --transport nccl, or without GPUs --transport mpi",
+        )
+    names = abridge(dict.fromkeys(nic.name for nic in nics))
+    raise InputError(
+        f"the {transport} transport found no RDMA device behind {names}",
+        "load the cards' RDMA driver and check ibv_devinfo, or use --transport tcp",
+    )
 
 
 def _single_ports(rail: Rail) -> list[Rail]:
@@ -270,10 +301,14 @@ def _find_outage(port: HostPort, transport: str, uses_rails: bool) -> Notice | N
         return None
     can = capabilities(transport)
     for nic in port.nics[: 1 if can.uses_sockets else None]:
+        if can.uses_verbs and nic.kind != "rdma":
+            message = f"{label} was not measured: {nic.name} has no RDMA device."
+            action = "Load the card's RDMA driver, and check that ibv_devinfo lists it."
+            return Notice("incomplete", "no-rdma", label, message, action, cause="software")
         if (can.uses_sockets or nic.kind == "ethernet") and not nic.address:
             message = f"{label} was not measured: {nic.name} has no IP address for sockets to use."
             return Notice("incomplete", "no-address", label, message, "Give its interface an address.")
-        if can.uses_nccl and not nic.accessible:
+        if not can.uses_sockets and not nic.accessible:
             message = f"{label} was not measured: {nic.name} has no device file in /dev/infiniband."
             action = "Give the container the RDMA devices, or load the ib_uverbs module."
             return Notice("incomplete", "no-access", label, message, action)

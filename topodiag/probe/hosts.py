@@ -1,7 +1,7 @@
 """Merge the ranks' inventories into hosts, choose the transport, and add what NCCL says of each NIC."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -18,9 +18,9 @@ from topodiag.probe.sysfs import Pci
 from topodiag.topology.model import Topology
 
 T = TypeVar("T", bound=Hashable)
-GPU_TRANSPORT, CPU_TRANSPORT, TORCHRUN_CPU_TRANSPORT = "nccl", "mpi", "tcp"
-"""What `auto` chooses: with GPUs, without them, and without GPUs or MPI."""
-WITHOUT_GPUS = "or pass --transport tcp or mpi to measure without GPUs"
+GPU_TRANSPORT, VERBS_TRANSPORT, CPU_TRANSPORT, TORCHRUN_CPU_TRANSPORT = "nccl", "rdma", "mpi", "tcp"
+"""What `auto` chooses: with GPUs, with only RDMA NICs, with neither, and with neither and no MPI."""
+WITHOUT_GPUS = "or pass --transport rdma, tcp or mpi to measure without GPUs"
 
 _MOST_DEVICES = 32
 """NCCL stops listing RDMA ports here, though it can be pinned to any."""
@@ -88,8 +88,15 @@ def _merge(name: str, ranks: Sequence[Inventory]) -> Host:
     return Host(name, tuple(ranks), tuple(gpus[bus_id] for bus_id in sorted(gpus)), nics, views)
 
 
-def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notice]]:
-    """Resolve `auto`, and refuse NCCL where some hosts could not take part."""
+def choose_transport(
+    hosts: Sequence[Host], asked: str, suits_verbs: Callable[[], bool]
+) -> tuple[str, list[Notice]]:
+    """Resolve `auto`, and refuse a transport that some hosts could not take part in."""
+    if capabilities(asked).uses_verbs and len(hosts) == 1:
+        raise InputError(
+            f"the {asked} transport measures between hosts, and every rank is on {hosts[0].name}",
+            "launch on two or more, or test this one's NICs with `topodiag preflight --node --load`",
+        )
     if asked != AUTO and not capabilities(asked).uses_nccl:
         return asked, []
     _refuse_broken_gpus(hosts)
@@ -97,6 +104,8 @@ def choose_transport(hosts: Sequence[Host], asked: str) -> tuple[str, list[Notic
     hidden = abridge_set(host.name for host in without if host.gpus)
     if asked == AUTO and len(without) == len(hosts):
         reason = f"the GPUs of {hidden} were not given to this job" if hidden else "no host has a GPU"
+        if len(hosts) > 1 and suits_verbs():
+            return _chosen(VERBS_TRANSPORT, f"{reason}, and the rails have RDMA")
         return _chosen(CPU_TRANSPORT, reason)
     if without:
         check = "the job's GPU request and CUDA_VISIBLE_DEVICES" if hidden else "nvidia-smi there"
@@ -138,6 +147,11 @@ def with_nccl_facts(hosts: Sequence[Host]) -> list[Host]:
         if nic.kind == "plugin" and name in host.nics
     }
     return [_combine(host, nics, for_plugin) for host, nics in zip(hosts, listed, strict=True)]
+
+
+def with_site_lists(hosts: Sequence[Host]) -> list[Host]:
+    """Return the hosts, with the NICs marked that the site keeps from NCCL, such as those for storage."""
+    return [replace(_combine(host, {}, set()), rdma_off=False) for host in hosts]
 
 
 def _listed_nics(host: Host) -> dict[str, Nic]:

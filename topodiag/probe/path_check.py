@@ -186,7 +186,7 @@ def check_counters(
 def no_gpudirect(host: str) -> Notice:
     """Return the one finding about a host without GPUDirect, whichever rank or check finds it."""
     message = f"{host} does not use GPUDirect RDMA, so its network traffic is copied through host memory."
-    return Notice("warn", "node", host, message, _GPUDIRECT_ACTION)
+    return Notice("warn", "node", host, message, _GPUDIRECT_ACTION, cause="gpudirect")
 
 
 def _unverified(reason: str) -> Notice:
@@ -285,5 +285,5 @@ def check_mpi_path(
     _, strays = check_counters(binding.host_devices, before, after, sent_bytes, received_bytes)
     if strays:
         message = f"MPI's traffic on {binding.host} took {abridge(strays)}, and none of the rails."
-        action = "Point MPI at the rails' devices, or use --transport tcp."
+        action = "Point MPI at the rails' devices, or use --transport rdma or tcp."
         yield Notice("incomplete", "off-rails", binding.host, message, action)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from topodiag.capabilities import Capabilities, capabilities
-from topodiag.errors import UnfitHosts
+from topodiag.errors import InputError, UnfitHosts
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
 from topodiag.probe.assignment import (
@@ -29,20 +29,25 @@ from topodiag.probe.endpoints import (
     find_outages,
     find_ports,
     fold_faults,
+    has_rdma_rails,
     is_numbered,
     rails_are_used,
+    require_queue_pairs,
     uncounted_ports,
 )
 from topodiag.probe.hosts import (
     GPU_TRANSPORT,
+    VERBS_TRANSPORT,
     WITHOUT_GPUS,
     Host,
     choose_transport,
     commonest,
     group_hosts,
     with_nccl_facts,
+    with_site_lists,
 )
 from topodiag.probe.inventory import Inventory
+from topodiag.probe.nccl_environment import turns_rdma_off
 from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s, slot_of
 from topodiag.probe.rails import rail_distance
 from topodiag.probe.sysfs import OTHER_NUMA_NODE, SAME_NUMA_NODE, UNKNOWN_DISTANCE
@@ -110,14 +115,25 @@ class Choice(NamedTuple):
 
 
 def place(
-    inventories: Sequence[Inventory], topology: Topology | None, transport: str, share_gpu: bool
+    inventories: Sequence[Inventory],
+    topology: Topology | None,
+    transport: str,
+    share_gpu: bool,
+    collectives: bool = False,
 ) -> Placement:
-    """Place the ranks, in time that grows with their number. Raise InputError if the launch cannot work."""
+    """Place the ranks, in time that grows with their number. Raise InputError if the launch cannot work.
+
+    With `collectives`, `auto` takes a transport that runs them.
+    """
     hosts = group_hosts(inventories, topology)
-    transport, notes = choose_transport(hosts, transport)
+    transport, notes = choose_transport(
+        hosts, transport, lambda: not collectives and _suits_verbs(hosts, topology)
+    )
     can, uses_rails = capabilities(transport), rails_are_used(hosts, transport)
     if can.uses_nccl:
         hosts = with_nccl_facts(hosts)
+    elif can.uses_verbs:
+        hosts = with_site_lists(hosts)
     share_gpu = share_gpu and can.uses_nccl
     by_gpu = can.uses_nccl and not share_gpu
     described = topology is not None
@@ -128,6 +144,8 @@ def place(
         ports = find_ports(hosts, topology, transport)
     else:
         ports = assume_ports(hosts, transport, every_rank=not by_gpu)
+    if can.uses_verbs:
+        require_queue_pairs([port for own in ports.values() for port in own], transport)
     if by_gpu:
         _refuse_lost_gpus(hosts, ports if described else {})
 
@@ -175,6 +193,19 @@ def place(
         rails_named=rails_named,
         undriven=tuple(undriven),
     )
+
+
+def _suits_verbs(hosts: Sequence[Host], topology: Topology | None) -> bool:
+    """Tell whether the rails have RDMA, and the site has not turned it off."""
+    if turns_rdma_off(hosts[0].ranks[0].nccl_settings):
+        return False
+    hosts = with_site_lists(hosts)
+    if topology and not topology.lacks_rails:
+        return has_rdma_rails(find_ports(hosts, topology, VERBS_TRANSPORT))
+    try:
+        return has_rdma_rails(assume_ports(hosts, VERBS_TRANSPORT, every_rank=True))
+    except InputError:  # some host has no NIC at all
+        return False
 
 
 def place_node(inventory: Inventory, topology: Topology | None, expected_gpus: int | None) -> Placement:
@@ -269,11 +300,12 @@ def list_choices(placement: Placement) -> list[Choice]:
 def describe_placement(placement: Placement) -> Iterator[str]:
     """Yield the rule for the NICs, a line for each active rank, and the NICs that no rank uses."""
     yield _rule(placement)
+    verbs = placement.capabilities.uses_verbs
     for binding, active in zip(placement.bindings, placement.active_ranks, strict=True):
         devices = [f"NIC {_describe_nic(nic)}" for nic in active.port.nics if nic.name in binding.nics]
         devices += [f"GPU {binding.gpu_bus_id}"] if active.gpu else []
         devices += [_affinity(active)] if active.gpu and active.port.nics else []
-        devices += [f"sockets on {binding.interface}"] if binding.interface else []
+        devices += [f"sockets on {binding.interface}"] if binding.interface and not verbs else []
         yield f"rank {binding.rank} is {binding.label}: {'; '.join(devices) or 'no device of its own'}"
     hosts_of = defaultdict(list)
     for host, nic, reason in _unused_nics(placement):

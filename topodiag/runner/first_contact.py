@@ -75,7 +75,8 @@ class FirstContact:
     def review_failure(self, groups: Sequence[Group], settings: Settings) -> Notice | None:
         """Given groups that all failed, return why that is no evidence, unless nearer pairs get through."""
         # Sockets have no setting that could make the one cable between two hosts look dead.
-        if self._has_crossed or (not self._uses_nccl and len(self._launch.endpoints) <= 2):
+        has_settings = self._uses_nccl or capabilities(self._launch.transport).uses_verbs
+        if self._has_crossed or (not has_settings and len(self._launch.endpoints) <= 2):
             return None
         if any(group.port_down for group in groups) and all(g.port_down or g.left_out for g in groups):
             return None
@@ -99,7 +100,7 @@ class FirstContact:
         )
         if all(group.left_out for group in groups):  # their own notices have the fix
             return Notice("incomplete", NO_TRAFFIC, "", message)
-        rdma = self._uses_nccl and groups[0].bindings[0].nic_kind == "rdma"
+        rdma = not capabilities(self._launch.transport).uses_mpi and groups[0].bindings[0].nic_kind == "rdma"
         return Notice("incomplete", NO_TRAFFIC, "", message, _RDMA_FIX if rdma else _SOCKET_FIX)
 
     def note_success(self) -> None:

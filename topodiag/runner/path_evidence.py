@@ -30,6 +30,7 @@ from topodiag.probe.telemetry import find_port_down, read_traffic
 from topodiag.schedule.collectives import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL, SITE
 from topodiag.transport.protocol import Member, SoftwareError, TransferError, TransferTimeout
+from topodiag.transport.verbs.objects import SetupError
 
 SOFTWARE_KIND = "software"
 """The kind of notice that says why a transfer is no evidence about the network."""
@@ -63,7 +64,7 @@ class Teardown:
     nics: tuple[str, ...] = ()
     """Those that NCCL says it used, where it was free to choose."""
     queue_pairs: int = 0
-    """How many connections NCCL spread the last transfer over, in each direction; 0 if unknown."""
+    """How many connections the last transfer was spread over, in each direction; 0 if unknown."""
     cause: int = int(Cause.SILENCE)
     reason: Notice | None = None
     """What to tell the user, if `cause` takes precedence in the group."""
@@ -126,6 +127,10 @@ class PathEvidence:
         moved = self.moved_bytes * member.sends, self.moved_bytes * member.receives
         if binding.host_devices:
             return Teardown(False, notices=tuple(check_mpi_path(binding, *counted, *moved)))
+        if log is None and binding.nic_kind == "rdma":  # a queue pair of our own cannot leave its port
+            return Teardown(
+                False, "RDMA", queue_pairs=binding.verbs_queue_pairs(member.source_port is not None)
+            )
         path, notices = check_path(binding, member.profile, log, *counted, *moved)
         nics = {nic for c in log.connections for nic in c.nics} if log and member.profile == SITE else ()
         queue_pairs = count_queue_pairs(log, self.last_size_bytes) if log else 0
@@ -139,8 +144,9 @@ def find_cause(
     label = binding.label
     quoted = f' NCCL said: "{said.words}"' if said else ""
     if isinstance(error, SoftwareError):
-        return Cause.SOFTWARE, software_notice(label, f"{error}.{quoted}", error.fix or _READ_THE_LOG)
-    if log is None:  # sockets and MPI have no other way to fail than by their path
+        notice = software_notice(label, f"{error}.{quoted}", error.fix or _READ_THE_LOG)
+        return Cause.SOFTWARE, replace(notice, cause=error.cause) if isinstance(error, SetupError) else notice
+    if log is None:  # sockets, verbs and MPI have no other way to fail than by their path
         return Cause.SILENCE, None
     if lost_rdma(binding, log):
         return Cause.SOFTWARE, fell_back(label, efa=binding.nic_kind == "efa")

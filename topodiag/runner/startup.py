@@ -18,6 +18,7 @@ from networkx.utils import UnionFind
 
 from topodiag import log
 from topodiag.analysis.repair import FOUND_IN, RETEST_OF
+from topodiag.analysis.thresholds import MTU_SETTING
 from topodiag.capabilities import AUTO, capabilities
 from topodiag.control.launcher import slurm_job_id, slurm_mpi_plugin, under_srun, under_torchrun
 from topodiag.errors import InputError, UnfitHosts
@@ -26,14 +27,18 @@ from topodiag.journal.records import Launch, Notice, Status
 from topodiag.probe.binding import Binding
 from topodiag.probe.hosts import TORCHRUN_CPU_TRANSPORT, Host
 from topodiag.probe.inventory import Inventory
+from topodiag.probe.nics import Nic, rough_gbytes_per_s
 from topodiag.probe.place import Placement, describe_placement, place
 from topodiag.probe.preflight import check_launch
+from topodiag.probe.sysfs import link_gbytes_per_s
 from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.dispatch import Coordinator, Stall
+from topodiag.runner.messages import Failure
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S
 from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED
 from topodiag.topology.model import Switch, Topology
-from topodiag.transport.protocol import Readiness
+from topodiag.transport.protocol import Member, Readiness
+from topodiag.transport.rdma import Offer
 from topodiag.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -46,7 +51,15 @@ _SLOW_SOCKETS = Notice(
     "sockets",
     "",
     "The links are faster than these hosts' sockets can fill, so pairs are compared only with their peers",
-    "NCCL over RDMA tests the line rate",
+    "--transport rdma or nccl tests the line rate, on NICs with RDMA",
+)
+_SHARED_PCIE = Notice(
+    "note",
+    "shared-pcie",
+    "",
+    "Several NICs share a PCIe link to host memory that cannot fill them all at once, "
+    "so pairs are compared only with their peers",
+    "--transport nccl tests the line rate, from GPU memory",
 )
 
 Turn: TypeAlias = Mapping[int, Binding]
@@ -117,7 +130,7 @@ def start(
     interface = coordinator.control.interface
     if capabilities(placement.transport).uses_mpi and interface and len(placement.hosts) > 1:
         message = f"MPI was held to {interface}, so the mpi transport measured that and not the rails"
-        notices += (Notice("incomplete", "mpi-interface", "", message, "give --transport mpi or tcp"),)
+        notices += (Notice("incomplete", "mpi-interface", "", message, "give --transport mpi, rdma or tcp"),)
     if slurm_job_id():
         settings = {**settings, "slurm": _describe_slurm_job(placement.hosts, slurm_names)}
     launch = _launch_record(coordinator, placement, options, settings)
@@ -130,12 +143,13 @@ def start(
 
 
 def _place(inventories: Sequence[Inventory], topology: Topology | None, options: LaunchOptions) -> Placement:
-    placement = place(inventories, topology, options.transport, options.share_gpu)
+    collectives = options.command == "collectives"
+    placement = place(inventories, topology, options.transport, options.share_gpu, collectives)
     if not capabilities(placement.transport).uses_mpi or not under_torchrun():
         return placement
     if options.transport != AUTO:
         problem = f"the `{options.transport}` transport cannot run under torchrun"
-        raise InputError(problem, "give --transport tcp or nccl")
+        raise InputError(problem, "give --transport tcp, rdma or nccl")
     return place(inventories, topology, TORCHRUN_CPU_TRANSPORT, options.share_gpu)
 
 
@@ -180,6 +194,11 @@ def _get_ready(placed: Started) -> Started:
     workers.bind(bindings)
     several_hosts = len({binding.host for binding in bindings}) > 1
     _start_workers(workers, bindings, options.profile if several_hosts else options.local_profile)
+    verbs = placed.placement.capabilities.uses_verbs
+    if verbs:
+        placed = _try_ports(placed)
+        launch, notices = placed.launch, list(placed.notices)
+        planes = split_by_plane(placed.placement.bindings)
     readiness = next(iter(workers.ready.values()), Readiness(0))
     for name, value in (*readiness.versions, *readiness.settings):
         _log.info("the first worker has %s=%s", name, value)
@@ -194,7 +213,7 @@ def _get_ready(placed: Started) -> Started:
     held = not several_hosts or _fills_links(coordinator, placed.placement, timeout_s)
     _log.info("the transport can%s be expected to fill the links", "" if held else "not")
     if not held:
-        notices.append(_SLOW_SOCKETS)
+        notices.append(_SHARED_PCIE if verbs else _SLOW_SOCKETS)
     launch = replace(
         launch,
         held_to_line_rate=held,
@@ -204,12 +223,35 @@ def _get_ready(placed: Started) -> Started:
     return replace(placed, topology=topology, launch=launch, notices=tuple(notices))
 
 
+def _try_ports(placed: Started) -> Started:
+    """Leave out the endpoints that cannot make a queue pair, and record the others' smallest MTU."""
+    workers, placement, launch = placed.workers, placed.placement, placed.launch
+    alone = {b.rank: (Member(EXCHANGE, (b.rank,), 0, PINNED, workers.serial),) for b in placement.bindings}
+    offers = workers.coordinator.call("offer", alone, workers.coordinator.startup_s)
+    orders = {rank: (isinstance(offer, Failure), False, False) for rank, offer in offers.items()}
+    teardowns = workers.coordinator.call("disconnect", orders, workers.timeout_s)
+    reasons = [reason for rank in sorted(teardowns) if (reason := teardowns[rank].reason)]
+    unfit = {reason.target for reason in reasons}
+    kept = [i for i, binding in enumerate(placement.bindings) if binding.label not in unfit]
+    placement = replace(
+        placement,
+        bindings=tuple(placement.bindings[i] for i in kept),
+        active_ranks=tuple(placement.active_ranks[i] for i in kept),
+    )
+    ranks = {binding.endpoint: binding.rank for binding in placement.bindings if binding.turn == 0}
+    launch = replace(launch, endpoints=tuple(ranks), ranks=tuple(ranks.values()))
+    made = (Offer.unpack(offer) for offer in offers.values() if not isinstance(offer, Failure))
+    if mtus := {address.mtu_bytes for offer in made for address in offer.addresses}:
+        launch = replace(launch, settings={**launch.settings, MTU_SETTING: min(mtus)})
+    return replace(placed, placement=placement, launch=launch, notices=(*placed.notices, *reasons))
+
+
 def _start_workers(workers: Workers, bindings: Sequence[Binding], profile: str) -> None:
     failures = workers.start({binding.rank: profile for binding in bindings})
     if failures:
         hosts = dict.fromkeys(binding.host for binding in bindings if binding.rank in failures)
         reason = failures[min(failures)].reason
-        remedy = "fix that, leave those hosts out, or measure without GPUs by --transport tcp or mpi"
+        remedy = "fix that, leave those hosts out, or measure without GPUs by --transport rdma, tcp or mpi"
         raise UnfitHosts(f"a GPU is present but unusable on {abridge(hosts)}: {reason}", remedy).on(hosts)
 
 
@@ -229,6 +271,8 @@ def _odd_versions(workers: Workers, bindings: Sequence[Binding]) -> list[Notice]
 def _fills_links(coordinator: Coordinator, placement: Placement, timeout_s: float) -> bool:
     """Tell whether the transport can be expected to reach the line rate."""
     bindings = placement.bindings
+    if placement.capabilities.uses_verbs:
+        return not _outrun_their_pcie(placement)
     fastest = max(binding.gbytes_per_s or 0.0 for binding in bindings)
     without_rdma = all(binding.nic_kind == "ethernet" for binding in bindings)
     over_sockets = without_rdma or capabilities(placement.transport).uses_sockets
@@ -240,6 +284,21 @@ def _fills_links(coordinator: Coordinator, placement: Placement, timeout_s: floa
         "loopback", {binding.rank: () for binding in bindings}, timeout_s, together=True
     )
     return bool(statistics.median_low(carried.values()) >= _LOOPBACK_MARGIN * fastest)
+
+
+def _outrun_their_pcie(placement: Placement) -> bool:
+    """Tell whether some NICs below one root port need more than a link like their own carries."""
+    below: dict[tuple[str, ...], dict[str, Nic]] = defaultdict(dict)
+    for active in placement.active_ranks:
+        for nic in active.port.nics:
+            if nic.pci and nic.pci.link and nic.pci.link.slot_known:
+                below[active.port.endpoint.node, *nic.pci.above[:2]][nic.name] = nic
+    for nics in (own.values() for own in below.values() if len(own) > 1):
+        links = [nic.pci.link for nic in nics if nic.pci and nic.pci.link]
+        carried = max(link_gbytes_per_s(link.max_gt_per_s, link.max_lanes) for link in links)
+        if sum(map(rough_gbytes_per_s, nics)) > carried:
+            return True
+    return False
 
 
 def split_by_plane(bindings: Iterable[Binding]) -> list[list[Binding]]:

@@ -20,12 +20,15 @@ RING_LIMIT_BYTES = 32 * 2**20
 class PairBuffers:
     """The rings of one staged load. A direction that is not used has an empty one."""
 
-    def __init__(self, member: Member, load: Load) -> None:
-        length = load.ring_bytes(RING_LIMIT_BYTES)
-        _require_memory(2 * length)
+    def __init__(self, member: Member, load: Load, rings: tuple[Bytes, Bytes] | None = None) -> None:
+        """`rings` are the outgoing and the incoming one, for a transport that has memory of its own."""
+        length = len(rings[0]) if rings else load.ring_bytes(RING_LIMIT_BYTES)
+        require_memory(2 * length)
+        outgoing, incoming = rings or (np.empty(length, np.uint8), np.empty(length, np.uint8))
         self._member = member
-        self.outgoing: Bytes = np.empty(length * member.sends, np.uint8)
-        self.incoming: Bytes = np.full(length * member.receives, pattern.POISON, np.uint8)
+        self.outgoing: Bytes = outgoing[: length * member.sends]
+        self.incoming: Bytes = incoming[: length * member.receives]
+        self.incoming[:] = pattern.POISON
         tile = pattern.make_tile(member.rank, member.serial)
         pattern.fill(self.outgoing, tile)
         if load.plant_wrong_byte and member.sends:
@@ -48,7 +51,7 @@ class HostBuffer:
     def reserve(self, length: int) -> None:
         """Make room for `length` bytes; what it held may be lost."""
         if length > len(self.bytes):
-            _require_memory(2 * length)
+            require_memory(2 * length)
             self.bytes = np.empty(length, np.uint8)
 
     def set(self, value: int, length: int, offset: int = 0) -> None:
@@ -64,7 +67,7 @@ class HostBuffer:
         return self.bytes[offset : offset + len(into)]
 
 
-def _require_memory(needed_bytes: int) -> None:
+def require_memory(needed_bytes: int) -> None:
     """Refuse buffers that would have the kernel kill the rank."""
     if needed_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2:
         raise InputError(f"{format_size(needed_bytes)} of buffers do not fit in memory", "lower --size")

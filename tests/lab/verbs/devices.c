@@ -105,6 +105,7 @@ int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv
     attr->max_mtu = attr->active_mtu = IBV_MTU_4096;
     attr->gid_tbl_len = hca->roce ? GID_TABLE : 1;
     attr->pkey_tbl_len = 1;
+    attr->max_msg_sz = 1 << 30;
     attr->lid = strtol(read_line(hca, "ports/1/lid", (char[LINE]){0}), NULL, 16);
     attr->active_width = WIDTH_4X;
     attr->active_speed = SPEED_NDR;
@@ -138,6 +139,10 @@ void ibv_ack_async_event(struct ibv_async_event *event) {}
 
 const char *ibv_event_type_str(enum ibv_event_type type) {
     return type == IBV_EVENT_PORT_ERR ? "port error" : "port active";
+}
+
+const char *ibv_wc_status_str(enum ibv_wc_status status) {
+    return status == IBV_WC_RETRY_EXC_ERR ? "transport retry counter exceeded" : "another error";
 }
 
 /* This library is libmlx5 too. NCCL 2.28.9 crashes on a host where no HCA is Mellanox's. */

@@ -50,6 +50,10 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t length, int a
     return NULL;
 }
 
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access) {
+    return ibv_reg_mr(pd, address, length, access);
+}
+
 int ibv_dereg_mr(struct ibv_mr *mr) {
     pthread_mutex_lock(&lock);
     mr->pd = NULL;
