@@ -21,7 +21,7 @@ def between_unjoined_rails(fabric: Fabric, src: Ints, dst: Ints) -> Bools:
     rail, island = fabric.rail_of, fabric.island_of[: fabric.n_endpoints]
     apart = (island[src] != island[dst]) & (fabric.node_of[src] != fabric.node_of[dst])
     if not apart.any():
-        return apart
+        return np.asarray(apart)
     on_island = np.zeros((rail.max() + 1, len(np.unique(island))), bool)
     on_island[rail, np.unique(island, return_inverse=True)[1]] = True
     return np.asarray(apart & ~(on_island @ on_island.T)[rail[src], rail[dst]])

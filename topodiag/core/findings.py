@@ -65,6 +65,7 @@ KINDS: dict[str, Kind] = {
     "missing": Kind(drains_node=True, at_nic=True, cabling=True, slows_traffic=True),
     "miswired": Kind(at_nic=True, cabling=True),
     "setting": Kind(has_cables=False, slows_traffic=True),
+    "gpu": Kind("node", drains_node=True, has_cables=False),
     "contract": Kind("group"),
     "drift": Kind(),
     "placement": Kind(),

@@ -1,6 +1,7 @@
 """Each host's settings and errors in a run of nccl-tests, for `log_clues`."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from topodiag.hostrange import match_hosts
 from topodiag.importers import log_clues
@@ -10,7 +11,7 @@ from topodiag.probe.nccl_log import NcclLog, explain_failure
 from topodiag.probe.rdma_errors import Explanation
 
 
-def logged_runs(kinds: Mapping[Hashable, Sequence[Trial]], endpoint_of: Mapping[str, int]) -> list[LoggedRun]:
+def logged_runs(kinds: Mapping[Any, Sequence[Trial]], endpoint_of: Mapping[str, int]) -> list[LoggedRun]:
     """Describe the runs on two hosts, which are given by what makes them alike."""
     variables = {
         name for like in kinds.values() for t in like for log in t.nccl_logs for name in log.variables
@@ -61,13 +62,14 @@ def _ends(
 def _settings(trial: Trial, logs: Sequence[NcclLog], variables: Collection[str]) -> dict[str, str]:
     """Return what one host's processes logged. Of several values, the lowest counts."""
     sends = [c for log in logs for c in log.connections if (c.network or "").startswith("IB")]
-    shown = {
+    shown: dict[str, set[int | None]] = {
         log_clues.MTU: {log.mtu_bytes for log in logs},
         log_clues.GID_INDEX: {log.gid_index for log in logs},
         log_clues.RELAXED_ORDERING: {log.relaxed_ordering for log in logs},
         log_clues.GPUDIRECT: {any(connection.gdrdma for connection in sends)} if sends else set(),
     }
-    settings = {name: _text(min(known)) for name, values in shown.items() if (known := values - {None})}
+    known = {name: [value for value in values if value is not None] for name, values in shown.items()}
+    settings = {name: _text(min(values)) for name, values in known.items() if values}
     if version := next((log.version for log in logs if log.version), None):
         settings[log_clues.NCCL_VERSION] = version
     # NCCL names a variable when it first needs it, which a run that died early may never have.
