@@ -11,6 +11,7 @@ import numpy as np
 
 from topodiag.analysis.analyzers.collectives import reporting_threshold
 from topodiag.analysis.result import HeldTo, Result
+from topodiag.analysis.thresholds import marks_for
 from topodiag.analysis.wording import listed, utc_time
 from topodiag.arrays import Bools
 from topodiag.core.causes import CAUSES
@@ -212,7 +213,7 @@ def thresholds_line(view: View) -> str | None:
 
 
 def _thresholds_applied(result: Result) -> str:
-    held_to, marks = result.coverage.held_to, result.topology.marks
+    held_to, marks = result.coverage.held_to, marks_for(result.topology.marks, result.launch)
     peer_warn, peer_fail, line_warn, line_fail = (f"{share * 100:g}%" for share in astuple(marks))
     clauses = {
         HeldTo.PEERS: f"warn under {peer_warn} and fail under {peer_fail} of comparable measurements",
@@ -237,9 +238,9 @@ def cautions(view: View) -> list[str]:
     if view.original:
         lines.append(
             "This report's thresholds differ from the run's."
-            f" Here: {thresholds_phrase(result.topology.marks)}."
+            f" Here: {thresholds_phrase(marks_for(result.topology.marks, result.launch))}."
             f" The run's own verdict was {view.original.verdict.upper()}, and its retests were chosen,"
-            f" by its thresholds: {thresholds_phrase(view.original.marks)}."
+            f" by its thresholds: {thresholds_phrase(marks_for(view.original.marks, result.launch))}."
         )
     if view.only_endpoints is not None or view.only_findings is not None:
         lines.append(

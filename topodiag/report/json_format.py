@@ -11,6 +11,7 @@ import numpy as np
 from topodiag.analysis.contract import Reading, readings
 from topodiag.analysis.result import Bisection, Flows, Latencies, LinkStatus, Result
 from topodiag.analysis.sign_off import SignOff
+from topodiag.analysis.thresholds import marks_for
 from topodiag.analysis.verified import good_nodes
 from topodiag.arrays import Bools, Floats, Ints
 from topodiag.core.findings import Finding
@@ -51,7 +52,7 @@ def to_document(result: Result) -> Document:
         "findings": [_finding(finding) for finding in result.findings],
         "incomplete": result.incomplete,
         "notes": result.notes,
-        "marks": asdict(result.topology.marks),
+        "marks": asdict(marks_for(result.topology.marks, launch)),
         "coverage": _coverage(result),
         "repair": repair_lines([result]) | {"good_nodes": good_nodes(result)},
         "curves": [asdict(point) for point in result.curves],
