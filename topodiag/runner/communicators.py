@@ -139,6 +139,8 @@ class Communicators:
             self._confirm_ids({g: made[0] for g, made in offers.items() if isinstance(made[0], bytes)})
         # Only the members of a pair need each other's offers.
         self.each("connect", self.live, lambda group, _: (offers[group][:2],))
+        if capabilities(workers.transport).uses_verbs:
+            self.each("greet", self.live)
 
     def each(
         self,
@@ -231,7 +233,7 @@ class Communicators:
             if not failure.called_off:
                 group.troubles.append(_trouble(binding.label, phase, failure))
                 self._erred = binding.rank if self._erred is None else self._erred
-            if phase in ("offer", "hold", "connect"):
+            if phase in ("offer", "hold", "connect", "greet"):
                 group.status = Status.NO_CONNECTION
             elif group.status != Status.FAILED:  # an error says more than the partner's wait for it
                 group.status = Status.TIMED_OUT if failure.timed_out else Status.FAILED

@@ -43,6 +43,7 @@ from topodiag.transport.protocol import (
     Transport,
     Work,
 )
+from topodiag.transport.rdma import RdmaTransport
 from topodiag.transport.tcp import loopback_gbytes_per_s
 from topodiag.transport.worker import Worker, WorkerStopped
 
@@ -250,6 +251,11 @@ class Phases:
     def connect(self, deadline: Deadline, offers: Sequence[Any]) -> None:
         """Connect to the group."""
         self.transport.connect(offers, deadline)
+
+    def greet(self, deadline: Deadline) -> None:
+        """Prove queue pairs, once both ends have connected them."""
+        assert isinstance(self.transport, RdmaTransport)
+        self.transport.greet(deadline)
 
     def stage(self, deadline: Deadline, load: Load) -> None:
         """Get a load ready."""

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from topodiag import log
+from topodiag.capabilities import capabilities
 from topodiag.hostrange import abridge
 from topodiag.journal.heartbeat import JOB, beating
 from topodiag.journal.records import End, Key, Launch, Notice, Notices, PairRound, Record, StepEnd
@@ -151,7 +152,8 @@ class Session:
         launched = (ends for ends in round_.groups if all(end in self.turns[key.turn] for end in ends))
         profile = self.first_contact.pinned_profile if round_.profile == PINNED else round_.profile
         pairs = [self._pair(ends, profile, key.turn) for ends in launched]
-        pairs = [pair for pair in pairs if not (pair.same_host and pair.bindings[0].fenced)]
+        only_nics = capabilities(self.launch.transport).uses_verbs  # it has no way inside a node
+        pairs = [pair for pair in pairs if not (pair.same_host and (only_nics or pair.bindings[0].fenced))]
         _log.debug("%s: %s, profile %s", key, counted(len(pairs), f"{round_.op} pair"), round_.profile)
         measurement = PairMeasurement(self.workers, round_, pairs, settings)
         measurement.run(self._paces)

@@ -36,6 +36,7 @@ from topodiag.analysis.result import (
     status_of,
     untested,
 )
+from topodiag.analysis.thresholds import marks_for
 from topodiag.arrays import (
     Bools,
     Floats,
@@ -412,7 +413,8 @@ class _Sensitivity:
         self.scatter = float(self.noise.scatter[self.network[0]])
         self.warn = float(seen.warn[self.network].min())
         # Where a fault would slow every flow, only the line rate is left to go by.
-        by_line = diagnosis.fabric.topology.marks.line_warn * seen.line / seen.healthy
+        self.line_warn = marks_for(diagnosis.fabric.topology.marks, diagnosis.launch).line_warn
+        by_line = self.line_warn * seen.line / seen.healthy
         self.by_line = float(np.nan_to_num(by_line[self.network]).min())
         fine = seen.level[self.network[~seen.under[self.network]]]
         self.headroom = max(quantile_of(fine, 0.97), tuning.SURE * self.scatter)
@@ -498,10 +500,7 @@ class _Sensitivity:
         everywhere = (
             min(
                 self.warn,
-                tuning.HEALTHY_SPREAD
-                * self.by_line
-                / self.diagnosis.fabric.topology.marks.line_warn
-                * NOMINAL,
+                tuning.HEALTHY_SPREAD * self.by_line / self.line_warn * NOMINAL,
             )
             if under_load
             else self.warn

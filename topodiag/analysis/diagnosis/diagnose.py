@@ -22,6 +22,7 @@ from topodiag.analysis.diagnosis.search import Search
 from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
 from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
+from topodiag.analysis.thresholds import marks_for
 from topodiag.arrays import Bools, combine, dense, distinct, split, total
 from topodiag.capabilities import capabilities
 from topodiag.journal.records import Launch
@@ -119,7 +120,7 @@ def _diagnose(fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_out
     scorer = Scorer(fabric, seen, _assumptions(fabric, launch, seen))
 
     # 2. Find the parts that slow single flows. A cluster that is slow everywhere needs no search.
-    everywhere, known = _slow_cluster(fabric, seen)
+    everywhere, known = _slow_cluster(fabric, launch, seen)
     search = Search(scorer, known)
     faults = rules.faults_of(scorer, search.causes)
 
@@ -197,7 +198,7 @@ def _accounted_for(scorer: Scorer, faults: Sequence[Fault]) -> Bools:
     return known
 
 
-def _slow_cluster(fabric: Fabric, seen: Observations) -> tuple[list[Fault], Bools]:
+def _slow_cluster(fabric: Fabric, launch: Launch, seen: Observations) -> tuple[list[Fault], Bools]:
     """Return a fault where all flows are under their line rate or none finished, and the flows lost."""
     lost, faults = np.zeros(len(seen), bool), list[Fault]()
     for _, rows in split(2 * seen.step + seen.local):
@@ -212,7 +213,7 @@ def _slow_cluster(fabric: Fabric, seen: Observations) -> tuple[list[Fault], Bool
         nodes = np.unique(fabric.node_of[members]).tolist()
         # Every flow between two nodes passes through both.
         both = tuple(fabric.topology.nodes[node].name for node in nodes) if len(nodes) == 2 else ()
-        fails = not measured or measured < fabric.topology.marks.line_fail * line
+        fails = not measured or measured < marks_for(fabric.topology.marks, launch).line_fail * line
         fault = Fault("cluster", fabric.topology.name, rows, measured, line, fails, members, candidates=both)
         faults.append(replace(fault, confirmed=not both))
     return faults, lost

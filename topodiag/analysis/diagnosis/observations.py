@@ -34,6 +34,7 @@ from topodiag.analysis.diagnosis.tuning import (
     NOMINAL,
     PERSISTENT_DIFFERENCE,
 )
+from topodiag.analysis.thresholds import marks_for
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quantile_of, quantiles, split, total
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
@@ -193,7 +194,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     readings = Readings(
         media.src, media.dst, possible, line, crowded, loaded, n_trunks == 0, exchanged, one_way_retest
     )
-    baseline = find_baseline(readings, media.peers, topology.marks)
+    baseline = find_baseline(readings, media.peers, marks_for(topology.marks, launch))
     healthy = np.where(media.on_a_link, baseline.healthy, np.nan)
     warn, fail = (np.where(samples.saturating, 1, 0.5) * mark for mark in (baseline.warn, baseline.fail))
     if media.peerless.any():
