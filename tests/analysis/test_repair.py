@@ -68,7 +68,8 @@ def test_each_node_with_a_confirmed_fault_of_its_own_is_drained_once():
 def test_no_node_is_drained_for_a_doubt_a_warning_or_a_fault_of_the_fabric(fault, step):
     result = result_of(one_step(fault, step=step))
     assert result.findings
-    assert (drain_commands(result), exclude_list(result)) == ([], "")
+    assert drain_commands(result) == []
+    assert exclude_list(result) == ("gpu[003,011]" if step == ONE_PAIRING else "")
 
 
 @pytest.mark.parametrize(

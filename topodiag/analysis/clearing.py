@@ -223,6 +223,8 @@ class LaterRun:
             yield Gap(Lack.DATE, need)
         elif began < need.since - (CLOCK_SKEW_S if _is_retest_of(self._run, earlier, need) else 0):
             yield Gap(Lack.LATER, need, utc_time(began))
+        if "baseline" in earlier.launch.settings and "baseline" not in self._run.launch.settings:
+            yield Gap(Lack.THRESHOLDS, need, "no --baseline")
         if looser := tuple(what for name in need.thresholds for what in self._looser[name]):
             yield Gap(Lack.THRESHOLDS, need, looser)
         elif "marks" in need.thresholds and self._rated_lower:

@@ -28,7 +28,7 @@ FEWEST_HASHED_FLOWS = 256
 _NEIGHBOURS_MEDIAN = 0.954
 """The median distance between two normal samples, in standard deviations."""
 _FEWEST_BYTES = 2**16
-_ACTION = "look at what changed between the runs: firmware, drivers, NCCL's settings, other traffic"
+ACTION = "look at what changed between the runs: firmware, drivers, NCCL's settings, other traffic"
 
 
 @dataclass(frozen=True)
@@ -99,17 +99,26 @@ class _Bandwidths:
     def finding(self, kind: str, target: str, members: Ints, what: str, endpoints: Sequence[int]) -> Finding:
         """Word the fall of some parts as one finding."""
         was, now = float(np.median(self.was[members])), float(np.median(self.now[members]))
-        return Finding(
-            kind,
-            target,
-            "fail",
-            f"{what} fell from {was:.3g} to {now:.3g} GB/s",
-            _ACTION,
-            ratio=now / was,
-            measured=now,
-            expected=was,
-            endpoints=tuple(endpoints),
-        )
+        return fall_finding(kind, target, what, was, now, endpoints)
+
+
+def fall_finding(
+    kind: str, target: str, what: str, was: float, now: float, endpoints: Sequence[int]
+) -> Finding:
+    """Return the finding that a bandwidth has fallen."""
+    was, now = float(was), float(now)
+    summary = f"{what} fell from {was:.3g} to {now:.3g} GB/s"
+    return Finding(
+        kind,
+        target,
+        "fail",
+        summary,
+        ACTION,
+        ratio=now / was,
+        measured=now,
+        expected=was,
+        endpoints=tuple(endpoints),
+    )
 
 
 class _Runs:
@@ -121,56 +130,14 @@ class _Runs:
         self._earlier = np.array([before.topology.index.get(label, -1) for label in after.topology.labels])
 
     def nics(self) -> Iterator[Finding]:
-        """Yield the fewest parts that account for the endpoints whose own bandwidth fell."""
-        fabric, topology = self._fabric, self._after.topology
-        was, now = self._of_earlier(_own_bandwidths(self._before)), _own_bandwidths(self._after)
-        order = np.argsort(fabric.rail_of, kind="stable")
-        wide = _Bandwidths(was, now, self._threshold, order)
-        # Healthy pairs can differ by 10%, so an endpoint's lead over its peers may have been chance.
-        at_most_expected = np.fmin(was, self._of_earlier(self._before.endpoints.expected))
-        narrow = _Bandwidths(np.where(np.isnan(was), np.nan, at_most_expected), now, self._threshold, order)
-        parts = [*levels(fabric), ("endpoint", np.arange(fabric.n_endpoints), topology.labels)]
-        if not self._after.launch.rails_chosen:
-            parts = [level for level in parts if level[0] in ("cluster", "node")]
-        # With one partner, either end could be the one that fell.
-        several_partners = _partners(self._after) > 1
-        left = wide.known.copy()
-        for kind, part_of, names in parts:
-            on_one_node = kind in ("node", "endpoint")
-            bandwidths = narrow if on_one_node else wide
-            lower = np.flatnonzero(left & (part_of >= 0))
-            for part in np.unique(part_of[lower[bandwidths.lower(lower)]]).tolist():
-                members = np.flatnonzero(left & (part_of == part))
-                if on_one_node:
-                    fits = several_partners[members].all() and (kind == "endpoint" or len(members) > 1)
-                else:
-                    fits = len(np.unique(fabric.node_of[members])) > 1
-                if fits and bandwidths.fell(members):
-                    left[members] = False
-                    what = "its bandwidth" if kind == "endpoint" else "its endpoints' median bandwidth"
-                    yield bandwidths.finding(kind, names[part], members, what, members.tolist())
+        """Yield the parts whose endpoints became slower."""
+        was, expected = map(self._of_earlier, (own_bandwidths(self._before), self._before.endpoints.expected))
+        return slower_endpoints(self._after, self._fabric, was, expected, self._threshold)
 
     def inside_nodes(self) -> Iterator[Finding]:
-        """Yield the cluster, or else each node, whose paths between its own GPUs became slower."""
-        fabric, topology = self._fabric, self._after.topology
-        old, new = self._before, self._after
-        # As with an endpoint, a node's lead over its peers may have been chance.
-        at_most_expected = np.fmin(
-            old.flows.gbytes_per_s, np.where(old.flows.expected > 0, old.flows.expected, np.nan)
-        )
-        columns = (
-            self._of_earlier(_local_bandwidths(old, at_most_expected)),
-            _local_bandwidths(new, new.flows.gbytes_per_s),
-        )
-        both = (columns[0] > 0) & (columns[1] > 0)
-        was, now = (quantiles(fabric.node_of[both], c[both], 0.5, len(topology.nodes)) for c in columns)
-        bandwidths = _Bandwidths(was, now, self._threshold)
-        for nodes in _all_or_each(bandwidths):
-            kind, name = (
-                ("cluster", topology.name) if len(nodes) > 1 else ("node", topology.nodes[nodes[0]].name)
-            )
-            endpoints = np.flatnonzero(both & np.isin(fabric.node_of, nodes)).tolist()
-            yield bandwidths.finding(kind, name, nodes, "the bandwidth between a node's own GPUs", endpoints)
+        """Yield the parts that became slower between a node's own GPUs."""
+        was = self._of_earlier(local_figures(self._before))
+        return slower_inside_nodes(self._after, self._fabric, was, self._threshold)
 
     def bisection(self) -> Iterator[Finding]:
         """Yield the cluster, if the same endpoints in the same pairing carry less together."""
@@ -185,20 +152,12 @@ class _Runs:
         same_pairs = before.launch.settings.get("pairing", "auto") == after.launch.settings.get(
             "pairing", "auto"
         )
-        collides = after.topology.routing != "adaptive" and after.bisection.crosses in ("spine", "network")
-        was, now = (np.array([each.measured]) for each in (before.bisection, after.bisection))
-        bandwidths, only = _Bandwidths(was, now, self._threshold), np.array([0])
-        if same_job and same_pairs and bandwidths.fell(only):
-            what, ends = "the bisection bandwidth", np.flatnonzero(launched).tolist()
-            finding = bandwidths.finding("cluster", after.topology.name, only, what, ends)
-            if collides and launched.sum() < FEWEST_HASHED_FLOWS:
-                summary = f"{finding.summary}, which colliding routes alone could explain"
-                finding = replace(finding, severity="warn", summary=summary)
-            yield finding
+        if same_job and same_pairs:
+            yield from slower_bisection(after, before.bisection.measured, self._threshold)
 
     def groups(self) -> Iterator[Finding]:
         """Yield the groups whose bus bandwidth fell, in a case that both runs timed on the same members."""
-        earlier, later = _bus_bandwidths(self._before), _bus_bandwidths(self._after)
+        earlier, later = bus_bandwidths(self._before), bus_bandwidths(self._after)
         index = self._after.topology.index
         for case in (case for case in later if case in earlier):
             shared = [group for group in later[case] if group in earlier[case]]
@@ -213,6 +172,77 @@ class _Runs:
         return np.asarray(np.append(column.astype(float), np.nan)[self._earlier])
 
 
+def slower_endpoints(
+    after: Result, fabric: Fabric, was: Floats, expected: Floats, threshold: float
+) -> Iterator[Finding]:
+    """Yield the fewest parts that account for the endpoints that fell from the bandwidths that they had."""
+    topology, now = after.topology, own_bandwidths(after)
+    order = np.argsort(fabric.rail_of, kind="stable")
+    wide = _Bandwidths(was, now, threshold, order)
+    # Healthy pairs can differ by 10%, so an endpoint's lead over its peers may have been chance.
+    at_most_expected = np.fmin(was, expected)
+    narrow = _Bandwidths(np.where(np.isnan(was), np.nan, at_most_expected), now, threshold, order)
+    parts = [*levels(fabric), ("endpoint", np.arange(fabric.n_endpoints), topology.labels)]
+    if not after.launch.rails_chosen:
+        parts = [level for level in parts if level[0] in ("cluster", "node")]
+    # With one partner, either end could be the one that fell.
+    several_partners = _partners(after) > 1
+    left = wide.known.copy()
+    for kind, part_of, names in parts:
+        on_one_node = kind in ("node", "endpoint")
+        bandwidths = narrow if on_one_node else wide
+        lower = np.flatnonzero(left & (part_of >= 0))
+        for part in np.unique(part_of[lower[bandwidths.lower(lower)]]).tolist():
+            members = np.flatnonzero(left & (part_of == part))
+            if on_one_node:
+                fits = several_partners[members].all() and (kind == "endpoint" or len(members) > 1)
+            else:
+                fits = len(np.unique(fabric.node_of[members])) > 1
+            if fits and bandwidths.fell(members):
+                left[members] = False
+                what = "its bandwidth" if kind == "endpoint" else "its endpoints' median bandwidth"
+                yield bandwidths.finding(kind, names[part], members, what, members.tolist())
+
+
+def slower_inside_nodes(
+    after: Result, fabric: Fabric, earlier: Floats, threshold: float
+) -> Iterator[Finding]:
+    """Yield the cluster, or else each node, whose paths between its own GPUs became slower."""
+    topology, columns = after.topology, (earlier, _local_bandwidths(after, after.flows.gbytes_per_s))
+    both = (columns[0] > 0) & (columns[1] > 0)
+    was, now = (quantiles(fabric.node_of[both], c[both], 0.5, len(topology.nodes)) for c in columns)
+    bandwidths = _Bandwidths(was, now, threshold)
+    for nodes in _all_or_each(bandwidths):
+        kind, name = ("cluster", topology.name) if len(nodes) > 1 else ("node", topology.nodes[nodes[0]].name)
+        endpoints = np.flatnonzero(both & np.isin(fabric.node_of, nodes)).tolist()
+        yield bandwidths.finding(kind, name, nodes, "the bandwidth between a node's own GPUs", endpoints)
+
+
+def slower_bisection(after: Result, was: float, threshold: float) -> Iterator[Finding]:
+    """Yield the cluster, if its bisection bandwidth fell from what the same pairs had."""
+    assert after.bisection
+    bandwidths, only = (
+        _Bandwidths(np.array([was]), np.array([after.bisection.measured]), threshold),
+        np.array([0]),
+    )
+    if bandwidths.fell(only):
+        ends = np.flatnonzero(after.coverage.launched).tolist()
+        finding = bandwidths.finding("cluster", after.topology.name, only, "the bisection bandwidth", ends)
+        collides = after.topology.routing != "adaptive" and after.bisection.crosses in ("spine", "network")
+        if collides and len(ends) < FEWEST_HASHED_FLOWS:
+            summary = f"{finding.summary}, which colliding routes alone could explain"
+            finding = replace(finding, severity="warn", summary=summary)
+        yield finding
+
+
+def local_figures(result: Result) -> Floats:
+    """Return what each endpoint had inside its node. A node's lead over its peers may have been chance."""
+    flows = result.flows
+    return _local_bandwidths(
+        result, np.fmin(flows.gbytes_per_s, np.where(flows.expected > 0, flows.expected, np.nan))
+    )
+
+
 def _all_or_each(bandwidths: _Bandwidths) -> list[Ints]:
     """Return all the parts as one, if they fell together, or else each that fell."""
     known = np.flatnonzero(bandwidths.known)
@@ -221,7 +251,7 @@ def _all_or_each(bandwidths: _Bandwidths) -> list[Ints]:
     return [one for one in known[bandwidths.lower(known)].reshape(-1, 1) if bandwidths.fell(one)]
 
 
-def _own_bandwidths(result: Result) -> Floats:
+def own_bandwidths(result: Result) -> Floats:
     """Return each endpoint's GB/s, but NaN where a partner, a shared link or a collision may have set it."""
     fabric, parts = Fabric(result.topology), result.endpoints
     own = parts.status == LinkStatus.OK
@@ -254,7 +284,7 @@ def _local_bandwidths(result: Result, gbytes_per_s: Floats) -> Floats:
 _Group = tuple[str, frozenset[str]]
 
 
-def _bus_bandwidths(result: Result) -> dict[tuple[object, ...], dict[_Group, float]]:
+def bus_bandwidths(result: Result) -> dict[tuple[object, ...], dict[_Group, float]]:
     """Return, for each case that was timed, the best bus bandwidth of each group, known by its members."""
     labels = result.topology.labels
     cases: dict[tuple[object, ...], dict[_Group, float]] = {}

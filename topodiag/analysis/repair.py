@@ -23,6 +23,7 @@ from topodiag.analysis.contract import BISECTION
 from topodiag.analysis.requirement import Reach, Requirement, load_of, rows_behind, time_to_clear
 from topodiag.analysis.result import LinkStatus, Result
 from topodiag.analysis.slurm_job import SlurmJob, slurm_job_of
+from topodiag.analysis.verified import good_nodes
 from topodiag.analysis.waivers import as_first_seen, waive, without_waived
 from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
@@ -30,6 +31,7 @@ from topodiag.errors import InputError
 from topodiag.hostrange import abridge, compress
 from topodiag.journal.codec import TOPOLOGY_FILE
 from topodiag.journal.reader import open_run
+from topodiag.journal.records import Launch
 from topodiag.messages import printable
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
@@ -60,8 +62,22 @@ def drain_commands(result: Result) -> list[str]:
 
 
 def exclude_list(result: Result) -> str:
-    """Return those nodes as a host range for `sbatch --exclude`, unquoted; empty if there are none."""
-    return compress(map(slurm_job_of(result.launch).name_of, _faulty_nodes(result)))
+    """Return the nodes that failures name, as a host range for `sbatch --exclude`; empty if there are none.
+
+    To avoid a node costs little, so this takes in those that are not drained for want of proof.
+    """
+    topology, named = result.topology, list[int]()
+    for finding in () if result.launch.simulated else result.findings:
+        if finding.severity == "fail" and not finding.waived and _lies_in_nodes(topology, finding):
+            named += finding.endpoints
+    names = map(slurm_job_of(result.launch).name_of, (topology.endpoints[end].node for end in sorted(named)))
+    return compress(name for name in dict.fromkeys(names) if _ONE_HOST.fullmatch(name))
+
+
+def _lies_in_nodes(topology: Topology, finding: Finding) -> bool:
+    """Tell whether a finding is of one node, or of a path between two."""
+    nodes, part = {topology.endpoints[end].node for end in finding.endpoints}, finding.traits.part
+    return part in (None, "endpoint", "node", "group", "path") and len(nodes) <= 1 + (part == "path")
 
 
 def _faulty_nodes(result: Result) -> dict[str, list[Finding]]:
@@ -113,8 +129,10 @@ def _fault(finding: Finding, topology: Topology) -> str:
 
 
 def retest_command(result: Result, findings: Sequence[Finding] | None = None) -> str | None:
-    """Return `retest_commands` as one line of shell; None if there are none."""
-    return "; ".join(retest_commands(result, findings)).replace("\n", " ") or None
+    """Return `retest_commands` as one line of shell, or one for each torchrun; None if there are none."""
+    lines = [line.replace("\n", " ") for line in retest_commands(result, findings)]
+    ends_in_a_comment = _by_torchrun(result.launch) and not slurm_job_of(result.launch).id
+    return ("\n" if ends_in_a_comment else "; ").join(lines) or None
 
 
 def retest_commands(result: Result, findings: Sequence[Finding] | None = None) -> list[str]:
@@ -165,7 +183,11 @@ def _launch_lines(result: Result, findings: Sequence[Finding], words: Sequence[s
         faulty = {node: own for node, own in _faulty_nodes(result).items() if node in hosts}
         drained = {node: _drain(result, node, own) for node, own in faulty.items()}
         lost = [node for node, own in faulty.items() if any(finding.kind == "stall" for finding in own)]
-        return _slurm_retest(job, hosts, drained, lost, result.folder, command)
+        nodes = _SlurmNodes(job, hosts, _hosts(result).stand_ins(where, hosts))
+        return _slurm_retest(nodes, drained, lost, result, command)
+    if _by_torchrun(launch):
+        line = _line((*_torchrun(str(len(hosts)), hosts), *command))
+        return [f"{line}  # on each of {compress(hosts)}"]
     places = ",".join(f"{host}:{ranks}" for host, ranks in hosts.items())
     return [_line(("mpirun", "-n", str(sum(hosts.values())), "-host", places, *command))]
 
@@ -233,31 +255,87 @@ def _job_flags(result: Result, command: str) -> Iterator[str]:
         yield from ("--topology", str(result.folder.absolute() / TOPOLOGY_FILE))
     if capabilities(launch.transport).runnable:
         yield from ("--transport", launch.transport)
+    if baseline := settings.get("baseline"):
+        yield from ("--baseline", str(baseline))
     if settings.get("share_gpu"):
         yield "--share-gpu"
     if settings.get("nccl_env") == "site" and command != "collectives":
         yield from ("--nccl-env", "site")
 
 
+def _by_torchrun(launch: Launch) -> bool:
+    return launch.versions.get("control", "").startswith("torchrun")
+
+
+def _torchrun(n_nodes: str, ranks: Mapping[str, int]) -> list[str]:
+    """Return the words before `topodiag`. The ranks meet at the first of the hosts."""
+    size = ("--nnodes", n_nodes, "--nproc-per-node", str(max(ranks.values())))
+    return [
+        "torchrun",
+        *size,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        f"{next(iter(ranks))}:29400",
+        "-m",
+    ]
+
+
+class _Shell(str):
+    """A word that is quoted already, and that the shell is to expand."""
+
+
+class _SlurmNodes:
+    """The nodes of a retest. Where any verified node can be a partner, the shell chooses idle ones."""
+
+    def __init__(self, job: SlurmJob, ranks: Mapping[str, int], stand_ins: Sequence[Sequence[str]]) -> None:
+        self.job, self._stand_ins = job, stand_ins
+        partners = set(stand_ins[0] if stand_ins else ())
+        self.ranks = {node: count for node, count in ranks.items() if node not in partners}
+        """Those that it cannot do without."""
+        self._n_partners = len(partners)
+
+    def names(self, nodes: Iterable[str]) -> str:
+        """Return some nodes as a range of Slurm's names."""
+        return compress(name for name in map(self.job.name_of, nodes) if _ONE_HOST.fullmatch(name))
+
+    def choice(self) -> list[str]:
+        """Return the line that sets `partners`. `sinfo -t idle` would also list those that are drained."""
+        if not self._stand_ins:
+            return []
+        pools = _line([*filter(None, dict.fromkeys(map(self.names, self._stand_ins)))])
+        partition = _line(["-p", self.job.partition]) + " " if self.job.partition else ""
+        first = f'$2 == "idle" && !seen[$1]++ && n++ < {self._n_partners} {{printf ",%s", $1}}'
+        states = f"sinfo -hN {partition}-n \"$pool\" -o '%N %t'"
+        return [f"partners=$(for pool in {pools}; do {states}; done | awk '{first}')"]
+
+    def word(self, flag: str) -> str:
+        """Return a flag with all the nodes for its value."""
+        word = f"{flag}={self.names(self.ranks)}"
+        return _Shell(_line([word]) + '"${partners:?no verified node is idle}"') if self._stand_ins else word
+
+    def count(self) -> str:
+        """Return how many nodes there are."""
+        if not self._stand_ins:
+            return str(len(self.ranks))
+        return _Shell(f'"$(({len(self.ranks)} + $(printf %s "$partners" | tr -cd , | wc -c)))"')
+
+
 def _slurm_retest(
-    job: SlurmJob,
-    ranks: Mapping[str, int],
+    nodes: _SlurmNodes,
     drains: Mapping[str, str],
     lost: Collection[str],
-    folder: Path | None,
+    result: Result,
     command: Sequence[str],
 ) -> list[str]:
-    """Return the lines that run a command on some nodes, each with its ranks, and leave all as it was.
+    """Return the lines that run a command on some nodes, and leave all as it was.
 
     Slurm starts nothing on a drained node. So those in `drains` are opened inside a reservation, which keeps
     other jobs off them, and are drained again by their own lines before it ends. `lost` ones may be DOWN too.
     """
-
-    def names(nodes: Collection[str]) -> str:
-        return compress(map(job.name_of, nodes))
-
+    job, names, by_torchrun = nodes.job, nodes.names, _by_torchrun(result.launch)
     name = f"topodiag-{job.id}"
-    reserve = ("scontrol", "create", "reservation", f"ReservationName={name}", f"Nodes={names(ranks)}")
+    reserve = ("scontrol", "create", "reservation", f"ReservationName={name}", nodes.word("Nodes"))
     terms = (f"Users={job.user or 'root'}", "StartTime=now", "Duration=UNLIMITED", "Flags=MAINT,IGNORE_JOBS")
     states = {"UNDRAIN": [node for node in drains if node not in lost], "RESUME": list(lost)}
     opening = [
@@ -269,20 +347,26 @@ def _slurm_retest(
         "reservation": name,
         "partition": job.partition,
         "account": job.account,
-        "nodelist": names(ranks),
-        "nodes": len(ranks),
-        "ntasks-per-node": max(ranks.values()),
+        "ntasks-per-node": 1 if by_torchrun else max(nodes.ranks.values()),
         "gpus-per-node": job.gpus_per_node,
     }
     # Given to srun itself, --exclusive would leave each task one CPU.
     salloc = ["salloc", *(f"--{flag}={value}" for flag, value in flags.items() if value), "--exclusive"]
-    srun = ["srun", *([f"--mpi={job.mpi}"] if job.mpi else []), "--cpu-bind=none", "--wait=30"]
-    if drains:
-        srun += ["env", f"{RETEST_OF}={names(drains)}"]
-        if folder:
-            srun.append(f"{FOUND_IN}={folder.absolute()}")
+    salloc += [nodes.word("--nodelist"), _Shell(f"--nodes={nodes.count()}")]
+    variables = ["env", f"{RETEST_OF}={names(drains)}"] if drains else []
+    if drains and result.folder:
+        variables.append(f"{FOUND_IN}={result.folder.absolute()}")
+    unbound = "--cpu-bind=none", "--wait=30"
+    if by_torchrun:
+        by_slurms_names = {job.name_of(node): count for node, count in nodes.ranks.items()}
+        launcher = ["srun", *unbound, *variables, *_torchrun(nodes.count(), by_slurms_names)]
+    elif job.mpi:
+        launcher = ["srun", f"--mpi={job.mpi}", *unbound, *variables]
+    else:
+        launcher = [*variables, "mpirun"]
     # A job would wait for ever for a node that stays drained, and with no reservation others could use it.
-    retest = " &&\n".join(map(_line, ((*reserve, *terms), *opening, (*salloc, *srun, *command))))
+    steps = map(_line, ((*reserve, *terms), *opening, (*salloc, *launcher, *command)))
+    retest = " &&\n".join((*nodes.choice(), *steps))
     return [retest, *drains.values(), _line(("scontrol", "delete", f"ReservationName={name}"))]
 
 
@@ -301,6 +385,7 @@ class _Hosts:
         unhealthy = (result.endpoints.status != LinkStatus.OK) & launched
         unhealthy[[end for finding in result.findings for end in finding.endpoints]] = True
         self._unhealthy = np.bincount(fabric.node_of, unhealthy, len(self._names))
+        self._verified = dict.fromkeys(good_nodes(result))
         self._by_leaf: dict[int, dict[int, None]] = {}
         self._leaves: dict[int, dict[int, None]] = {}
         for end in sorted(np.flatnonzero(launched).tolist(), key=lambda i: self._unhealthy[self._node_of[i]]):
@@ -320,6 +405,25 @@ class _Hosts:
                     peer = [other for other in self._leaves_near(end) if other != leaf][:1]
                     nodes.update(node for each in (leaf, *peer) for node in self._by_leaf.get(each, ()))
         return {self._names[node]: self._ranks[node] for node in sorted(nodes)}
+
+    def stand_ins(self, findings: Sequence[Finding], hosts: Iterable[str]) -> list[list[str]]:
+        """Return a retest's partners, the verified nodes under the same leaves, and all verified nodes.
+
+        There are none where it takes just those partners, as to load a leaf's uplinks.
+        """
+        ends = [end for finding in findings for end in finding.endpoints]
+        suspects = {self._names[self._node_of[end]] for end in ends}
+        partners = [host for host in hosts if host not in suspects]
+        if any(finding.traits.part in ("uplinks", "switch") for finding in findings):
+            return []
+        if not partners or not self._verified.keys() >= set(partners):
+            return []
+        leaves = dict.fromkeys(self._leaf_of[end] for end in ends)
+        near = dict.fromkeys(self._names[node] for leaf in leaves for node in self._by_leaf.get(leaf, ()))
+        pools = (
+            [n for n in pool if n in self._verified and n not in suspects] for pool in (near, self._verified)
+        )
+        return [partners, *pools]
 
     def _leaves_near(self, end: int) -> Iterator[int]:
         """Yield an endpoint's own leaf, and then the others that it can reach."""
@@ -427,4 +531,4 @@ def _earlier_run(folder: str, retest_time: float) -> Result | InputError:
 
 
 def _line(words: Sequence[str]) -> str:
-    return shlex.join(map(printable, words))
+    return " ".join(word if isinstance(word, _Shell) else shlex.quote(printable(word)) for word in words)

@@ -11,13 +11,16 @@ from topodiag.analysis.compare import OUTCOMES, Change, Comparison, compare
 from topodiag.analysis.repair import audit_command, retest_command
 from topodiag.capabilities import capabilities
 from topodiag.cli.flags import (
+    add_baseline,
     add_counters,
     add_json,
     add_out,
     add_routes,
     add_topology,
     add_waivers,
+    given_baseline,
     given_topology,
+    held_to,
     routed,
     with_counters,
 )
@@ -47,6 +50,7 @@ def configure_analyze(parser: argparse.ArgumentParser) -> None:
     add_counters(parser)
     add_json(parser)
     add_waivers(parser)
+    add_baseline(parser)
     add_out(parser, "also save the measurements as a run folder, for `report` and `compare`")
     parser.add_argument(
         "--require-all",
@@ -71,14 +75,15 @@ def configure_compare(parser: argparse.ArgumentParser) -> None:
     add_topology(parser)
     add_json(parser)
     add_waivers(parser)
+    add_baseline(parser)
 
 
 def run_compare(args: argparse.Namespace) -> int:
     """Print the comparison, and return the exit status of its verdict."""
     topology = given_topology(args)
     before, after = (
-        analyze(load_run([path], None if is_run_folder(path) else topology))
-        for path in (args.before, args.after)
+        analyze(held_to(load_run([path], None if is_run_folder(path) else topology), baseline))
+        for path, baseline in ((args.before, None), (args.after, given_baseline(args)))
     )
     comparison = compare(before, after, args.waivers)
     simulated = before.launch.simulated or after.launch.simulated

@@ -1,4 +1,4 @@
-"""The flags that several commands share, and how --routes and --counters are applied."""
+"""The flags that several commands share, and how --routes, --counters and --baseline are applied."""
 
 import argparse
 import sys
@@ -7,16 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.bandwidth_findings import set_aside
+from topodiag.analysis.figures import (
+    BASELINE_FILE,
+    Baseline,
+    HeldRun,
+    dump_baseline,
+    figures_of,
+    load_baseline,
+)
 from topodiag.analysis.waivers import load_waivers
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import READINGS_FOLDER, copy_readings, load_readings, stored_readings
 from topodiag.importers.counters.reading import Ports
 from topodiag.importers.forwarding_tables import with_routes
+from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology
 from topodiag.journal.records import Run
 from topodiag.journal.writer import check_unused, save_run
 from topodiag.messages import printable
+from topodiag.report.formats import write_whole
 from topodiag.schedule.pairings import PAIRINGS
 from topodiag.topology.fabric import why_unusable
 from topodiag.topology.model import Topology
@@ -67,6 +78,28 @@ def add_waivers(parser: argparse.ArgumentParser) -> None:
     """Add --waivers. The file is read at once, so that a mistake in it shows before a long run."""
     about = "findings that are accepted: they are listed, and do not decide the verdict"
     parser.add_argument("--waivers", type=load_waivers, default=(), metavar="FILE", help=about)
+
+
+def add_baseline(parser: argparse.ArgumentParser) -> None:
+    """Add --baseline."""
+    about = "an accepted run: hold each part to its figure there, or to its peers' if it is new"
+    parser.add_argument("--baseline", type=Path, metavar="RUN", help=about)
+
+
+def given_baseline(args: argparse.Namespace) -> Baseline | None:
+    """Return the figures of the run that --baseline names, if any. Its verdict is that under --waivers."""
+    if (path := args.baseline) is None:
+        return None
+    if path.name == BASELINE_FILE:
+        return replace(load_baseline(path), source=str(path.absolute()))
+    return figures_of(analyze(load_run([path], None), args.waivers), path)
+
+
+def held_to(run: Run, baseline: Baseline | None, out: Path | None = None) -> Run:
+    """Return a run with a baseline, if there is one. A run that was just stored in `out` keeps it there."""
+    if baseline and out:
+        write_whole(out / BASELINE_FILE, dump_baseline(baseline))
+    return HeldRun.of(run, baseline) if baseline and not out else run
 
 
 def add_out(parser: argparse.ArgumentParser, about: str = "the run folder to write") -> None:
@@ -130,11 +163,14 @@ def add_counters(parser: argparse.ArgumentParser) -> None:
 
 
 def with_counters(run: Run, args: argparse.Namespace) -> Run:
-    """Return the run with the readings of --counters, as stored with them if there is an --out."""
+    """Return the run with --counters and --baseline, as stored with them if there is an --out."""
+    baseline = given_baseline(args)
     if not args.out:
-        return replace(run, counters=tuple(args.counters))
+        return held_to(replace(run, counters=tuple(args.counters)), baseline)
+    if not baseline and run.folder and (run.folder / BASELINE_FILE).exists():
+        baseline = load_baseline(run.folder / BASELINE_FILE)
     load_readings(args.counters, Ports(run.topology))  # a bad file is refused before anything is written
-    check_unused(args.out, READINGS_FOLDER)
+    check_unused(args.out, READINGS_FOLDER, BASELINE_FILE)
     stored = save_run(run, args.out)
     copy_readings([*stored_readings(run.folder), *args.counters], run.topology, args.out)
-    return stored
+    return held_to(stored, baseline, args.out)

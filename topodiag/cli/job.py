@@ -9,13 +9,17 @@ from typing import Any
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.baseline import why_not_comparable
+from topodiag.analysis.figures import BASELINE_FILE, dump_baseline
 from topodiag.analysis.result import Result, Waiver
 from topodiag.capabilities import AUTO, transport_choices
 from topodiag.cli.flags import (
+    add_baseline,
     add_json,
     add_out,
     add_topology,
     add_waivers,
+    given_baseline,
     given_topology,
     parsed_by,
     routed,
@@ -28,6 +32,7 @@ from topodiag.importers.counters.files import READINGS_FOLDER
 from topodiag.importers.forwarding_tables import check_readings
 from topodiag.journal.reader import open_run
 from topodiag.journal.writer import Journal, check_unused, new_folder
+from topodiag.report.formats import write_whole
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Position, Session, Step, run_to_end
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, Settings, parse_timeout
@@ -38,20 +43,23 @@ from topodiag.units import format_size, parse_size
 
 _log = logging.getLogger(__name__)
 _SWEEP_END_BYTES = 32 * 2**20
+MakeSession = Callable[[Started, Journal], Session]
+"""A job's work is given the session that this makes."""
 
 
-def add_launch(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that hold for a whole job."""
+def add_launch(parser: argparse.ArgumentParser, within_a_budget: bool = False) -> None:
+    """Add the flags that hold for a whole job. Nothing bounds the time that --collect takes."""
     add_topology(parser)
     add_json(parser)
     add_waivers(parser)
+    add_baseline(parser)
     add_out(parser, "the run folder (default: a new one under topodiag-runs/)")
     flag = parser.add_argument
     flag(
         "--transport",
         choices=transport_choices(),
         default=AUTO,
-        help="auto: nccl with GPUs, else mpi (tcp under torchrun)",
+        help="auto: nccl with GPUs, else rdma with RDMA NICs, else mpi (tcp under torchrun)",
     )
     flag(
         "--nccl-env",
@@ -61,16 +69,16 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     )
     flag("--share-gpu", action="store_true", help="let ranks share one GPU, for trying things out")
     flag("--require-all", action="store_true", help="an endpoint not launched makes the run incomplete")
-    flag(
-        "--collect",
-        action="store_true",
-        help="read the switches' counters and forwarding tables around the load, with infiniband-diags",
-    )
+    if not within_a_budget:
+        about = "read the switches' counters and forwarding tables around the load, with infiniband-diags"
+        flag("--collect", action="store_true", help=about)
+    flag("--no-trace", action="store_true", help="under ECMP, send no probes and leave the paths to the hash")
+    usual = "an eighth of the budget" if within_a_budget else f"{DEFAULT_TIMEOUT_S:g}, more for long work"
     flag(
         "--timeout",
         type=parsed_by(parse_timeout),
         metavar="SECONDS",
-        help=f"the deadline for each phase of a round (default: {DEFAULT_TIMEOUT_S:g}, more for long work)",
+        help=f"the deadline for each phase of a round (default: {usual})",
     )
 
 
@@ -154,7 +162,7 @@ def _sizes(args: argparse.Namespace) -> tuple[int, ...]:
 
 def given_flags(args: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that say how a run measured, for its launch record."""
-    no_settings = ("command", "json", "out", "waivers")
+    no_settings = ("command", "json", "out", "waivers", "good_nodes")
     flags = {name: value for name, value in vars(args).items() if name not in no_settings}
     # A file's name says which was used, without the user's folders.
     flags |= {name: value.name for name, value in flags.items() if isinstance(value, Path)}
@@ -198,21 +206,31 @@ def start_job(
 
 
 def new_journal(args: argparse.Namespace, started: Started) -> Journal:
-    """Create the run folder."""
+    """Create the run folder, with any baseline. One that could never give a pass is refused."""
 
     def create() -> Journal:
+        baseline = given_baseline(args)
+        if baseline and (why := why_not_comparable(baseline, started.launch)):
+            raise why.at(args.baseline)
         folder = new_folder(args.out)
-        check_unused(folder, *JOB_FILES, READINGS_FOLDER, TABLES_FOLDER)
-        return Journal.create(folder, started.topology)
+        check_unused(folder, *JOB_FILES, READINGS_FOLDER, TABLES_FOLDER, BASELINE_FILE)
+        journal = Journal.create(folder, started.topology)
+        if baseline:
+            write_whole(folder / BASELINE_FILE, dump_baseline(baseline))
+        return journal
 
     return started.workers.coordinator.while_busy(create)
 
 
 def measure(
-    started: Started, journal: Journal, work: Callable[[Session], None], waivers: Sequence[Waiver] = ()
+    started: Started,
+    journal: Journal,
+    work: Callable[[Any], None],
+    waivers: Sequence[Waiver] = (),
+    make_session: MakeSession = Session,
 ) -> Result:
     """Do the work, however it ends; analyze the journal, and leave the result beside it."""
-    unwritten = run_work(started, journal, work).unwritten
+    unwritten = run_work(started, journal, work, make_session).unwritten
 
     def finish() -> Result:
         with log.timed(_log, "the analysis"):
@@ -225,9 +243,11 @@ def measure(
     return started.workers.coordinator.while_busy(finish)
 
 
-def run_work(started: Started, journal: Journal, work: Callable[[Session], None]) -> Session:
+def run_work(
+    started: Started, journal: Journal, work: Callable[[Any], None], make_session: MakeSession = Session
+) -> Session:
     """Announce the job and do its work. The journal records how it ended."""
-    session, launch = Session(started, journal), started.launch
+    session, launch = make_session(started, journal), started.launch
     count = f"{len(launch.endpoints)} of {len(started.topology.endpoints)} endpoints"
     session.say(f"{launch.command} over {launch.transport} on {count}; run folder {journal.folder}")
     run_to_end(session, work)

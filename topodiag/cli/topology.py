@@ -11,6 +11,7 @@ from typing import Any
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.audit.run import audit, with_cabling_warning
 from topodiag.cli.flags import (
+    add_baseline,
     add_counters,
     add_json,
     add_out,
@@ -62,6 +63,7 @@ def configure_topology(parser: argparse.ArgumentParser) -> None:
     add_counters(check)
     add_json(check)
     add_waivers(check)
+    add_baseline(check)
     add_out(check, "write a run folder, for `report` and `compare`")
 
 

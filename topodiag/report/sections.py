@@ -56,7 +56,7 @@ def repair_section(view: View) -> Section:
     retests = dict.fromkeys("\n".join(retest_commands(without_waived(result))) for result in view.sources)
     commands = (
         ("Drain the nodes with confirmed faults", "\n".join(lines["drain"])),
-        ("Or exclude them from jobs", lines["exclude"]),
+        ("Keep jobs off the nodes that the failures name, with --exclude", lines["exclude"]),
         ("Retest after the repair", "\n".join(filter(None, retests))),
         (
             "To accept the failures as they are, put this in a file for --waivers",

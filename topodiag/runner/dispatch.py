@@ -19,6 +19,7 @@ from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.probe.inventory import Inventory
+from topodiag.runner.budget import Budget
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Hub, Order
 from topodiag.runner.phases import Phases
 from topodiag.runner.sizing import nccl_answer_timeout_s, reply_timeout_s
@@ -28,6 +29,7 @@ from topodiag.transport.worker import Worker
 T = TypeVar("T")
 _FLUSH_S = 1.0
 _PING_S = 10.0
+_LAST_WORDS_S = 0.5
 _STALL_PING_S = 3.0
 _FEWEST_RANKS_FOR_RELAYS = 256
 _LONGEST_NEGLECT_S = 3.0
@@ -48,6 +50,10 @@ class Stall(Exception):
         """Ranks that had no part in the phase, and did not answer when they were asked afterwards."""
 
 
+class OutOfTime(Exception):
+    """A job with a budget was still at work when it had to stop. The text says at what."""
+
+
 class Coordinator:
     """Rank 0's handle on all ranks, itself among them."""
 
@@ -58,9 +64,13 @@ class Coordinator:
         startup_s: float,
         spare: Worker | None = None,
         queries: NcclQueries | None = None,
+        budget: Budget | None = None,
     ) -> None:
         self.control, self.signals, self.startup_s = control, signals, startup_s
-        self.size = control.size
+        self.size, self.budget = control.size, budget
+        self.stop_at = budget.ends_at - _LAST_WORDS_S if budget else math.inf
+        """From then on, a call raises OutOfTime."""
+        self._left_out: set[int] = set()
         self._phases = Phases(0, spare, self._is_called_off, queries)
         self._hub = Hub(control)
         self._others = list(range(1, control.size))
@@ -123,6 +133,8 @@ class Coordinator:
         """
         if not args:
             return {}
+        if self._is_late():
+            raise OutOfTime(f"before phase `{method}`")
         began = time.monotonic()
         heard_lately = began - self._spoke_at < min(_LONGEST_NEGLECT_S, timeout_s / 2)
         told = [rank for rank in args if rank] if heard_lately and timeout_s == self._timeout_s else None
@@ -145,9 +157,12 @@ class Coordinator:
         if 0 in args:
             self._take(0, self._phases.execute(order_for(0)))
         deadline = Deadline(reply_timeout_s(timeout_s))
-        self._phases.keep_padding(lambda: self._gather() or deadline.passed())
-        if not deadline.wait_for(self._gather):
+        self._phases.keep_padding(lambda: self._gather() or deadline.passed() or self._is_late())
+        if not deadline.wait_for(lambda: self._gather() or self._is_late()):
             raise self._stall(method, deadline.seconds, args.keys())
+        if self._is_late():  # rank 0's own part may have been called off, which is no failure
+            waiting = f", with no reply yet from {self._name(self._awaited)}" if self._awaited else ""
+            raise OutOfTime(f"in phase `{method}`{waiting}")
         self._phase_s[method] = self._phase_s.get(method, 0.0) + time.monotonic() - began
         replies, self._replies = self._replies, {}
         for reply in replies.values():
@@ -161,8 +176,7 @@ class Coordinator:
         waited_s = time.monotonic() - began
         if not awaited or not self.inventories or waited_s < self._timeout_s + _STALL_PING_S:
             return ""
-        hosts = abridge(dict.fromkeys(self.inventories[rank].host for rank in sorted(awaited)))
-        return f"no reply from {hosts} for {waited_s:.0f} s in phase `{phase}`"
+        return f"no reply from {self._name(awaited)} for {waited_s:.0f} s in phase `{phase}`"
 
     def take_phase_times(self) -> str:
         """Return, for the log, the time that each phase has taken since the last call."""
@@ -187,6 +201,13 @@ class Coordinator:
                 rank: first.setdefault(self.inventories[rank].host, rank) for rank in staying
             }
 
+    def leave_out(self, ranks: Collection[int]) -> None:
+        """Go on after a stall without some ranks. Any that wakes will sit out, and is not listened to."""
+        self._hub.send(ranks, lambda _: Order(SIT_OUT, self._timeout_s))
+        self._left_out.update(ranks)
+        self._others = [rank for rank in self._others if rank not in self._left_out]
+        self._awaited -= self._left_out
+
     def while_busy(self, work: Callable[[], T]) -> T:
         """Do work of unknown length, meanwhile telling the other ranks that rank 0 has not stopped."""
         if self._task and not self._task.done():  # a signal cut the last wait short
@@ -199,14 +220,26 @@ class Coordinator:
     def end_job(self, status: int) -> None:
         """End the job: in good order if every rank is listening, and by force if not."""
         self._others = list(range(1, self.size))
+        if self.budget:  # a launcher may give a status of its own to a job that is ended by force
+            self.budget.status, self.stop_at = status, self.budget.ends_at - _LAST_WORDS_S
+            self._awaited |= self._left_out
+            Deadline(self._timeout_s).wait_for(lambda: self._left_out or self._gather() or self._is_late())
         if not self._awaited and not self.signals.received:
-            with suppress(Stall):  # one that sat out may have stopped unseen, and would hold the job for ever
+            # One that sat out may have stopped unseen, and would hold the job for ever.
+            with suppress(Stall, OutOfTime):
                 self.call("ping", dict.fromkeys(self._others, ()), min(self._timeout_s, _PING_S))
         if self._awaited or self.signals.received:
             abort_after_output(self.control, status)
         self._scatter(lambda _: Order(LEAVE, self._timeout_s))
         self._phases.close()
         self.control.close(status, self.startup_s)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self.stop_at
+
+    def _name(self, ranks: Collection[int]) -> str:
+        known = self.inventories
+        return abridge(dict.fromkeys(known[rank].host if known else f"rank{rank}" for rank in sorted(ranks)))
 
     def _stall(self, phase: str, waited_s: float, asked: Collection[int]) -> Stall:
         """Describe a stall. The idle ranks' answers tell a silent host from a rank 0 that is cut off."""
@@ -238,6 +271,8 @@ class Coordinator:
     def _gather(self, most: float = math.inf) -> bool:
         while self._awaited and most and (arrival := self._hub.poll()) is not None:
             rank, reply = arrival
+            if rank in self._left_out:
+                continue
             self._awaited.discard(rank)
             self._take(rank, reply.value)
             most -= 1
@@ -261,7 +296,7 @@ class Coordinator:
 
     def _is_called_off(self) -> bool:
         self._gather(_MOST_REPLIES_AT_A_LOOK)
-        return 0 in self._called_off
+        return 0 in self._called_off or self._is_late()
 
 
 class BackgroundThread:

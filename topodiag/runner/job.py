@@ -14,7 +14,8 @@ from topodiag.control.protocol import abort_after_output, connect
 from topodiag.errors import Exit, InputError, UnfitHosts
 from topodiag.hostrange import abridge
 from topodiag.messages import printable
-from topodiag.runner.dispatch import BackgroundThread, Coordinator, Stall
+from topodiag.runner.budget import begin_gate
+from topodiag.runner.dispatch import BackgroundThread, Coordinator, OutOfTime, Stall
 from topodiag.runner.messages import CODEC
 from topodiag.runner.phases import RankLoop, is_beyond_the_gpus
 from topodiag.runner.sizing import flag_words, startup_timeout_s
@@ -23,11 +24,14 @@ from topodiag.transport.nccl import NcclQueries, start_spare_worker
 
 Parse = Callable[[Sequence[str]], argparse.Namespace]
 Explain = Callable[[BaseException], int]
+_SHARE_TO_CONNECT = 0.8
+"""Of a gate's budget. The rest is for saying which ranks did not start."""
 
 
 def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     """Run a command on rank 0 while the others serve it. Only rank 0 parses, speaks and fails."""
     reserve_standard_output()
+    budget = begin_gate(argv) if argv[0] == "gate" else None
     startup_s = startup_timeout_s(argv)
     words = flag_words(argv)
     without_nccl = any(transport.name in words for transport in transports() if not transport.uses_nccl)
@@ -38,8 +42,9 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
     # Rank 0 parses while the ranks connect, since the commands' imports take a second.
     parsing = None if launcher_rank() else BackgroundThread().submit(lambda: parse(argv))
     blame = partial(_blame, words)
+    connect_s = min(startup_s, max(1, int(_SHARE_TO_CONNECT * budget.left_s))) if budget else startup_s
     try:
-        control = connect(startup_s, CODEC, choose_interface(words), blame)
+        control = connect(connect_s, CODEC, choose_interface(words), blame)
     except InputError:
         if parsing is None:
             return Exit.PASS
@@ -52,10 +57,12 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         except Exception as error:
             abort_after_output(control, explain(error))
         exit_monitor.dismiss()
+        if budget:
+            budget.status = Exit.PASS
         # Rank 0 has the status. It must be the first to give up on a rank that never leaves.
         control.close(Exit.PASS, 4 * startup_s)
         return Exit.PASS
-    coordinator = Coordinator(control, signals, startup_s, spare, queries)
+    coordinator = Coordinator(control, signals, startup_s, spare, queries, budget)
     try:
         coordinator.gather_inventories(every_rank)
         if spare:  # NCCL then works while rank 0 reads the flags and the topology
@@ -69,6 +76,10 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         message = f"topodiag: incomplete: stall: {silence}; nothing was measured; {remedy}"
         print(printable(message), file=sys.stderr, flush=True)
         blame(hosts, f"its ranks did not reply in phase `{stall.phase}`")
+        status = Exit.INCOMPLETE
+    except OutOfTime as cut:
+        message = f"topodiag: incomplete: the budget ran out {cut}; nothing was measured, so no node is good"
+        print(printable(message), file=sys.stderr, flush=True)
         status = Exit.INCOMPLETE
     except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, UnfitHosts):

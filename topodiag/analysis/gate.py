@@ -1,0 +1,43 @@
+"""A gate's answer: whether enough of its nodes are good."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from topodiag.analysis.result import Result
+from topodiag.analysis.verified import good_nodes
+from topodiag.errors import Exit
+from topodiag.hostrange import abridge
+
+
+def gate_status(result: Result) -> Exit:
+    """Return PASS if enough nodes are good, whatever ails the others; or else the verdict's status."""
+    if len(good_nodes(result)) >= result.launch.settings["need"]:
+        return Exit.PASS
+    return Exit.FAIL if result.verdict == "fail" else Exit.INCOMPLETE
+
+
+def hold_to_need(result: Result) -> Result:
+    """Return a gate's result, incomplete if it neither verified nor failed some node, or has too few."""
+    topology, good, need = result.topology, set(good_nodes(result)), result.launch.settings.get("need", 0)
+    launched = dict.fromkeys(topology.endpoints[end].node for end in np.flatnonzero(result.coverage.launched))
+    failures = (f for f in result.findings if f.severity == "fail" and not f.traits.above_leaves)
+    failed = {topology.endpoints[end].node for finding in failures for end in finding.endpoints}
+    reasons = []
+    if open_nodes := [node for node in launched if node not in good and node not in failed]:
+        reasons.append(
+            f"not verified, and so not good: {abridge(open_nodes)}; {_remedy(result, len(launched))}"
+        )
+    if len(good) < need:
+        reasons.append(f"the gate needs {need:,} good nodes and has {len(good):,}")
+    return replace(result, incomplete=(*result.incomplete, *reasons))
+
+
+def _remedy(result: Result, n_nodes: int) -> str:
+    if not result.launch.rails_chosen:
+        return (
+            "only a run that chooses its rails verifies each NIC of a node: use --transport nccl, rdma or tcp"
+        )
+    if n_nodes < 3:
+        return "two nodes are verified only near the line rate, and one alone never: add a third"
+    return "`topodiag diagnose` tests them with no limit of time"

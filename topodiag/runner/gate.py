@@ -1,0 +1,113 @@
+"""A gate's session: it measures while there is time, and goes on without a host that hangs.
+
+A round is begun only if it could wait out a deadline and still leave time for the analysis. One that runs
+over all the same is given up, and counts for nothing.
+"""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from topodiag.analysis.retests.batch import plan_retests
+from topodiag.capabilities import capabilities
+from topodiag.journal.records import Key, Launch, Notice, Notices, PairRound, StepEnd
+from topodiag.journal.writer import Journal
+from topodiag.messages import counted
+from topodiag.runner.budget import Budget
+from topodiag.runner.communicators import stall_notice
+from topodiag.runner.dispatch import OutOfTime, Stall
+from topodiag.runner.pair_step import PairStep
+from topodiag.runner.session import Position, Session
+from topodiag.runner.sizing import Settings
+from topodiag.runner.startup import Started
+from topodiag.schedule.gate import gate_rounds
+from topodiag.schedule.rounds import Round
+from topodiag.topology.fabric import Fabric
+
+_ANSWER_S, _ANSWER_SHARE, _ANSWER_S_PER_ENDPOINT = 0.5, 0.05, 0.001
+"""Kept for the analysis and the output, which add up to several times what they take on one core."""
+_BEFORE_THE_OFFERS = ("bind", "prepare")
+
+
+class GateSession(Session):
+    """A session within a budget. Each turn, such as a plane's, gets an equal share of what is left."""
+
+    def __init__(self, budget: Budget, started: Started, journal: Journal) -> None:
+        super().__init__(started, journal)
+        self._answer_s = _ANSWER_S + _ANSWER_SHARE * budget.seconds
+        self._answer_s += _ANSWER_S_PER_ENDPOINT * self.fabric.n_endpoints
+        self._ends_at = self.coordinator.stop_at = budget.ends_at - self._answer_s
+        self._spare_s = min(self.workers.timeout_s, budget.timeout_s)
+        self._turn_ends_at: dict[int, float] = {}
+        self._round_s = 0.0
+        """How long the latest round took in which every pair finished."""
+        self._n_skipped = 0
+
+    def run_gate(self, settings: Settings, seed: int) -> None:
+        """Measure the planned rounds and their retests, as far as the time goes."""
+        local = not capabilities(self.launch.transport).in_host_memory  # or such a round crosses no link
+
+        def plan(fabric: Fabric, endpoints: Sequence[int], cycle: int) -> list[Round]:
+            return gate_rounds(fabric, endpoints, seed, local)
+
+        try:
+            self.run_step(PairStep(plan, settings, self._retests), Position())
+        except OutOfTime as cut:
+            self._note(f"The budget ran out {cut}")
+            self.record(StepEnd(0, 0, time.time()))
+        if self._n_skipped:
+            self._note(f"The budget left no time for {counted(self._n_skipped, 'round')}")
+
+    def measure(self, round_: Round, key: Key, settings: Settings) -> PairRound:
+        """Measure a round; or journal it as empty, if there is no time for it or a host hangs in it."""
+        began, empty = time.monotonic(), replace(round_, groups=())
+        if not self._has_time(key.turn):
+            self._n_skipped += 1
+            return super().measure(empty, key, settings)
+        try:
+            record = super().measure(round_, key, settings)
+        except Stall as stall:
+            self._go_on_without(stall, round_, key.turn)
+            return super().measure(empty, key, settings)
+        if len(record.src) and record.gbytes_per_s.all() and key.round:  # the first also finds the pace
+            self._round_s = time.monotonic() - began
+        return record
+
+    def _has_time(self, turn: int) -> bool:
+        now = time.monotonic()
+        left_s = self._ends_at - self._spare_s - now
+        if turn not in self._turn_ends_at:
+            self._turn_ends_at[turn] = now + left_s / (len(self.turns) - turn)
+        return now + self._round_s < self._turn_ends_at[turn]
+
+    def _retests(self, fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
+        """Plan retests if there is time to: that takes an analysis, which nothing can cut short."""
+        if self._has_time(records[-1].key.turn) and time.monotonic() + self._answer_s < self._ends_at:
+            return plan_retests(fabric, launch, records)
+        return []
+
+    def _go_on_without(self, stall: Stall, round_: Round, turn: int) -> None:
+        """Leave out the hosts of ranks that have stopped, and end the round for the others."""
+        silent = {*stall.ranks, *stall.unheard}
+        hosts = {binding.host for binding in self.bindings if binding.rank in silent}
+        kept = [binding for binding in self.bindings if binding.host not in hosts]
+        if 2 * len(kept) <= len(self.bindings):  # it may be rank 0 that is cut off
+            raise stall
+        how = f"no reply for {stall.waited_s:.0f} s"
+        stopped = {binding.rank: binding for binding in reversed(self.bindings) if binding.rank in silent}
+        self.record(Notices(time.time(), tuple(stall_notice(b, stall.phase, how) for b in stopped.values())))
+        self.say(f"going on without {', '.join(sorted(hosts))}: {how}")
+        self.coordinator.leave_out({binding.rank for binding in self.bindings if binding.host in hosts} - {0})
+        own = self.turns[turn]
+        begun = {*stall.replies, *(own[end].rank for ends in round_.groups for end in ends if end in own)}
+        self.bindings = tuple(kept)
+        self.turns = [{end: b for end, b in each.items() if b.host not in hosts} for each in self.turns]
+        if stall.phase not in _BEFORE_THE_OFFERS:
+            orders = {binding.rank: (True, False, False) for binding in kept if binding.rank in begun}
+            self.coordinator.call("disconnect", orders, self.workers.timeout_s)
+        self.workers.ready.clear()
+
+    def _note(self, message: str) -> None:
+        self.record(
+            Notices(time.time(), (Notice("note", "budget", "", message, "a longer --budget tests more"),))
+        )
