@@ -6,7 +6,7 @@
 3. `merge` takes both, leaves one finding for each cause, and marks the parts that they name.
 4. `worded` writes into each finding what was folded into it.
 5. `with_verified` says of each part whether the run shows it to be healthy.
-6. The topology's contract, and then the waivers, are applied to the result.
+6. Any baseline, a gate's need, the topology's contract and then the waivers, are applied to the result.
 
 Memory stays bounded however long the run: no analyzer keeps more than a window of samples.
 """
@@ -21,7 +21,9 @@ from topodiag.analysis.analyzers.counters import Counters
 from topodiag.analysis.analyzers.latency import Latency
 from topodiag.analysis.analyzers.launches import Launches
 from topodiag.analysis.analyzers.notices import HostNotices
+from topodiag.analysis.baseline import hold_to_baseline
 from topodiag.analysis.contract import hold_to_contract
+from topodiag.analysis.gate import hold_to_need
 from topodiag.analysis.merge import merge
 from topodiag.analysis.result import PartSet, Result, Waiver
 from topodiag.analysis.verified import all_parts, with_verified
@@ -86,6 +88,9 @@ def analyze(run: Run, waivers: Sequence[Waiver] = ()) -> Result:
         notes=tuple(dict.fromkeys(notes)),
     )
     result = with_verified(result, state.fabric, _shown(state))
+    result = hold_to_baseline(result, state.fabric, run)
+    if state.launch.command == "gate":
+        result = hold_to_need(result)
     if run.topology.contract != Contract():
         result = hold_to_contract(result)
     return waive(result, waivers) if waivers else result

@@ -36,6 +36,7 @@ class Command(NamedTuple):
 MEASURING = {
     "bisection": Command("measure", "measure all pairs of one pairing at once"),
     "diagnose": Command("measure", "name the faulty part in a fixed number of rounds"),
+    "gate": Command("gate", "verify a job's nodes within a budget of time, and list the good ones"),
     "latency": Command("measure", "time small messages, and name the part that delays them"),
     "preflight": Command("measure", "check that this launch is fit to measure"),
     "burnin": Command("burnin", "repeat a suite of steps for hours"),
