@@ -18,6 +18,7 @@ RUN mkdir -p /run/sshd \
 # A rank that is started over ssh does not get the image's ENV, so the command goes on the usual PATH.
 ARG EXTRA=cuda12
 COPY pyproject.toml README.md /src/
+COPY configs/suites /src/configs/suites
 COPY reports /src/reports
 COPY topodiag /src/topodiag
 RUN python3 -m venv /opt/topodiag \

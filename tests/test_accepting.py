@@ -1,17 +1,23 @@
-"""docs/accepting.md, followed step by step on a real fabric with faults in it."""
+"""`topodiag accept` under a real Slurm, on a fabric with faults in it: one command, typed after each repair."""
 
 import json
 from pathlib import Path
 
 import yaml
 
-from tests.launching import TOPODIAG
+from tests.lab.slurm import Slurm, why_no_slurm
+from tests.launching import CHECKOUT
+from tests.needs import unavailable
 
-SUITE = Path(__file__).parents[1] / "configs" / "suites" / "acceptance.yaml"
 LOAD = {"size": "2M", "iters": 1}
 """What suits links of 100 Mbit/s, in place of the usual sizes."""
-FLAGS = [word for name, value in LOAD.items() for word in (f"--{name}", str(value))]
-CONTRACT = "contract: {min_bisection: 0.03 GB/s, min_line_share: 80%, min_burn_in: 5s, transport: tcp}\n"
+CONTRACT = "contract: {min_bisection: 0.03 GB/s, min_line_share: 80%, min_burn_in: 4s, transport: tcp}\n"
+# The variable points MPI at the fabric for the collectives. The other stages keep it on the management network.
+ACCEPT = (
+    "OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=rail0 TOPODIAG_MPI_INTERFACE=mgmt0 "
+    "salloc --nodes 4 --ntasks-per-node 2 topodiag accept --topology pod-a.yaml --dump fabric.csv --out pod-a "
+    "--suite suite.yaml --size 2M --iters 1 -- srun --mpi=pmix --cpu-bind=none"
+)
 
 
 def cable_list(fabric, slow=None):
@@ -23,54 +29,66 @@ def cable_list(fabric, slow=None):
     return "\n".join(rows) + "\n"
 
 
-def test_a_fabric_with_faults_is_repaired_and_signed_for(lab, cli, monkeypatch):
-    fabric = lab(nodes=4, rails=2, mbit=100, uplink_mbit=400, routing="l4")
-    monkeypatch.chdir(fabric.folder)
-
-    def job(out, *args, status=0, transport="tcp", **options):
-        flags = "--topology", "pod-a.yaml", "--transport", transport, "--out", f"runs/{out}"
-        done = fabric.run([*TOPODIAG, *args, *flags], **options)
-        assert done.returncode == status, done.stdout + done.stderr
-
-    def sign():
-        status, _, err = cli("report", *Path("runs").iterdir(), "--spec", "acceptance", "--exit-status")
-        return status, err
-
-    Path("fabric.csv").write_text(cable_list(fabric, slow=("node3/rail0", "leaf0")))
-    assert cli("topology", "audit", "fabric.csv", "--out", "runs/audit")[0] == 1
-    Path("fabric.csv").write_text(cable_list(fabric))
-    assert cli("topology", "audit", "fabric.csv", "--out", "runs/audit-2")[0] == 0
-    design = cli("topology", "import", "fabric.csv")[1].replace("fabric:\n", "fabric:\n  routing: ecmp\n")
-    Path("pod-a.yaml").write_text(design + CONTRACT)
-    job("preflight", "preflight", "--require-all")
-
-    fabric.set_rate("node1/rail1", "leaf1", 50)
-    job("diagnose", "diagnose", *FLAGS, status=1)
-    assert cli("report", "runs/diagnose", "--spec", "worklist")[0] == 0
-    assert "node1/rail1" in Path("runs/diagnose/worklist.csv").read_text() and sign()[0] == 1
-    fabric.set_rate("node1/rail1", "leaf1", 100)
-    job("retest", "diagnose", *FLAGS, nodes=[0, 1, 2])
-    fixed = json.loads(cli("compare", "runs/diagnose", "runs/retest", "--json")[1])["fixed"]
-    assert "endpoint:node1/rail1" in [each["id"] for each in fixed]
-
-    job("bisection", "bisection", *FLAGS)
-    groups = "collectives", "--groups", "world,node,rail", *FLAGS
-    job("collectives", *groups, transport="mpi", mpi_over="rail0")
-    job("latency", "latency")
-
-    suite = yaml.safe_load(SUITE.read_text()) | {"duration": "10s"}
+def lighter_suite():
+    """Return the shipped suite, with sizes that suit the lab."""
+    suite = yaml.safe_load((CHECKOUT / "configs/suites/acceptance.yaml").read_text())
     for command, flags in (item for step in suite["steps"] for item in step.items()):
         if command in ("diagnose", "bisection"):
             flags |= {"max_size": "2M"} if "max_size" in flags else LOAD | {"agg_iters": 1}
-    Path("acceptance.yaml").write_text(yaml.safe_dump(suite))
-    fabric.set_rate("node2/rail0", "leaf0", 50)
-    job("burnin", "burnin", "acceptance.yaml", status=1)
-    fabric.set_rate("node2/rail0", "leaf0", 100)
-    job("diagnose-2", "diagnose", *FLAGS)
-    status, err = sign()
-    assert status == 3 and "node2/rail0 failed the burn-in" in err, err
-    job("burnin-2", "burnin", "acceptance.yaml", nodes=[1, 2, 3])
-    status, err = sign()
-    assert status == 0, err
-    page = Path("acceptance.html").read_text()
+    return yaml.safe_dump(suite)
+
+
+def test_a_fabric_with_faults_is_repaired_and_signed_for(lab, cli, monkeypatch):
+    if reason := why_no_slurm():
+        unavailable(reason)
+    fabric = lab(nodes=4, rails=2, mbit=100, uplink_mbit=400, routing="l4")
+    cluster, runs = Slurm(fabric), Path("pod-a/runs")
+    monkeypatch.chdir(fabric.folder)
+
+    def accept(status, *stages):
+        """Type the command, and check which stages it runs."""
+        before = set(runs.glob("*"))
+        done = cluster.run(ACCEPT, timeout=900)
+        ran = [path.name.partition("-")[2] for path in sorted(set(runs.glob("*")) - before)]
+        assert (done.returncode, ran) == (status, list(stages)), done.stdout + done.stderr
+        assert cli("report", *runs.iterdir(), "--spec", "acceptance", "--exit-status")[0] == status
+        return done.stdout
+
+    Path("suite.yaml").write_text(lighter_suite())
+    Path("fabric.csv").write_text(cable_list(fabric))
+    design = cli("topology", "import", "fabric.csv")[1].replace("fabric:\n", "fabric:\n  routing: ecmp\n")
+    Path("pod-a.yaml").write_text(design + CONTRACT)
+    Path("fabric.csv").write_text(cable_list(fabric, slow=("node3/rail0", "leaf0")))
+    assert "node3/rail0" in accept(1, "audit")
+
+    Path("fabric.csv").write_text(cable_list(fabric))
+    fabric.set_rate("node1/rail1", "leaf1", 50)
+    assert "endpoint:node1/rail1" in accept(1, "audit", "preflight", "diagnose")
+    assert "node1/rail1" in Path("pod-a/worklist.csv").read_text()
+
+    fabric.set_rate("node1/rail1", "leaf1", 100)
+    assert "pod-a/acceptance.html" in accept(0, "diagnose", "bisection", "latency", "collectives", "burnin")
+    fixed = json.loads(cli("compare", *sorted(runs.glob("*-diagnose")), "--json")[1])["fixed"]
+    assert "endpoint:node1/rail1" in [each["id"] for each in fixed]
+    page = Path("pod-a/acceptance.html").read_text()
     assert "What verified each part" in page and "NCCL" in page
+    assert "node1/rail1" not in Path("pod-a/worklist.csv").read_text()
+
+    # By hand, in the same folder: a retest, and the burn-in after a repair, may be on a few nodes.
+    def by_hand(status, out, nodes, command):
+        launch = f"salloc --nodelist gpu[{nodes}] --ntasks-per-node 2 srun --mpi=pmix"
+        flags = f"--topology pod-a.yaml --transport tcp --out {runs / out}"
+        done = cluster.run(f"{launch} topodiag {command} {flags}", timeout=900)
+        assert done.returncode == status, done.stdout + done.stderr
+
+    fabric.set_rate("node2/rail0", "leaf0", 50)
+    by_hand(1, "10-burnin", "0-3", "burnin suite.yaml --duration 8s")
+    fabric.set_rate("node2/rail0", "leaf0", 100)
+    by_hand(0, "11-retest", "1-3", "diagnose --size 2M --iters 1")
+    fixed = json.loads(cli("compare", runs / "10-burnin", runs / "11-retest", "--json")[1])["fixed"]
+    assert "endpoint:node2/rail0" in [each["id"] for each in fixed]
+    by_hand(0, "12-diagnose", "0-3", "diagnose --size 2M --iters 1")
+    status, _, err = cli("report", *runs.iterdir(), "--spec", "acceptance", "--exit-status")
+    assert status == 3 and "node2/rail0 failed the burn-in" in err, err
+    by_hand(0, "13-burnin", "1-3", "burnin suite.yaml --duration 8s")
+    accept(0)

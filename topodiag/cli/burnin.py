@@ -52,7 +52,7 @@ from topodiag.runner.burnin.resume import (
     repair_journal,
 )
 from topodiag.runner.burnin.slurm import Srun
-from topodiag.runner.burnin.suite import StepCommand, Suite, load_suite, parse_run_length
+from topodiag.runner.burnin.suite import SHIPPED, StepCommand, Suite, load_suite, parse_run_length
 from topodiag.runner.burnin.supervise import (
     DISK_FULL_STATUS,
     MOST_RESTARTS,
@@ -76,7 +76,8 @@ _State = Literal["running", "stalled", "ended"]
 def configure_burnin(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags."""
     flag = parser.add_argument
-    flag("suite", type=Path, metavar="SUITE.yaml", help="the steps, and how long to repeat them")
+    about = f"the steps, and how long to repeat them: a YAML file, or {', '.join(SHIPPED)}"
+    flag("suite", type=Path, metavar="SUITE", help=about)
     flag("--resume", action="store_true", help="continue the run in --out")
     flag("--duration", type=parsed_by(parse_run_length), help="in place of the suite's length, such as 12h")
     flag("--cycles", type=whole_number(1), metavar="N", help="in place of the suite's length")
@@ -177,6 +178,17 @@ def _continues_a_run(args: argparse.Namespace) -> bool:
     return has_begun(args.out)
 
 
+def can_resume(args: argparse.Namespace) -> bool:
+    """Tell whether --out holds an unfinished burn-in that these flags would continue."""
+    run, suite = open_run(args.out), read_suite(args)
+    try:
+        check_same_run(run, _terms(args, suite), _read_topology(args, suite))
+    except InputError:
+        return False
+    same_transport = suite.transport in (AUTO, first_launch(run).transport)
+    return same_transport and not read_progress(run, len(suite.steps)).ended
+
+
 def _terms(args: argparse.Namespace, suite: Suite) -> dict[str, Any]:
     """Return all that must stay the same when a run is resumed."""
     file = "given" if args.topology or suite.topology else None
@@ -202,7 +214,8 @@ def _start(
 ) -> Started:
     """Start the ranks, and check that every step can run on them."""
     options = replace(launch_options(args), transport=suite.transport, probe_rails=not stored)
-    settings = given_flags(args) | {"suite_file": str(args.suite.absolute()), TERMS: _terms(args, suite)}
+    file = str(Path(suite.document.file).absolute())
+    settings = given_flags(args) | {"suite_file": file, TERMS: _terms(args, suite)}
     del settings["supervised"]
     settings["collect"] = args.collect or suite.collect
     if suite.topology:

@@ -29,6 +29,7 @@ from topodiag.journal.records import Run
 from topodiag.report.formats import Format, render, write_whole
 from topodiag.report.redaction import redact
 from topodiag.report.view import DEFAULT_SECTIONS, Grouping, Original, SectionName, View, group_of
+from topodiag.shipped import find_file
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.load import MarksEntry
 from topodiag.topology.model import Marks, Topology
@@ -120,24 +121,13 @@ class Spec:
 
 def load_spec(name_or_path: str | PathLike[str], beside: Path | None = None) -> Spec:
     """Read a definition: a file, relative to the folder `beside`, or the name of one that is shipped."""
-    path = (beside or Path()) / name_or_path
-    if os.fspath(name_or_path) in SHIPPED and not path.is_file():
-        path = _shipped_folder() / f"{name_or_path}.yaml"
-    elif not path.exists():
-        remedy = f"give a YAML file or one of {', '.join(SHIPPED)}"
-        raise InputError(f"there is no report definition {str(path)!r}", remedy)
+    path = find_file(name_or_path, "report definition", "reports", SHIPPED, beside or Path())
     document = load_yaml(path, Definition)
     _refuse_repeats(document, "sections", list(document.value.sections))
     _refuse_repeats(document, "outputs", [os.path.normpath(output.file) for output in document.value.outputs])
     spec = Spec(document)
     spec.thresholds(Marks(peer_warn=1, peer_fail=0, line_warn=1, line_fail=0))  # wrong whatever the run's are
     return spec
-
-
-def _shipped_folder() -> Path:
-    """Return where the wheel puts reports/*.yaml or, in a checkout, reports/ itself."""
-    here = Path(__file__).resolve().parent
-    return here / "definitions" if (here / "definitions").is_dir() else here.parents[1] / "reports"
 
 
 def _refuse_repeats(document: Document[Definition], key: str, values: list[str]) -> None:
@@ -174,7 +164,7 @@ def make_view(
     own = source if isinstance(source, Result) else analyze(source)
     waivers = waivers or own.waivers
     analyzed, own = waive(_with_thresholds(own, source, spec), waivers), waive(own, waivers)
-    return _defined(View(analyzed, original=_original(own, analyzed)), spec, redacted)
+    return defined(View(analyzed, original=_original(own, analyzed)), spec, redacted)
 
 
 def make_signoff_view(
@@ -192,10 +182,11 @@ def make_signoff_view(
         signoff = sign_off(analyzed, waivers, required)
     original = _original(by_own_thresholds.result, signoff.result)
     view = View(signoff.result, sections=get_args(SectionName), original=original, signoff=signoff)
-    return _defined(view, spec, redacted)
+    return defined(view, spec, redacted)
 
 
-def _defined(view: View, spec: Spec | None, redacted: bool) -> View:
+def defined(view: View, spec: Spec | None, redacted: bool = False) -> View:
+    """Return a view with a definition's filter, title, sections and redaction."""
     if spec:
         definition = spec.document.value
         view = _filtered(view, spec)

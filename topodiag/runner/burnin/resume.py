@@ -125,9 +125,7 @@ def check_same_run(run: Run, terms: Mapping[str, Any], topology: Topology | None
         raise InputError(f"holds a run of {launch.command}, not a burn-in", "check --out", run.folder)
     _refuse(run, "suite", _suite_changes(launch.settings[TERMS], terms))
     if topology:
-        if topology.lacks_rails and topology.rails != run.topology.rails:  # the first job named them
-            topology = with_rails(topology, run.topology.rails)
-        _refuse(run, "topology", _topology_changes(run.topology, topology))
+        _refuse(run, "topology", topology_changes(run.topology, topology))
 
 
 def rejoin(run: Run, started: Started, last_job: LastJob | None) -> Started:
@@ -176,8 +174,10 @@ def _suite_changes(was: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[s
             yield from _changes(f" of step {number}", old["flags"], new["flags"])
 
 
-def _topology_changes(was: Topology, now: Topology) -> Iterator[str]:
+def topology_changes(was: Topology, now: Topology) -> Iterator[str]:
     """Yield the differences between two topologies, but for wiring that a job had to assume or probe."""
+    if now.lacks_rails and now.rails != was.rails:  # the first job named them
+        now = with_rails(now, was.rails)
     yield from _changes("", _settings(was), _settings(now))
     old_parts, new_parts = _parts(was), _parts(now)
     for name in old_parts | new_parts:

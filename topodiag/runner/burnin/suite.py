@@ -19,10 +19,12 @@ from topodiag.journal.records import CollectiveRound, Key, Notice
 from topodiag.probe.hosts import GPU_TRANSPORT
 from topodiag.runner.session import Position, Session, Step
 from topodiag.runner.startup import Started
+from topodiag.shipped import find_file
 from topodiag.units import parse_duration
 from topodiag.yamlfile import ONE_OR_MANY, Document, FileModel, load_yaml, parsed_by, plain_key
 
 VERSION = 1
+SHIPPED = ("smoke", "acceptance", "soak")
 MOST_STEPS = 1_000
 LONGEST_S = 366 * 86400
 WHOLE_JOB = (
@@ -139,7 +141,8 @@ class _SuiteFile(FileModel):
 
 
 def load_suite(path: Path, commands: Mapping[str, StepCommand]) -> Suite:
-    """Read a suite, and have each step's own command check its flags."""
+    """Read a suite, from a file or by a shipped one's name, and have each step's command check its flags."""
+    path = find_file(path, "suite", "configs/suites", SHIPPED, Path())
     document = load_yaml(path, _SuiteFile)
     file = document.value
     if file.version != VERSION:
