@@ -49,6 +49,7 @@ OFFLINE = {
     "report": Command("report", "write a run as HTML, Markdown, JSON and more"),
     "compare": Command("analyze", "show what was fixed between two runs"),
     "history": Command("history", "say when each part was last verified, and its trend, from many runs"),
+    "accept": Command("accept", "run a whole acceptance, from the audit to the page to sign"),
     "supervise": Command(
         "burnin", "run a burn-in's launch line, and restart it when it loses a rank or a node"
     ),
