@@ -1,6 +1,9 @@
 """Sysfs trees of real shapes of server, and an NVML that answers for their GPUs."""
 
+import re
+import struct
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv6Address
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -48,6 +51,9 @@ class FakeNvml:
                 "PciInfo": SimpleNamespace(busId="0000" + gpu.bus_id.upper()),
                 "PerformanceState": 0,
                 "UtilizationRates": SimpleNamespace(gpu=0),
+                "TotalEccErrors": 0,
+                "RemappedRows": (0, 0, 0, 0),
+                "CurrentClocksEventReasons": pynvml.nvmlClocksEventReasonGpuIdle,
                 **gpu.answers,
             }.get(name.removeprefix("nvmlDeviceGet"))
             answer = answer(*arguments) if callable(answer) else answer
@@ -56,6 +62,22 @@ class FakeNvml:
             return answer
 
         return query if name.startswith("nvmlDeviceGet") else real
+
+
+def nvlinks(up, of=18):
+    """Return NVML's answer to `NvLinkState`."""
+    return lambda link: int(link < up) if link < of else None
+
+
+def fabric(state=pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, status=0, cluster=0, clique=0):
+    """Return NVML's answer to `GpuFabricInfo`, laid out by pynvml's own class."""
+
+    def fill(buffer):
+        info = pynvml.c_nvmlGpuFabricInfo_t.from_buffer(buffer)
+        info.state, info.status, info.cliqueId, info.clusterUuid[15] = state, status, clique, cluster
+        return pynvml.NVML_SUCCESS
+
+    return fill
 
 
 class Machine:
@@ -98,7 +120,14 @@ class Machine:
         return folder
 
     def bridge(self, parent, bus, numa=0):
-        return self.pci(parent, bus, 0x1000, 0xC030, 0x060400, "pcieport", numa)
+        folder = self.pci(parent, bus, 0x1000, 0xC030, 0x060400, "pcieport", numa)
+        self.set_acs(folder, 0)
+        return folder
+
+    def set_acs(self, bridge, control):
+        """Write a configuration space as root reads it: error reporting, and then ACS."""
+        reporting = struct.pack("<I68x", 0x0001 | 0x148 << 20)
+        (bridge / "config").write_bytes(bytes(0x100) + reporting + struct.pack("<IHH", 0x000D, 0x5F, control))
 
     def root_port(self, bus, numa=0, domain=0):
         return self.bridge(self.root / f"sys/devices/pci{domain:04x}:{bus:02x}", bus, numa)
@@ -113,7 +142,7 @@ class Machine:
         self.gpus.append(FakeGpu(folder.name, f"GPU-{len(self.gpus)}-{self.host}"))
 
     def interface(self, name, address, card=None, megabits=10000):
-        folder = self.write(f"sys/class/net/{name}", operstate="up", speed=megabits, dev_port=0)
+        folder = self.write(f"sys/class/net/{name}", operstate="up", speed=megabits, dev_port=0, mtu=9000)
         self.write(folder / "statistics", tx_bytes=0, rx_bytes=0)
         self.addresses[name] = address
         if card:
@@ -124,6 +153,34 @@ class Machine:
         folder = self.write(f"sys/class/infiniband/{name}", fw_ver="28.39.1002")
         self._link(folder / "device", card)
         self.write(folder / "ports/1", state="4: ACTIVE", phys_state="5: LinkUp", rate=rate, link_layer=layer)
+
+    def roce(self, name, interface, address):
+        """Give an RDMA port an interface, the GIDs that Linux makes for it, and a route to its /24."""
+        self.interface(interface, address, self.card(name), 400_000)
+        port = self.write(f"sys/class/infiniband/{name}/ports/1", link_layer="Ethernet")
+        for index in range(8):
+            gid = ("fe80::1", f"::ffff:{address}" if address else "::", "::", "::")[index // 2]
+            self.write(
+                port / "gids", **{str(index): ":".join(re.findall("....", IPv6Address(gid).packed.hex()))}
+            )
+            if gid != "::":
+                self.write(port / "gid_attrs/types", **{str(index): ("IB/RoCE v1", "RoCE v2")[index % 2]})
+                self.write(port / "gid_attrs/ndevs", **{str(index): interface})
+        if address:
+            self.route(interface, address)
+
+    def route(self, interface, address):
+        network = IPv4Address(address).packed[2::-1].hex().upper()
+        with (self.write("proc/net") / "route").open("a") as table:
+            print(interface, f"00{network}", "00000000", "0001", 0, 0, 0, "00FFFFFF", 0, 0, 0, file=table)
+        self.write(f"proc/sys/net/ipv4/conf/{interface}", arp_ignore=0, arp_filter=0, rp_filter=2)
+
+    def translate(self, *devices, mode="DMA-FQ"):
+        for device in devices:
+            self.write(device / "iommu_group", type=mode)
+
+    def make_virtual(self):
+        self.write("proc", cpuinfo="processor\t: 0\nflags\t\t: fpu vme rdrand hypervisor lahf_lm")
 
     def virtual_function(self, name, parent, function, **port):
         """Add an RDMA device that is a share of another's port."""

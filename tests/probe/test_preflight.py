@@ -35,7 +35,7 @@ def pod(build):
 @pytest.mark.parametrize("topology", [POD, None])
 def test_a_healthy_pod_passes_every_check(pod, topology):
     found = check(launch(pod, 8), topology)
-    assert (found.faults, not_ok(found), len(found.rows)) == ([], {}, 12)
+    assert (found.faults, not_ok(found), len(found.rows)) == ([], {}, 16)
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])

@@ -11,6 +11,7 @@ from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from topodiag.core.causes import CLUE
 from topodiag.errors import Exit, InputError
 from topodiag.messages import printable
 from topodiag.probe.inventory import take_inventory
@@ -82,7 +83,9 @@ def _print(found: NodeCheck, waived: Container[str]) -> Exit:
                 causes[0] = f"Warning: {causes[0]}"
     more = f" (and {len(causes) - 1} more)" if len(causes) > 1 else ""
     actions = dict.fromkeys(
-        f"Next: {printable(n.action)}" for n in unwaived if n.action and n.level != "note"
+        f"Next: {printable(n.action)}"
+        for n in unwaived
+        if n.action and (n.level != "note" or (n.cause and n.kind != CLUE))
     )
     print(printable(f"{status.name}: {causes[0]}{more}"), "", as_table(found.rows), *actions, sep="\n")
     return status

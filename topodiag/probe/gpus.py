@@ -1,12 +1,15 @@
 """The host's GPUs, from NVML and the PCI bus. Nothing here starts CUDA."""
 
+import ctypes
 import re
+import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from topodiag.probe.sysfs import (
+    PCI_DEVICES,
     Link,
     Pci,
     driver_of,
@@ -18,7 +21,6 @@ from topodiag.probe.sysfs import (
     read_pci,
 )
 
-_DEVICES = "sys/bus/pci/devices"
 _NVIDIA = 0x10DE
 _VGA_CLASS, _3D_CLASS = 0x0300, 0x0302
 _GT_PER_S = {1: 2.5, 2: 5.0, 3: 8.0, 4: 16.0, 5: 32.0, 6: 64.0}
@@ -28,6 +30,13 @@ _NVLINK_ERRORS = {"replay": 0, "recovery": 1, "crc_flit": 2, "crc_data": 3}
 """By NVML's nvmlNvLinkErrorCounter_t."""
 _NVLINK5_ERRORS = {"rcv_errors": 208, "link_integrity_errors": 211, "recovery": 215}
 """By NVML's field ids: from NVLink 5, the counters above are not kept."""
+_FABRIC_INFO = struct.Struct("16sIIB3x")
+"""nvmlGpuFabricInfo_t. pynvml's class for it has changed the names and types of its fields."""
+FABRIC_NOT_STARTED, FABRIC_JOINED = "not started", "completed"
+_FABRIC_STATES = {1: FABRIC_NOT_STARTED, 2: "in progress", 3: FABRIC_JOINED}
+"""By nvmlGpuFabricState_t. 0 is a GPU without NVLink switches."""
+_SLOWDOWNS = {0x40: "HW Thermal Slowdown", 0x80: "HW Power Brake Slowdown", 0x08: "HW Slowdown"}
+"""By bit of NVML's clock event reasons, in nvidia-smi's words. Each of the first two sets the third too."""
 
 
 class Gpu(NamedTuple):
@@ -42,6 +51,17 @@ class Gpu(NamedTuple):
     asleep: bool = False
     """In a low performance state it may narrow the link too."""
     problem: str | None = None
+    nvlinks: int | None = None
+    """How many are up. Like the fields below, None where NVML does not say."""
+    fabric: str | None = None
+    """How far it has come in joining the NVLink switches' fabric."""
+    clique: tuple[str, int] | None = None
+    """The cluster UUID and clique id of a fabric that spans hosts."""
+    uncorrected: int | None = None
+    """Memory errors since the driver was loaded."""
+    remap: Literal["none", "pending", "failed"] | None = None
+    slowdown: str | None = None
+    """Why its hardware has cut its clocks; empty if it has not."""
 
     @property
     def saves_power(self) -> bool:
@@ -98,7 +118,7 @@ def count_device_files(root: Path) -> int:
 
 def read_gpu_link(gpu: Gpu) -> Link | None:
     """Return the PCIe link of a visible GPU, as it is now."""
-    pci = read_pci(find_root() / _DEVICES / gpu.pci.bus_id)
+    pci = read_pci(find_root() / PCI_DEVICES / gpu.pci.bus_id)
     if pci and pci.link:
         return pci.link
     nvml = library()
@@ -123,6 +143,11 @@ def read_celsius(uuid: str | None) -> float | None:
     nvml = library()
     celsius = _ask(nvml.nvmlDeviceGetTemperature, handle, nvml.NVML_TEMPERATURE_GPU)
     return None if celsius is None else float(celsius)
+
+
+def read_slowdown(uuid: str | None) -> str | None:
+    """Return why a GPU's hardware is cutting its clocks now; an empty text if it is not."""
+    return None if (handle := _find_gpu(uuid)) is None else _ask_slowdown(library(), handle)
 
 
 def _find_gpu(uuid: str | None) -> Any:
@@ -154,8 +179,8 @@ def _nvlink5_errors(nvml: Any, handle: Any, link: int) -> dict[str, int]:
 def _find_on_bus(root: Path) -> list[str]:
     """Return the bus ids of NVIDIA's GPUs, less desktop cards and those lent to virtual machines."""
     found = []
-    for bus_id in list_names(root / _DEVICES):
-        device = root / _DEVICES / bus_id
+    for bus_id in list_names(root / PCI_DEVICES):
+        device = root / PCI_DEVICES / bus_id
         if read_int(device / "vendor", 16) == _NVIDIA:
             kind, driver = (read_int(device / "class", 16) or 0) >> 8, driver_of(device)
             if (kind == _3D_CLASS and driver != "vfio-pci") or (kind == _VGA_CLASS and driver == "nvidia"):
@@ -164,7 +189,7 @@ def _find_on_bus(root: Path) -> list[str]:
 
 
 def _not_ours(root: Path, bus_ids: Sequence[str]) -> tuple[Gpu, ...]:
-    places = (read_pci(root / _DEVICES / bus_id) for bus_id in bus_ids)
+    places = (read_pci(root / PCI_DEVICES / bus_id) for bus_id in bus_ids)
     return tuple(Gpu(pci._replace(link=None, reduced_above=())) for pci in places if pci)
 
 
@@ -192,9 +217,12 @@ def _describe(nvml: Any, handle: Any, root: Path) -> Gpu:
     uuid = nvml.nvmlDeviceGetUUID(handle)
     place = _ask(nvml.nvmlDeviceGetPciInfo, handle)
     bus_id = (place and normal_bus_id(place.busId)) or uuid
-    pci = read_pci(root / _DEVICES / bus_id) or Pci(bus_id)
+    pci = read_pci(root / PCI_DEVICES / bus_id) or Pci(bus_id)
     load = _ask(nvml.nvmlDeviceGetUtilizationRates, handle)
     state = _ask(nvml.nvmlDeviceGetPerformanceState, handle)
+    links = [_ask(nvml.nvmlDeviceGetNvLinkState, handle, link) for link in range(nvml.NVML_NVLINK_MAX_LINKS)]
+    fabric, clique = _ask_fabric(nvml, handle)
+    since_load = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
     return Gpu(
         pci=pci if pci.link else pci._replace(link=_ask_link(nvml, handle, bus_id)),
         uuid=uuid,
@@ -203,7 +231,37 @@ def _describe(nvml: Any, handle: Any, root: Path) -> Gpu:
         busy=bool(load and load.gpu),
         asleep=state is None or state > nvml.NVML_PSTATE_2,
         problem=_find_problem(nvml, handle),
+        nvlinks=sum(map(bool, links)) if any(link is not None for link in links) else None,
+        fabric=fabric,
+        clique=clique,
+        uncorrected=_ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *since_load),
+        remap=_ask_remap(nvml, handle),
+        slowdown=_ask_slowdown(nvml, handle),
     )
+
+
+def _ask_fabric(nvml: Any, handle: Any) -> tuple[str | None, tuple[str, int] | None]:
+    info = ctypes.create_string_buffer(_FABRIC_INFO.size)
+    _ask(nvml.nvmlDeviceGetGpuFabricInfo, handle, info)  # a failure leaves it all 0
+    uuid, status, clique, number = _FABRIC_INFO.unpack(info.raw)
+    if (state := _FABRIC_STATES.get(number)) != FABRIC_JOINED:
+        return state, None
+    if status:
+        return f"it failed with NVML's error {status}", None
+    return state, (uuid.hex(), clique) if any(uuid) else None
+
+
+def _ask_remap(nvml: Any, handle: Any) -> Literal["none", "pending", "failed"] | None:
+    if (rows := _ask(nvml.nvmlDeviceGetRemappedRows, handle)) is None:
+        return None
+    *_, pending, failed = rows
+    return "failed" if failed else "pending" if pending else "none"
+
+
+def _ask_slowdown(nvml: Any, handle: Any) -> str | None:
+    if (reasons := _ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)) is None:
+        return None
+    return next((name for bit, name in _SLOWDOWNS.items() if reasons & bit), "")
 
 
 def _ask_link(nvml: Any, handle: Any, bus_id: str) -> Link | None:

@@ -1,17 +1,18 @@
 """Host checks of the hardware: GPUs, ports, PCIe links, and the way from each GPU to its NIC."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Level, Notice
 from topodiag.messages import counted
 from topodiag.probe.assignment import ActiveRank, lost_gpus
-from topodiag.probe.endpoints import HostPort, fold_faults, is_numbered, name_endpoints
+from topodiag.probe.endpoints import HostPort, is_numbered, name_endpoints
 from topodiag.probe.gpus import Gpu
 from topodiag.probe.hosts import commonest
 from topodiag.probe.nics import Nic, card_of, is_host_local
+from topodiag.probe.notices import fold_endpoints
 from topodiag.probe.path_check import no_gpudirect
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearer_port, rail_distance
@@ -21,7 +22,12 @@ from topodiag.units import format_line_rate
 
 # Names for one rate differ by their line coding (56G and 54.5G); real steps are a fifth or more.
 _SAME_RATE = 0.9
-_RESEAT_CABLE = "Reseat or replace the cable, and check the switch port's settings and the topology's speed."
+_RESEAT_CABLE = "Reseat or replace the cable, and check that the switch's port is not split."
+_CHECK_SPEED = (
+    "Compare the speeds that are enabled at both ends, the cable's rating (`mlxlink -m`) and the "
+    "topology's speed; if they agree, reseat the cable."
+)
+_CHECK_MEMBER = "Check that the member is enabled at both ends (`ethtool`), then reseat its cable."
 _WHY_NOT_DIRECT = (
     "If nvidia-smi topo -m shows them behind one switch, check NCCL_NET_GDR_LEVEL and, "
     "in a virtual machine, NCCL_TOPO_FILE."
@@ -43,20 +49,22 @@ def check_rates(placement: Placement) -> Iterator[Notice]:
         label, names = port.endpoint.label, "+".join(nic.name for nic in port.nics)
         if bond := next((nic.bond for nic in port.nics if nic.bond and nic.bond.down), None):
             message = f"{names} is a bond of {len(bond.members)} ports, and {abridge(bond.down)} is down."
-            faults.append(Notice("fail", "degraded", label, message, _RESEAT_CABLE))
+            faults.append(Notice("fail", "degraded", label, message, _CHECK_MEMBER))
         elif all(rates) and expected and sum(rates) < _SAME_RATE * expected:
             width = f" ({port.nics[0].lanes}X)" if len(rates) == 1 and port.nics[0].lanes else ""
             message = f"{names} runs at {format_line_rate(sum(rates))}{width}, "
             message += f"not {format_line_rate(expected)}."
-            faults.append(Notice("fail", "degraded", label, message, _RESEAT_CABLE))
+            fault = Notice("fail", "degraded", label, message, _CHECK_SPEED)
+            faults.append(replace(fault, action=_RESEAT_CABLE, cause="cable") if narrow else fault)
         elif narrow:
             message = f"{narrow.name} has trained to {narrow.lanes}X, under its full width."
-            faults.append(Notice("warn" if expected else "fail", "degraded", label, message, _RESEAT_CABLE))
+            level: Level = "warn" if expected else "fail"
+            faults.append(Notice(level, "degraded", label, message, _RESEAT_CABLE, cause="cable"))
         elif not all(rates):
             unknown.append(port.endpoint.node)
         elif expected and _SAME_RATE * sum(rates) > expected:
             faster.append(port.endpoint)
-    yield from _fold(faults, placement)
+    yield from fold_endpoints(faults, placement)
     if faster:
         message = f"The ports of {name_endpoints(faster)} are faster than the topology says."
         yield Notice("note", "faster-port", "", message, "Correct its speed, or slow links may pass.")
@@ -84,12 +92,12 @@ def check_pcie(placement: Placement, slow_slots: bool = True) -> Iterator[Notice
                 continue
             # A card's functions share a link, and so do the devices behind a switch.
             place = node, link.bus_id.partition(".")[0]
-            faults.setdefault(place, Notice(level, "degraded", label, message, RESEAT_CARD))
+            faults.setdefault(place, Notice(level, "degraded", label, message, RESEAT_CARD, cause="pcie"))
         if any(nic.pci and not nic.pci.link for nic in port.nics) or (gpu and not gpu.pci.link):
             unknown.append(node)
         if gpu and (own := gpu.pci.link) and gpu.saves_power and own.gt_per_s < own.max_gt_per_s:
             idle.append(node)
-    yield from _fold(list(faults.values()), placement)
+    yield from fold_endpoints(list(faults.values()), placement)
     if unknown:
         yield Notice("note", "unknown", "", f"Some PCIe links are unknown on {abridge_set(unknown)}.")
     if idle:
@@ -219,7 +227,7 @@ def check_gpudirect(placement: Placement) -> Iterator[Notice]:
         yield replace(no_gpudirect(without[0]), message=message)
     elif len(without) == len(placement.hosts):
         message = "No host has GPUDirect RDMA, so network traffic is copied through host memory."
-        yield Notice("warn", "cluster", placement.topology.name, message, no_gpudirect(without[0]).action)
+        yield replace(no_gpudirect(placement.topology.name), kind="cluster", message=message)
     else:
         yield from map(no_gpudirect, without)
     if unknown := [host for host, supported in support.items() if supported is None]:
@@ -258,7 +266,7 @@ def _check_distances(placement: Placement, hosts: set[str]) -> Iterator[Notice]:
         message = (
             f"NCCL does not use GPUDirect RDMA on {abridge(rails)} of {host}, as it does on other hosts."
         )
-        yield Notice("warn", "node", host, message, _WHY_NOT_DIRECT)
+        yield Notice("warn", "node", host, message, _WHY_NOT_DIRECT, cause="gpudirect")
     if alike:
         message = f"No GPU is near enough to {name_endpoints(alike)} for GPUDirect RDMA. Their flows pass "
         message += "through host memory, and are compared with their peers but not with the line rate."
@@ -273,7 +281,7 @@ def check_node_gpus(placement: Placement) -> Iterator[Notice]:
     """Find the GPUs of one host that are unusable, not listed by NVML, or gone from the bus."""
     (host,), expected = placement.hosts, placement.expected_gpus
     if problem := host.ranks[0].gpus.problem:
-        yield Notice("fail", "node", host.name, f"On {host.name}, {problem}.", _LOOK_AT_GPUS)
+        yield Notice("fail", "node", host.name, f"On {host.name}, {problem}.", _LOOK_AT_GPUS, cause="gpu")
     elif hidden := [gpu.pci.bus_id for gpu in host.gpus if not gpu.uuid]:
         message = (
             f"NVML does not list {counted(len(hidden), 'GPU')} on the bus of {host.name}: {abridge(hidden)}."
@@ -287,10 +295,10 @@ def check_node_gpus(placement: Placement) -> Iterator[Notice]:
         yield Notice("incomplete", "no-gpus", "", f"Found no GPU to check on {host.name}.", action)
     if expected is not None and len(host.gpus) < expected:
         message = f"{host.name} has {counted(len(host.gpus), 'GPU')}, not {expected}."
-        yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS)
+        yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS, cause="gpu")
     elif lost := [name for port in placement.ports for name in lost_gpus(host, port)]:
         message = f"{host.name} lacks the topology's GPU {abridge(dict.fromkeys(lost))}."
-        yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS)
+        yield Notice("fail", "node", host.name, message, _LOOK_AT_GPUS, cause="gpu")
 
 
 def check_node_ports(placement: Placement) -> Iterator[Notice]:
@@ -351,24 +359,3 @@ def _ports(placement: Placement) -> list[HostPort]:
     """Return the endpoints that have a rank and working NICs, once each."""
     ports = {active.port.endpoint.label: active.port for active in placement.active_ranks}
     return [port for label, port in ports.items() if port.nics and label not in placement.out_of_service]
-
-
-def _fold(faults: list[Notice], placement: Placement) -> list[Notice]:
-    endpoints = list(dict.fromkeys(active.port.endpoint for active in placement.active_ranks))
-    return fold_faults(merge_findings(faults), endpoints, placement.topology.name)
-
-
-def merge_findings(notices: Iterable[Notice]) -> list[Notice]:
-    """Join the findings that would have the same id, at the worse level, and drop repeated notices."""
-    groups: dict[object, list[Notice]] = defaultdict(list)
-    for notice in dict.fromkeys(notices):
-        groups[(notice.kind, notice.target) if notice.level in ("warn", "fail") else notice].append(notice)
-    return [
-        replace(
-            group[0],
-            level="fail" if any(notice.level == "fail" for notice in group) else group[0].level,
-            message=" ".join(notice.message for notice in group),
-            action=" ".join(dict.fromkeys(notice.action for notice in group if notice.action)),
-        )
-        for group in groups.values()
-    ]

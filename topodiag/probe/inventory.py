@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
@@ -13,8 +13,10 @@ from topodiag.probe.gpus import Gpus, read_gpus
 from topodiag.probe.limits import CpuQuota, allowed_cpus, read_cpu_quota, read_memlock_bytes
 from topodiag.probe.nccl_environment import nccl_settings
 from topodiag.probe.nccl_view import NcclView
-from topodiag.probe.nics import Nic, read_nics
-from topodiag.probe.sysfs import REAL_ROOT, exists, find_root, read_text
+from topodiag.probe.nics import Nic, port_folders, read_nics
+from topodiag.probe.peer_to_peer import is_virtual_machine, read_acs, read_translated
+from topodiag.probe.rdma_ports import UnusablePort, read_rdma_port
+from topodiag.probe.sysfs import REAL_ROOT, exists, find_root, list_names, read_text
 from topodiag.version import __version__
 
 _PEER_MEMORY_FILES = (
@@ -22,6 +24,8 @@ _PEER_MEMORY_FILES = (
     "sys/kernel/mm/memory_peers/nv_mem/version",
     "sys/kernel/mm/memory_peers/nv_mem_nc/version",
 )
+LINK_LOCAL = "link-local"
+_IMEX_CHANNELS = "dev/nvidia-caps-imex-channels"
 _FIRST_KERNEL_WITH_DMA_BUF = (5, 12)
 _PACKAGES = {"nccl": ("nvidia-nccl-cu13", "nvidia-nccl-cu12"), "cupy": ("cupy-cuda13x", "cupy-cuda12x")}
 
@@ -45,6 +49,13 @@ class Inventory(NamedTuple):
     cpu_quota: CpuQuota | None = None
     looked: bool = True
     """False where the rank has only named its host."""
+    virtual: bool = False
+    acs: Mapping[str, bool] = {}
+    """By bus id, whether a bridge above a GPU or NIC redirects peer traffic. Those unread are absent."""
+    translated: tuple[str, ...] = ()
+    """The GPUs and NICs whose addresses the IOMMU translates."""
+    imex_channel: bool = False
+    """This user may open one, as multi-node NVLink requires."""
 
 
 def host_only(rank: int) -> Inventory:
@@ -67,18 +78,43 @@ def take_inventory(rank: int, root: Path = REAL_ROOT, environ: Mapping[str, str]
         "efa_driver": read_text(root / "sys/module/efa/version"),
         **({name: _installed(packages) for name, packages in _PACKAGES.items()} if gpus.visible else {}),
     }
+    nics = tuple(_with_gids(read_nics(root, host), root, environ))
+    peers = [*(gpu.pci for gpu in gpus.visible), *(nic.pci for nic in nics if nic.pci and gpus.visible)]
+    channels = (root / _IMEX_CHANNELS / name for name in list_names(root / _IMEX_CHANNELS))
     return Inventory(
         rank=rank,
         host=host,
         gpus=gpus,
-        nics=read_nics(root, host),
+        nics=nics,
         gpudirect=_has_gpudirect(root, kernel),
         versions={name: version for name, version in versions.items() if version},
         nccl_settings=nccl_settings(environ, root),
         cpus=tuple(sorted(allowed_cpus())) if gpus.visible else (),
         memlock_bytes=read_memlock_bytes(root),
         cpu_quota=read_cpu_quota(root) if gpus.visible else None,
+        virtual=is_virtual_machine(root),
+        acs=read_acs(root, peers),
+        translated=read_translated(root, peers),
+        imex_channel=any(os.access(channel, os.R_OK) for channel in channels),
     )
+
+
+def _with_gids(nics: Sequence[Nic], root: Path, environ: Mapping[str, str]) -> Iterator[Nic]:
+    """Add the GID of each RoCE port that could be a rail. A table is 256 files, and VFs may be hundreds."""
+    live = {
+        n.name: n for n in nics if (n.kind, n.link_layer) == ("rdma", "Ethernet") and n.up and n.accessible
+    }
+    whole_ports = {nic.pci.bus_id for nic in live.values() if nic.pci}
+    readable = {name for name, port in port_folders(root).items() if name in live and exists(port / "gids")}
+    for nic in nics:
+        if nic.name in readable and nic.parent not in whole_ports:
+            try:
+                gid = read_rdma_port(nic.name, root, environ).gid
+                sort = LINK_LOCAL if gid.value.is_link_local else f"IPv{gid.ip.version}"
+                nic = nic._replace(gid=(sort, gid.roce_version))
+            except UnusablePort as error:
+                nic = nic._replace(gid_problem=str(error) if error.cause == "gid" else None)
+        yield nic
 
 
 def _read_host(root: Path) -> str:

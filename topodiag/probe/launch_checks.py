@@ -16,7 +16,7 @@ from topodiag.probe.nics import Nic, card_of, is_host_local, rough_gbytes_per_s,
 from topodiag.probe.place import Placement
 from topodiag.probe.rails import nearness, nic_distance, rail_distance
 from topodiag.probe.sysfs import SAME_NUMA_NODE
-from topodiag.topology.model import Endpoint
+from topodiag.topology.model import Endpoint, RootCause
 from topodiag.units import format_size
 
 _UNFENCE = "Give every rank all of its node's GPUs: under Slurm, --gpus-per-node and --gpu-bind=none."
@@ -42,6 +42,11 @@ _LOCAL_SETTINGS = frozenset(
 )
 _OUTPUT_SETTINGS = ("_DEBUG_FILE", "_DUMP_FILE")
 _MOST_HOSTS_NAMED = 8
+_CAUSES_OF_DRIFT: dict[str, RootCause] = {
+    "NCCL_IB_TC": "congestion",
+    "NCCL_IB_GID_INDEX": "gid",
+    "NCCL_NET_GDR_LEVEL": "gpudirect",
+}
 
 
 def check_ranks(placement: Placement) -> Iterator[Notice]:
@@ -53,8 +58,11 @@ def check_ranks(placement: Placement) -> Iterator[Notice]:
     taken = {binding.label for binding in placement.bindings} | placement.out_of_service
     if live := _undriven(placement):
         message = f"No rank drives {name_endpoints(live)}, so some live ports are not measured."
-        action = "Give the job all GPUs of its nodes and a rank for each, or name just the rails to "
-        yield Notice("incomplete", "no-rank", "", message, action + "measure in a topology.")
+        more = "Start a rank for each rail of every node"
+        if placement.capabilities.uses_nccl:
+            more = "Give the job all GPUs of its nodes and a rank for each"
+        action = f"{more}, or name just the rails to measure in a topology."
+        yield Notice("incomplete", "no-rank", "", message, action)
     elif empty := [e for e in topology.endpoints if e.node in launched and e.label not in taken]:
         action = "Start a rank for each rail of every node"
         action += ", and give the job a GPU for each." if placement.capabilities.uses_nccl else "."
@@ -62,8 +70,9 @@ def check_ranks(placement: Placement) -> Iterator[Notice]:
 
 
 def _undriven(placement: Placement) -> list[Endpoint]:
-    """Return the ports of the compute fabric that are up, and that NCCL will not measure."""
-    ports = placement.undriven if placement.capabilities.uses_nccl and placement.uses_rails else ()
+    """Return the ports of the compute fabric that are up, and that NCCL or verbs will not measure."""
+    can = placement.capabilities
+    ports = placement.undriven if (can.uses_nccl or can.uses_verbs) and placement.uses_rails else ()
     return [port.endpoint for port in ports if any(nic.up for nic in port.nics)]
 
 
@@ -324,12 +333,14 @@ def _find_odd_ones(name: str, values: Mapping[str, str], cluster: str) -> Iterat
     usual = commonest(values.values())
     odd = len(values) - len(holders[usual])
     action = "Make the hosts alike, or expect their results to differ."
+    cause = _CAUSES_OF_DRIFT.get(name, "software")
     if odd < len(holders[usual]) and odd <= _MOST_HOSTS_NAMED:
         for host in (host for host, value in values.items() if value != usual):
             message = f"{host} has {name} {values[host]}, where {len(holders[usual])} hosts have {usual}."
-            yield Notice("warn", "drift", host, message, action)
+            yield Notice("warn", "drift", host, message, action, cause=cause)
     else:
         largest = sorted(holders.items(), key=lambda item: -len(item[1]))[:4]
         cases = "; ".join(f"{value} on {abridge_set(hosts)}" for value, hosts in largest)
         more = "; and others" if len(holders) > len(largest) else ""
-        yield Notice("warn", "drift", cluster, f"The hosts differ in {name}: {cases}{more}.", action)
+        message = f"The hosts differ in {name}: {cases}{more}."
+        yield Notice("warn", "drift", cluster, message, action, cause=cause)

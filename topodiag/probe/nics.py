@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from topodiag.probe.arp import filters_arp, find_arp_rivals
 from topodiag.probe.binding import NicKind
 from topodiag.probe.nccl_view import Device
 from topodiag.probe.sysfs import REAL_ROOT, Pci, driver_of, exists, list_names, read_int, read_pci, read_text
@@ -20,6 +21,8 @@ _RATE = re.compile(r"(\d+(?:\.\d+)?) Gb/sec(?: \((\d+)X)?")
 _SIOCGIFADDR = 0x8915
 # Their speed is a constant in the driver, or that of a port which the hypervisor shares out.
 _VIRTUAL_DRIVERS = frozenset(("virtio_net", "vmxnet3", "hv_netvsc", "ena", "efa", "gve", "iavf", "ixgbevf"))
+# A cloud's network answers ARP itself, and delivers by address.
+_CLOUD_DRIVERS = frozenset(("ena", "gve", "hv_netvsc", "mana"))
 _MELLANOX_VIRTUAL_FUNCTIONS = frozenset(f"15b3:{device:x}" for device in range(0x1012, 0x101F, 2))
 # Made by container runtimes and tunnels: never a way into the fabric.
 _HOST_LOCAL = re.compile(r"lo$|docker|virbr|br-|cni|flannel|cali|cilium|kube-|nodelocal|tun|tap|wg|tailscale")
@@ -69,6 +72,16 @@ class Nic(NamedTuple):
     """The site's `NCCL_IB_HCA` or `NCCL_SOCKET_IFNAME` leaves it out."""
     unlisted: bool = False
     """NCCL does not list it, though it is up and nothing that the site has set explains that."""
+    mtu: int | None = None
+    """Of its interface."""
+    gid: tuple[str, int] | None = None
+    """Of the GID that a live RoCE port would use: the sort of its address, and its version of RoCE."""
+    gid_problem: str | None = None
+    """Why it has none to use."""
+    arp_rivals: tuple[str, ...] = ()
+    """The other interfaces on its subnet that would answer ARP for its address."""
+    filters_arp: bool = False
+    """They answer only where the routes lead through them."""
 
 
 def read_nics(root: Path, host: str) -> tuple[Nic, ...]:
@@ -140,6 +153,9 @@ def _read_ports(root: Path, device: str, interfaces: dict[str, Nic], cards: set[
             claimed_gbytes_per_s=claimed,
             parent=parent.resolve().name if exists(parent) else None,
             bond=bond,
+            mtu=netdev.mtu if netdev else None,
+            arp_rivals=netdev.arp_rivals if netdev else (),
+            filters_arp=bool(netdev and netdev.filters_arp),
         )
 
 
@@ -198,11 +214,9 @@ def _interfaces_of(root: Path, folder: Path, port: Path) -> Iterator[str]:
 
 
 def _read_interfaces(root: Path, host: str) -> Iterator[Nic]:
-    ipv6, default_routes, own_addresses = (
-        _read_ipv6(root),
-        _read_default_routes(root),
-        _read_hosts(root, host),
-    )
+    routes = _read_rows(root / "proc/net/route")
+    ipv6, default_routes, own_addresses = _read_ipv6(root), _default_routes(routes), _read_hosts(root, host)
+    all_rivals = find_arp_rivals(root, routes)
     for name in _interface_names(root):
         folder = root / NET_CLASS / name
         pci = read_pci(folder / "device")
@@ -211,6 +225,8 @@ def _read_interfaces(root: Path, host: str) -> Iterator[Nic]:
             continue
         state = read_text(folder / "operstate") or "unknown"
         megabits = read_int(folder / "speed") if pci and not _is_virtual(folder / "device") else None
+        driver = driver_of(folder / "device")
+        rivals = () if driver in _CLOUD_DRIVERS else all_rivals.get(name, ())
         yield Nic(
             name=name,
             kind="ethernet",
@@ -222,7 +238,10 @@ def _read_interfaces(root: Path, host: str) -> Iterator[Nic]:
             interface=name,
             address=address,
             management=name in default_routes or address in own_addresses or name.startswith("mgmt"),
-            driver=driver_of(folder / "device"),
+            driver=driver,
+            mtu=read_int(folder / "mtu"),
+            arp_rivals=rivals,
+            filters_arp=bool(rivals) and all(filters_arp(root, rival) for rival in rivals),
         )
 
 
@@ -279,9 +298,9 @@ def _read_ipv6(root: Path) -> dict[str, str]:
     return {r[5]: str(ipaddress.IPv6Address(int(r[0], 16))) for r in rows if len(r) == 6 and r[3] == "00"}
 
 
-def _read_default_routes(root: Path) -> set[str]:
+def _default_routes(routes: list[list[str]]) -> set[str]:
     """Return the interface of the preferred default route: rails may have their own, at higher metrics."""
-    rows = [r for r in _read_rows(root / "proc/net/route") if len(r) > 7 and r[1] == r[7] == "00000000"]
+    rows = [r for r in routes if len(r) > 7 and r[1] == r[7] == "00000000"]
     return {min(rows, key=lambda row: int(row[6]))[0]} if rows else set()
 
 

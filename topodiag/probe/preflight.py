@@ -10,13 +10,17 @@ from typing import Literal, NamedTuple
 
 from tabulate import tabulate
 
+from topodiag.core.causes import CLUE
 from topodiag.hostrange import abridge
 from topodiag.journal.records import Notice
 from topodiag.messages import printable
+from topodiag.probe import ethernet_checks as ethernet
+from topodiag.probe import gpu_checks as gpu
+from topodiag.probe import gpudirect_checks as gpudirect
 from topodiag.probe import hardware_checks as hardware
 from topodiag.probe import launch_checks as launch
-from topodiag.probe.hardware_checks import merge_findings
 from topodiag.probe.inventory import Inventory
+from topodiag.probe.notices import merge_findings
 from topodiag.probe.place import Placement, place_node
 from topodiag.topology.model import Topology
 
@@ -102,9 +106,11 @@ def _run(placement: Placement) -> list[tuple[HostCheck, list[Notice]]]:
 
 def _rows(placement: Placement, found: Iterable[tuple[HostCheck, list[Notice]]]) -> list[Row]:
     rows = []
-    for check, notices in found:
-        if notices:
+    for check, said in found:
+        if notices := [notice for notice in said if notice.kind != CLUE]:
             rows.append(_summarise(check, notices, placement.topology))
+        elif said:
+            rows.append(Row(check.name, "ok", f"Look here if it is slow. {said[0].message}"))
         elif check.healthy and check.shown_if(placement):
             detail = check.healthy(placement) if callable(check.healthy) else check.healthy
             rows.append(Row(check.name, "ok", detail))
@@ -149,7 +155,7 @@ def _drives_rails(placement: Placement) -> bool:
 
 
 def _has_pci(placement: Placement) -> bool:
-    return any(gpu or any(nic.pci for nic in port.nics) for port, gpu, *_ in placement.active_ranks)
+    return any(rank.gpu or any(nic.pci for nic in rank.port.nics) for rank in placement.active_ranks)
 
 
 def _node_has_pci(placement: Placement) -> bool:
@@ -158,6 +164,32 @@ def _node_has_pci(placement: Placement) -> bool:
 
 def _has_rdma(placement: Placement) -> bool:
     return bool(placement.rdma_ranks)
+
+
+def _has_mtus(placement: Placement) -> bool:
+    return any(port.nic.mtu for port in ethernet.ip_ports(placement))
+
+
+def _has_gids(placement: Placement) -> bool:
+    return any(port.is_roce and port.nic.gid for port in ethernet.ip_ports(placement))
+
+
+def _has_peer_paths(placement: Placement) -> bool:
+    return any(not path.needs_isolation for path in gpudirect.peer_paths(placement))
+
+
+def _has_switches(placement: Placement) -> bool:
+    return any(path.bridges for path in gpudirect.peer_paths(placement))
+
+
+def _gpus_tell(field: str) -> Callable[[Placement], bool]:
+    """Return a test of whether NVML gave a field of `Gpu` for every GPU, without which there is no `ok`."""
+
+    def test(placement: Placement) -> bool:
+        values = [getattr(each, field) for gpus in gpu.gpus_in_use(placement).values() for each in gpus]
+        return bool(values) and None not in values
+
+    return test
 
 
 def _asked_nccl(placement: Placement) -> bool:
@@ -210,6 +242,19 @@ HOST_CHECKS = [
     HostCheck("PCIe", hardware.check_pcie, _FULL_PCIE, _has_pci, only="job"),
     HostCheck("PCIe", hardware.check_node_pcie, _FULL_PCIE, _node_has_pci, only="node"),
     HostCheck("GPUDirect", hardware.check_gpudirect, _SUPPORTED, _has_rdma, harmless=("far-gpu",)),
+    HostCheck("ACS", gpudirect.check_acs, "off between each GPU and its NIC", _has_switches),
+    HostCheck("IOMMU", gpudirect.check_iommu, "it translates for no GPU or NIC", _has_peer_paths),
+    HostCheck("relaxed ordering", gpudirect.check_relaxed_ordering),
+    HostCheck("MTU", ethernet.check_mtu, "none under its peers'", _has_mtus),
+    HostCheck("GIDs", ethernet.check_gids, "each rail has a routable one", _has_gids),
+    HostCheck("ARP", ethernet.check_arp, "each rail answers for itself", _has_mtus),
+    HostCheck("bonds", ethernet.check_bonds),
+    HostCheck("NVLinks", gpu.check_nvlinks, "as many up as on like GPUs", _gpus_tell("nvlinks")),
+    HostCheck("NVLink fabric", gpu.check_fabric, "every GPU has joined", _gpus_tell("fabric")),
+    HostCheck("NVLink cliques", gpu.check_cliques, "one in each domain", _gpus_tell("clique"), only="job"),
+    HostCheck("IMEX", gpu.check_imex),
+    HostCheck("GPU memory", gpu.check_memory, "no uncorrected errors", _gpus_tell("uncorrected")),
+    HostCheck("GPU clocks", gpu.check_clocks, "none is throttled", _gpus_tell("slowdown")),
     HostCheck("locked memory", launch.check_memlock, "no low limit", _has_rdma, only="job"),
     HostCheck("drivers and firmware", launch.check_versions, _SAME, _has_peers, only="job"),
     HostCheck("NCCL settings", launch.check_settings, _SAME, _has_nccl_peers, only="job"),

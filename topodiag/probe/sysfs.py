@@ -11,6 +11,7 @@ from topodiag.hostrange import natural_key
 
 REAL_ROOT = Path("/")
 ROOT_VARIABLE = "TOPODIAG_SYSFS_ROOT"
+PCI_DEVICES = "sys/bus/pci/devices"
 
 _BUS_ID = re.compile(r"(?:([0-9a-f]{4,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])")
 _SPEED = re.compile(r"(\d+(?:\.\d+)?) GT/s")
