@@ -28,6 +28,9 @@ def configure_preflight(parser: argparse.ArgumentParser) -> None:
     flag("--topology", type=Path, metavar="FILE", help="the rails and speed that this host should have")
     flag("--gpus", type=int, metavar="N", help="the number of GPUs that it should have")
     flag("--waivers", type=Path, metavar="FILE", help="findings that do not decide the verdict")
+    flag(
+        "--baseline", type=Path, metavar="RUN", help="an accepted run, to whose line rates the ports are held"
+    )
     flag("--json", action="store_true", help="print one JSON document and nothing else")
     flag("--out", type=Path, metavar="DIR", help="a run folder to write (default: none)")
 
@@ -45,19 +48,20 @@ def run_preflight(args: argparse.Namespace) -> int:
     environ = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     inventory = take_inventory(0, environ=environ)
     found = check_node(inventory, topology, args.gpus)
-    if not (args.json or args.out or args.waivers):
+    if not (args.json or args.out or args.waivers or args.baseline):
         return _print(found, waived=())
     result = _as_result(args, found, inventory.versions)
-    if not args.json:
+    if not (args.json or args.baseline):
         return _print(found, {finding.id for finding in result.findings if finding.waived})
     from topodiag.cli.verdict import conclude
 
-    return conclude(result, True, checks=[row._asdict() for row in found.rows])
+    return conclude(result, args.json, checks=[row._asdict() for row in found.rows])
 
 
 def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str, str]) -> "Result":
     from topodiag.analysis.analyze import analyze
     from topodiag.analysis.waivers import load_waivers
+    from topodiag.cli.flags import given_baseline, held_to
     from topodiag.journal.records import End, Launch, Notices, Record, Run
     from topodiag.journal.writer import save_run
 
@@ -67,7 +71,8 @@ def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str
     launch = Launch(now, "preflight", "none", found.endpoints, settings=settings, versions=versions)
     records: tuple[Record, ...] = launch, Notices(now, found.notices), End(now)
     stored = Run(found.topology, lambda: records)
-    return analyze(save_run(stored, args.out) if args.out else stored, waivers)
+    baseline = given_baseline(argparse.Namespace(baseline=args.baseline, waivers=waivers))
+    return analyze(held_to(save_run(stored, args.out) if args.out else stored, baseline, args.out), waivers)
 
 
 def _print(found: NodeCheck, waived: Container[str]) -> Exit:
