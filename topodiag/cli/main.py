@@ -36,7 +36,7 @@ class Command(NamedTuple):
 MEASURING = {
     "bisection": Command("measure", "measure all pairs of one pairing at once"),
     "diagnose": Command("measure", "name the faulty part in a fixed number of rounds"),
-    "gate": Command("gate", "verify a job's nodes within a budget of time, and list the good ones"),
+    "gate": Command("gate", "check a job's nodes in a minute, and list the good ones"),
     "latency": Command("measure", "time small messages, and name the part that delays them"),
     "preflight": Command("measure", "check that this launch is fit to measure"),
     "burnin": Command("burnin", "repeat a suite of steps for hours"),
@@ -45,20 +45,24 @@ MEASURING = {
 OFFLINE = {
     "plan": Command("plan", "print the rounds that a command would run"),
     "simulate": Command("simulate", "diagnose a modelled fabric with chosen faults"),
-    "analyze": Command("analyze", "give the verdict for a run folder, a measurement CSV or nccl-tests logs"),
+    "analyze": Command("analyze", "give the verdict for a run folder, a CSV or other tools' logs"),
     "report": Command("report", "write a run as HTML, Markdown, JSON and more"),
     "compare": Command("analyze", "show what was fixed between two runs"),
-    "history": Command("history", "say when each part was last verified, and its trend, from many runs"),
+    "history": Command("history", "say when each part was last verified, and its trend"),
     "accept": Command("accept", "run a whole acceptance, from the audit to the page to sign"),
-    "supervise": Command(
-        "burnin", "run a burn-in's launch line, and restart it when it loses a rank or a node"
-    ),
-    "status": Command(
-        "burnin", "say whether a run is still going, how far it has come and what it has found"
-    ),
+    "supervise": Command("burnin", "run a burn-in, and restart it when it loses a rank or a node"),
+    "status": Command("burnin", "say how far a run has come, and what it has found"),
     "topology": Command("topology", "show, import or audit a topology"),
     "completion": Command("main", "print a script for your shell's tab completion"),
 }
+_TASKS = {
+    "Find a fault": ("bisection", "diagnose", "latency", "collectives", "preflight"),
+    "Accept a cluster": ("accept", "burnin", "supervise", "status", "compare"),
+    "Keep it healthy": ("gate", "history"),
+    "Read the results": ("analyze", "report"),
+    "Prepare": ("topology", "plan", "simulate", "completion"),
+}
+"""The commands as `--help` lists them."""
 _NODE_CHECK = Command("preflight_node", "check every GPU and rail of this host, with no launcher and no MPI")
 
 
@@ -135,6 +139,18 @@ class Parser(argparse.ArgumentParser):
         raise InputError(message, f"see `{self.prog} --help`")
 
 
+class _MainParser(Parser):
+    """The parser of the program itself, whose help lists the commands by what a person wants to do."""
+
+    def format_help(self) -> str:
+        lines, commands = [self.format_usage(), self.description or ""], MEASURING | OFFLINE
+        for task, names in _TASKS.items():
+            lines += ["", f"{task}:"]
+            lines += [f"  {name + '*' * (name in MEASURING):13} {commands[name].summary}" for name in names]
+        lines += ["", "* Start it under mpirun, srun or torchrun. COMMAND --help lists its flags."]
+        return "\n".join(lines) + "\n"
+
+
 class _CommandParser(Parser):
     """The parser of a command, or of one of its actions. Each takes --verbose."""
 
@@ -146,7 +162,7 @@ class _CommandParser(Parser):
 
 def _make_parser(loaded: Container[str]) -> Parser:
     """Return a parser of all commands, in which the `loaded` ones have their flags."""
-    parser = Parser(prog="topodiag", description="Find the faulty part of a GPU cluster's network.")
+    parser = _MainParser(prog="topodiag", description="Find the faulty part of a GPU cluster's network.")
     parser.add_argument("--version", action="version", version=f"topodiag {__version__}")
     commands = parser.add_subparsers(
         dest="command", required=True, metavar="COMMAND", parser_class=_CommandParser
