@@ -14,7 +14,7 @@ import numpy as np
 
 from topodiag.analysis.result import NO_FLOWS, Coverage, PartSet, Result, untested
 from topodiag.analysis.run_history import RunHistory
-from topodiag.analysis.unjoined_rails import between_unjoined_rails, set_aside_notice
+from topodiag.analysis.unjoined_rails import lost_between_rails
 from topodiag.arrays import Bools
 from topodiag.core.causes import Clue
 from topodiag.core.findings import Finding, Kind
@@ -31,7 +31,6 @@ from topodiag.journal.records import (
     Status,
     StepEnd,
 )
-from topodiag.schedule.rounds import PINNED
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
 
@@ -247,15 +246,15 @@ class RunState:
         return members
 
     def _drop_flows_between_rails(self, step: Step) -> None:
-        """Forget the lost flows that had no way to arrive."""
+        """Forget the flows that had no way to arrive."""
+        if not step.launch.rails_chosen:
+            return
         for rounds in step.turns.values():
-            for number, round_ in enumerate(rounds):
-                lost = ~np.isin(round_.status, _FINISHED)
-                if lost.any() and round_.profile == PINNED and step.launch.rails_chosen:
-                    lost &= between_unjoined_rails(self.fabric, round_.src, round_.dst)
-                    if lost.any():
-                        rounds[number] = _with_rows(round_, ~lost)
-                        self.add_notices(Notices(round_.time, (set_aside_notice(),)))
+            if found := lost_between_rails(self.fabric, rounds):
+                lost, notice = found
+                by_round = np.split(lost, np.cumsum([len(round_.src) for round_ in rounds])[:-1])
+                rounds[:] = [_with_rows(round_, ~own) for round_, own in zip(rounds, by_round, strict=True)]
+                self.add_notices(Notices(rounds[0].time, (notice,)))
 
     def _mask(self, launch: Launch) -> Bools:
         mask = np.zeros(self.fabric.n_endpoints, bool)

@@ -13,8 +13,6 @@ from functools import cache
 import numpy as np
 
 from topodiag.analysis.analyzer import RunState
-from topodiag.analysis.result import Flows
-from topodiag.analysis.unjoined_rails import unjoined_rails_clues
 from topodiag.analysis.wording import Draft
 from topodiag.arrays import Bools
 from topodiag.core.causes import CAUSES, Clue
@@ -27,13 +25,11 @@ _MOST_OTHERS = 3
 _NODE_WIDTH, _RAIL_WIDTH = (KINDS[kind].width or 0 for kind in ("node", "rail"))
 
 
-def with_causes(
-    state: RunState, findings: Sequence[Draft], clues: Sequence[Clue], flows: Flows
-) -> list[Draft]:
+def with_causes(state: RunState, findings: Sequence[Draft], clues: Sequence[Clue]) -> list[Draft]:
     """Return the findings, with a cause for each loss of bandwidth that the clues explain."""
     if all(finding.ratio is None for finding in findings):
         return list(findings)
-    every = [*clues, *unjoined_rails_clues(state.fabric, flows), *_faults_as_clues(findings)]
+    every = [*clues, *_faults_as_clues(findings)]
     attribution = _Attribution(state, findings, every)
     return [
         _explained(finding, attribution) if every and finding.ratio is not None else finding

@@ -64,7 +64,7 @@ def merge(state: RunState, sources: Sequence[Findings], flows: Flows) -> Merged:
         findings = _with_reports(findings, [Draft.of(hint) for source in sources for hint in source.hints])
 
     # 4. What is still slow for no known reason takes its cause from the clues.
-    findings = with_causes(state, findings, [clue for source in sources for clue in source.clues], flows)
+    findings = with_causes(state, findings, [clue for source in sources for clue in source.clues])
     for source in sources:
         if source.common_cause and (found := source.common_cause(findings)):
             findings = _with_common_cause(findings, *found)

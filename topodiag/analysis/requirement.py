@@ -153,6 +153,8 @@ class Requirement:
     job: bool = False
     """An audit will not do."""
     host_checks: bool = False
+    host_load: bool = False
+    """The check of one node found it, with --load."""
     checked_data: bool = False
     loaded: bool = False
     """The fault showed under load, which a test of latency does not bring."""
@@ -195,12 +197,14 @@ def requirement_of(result: Result, finding: Finding) -> Requirement:
         return replace(need, contract=finding.target)
 
     inspected = launch.command == "preflight" or not finding.traits.needs_traffic
+    slowed_traffic = finding.kind == "setting" and finding.ratio is not None and has_load(result)
     need = replace(
         need,
         endpoints=finding.endpoints,
-        reach=Reach.LAUNCH if inspected else Reach.TRAFFIC,
+        reach=Reach.LAUNCH if inspected and not slowed_traffic else Reach.TRAFFIC,
         job=True,
         host_checks=inspected,
+        host_load=bool(launch.settings.get("node") and launch.settings.get("load")),
         checked_data=finding.kind == "corruption",
     )
     if finding.latency_us is not None:

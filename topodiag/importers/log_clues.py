@@ -12,10 +12,15 @@ The answers are notes. They decide nothing, and only give a cause to what the di
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import NamedTuple
 
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from topodiag.arrays import Ints
 from topodiag.core.causes import CLUE, TEST_SETTING
 from topodiag.hostrange import abridge_set
 from topodiag.journal.records import Notice
@@ -31,7 +36,8 @@ NCCL_VERSION, GPUDIRECT = "NCCL version", "GPUDirect RDMA"
 UNSET = ""
 """The value of a variable or a flag that a host is known to have run without."""
 
-_MOSTLY = 0.75
+_BY_CHANCE = 0.05
+"""Where other runs are slow too, a value's own must be this unlikely all to be among them."""
 _MOST_NAMED = 3
 _ONE_MEMBER = (0.8, 1.02)
 """The share of its line rate that one healthy member of a bond carries."""
@@ -71,6 +77,7 @@ _SETTINGS = (
         "Without relaxed ordering, some hosts' PCIe gives far less.",
         "leave out `--disable_pcie_relaxed`; for NCCL, set NCCL_IB_PCI_RELAXED_ORDERING=2",
     ),
+    _Setting(QUEUE_PAIRS, "software", how="`-q`"),
     _Setting(".*", "software"),
 )
 """Where several settings divide the runs alike, the first of these gives the cause."""
@@ -109,7 +116,7 @@ def clues_in(runs: Sequence[LoggedRun], topology: Topology) -> Iterator[Notice]:
         by_kind[run.like].append(run)
     for like in by_kind.values():
         yield from _dividing_settings(like, topology)
-    yield from _link_local_gids(runs)
+    yield from _link_local_gids(runs, len(topology.endpoints))
     yield from _bonds(runs, topology)
 
 
@@ -177,6 +184,8 @@ class _Division(NamedTuple):
         """Write the setting with one of its values, as it reads after `ran`."""
         if value == UNSET:
             return f"without {self.name}" if self.name.isupper() else f"with no {self.name}"
+        if self.name == QUEUE_PAIRS and value.isdecimal():
+            return f"with {counted(int(value), 'queue pair')}"
         if self.name.startswith("NCCL_"):
             return f"with {self.name}={value}"
         return f"with {self.name}: {value}" if value in ("ON", "OFF") else f"with {self.name} {value}"
@@ -214,10 +223,9 @@ def _divisions(name: str, values: Mapping[str, set[LoggedRun]], share: float) ->
     least = share * median(pure[usual])
     slow = [value for value, runs in values.items() if all(run.gbytes_per_s < least for run in runs)]
     # If hosts are fast with several values, as with GID indices of their own, no value is shown to matter.
-    if len(slow) == len(values) - 1 and sum(rate >= least for rate in pure[usual]) >= _MOSTLY * len(
-        pure[usual]
-    ):
-        yield from (_Division(name, value, usual) for value in slow)
+    if len(slow) == len(values) - 1:
+        slow_anyway = sum(rate < least for rate in pure[usual]) / len(pure[usual])
+        yield from (_Division(name, v, usual) for v in slow if slow_anyway ** len(values[v]) < _BY_CHANCE)
 
 
 def _division_notice(
@@ -230,6 +238,8 @@ def _division_notice(
     others = [run for run in runs if run not in slow]
     always = holders - {e.endpoint for run in others for e in run.ends if first.name in e.settings}
     blamed = _to_blame(slow, others, cleared) or always or _endpoints(slow)
+    if first.name == QUEUE_PAIRS:  # the diagnosis takes such runs by themselves, so all their hosts read slow
+        blamed = _endpoints(slow)
     had, usual = (
         " and ".join(division.phrase(getattr(division, which)) for division in divisions[:_MOST_NAMED])
         for which in ("value", "usual")
@@ -256,17 +266,33 @@ def _division_notice(
 # Settings that all the runs may share
 
 
-def _link_local_gids(runs: Sequence[LoggedRun]) -> Iterator[Notice]:
-    """Suspect a link-local GID where packets were lost. It is no proof, since it works within one subnet."""
-    local = [(run, end) for run in runs for end in run.ends if end.link_local_gid]
-    lost = [end for run, end in local if any(each.error and each.error.lost_packets for each in run.ends)]
-    if lost:
-        index = next(
-            (f"GID index {end.settings[GID_INDEX]}, " for end in lost if GID_INDEX in end.settings), ""
-        )
-        message = f"The runs used {index}{LINK_LOCAL}."
-        endpoints = tuple(sorted({end.endpoint for _, end in local}))
-        yield Notice("note", CLUE, "", message, ROUTABLE_GID, endpoints, ratio=0.0, cause="gid")
+def _link_local_gids(runs: Sequence[LoggedRun], n_endpoints: int) -> Iterator[Notice]:
+    """Suspect a link-local GID where packets were lost. It works within one subnet, so it is no proof.
+
+    It is shown to be at work if the hosts fall into groups, each of which reaches only its own.
+    """
+    local = [run for run in runs if any(end.link_local_gid for end in run.ends)]
+    lost = [run for run in local if any(end.error and end.error.lost_packets for end in run.ends)]
+    if not lost:
+        return
+    indices = [end.settings.get(GID_INDEX) for run in lost for end in run.ends if end.link_local_gid]
+    message = (
+        f"The runs used GID index {indices[0]}, {LINK_LOCAL}." if indices[0] else f"The GID is {LINK_LOCAL}."
+    )
+    users = {end.endpoint for run in local for end in run.ends if end.link_local_gid}
+    clue = Notice("note", CLUE, "", message, ROUTABLE_GID, tuple(sorted(users)), ratio=0.0, cause="gid")
+    yield clue
+    met = _pairs(run for run in local if run.gbytes_per_s)
+    subnet = connected_components(coo_array((np.ones(met.shape[1]), tuple(met)), (n_endpoints,) * 2))[1]
+    sides = subnet[_pairs(lost)]
+    parted = (sides[0] != sides[1]) & (np.bincount(subnet)[sides] > 1).all(axis=0)
+    for own in np.unique(sides[:, parted]):
+        yield replace(clue, endpoints=tuple(np.flatnonzero(subnet == own).tolist()), confirmed=True)
+
+
+def _pairs(runs: Iterable[LoggedRun]) -> Ints:
+    """Return the runs' first endpoints, and their second ones."""
+    return np.array([[end.endpoint for end in run.ends] for run in runs], int).reshape(-1, 2).T
 
 
 def _bonds(runs: Sequence[LoggedRun], topology: Topology) -> Iterator[Notice]:

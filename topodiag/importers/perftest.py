@@ -26,7 +26,7 @@ from topodiag.importers.imported_run import (
     unlike_runs,
 )
 from topodiag.journal.records import Key, Notice, PairRound, Run, Status
-from topodiag.probe.rdma_errors import explain_status
+from topodiag.probe.rdma_errors import Explanation, explain_status
 from topodiag.topology.model import ANY_RAIL, Topology
 from topodiag.units import format_size
 
@@ -53,6 +53,17 @@ _UNPRINTED = {
 }
 """The settings that only a command line shows."""
 _STATUS = re.compile(r"Failed status(?: |-[^(]*\()(\d{1,3})\b")
+_KNOWN_ERRORS = {
+    "to RTR": Explanation(
+        "",
+        "Check that both sides use a RoCE v2 GID index (`show_gids`), and that the addresses answer `ping`.",
+        lost_packets=True,
+        meaning="A queue pair could not be connected: the GID does not suit, or the far port did not answer.",
+    ),
+    "Couldn't allocate MR": Explanation(
+        "", "Raise the limit on locked memory (`ulimit -l unlimited`); for GPU memory, load `nvidia-peermem`."
+    ),
+}
 _ADDRESS = re.compile(r"(local|remote) address:\s*LID (\w{1,6}),? QPN (\w+),? PSN (\w+)")
 _GID = re.compile(r"\bGID: ?((?:\d{1,3}:){15}\d{1,3})")
 _HEADER = re.compile(r"#bytes\s*#iterations\s*BW peak\[\w+/sec\]\s*BW average\[(\w+)/sec\]")
@@ -456,7 +467,8 @@ def _why_not_analyzed(transfer: Transfer, topology: Topology | None) -> Notice |
 
     near, far = (_label(side, topology).partition("/")[0] for side in (transfer.local, transfer.remote))
     if transfer.errors and not transfer.rows and not transfer.remote.queue:
-        return reason("died", f"the run never started: {_quoted(transfer)}", "run it again")
+        fix = said.fix if (said := _explained(transfer)) else None
+        return reason("died", f"the run never started: {_quoted(transfer)}", fix or "run it again")
     if not (near and far):
         return reason("unnamed", "nothing names this run's two hosts", _NAME_THEM)
     if near == far:
@@ -483,6 +495,15 @@ def _failed(transfer: Transfer) -> bool:
     """Tell whether the transfer itself failed. After a result, other errors come from tidying up."""
     lost = any("Completion with error" in error for error in transfer.errors)
     return lost or (bool(transfer.errors) and not transfer.rows)
+
+
+def _explained(transfer: Transfer) -> Explanation | None:
+    errors = "; ".join(transfer.errors)
+    if status := _STATUS.search(errors):
+        return explain_status(int(status[1]), status[0], transfer.on_gpu)
+    return next(
+        (said._replace(words=words) for words, said in _KNOWN_ERRORS.items() if words in errors), None
+    )
 
 
 def _quoted(transfer: Transfer) -> str:
@@ -525,12 +546,11 @@ def _end(endpoint: int, output: Transfer | None) -> log_clues.End:
     printed = {name: output.settings[key] for key, name in _PRINTED.items() if key in output.settings}
     if output.rows:
         printed[log_clues.MESSAGE_SIZE] = format_size(max(output.rows)[0])
-    status = _STATUS.search(" ".join(output.errors))
     one_queue_pair = printed.get(log_clues.QUEUE_PAIRS) == "1" and "bond" in (side.device or "")
     return log_clues.End(
         endpoint,
         output.flags | printed,
-        explain_status(int(status[1]), status[0], output.on_gpu) if status else None,
+        _explained(output),
         link_local_gid=link_local and output.settings.get("Link type") == "Ethernet",
         one_queue_pair_on=side.device if one_queue_pair and side.device else "",
     )

@@ -49,10 +49,13 @@ def render_text(result: Result, colour: bool = False) -> str:
         timeline_section,
         collectives_section,
     )
+    findings, incomplete = (
+        _findings(pen, result.findings),
+        pen.section(Section("Incomplete", result.incomplete)),
+    )
     blocks = [
         [*cautions, verdict, *reserved, *(printable(line) for line in opening if line)],
-        *_findings(pen, result.findings),
-        pen.section(Section("Incomplete", result.incomplete)),
+        *([incomplete, *findings] if result.verdict == "incomplete" else [*findings, incomplete]),
         *map(pen.table, record_tables(view)),
         *(pen.table(table) for section in measurements for table in section(view).tables),
         pen.section(coverage_section(view)),

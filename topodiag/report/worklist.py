@@ -167,8 +167,8 @@ class _RunWork:
             yield frozenset(job.cables) or finding.id, job
 
     def _plain_job(self, finding: Finding) -> Job:
-        whole_switch = self._view.part(finding).kind == "switch"
-        cables = () if whole_switch else tuple(cables_of(self._view, finding))
+        at_cables = self._view.part(finding).kind != "switch" and finding.cause in (None, "cable")
+        cables = tuple(cables_of(self._view, finding)) if at_cables else ()
         a, b = self._ends_of(finding, cables)
         job = Job((finding,), (finding.action or finding.summary,), a, b, cables, ratio=known(finding.ratio))
         if not self._has_own_bandwidth(finding, cables):
