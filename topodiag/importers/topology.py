@@ -8,7 +8,7 @@ from pathlib import Path
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge
-from topodiag.importers.wiring import cutsheet, dot, host_lists, infiniband, lldp, nvidia_smi
+from topodiag.importers.wiring import cutsheet, dot, host_lists, infiniband, lldp, lldp_tables, nvidia_smi
 from topodiag.importers.wiring.cutsheet import find_sheet, is_workbook, read_sheets
 from topodiag.textfile import collector_paused, read_text
 from topodiag.topology.layout import with_rails, with_speed
@@ -26,7 +26,7 @@ _READERS: tuple[tuple[re.Pattern[str], Callable[[str, str | PathLike[str]], Topo
     (infiniband.IBNETDISCOVER, infiniband.read_ibnetdiscover),
     (infiniband.IBNETDISCOVER_PORTS, infiniband.read_ibnetdiscover_ports),
     (infiniband.IBLINKINFO, infiniband.read_iblinkinfo),
-    (lldp.SIGN, lldp.read),
+    (infiniband.LST, infiniband.read_lst),
     (host_lists.SLURM_CONF, host_lists.read_slurm_conf),
     (host_lists.SLURM_YAML, host_lists.read_slurm_yaml),
     (dot.SIGN, dot.read),
@@ -49,7 +49,7 @@ def load_plan(path: str | PathLike[str]) -> Topology:
 
 def _load(path: str | PathLike[str], needs_hosts: bool) -> Topology:
     if Path(path).is_dir():
-        return lldp.read_files([Path(path)])
+        return lldp.read_files([Path(path)], needs_hosts=needs_hosts)
     if is_workbook(Path(path)):
         return _read_workbook(Path(path), needs_hosts)
     return parse_topology(read_text(path), path, needs_hosts)
@@ -60,8 +60,9 @@ def load_with_rails(path: Path, rails: Sequence[str], gbytes_per_s: float | None
     if is_workbook(path):
         return with_rails(load_topology(path), rails)
     text = read_text(path)
-    choosers = (nvidia_smi.SIGN, nvidia_smi.read), (lldp.SIGN, lldp.read)  # they list other NICs too
-    choose = next((read for sign, read in choosers if sign.search(text[:_SNIFFED])), None)
+    # These two list other NICs too.
+    choosers = (nvidia_smi.SIGN.search(text[:_SNIFFED]), nvidia_smi.read), (_is_lldp(text, path), lldp.read)
+    choose = next((read for fits, read in choosers if fits), None)
     topology = choose(text, path, rails) if choose else parse_topology(text, path)
     # The speed comes first: once rails are named, nothing shows that one cable stands for several.
     topology = with_speed(topology, gbytes_per_s) if gbytes_per_s else topology
@@ -86,9 +87,18 @@ def _read_workbook(path: Path, needs_hosts: bool) -> Topology:
 def parse_topology(text: str, file: str | PathLike[str], needs_hosts: bool = True) -> Topology:
     """Read a topology from a file's text."""
     try:
+        if _is_lldp(text, file):  # its prompts name the switches
+            return lldp.read(text, file, needs_hosts=needs_hosts)
         return _parse(_without_prompts(text), file, needs_hosts)
     except InputError as error:
         raise error if error.file else error.at(file) from None
+
+
+def _is_lldp(text: str, file: str | PathLike[str]) -> bool:
+    """Tell LLDP's output. A cut sheet may have a table's headings, but it names both devices of a cable."""
+    start = text[:_SNIFFED]
+    is_table = lldp_tables.has_table(start) and not _OURS.search(start) and not find_sheet(text, file)
+    return bool(is_table or lldp.SIGN.search(start))
 
 
 def _without_prompts(text: str) -> str:
@@ -119,6 +129,6 @@ def _parse(text: str, file: str | PathLike[str], needs_hosts: bool) -> Topology:
         return parse_yaml_topology(text, file)
     raise InputError(
         "this is not a topology in any known format, or it is cut short",
-        "give topodiag's YAML, the output of ibnetdiscover, iblinkinfo or lldpctl, a Slurm topology, "
-        f"a DOT plan, a host file, or a CSV or workbook with {_COLUMNS}",
+        "give topodiag's YAML, the output of ibnetdiscover, iblinkinfo or lldpctl, a switch's LLDP table, "
+        f"ibdiagnet's .lst, a Slurm topology, a DOT plan, a host file, or a CSV or workbook with {_COLUMNS}",
     )

@@ -137,6 +137,25 @@ def iblinkinfo_line(topology, describe=None):
     return iblinkinfo(topology, describe, line=True)
 
 
+def lst(topology, describe=None, both_ends=True):
+    net = Subnet(topology, describe)
+
+    def half(name, port):
+        guids = " ".join(f"{which}GUID:{net.guid[name]:016x}" for which in ("System", "Node", "Port"))
+        return (
+            f"{{ {'CA Ports:01' if '/' in name else 'SW Ports:41'} {guids} VenID:02C9 DevID:D2F2 Rev:A0 "
+            f"{{{net.text[name]}}} LID:{net.lid[name]:04X} PN:{port:02X} }}"
+        )
+
+    speeds = {"EDR": 25, "HDR": 50, "NDR": 100}
+    return "".join(
+        f"{half(name, port)} {half(far, far_port)} PHY={lanes}x LOG=ACT SPD={speeds[generation]}\n"
+        for name, ports in net.ports.items()
+        for port, far, far_port, lanes, generation, _ in ports
+        if both_ends or name < far
+    )
+
+
 def _ends(cable):
     return [
         name.split("/") if "/" in name else [name, port]
@@ -200,7 +219,7 @@ NIC Legend:
   NIC2: mlx5_1
 """
 
-INFINIBAND = (ibnetdiscover, ibnetdiscover_ports, iblinkinfo, iblinkinfo_line)
+INFINIBAND = (ibnetdiscover, ibnetdiscover_ports, iblinkinfo, iblinkinfo_line, lst)
 CABLE_LISTS = (*INFINIBAND, cut_sheet, dot)
 ALL = (*CABLE_LISTS, slurm_conf, slurm_yaml, host_file)
 

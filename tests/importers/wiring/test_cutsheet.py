@@ -245,3 +245,15 @@ def test_a_sheet_keeps_racks_and_labels_and_its_own_word_on_roles():
     assert topology.cables == (Cable("leafy/1", "node-x", None, None, "1", label="#1"),)
     assert (topology.nodes[0].rack, topology.switches[0].rack) == ("R1", "R9")
     assert any("no unit" in note for note in topology.notes)
+
+
+def test_ports_keep_their_addresses():
+    topology = parse(
+        "A Device,A Port,A IP,B Device,B Port,B IP Address\n"
+        "gpu1,eth0,dhcp,leaf1,swp1,10.0.1.1/24\n"
+        "spine1,swp1,10.9.0.0/31,leaf1,swp9,10.9.0.1/31\n"
+    )
+    assert [(c.a, c.a_address, c.b_address) for c in topology.cables] == [
+        ("gpu1/eth0", None, "10.0.1.1"),
+        ("leaf1", "10.9.0.1", "10.9.0.0"),
+    ]

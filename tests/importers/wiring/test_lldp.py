@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from contextlib import suppress
 
@@ -167,6 +168,15 @@ def test_a_damaged_file_gives_a_topology_or_a_clear_error(form):
             audit(topology)
             read += 1
     assert 0 < read < 80
+
+
+def test_a_switch_keeps_the_management_addresses_that_no_other_has(folder):
+    def with_addresses(rows):
+        added = r"\g<0>lldp.\1.chassis.mgmt-ip=10.0.0.1\2\nlldp.\1.chassis.mgmt-ip=172.17.0.1\n"
+        return re.sub(r"lldp\.(\w+)\.chassis\.name=leaf(\d)\n", added, as_key_values(rows))
+
+    switches = load_topology(folder(with_addresses)).switches
+    assert [switch.addresses for switch in switches] == [("10.0.0.10",), ("10.0.0.11",), ()]
 
 
 def test_real_sites_files(samples, tmp_path):

@@ -40,6 +40,7 @@ _PARTS = {
     "_port": "port portname portnumber interface intf nic termination hcaport",
     "_rack": "rack cabinet",
     "_slot": "slot tray",
+    "_address": "ip ipaddress address portip interfaceip",
     "_role": "type role devicetype devicerole",
 }
 _SPEEDS = ("speed", "bandwidth", "rate", "linkspeed", "portspeed", "activespeed")
@@ -195,6 +196,8 @@ def _add(plan: Plan, table: Table, row: _Row, namesakes: set[str]) -> None:
             plan.chassis[found.device] = plan.device(socket.chassis)
         if rack:
             plan.racks[found.device] = rack
+        if address := row.cells.get(f"{side}_address"):
+            plan.addresses[found].append(address)
         return found
 
     check_count(len(plan.wires) + row.n_cables, "cables")
@@ -283,6 +286,7 @@ def _heading_styles() -> Iterable[Columns]:
         "a": {"system", "systemname", "node", "nodename", "device", "devicename", "hostname"},
         "a_port": {"interface", "nodeinterface", "portname", "ifname"},
         "a_role": {"type", "nodetype", "devicetype"},
+        "a_address": {"ipaddress", "nodeipaddress", "leafipaddress"},
     }
     yield _SHARED | sided | near
     hosts = {"host", "hostname", "node", "server"}

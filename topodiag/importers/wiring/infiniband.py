@@ -1,8 +1,9 @@
-"""An InfiniBand subnet's wiring, from `ibnetdiscover` or `iblinkinfo`.
+"""An InfiniBand subnet's wiring, from `ibnetdiscover`, `iblinkinfo` or a `.lst` file.
 
 `ibnetdiscover` prints a record for each node that lists its cabled ports, or with `-p` a line for each port.
 `iblinkinfo` prints a line for each port, under a heading for each node or, with `--line`, whole in itself.
-Both give GUIDs and node descriptions, from which hosts, NICs and switches are named.
+`ibdiagnet` and OpenSM write a `.lst` file, with a line for each cable from one end or from both.
+All give GUIDs and node descriptions, from which hosts, NICs and switches are named.
 """
 
 import re
@@ -13,7 +14,7 @@ from os import PathLike
 from typing import Literal, NamedTuple
 
 from topodiag.hostrange import abridge_set
-from topodiag.importers.wiring.survey import Adapter, Survey, Wire, assemble, numbered_lines
+from topodiag.importers.wiring.survey import MAX_LINE_LENGTH, Adapter, Survey, Wire, assemble, numbered_lines
 from topodiag.messages import counted
 from topodiag.topology.model import Port, Switch, Topology
 from topodiag.units import LANE_GBITS_PER_S
@@ -59,12 +60,23 @@ _NO_FAR = re.compile(r'\s*+(?:\[\s*\]\s*""\s*\(\s*\)|"port not available")', _FL
 _LINK_STATE = re.compile(r"\s*(\d{1,2})x\s+(?:(\d{1,3})[.\d]*+ gbps( \(fdr10\))?)?", _FLAGS)
 _GENERATIONS = {2: "SDR", 5: "DDR", 10: "QDR", 14: "FDR", 25: "EDR", 53: "HDR", 106: "NDR", 212: "XDR"}
 """By the whole Gb/s of a lane's signalling rate, which is what the tool prints."""
+LST = re.compile(r"^[ \t]*+\{[ \t]*+(?:sw|ca|rt|rtr)(?:-sm)?[ \t]++ports:", _FLAGS | re.M)
+_LST_END = (
+    r"\{ ?(sw|ca|rtr?)(?:-sm)? ports:([0-9a-f]{1,4}) systemguid:\w++ nodeguid:([0-9a-f]{1,16}) "
+    r"portguid:([0-9a-f]{1,16}) [^{}]*+\{(.*?)\} lid:([0-9a-f]{1,4}) pn:([0-9a-f]{1,4}) ?\} "
+)
+_LST_STATE = r"phy=(?:(\d{1,2})x|\S++) log=(\w{3,})(?: spd=(\S++))?.*"
+_LST_CABLE = re.compile((_LST_END * 2 + _LST_STATE).replace(" ?", r"\s*+").replace(" ", r"\s++"), _FLAGS)
+_LST_GENERATIONS = {
+    **{"2.5": "SDR", "5": "DDR", "10": "QDR", "FDR10": "FDR10", "14": "FDR"},
+    **{"25": "EDR", "50": "HDR", "100": "NDR", "200": "XDR"},
+}
 _KIND_BY_HEADING: dict[str, Kind] = {"switch": "switch", "ca": "host", "router": "router"}
 _MAX_ADAPTER_PORT = 4
 INCOMPLETE = "The file may be cut short"
 """Starts the note on a file that lacks lines which its tool would have printed."""
 
-_DEFAULT_HOST = re.compile(
+DEFAULT_HOST = re.compile(
     r"localhost(\d*\..*)?|\(none\)|none|unknown|ubuntu(-server)?|debian|centos|rocky|fedora|linux|host(name)?",
     re.I,
 )
@@ -273,8 +285,43 @@ def _note_states(subnet: Subnet, rows: Sequence[_Row]) -> None:
 
     if slow := cables(row for row in rows if re.search(r"(?i)could be (4x|fdr10|[\d.]+ gbps)", row.comment)):
         subnet.notes.append(f"iblinkinfo says that both ends of {counted(slow, 'link')} could run faster.")
-    if idle := cables(row for row in rows if re.search(r"(?i)init|armed", row.state)):
-        subnet.notes.append(f"Up but not Active: {counted(idle, 'link')}. Is a subnet manager running?")
+    _note_idle(subnet, cables(row for row in rows if re.search(r"(?i)init|armed", row.state)))
+
+
+def _note_idle(subnet: Subnet, n_links: int) -> None:
+    if n_links:
+        subnet.notes.append(f"Up but not Active: {counted(n_links, 'link')}. Is a subnet manager running?")
+
+
+def read_lst(text: str, file: str | PathLike[str]) -> Topology:
+    """Read ibdiagnet2.lst or opensm-subnet.lst. Their numbers are hexadecimal."""
+    subnet, idle = Subnet(file), set()
+    for number, line in numbered_lines(text):
+        if not (match := _LST_CABLE.fullmatch(line)):
+            if line.startswith("{"):
+                raise subnet.broken_line("ibdiagnet", number)
+            continue
+        *fields, width, state, speed = match.groups()
+        ends = []
+        for kind, n_ports, node, port_guid, description, lid, port in fields[:7], fields[7:]:
+            ends.append(Port(guid(node), str(int(port, 16))))
+            # ibutils' simulator calls every node a CA.
+            is_switch = kind.upper() == "CA" and int(n_ports, 16) > _MAX_ADAPTER_PORT
+            device = subnet.devices[guid(node)] = _device("SW" if is_switch else kind, description)
+            subnet.lids[ends[-1]] = int(lid, 16)
+            if device.kind == "host":
+                subnet.port_guids[ends[-1]] = guid(port_guid)
+        if state.upper() != "ACT":
+            idle.add(frozenset(ends))
+        lanes = int(width or 0) or None
+        rate = _link_speed(lanes, _LST_GENERATIONS.get((speed or "").upper()))
+        subnet.add(Wire(ends[0], ends[1], number, rate, lanes))
+    _note_idle(subnet, len(idle))
+    if not subnet.listed_twice:  # ibdiagnet2 may list each cable once, under a comment that names it
+        subnet.listed_twice = set(range(len(subnet.wires)))
+        if not re.search(r"^[ \t]*+#.*ibdiag", text[:MAX_LINE_LENGTH], _FLAGS | re.M):
+            subnet.note_incomplete("it lists every cable from one end only.")
+    return _subnet_topology(subnet)
 
 
 # From GUIDs and node descriptions to hosts and switches
@@ -365,7 +412,7 @@ def _adapters(subnet: Subnet) -> dict[Port, Adapter]:
     names = {end: _host_and_nic(subnet.devices[end.device].description) for end in ends}
     claims = Counter((*names[end], end.name) for end in ends)
     shared = {host for (host, nic, _), count in claims.items() if host and nic and count > 1}
-    shared |= {host for host, _, _ in claims if host and _DEFAULT_HOST.fullmatch(host)}
+    shared |= {host for host, _, _ in claims if host and DEFAULT_HOST.fullmatch(host)}
     ports: dict[tuple[str | None, str | None], set[str | None]] = defaultdict(set)
     for host, nic, port in claims:
         ports[host, nic].add(port)

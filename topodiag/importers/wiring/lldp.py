@@ -1,6 +1,7 @@
-"""Ethernet wiring from `lldpctl`: a file for each host, named after it, and for any switch that has one.
+"""Ethernet wiring from LLDP: a file for each host, named after it, and for any switch that has one.
 
-The output may be plain, or that of `-f json`, `json0` or `keyvalue`.
+`lldpctl`'s output may be plain, or that of `-f json`, `json0` or `keyvalue`. `lldp_tables` reads the
+switches' own tables, and `lldp_switches` makes the topology wherever the switches are the main source.
 """
 
 import json
@@ -8,22 +9,26 @@ import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from topodiag.errors import InputError
 from topodiag.hostrange import abridge, abridge_set, natural_key
+from topodiag.importers.wiring.lldp_switches import is_default_name, read_plan, topology_of
+from topodiag.importers.wiring.lldp_tables import Table, read_tables
+from topodiag.importers.wiring.neighbours import Neighbour, Seen, is_management, is_switch, plain
 from topodiag.importers.wiring.survey import Adapter, Survey, Wire, assemble, numbered_lines
 from topodiag.textfile import read_text
 from topodiag.topology.layout import UNDESCRIBED_SPINE
 from topodiag.topology.model import Cable, Port, Switch, Topology, check_count
 
+_COMMAND_WORDS = r"(?:show[._ -])?lldp(?:ctl)?(?:[._ -](?:neighbou?rs?|table))?"
 _AROUND_THE_NAME = re.compile(
-    r"^lldp(?:ctl)?[._-]|(?:[._-]lldp(?:ctl)?|\.(?:json0?|keyvalue|kv|txt|out|log))+$", re.I
+    rf"^{_COMMAND_WORDS}[._-]|(?:[._ -]{_COMMAND_WORDS}|\.(?:json0?|keyvalue|kv|txt|out|log))+$", re.I
 )
-_MANAGEMENT = re.compile(r"(?<![a-z])(?:mgmt|management|oob|bmc|idrac|ipmi)", re.I)
+_SWITCH_INTERFACE = re.compile(r"swp\d\w*|Ethernet\d+")
 _SPELT_GBITS = {
     "eighthundred": 800,
     "fourhundred": 400,
@@ -43,32 +48,14 @@ _KEY_VALUE = re.compile(r"lldp\.(\S+?)\.(via|(?:chassis|port)\.[\w.-]+)=(.*)", r
 _ID_TYPES = ("mac", "ifname", "ifalias", "local", "ip")
 
 
-@dataclass
-class Neighbour:
-    """What one device said of itself on one of ours."""
-
-    interface: str
-    chassis: str = ""
-    name: str = ""
-    port: str = ""
-    port_is_mac: bool = False
-    port_description: str = ""
-    medium: str = ""
-    """Such as `25GbaseSR`."""
-    capabilities: set[str] = field(default_factory=set)
-    """Those that are enabled, in lower case."""
+def read(
+    text: str, file: str | PathLike[str], interfaces: Collection[str] = (), needs_hosts: bool = True
+) -> Topology:
+    """Read one file: a host's output, or the tables of any number of switches."""
+    return _read([(Path(file), text)], Path(file), interfaces, needs_hosts)
 
 
-_Seen = Mapping[str, Sequence[Neighbour]]
-"""Each device's neighbours, by the device's name."""
-
-
-def read(text: str, file: str | PathLike[str], interfaces: Collection[str] = ()) -> Topology:
-    """Read one host's output."""
-    return _topology({_device(Path(file)): _read_neighbours(text, file)}, Path(file), interfaces)
-
-
-def read_files(paths: Sequence[Path], interfaces: Collection[str] = ()) -> Topology:
+def read_files(paths: Sequence[Path], interfaces: Collection[str] = (), needs_hosts: bool = True) -> Topology:
     """Read files, and the files in folders. `interfaces` are the fabric's; by default, a guess."""
     files = [
         f
@@ -77,45 +64,86 @@ def read_files(paths: Sequence[Path], interfaces: Collection[str] = ()) -> Topol
         if not f.is_dir()
     ]
     check_count(len(files), "nodes")
+    source = paths[0] if len(paths) == 1 else paths[0].absolute().parent
+    return _read(((file, read_text(file)) for file in files), source, interfaces, needs_hosts)
+
+
+def _read(
+    texts: Iterable[tuple[Path, str]], source: Path, interfaces: Collection[str], needs_hosts: bool
+) -> Topology:
     seen: dict[str, list[Neighbour]] = {}
-    for file in files:
-        if (name := _device(file)) in seen:
-            raise InputError(f"this is a second file for {name}", "name each file after its own host", file)
-        text = read_text(file)
-        seen[name] = _read_neighbours(text, file) if text.strip() else []  # `-f keyvalue` then prints nothing
-    return _topology(seen, paths[0] if len(paths) == 1 else paths[0].absolute().parent, interfaces)
+    tables: dict[str, Table] = {}
+    for file, text in texts:
+        is_lldpctl = SIGN.search(text) or not text.strip()  # `-f keyvalue` prints nothing for no neighbour
+        for table in [Table("")] if is_lldpctl else _read_tables(text, file):
+            name = table.machine if table.machine and not is_default_name(table.machine) else file.name
+            name = _device(file.with_name(name.rpartition("/")[2] or file.name))
+            if name in seen:
+                remedy = "name each file after its own host or switch, or keep the prompt above each table"
+                raise InputError(f"this is a second file for {name}", remedy, file)
+            seen[name] = _read_neighbours(text, file) if is_lldpctl and text.strip() else table.neighbours
+            if not is_lldpctl:
+                tables[name] = table
+    switches = {*tables, *_switch_files({name: own for name, own in seen.items() if name not in tables})}
+    switches |= {name for name, own in seen.items() if own and any(map(_is_at_a_switch_port, own))}
+    if tables or (seen and switches == seen.keys()):
+        topology = _from_switches(seen, switches, tables, source, interfaces, needs_hosts)
+    else:
+        topology = _topology(seen, source, interfaces)
+    return _joined(replace(topology, name=source.absolute().name if source.is_dir() else topology.name))
+
+
+def _read_tables(text: str, file: Path) -> list[Table]:
+    if tables := list(read_tables(text, file)):
+        return tables
+    remedy = "save `lldpctl -f json` for each host, or `show lldp neighbors` with its header for each switch"
+    raise InputError("this is not the output of lldpctl, or a switch's table of neighbours", remedy, file)
+
+
+def _is_at_a_switch_port(neighbour: Neighbour) -> bool:
+    """Tell the lldpctl of Cumulus or SONiC by its interfaces, whatever the hosts call themselves."""
+    return bool(_SWITCH_INTERFACE.fullmatch(neighbour.interface))
+
+
+def _from_switches(
+    seen: Seen,
+    switches: Collection[str],
+    tables: Mapping[str, Table],
+    source: Path,
+    interfaces: Collection[str],
+    needs_hosts: bool,
+) -> Topology:
+    hosts = {name: own for name, own in seen.items() if name not in switches}
+    plan = read_plan({name: own for name, own in seen.items() if name in switches}, hosts, source)
+    for name, table in tables.items():
+        switch = plan.device(name.partition(".")[0])
+        cabled = {neighbour.interface for neighbour in table.neighbours if neighbour.interface != "eth0"}
+        for interface, address in table.addresses:
+            plan.addresses[Port(switch, interface) if interface in cabled else switch].append(address)
+    return topology_of(plan, switches, interfaces, needs_hosts)
 
 
 def _device(file: Path) -> str:
-    return _plain(_AROUND_THE_NAME.sub("", file.name)) or _plain(file.absolute().parent.name) or "host"
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", name).strip("-")
+    return plain(_AROUND_THE_NAME.sub("", file.name)) or plain(file.absolute().parent.name) or "host"
 
 
 def _short(name: str) -> str:
-    return _plain(name).partition(".")[0].lower()
+    return plain(name).partition(".")[0].lower()
 
 
-def _is_switch(neighbour: Neighbour) -> bool:
-    """Tell a switch from a host. A host that forwards packets calls itself a router, and passes for one."""
-    return "station" not in neighbour.capabilities
-
-
-def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topology:
+def _topology(seen: Seen, source: Path, interfaces: Collection[str]) -> Topology:
     survey = Survey(source)
     seen = {device: _one_for_each_port(device, own, survey) for device, own in seen.items()}
     switch_files = _switch_files(seen)
-    hosts: _Seen = {device: own for device, own in seen.items() if device not in switch_files}
+    hosts: Seen = {device: own for device, own in seen.items() if device not in switch_files}
     silent = [host for host, own in hosts.items() if not own]
-    hosts = _on_the_fabric({h: list(filter(_is_switch, own)) for h, own in hosts.items()}, interfaces, survey)
+    hosts = _on_the_fabric({h: list(filter(is_switch, own)) for h, own in hosts.items()}, interfaces, survey)
     known_hosts = {_short(host) for host in hosts}
     above = {
         device: [
             n
             for n in seen[device]
-            if _is_switch(n) and _short(n.name) not in known_hosts and not _is_management(n)
+            if is_switch(n) and _short(n.name) not in known_hosts and not is_management(n)
         ]
         for device in switch_files
     }
@@ -133,8 +161,9 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
                 )
                 raise survey.error(problem, "save every host's output again; check that no file is a copy")
             survey.add(Wire(here, far, 1))
+            survey.addresses[far.device] += neighbour.addresses
             if device in hosts:
-                adapters[here] = Adapter(device, _plain(neighbour.interface) or None)
+                adapters[here] = Adapter(device, plain(neighbour.interface) or None)
     # LLDP is heard at each end apart: a switch may list a host that has not yet heard from it.
     host_of, nics = {_short(host): host for host in hosts}, {end.name for end in adapters}
     for device in switch_files:
@@ -146,7 +175,7 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
                 if here not in taken and far not in taken:
                     taken |= {here: far, far: here}
                     survey.add(Wire(here, far, 1))
-                    adapters[here] = Adapter(host, _plain(nic) or None)
+                    adapters[here] = Adapter(host, plain(nic) or None)
     cabled = {end.device for end in adapters}
     if silent := [host for host in silent if f"host {host}" not in cabled]:
         survey.note_incomplete(f"no neighbour is listed for {abridge(silent)}. Is lldpd running?")
@@ -157,9 +186,7 @@ def _topology(seen: _Seen, source: Path, interfaces: Collection[str]) -> Topolog
             "and leave out the switches' own files if the hosts forward packets",
         )
     ends = (end for wire in survey.wires for end in (wire.a, wire.b) if end not in adapters)
-    topology = assemble(survey, {end.device: Switch(end.device) for end in ends}, adapters)
-    name = source.absolute().name if source.is_dir() else topology.name
-    return _joined(replace(topology, name=name))
+    return assemble(survey, {end.device: Switch(end.device) for end in ends}, adapters)
 
 
 def _one_for_each_port(device: str, neighbours: Iterable[Neighbour], survey: Survey) -> list[Neighbour]:
@@ -174,7 +201,7 @@ def _one_for_each_port(device: str, neighbours: Iterable[Neighbour], survey: Sur
         by_interface[neighbour.interface].append(neighbour)
     kept = []
     for interface, own in by_interface.items():
-        for chosen in own, [n for n in own if _is_switch(n) and n.capabilities]:
+        for chosen in own, [n for n in own if is_switch(n) and n.capabilities]:
             if len(chosen) == 1:
                 kept += chosen
                 break
@@ -183,13 +210,13 @@ def _one_for_each_port(device: str, neighbours: Iterable[Neighbour], survey: Sur
     return kept
 
 
-def _switch_files(seen: _Seen) -> list[str]:
+def _switch_files(seen: Seen) -> list[str]:
     """Return the files that are switches': another lists them as one, or half their neighbours are hosts."""
-    listed = {_short(n.name): _is_switch(n) for own in seen.values() for n in own}
+    listed = {_short(n.name): is_switch(n) for own in seen.values() for n in own}
     switches = {
         device
         for device, own in seen.items()
-        if own and listed.get(_short(device), 2 * sum(not _is_switch(n) for n in own) >= len(own))
+        if own and listed.get(_short(device), 2 * sum(not is_switch(n) for n in own) >= len(own))
     }
     # One whose interfaces are named as the hosts' are is a host that forwards packets.
     nics = {n.interface for device in seen.keys() - switches for n in seen[device]}
@@ -197,13 +224,7 @@ def _switch_files(seen: _Seen) -> list[str]:
 
 
 def _port(neighbour: Neighbour) -> str:
-    """Return a port's name. Where its id is a MAC address, a description of one word is its name."""
-    is_name = neighbour.port_is_mac and re.fullmatch(r"[A-Za-z-]{2,20}\d[\w/:.]*", neighbour.port_description)
-    return neighbour.port_description if is_name else neighbour.port
-
-
-def _is_management(neighbour: Neighbour) -> bool:
-    return bool(_MANAGEMENT.search(f"{neighbour.interface} {neighbour.name}"))
+    return neighbour.port_name or neighbour.port
 
 
 def _gbits(neighbour: Neighbour) -> float | None:
@@ -218,7 +239,7 @@ def _gbits(neighbour: Neighbour) -> float | None:
     return 1 if port.startswith("gigabit") or re.match(r"(?i)10{1,3}base", neighbour.medium) else None
 
 
-def _on_the_fabric(hosts: _Seen, interfaces: Collection[str], survey: Survey) -> _Seen:
+def _on_the_fabric(hosts: Seen, interfaces: Collection[str], survey: Survey) -> Seen:
     """Leave out the hosts' other networks. All hosts decide for a name, so that one slow link stays in."""
     by_name = defaultdict(list)
     for own in hosts.values():
@@ -229,7 +250,7 @@ def _on_the_fabric(hosts: _Seen, interfaces: Collection[str], survey: Survey) ->
         raise survey.error(f"no host has a neighbour on {abridge(absent)}", remedy)
     chosen = set(interfaces)
     if not chosen:
-        others = {name for name, own in by_name.items() if 2 * sum(map(_is_management, own)) > len(own)}
+        others = {name for name, own in by_name.items() if 2 * sum(map(is_management, own)) > len(own)}
         speeds = {name: statistics.median_high(_gbits(n) or 0 for n in own) for name, own in by_name.items()}
         fastest = max(gbits or _SLOWER for gbits in (*speeds.values(), 1))  # an unknown speed is above 1G
         others |= {name for name, gbits in speeds.items() if 0 < gbits * _SLOWER <= fastest}
@@ -245,12 +266,10 @@ def _on_the_fabric(hosts: _Seen, interfaces: Collection[str], survey: Survey) ->
 
 def _switch_names(neighbours: Iterable[Neighbour]) -> dict[str, str]:
     """Return a name for each chassis. One with no name, or with the same as another, gets its id added."""
-    names = {n.chassis or n.name: _plain(n.name) for n in neighbours}
+    names = {n.chassis or n.name: plain(n.name) for n in neighbours}
     uses = Counter(names.values())
     return {
-        chassis: name
-        if name and uses[name] == 1
-        else f"{name or 'switch'}-{_plain(chassis.replace(':', ''))}"
+        chassis: name if name and uses[name] == 1 else f"{name or 'switch'}-{plain(chassis.replace(':', ''))}"
         for chassis, name in names.items()
     }
 
@@ -264,7 +283,7 @@ def _joined(topology: Topology) -> Topology:
     name = UNDESCRIBED_SPINE.name
     if any(switch.name == name for switch in topology.switches):
         name += "-assumed"
-    note = "Unknown: the cables above the leaves, taken to be joined. Each leaf's lldpctl gives them."
+    note = "Unknown: the cables above the leaves, taken to be joined. Each leaf's LLDP neighbours give them."
     return replace(
         topology,
         switches=(*(s for s in topology.switches if s.name in leaves), replace(UNDESCRIBED_SPINE, name=name)),
@@ -324,6 +343,7 @@ def _from_json(document: Any) -> Iterator[Neighbour]:
                 _text(port.get("descr")),
                 _text(_first(port.get("auto-negotiation")).get("current")),
                 {_text(able["type"]).lower() for able in _each(chassis.get("capability")) if able["enabled"]},
+                [_text(address) for address in _each(chassis.get("mgmt-ip"))],
             )
 
 
@@ -346,6 +366,7 @@ def _from_plain(text: str) -> list[Neighbour]:
             "chassisid": (["chassis", kind], rest),
             "sysname": (["chassis", "name"], value),
             "capability": (["chassis", kind.rstrip(",").lower(), "enabled"], rest),
+            "mgmtip": (["chassis", "mgmt-ip"], value),
             "portid": (["port", kind], rest),
             "portdescr": (["port", "descr"], value),
             "mau oper type": (["port", "auto-negotiation", "current"], value),
@@ -362,6 +383,8 @@ def _set(neighbour: Neighbour, key: list[str], value: str) -> None:
     match key:
         case ["chassis", "name"]:
             neighbour.name = value
+        case ["chassis", "mgmt-ip"]:
+            neighbour.addresses.append(value)
         case ["chassis", kind] if kind in _ID_TYPES:
             neighbour.chassis = value
         case ["chassis", capability, "enabled"] if value.lower() == "on":

@@ -9,8 +9,10 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from ipaddress import ip_address
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -19,7 +21,17 @@ from topodiag.errors import InputError
 from topodiag.hostrange import MAX_NAME_LENGTH, abridge_set, natural_key
 from topodiag.messages import counted
 from topodiag.topology.layout import NO_SPEED
-from topodiag.topology.model import LIMITS, Cable, Endpoint, Node, Port, Switch, Topology, check_count
+from topodiag.topology.model import (
+    LIMITS,
+    Cable,
+    Endpoint,
+    Node,
+    Port,
+    Switch,
+    Topology,
+    check_count,
+    parse_address,
+)
 
 MAX_LINE_LENGTH = 1000
 """Of a line that describes one port. No tool prints a longer one, and patterns stay quick below it."""
@@ -86,6 +98,8 @@ class Survey:
     """Those of the notes which say that the file lacks cables."""
     listed_twice: set[int] = field(default_factory=set)
     """The positions of the wires that the file gave from both ends."""
+    addresses: dict[str | Port, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """Those of devices and of ports, as the file writes them."""
     _by_end: dict[Port, int] = field(default_factory=dict)
 
     def add(self, wire: Wire) -> None:
@@ -112,6 +126,21 @@ class Survey:
         if wire.gbytes_per_s and (known.gbytes_per_s is None or wire.gbytes_per_s < known.gbytes_per_s):
             self.wires[position] = known._replace(gbytes_per_s=wire.gbytes_per_s, lanes=wire.lanes)
 
+    def own_addresses(self) -> dict[str | Port, tuple[str, ...]]:
+        """Return the IP addresses that tell one device or port from all others. 127.0.0.1 does not."""
+        owners = defaultdict(set)
+        for owner, texts in self.addresses.items():
+            for text in dict.fromkeys(texts):
+                with suppress(InputError):  # such as `dhcp` or `unnumbered`
+                    owners[parse_address(text)].add(owner)
+        own: dict[str | Port, tuple[str, ...]] = {}
+        for address, its in owners.items():
+            # Unnumbered ports borrow the address of their switch.
+            owner, *others = its if len(its) == 1 else {o.device if isinstance(o, Port) else o for o in its}
+            if not (others or ip_address(address).is_loopback or ip_address(address).is_link_local):
+                own[owner] = (*own.get(owner, ()), address)
+        return own
+
     def note_incomplete(self, sign: str) -> None:
         """Record a sign that the file lacks some of the fabric's cables."""
         self.incomplete.append(f"The file may be cut short: {sign}")
@@ -133,6 +162,11 @@ def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.split("\n"), 1):
         if (line := line.strip()) and not line.startswith("#"):
             yield number, line[:MAX_LINE_LENGTH]
+
+
+def in_full(port: str) -> str:
+    """Return a switch's port with `Ethernet` spelt out, which tables shorten to `Et` or `Eth`."""
+    return re.sub(r"\AEth?(?=\d)", "Ethernet", port)
 
 
 # The topology
@@ -166,13 +200,16 @@ def assemble(survey: Survey, switches: Mapping[str, Switch], adapters: Mapping[P
     def rank(end: Port) -> tuple[float, object, object]:
         return tier.get(end.device, float("inf")), key(end.device), key(end.name or "")
 
-    cables = []
+    cables, addresses = [], survey.own_addresses()
     for pair, wire in zip(ends, survey.wires, strict=True):
         a, b = sorted(pair, key=rank)
         order = (0, rank(b), rank(a)) if "/" in a.device else (1, rank(a), rank(b))
+        address = {at: addresses.get(end, (None,))[0] for at, end in zip(pair, wire[:2], strict=True)}
+        cable = Cable(a.device, b.device, wire.gbytes_per_s, a.name, b.name, wire.lanes, wire.label)
         cables.append(
-            (order, Cable(a.device, b.device, wire.gbytes_per_s, a.name, b.name, wire.lanes, wire.label))
+            (order, replace(cable, a_address=address[a], b_address=address[b]) if addresses else cable)
         )
+    switches = {name: replace(s, addresses=addresses.get(name, ())) for name, s in switches.items()}
     return Topology(
         name=Path(survey.file).stem,
         nodes=tuple(Node(name, racks.get(name)) for name in dict.fromkeys(e.node for e in ordered)),
