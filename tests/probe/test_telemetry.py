@@ -9,7 +9,7 @@ import pytest
 
 from tests.probe.real_machines.job import Job
 from topodiag.control.deadline import Deadline
-from topodiag.probe import gpus
+from topodiag.probe import gpus, telemetry
 from topodiag.probe.binding import Binding
 from topodiag.probe.telemetry import RESEAT_CARD, read_errors, read_gpu_celsius, read_traffic, rises
 from topodiag.runner import phases
@@ -93,6 +93,21 @@ def test_a_bonds_members_are_read_and_an_infiniband_ports_interface_is_not(node)
     assert read_errors(BINDING, node.root) == {"ib0 carrier_down_count": 1, "eth7 carrier_down_count": 4}
     count(node, "mlx5_0", "counters", link_downed=2)
     assert read_errors(BINDING, node.root) == {"mlx5_0 link_downed": 2}
+
+
+def test_roces_counters_are_read_by_any_drivers_names_and_at_the_interface_under_a_vlan(node, monkeypatch):
+    count(node, "mlx5_0", "hw_counters", np_cnp_sent=4, to_retransmits=3, lifespan=10, rx_write_requests=9)
+    count(node, "mlx5_0", "gid_attrs/ndevs", **{"0": "eth7"})
+    statistics = {f"tx_prio{n}_bytes": 10**n for n in range(8)} | {"rx_prio3_pause": 6, "rx_packets": 1}
+    monkeypatch.setattr(telemetry, "read_statistics", lambda name: statistics if name == "eth7" else {})
+    monkeypatch.setattr(telemetry, "REAL_ROOT", node.root)
+    assert read_errors(BINDING, node.root) == {
+        "mlx5_0 np_cnp_sent": 4,
+        "mlx5_0 to_retransmits": 3,
+        "eth7 rx_prio3_pause": 6,
+        "eth7 tx_bytes_with_pfc": 1000,
+        "eth7 tx_bytes_without_pfc": 11_110_111,
+    }
 
 
 def test_a_rise_allows_for_a_reset_and_says_which_counters_are_stuck():

@@ -4,12 +4,13 @@ That is byte and error counters, port state, the GPU's temperature, and its PCIe
 be read is left out, and is never a fault.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from topodiag.journal.records import Level, Notice
 from topodiag.probe.binding import Binding
-from topodiag.probe.counter_kinds import AT_MAXIMUM, is_at_maximum, rise
+from topodiag.probe.counter_kinds import AT_MAXIMUM, Kind, is_at_maximum, kind_of, rise, with_bytes_by_class
+from topodiag.probe.ethtool import read_statistics
 from topodiag.probe.gpus import Gpu, read_celsius, read_gpu_errors, read_gpu_link
 from topodiag.probe.nics import NET_CLASS, port_folders, read_port_state
 from topodiag.probe.sysfs import (
@@ -38,15 +39,16 @@ _RDMA_ERRORS = (
     "counters/port_rcv_errors",
     "counters/port_rcv_remote_physical_errors",
     "counters/port_xmit_discards",
-    "hw_counters/local_ack_timeout_err",
-    "hw_counters/packet_seq_err",
-    "hw_counters/out_of_sequence",
     "hw_counters/rx_icrc_encapsulated",
     "hw_counters/rx_drops",
-    "hw_counters/retrans_pkts",
-    "hw_counters/retrans_timeout_events",
-    "hw_counters/unresponsive_remote_events",
 )
+_OF_THE_TRANSPORT = (Kind.TIMEOUTS, Kind.RETRANSMISSIONS, Kind.DISCARDS, Kind.ECN_MARKS, Kind.CNPS)
+"""The kinds that are read from `hw_counters`, where each driver has names of its own."""
+_OF_THE_PORT = (
+    *(Kind.SYMBOL_ERRORS, Kind.RECEIVE_ERRORS, Kind.PAUSES, Kind.DISCARDS),
+    *(Kind.LOSSLESS_BYTES, Kind.LOSSY_BYTES),
+)
+"""The kinds that are read from ethtool's statistics."""
 # Not rx_dropped, which counts every frame of a protocol that the host does not speak.
 _ETHERNET_ERRORS = (
     "statistics/rx_errors",
@@ -97,18 +99,30 @@ def read_errors(binding: Binding, root: Path = REAL_ROOT) -> dict[str, int]:
     """Return the error counts of the binding's NICs and GPU, by names such as `mlx5_3 symbol_error`."""
     root = find_root(root)
     ports = port_folders(root) if binding.nics else {}
-    sources: list[tuple[str, Path, tuple[str, ...]]] = [
-        (nic, ports[nic], _RDMA_ERRORS) for nic in binding.nics if nic in ports
-    ]
-    if not any(_counts_its_own_link_downs(folder) for _, folder, _ in sources):
-        sources += [(name, root / NET_CLASS / name, _ETHERNET_ERRORS) for name in _interfaces(binding, root)]
+    ports = {nic: ports[nic] for nic in binding.nics if nic in ports}
+    sources = [(nic, folder, (*_RDMA_ERRORS, *_transport_counters(folder))) for nic, folder in ports.items()]
+    is_infiniband = any(map(_counts_its_own_link_downs, ports.values()))
+    interfaces = [] if is_infiniband else _interfaces(binding, ports.values(), root)
+    sources += [(name, root / NET_CLASS / name, _ETHERNET_ERRORS) for name in interfaces]
     counts = {
         f"{device} {Path(file).name}": count
         for device, folder, files in sources
         for file in files
         if (count := read_int(folder / file)) is not None
     }
+    if root == REAL_ROOT:  # the kernel knows nothing of another tree's interfaces
+        counts |= {
+            f"{interface} {name}": int(count)
+            for interface in interfaces
+            for name, count in with_bytes_by_class(read_statistics(interface)).items()
+            if kind_of(name) in _OF_THE_PORT and " " not in name
+        }
     return counts | read_gpu_errors(binding.gpu_uuid)
+
+
+def _transport_counters(port: Path) -> list[str]:
+    names = list_names(port / "hw_counters")
+    return [f"hw_counters/{name}" for name in names if kind_of(name) in _OF_THE_TRANSPORT]
 
 
 def _counts_its_own_link_downs(port: Path) -> bool:
@@ -118,9 +132,11 @@ def _counts_its_own_link_downs(port: Path) -> bool:
     )
 
 
-def _interfaces(binding: Binding, root: Path) -> list[str]:
+def _interfaces(binding: Binding, ports: Iterable[Path], root: Path) -> list[str]:
     """Return the binding's interfaces and a bond's members, since a bond stays up while one of them flaps."""
-    own = [*filter(None, [binding.interface]), *binding.nics] if binding.nics else []
+    # A RoCE port's first GID is that of its own interface, where the binding's may be a VLAN on it.
+    behind = (read_text(port / "gid_attrs/ndevs/0") for port in ports)
+    own = [*filter(None, [binding.interface, *behind]), *binding.nics] if binding.nics else []
     members = (read_text(root / NET_CLASS / name / "bonding/slaves") or "" for name in own)
     return list(dict.fromkeys([*own, *" ".join(members).split()]))
 

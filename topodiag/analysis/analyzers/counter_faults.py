@@ -18,6 +18,7 @@ from scipy.special import gammainc
 from topodiag.analysis.analyzers.counter_readings import HOSTS, PHYSICAL, Count, subject_of
 from topodiag.analysis.wording import listed
 from topodiag.arrays import Bools
+from topodiag.core.causes import CAUSES
 from topodiag.core.findings import Finding, placed
 from topodiag.core.parts import MOST, Part, is_endpoint, lower_switch, widest_parts
 from topodiag.importers.counters.mlxlink import UNKNOWN_LINK
@@ -52,7 +53,10 @@ _FEWEST_TOGETHER = 3
 """This many of a switch's links must go down before the switch is the likelier cause."""
 _IN_A_REBOOT = 4
 """A link may go down this often in one reboot: with the power, the firmware and the driver."""
-REPAIR = "Clean and reseat the cable at both ends; if that does not cure it, replace it and its transceivers."
+_TELL_CRC = (
+    "This counter also has frames that were too long. Compare the two ports' MTUs, and read their CRC or FEC "
+    "errors: only those are evidence against the cable."
+)
 LOOK = "Read both its ports again under load, with `mlxlink -m -c` or the like, and replace nothing yet."
 _TOGETHER = "Links that go down together share a cause: check the {}, and replace no cable yet."
 _SHARED = {"switch": "switch's uptime, log and power", "node": "host's kernel log, NIC driver and power"}
@@ -81,12 +85,17 @@ def link_at(fabric: Fabric, end: LinkEnd) -> Link:
 
 def on_cable(fabric: Fabric, cable: int, like: Finding) -> Finding:
     """Return a finding like another, about a cable between switches. Its endpoints are those under it."""
+    endpoints = endpoints_under(fabric, cable)
+    return replace(like, kind="cable", target=cable_name(fabric, cable), cables=(cable,), endpoints=endpoints)
+
+
+def endpoints_under(fabric: Fabric, cable: int) -> tuple[int, ...]:
+    """Return the endpoints below the lower switch of a cable."""
     below = np.array([lower_switch(fabric, cable)])
     while len(below) and fabric.tier[below[0]] > 1:
         near, far = np.r_[fabric.cable_a, fabric.cable_b], np.r_[fabric.cable_b, fabric.cable_a]
         below = np.unique(far[np.isin(near, below) & (fabric.tier[far] == fabric.tier[below[0]] - 1)])
-    endpoints = tuple(np.flatnonzero(np.isin(fabric.leaf_of, below)).tolist())
-    return replace(like, kind="cable", target=cable_name(fabric, cable), cables=(cable,), endpoints=endpoints)
+    return tuple(np.flatnonzero(np.isin(fabric.leaf_of, below)).tolist())
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,11 @@ class Symptom:
     def link_downs(self) -> float:
         """Return how often it says that the link went down."""
         return self.count.amount if self.count and self.count.kind is Kind.LINK_DOWNS else 0
+
+    @property
+    def accuses_cable(self) -> bool:
+        """Tell whether it is reason enough to work on the cable."""
+        return self.fails and not self.caveat and not (self.count and self.count.kind is Kind.INPUT_ERRORS)
 
 
 class FaultyLinks:
@@ -235,17 +249,19 @@ class FaultyLinks:
         sure = first.fails and not first.caveat
         counts = [symptom.count for symptom in symptoms if symptom.count]
         flaps = any(symptom.link_downs for symptom in symptoms)
+        is_cable = any(symptom.accuses_cable for symptom in symptoms)
         finding = Finding(
             link.kind,
             link.target,
             "fail" if first.fails else "warn",
             f"{first.text}.",
-            REPAIR if sure else LOOK,
+            CAUSES["cable"].fix if is_cable else _TELL_CRC if sure else LOOK,
             evidence=(
                 *(f"{symptom.text}." for symptom in others),
                 *([] if sure else dict.fromkeys(f"Unsure: {s.caveat}." for s in symptoms if s.caveat)),
             ),
             confirmed=sure,
+            cause="cable" if is_cable else None,
             intermittent=flaps,
             from_readings=() if first.count and first.count.source == HOSTS else _subjects(symptoms),
             times=tuple(sorted({time for count in counts if count.source == HOSTS for time in count.times})),
@@ -317,13 +333,18 @@ def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
     return Symptom(over and not count.caveat, f"{_port_name(count.end)} {text}", count, caveat)
 
 
+def link_down_by(gauges: Mapping[str, float]) -> str | None:
+    """Return the gauge that shows a port to have no link, if one does."""
+    return next((gauge for gauge in ("link_gbits", "link_up") if gauges.get(gauge) == 0), None)
+
+
 def _gauge_symptoms(
     end: LinkEnd, gauges: Mapping[str, float], limits: LinkLimits, cable: Cable | None
 ) -> Iterator[Symptom]:
     """Yield a port's speed under its cable's, high bit error rates, and optical power out of bounds."""
     speed, wanted = gauges.get("link_gbits", inf) / 8, cable and cable.gbytes_per_s
-    if cable and not speed:
-        yield Symptom(True, f"{_port_name(end)} has no link", gauge="link_gbits")
+    if cable and (gauge := link_down_by(gauges)):
+        yield Symptom(True, f"{_port_name(end)} has no link", gauge=gauge)
     elif wanted and speed < _FULL_SPEED * wanted:
         text = f"runs at {format_line_rate(speed)}, where the topology has {format_line_rate(wanted)}"
         yield Symptom(True, f"{_port_name(end)} {text}", gauge="link_gbits")

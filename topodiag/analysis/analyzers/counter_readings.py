@@ -261,5 +261,7 @@ class _Series:
 def subject_of(counter: str) -> str:
     """Return what a counter or a gauge tells of a link; empty if no finding rests on it."""
     if gauge := gauge_of(counter):
+        if gauge == "link_up":
+            return "link state"
         return "optical power" if "power" in gauge else "bit error rate" if "ber" in gauge else "speed"
     return _SUBJECTS.get(kind_of(counter), "")

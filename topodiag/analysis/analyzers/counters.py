@@ -3,7 +3,7 @@
 - `counter_readings` works out what rose between the readings.
 - `counter_faults` finds the links whose errors are past a threshold.
 - `Siblings` finds the uplinks that carried less than the others of their switch.
-- `_retransmitters` finds the NICs that retransmit too much.
+- `counter_losses` finds the NICs that lose packets, and the settings that let them.
 
 A counter that makes no finding is still shown: as evidence on a finding that lies there, or else in a note.
 """
@@ -17,7 +17,15 @@ import numpy as np
 from scipy.special import stdtr
 
 from topodiag.analysis.analyzer import Analyzer, Evidence, Findings, Item, RunState, Step
-from topodiag.analysis.analyzers.counter_faults import LOOK, REPAIR, FaultyLinks, Link, link_at, on_cable
+from topodiag.analysis.analyzers.counter_faults import (
+    LOOK,
+    FaultyLinks,
+    Link,
+    link_at,
+    link_down_by,
+    on_cable,
+)
+from topodiag.analysis.analyzers.counter_losses import Losses
 from topodiag.analysis.analyzers.counter_readings import (
     HOSTS,
     PHYSICAL,
@@ -29,26 +37,24 @@ from topodiag.analysis.analyzers.counter_readings import (
 )
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
-from topodiag.arrays import Bools, Floats
-from topodiag.capabilities import capabilities
-from topodiag.core.findings import Finding, lies_in_trunks, placed
-from topodiag.core.parts import is_endpoint, lower_switch, widest_parts
+from topodiag.arrays import Floats
+from topodiag.capabilities import Layer, capabilities
+from topodiag.core.findings import Finding, lies_in_trunks
+from topodiag.core.parts import is_endpoint, lower_switch
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import load_readings, load_stored, stored_readings
 from topodiag.importers.counters.reading import LinkEnd, Ports
 from topodiag.journal.records import Launch, StepEnd
 from topodiag.messages import counted
-from topodiag.probe.counter_kinds import AT_MAXIMUM, Kind, kind_of
+from topodiag.probe.counter_kinds import AT_MAXIMUM, CONGESTION, Kind, kind_of
 from topodiag.topology.fabric import Crosses, Fabric, cable_name
 
 MOST_SHOWN = 3
 _STUCK = "counters are stuck at their maximum, and can show no rise: {}"
 _ONCE = "with only one reading, these errors may be old, and decide nothing: {}"
-STANDS_OUT = 10
-"""An endpoint that retransmits this many times as much as the median one is no mere victim."""
-_CHECK_THE_NIC = "Check this NIC's cable, and the error counters, PFC and ECN settings of its switch port."
-_CHECK_CONGESTION = (
-    "Congestion is the likely cause: check the PFC and ECN settings, and the switches' error counters."
+_NEVER_SHOWN = (Kind.LOSSLESS_BYTES, Kind.LOSSY_BYTES, *TRAFFIC)
+_FIND_THE_CAUSE = (
+    "Read both ports' speed, width and error counters. If one is low or rising, clean and reseat the cable."
 )
 NAMED, FAILED, CONFIRMED = 0.05, 0.01, 0.002
 """Where bandwidth was lost, the chances among a switch's uplinks that name, fail and confirm a cable."""
@@ -92,6 +98,7 @@ class Counters(Analyzer):
         """The run's first and last time, if its records say when the traffic really ran."""
         self._evidence = PortEvidence()
         self._notes = _CounterNotes(self.fabric, [], self._evidence)
+        self._loss_notes: list[str] = []
         self.add(state.launch)
 
     def add(self, item: Item) -> None:
@@ -125,11 +132,15 @@ class Counters(Analyzer):
         self._notes = _CounterNotes(fabric, counts, evidence)
         links = FaultyLinks(fabric, counts, evidence.gauges, launched)
         siblings = Siblings(fabric, evidence.counts, self._flows_by_switch())
+        losses = Losses(fabric, counts, launched)
+        source = capabilities(self.state.launch.transport)
+        self._loss_notes = list(losses.notes()) if Layer.RDMA in source.tests or source.imported else []
         return Findings(
             at_ports=list(links.findings()),
             down_once=links.down_once(),
             links_behind=siblings.behind,
-            hints=[*_retransmitters(fabric, counts, launched), *siblings.alone(result.coverage.uplink_load)],
+            hints=[*losses.hints(), *siblings.alone(result.coverage.uplink_load)],
+            common_cause=losses.common_cause,
         )
 
     def evidence_on(self, finding: Finding) -> Iterator[str]:
@@ -142,7 +153,7 @@ class Counters(Analyzer):
 
     def notes(self, findings: Sequence[Finding]) -> list[str]:
         """Return the counters that rose where no finding lies, and those that could not be used."""
-        return [*self._unread, *self._notes.notes(findings)]
+        return [*self._unread, *self._loss_notes, *self._notes.notes(findings)]
 
     def _add_counts(self, end: StepEnd) -> None:
         for endpoint, rises in end.counters.items():
@@ -331,7 +342,7 @@ class Siblings:
             "",
             "fail" if fails and short.share < fabric.topology.marks.peer_fail else "warn",
             f"{switch} {short.way} {short.share:.0%} as much over this cable as over {others}.",
-            f"Check both ports' speed, width and error counters. {REPAIR}" if sure else LOOK,
+            _FIND_THE_CAUSE if sure else LOOK,
             candidates=tuple(cable_name(fabric, cable) for cable in (short.cable, *as_likely) if as_likely),
             confirmed=sure,
             from_readings=(TRAFFIC_READ,),
@@ -341,35 +352,6 @@ class Siblings:
         return on_cable(fabric, short.cable, finding)
 
 
-def _retransmitters(fabric: Fabric, counts: Iterable[Count], launched: Bools) -> Iterator[Finding]:
-    """Yield the parts that retransmit past the threshold. Only timeouts that stand out fail, unconfirmed.
-
-    Retransmissions are counted end to end: congestion raises them, as does a fault anywhere on the path.
-    """
-    index, limit = fabric.topology.index, fabric.topology.link_health.retransmissions
-    own = [c for c in counts if c.kind in (Kind.TIMEOUTS, Kind.RETRANSMISSIONS) and c.end.device in index]
-    worst: dict[int, Count] = {}
-    timeouts = np.zeros(fabric.n_endpoints)
-    for count in sorted(own, key=lambda count: (count.kind is Kind.TIMEOUTS, count.worst_hour)):
-        if count.kind is Kind.TIMEOUTS:
-            timeouts[index[count.end.device]] = count.worst_hour
-        if count.worst_hour > limit:
-            worst[index[count.end.device]] = count
-    affected = np.isin(np.arange(fabric.n_endpoints), list(worst))
-    for kind, target, members in widest_parts(fabric, affected, launched | affected):
-        count = max((worst[member] for member in members), key=lambda count: count.worst_hour)
-        who = count.end.device
-        if kind != "endpoint":
-            who = f"{counted(len(members), 'endpoint')}, most of all {who},"
-        text = f"{who} retransmitted ({count}), where the threshold is {limit:,g} an hour."
-        finding = Finding(kind, target, "warn", text, _CHECK_CONGESTION)
-        if kind == "endpoint" and count.kind is Kind.TIMEOUTS and not count.caveat:
-            usual = np.median(timeouts[launched]) if launched.any() else 0
-            if count.worst_hour > STANDS_OUT * usual:
-                finding = replace(finding, severity="fail", action=_CHECK_THE_NIC)
-        yield placed(fabric, kind, target, members, finding)
-
-
 class _CounterNotes:
     """What rose on each link, and what could not be counted."""
 
@@ -377,11 +359,12 @@ class _CounterNotes:
         self._fabric, self._counts, self._evidence = fabric, counts, evidence
         self._risen: dict[Link, list[Count]] = defaultdict(list)
         for count in sorted(counts, key=lambda count: (count.kind not in PHYSICAL, -count.total)):
-            if count.total and (count.source == HOSTS or count.kind not in (*TRAFFIC, Kind.OTHER, None)):
+            is_error = count.source == HOSTS or count.kind not in (Kind.OTHER, None)
+            if count.total and is_error and count.kind not in _NEVER_SHOWN:
                 self._risen[link_at(fabric, count.end)].append(count)
         self._stuck: dict[Link, list[str]] = defaultdict(list)
         for count in counts:
-            if count.at_maximum and count.kind is not Kind.CONGESTION:
+            if count.at_maximum and count.kind not in CONGESTION:
                 self._stuck[link_at(fabric, count.end)].append(count.name)
         self._old: dict[Link, list[str]] = defaultdict(list)
         for end, counters in evidence.read_once.items():
@@ -405,7 +388,8 @@ class _CounterNotes:
         accused = set(_links_of(findings, self._risen))
         for text in self._rises([link for link in self._risen if link not in accused]):
             yield f"with no finding there, {text}"
-        if evidence.read_once and not (evidence.counts or evidence.swept or evidence.gauges or self._old):
+        levels = any(own.keys() - {"link_up"} for own in evidence.gauges.values())
+        if evidence.read_once and not (evidence.counts or evidence.swept or levels or self._old):
             yield "one reading of the counters shows no rise; give one from before the load, and one after"
         if self._old:
             yield f"{_ONCE.format(_each(self._old, self._old))}; give a second reading, taken after some load"
@@ -419,7 +403,7 @@ class _CounterNotes:
         if unknown := sorted({c.name for c in evidence.counts if c.kind is None and c.source == "CSV"}):
             yield f"these counters are not known, and were not analyzed: {listed(unknown)}"
         unplaced = (end for end in evidence.gauges if end.cable is None and not is_endpoint(end.device))
-        if down := [str(end) for end in unplaced if evidence.gauges[end].get("link_gbits") == 0]:
+        if down := [str(end) for end in unplaced if link_down_by(evidence.gauges[end])]:
             yield (
                 f"there is no link at {listed(down, MOST_SHOWN)}, but the topology has no port numbers to "
                 "say whether there should be"
@@ -432,15 +416,15 @@ class _CounterNotes:
 
     def _rises(self, links: Iterable[Link]) -> Iterator[str]:
         by_noise = sorted(links, key=lambda link: (-self._risen[link][0].total, link.target))
-        for what, congested in ("error", False), ("congestion", True):
-            texts = {
-                link: [
-                    str(count) for count in self._risen[link] if (count.kind is Kind.CONGESTION) == congested
-                ]
-                for link in by_noise
-            }
-            if own := [link for link in by_noise if texts[link]]:
-                yield f"{what} counters rose on {_each(own, texts)}"
+        errors = {link: [str(c) for c in self._risen[link] if c.kind not in CONGESTION] for link in by_noise}
+        if own := [link for link in by_noise if errors[link]]:
+            yield f"error counters rose on {_each(own, errors)}"
+        # A driver counts one pause frame under several names, so the largest stands for its kind.
+        largest = {link: {c.kind: str(c) for c in reversed(self._risen[link])} for link in by_noise}
+        signs = {link: [own[kind] for kind in CONGESTION if kind in own] for link, own in largest.items()}
+        if own := [link for link in by_noise if signs[link]]:
+            kinds = [f"{kind.value}s" for kind in CONGESTION if any(kind in largest[link] for link in own)]
+            yield f"congestion counters rose on {_each(own, signs, len(CONGESTION))}: {listed(kinds)}"
 
 
 def _links_of(findings: Sequence[Finding], links: Collection[Link]) -> list[Link]:
@@ -453,5 +437,5 @@ def _links_of(findings: Sequence[Finding], links: Collection[Link]) -> list[Link
     ]
 
 
-def _each(links: Iterable[Link], texts: Mapping[Link, Sequence[str]]) -> str:
-    return listed([f"{link.target} ({listed(texts[link], MOST_SHOWN)})" for link in links], MOST_SHOWN)
+def _each(links: Iterable[Link], texts: Mapping[Link, Sequence[str]], most: int = MOST_SHOWN) -> str:
+    return listed([f"{link.target} ({listed(texts[link], most)})" for link in links], MOST_SHOWN)

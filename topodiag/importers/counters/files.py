@@ -13,7 +13,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from topodiag.errors import InputError
 from topodiag.hostrange import natural_key
-from topodiag.importers.counters import counter_csv, infiniband, mlxlink
+from topodiag.importers.counters import counter_csv, ethernet, infiniband, mlxlink
 from topodiag.importers.counters.order import in_order_taken, refuse_repeated_files, refuse_repeated_readings
 from topodiag.importers.counters.reading import Port, Ports, Reading
 from topodiag.textfile import read_text
@@ -23,6 +23,9 @@ FORMATS = [
     infiniband.IBQUERYERRORS,
     infiniband.PERFQUERY,
     mlxlink.FORMAT,
+    ethernet.SONIC,
+    ethernet.RDMA_STATISTIC,
+    ethernet.ETHTOOL,
     counter_csv.FORMAT,
 ]
 """Tried in this order. A new format is a module that defines a `Format`, and a line here."""
@@ -156,7 +159,7 @@ def _load(file: Path, ports: Ports) -> list[Reading]:
     listed = [port for reading in readings for port in reading.ports]
     # A sweep of the fabric may rightly list only ports outside the topology, such as a storage host's.
     if listed and not readings[0].sweep and not any(map(ports.find, listed)):
-        raise _unplaced(listed[0], readings[0].tool, file)
+        raise _unplaced(listed[0], readings[0], file)
     return readings
 
 
@@ -169,19 +172,31 @@ def _names(readings: Sequence[Reading], file: Path, ports: Ports) -> dict[Port, 
             continue
         if port.device.startswith("lid "):
             names[port] = ports.in_file_name(file, port.number) or port
-        elif readings[0].named_by_file and (one_device or not port.device):
-            names[port] = _from_file_name(port, file, ports, alone=len(names) == 1) or port
+        elif readings[0].named_by_file:
+            found = _from_title(port, ports, readings[0].by_interface)
+            if not found and (one_device or not port.device):
+                found = _from_file_name(port, file, ports, len(names) == 1, readings[0].by_interface)
+            names[port] = found or port
     return names
 
 
-def _from_file_name(port: Port, file: Path, ports: Ports, alone: bool) -> Port | None:
+def _from_title(port: Port, ports: Ports, by_interface: bool) -> Port | None:
+    """Read a title such as `gpu1 eth0` or `leaf1.txt`, which stood for the machine, as a file's name."""
+    if not re.search(r"[ /]|\.(?:txt|log|out|json)$", port.device):
+        return None
+    title = port.device.replace("/", " ")
+    found = ports.in_file_name(title, port.number)
+    return found or (ports.in_file_name(title) if by_interface else None)
+
+
+def _from_file_name(port: Port, file: Path, ports: Ports, alone: bool, by_interface: bool) -> Port | None:
     """Take from the file's name what the command line leaves open, and nothing that contradicts it."""
     machine = ports.machine(port.device)
     if port.number and not machine and (found := ports.in_file_name(file, port.number)):
         completed = port._replace(device=found.device)
         if ports.find(completed):
             return completed
-    named = ports.in_file_name(file) if alone and (port.bus_address or not machine) else None
+    named = ports.in_file_name(file) if alone and (port.bus_address or by_interface or not machine) else None
     end = named and ports.find(named)
     if not end or (machine and machine != end.device.partition("/")[0].lower()):
         return None
@@ -189,10 +204,14 @@ def _from_file_name(port: Port, file: Path, ports: Ports, alone: bool) -> Port |
     return None if is_other_port else named
 
 
-def _unplaced(port: Port, tool: str, file: Path) -> InputError:
-    if not port.device or port.bus_address:
+def _unplaced(port: Port, reading: Reading, file: Path) -> InputError:
+    tool, one_port = reading.tool, reading.by_interface or len(reading.ports) == 1
+    if not port.device and not one_port:
+        remedy = "name the file after its host or switch, such as leaf3.txt, and check the ports' names"
+        return InputError(f"nothing says on which machine of the topology {tool} was read", remedy, file)
+    if not port.device or port.bus_address or reading.by_interface:
         remedy = "name the file after a port of the topology, such as leaf3_17.txt or gpu007_mlx5_3.json"
-        read = f" ({str(port)[:120]})" if port.bus_address else ""
+        read = f" ({str(port)[:120]})" if port.device or port.bus_address else ""
         return InputError(f"{tool} does not say which port of the topology it read{read}", remedy, file)
     problem = (
         f"the topology has none of these ports, such as port {port.number[:40]!r} of {port.device[:80]!r}"
@@ -202,7 +221,10 @@ def _unplaced(port: Port, tool: str, file: Path) -> InputError:
             "give ibnetdiscover's own output as the topology, or name the file after the switch or its GUID"
         )
         return InputError(problem, remedy, file)
-    return InputError(problem, "give this fabric's topology, with the same names and ports", file)
+    remedy = "give this fabric's topology, with the same names and ports"
+    if reading.named_by_file:
+        remedy += ", or name the file after the host or switch"
+    return InputError(problem, remedy, file)
 
 
 def _joined(by_file: Iterable[Sequence[Reading]]) -> list[Reading]:

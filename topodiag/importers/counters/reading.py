@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from topodiag.importers.wiring.infiniband import guid, switch_name
+from topodiag.importers.wiring.survey import in_full
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Topology
 
@@ -17,6 +18,8 @@ WHOLE_FABRIC = 0.6
 """A sweep of this share of the topology's ports is not one of a single switch, or of one plane of two."""
 _GUID = re.compile(r"0x([0-9a-f]{1,16})", re.I | re.A)
 _CAGE = re.compile(r"(?:ib)?(?:1/)?(\d{1,2})/([12])", re.A)
+_INTERFACE_BY_PATH = re.compile(r"\Aen([Pps]\d\w*?)(?:np\d)?\Z")
+"""udev calls the RDMA device of `enp26s0f0np0` `rocep26s0f0`."""
 
 
 class Port(NamedTuple):
@@ -58,6 +61,8 @@ class Reading:
     sweep: Sweep | None = None
     named_by_file: bool = False
     """The tool need not say which port it read, so the file's name may have to."""
+    by_interface: bool = False
+    """It goes by a NIC's network interface, where the topology may have its RDMA device."""
     begins_job: bool = False
     """What rose before it rose between two jobs, perhaps during a repair."""
 
@@ -140,18 +145,17 @@ class Ports:
             end = self.find(Port(self.machine(port.device) or "", port.number))
             return end if end and port.number and "/" not in end.device else None
         host, _, nic = port.description.partition(" ")
-        device = (
-            self._device(port.device)
-            or self._device(f"{port.device}/{port.number}")
-            or self._device(f"{port.device.partition('.')[0]}/{port.number}")
-        )
+        machines = port.device, port.device.partition(".")[0]
+        nics = port.number, _INTERFACE_BY_PATH.sub(r"roce\1", port.number)
+        names = port.device, *(f"{machine}/{own}" for machine in machines for own in nics)
+        device = next(filter(None, map(self._device, names)), None)
         if device is None and port.description:
             described = self._device(f"{host}/{nic}") or self._device(switch_name(port.description))
             # Two machines may share a description, as those called `localhost` do.
             device = None if described in self._with_guid else described
         if device is None or "/" in device:
             return LinkEnd(device) if device else None
-        own, number = self._ports[device], port.number.lower()
+        own, number = self._ports[device], in_full(port.number).lower()
         if number not in own and device in self._with_guid and (cage := _CAGE.fullmatch(number)):
             # The label 1/16/1 of a twin-port cage is port 31.
             number = str(2 * int(cage[1]) + int(cage[2]) - 2)
@@ -194,7 +198,8 @@ class Ports:
             for near, port, far in (cable.a, cable.a_port, cable.b), (cable.b, cable.b_port, cable.a):
                 if "/" not in near:
                     parallel[near, far] += 1
-                    names = [port] if port else [f"{far}#{parallel[near, far]}", far, far.partition("/")[0]]
+                    by_far_end = f"{far}#{parallel[near, far]}", far, far.partition("/")[0]
+                    names = [port] if port else by_far_end
                     for name in names:
-                        ports[near].setdefault(name.lower(), LinkEnd(near, port or "", i))
+                        ports[near].setdefault(in_full(name).lower(), LinkEnd(near, port or "", i))
         return ports
