@@ -308,6 +308,7 @@ def link_local(pair, lost):
 def test_a_link_local_gid_explains_why_nothing_crosses_a_router(verdict, topology):
     result = verdict(lambda pair: link_local(pair, (pair[0] < "gpu4") != (pair[1] < "gpu4")), topology)
     assert result["findings"] and {finding["cause"] for finding in result["findings"]} == {"gid"}
+    assert not result["repair"]["drain"]
     finding = result["findings"][0]
     assert "GID index 0, a link-local" in finding["cause_evidence"] and "RoCE v2" in finding["action"]
 

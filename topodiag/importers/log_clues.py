@@ -287,7 +287,9 @@ def _link_local_gids(runs: Sequence[LoggedRun], n_endpoints: int) -> Iterator[No
     sides = subnet[_pairs(lost)]
     parted = (sides[0] != sides[1]) & (np.bincount(subnet)[sides] > 1).all(axis=0)
     for own in np.unique(sides[:, parted]):
-        yield replace(clue, endpoints=tuple(np.flatnonzero(subnet == own).tolist()), confirmed=True)
+        yield replace(
+            clue, kind=TEST_SETTING, endpoints=tuple(np.flatnonzero(subnet == own).tolist()), confirmed=True
+        )
 
 
 def _pairs(runs: Iterable[LoggedRun]) -> Ints:
