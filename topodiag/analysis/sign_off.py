@@ -113,7 +113,7 @@ def sign_off(
     replaced = {name: _replacement(name, found) for name in found}
     fit = {name: run for name, run in found.items() if name not in unfit and not replaced[name]}
     contract, met = _contract(cluster, fit)
-    still_open, cleared = _follow_findings(found, fit, met)
+    still_open, cleared, repaired = _follow_findings(found, fit, met)
     runs = [
         SignedRun(
             name,
@@ -126,7 +126,6 @@ def sign_off(
     ]
     standing = {name: run for name, run in (given | found).items() if not replaced.get(name)}
     evidence = Evidence(cluster, standing, still_open, unfit)
-    repaired = {name: [each.finding for each in cleared if each.found_by == name] for name in found}
     stages = tuple(evidence.stage(stage, stage in required, repaired) for stage in STAGES)
     vouching = [run.result for run in runs if run.name in fit and _may_vouch(run.result, cluster)]
     joined, verified = who_verified(_joined_result(cluster, runs), vouching)
@@ -322,10 +321,14 @@ def _further_rails(cluster: Topology, built: Topology) -> tuple[list[str], list[
 
 def _follow_findings(
     runs: Mapping[str, Result], fit: Mapping[str, Result], met: Collection[tuple[str, str]]
-) -> tuple[dict[str, tuple[Finding, ...]], tuple[Cleared, ...]]:
-    """Return each run's open findings, and those that were cleared. An id is open in one run only."""
+) -> tuple[dict[str, tuple[Finding, ...]], tuple[Cleared, ...], dict[str, list[Finding]]]:
+    """Return each run's open findings, those that were cleared, and each run's that have been repaired.
+
+    An id is open in one run only. A fault that later runs saw again is repaired once the last sight of it is.
+    """
     names, cleared = list(runs), []
     still_open: dict[str, tuple[str, Finding]] = {}
+    seen_again: dict[tuple[str, str], tuple[str, Finding]] = {}
     for name in names:
         left = {finding.id: finding for finding in runs[name].findings}
         why: dict[str, str] = {}
@@ -344,6 +347,7 @@ def _follow_findings(
                     cleared.append(Cleared(left.pop(finding.id), name, later))
                 elif change.after and change.was_retested:  # the later finding takes its place
                     del left[finding.id]
+                    seen_again[name, finding.id] = later, change.after
                 elif change.outcome == "still bad":
                     why[finding.id] = f"{later} saw it too" + (f": {change.reason}" if change.reason else "")
                 elif finding.id not in why:
@@ -354,7 +358,12 @@ def _follow_findings(
                 lines = (f"found by {name}", *filter(None, [why.get(finding.id)]))
                 still_open[finding.id] = name, replace(finding, evidence=(*finding.evidence, *lines))
     by_run = {name: tuple(f for its_run, f in still_open.values() if its_run == name) for name in names}
-    return by_run, tuple(cleared)
+    gone = {(each.found_by, each.finding.id) for each in cleared}
+    for earlier, (later, again) in reversed(seen_again.items()):
+        if (later, again.id) in gone or again.severity == "warn":
+            gone.add(earlier)
+    repaired = {name: [f for f in runs[name].findings if (name, f.id) in gone] for name in names}
+    return by_run, tuple(cleared), repaired
 
 
 def _after(name: str, runs: Mapping[str, Result]) -> list[str]:
