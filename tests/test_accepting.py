@@ -1,4 +1,4 @@
-"""`topodiag accept` under a real Slurm, on a fabric with faults in it: one command, typed after each repair."""
+"""`topodiag accept` under a real Slurm, on a faulty fabric: one command, typed after each repair."""
 
 import json
 from pathlib import Path
@@ -12,11 +12,11 @@ from tests.needs import unavailable
 LOAD = {"size": "2M", "iters": 1}
 """What suits links of 100 Mbit/s, in place of the usual sizes."""
 CONTRACT = "contract: {min_bisection: 0.03 GB/s, min_line_share: 80%, min_burn_in: 4s, transport: tcp}\n"
-# The variable points MPI at the fabric for the collectives. The other stages keep it on the management network.
+# The variable points MPI at the fabric for the collectives. The other stages keep it off the rails.
 ACCEPT = (
     "OMPI_MCA_pml=ob1 OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=rail0 TOPODIAG_MPI_INTERFACE=mgmt0 "
-    "salloc --nodes 4 --ntasks-per-node 2 topodiag accept --topology pod-a.yaml --dump fabric.csv --out pod-a "
-    "--suite suite.yaml --size 2M --iters 1 -- srun --mpi=pmix --cpu-bind=none"
+    "salloc --nodes 4 --ntasks-per-node 2 topodiag accept --topology pod-a.yaml --dump fabric.csv "
+    "--out pod-a --suite suite.yaml --size 2M --iters 1 -- srun --mpi=pmix --cpu-bind=none"
 )
 
 

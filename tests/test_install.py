@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -56,6 +57,18 @@ def test_offline_commands_need_no_mpi_and_measuring_says_what_is_missing(plain, 
     error = run(plain / "topodiag", "bisection", status=2, **options).stderr
     assert error.count("\n") == 1
     assert "`mpich` extra" in error
+
+
+def test_the_wheel_has_the_suites_and_accepts_outside_the_checkout(plain, tmp_path):
+    if (launcher := find_launcher("openmpi")) is None:
+        pytest.skip("Open MPI is not installed")
+    (tmp_path / "pod.yaml").write_text(f"version: 1\nnodes: {socket.gethostname()}\nrails: [r0, r1]\n")
+    flags = "--topology pod.yaml --out pod --transport mpi --size 64K --suite smoke --burn-in 1s --json --"
+    # With no dump and one host, every stage runs and the sign-off still lacks two.
+    done = run(plain / "topodiag", "accept", *flags.split(), *launcher.command(2), cwd=tmp_path, status=3)
+    assert "no run did the audit" in json.loads(done.stdout)["incomplete"][0]
+    assert (tmp_path / "pod/runs/06-burnin/result.json").exists(), done.stderr
+    assert "Network acceptance" in (tmp_path / "pod/acceptance.html").read_text()
 
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="not a git checkout")

@@ -21,7 +21,15 @@ from topodiag.analysis.stages import least_burn_in_s
 from topodiag.analysis.wording import listed
 from topodiag.capabilities import AUTO, capabilities, transport_choices
 from topodiag.cli.burnin import can_resume, read_suite
-from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
+from topodiag.cli.flags import (
+    add_baseline,
+    add_json,
+    add_waivers,
+    given_baseline,
+    held_to,
+    parsed_by,
+    whole_number,
+)
 from topodiag.cli.main import parse
 from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.errors import Exit, InputError
@@ -71,6 +79,7 @@ def configure_accept(parser: argparse.ArgumentParser) -> None:
     about = "default: the contract's, or else nccl with GPUs and mpi without"
     flag("--transport", choices=transport_choices(), default=AUTO, help=about)
     add_waivers(parser)
+    add_baseline(parser)
     add_json(parser)
     flag("launcher", nargs="+", metavar="LAUNCHER", help="after `--`: the launch line, without the program")
     flag = parser.add_argument_group("passed on to the stages that take them").add_argument
@@ -182,6 +191,7 @@ class _Acceptance:
             raise InputError("--against needs the fabric as built", "give it as --dump FILE")
         dumps = [args.dump, *args.dump.glob("*"), *filter(None, [args.against])] if args.dump else []
         self._dumped = max((path.stat().st_ctime for path in dumps), default=0.0)
+        self._baseline = given_baseline(args)
         self._results: dict[str, Result] = {}
         self._view: View | None = None
         self._interrupted = False
@@ -291,7 +301,9 @@ class _Acceptance:
 
     def _read(self, folders: Sequence[Path]) -> None:
         """Add some runs to the sign-off, and write its reports, so that none outlives its verdict."""
-        self._results |= {folder.name: analyze(open_run(folder)) for folder in folders}
+        self._results |= {
+            folder.name: analyze(held_to(open_run(folder), self._baseline)) for folder in folders
+        }
         if not self._results:
             return
         self._view = make_signoff_view(self._results, waivers=self._args.waivers)
@@ -319,8 +331,8 @@ class _Acceptance:
             first = {"audit": "Repair, dump the fabric again, and run"}.get(
                 stopped_at or "", "Repair, and run"
             )
-            first = first if verdict == "fail" else "Run"
-            lines += "", f"{where}{first} the same command again: it goes on from here."
+            first = first if verdict == "fail" else "See to that, and run"
+            lines += "", f"{where}{first} accept again: it repeats only what is called for."
         if self._args.json:
             print(render(view, "json").rstrip("\n"))
         print("\n".join(map(printable, lines)), file=sys.stderr if self._args.json else sys.stdout)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from topodiag.cli.flags import add_waivers
+from topodiag.cli.flags import add_baseline, add_waivers, given_baseline, held_to
 from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.messages import printable
@@ -55,6 +55,7 @@ def configure_report(parser: argparse.ArgumentParser) -> None:
         help="redact, and write what each pseudonym means, as JSON",
     )
     add_waivers(parser)
+    add_baseline(parser)
     parser.add_argument(
         "--exit-status", action="store_true", help="exit with the verdict's status, not with 0"
     )
@@ -68,7 +69,8 @@ def run_report(args: argparse.Namespace) -> int:
     key = args.redaction_key
     if key and key.resolve() in {path.resolve() for path in files}:
         raise InputError("the key would replace the report, which leaves the site", "name another file", key)
-    runs = {name: open_run(folder) for name, folder in _named(args.folders).items()}
+    baseline = given_baseline(args)
+    runs = {name: held_to(open_run(folder), baseline) for name, folder in _named(args.folders).items()}
     redacted = args.redact or key is not None
     if len(args.folders) > 1:
         view = make_signoff_view(runs, spec, redacted, args.waivers)

@@ -2,7 +2,7 @@
 
 The cache is one hidden file in the run's folder. It holds the run's summary, and the outcome of each
 comparison with an earlier run. All of it is filed under a hash of the runs' contents and of topodiag's
-version, so a run that has changed is analysed again. Where it cannot be read or written, only time is lost.
+own, so a run that has changed is analysed again. Where it cannot be read or written, only time is lost.
 """
 
 import gzip
@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -18,6 +19,7 @@ from pydantic import TypeAdapter
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import cluster_differences
 from topodiag.analysis.compare import compare, follow_up
+from topodiag.analysis.figures import BASELINE_FILE
 from topodiag.analysis.history.summary import Failure, Parts, Summary, failures_of, summarise
 from topodiag.analysis.result import Result
 from topodiag.core.findings import Finding
@@ -27,11 +29,9 @@ from topodiag.journal.heartbeat import is_running
 from topodiag.journal.reader import is_run_folder, open_run, read_lines
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.tables import TABLES_FILE
-from topodiag.version import __version__
 
 CACHE_FILE = ".history.json.gz"
 FORMAT = 1
-"""Raise it when the analysis changes within one version."""
 
 
 @dataclass
@@ -72,12 +72,12 @@ class StoredRun:
         """Raise InputError or OSError if the folder is no run, or cannot be read."""
         self.folder, self.key = folder, _key(folder)
         self._result: Result | None = None
-        if (cache := self._read_cache()) is None:
+        if (kept := self._read_cache()) is None:
             lines = read_lines(folder, len(self.result.topology.endpoints))
-            cache = _Cache(FORMAT, self.key, summarise(self.result, any(r is None for *_, r in lines)))
-            self._write_cache(cache)
+            kept = _Cache(FORMAT, self.key, summarise(self.result, any(r is None for *_, r in lines)))
+            self._write_cache(kept)
             self.release()
-        self._cache, self.summary = cache, cache.summary
+        self._cache, self.summary = kept, kept.summary
 
     @property
     def result(self) -> Result:
@@ -125,14 +125,14 @@ class StoredRun:
 
     def _read_cache(self) -> _Cache | None:
         with suppress(OSError, EOFError, ValueError, zlib.error):  # gzip's checksum catches a torn file
-            cache = _CACHE.validate_json(gzip.decompress((self.folder / CACHE_FILE).read_bytes()))
-            if (cache.format, cache.key) == (FORMAT, self.key):
-                return cache
+            kept = _CACHE.validate_json(gzip.decompress((self.folder / CACHE_FILE).read_bytes()))
+            if (kept.format, kept.key) == (FORMAT, self.key):
+                return kept
         return None
 
-    def _write_cache(self, cache: _Cache) -> None:
+    def _write_cache(self, kept: _Cache) -> None:
         with suppress(OSError, ValueError):
-            data = gzip.compress(_CACHE.dump_json(cache), 3)
+            data = gzip.compress(_CACHE.dump_json(kept), 3)
             (self.folder / CACHE_FILE).unlink(missing_ok=True)  # it may be another user's, or a link
             with (self.folder / CACHE_FILE).open("xb") as file:
                 file.write(data)
@@ -140,11 +140,21 @@ class StoredRun:
 
 def _key(folder: Path) -> str:
     """Hash all that a run's result depends on."""
-    whole = hashlib.sha256(f"{__version__} {is_running(folder)}".encode())
-    for path in *(folder / n for n in (JOURNAL_FILE, TOPOLOGY_FILE, TABLES_FILE)), *stored_readings(folder):
-        for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-            if file.is_file():
-                with file.open("rb") as stream:
-                    whole.update(bytes(file.relative_to(folder)))
-                    whole.update(hashlib.file_digest(stream, "sha256").digest())
+    own = (folder / name for name in (JOURNAL_FILE, TOPOLOGY_FILE, TABLES_FILE, BASELINE_FILE))
+    return _hash(folder, (*own, *stored_readings(folder)), f"{_program()} {is_running(folder)}")
+
+
+@cache
+def _program() -> str:
+    """Hash topodiag's source, as two installs from git may have one version and different analyses."""
+    package = Path(__file__).parents[2]
+    return _hash(package, sorted(package.rglob("*.py")))
+
+
+def _hash(root: Path, paths: Iterable[Path], more: str = "") -> str:
+    whole = hashlib.sha256(more.encode())
+    for path in paths:
+        for file in filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path]):
+            with file.open("rb") as stream:
+                whole.update(bytes(file.relative_to(root)) + hashlib.file_digest(stream, "sha256").digest())
     return whole.hexdigest()[:32]

@@ -37,6 +37,7 @@ WHOLE_JOB = (
     "nccl_env",
     "verbose",
     "waivers",
+    "baseline",
     "collect",
 )
 """The flags that hold for a job, and cannot change from step to step."""
