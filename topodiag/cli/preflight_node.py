@@ -15,6 +15,7 @@ from topodiag.core.causes import CLUE
 from topodiag.errors import Exit, InputError
 from topodiag.messages import printable
 from topodiag.probe.inventory import take_inventory
+from topodiag.probe.place import place_node
 from topodiag.probe.preflight import NodeCheck, as_table, check_node
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ def configure_preflight(parser: argparse.ArgumentParser) -> None:
     flag("--node", action="store_true", required=True, help="this host alone, for a Slurm prolog or NHC")
     flag("--topology", type=Path, metavar="FILE", help="the rails and speed that this host should have")
     flag("--gpus", type=int, metavar="N", help="the number of GPUs that it should have")
+    about = "also measure each NIC in loopback and each GPU's PCIe link, in about ten seconds"
+    flag("--load", action="store_true", help=about)
     flag("--waivers", type=Path, metavar="FILE", help="findings that do not decide the verdict")
     flag(
         "--baseline", type=Path, metavar="RUN", help="an accepted run, to whose line rates the ports are held"
@@ -47,6 +50,10 @@ def run_preflight(args: argparse.Namespace) -> int:
     # Slurm gives a prolog the job's CUDA_VISIBLE_DEVICES, but it is the whole host that is checked.
     environ = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     inventory = take_inventory(0, environ=environ)
+    if args.load:
+        from topodiag.transport.node_load import measure_node
+
+        inventory = measure_node(place_node(inventory, topology, args.gpus))
     found = check_node(inventory, topology, args.gpus)
     if not (args.json or args.out or args.waivers or args.baseline):
         return _print(found, waived=())
@@ -55,7 +62,8 @@ def run_preflight(args: argparse.Namespace) -> int:
         return _print(found, {finding.id for finding in result.findings if finding.waived})
     from topodiag.cli.verdict import conclude
 
-    return conclude(result, args.json, checks=[row._asdict() for row in found.rows])
+    figures = {"load_gbytes_per_s": inventory.loaded} if args.load else {}
+    return conclude(result, args.json, checks=[row._asdict() for row in found.rows], **figures)
 
 
 def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str, str]) -> "Result":
@@ -66,7 +74,12 @@ def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str
     from topodiag.journal.writer import save_run
 
     waivers, now = load_waivers(args.waivers) if args.waivers else (), time.time()
-    given = {"node": True, "gpus": args.gpus, "topology": args.topology and args.topology.name}
+    given = {
+        "node": True,
+        "gpus": args.gpus,
+        "load": args.load or None,
+        "topology": args.topology and args.topology.name,
+    }
     settings = {name: value for name, value in given.items() if value is not None}
     launch = Launch(now, "preflight", "none", found.endpoints, settings=settings, versions=versions)
     records: tuple[Record, ...] = launch, Notices(now, found.notices), End(now)

@@ -12,15 +12,12 @@ from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
 from topodiag.probe.hosts import commonest
 from topodiag.probe.inventory import LINK_LOCAL
-from topodiag.probe.nics import Nic
+from topodiag.probe.nics import ROCE_PAYLOADS, Nic, roce_payload_bytes
 from topodiag.probe.notices import clue, fold_endpoints, fold_hosts
 from topodiag.probe.place import Placement
 from topodiag.probe.rdma_ports import GID_FIX
 from topodiag.topology.model import Endpoint
 
-ROCE_HEADER_BYTES = 96
-"""What Linux allows for in `iboe_get_mtu`."""
-_ROCE_PAYLOADS = (256, 512, 1024, 2048, 4096)
 _ALIKE = 0.75
 """Jumbo frames go by many sizes, from 8,244 to 9,216, and the ends of a connection settle on the lower."""
 Gid = tuple[str, int]
@@ -43,11 +40,6 @@ class IpPort(NamedTuple):
     def packet_bytes(self) -> int:
         """Return the size that its MTU gives the job's packets."""
         return roce_payload_bytes(self.nic.mtu or 0) if self.is_roce else self.nic.mtu or 0
-
-
-def roce_payload_bytes(mtu: int) -> int:
-    """Return RoCE's own MTU on an interface: the largest of its five sizes that fits."""
-    return max((size for size in _ROCE_PAYLOADS if size + ROCE_HEADER_BYTES <= mtu), default=0)
 
 
 def ip_ports(placement: Placement) -> list[IpPort]:
@@ -76,7 +68,7 @@ def check_mtu(placement: Placement) -> Iterator[Notice]:
         if large := [port.endpoint for port in ports if _ALIKE * port.packet_bytes > usual_bytes]:
             message = f"Its MTU is above the {mtu} of most rails, and the switches may drop such packets."
             yield clue(placement, large, "mtu", message, f"Try `ip link set INTERFACE mtu {mtu}`.")
-        if usual[0].is_roce and usual_bytes < _ROCE_PAYLOADS[-1]:
+        if usual[0].is_roce and usual_bytes < ROCE_PAYLOADS[-1]:
             message = f"The rails' MTU of {mtu} holds RoCE to packets of {usual_bytes} bytes, not 4096."
             action = "Raise the MTU to 4200 or more, on the switches first and then on every rail."
             yield clue(placement, (port.endpoint for port in usual), "mtu", message, action)

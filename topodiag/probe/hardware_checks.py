@@ -123,9 +123,9 @@ def _find_pcie_faults(port: HostPort, gpu: Gpu | None, usual_slots: _Slots) -> I
         if nic.pci and nic.pci.link:
             yield from _nic_link_faults(nic, nic.pci.link)
     if gpu:
-        # A bridge on the GPU's own board slows down with it.
-        narrow = tuple(link for link in gpu.pci.reduced_above if link.lanes < link.max_lanes)
-        places[f"GPU {gpu.pci.bus_id}"] = gpu.pci._replace(reduced_above=narrow)
+        # A bridge on an idle GPU's own board slows down with it.
+        above = (link for link in gpu.pci.reduced_above if link.lanes < link.max_lanes or not gpu.saves_power)
+        places[f"GPU {gpu.pci.bus_id}"] = gpu.pci._replace(reduced_above=tuple(above))
         if gpu.pci.link:
             yield from _gpu_link_faults(gpu, gpu.pci.link, port.gbytes_per_s, usual_slots)
     for name, pci in places.items():

@@ -56,6 +56,10 @@ class Inventory(NamedTuple):
     """The GPUs and NICs whose addresses the IOMMU translates."""
     imex_channel: bool = False
     """This user may open one, as multi-node NVLink requires."""
+    loaded: Mapping[str, float] = {}
+    """After `--load`, the GB/s of each NIC in loopback, by name, and of each GPU's copies, by bus id."""
+    unloaded: Mapping[str, str] = {}
+    """Why the others have none."""
 
 
 def host_only(rank: int) -> Inventory:

@@ -17,6 +17,9 @@ from topodiag.probe.sysfs import REAL_ROOT, Pci, driver_of, exists, list_names, 
 
 RDMA_CLASS = "sys/class/infiniband"
 NET_CLASS = "sys/class/net"
+_ROCE_HEADER_BYTES = 96
+"""What Linux allows for in `iboe_get_mtu`."""
+ROCE_PAYLOADS = (256, 512, 1024, 2048, 4096)
 _RATE = re.compile(r"(\d+(?:\.\d+)?) Gb/sec(?: \((\d+)X)?")
 _SIOCGIFADDR = 0x8915
 # Their speed is a constant in the driver, or that of a port which the hypervisor shares out.
@@ -261,6 +264,11 @@ def slot_of(nic: Nic) -> tuple[str, str]:
     RDMA names are not: they shift when a NIC drops off the bus.
     """
     return nic.kind, f"{nic.parent or nic.pci.bus_id}/{nic.name.partition(':')[2]}" if nic.pci else nic.name
+
+
+def roce_payload_bytes(mtu: int) -> int:
+    """Return RoCE's own MTU on an interface: the largest of its five sizes that fits."""
+    return max((size for size in ROCE_PAYLOADS if size + _ROCE_HEADER_BYTES <= mtu), default=0)
 
 
 def rough_gbytes_per_s(nic: Nic) -> float:

@@ -19,6 +19,7 @@ from topodiag.probe import gpu_checks as gpu
 from topodiag.probe import gpudirect_checks as gpudirect
 from topodiag.probe import hardware_checks as hardware
 from topodiag.probe import launch_checks as launch
+from topodiag.probe import load_checks as load
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.notices import merge_findings
 from topodiag.probe.place import Placement, place_node
@@ -113,7 +114,7 @@ def _rows(placement: Placement, found: Iterable[tuple[HostCheck, list[Notice]]])
             rows.append(Row(check.name, "ok", f"Look here if it is slow. {said[0].message}"))
         elif check.healthy and check.shown_if(placement):
             detail = check.healthy(placement) if callable(check.healthy) else check.healthy
-            rows.append(Row(check.name, "ok", detail))
+            rows += [Row(check.name, "ok", detail)] if detail else []
     return rows
 
 
@@ -241,6 +242,8 @@ HOST_CHECKS = [
     HostCheck("port rate and width", hardware.check_rates, "none under its expected rate", _has_nics),
     HostCheck("PCIe", hardware.check_pcie, _FULL_PCIE, _has_pci, only="job"),
     HostCheck("PCIe", hardware.check_node_pcie, _FULL_PCIE, _node_has_pci, only="node"),
+    HostCheck("NICs in loopback", load.check_loopback, load.nic_rates, only="node"),
+    HostCheck("GPUs to host memory", load.check_gpu_copies, load.gpu_rates, only="node"),
     HostCheck("GPUDirect", hardware.check_gpudirect, _SUPPORTED, _has_rdma, harmless=("far-gpu",)),
     HostCheck("ACS", gpudirect.check_acs, "off between each GPU and its NIC", _has_switches),
     HostCheck("IOMMU", gpudirect.check_iommu, "it translates for no GPU or NIC", _has_peer_paths),
