@@ -78,6 +78,7 @@ class Lack(Enum):
     ENDPOINTS = "the later run did not test {endpoints}"
     JOB = "the later run did not test it"
     HOST_CHECKS = "the later run did not inspect the hosts"
+    HOST_LOAD = "it was found with --load, and the later run did not load the host"
     COMPLETE_RUN = "the later run is incomplete: {detail}"
     TRANSPORT = "it was found with {need.transport}, and the later run used {detail}"
     CHECKED_DATA = "the later run did not check its data"
@@ -191,8 +192,12 @@ class LaterRun:
             yield from self._reach_gaps(need)
         if need.job and launch.command == "audit":
             yield Gap(Lack.JOB, need)
-        if need.host_checks and not capabilities(launch.transport).inspects_hosts:
+        if need.host_checks and not (
+            capabilities(launch.transport).inspects_hosts or launch.command == "preflight"
+        ):
             yield Gap(Lack.HOST_CHECKS, need)
+        if need.host_load and not (launch.settings.get("load") or has_load(self._run)):
+            yield Gap(Lack.HOST_LOAD, need)
         if self._run.incomplete and not need.may_be_incomplete:
             yield Gap(Lack.COMPLETE_RUN, need, self._run.incomplete[0])
         if need.transport is not None and not capabilities(launch.transport).can_clear(need.transport):
