@@ -37,8 +37,9 @@ from topodiag.topology.write import dump_topology
 from topodiag.units import format_line_rate, format_speed, parse_speed
 
 _FORMATS = (
-    "topodiag's YAML, ibnetdiscover, iblinkinfo, Slurm's topology, a cut sheet (CSV or .xlsx), DOT "
-    "or a host file; or lldpctl's output, as a folder or several files, each named after its host"
+    "topodiag's YAML, ibnetdiscover, iblinkinfo, ibdiagnet's .lst, Slurm's topology, a cut sheet (CSV or "
+    ".xlsx), DOT or a host file; or lldpctl's output and switches' LLDP tables, as a folder or several "
+    "files, each named after its machine"
 )
 
 
@@ -80,12 +81,12 @@ def run_topology(args: argparse.Namespace) -> int:
 
 
 def _by_host(files: Sequence[Path]) -> bool:
-    """Tell whether these can only be lldpctl's output, the one format that comes as a file for each host."""
+    """Tell whether these can only be LLDP's, the one format that comes as a file for each machine."""
     return len(files) > 1 or files[0].is_dir()
 
 
 def _load(files: Sequence[Path], load: Callable[[Path], Topology], rails: Sequence[str] = ()) -> Topology:
-    return lldp.read_files(files, rails) if _by_host(files) else load(files[0])
+    return lldp.read_files(files, rails, load is not load_plan) if _by_host(files) else load(files[0])
 
 
 def _show(args: argparse.Namespace) -> int:
