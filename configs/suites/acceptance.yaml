@@ -1,6 +1,6 @@
 # Two hours, for signing off a new cluster: every part named, the fabric loaded, latency and collectives checked.
-#   mpirun topodiag burnin acceptance.yaml --topology cluster.yaml --require-all --out runs/acceptance
-# With no GPUs yet, add --transport tcp: the collectives are left out, and the result says so.
+#   mpirun topodiag burnin acceptance --topology cluster.yaml --require-all --out runs/acceptance
+# With no GPUs yet, add --transport rdma or tcp: the collectives are left out, and the result says so.
 version: 1
 duration: 2h
 steps:

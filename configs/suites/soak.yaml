@@ -1,5 +1,5 @@
 # Three days under load, for links that flap or fade as they warm up.
-#   sbatch --nodes 64 burnin.sbatch soak.yaml runs/soak --topology cluster.yaml
+#   sbatch --nodes 64 burnin.sbatch soak runs/soak --topology cluster.yaml
 version: 1
 duration: 72h
 steps:
