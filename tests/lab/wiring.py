@@ -45,6 +45,10 @@ class Shape:
     namespace_per_nic: bool = False
     """Each rank sees one NIC and is a host of its own to NCCL, so that all can share one GPU."""
     seed: int = 1
+    own_seeds: bool = False
+    """Each switch hashes differently, so that a flow and its reverse take different spines."""
+    addresses: bool = False
+    """The topology gives those of the ports between switches."""
 
     def host(self, node, rail):
         """Return the namespace, and the launcher's host, that holds a NIC."""
@@ -82,10 +86,17 @@ class Shape:
                 "fabric:",
                 f"  routing: {'static' if self.routing == 'static' else 'ecmp'}",
                 "  links:",
-                *(f"    - {{a: {a.label}, b: {b.label}, speed: {mbit:g}M}}" for a, b, mbit in self.cables()),
+                *(
+                    f"    - {{a: {a.label}, b: {b.label}, speed: {mbit:g}M{self._addresses(a, b)}}}"
+                    for a, b, mbit in self.cables()
+                ),
                 "",
             ]
         )
+
+    def _addresses(self, a, b):
+        given = self.addresses and "/" not in a.label
+        return f", a_address: {a.address}, b_address: {b.address}" if given else ""
 
     def etc_hosts(self):
         """Return a hosts file with every name, so that none is looked up elsewhere."""
@@ -96,13 +107,14 @@ class Shape:
         """Return a namespace's sysctl values."""
         if not namespace.startswith(("leaf", "spine")):
             return _HOST_SETTINGS
+        seed = 1000 * self.seed + self.namespaces().index(namespace) if self.own_seeds else self.seed
         return (
             *_HOST_SETTINGS,
             "net.ipv4.ip_forward=1",
             # Policy 1 would take the sending socket's random hash, which survives a veth.
             "net.ipv4.fib_multipath_hash_policy=3",
             f"net.ipv4.fib_multipath_hash_fields={_HASHED_FIELDS[self.routing]}",
-            f"net.ipv4.fib_multipath_hash_seed={self.seed}",
+            f"net.ipv4.fib_multipath_hash_seed={seed}",
         )
 
 

@@ -154,6 +154,8 @@ class Bisection:
     """Those of the pairs that reach the tier in `crosses`."""
     n_planes: int = 1
     """How many were measured one after another, and added up."""
+    steered: bool = False
+    """Source ports kept its flows apart. Traffic that is left to the hash collides, and gets less."""
 
 
 @dataclass(frozen=True)

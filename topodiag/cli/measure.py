@@ -93,6 +93,8 @@ def _bisection_step(args: argparse.Namespace) -> PairStep:
             fabric, ends, args.pairing, args.seed + cycle, args.rounds
         ),
         load_settings(args),
+        steering="after",
+        seed=args.seed,
     )
 
 
@@ -111,7 +113,10 @@ def run_diagnose(args: argparse.Namespace, coordinator: Coordinator) -> int:
 
 def _diagnose_step(args: argparse.Namespace) -> PairStep:
     return PairStep(
-        lambda fabric, ends, cycle: diagnosis_rounds(fabric, ends, args.seed + cycle), load_settings(args)
+        lambda fabric, ends, cycle: diagnosis_rounds(fabric, ends, args.seed + cycle),
+        load_settings(args),
+        steering="instead",
+        seed=args.seed,
     )
 
 

@@ -8,11 +8,14 @@ from typing import get_args
 
 from topodiag.analysis.analyze import analyze
 from topodiag.cli.flags import (
+    add_baseline,
     add_json,
     add_out,
     add_routes,
     add_topology,
     add_waivers,
+    given_baseline,
+    held_to,
     parsed_by,
     routed,
     whole_number,
@@ -22,9 +25,11 @@ from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology
 from topodiag.journal.writer import check_unused, save_run
 from topodiag.messages import printable
+from topodiag.runner.steered_plan import simulate_steered
 from topodiag.runner.steps import simulate_diagnosis
 from topodiag.simulate.faults import KINDS, choose_targets, health_with, parse_fault
 from topodiag.simulate.network import ROUTINGS, TABLES
+from topodiag.simulate.probes import with_addresses
 from topodiag.simulate.shapes import shape_for
 from topodiag.simulate.simulator import WORLDS, Simulator
 from topodiag.simulate.tables import dump_fts, make_tables, with_port_numbers
@@ -67,6 +72,11 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
         help="for each flow; ecmp hashes each on its own (default: as our nccl rounds use, 8 at 400G)",
     )
     parser.add_argument(
+        "--trace",
+        action="store_true",
+        help="trace and steer the flows, as rdma and tcp do; the routing is then ecmp by default",
+    )
+    parser.add_argument(
         "--world", choices=WORLDS, default="tight", help="how much healthy pairs differ (default: tight)"
     )
     parser.add_argument(
@@ -76,6 +86,7 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
     add_routes(parser)
     add_json(parser)
     add_waivers(parser)
+    add_baseline(parser)
     add_out(parser, "write a run folder, for `topodiag report`")
     shape = parser.add_argument_group("without --topology, a fat tree of 400G cables")
     shape.add_argument("--gpus", type=whole_number(2, MAX_GPUS), metavar="N", help=f"default: {DEFAULT_GPUS}")
@@ -88,12 +99,16 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
 
 def run_simulate(args: argparse.Namespace) -> int:
     """Simulate, analyse and print; the exit status is the verdict's."""
-    simulator = _simulator(args)
-    simulated = simulate_diagnosis(simulator, seed=args.seed, time=time.time())
+    simulator, baseline = _simulator(args), given_baseline(args)
+    if args.trace:
+        simulated = simulate_steered(simulator, simulator.fabric, args.seed, time.time())
+    else:
+        simulated = simulate_diagnosis(simulator, seed=args.seed, time=time.time())
     tables = simulator.fabric.topology.tables if args.out and not args.routes else None
     if tables:
         check_unused(args.out, TABLES_DUMP)
-    result = analyze(save_run(simulated, args.out) if args.out else simulated, args.waivers)
+    stored = save_run(simulated, args.out) if args.out else simulated
+    result = analyze(held_to(stored, baseline, args.out), args.waivers)
     if tables:
         with (args.out / TABLES_DUMP).open("w", encoding="utf-8") as file:
             file.writelines(dump_fts(tables, simulator.fabric.topology))
@@ -110,7 +125,12 @@ def run_simulate(args: argparse.Namespace) -> int:
 def _simulator(args: argparse.Namespace) -> Simulator:
     topology, routing = _topology(args), args.routing
     one_cable = any(fault.kind == "cable" for fault in args.fault)
-    if not routing and (args.routes or (one_cable and not args.topology)):
+    if args.trace:
+        if args.routes or routing == TABLES:
+            raise InputError("--trace is for switches that hash, and have no tables", "leave one of them out")
+        routing = routing or ("ecmp" if not args.topology else None)
+        topology = topology if args.topology else with_addresses(topology)
+    elif not routing and (args.routes or (one_cable and not args.topology)):
         routing = TABLES
     if args.routes:
         # The analysis is not told of another routing: it must find out that the tables do not fit.
@@ -123,7 +143,9 @@ def _simulator(args: argparse.Namespace) -> Simulator:
     if routing == TABLES and not args.routes:
         linked = health_with(fabric, [fault for fault in faults if fault.duty == 1]).linked
         fabric = Fabric(replace(topology, tables=make_tables(fabric, linked)))
-    return Simulator(fabric, faults, WORLDS[args.world], args.seed, routing, args.queue_pairs)
+    return Simulator(
+        fabric, faults, WORLDS[args.world], args.seed, routing, args.queue_pairs or args.trace or None
+    )
 
 
 def _topology(args: argparse.Namespace) -> Topology:

@@ -25,6 +25,7 @@ from topodiag.journal.records import (
     Record,
     StepEnd,
 )
+from topodiag.topology.traceroutes import COLUMNS, SILENT, Traceroutes, by_value
 
 FORMAT = 1
 JOURNAL_FILE = "journal.jsonl"
@@ -41,7 +42,9 @@ _TYPES: dict[str, type] = {
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 _LAST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 _INT_COLUMNS = ("src", "dst", "status")
-_OPTIONAL_COLUMNS = ("latency", "queue_pairs")
+_OPTIONAL_COLUMNS = ("latency", "queue_pairs", "source_ports", "traces")
+
+_TRACES_FORMAT = 1
 
 _PLAIN_ROWS = 64
 MAX_ROWS = 2**24
@@ -77,6 +80,9 @@ def _plain(value: Any) -> Any:
         return _pack_floats(value) if value.dtype.kind == "f" else _pack_ints(value)
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, Traceroutes):
+        stored = {field.name: getattr(value, field.name) for field in fields(value)}
+        return {"format": _TRACES_FORMAT, **stored, "answers": list(value.answers.T)}
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     return dict(value)
@@ -88,7 +94,10 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _pair_round(stored: dict[str, Any]) -> PairRound:
-    stored |= {name: _unpack_ints(stored[name]) for name in (*_INT_COLUMNS, *stored.keys() & {"queue_pairs"})}
+    by_row = stored.keys() & {"queue_pairs", "source_ports"}
+    stored |= {name: _unpack_ints(stored[name]) for name in (*_INT_COLUMNS, *by_row)}
+    if "traces" in stored:
+        stored["traces"] = _traceroutes(stored["traces"])
     stored |= {
         "key": Key(*map(int, stored["key"])),
         "time": float(stored["time"]),
@@ -101,14 +110,32 @@ def _pair_round(stored: dict[str, Any]) -> PairRound:
     times = {name: _unpack_floats(column) for name, column in stored.pop("latency", {}).items()}
     record = PairRound(**stored, latency=LatencyColumns(**times) if times else None)
     columns = (record.src, record.dst, record.status, record.gbytes_per_s, *(c for _, c in record.curve))
-    optional = (*times.values(), stored.get("queue_pairs", record.src))
+    optional = (*times.values(), *(stored[name] for name in by_row))
     if len(set(map(len, (*columns, *optional)))) > 1:
         raise ValueError("its columns differ in length")
     return record
 
 
+def _traceroutes(stored: dict[str, Any]) -> Traceroutes:
+    if stored["format"] != _TRACES_FORMAT:
+        raise ValueError("its traces have a later format")
+    columns = {name: _unpack_ints(stored[name]) for name in COLUMNS}
+    answers = np.column_stack([_unpack_ints(column) for column in stored["answers"]])
+    addresses, length = by_value(set(map(str, stored["addresses"]))), columns["length"]
+    if (
+        {len(column) for column in columns.values()} != {len(answers)}
+        or not SILENT <= answers.min() <= answers.max() < len(addresses)
+        or not 0 <= length.min() <= length.max() <= answers.shape[1] + 1
+    ):
+        raise ValueError("its traces do not fit together")
+    transport, again = str(stored["transport"]), bool(stored["again"])
+    return Traceroutes(**columns, answers=answers, addresses=addresses, transport=transport, again=again)
+
+
 def _endpoints_in(record: Record) -> Any:
     match record:
+        case PairRound(traces=Traceroutes() as traces):
+            return np.r_[record.src, record.dst, traces.src, traces.dst]
         case PairRound():
             return np.r_[record.src, record.dst]
         case Launch():

@@ -13,11 +13,13 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from topodiag.core.split import Split
 from topodiag.schedule.rounds import PINNED, Role
 from topodiag.topology.model import Repair, RootCause, Topology
 
 if TYPE_CHECKING:  # `preflight --node` runs in a Slurm prolog, which must not wait for NumPy
     from topodiag.arrays import Bools, Floats, Ints
+    from topodiag.topology.traceroutes import Traceroutes
 
 Level = Literal["note", "warn", "incomplete", "fail"]
 
@@ -31,6 +33,10 @@ class Key(NamedTuple):
     """GPUs that share an endpoint take turns, as do planes: the whole step runs once for each."""
     attempt: int = 0
     round: int = 0
+
+
+STEERED = 1000
+"""Steered rounds are a turn of their own, whose number is higher by this than that of their ranks' turn."""
 
 
 class Status(IntEnum):
@@ -141,6 +147,10 @@ class PairRound:
     """Of a round of `latency`. `gbytes_per_s` is then one message over its time, and has no threshold."""
     queue_pairs: Ints | None = None
     """By row, how many connections the flow was spread over, each hashed on its own; 0 where unknown."""
+    source_ports: Ints | None = None
+    """By row, in a round that was steered. With the two endpoints, the port names a traced route."""
+    traces: Traceroutes | None = None
+    """In a round with the role `trace`. One begins a turn of steered rounds, and another ends it."""
 
 
 @dataclass(frozen=True)
@@ -193,6 +203,8 @@ class Notices:
 
     time: float
     notices: tuple[Notice, ...]
+    splits: tuple[Split, ...] = ()
+    """The figures behind notices that explain slow endpoints."""
 
 
 @dataclass(frozen=True)

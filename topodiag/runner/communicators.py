@@ -47,6 +47,8 @@ class Group:
     port_down: bool = False
     strayed: bool = False
     """It finished, but not over the path intended."""
+    source_ports: tuple[int, int] | None = None
+    """Of a pair that is steered."""
 
     @cached_property
     def ranks(self) -> Sequence[int]:
@@ -217,6 +219,7 @@ class Communicators:
             self._workers.serial,
             group.same_host,
             group.one_rail,
+            group.source_ports[position] if group.source_ports else None,
         )
 
     def _note_no_worker(self, group: Group, rank: int, failure: Failure) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from topodiag.control.deadline import Deadline
 from topodiag.control.protocol import Control
 from topodiag.control.torch_store import Codec
+from topodiag.core.split import Leg, LoadedLink
 from topodiag.journal.records import Notice
 from topodiag.probe.binding import Binding
 from topodiag.probe.gpus import Gpu, Gpus
@@ -78,7 +79,7 @@ class RoundTrips(NamedTuple):
 
 
 _ORDERS = (Order, Binding, Member, Load, Work, Case)
-_REPLIES = (Reply, Failure, Readiness, Outcome, RoundTrips, Teardown, Notice)
+_REPLIES = (Reply, Failure, Readiness, Outcome, RoundTrips, Teardown, Notice, Leg, LoadedLink)
 _INVENTORY = (Inventory, CpuQuota, Gpus, Gpu, Nic, Bond, Pci, Link, NcclView, Device)
 CODEC = Codec((*_ORDERS, *_REPLIES, *_INVENTORY))
 """Every class that an order or a reply may hold. Under torchrun, no other can be sent or built."""

@@ -52,7 +52,7 @@ class PairMeasurement:
         self._began = time.time()
         self._measured: list[tuple[int, Rates]] = []
         self.latencies: dict[Group, Latency] = {}
-        self.saturating = not settings.ping_pong
+        self.role, self.saturating = round_.role, not settings.ping_pong
         self.notices = self._comms.notices
         self.teardowns: dict[int, Teardown] = {}
 
@@ -214,6 +214,7 @@ class PairMeasurement:
                 details.setdefault(row, damage)
                 notices.append(_corruption(pair, receiver, damage))
         latency = _latency_columns(self.latencies, [pair for pair, _ in rows if self._settings.ping_pong])
+        ports = [pair.source_ports[1 - at] for pair, at in rows if pair.source_ports]
         return PairRound(
             key,
             self._began,
@@ -232,6 +233,7 @@ class PairMeasurement:
             notices=tuple(dict.fromkeys(notices)),
             latency=latency if self._settings.ping_pong else None,
             queue_pairs=self._queue_pairs([pair for pair, _ in rows]),
+            source_ports=np.array(ports, np.int32) if ports else None,
         )
 
     def _queue_pairs(self, pairs: Sequence[Group]) -> Ints | None:

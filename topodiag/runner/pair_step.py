@@ -6,15 +6,17 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from topodiag.analysis.analyzers.bandwidth import analyze_step
 from topodiag.analysis.retests.batch import plan_retests
 from topodiag.errors import InputError
-from topodiag.journal.records import Key, Launch, Notice, Notices, PairRound
+from topodiag.journal.records import STEERED, Key, Launch, Notice, Notices, PairRound
 from topodiag.probe.endpoints import name_endpoints
 from topodiag.probe.path_check import FELL_BACK
 from topodiag.runner.first_contact import NO_TRAFFIC, PINNING
@@ -22,7 +24,9 @@ from topodiag.runner.path_evidence import SOFTWARE_KIND
 from topodiag.runner.session import Position, Session
 from topodiag.runner.sizing import Settings
 from topodiag.runner.startup import Started, split_by_plane
-from topodiag.runner.steps import PlanRetests, run_plan
+from topodiag.runner.steered_plan import run_steered
+from topodiag.runner.steering import RankProber, can_replace_the_plan, leaves_doubt, steered_transport
+from topodiag.runner.steps import Measure, PlanRetests, run_plan
 from topodiag.schedule.rounds import LOCAL, Round
 from topodiag.topology.fabric import Fabric
 
@@ -40,6 +44,10 @@ class PairStep:
     plan: Callable[[Fabric, Sequence[int], int], Sequence[Round]]
     settings: Settings
     retests: PlanRetests = plan_retests
+    steering: Literal["never", "instead", "after"] = "never"
+    """Under ECMP, steered rounds replace the plan, or follow it if it leaves doubt between switches."""
+    seed: int = 0
+    """Of the steered rounds."""
 
     def check(self, started: Started) -> None:
         """Raise InputError if no plan fits this launch."""
@@ -52,34 +60,89 @@ class PairStep:
 
     def run(self, session: Session, position: Position) -> None:
         """Measure the plan once for each turn: of the GPUs that share an endpoint, and of the planes."""
-        busy = session.coordinator.while_busy
-        endpoints = session.launch.endpoints if position.endpoints is None else position.endpoints
-        launched = set(session.launch.endpoints)
+        for turn in range(len(session.turns)):
+            _Turn(self, session, position, turn).run()
 
-        def measure(aside: SetAside, round_: Round, key: Key) -> PairRound:
-            record = position.finished.get(key)
+
+class _Turn:
+    """One turn of a step: its plan, its steered rounds, or both."""
+
+    def __init__(self, step: PairStep, session: Session, position: Position, turn: int) -> None:
+        self._step, self._session, self._position = step, session, position
+        self._key, self._launch = Key(position.cycle, position.step, turn), session.launch_of(turn)
+        self._busy = session.coordinator.while_busy
+        launched, own = set(session.launch.endpoints), session.turns[turn]
+        endpoints = session.launch.endpoints if position.endpoints is None else position.endpoints
+        # A resumed step keeps its plan, though some of those that began it have gone.
+        self._members = [endpoint for endpoint in endpoints if endpoint in own or endpoint not in launched]
+
+    def run(self) -> None:
+        """Measure the rounds. Where steered ones cannot test all that the plan does, both run."""
+        step, session, turn = self._step, self._session, self._key.turn
+        transport = steered_transport(session, turn) if step.steering != "never" else None
+        instead = step.steering == "instead" and transport and can_replace_the_plan(session, transport)
+        resumed_unsteered = (
+            self._key in self._position.finished and self._steered_key not in self._position.finished
+        )
+        if transport and instead and not resumed_unsteered and self._steer(transport, self._members):
+            return
+        rounds = self._busy(partial(step.plan, session.fabric, self._members, self._position.cycle))
+        records = run_plan(
+            rounds, session.fabric, self._launch, self._measure(self._launch), self._key, self._retests
+        )
+        # GPUs that share an endpoint share its cables too.
+        if (
+            not transport
+            or instead
+            or any(own.keys() == session.turns[turn].keys() for own in session.turns[:turn])
+        ):
+            return
+        if step.steering == "after" and not self._busy(
+            partial(leaves_doubt, session.fabric, self._launch, records)
+        ):
+            return
+        finished = (end[record.gbytes_per_s > 0] for record in records for end in (record.src, record.dst))
+        working = np.unique(np.concatenate([np.zeros(0, int), *finished])).tolist()
+        is_own = transport == self._launch.transport
+        with nullcontext() if is_own else session.over_companion(transport, turn):
+            self._steer(transport, working)
+
+    @property
+    def _steered_key(self) -> Key:
+        return self._key._replace(turn=self._key.turn + STEERED)
+
+    def _steer(self, transport: str, members: Sequence[int]) -> bool:
+        session, launch = self._session, replace(self._launch, transport=transport)
+        prober = RankProber(session, self._key.turn, self._position.finished)
+        seed = self._step.seed + self._position.cycle
+        return prober.start() and run_steered(
+            session.fabric,
+            launch,
+            members,
+            seed,
+            prober,
+            self._measure(launch),
+            self._steered_key,
+            self._retests,
+        )
+
+    def _retests(self, fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
+        return self._busy(partial(self._step.retests, fabric, launch, records))
+
+    def _measure(self, launch: Launch) -> Measure:
+        session, finished = self._session, self._position.finished
+        aside = SetAside(session.fabric, launch)
+
+        def measure(round_: Round, key: Key) -> PairRound:
+            record = finished.get(key)
             if not isinstance(record, PairRound):
-                record = session.measure(aside.adapt(round_), key, self.settings)
-            newly = busy(partial(aside.learn, record))
-            if newly and key not in position.finished:
+                record = session.measure(aside.adapt(round_), key, self._step.settings)
+            newly = self._busy(partial(aside.learn, record))
+            if newly and key not in finished:
                 _announce(session, newly)
             return record
 
-        def retests(fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
-            return busy(partial(self.retests, fabric, launch, records))
-
-        for turn, own in enumerate(session.turns):
-            # A resumed step keeps its plan, though some of those that began it have gone.
-            members = [endpoint for endpoint in endpoints if endpoint in own or endpoint not in launched]
-            launch = session.launch_of(turn)
-            run_plan(
-                busy(partial(self.plan, session.fabric, members, position.cycle)),
-                session.fabric,
-                launch,
-                partial(measure, SetAside(session.fabric, launch)),
-                Key(position.cycle, position.step, turn),
-                retests,
-            )
+        return measure
 
 
 class SetAside:
@@ -102,11 +165,14 @@ class SetAside:
         if round_.profile == LOCAL or not (self._all or self._endpoints or self._losses):
             return round_
         retest = round_.role == "retest"
-        dropped = [ends for ends in round_.groups if self._is_hopeless(ends, retest)]
+        dropped = [
+            ends for ends in round_.groups if self._is_hopeless(ends, retest, bool(round_.source_ports))
+        ]
         gone = set(dropped)
         kept = [ends for ends in round_.groups if ends not in gone]
-        # Retests are packed so that they share no link, which new pairs would undo.
-        return replace(round_, groups=(*kept, *(() if retest or self._all else self._pair_up(dropped))))
+        # Retests and steered rounds are packed so that they share no link, which new pairs would undo.
+        packed = retest or round_.source_ports
+        return replace(round_, groups=(*kept, *(() if packed or self._all else self._pair_up(dropped))))
 
     def learn(self, record: PairRound) -> list[int]:
         """Take in a round; return the endpoints that are set aside from now on."""
@@ -138,11 +204,13 @@ class SetAside:
         self._endpoints |= new
         return sorted(new)
 
-    def _is_hopeless(self, ends: Ends, retest: bool) -> bool:
+    def _is_hopeless(self, ends: Ends, retest: bool, steered: bool) -> bool:
         if self._fabric.node_of[ends[0]] == self._fabric.node_of[ends[1]]:
             return False
         if self._all or not self._endpoints.isdisjoint(ends):
             return True
+        if steered:  # another route may work, and the plan limits the rounds over those that will not
+            return False
         pair = frozenset(ends)
         if retest:
             return self._losses[pair] >= _MOST_LOSSES

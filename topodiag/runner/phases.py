@@ -28,6 +28,7 @@ from topodiag.probe.nccl_view import NcclView
 from topodiag.probe.path_check import FELL_BACK
 from topodiag.probe.sysfs import find_root
 from topodiag.probe.telemetry import LoadedGpuLink
+from topodiag.runner.legs import Legs
 from topodiag.runner.messages import CALL_OFF, LEAVE, SIT_OUT, WAIT, Failure, Order, Reply, RoundTrips, Spoke
 from topodiag.runner.path_evidence import PathEvidence, Teardown
 from topodiag.runner.sizing import order_timeout_s
@@ -38,6 +39,7 @@ from topodiag.transport.protocol import (
     Member,
     Outcome,
     Readiness,
+    Steerable,
     TransferError,
     TransferTimeout,
     Transport,
@@ -45,6 +47,7 @@ from topodiag.transport.protocol import (
 )
 from topodiag.transport.rdma import RdmaTransport
 from topodiag.transport.tcp import loopback_gbytes_per_s
+from topodiag.transport.tracing import Target, Tracer
 from topodiag.transport.worker import Worker, WorkerStopped
 
 _REPORTER_HEAD_START_S = 5.0
@@ -116,6 +119,7 @@ class Phases:
     _binding: Binding
     _load: Load
     _gpu_link: LoadedGpuLink
+    _tracer: Tracer
 
     def __init__(
         self,
@@ -129,8 +133,11 @@ class Phases:
         self._queries = queries or NcclQueries()
         self._gpus: dict[str | None, Gpu] = {}
         """By UUID, as the inventory found them."""
+        self._legs = Legs()
         self._evidence: PathEvidence | None = None
         self._transport: Transport | None = None
+        self._set_aside: tuple[Transport, Binding] | None = None
+        """The job's own, while a companion runs."""
         self._pad_timeout_s: float | None = None
         self._late_error: TransferError | None = None
         self._errors: dict[int, tuple[Binding, dict[str, int]]] = {}
@@ -227,6 +234,28 @@ class Phases:
         if binding.plane not in self._errors:
             self._errors[binding.plane] = binding, telemetry.read_errors(binding)
 
+    def begin_companion(self, deadline: Deadline, binding: Binding, transport: str) -> None:
+        """Set the job's transport aside, and take another for some rounds."""
+        self._set_aside = self.transport, self._binding
+        self._transport, self._binding = make_transport(transport, binding, deadline.seconds, None), binding
+
+    def end_companion(self, deadline: Deadline) -> None:
+        """Go back to the job's own transport."""
+        assert self._set_aside
+        companion, (self._transport, self._binding) = self.transport, self._set_aside
+        companion.close()
+
+    def source(self, deadline: Deadline, roce: bool) -> str | None:
+        """Get ready to trace. Return the address that the flows leave from, if they can be steered."""
+        if not (isinstance(self.transport, Steerable) and (source := self.transport.source())):
+            return None
+        self._tracer = Tracer(*source, roce)
+        return source[0]
+
+    def trace(self, deadline: Deadline, targets: Sequence[tuple[str, int, int, int]]) -> Any:
+        """Trace the routes to some other ranks."""
+        return self._tracer.trace([Target(*target) for target in targets], deadline)
+
     def loopback(self, deadline: Deadline) -> float:
         """Measure what this host's sockets can carry."""
         return loopback_gbytes_per_s()
@@ -312,6 +341,10 @@ class Phases:
             broken = True  # NCCL looks for NICs once in a process, so this one would keep to its sockets
             self.transport.disconnect(True, deadline)
         return replace(teardown, broken=broken, notices=teardown.notices + self._gpu_link.notices())
+
+    def split(self, deadline: Deadline, order: str, seconds: float, *args: Any) -> Any:
+        """Measure one leg of a slow path."""
+        return self._legs.run(order, seconds, *args)
 
     def health(self, deadline: Deadline) -> dict[int, tuple[dict[str, int], float | None]]:
         """Return, by plane, the error counters that rose since the last look and the GPU's temperature."""

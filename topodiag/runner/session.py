@@ -14,9 +14,10 @@ from typing import Protocol
 
 from topodiag import log
 from topodiag.capabilities import capabilities
+from topodiag.errors import InputError
 from topodiag.hostrange import abridge
 from topodiag.journal.heartbeat import JOB, beating
-from topodiag.journal.records import End, Key, Launch, Notice, Notices, PairRound, Record, StepEnd
+from topodiag.journal.records import STEERED, End, Key, Launch, Notice, Notices, PairRound, Record, StepEnd
 from topodiag.journal.writer import Journal, JournalError
 from topodiag.messages import counted, printable
 from topodiag.runner.communicators import Group, stall_notice
@@ -24,6 +25,7 @@ from topodiag.runner.dispatch import Stall
 from topodiag.runner.first_contact import LARGER_CHUNKS, FirstContact
 from topodiag.runner.pair_round import PairMeasurement
 from topodiag.runner.sizing import Pace, Settings
+from topodiag.runner.split import Splitter
 from topodiag.runner.startup import Started, list_turns
 from topodiag.runner.switch_readings import Collector, subnet_flags
 from topodiag.schedule.rounds import LOCAL, PINNED, Round
@@ -70,6 +72,7 @@ class Session:
         self._paces: dict[str, Pace] = {}
         self.first_contact = FirstContact(self.workers, self.fabric, self.launch_of(0), self._pair)
         self._collector: Collector | None = None
+        self._splitter = Splitter(self.fabric, self.launch, self.turns)
         self._began = time.monotonic()
         gc.freeze()  # or every full collection would walk all the ranks' inventories again
         log.keep_in(journal.folder)
@@ -98,6 +101,7 @@ class Session:
         def write() -> None:
             self.journal.append(record)
             log.save()
+            self._splitter.see(record)
 
         self.coordinator.while_busy(write)
 
@@ -144,20 +148,30 @@ class Session:
             if temperature is not None:
                 celsius[binding.endpoint] = max(temperature, celsius.get(binding.endpoint, temperature))
         self.record(StepEnd(position.cycle, position.step, time.time(), counters, celsius))
+        # After the counters, which its traffic must not raise. A gate has no time to spare.
+        if self.launch.command != "gate" and (splits := self._splitter.run(self.workers)):
+            self.record(splits)
 
     def measure(self, round_: Round, key: Key, settings: Settings) -> PairRound:
         """Measure and journal a round of pairs, less those that this launch cannot connect."""
         if round_.profile == PINNED:
             round_ = replace(round_, profile=self.options.profile)
-        launched = (ends for ends in round_.groups if all(end in self.turns[key.turn] for end in ends))
+        turn = key.turn % STEERED
+        launched = [ends for ends in round_.groups if all(end in self.turns[turn] for end in ends)]
         profile = self.first_contact.pinned_profile if round_.profile == PINNED else round_.profile
-        pairs = [self._pair(ends, profile, key.turn) for ends in launched]
-        only_nics = capabilities(self.launch.transport).uses_verbs  # it has no way inside a node
+        pairs = [self._pair(ends, profile, turn) for ends in launched]
+        for pair, ends in zip(pairs, launched, strict=True):
+            pair.source_ports = round_.source_ports[ends] if round_.source_ports else None
+        only_nics = capabilities(self.workers.transport).uses_verbs  # it has no way inside a node
         pairs = [pair for pair in pairs if not (pair.same_host and (only_nics or pair.bindings[0].fenced))]
         _log.debug("%s: %s, profile %s", key, counted(len(pairs), f"{round_.op} pair"), round_.profile)
         measurement = PairMeasurement(self.workers, round_, pairs, settings)
         measurement.run(self._paces)
-        notice = self.first_contact.review_pairs(measurement, settings)
+        if self.workers.transport == self.launch.transport:
+            notice = self.first_contact.review_pairs(measurement, settings)
+        else:
+            notice = None
+            _check_companion(measurement)
         if notice and notice.kind == LARGER_CHUNKS:
             self.record(Notices(time.time(), (notice,)))
             return self.measure(round_, key, settings)
@@ -171,9 +185,36 @@ class Session:
             self.say(_summary(record, len(pairs)))
         return record
 
+    @contextmanager
+    def over_companion(self, transport: str, turn: int) -> Iterator[None]:
+        """Have one turn's ranks measure over another transport. If that fails, leave the block with a note."""
+        own, paces = self.workers, self._paces
+        bindings = {binding.rank: (binding, transport) for binding in self.turns[turn].values()}
+        self.coordinator.call("begin_companion", bindings, own.timeout_s)
+        self.workers, self._paces = replace(own, transport=transport, ready={}), {}
+        try:
+            yield
+        except (CompanionFailed, InputError) as error:
+            message = f"No flows were steered over single cables, as {transport} did not run: {error}"
+            self.record(Notices(time.time(), (Notice("note", "companion", "", message),)))
+        own.serial, self.workers, self._paces = self.workers.serial, own, paces
+        self.coordinator.call("end_companion", dict.fromkeys(bindings, ()), own.timeout_s)
+
     def _pair(self, ends: Sequence[int], profile: str, turn: int = 0) -> Group:
         a, b = (self.turns[turn][end] for end in ends)
         return Group((a, b), LOCAL if a.host == b.host else profile)
+
+
+class CompanionFailed(Exception):
+    """A second transport cannot run here, which says nothing of the network or of the job's own."""
+
+
+def _check_companion(measurement: PairMeasurement) -> None:
+    if trouble := next((notice for notice in measurement.notices if notice.level == "incomplete"), None):
+        raise CompanionFailed(f"{trouble.message} {trouble.action}")
+    pairs = measurement.pairs
+    if len(pairs) > 1 and measurement.role == "leaf" and not measurement.gbytes_per_s():
+        raise CompanionFailed(f"nothing got through under any leaf ({pairs[0].troubles[0].text})")
 
 
 def run_to_end(session: Session, work: Callable[[Session], None]) -> None:
@@ -230,6 +271,7 @@ def _summary(record: PairRound, n_pairs: int) -> str:
         else f"round {record.key.round}"
     )
     spread = f"{rates.min():.3g} to {rates.max():.3g} GB/s" if len(rates) else "none measured"
+    spread += ", steered" if record.source_ports is not None else ""
     if record.latency and len(times := record.latency.median_us):
         spread = f"{times.min():.4g} to {times.max():.4g} µs" if times.all() else "some never finished"
     return f"{name}: {counted(n_pairs, record.op + ' pair')}, {spread}"

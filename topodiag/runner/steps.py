@@ -22,16 +22,18 @@ def run_plan(
     measure: Measure,
     place: Key | None = None,
     retests: PlanRetests = plan_retests,
+    before: Sequence[PairRound] = (),
 ) -> list[PairRound]:
-    """Measure the rounds, then batches of retests until none is called for.
+    """Measure the rounds, then batches of retests until none is called for; return them after `before`.
 
     Keys take their cycle, step and turn from `place`. They are the same whenever the samples are,
     so a `measure` that answers from a journal continues an interrupted step.
     """
     key = place or Key()
-    records: list[PairRound] = []
+    records = list(before)
     while rounds:
-        records += [measure(round_, key._replace(round=number)) for number, round_ in enumerate(rounds)]
+        numbered = enumerate(rounds, 0 if key.attempt else len(before))
+        records += [measure(round_, key._replace(round=number)) for number, round_ in numbered]
         rounds = retests(fabric, launch, records)
         key = key._replace(attempt=key.attempt + 1)
     return records

@@ -1,14 +1,15 @@
 """A round: an operation, the groups that run it at the same time, and a profile."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
-Role = Literal["bisection", "extra", "leaf", "spine", "local", "retest", "collective", "imported"]
+Role = Literal["bisection", "extra", "leaf", "spine", "local", "retest", "collective", "imported", "trace"]
 """Why a round is run.
 
 bisection: counts towards the bisection bandwidth. extra: tests those who sat out, or all pairs.
 leaf, spine: a diagnosis's rounds inside leaves and across them. local: inside a node or an NVLink domain.
-retest: chosen from earlier samples. imported: measured by another tool.
+retest: chosen from earlier samples. imported: measured by another tool. trace: probes, and no flows.
 """
 
 EXCHANGE = "exchange"
@@ -22,6 +23,10 @@ SITE = "site"
 """The profile that leaves the path to the site's own NCCL settings."""
 
 
+SourcePorts = Mapping[tuple[int, ...], tuple[int, int]]
+"""By pair, the ports that its two ends send from."""
+
+
 @dataclass(frozen=True)
 class Round:
     """Groups of endpoint indices; no endpoint is in two. In a one-way pair the first sends."""
@@ -30,3 +35,5 @@ class Round:
     groups: tuple[tuple[int, ...], ...]
     role: Role
     profile: str = PINNED
+    source_ports: SourcePorts | None = field(default=None, hash=False)
+    """In a round that is steered over traced routes."""

@@ -186,6 +186,20 @@ class Network:
         self._address = np.argsort(np.argsort(leaf, kind="stable")) if routing == "static" else None
         self._capacity = np.r_[np.bincount(port, out[host]), np.bincount(port, back[host])]
         self.n_trunks = len(self._router.gbytes_per_s)
+        self._hop = np.flatnonzero(linked)[trunk]
+
+    def paths(self, src: Ints, dst: Ints, hashes: Ints) -> tuple[Ints, Bools]:
+        """Return the hops between switches that single packets take, and whether each gets to the far leaf.
+
+        A row ends in -1. It is for endpoints with one cable, and for any routing but `adaptive`.
+        """
+        flow, out, into = self._ports(src, dst)
+        steer = hashes[flow] if self._address is None else self._address[into]
+        columns = [np.full(len(src), -1)]
+        for hop in self._router.loads(Legs(flow, self._place[out], self._place[into], 1.0 + 0 * flow, steer)):
+            columns[-1][hop.flow] = self._hop[hop.link]
+            columns.append(np.full(len(src), -1))
+        return np.column_stack(columns), np.bincount(flow, minlength=len(src)) > 0
 
     def rates(self, src: Ints, dst: Ints, hashes: Ints, free: Floats | float = 1) -> tuple[Floats, Bools]:
         """Return the GB/s of flows that run at the same time, and whether each has a path.

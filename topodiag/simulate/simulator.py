@@ -13,8 +13,10 @@ from topodiag.probe.nccl_environment import channels_for
 from topodiag.schedule.rounds import EXCHANGE, PINNED, Round
 from topodiag.simulate.faults import Fault, Health, choose_targets, health_with
 from topodiag.simulate.network import DEFAULT_GBYTES_PER_S, ROUTINGS, TABLES, Network
+from topodiag.simulate.probes import Answering, answers, crosses_dead_hop
 from topodiag.simulate.tables import TableNetwork
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.traceroutes import Traceroutes
 from topodiag.version import __version__
 
 
@@ -88,8 +90,9 @@ class Simulator:
         seed: int = 0,
         routing: str | None = None,
         queue_pairs: int | None = 1,
+        answering: Answering = "entry",
     ) -> None:
-        self.fabric, self.world = fabric, world
+        self.fabric, self.world, self._answering = fabric, world, answering
         speeds, speed = np.unique(
             np.nan_to_num(fabric.line_gbytes_per_s, nan=DEFAULT_GBYTES_PER_S), return_inverse=True
         )
@@ -129,16 +132,41 @@ class Simulator:
         exchange = round_.op == EXCHANGE
         src, dst = (pairs.ravel(), pairs[:, ::-1].ravel()) if exchange else (pairs[:, 0], pairs[:, 1])
         queue_pairs = np.minimum(self._queue_pairs[src], self._queue_pairs[dst])
-        rates, status = self._rates(src, dst, queue_pairs, round_.profile, rng)
+        ports = (
+            np.array([round_.source_ports[pair] for pair in round_.groups]).T if round_.source_ports else None
+        )
+        if ports is not None:
+            queue_pairs = np.ones_like(queue_pairs)
+        rates, status = self._rates(src, dst, queue_pairs, round_.profile, rng, ports)
         rates = np.repeat(rates.reshape(-1, 2).min(axis=1) * shares, 2) if exchange else rates * shares
         status[(rates == 0) & (status == Status.OK)] = Status.TIMED_OUT
         measured = src, dst, rates, status
-        return PairRound(
+        record = PairRound(
             key, time, round_.op, round_.role, *measured, round_.profile, queue_pairs=queue_pairs
         )
+        return record if ports is None else replace(record, source_ports=ports[0])
+
+    def trace(self, routes: Traceroutes) -> Traceroutes:
+        """Return the routes with the switches' answers. Under adaptive routing, only probes are hashed."""
+        health, network = self._with(tuple(fault for fault in self.faults if fault.duty == 1))
+        if not isinstance(network, Network) or self.routing == "adaptive":
+            network = Network(self.fabric, health, "ecmp")
+        hashes = self._hashes(routes.src, routes.dst, routes.port)
+        return answers(self.fabric, health, network, routes, hashes, self._answering)
+
+    def _hashes(self, src: Ints, dst: Ints, port: Ints) -> Ints:
+        """Hash the headers of packets whose source port is chosen."""
+        by_addresses = mix(mix(src, self._seed), dst)
+        return by_addresses if self.routing == "ecmp-pair" else mix(by_addresses, port)
 
     def _rates(
-        self, src: Ints, dst: Ints, queue_pairs: Ints, profile: str, rng: np.random.Generator
+        self,
+        src: Ints,
+        dst: Ints,
+        queue_pairs: Ints,
+        profile: str,
+        rng: np.random.Generator,
+        ports: Ints | None,
     ) -> tuple[Floats, Ints]:
         """Return each flow's fair rate, over NVLink or the network, and its status."""
         health, network = self._with(tuple(f for f in self.faults if f.duty == 1 or rng.random() < f.duty))
@@ -148,6 +176,8 @@ class Simulator:
         rates = nvlink * np.minimum(health.nvlink_tx[src], health.nvlink_rx[dst])
         salt = self._seed if self.routing == "ecmp-pair" else int(rng.integers(2**62))
         hashes = mix(mix(src[remote], salt), dst[remote])
+        if ports is not None:
+            hashes = self._hashes(src, dst, ports[0])[remote]
         most = self.world.other_traffic
         free = 1 - most * (rng.random() + rng.random(network.n_trunks)) / 2 if most else 1
         if isinstance(network, Network) and self.routing == "ecmp":
@@ -155,6 +185,9 @@ class Simulator:
             rates[remote], joined = network.rates_over_queue_pairs(*flows, hashes, free)
         else:  # the switches treat all the queue pairs of a flow alike
             rates[remote], joined = network.rates(src[remote], dst[remote], hashes, free)
+        if ports is not None and isinstance(network, Network) and self.routing != "adaptive":
+            back = network.paths(dst, src, self._hashes(dst, src, ports[1]))[0]
+            rates[crosses_dead_hop(health, back).any(axis=1)] = 0  # nothing is acknowledged
         status = np.full(len(src), Status.OK, np.uint8)
         status[remote[~joined]] = Status.NO_CONNECTION
         return rates, status

@@ -52,6 +52,9 @@ class Crosses(IntEnum):
 class Fabric:
     """Index columns over a topology. Vertices are the endpoints, then the switches. NaN is unknown."""
 
+    unnamed: frozenset[str] = frozenset()
+    """The switches that go by an address, since only a trace has shown them."""
+
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self.n_endpoints = len(topology.endpoints)
@@ -74,6 +77,16 @@ class Fabric:
         """Return the exact routes, if the topology has forwarding tables that can be followed."""
         tables = self.topology.tables
         return Forwarding(self, tables) if tables and not why_unusable(self.topology) else None
+
+    @property
+    def exact(self) -> bool:
+        """Tell whether each flow's hops are known: from forwarding tables or, in `TracedFabric`, traces."""
+        return self.forwarding is not None
+
+    def hops_of(self, src: Ints, dst: Ints, ports: Ints | None = None) -> "Traces":
+        """Return the hops of flows, where those are `exact`. Tables take no notice of source ports."""
+        assert self.forwarding
+        return self.forwarding.between(src, dst)
 
     @cached_property
     def without_tables(self) -> "Fabric":
@@ -351,6 +364,13 @@ def hops_by_port(fabric: Fabric) -> Ints:
     return hops
 
 
+def rates_to_plan_by(fabric: Fabric) -> tuple[Floats, Floats]:
+    """Return the line rates by hop and by endpoint. Where any cable's is unknown, all count as 1."""
+    if np.isnan(fabric.cable_gbytes_per_s).any():
+        return np.ones(2 * len(fabric.cable_a)), np.ones(fabric.n_endpoints)
+    return np.tile(fabric.cable_gbytes_per_s, 2), np.nan_to_num(fabric.line_gbytes_per_s, nan=np.inf)
+
+
 class Forwarding:
     """The one route from each leaf to each endpoint. Switches are numbered in the topology's order."""
 
@@ -360,10 +380,7 @@ class Forwarding:
         self._head = np.r_[fabric.cable_b, fabric.cable_a, -1]
         self.leaf_of: Ints = np.maximum(fabric.leaf_of - n, -1)
         self.n_hops = 2 * len(fabric.cable_a)
-        known = not np.isnan(fabric.cable_gbytes_per_s).any()
-        self.speed: Floats = np.tile(fabric.cable_gbytes_per_s, 2) if known else np.ones(self.n_hops)
-        self.line: Floats = np.nan_to_num(fabric.line_gbytes_per_s, nan=np.inf) if known else np.ones(n)
-        """The line rates by hop and by endpoint. Where any cable's is unknown, all count as 1."""
+        self.speed, self.line = rates_to_plan_by(fabric)
         own = self._hop_at[self.leaf_of, self._ports[self.leaf_of, np.arange(n)]]
         self.addressed: Bools = (self.leaf_of >= 0) & (self._head[own] == np.arange(n))
         """By endpoint: its leaf has a route to it. One that was down when the tables were read has none."""
@@ -421,7 +438,10 @@ def cable_names(fabric: Fabric, cables: Ints) -> Iterator[str]:
 def _ends_of(fabric: Fabric, cables: Ints) -> Iterator[list[str]]:
     for cable, reverse in zip(cables.tolist(), reversed_names(fabric, cables).tolist(), strict=True):
         own = fabric.topology.cables[cable]
-        ends = [f"{at}:{port}" if port else at for at, port in ((own.a, own.a_port), (own.b, own.b_port))]
+        ends = [
+            f"{at}:{port}" if port else address if address and at in fabric.unnamed else at
+            for at, port, address in ((own.a, own.a_port, own.a_address), (own.b, own.b_port, own.b_address))
+        ]
         yield ends[::-1] if reverse else ends
 
 

@@ -1,7 +1,7 @@
 """The directed links of a fabric, and which of them a flow crosses.
 
 `Links` numbers the links as finely as traffic between hosts can tell them apart. `route` follows the
-forwarding tables where those are known, and otherwise spreads a flow over the shortest `Paths`.
+forwarding tables or traces where there are any, and otherwise spreads a flow over the shortest `Paths`.
 
 A `Survey` follows all the tables' routes once, and keeps examples of those that cross each cable: the
 diagnosis plans its rounds from them. `Balance` says what is lost where parallel cables are loaded unevenly.
@@ -131,7 +131,7 @@ class Links:
     - one for each island's undescribed wiring, from `first_undescribed`.
 
     Each leaf is a group. Switches that lead to the same leaves, such as a pod's spines, are one group.
-    With forwarding tables each switch is a group, and each cable a trunk of its own.
+    With forwarding tables or traces each switch is a group, and each cable a trunk of its own.
     """
 
     def __init__(self, fabric: Fabric) -> None:
@@ -140,7 +140,7 @@ class Links:
         speed, between = np.tile(fabric.cable_gbytes_per_s, 2), (near >= 0) & (far >= 0)
         assumed = fabric.assumed[n:]
         tier = np.where(assumed, 1, np.maximum(fabric.tier[n:], 1))
-        self.exact = fabric.forwarding is not None
+        self.exact = fabric.exact
         apart = np.flatnonzero(fabric.has_hosts[n:] | assumed | self.exact)
         self.group_of: Ints = alike_switches(len(tier), near[between], far[between], apart)
         """By switch, in the topology's order."""
@@ -218,12 +218,12 @@ class Routes(NamedTuple):
     """The share that stays on one path: all of it, unless the endpoint has cables to several leaves."""
 
 
-def route(fabric: Fabric, src: Ints, dst: Ints) -> Routes:
-    """Return the links that flows between endpoints cross."""
+def route(fabric: Fabric, src: Ints, dst: Ints, ports: Ints | None = None) -> Routes:
+    """Return the links that flows between endpoints cross. Source `ports` choose among traced routes."""
     links, flows, whole = links_of(fabric), np.arange(len(src)), np.ones(len(src))
     pieces = [Routes(flows, 2 * src, whole, whole), Routes(flows, 2 * dst + 1, whole, whole)]
-    if fabric.forwarding:
-        hops = fabric.forwarding.between(src, dst).hops
+    if fabric.exact:
+        hops = fabric.hops_of(src, dst, ports).hops
         on, place = np.nonzero(hops != NO_HOP)
         pieces.append(Routes(on, links.trunk_of_hop[hops[on, place]], whole[on], whole[on]))
         return Routes(*map(np.concatenate, zip(*pieces, strict=True)))

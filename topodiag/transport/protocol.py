@@ -159,6 +159,14 @@ class Transport(Protocol):
         """Release everything."""
 
 
+@runtime_checkable
+class Steerable(Protocol):
+    """A transport that sends from `Member.source_port`, so that its flows can be steered under ECMP."""
+
+    def source(self) -> tuple[str, str | None] | None:
+        """Return the IP address and the interface that its packets leave from; None if they have no one."""
+
+
 @dataclass(frozen=True)
 class Work:
     """`agg_iters` operations to a group, each on its own data, `iters` times."""

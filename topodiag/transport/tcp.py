@@ -57,6 +57,10 @@ class TcpTransport:
         """Return at once: sockets need no start."""
         return Readiness(RING_LIMIT_BYTES)
 
+    def source(self) -> tuple[str, str | None] | None:
+        """Return the address and the interface that its sockets bind to."""
+        return (self._binding.address, self._binding.interface) if self._binding.address else None
+
     def offer(self, member: Member, deadline: Deadline) -> Any:
         """Bind a socket; return its address, and a token that tells the peer from a stranger."""
         self._member = member
@@ -76,7 +80,9 @@ class TcpTransport:
             # Before Linux 5.7 this takes root. The address still binds, and the byte counters tell.
             with suppress(PermissionError):
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, self._binding.interface.encode())
-        sock.bind((address, 0))
+        if port := self._member.source_port or 0:  # an earlier round may have used it
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind((address, port))
         sock.setblocking(False)
         return sock
 

@@ -1,4 +1,4 @@
-"""`topodiag diagnose` with real packets, on links of 100 Mbit/s."""
+"""`topodiag diagnose` with real packets, on links of 100 Mbit/s whose paths are not traced."""
 
 import re
 from dataclasses import replace
@@ -11,7 +11,7 @@ NIC = ("node1/rail1", "leaf1")
 
 
 def diagnose(fabric, status, *args, transport="tcp"):
-    line = command("diagnose", transport, "--topology", fabric.topology, *args)
+    line = command("diagnose", transport, "--topology", fabric.topology, "--no-trace", *args)
     return verdict(fabric.run(line, timeout=400), status)
 
 

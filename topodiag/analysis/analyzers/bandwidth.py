@@ -7,10 +7,14 @@
 - `bandwidth_coverage` gives each cable and endpoint its reading, and says what the window could have missed.
 
 The findings go into the run's history. `line_rate` keeps slow hosts from being taken for a slow network.
+
+Steered and hashed rounds are analyzed apart. Where a step has both, the steered ones speak only of what lies
+between switches, and `traced` ties that to what the hashed ones lost.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
@@ -31,6 +35,15 @@ from topodiag.analysis.analyzers.bandwidth_coverage import (
 from topodiag.analysis.analyzers.bandwidth_findings import Routing, collapse_notices, findings_of, reason_for
 from topodiag.analysis.analyzers.bisection import Bisections, bisection_of
 from topodiag.analysis.analyzers.line_rate import HostLimits, LineRates, line_rates_of, with_line_share
+from topodiag.analysis.analyzers.traced import (
+    cost_to,
+    explains,
+    given_finding,
+    given_links,
+    given_parts,
+    notes_on_traces,
+    reach_of,
+)
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
 from topodiag.analysis.diagnosis.flows import Samples, gather
@@ -45,16 +58,19 @@ from topodiag.analysis.result import (
     Flows,
     HeldTo,
     Result,
+    untested,
 )
 from topodiag.arrays import Bools, Floats, Ints, quantiles
 from topodiag.core.findings import Finding, lies_in_trunks
-from topodiag.journal.records import Launch, Notices, PairRound
+from topodiag.journal.records import STEERED, Launch, Notices, PairRound
 from topodiag.messages import counted
 from topodiag.schedule.rounds import LOCAL
 from topodiag.topology.fabric import Crosses, Fabric
+from topodiag.topology.traced import TracedFabric
 
 WINDOW_FLOWS, WINDOW_ROUNDS = 200_000, 2_000
 """Steps are analyzed together until they hold this many flows or rounds."""
+_EFFECTS_LISTED = 3
 MOST_OLD_ROWS = 100_000
 """Flows kept from before the last cycle: all of them, then the weak ones, then an even share of those."""
 
@@ -67,12 +83,22 @@ class _Turn(NamedTuple):
     place: int
 
 
+class _Paths(IntEnum):
+    """How the flows of a turn got their paths."""
+
+    AS_ROUTED = 0
+    STEERED = 1
+    STEERED_BESIDE = 2
+
+
 class Bandwidth(StepAnalyzer):
     """Every round of pairs that measured bandwidth."""
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._window: list[_Turn] = []
+        self._beside: list[_Turn] = []
+        """The steered turns of steps that also have hashed ones, each with the place of one of those."""
         self._window_flows = self._window_rounds = 0
         self._host_limits, self._routing = HostLimits(self.fabric), Routing(self.fabric)
         self._flows = _FlowTable()
@@ -80,7 +106,7 @@ class Bandwidth(StepAnalyzer):
         self._curves: dict[tuple[str, int], CurvePoint] = {}
         self._smallest_loss: dict[str, float] = {}
         self._uplink_load: dict[str, float] = {}
-        self._coverage_notes: tuple[str, ...] | None = None
+        self._coverage_notes: dict[_Paths, tuple[str, ...]] = {}
         self._held_to = HeldTo(0)
         self._n_flows = self._n_outliers = 0
 
@@ -92,7 +118,8 @@ class Bandwidth(StepAnalyzer):
             return
         if self._window and not self._fits_the_window(item):
             self._analyze_window()
-        for rounds in item.turns.values():
+        beside = [rounds for turn, rounds in item.turns.items() if turn - STEERED in item.turns]
+        for rounds in (rounds for turn, rounds in item.turns.items() if turn - STEERED not in item.turns):
             n_flows, time = sum(len(round_.src) for round_ in rounds), rounds[0].time
             if n_flows and not rounds[0].latency:
                 place = self.state.add_to_timeline(item, time, tested_endpoints(self.fabric, rounds))
@@ -100,6 +127,9 @@ class Bandwidth(StepAnalyzer):
                 self._window.append(_Turn(item, rounds, place))
                 self._window_flows += n_flows
                 self._window_rounds += len(rounds)
+        if self._window:  # one that lacks its second traces was cut off, or its transport failed
+            whole = (rounds for rounds in beside if rounds[-1].traces and rounds[-1].traces.again)
+            self._beside += (_Turn(item, rounds, self._window[-1].place) for rounds in whole)
 
     def with_measurements(self, result: Result) -> Result:
         """Analyze the last window, and add the flows, the bisection, the sweep and the coverage."""
@@ -110,7 +140,7 @@ class Bandwidth(StepAnalyzer):
             smallest_loss=self._smallest_loss,
             uplink_load=self._uplink_load,
             held_to=self._held_to,
-            remarks=self._coverage_notes or (),
+            remarks=tuple(dict.fromkeys(chain.from_iterable(self._coverage_notes.values()))),
         )
         curves = tuple(point for _, point in sorted(self._curves.items()))
         return replace(
@@ -149,26 +179,63 @@ class Bandwidth(StepAnalyzer):
         return alike and self._window_flows < WINDOW_FLOWS and self._window_rounds < WINDOW_ROUNDS
 
     def _analyze_window(self) -> None:
-        turns, self._window = self._window, []
+        turns, beside, self._window, self._beside = self._window, self._beside, [], []
         self._window_flows = self._window_rounds = 0
         if not turns:
             return
+        steered, routed = ([t for t in turns if bool(t.rounds[0].traces) == own] for own in (True, False))
+        between = self._between_switches(beside) if beside else None
+        analyzed = [self._analyze(steered, _Paths.STEERED)] if steered else []
+        if routed:
+            analyzed.append(self._analyze(routed, _Paths.AS_ROUTED, between.reaches if between else ()))
+        if between:
+            self._add_findings(beside, _tied(between, analyzed[-1][0], routed[-1].step.launch.transport))
+        # The table of flows takes them cycle by cycle.
+        for _, measure in sorted(chain.from_iterable(own for _, own in analyzed), key=lambda each: each[0]):
+            measure()
+
+    def _analyze(
+        self, turns: Sequence[_Turn], paths: _Paths, causes: Sequence[Finding] = ()
+    ) -> tuple["WindowAnalysis", list[tuple[int, Callable[[], None]]]]:
+        """Take in the findings and the coverage. Return too, by their places, what adds the measurements."""
         last, steps = turns[-1].step, [turn.rounds for turn in turns]
         first_cycle = self.state.history.timeline.n_cycles == 1
         rates = [line_rates_of(self.fabric, turn.step.launch, turn.rounds) for turn in turns]
         excuse = partial(self._host_limits.excuse, last.launch)
-        found = analyze_steps(self.fabric, last.launch, steps, first_cycle, excuse)
+        found = analyze_steps(self.fabric, last.launch, steps, first_cycle, excuse, causes)
         if self._host_limits.add_window([turn.step for turn in turns], rates, found.findings):
             among_peers = replace(last.launch, held_to_line_rate=False)
-            found = analyze_steps(self.fabric, among_peers, steps, first_cycle, excuse)
+            found = analyze_steps(self.fabric, among_peers, steps, first_cycle, excuse, causes)
         self._add_findings(turns, found)
-        self._add_coverage(found, last.finished)
+        self._add_coverage(found, paths, last.finished)
         blamed = np.zeros(self.fabric.n_endpoints, bool)
-        blamed[[end for finding in found.findings for end in finding.endpoints]] = True
-        for turn, line, measured in zip(turns, rates, found.steps, strict=True):
-            self._add_measurements(turn, line, measured, blamed)
-        self._routing.add(found.tables)
-        self.add_notes(0, last.finished, found.notes, found.incomplete)
+        blamed[[end for finding in (*found.findings, *found.reaches) for end in finding.endpoints]] = True
+        if paths == _Paths.AS_ROUTED:
+            self._routing.add(found.tables)
+        self.add_notes(paths, last.finished, found.notes, found.incomplete)
+        return found, [
+            (turn.place, partial(self._add_measurements, turn, line, measured, blamed))
+            for turn, line, measured in zip(turns, rates, found.steps, strict=True)
+        ]
+
+    def _between_switches(self, turns: Sequence[_Turn]) -> "WindowAnalysis":
+        """Analyze steered turns, and keep what they show of the cables between switches. Add its coverage."""
+        fabric, last, traces = self.fabric, turns[-1].step, turns[-1].rounds[0].traces
+        assert traces
+        launch = replace(last.launch, transport=traces.transport)
+        found = analyze_steps(fabric, launch, [turn.rounds for turn in turns], list_outliers=False)
+        self.add_notes(_Paths.STEERED_BESIDE, last.finished, found.of_traces, ())
+        believed = bool(found.tables and not found.tables.misfit)
+        own, links = fabric.between_switches & believed, untested(len(fabric.cable_a))
+        for column, read in zip(vars(links).values(), vars(found.links).values(), strict=True):
+            column[own] = read[own]
+        if believed and (verified := found.coverage.verified):
+            self.state.verified |= replace(verified, endpoints=np.zeros(fabric.n_endpoints, bool))
+            if loss := found.coverage.smallest_loss.get("cable"):
+                self._smallest_loss["cable"] = min(loss, self._smallest_loss.get("cable", loss))
+        ids = {finding.id for finding in found.reaches}
+        findings = tuple(finding for finding in found.findings if finding.id in ids)
+        return replace(found, findings=findings, links=links, endpoints=untested(fabric.n_endpoints))
 
     def _add_findings(self, turns: Sequence[_Turn], found: "WindowAnalysis") -> None:
         history, finished = self.state.history, turns[-1].step.finished
@@ -181,14 +248,14 @@ class Bandwidth(StepAnalyzer):
             times = [(turn.place, turn.rounds[round_].time) for turn, round_ in where]
             history.add_scored(finding, times, support.score, finished)
 
-    def _add_coverage(self, found: "WindowAnalysis", finished: bool) -> None:
+    def _add_coverage(self, found: "WindowAnalysis", paths: _Paths, finished: bool) -> None:
         coverage = found.coverage
         self.state.measured |= coverage.measured
         self._held_to |= coverage.held_to
         if coverage.verified:
             self.state.verified |= coverage.verified
-        if finished or self._coverage_notes is None:
-            self._coverage_notes = coverage.remarks
+        if finished or paths not in self._coverage_notes:
+            self._coverage_notes[paths] = coverage.remarks
         for kind, loss in coverage.smallest_loss.items():
             self._smallest_loss[kind] = min(loss, self._smallest_loss.get(kind, loss))
         for leaf, load in coverage.uplink_load.items():
@@ -247,6 +314,12 @@ class WindowAnalysis:
     notes: tuple[str, ...] = ()
     incomplete: tuple[str, ...] = ()
     tables: TablesFit | None = None
+    of_traces: tuple[str, ...] = ()
+    """Those of the notes that say what became of the traces."""
+    reaches: tuple[Finding, ...] = ()
+    """The findings that steered flows put between switches, each with all that it could lie in and slow."""
+    explained: tuple[tuple[Finding, Finding], ...] = ()
+    """The findings that are left out, each after the cause that steered flows found for it."""
 
     @property
     def flows(self) -> Flows:
@@ -257,6 +330,20 @@ class WindowAnalysis:
     def bisection(self) -> Bisection | None:
         """Return the last step's bisection."""
         return self.steps[-1].bisection
+
+
+def _tied(steered: WindowAnalysis, hashed: WindowAnalysis, transport: str) -> WindowAnalysis:
+    """Add to what steered flows found what it cost those that were left to the hash."""
+    flows, reaches = Flows.joined([step.flows for step in hashed.steps]), {f.id: f for f in steered.reaches}
+
+    def tied(finding: Finding) -> Finding:
+        effects = [effect for cause, effect in hashed.explained if cause.id == finding.id]
+        lines = [f"It explains {f.kind} {f.target}: {f.summary}" for f in effects[:_EFFECTS_LISTED]]
+        return replace(
+            finding, evidence=(*finding.evidence, *cost_to(flows, reaches[finding.id], transport), *lines)
+        )
+
+    return replace(steered, findings=tuple(map(tied, steered.findings)))
 
 
 def analyze_step(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) -> WindowAnalysis:
@@ -270,18 +357,29 @@ def analyze_steps(
     steps: Sequence[Sequence[PairRound]],
     list_outliers: bool = True,
     excuse: Callable[[Finding], Finding] = lambda finding: finding,
+    causes: Sequence[Finding] = (),
 ) -> WindowAnalysis:
     """Analyze steps on all their flows at once. A long run has too many outliers to list them.
 
-    `excuse` may lower a finding for what is known of its hosts, before it marks any part.
+    `excuse` may lower a finding for what is known of its hosts, before it marks any part. One that any of
+    the `causes` explains is left out.
     """
     samples = [gather(fabric.topology, rounds) for rounds in steps]
     diagnosis = diagnose(fabric, launch, samples, list_outliers)
+    traced = diagnosis.fabric if isinstance(diagnosis.fabric, TracedFabric) else None
     seen, faults, sides = diagnosis.seen, diagnosis.faults, Sides(fabric, diagnosis.seen)
     inside_node = {_id(fault) for fault in faults if seen.local[fault.rows].any()}
     findings = tuple(
-        excuse(finding if finding.id in inside_node else with_line_share(fabric, finding))
+        finding if finding.id in inside_node else with_line_share(traced or fabric, finding)
         for finding in findings_of(diagnosis, list(chain.from_iterable(steps)))
+    )
+    explained = {f.id: (c, f) for f in findings for c in causes[::-1] if explains(fabric, c, f)}
+    faults = [fault for fault in faults if _id(fault) not in explained]
+    # `excuse` goes by the given cables.
+    given = [excuse(given_finding(traced, f) if traced else f) for f in findings if f.id not in explained]
+    original = {finding.id: finding for finding in findings}
+    findings = tuple(
+        replace(f, cables=original[f.id].cables, endpoints=original[f.id].endpoints) for f in given
     )
     endpoints = endpoint_readings(diagnosis, sides, findings)
     in_some_cables = {_id(fault) for fault in faults if fault.partial}
@@ -296,19 +394,31 @@ def analyze_steps(
     if launch.require_all:
         reasons += (f"--require-all: tested {how}" for how in partly_tested(diagnosis, sides))
     bounds, weak = pairwise(accumulate(map(len, samples), initial=0)), diagnosis.weak
+    links = cable_readings(diagnosis, endpoints, findings, in_some_cables)
+    reaches: tuple[Finding, ...] = ()
+    of_traces: tuple[str, ...] = ()
+    if traced:
+        links = given_links(traced, links)
+        coverage = replace(coverage, verified=coverage.verified and given_parts(traced, coverage.verified))
+        reaches = tuple(reach_of(traced, finding) for finding in findings if lies_in_trunks(traced, finding))
+    if diagnosis.tables and samples[0].traces:
+        of_traces = tuple(notes_on_traces(diagnosis.fabric, diagnosis.tables, launch.transport))
     return WindowAnalysis(
         steps=tuple(
             _measurements(fabric, diagnosis, rounds, step, slice(*rows), weak)
             for rounds, step, rows in zip(steps, samples, bounds, strict=True)
         ),
-        findings=findings,
+        findings=tuple(given),
         support=_support(diagnosis),
-        links=cable_readings(diagnosis, endpoints, findings, in_some_cables),
+        links=links,
         endpoints=endpoints,
         coverage=coverage,
-        notes=tuple(notes_on(diagnosis, sides)),
+        notes=(*notes_on(diagnosis, sides), *of_traces),
         incomplete=tuple(dict.fromkeys(reasons)),
         tables=diagnosis.tables,
+        of_traces=of_traces,
+        reaches=reaches,
+        explained=tuple(explained.values()),
     )
 
 

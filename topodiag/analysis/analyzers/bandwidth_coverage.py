@@ -54,7 +54,8 @@ from topodiag.hostrange import abridge
 from topodiag.journal.records import PairRound
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric, cable_name
-from topodiag.topology.routes import links_of, survey_of
+from topodiag.topology.routes import links_of
+from topodiag.topology.traced import TracedFabric, routed_hops
 from topodiag.units import format_line_rate
 
 _BY_NODE = "This transport chooses its own NICs, so it tested nodes, and not each of their rails."
@@ -224,6 +225,9 @@ def _uplink_load(diagnosis: Diagnosis) -> tuple[dict[str, float], list[str]]:
 
     def peak(gbytes_per_s: Floats) -> Floats:
         most = highest(group, total(slot, np.tile(gbytes_per_s, 2), size)[slot], links.n_groups)
+        if isinstance(fabric, TracedFabric):  # steered rounds fill a leaf's cables in turn
+            by_trunk = np.maximum(highest(loads.link, gbytes_per_s, links.size), 0)[links.trunks]
+            most = np.maximum(*(total(end, by_trunk, links.n_groups) for end in ends))
         return np.asarray(most / np.where(capacity > 0, capacity, np.nan))
 
     seen = diagnosis.seen
@@ -251,7 +255,7 @@ def _uplink_load(diagnosis: Diagnosis) -> tuple[dict[str, float], list[str]]:
 
 def _unfilled_cables(diagnosis: Diagnosis) -> Iterator[str]:
     """Name the routed cables that were not filled in both directions."""
-    if not diagnosis.fabric.forwarding:
+    if not diagnosis.fabric.exact:
         return
     cables, load = _fullest(diagnosis, np.nan_to_num(diagnosis.loads.offered, nan=1))
     if len(short := cables[load < NOMINAL]):
@@ -263,17 +267,19 @@ def _unfilled_cables(diagnosis: Diagnosis) -> Iterator[str]:
 
 def _least_load(diagnosis: Diagnosis) -> float:
     """Return the share of its line rate that healthy hosts asked of the least tested cable; 0 if unknown."""
-    if not (diagnosis.tables and diagnosis.tables.borne_out and diagnosis.fabric.forwarding):
+    if not (diagnosis.tables and diagnosis.tables.borne_out and diagnosis.fabric.exact):
         return 0
     loads = diagnosis.loads
-    asked = np.nan_to_num(loads.likely / links_of(diagnosis.fabric).gbytes_per_s[loads.link])
+    asked = loads.likely / links_of(diagnosis.fabric).gbytes_per_s[loads.link]
+    # Traces bear out a cable of unknown speed only if two flows were too many for it.
+    asked = np.nan_to_num(asked, nan=not diagnosis.fabric.forwarding)
     return float(_fullest(diagnosis, asked)[1].min(initial=1))
 
 
 def _fullest(diagnosis: Diagnosis, load: Floats) -> tuple[Ints, Floats]:
     """Return the routed cables, and for each its highest load in the direction that had less."""
     fabric, links = diagnosis.fabric, links_of(diagnosis.fabric)
-    routed = survey_of(fabric, diagnosis.launch.endpoints).routed.reshape(2, -1)
+    routed = routed_hops(fabric, diagnosis.launch.endpoints).reshape(2, -1)
     by_link = np.maximum(highest(diagnosis.loads.link, load, links.size), 0)
     cables = np.flatnonzero(routed.any(axis=0))
     return cables, np.where(routed, by_link[links.trunk_of_hop].reshape(2, -1), np.inf).min(axis=0)[cables]
@@ -341,7 +347,7 @@ def verified_by_traffic(diagnosis: Diagnosis, ends: BandwidthTable, left: Mappin
     `left` has, by switch, the share at which its uplinks would be reported: alone, and with every leaf's.
 
     A cable must be known to have carried the traffic. Either the flows had no other way, by the wiring or by
-    the forwarding tables; or adaptive routing spread them, and half of this cable is enough of its leaf's
+    tables or traces; or adaptive routing spread them, and half of this cable is enough of its leaf's
     uplinks to be missed. A hash, or a route that is not known, verifies no cable that has a sibling. A switch
     is verified with any of its cables, and a spine also by its share of adaptive uplinks.
     """

@@ -111,6 +111,7 @@ def bisection_of(
         between_hosts=bool((fabric.node_of[samples.src] != fabric.node_of[samples.dst])[rows].any()),
         sums=tuple(sorted(measured[numbers if saturating else [middle]].tolist())),
         fair=fair and saturating,
+        steered=rounds[int(middle)].source_ports is not None and tier == Crosses.SPINE,
         n_endpoints=len(members),
         n_pairs=round(weight[rows].sum()),
         n_crossing=round(weight[rows & (flows.crosses == tier)].sum()),
@@ -134,6 +135,8 @@ def _counting_rounds(rounds: Sequence[PairRound], samples: Samples, crosses: Int
     weight = np.where(reverse_rows(samples) == np.arange(len(samples)), 1, 0.5)
     pairs = total(samples.round[rows], weight[rows], len(rounds))
     members = dense(np.r_[samples.src, samples.dst])[1]
+    # A steered round leaves out the pairs that would collide, so only a whole one stands for the fabric.
+    least = np.where([round_.source_ports is None for round_ in rounds], NEARLY_ALL, 1)
     near = np.array([round_.role == "leaf" for round_ in rounds], bool)
-    full = (pairs >= NEARLY_ALL * (members // 2)) & (pairs > 0)
+    full = (pairs >= least * (members // 2)) & (pairs > 0)
     return np.asarray(full & ~near if (full & ~near).any() else full)

@@ -229,7 +229,7 @@ class _Continuity:
             fixed = sum(round_.role in ("leaf", "spine") for round_ in rounds)
             # A plan ends with its local rounds. That holds for every release, whose plans differ in length.
             reached_its_end = any(round_.role == "local" for round_ in rounds)
-            if step.finished and 0 < fixed < NETWORK_ROUNDS and not reached_its_end:
+            if step.finished and 0 < fixed < NETWORK_ROUNDS and not (reached_its_end or rounds[0].traces):
                 planned = diagnosis_rounds(self._fabric, step.launch.endpoints, step.cycle)
                 if fixed < sum(round_.profile != LOCAL for round_ in planned):
                     return False

@@ -19,7 +19,7 @@ from topodiag.analysis.diagnosis.flows import Samples, count_pairs, line_rates
 from topodiag.analysis.diagnosis.likelihood import Assumptions, Cause, Hypothesis, Scorer
 from topodiag.analysis.diagnosis.observations import Loads, Observations, joined, loads_of, observe
 from topodiag.analysis.diagnosis.search import Search
-from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, unconfirmed_across
+from topodiag.analysis.diagnosis.tables_fit import TablesCheck, TablesFit, TracesCheck, unconfirmed_across
 from topodiag.analysis.diagnosis.totals import Totals
 from topodiag.analysis.diagnosis.tuning import FEWEST_ROUNDS, OVER_LINE_RATE
 from topodiag.analysis.thresholds import marks_for
@@ -29,6 +29,7 @@ from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes import links_of
+from topodiag.topology.traced import traced_fabric
 from topodiag.units import format_speed
 
 _LOADED_RETESTS = 24
@@ -42,7 +43,7 @@ class Diagnosis:
     """The faults, and all that they were found from."""
 
     fabric: Fabric
-    """With its switches marked as assumed, if the measurements contradict the wiring."""
+    """With its switches marked as assumed if the measurements contradict the wiring, or a `TracedFabric`."""
     launch: Launch
     scorer: Scorer
     totals: Totals
@@ -54,7 +55,7 @@ class Diagnosis:
     pairs: SlowPairs
     incomplete: list[str]
     tables: TablesFit | None = None
-    """Where forwarding tables were given."""
+    """Where forwarding tables were given, or the rounds were steered by traces."""
 
     @property
     def seen(self) -> Observations:
@@ -73,13 +74,16 @@ class Diagnosis:
 def diagnose(
     fabric: Fabric, launch: Launch, steps: Sequence[Samples], list_outliers: bool = True
 ) -> Diagnosis:
-    """Find the faults. If the flows contradict the forwarding tables, do without those."""
-    if not fabric.topology.tables:
+    """Find the faults. If the flows contradict the forwarding tables or the traces, do without those."""
+    if traces := tuple(each for samples in steps for each in samples.traces):
+        check: TablesCheck = TracesCheck(traced_fabric(fabric, traces), launch, steps)
+    elif fabric.topology.tables:
+        check = TablesCheck(fabric, launch, steps)
+    else:
         return _on_wiring(fabric, launch, steps, list_outliers)
-    check = TablesCheck(fabric, launch, steps)
     fit = TablesFit(check.misfit())
     if not fit.misfit:
-        found = _on_wiring(fabric, launch, steps, list_outliers)
+        found = _on_wiring(check.fabric, launch, steps, list_outliers)
         fit, faults = check.beside(found.fabric, found.faults)
     if fit.misfit:
         found = _on_wiring(fabric.without_tables, launch, steps, list_outliers)

@@ -34,6 +34,8 @@ from topodiag.schedule.rounds import EXCHANGE, LOCAL, SITE
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL, FASTEST_NIC_GBYTES_PER_S, Topology
 from topodiag.topology.routes import Links, Routes, links_of, route
+from topodiag.topology.traced import TracedFabric
+from topodiag.topology.traceroutes import Traceroutes
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class Samples:
     """It went over RDMA without GPUDirect, which is slower by design."""
     strayed: Bools
     """It finished over another path than the one intended, so its rate says nothing of that one."""
+    source_port: Ints
+    """0 where it was not steered."""
+    traces: tuple[Traceroutes, ...]
+    """Those that the rounds were steered by, and any that were made afterwards."""
 
     def __len__(self) -> int:
         return len(self.src)
@@ -99,6 +105,10 @@ def gather(topology: Topology, rounds: Sequence[PairRound]) -> Samples:
         method=by_round([methods.setdefault(kind, len(methods)) for kind in kinds], int),
         host_memory=joined(list(map(_through_host_memory, rounds)), bool),
         strayed=finished & joined([off_path(topology, round_) for round_ in rounds], bool),
+        source_port=joined(
+            [0 * r.src if r.source_ports is None else r.source_ports for r in rounds], np.int64
+        ),
+        traces=tuple(round_.traces for round_ in rounds if round_.traces),
     )
 
 
@@ -223,14 +233,19 @@ def classify_flows(fabric: Fabric, launch: Launch, samples: Samples) -> Media:
     )
 
 
-def routes_of(fabric: Fabric, media: Media) -> Routes:
+def routes_of(fabric: Fabric, media: Media, ports: Ints) -> Routes:
     """Return the links of every flow that is evidence."""
     links, src, dst = links_of(fabric), media.src, media.dst
     evidence = media.on_a_link | (media.rate == 0)
     # A transfer between ends that no cable joins says nothing of either.
     joined = (fabric.island_of[src] == fabric.island_of[dst]) | (media.rate > 0)
     network = np.flatnonzero(evidence & joined & ~media.local & ~media.by_node)
-    routed = route(fabric, src[network], dst[network])
+    routed = route(fabric, src[network], dst[network], ports[network])
+    if isinstance(fabric, TracedFabric):
+        elsewhere = (
+            np.isin(routed.link, links.trunk_of_hop[fabric.doubtful]) & (media.rate > 0)[network[routed.flow]]
+        )
+        routed = Routes._make(column[~elsewhere] for column in routed)
     inside = np.flatnonzero(evidence & media.local)
     nodes = np.flatnonzero(evidence & media.by_node & (media.same_as == np.arange(len(src))))
     # A transfer inside a node that is known to use no GPU link may have been lost in a NIC.

@@ -80,7 +80,8 @@ class Observations:
     src: Ints
     dst: Ints
     pair: Ints
-    """The same number for the repeats of one pair, in one direction and one step."""
+    """The same number for the repeats of one pair, in one direction and one step, and by one traced route."""
+    source_port: Ints
     rate: Floats
     status: Ints
     retest: Bools
@@ -173,7 +174,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     """Hold the samples of one step against the wiring. `fixed` rules out that unknown routing is adaptive."""
     topology, links, size = fabric.topology, links_of(fabric), len(samples)
     media, reverse = classify_flows(fabric, launch, samples), reverse_rows(samples)
-    routes, rate, line = routes_of(fabric, media), media.rate, media.line
+    routes, rate, line = routes_of(fabric, media, samples.source_port), media.rate, media.line
     flow, link, adaptive = routes.flow, routes.link, topology.routing == "adaptive"
     n_trunks = np.bincount(flow, (link >= links.first_trunk) * routes.share, size).round().astype(np.int32)
 
@@ -217,6 +218,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
             collided &= ~even
     hashed = standard * np.minimum(collisions.hashing.mean, fair_share)
     keep = evidence[flow]
+    pair = combine(2 * media.src + media.local, media.dst)
     planned = np.bincount(samples.round, ~samples.retest) > 0
     return Observations(
         step=np.zeros(size, np.int32),
@@ -224,7 +226,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         period=np.maximum(np.cumsum(planned) - 1, 0)[samples.round],
         src=media.src,
         dst=media.dst,
-        pair=dense(combine(2 * media.src + media.local, media.dst))[0][media.same_as],
+        pair=dense(combine(pair, samples.source_port * links.exact))[0][media.same_as],
+        source_port=samples.source_port,
         rate=rate,
         status=samples.status,
         retest=samples.retest,

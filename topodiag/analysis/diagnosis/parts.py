@@ -36,7 +36,7 @@ class Kind:
 ENDPOINT, NODE, RAIL = Kind("endpoint"), Kind("node"), Kind("rail")
 GPU, NODE_INSIDE = Kind("endpoint", local=True), Kind("node", local=True)
 CABLE = Kind("cable", trunks=True)
-"""One cable between switches, which only forwarding tables tell from its neighbours."""
+"""One cable between switches, which only forwarding tables or traces tell from its neighbours."""
 LEAF = Kind("switch")
 UPLINKS = Kind("uplinks", trunks=True)
 UPPER_SWITCH = Kind("switch", trunks=True, directed=False)

@@ -1,7 +1,8 @@
-"""Check forwarding tables against the flows, before anything is confirmed on their word.
+"""Check forwarding tables or traces against the flows, before anything is confirmed on their word.
 
 Tables make two kinds of prediction. Flows that they put on one cable must share its rate, and flows that
-they keep apart must not slow each other. Stale tables and adaptive routing break one or both.
+they keep apart must not slow each other. Stale tables and adaptive routing break one or both. So do
+switches that send the data another way than the probes.
 """
 
 from collections.abc import Sequence
@@ -19,11 +20,14 @@ from topodiag.journal.records import Launch
 from topodiag.messages import counted
 from topodiag.topology.fabric import Fabric, cable_name, why_unusable
 from topodiag.topology.routes import links_of
+from topodiag.topology.traced import TracedFabric
 
 _FAR_OVER = 1.25
 """One round this far over a cable's rate is no rounding or buffering."""
 _OVERBOOKED = 1.4
 """Flows that could alone have carried this share of a cable's rate show whether they shared it."""
+_SHARED = 0.8
+"""They did if together they carried less than this share of it."""
 _RECURRING = 3
 """Outliers do not look like collisions on one cable in this many rounds."""
 _MANY, _MANY_SHARE = 6, 0.05
@@ -54,17 +58,19 @@ def unconfirmed_across(seen: Observations, faults: Sequence[Fault]) -> list[Faul
 class TablesCheck:
     """The flows of some steps, held against a fabric's tables."""
 
+    _why_wrong = "they are stale"
+
     def __init__(self, fabric: Fabric, launch: Launch, steps: Sequence[Samples]) -> None:
-        self._fabric, self._launch, self._steps, self._links = fabric, launch, steps, links_of(fabric)
+        self.fabric, self._launch, self._steps, self._links = fabric, launch, steps, links_of(fabric)
 
     @cached_property
     def _seen(self) -> Observations:
-        return joined([observe(self._fabric, self._launch, step) for step in self._steps])
+        return joined([observe(self.fabric, self._launch, step) for step in self._steps])
 
     @cached_property
     def _could_collide(self) -> Bools:
         """Tell which slow flows could have filled a cable with another, had they left the tables' routes."""
-        seen, unrouted = self._seen, self._fabric.without_tables
+        seen, unrouted = self._seen, self.fabric.without_tables
         slow = seen.counts & seen.under & (seen.n_trunks > 0)
         if slow.any():
             slow &= np.concatenate(
@@ -74,33 +80,38 @@ class TablesCheck:
 
     def misfit(self) -> str:
         """Say why the tables do not fit, as far as that is plain before any fault is looked for."""
-        if not self._fabric.forwarding:
-            return why_unusable(self._fabric.topology)
+        if flaw := self._flaw():
+            return flaw
         if self._seen.by_node.any():
             return "this transport chooses its own NICs, so no flow's route is known"
         return self._arrived_with_no_route() or self._beat_a_cable() or self._collided_everywhere()
 
     def beside(self, diagnosed_on: Fabric, faults: Sequence[Fault]) -> tuple[TablesFit, list[Fault]]:
         """Return how the tables fit beside the faults, and those with none confirmed that is not proven."""
-        if diagnosed_on is not self._fabric:
+        if diagnosed_on is not self.fabric:
             return TablesFit("the wiring is not the topology's"), list(faults)
         if misfit := self._collided_beside(faults):
             return TablesFit(misfit), list(faults)
-        above = [fault for fault in faults if lies_between_switches(self._fabric, fault)]
+        above = [fault for fault in faults if lies_between_switches(self.fabric, fault)]
         may_be_collisions = [
             f for f in above if np.count_nonzero(~self._could_collide[f.rows]) < FEWEST_UNCOLLIDED
         ]
         fit = TablesFit("", self._shared_as_predicted(), tuple(may_be_collisions))
-        # Stale tables that only put the same routes on other cables fit every flow.
-        current = self._fabric.topology.tables and self._fabric.topology.tables.read_again
-        unproven = may_be_collisions if fit.borne_out and current else above
+        unproven = [*may_be_collisions, *self._unsure(above)] if fit.borne_out else above
         return fit, [replace(fault, confirmed=False) if fault in unproven else fault for fault in faults]
 
+    def _flaw(self) -> str:
+        return "" if self.fabric.forwarding else why_unusable(self.fabric.topology)
+
+    def _unsure(self, faults: Sequence[Fault]) -> Sequence[Fault]:
+        """Stale tables that only put the same routes on other cables fit every flow."""
+        tables = self.fabric.topology.tables
+        return [] if tables and tables.read_again else faults
+
     def _arrived_with_no_route(self) -> str:
-        fabric, seen = self._fabric, self._seen
-        assert fabric.forwarding
+        fabric, seen = self.fabric, self._seen
         rows = np.flatnonzero(seen.counts & ~seen.dead & ~seen.local)
-        rows = rows[~fabric.forwarding.between(seen.src[rows], seen.dst[rows]).arrived]
+        rows = rows[~fabric.hops_of(seen.src[rows], seen.dst[rows], seen.source_port[rows]).arrived]
         if not len(rows):
             return ""
         src, dst = (fabric.names[end[rows[0]]] for end in (seen.src, seen.dst))
@@ -112,10 +123,10 @@ class TablesCheck:
         if load.max(initial=0) <= _FAR_OVER and np.count_nonzero(load > tuning.OVER_LINE_RATE) < 2:
             return ""
         over = links.cables_of(loads.link[load > tuning.OVER_LINE_RATE])
-        worst = cable_name(self._fabric, int(links.cables_of(loads.link[[np.argmax(load)]])[0]))
+        worst = cable_name(self.fabric, int(links.cables_of(loads.link[[np.argmax(load)]])[0]))
         return (
             f"by them {counted(len(over), 'cable')} carried more than the line rate ({worst}: "
-            f"{load.max():.0%}), so they are stale or routing is adaptive"
+            f"{load.max():.0%}), so {self._why_wrong} or routing is adaptive"
         )
 
     def _collided_everywhere(self) -> str:
@@ -123,13 +134,13 @@ class TablesCheck:
         seen, uses = self._seen, self._seen.uses
         cleared = total(uses.link, ~seen.under[uses.flow], self._links.size) > 0
         odd = self._could_collide & ~seen.crowded & (total(uses.flow, ~cleared[uses.link], len(seen)) == 0)
-        return _slowed_each_other(odd) if self._are_many(odd, _PLAIN_SHARE) else ""
+        return self._slowed_each_other(odd) if self._are_many(odd, _PLAIN_SHARE) else ""
 
     def _collided_beside(self, faults: Sequence[Fault]) -> str:
         """Look for seeming collisions that no fault explains, too many or too regular to be outliers."""
         seen, odd = self._seen, self._could_collide & ~self._seen.crowded
         # Routes that crowd onto a few switches look just like a fault of all of them.
-        whole = [f for f in faults if f.kind == "cluster" and lies_between_switches(self._fabric, f)]
+        whole = [f for f in faults if f.kind == "cluster" and lies_between_switches(self.fabric, f)]
         for fault in (f for f in faults if f.kind != "path" and f not in whole):
             steady = fault.cause is None or fault.cause.best.steady
             if steady or np.mean(self._could_collide[fault.rows]) < tuning.MOST:
@@ -139,7 +150,9 @@ class TablesCheck:
         # A long run has more chances, so recurrence is counted within each step.
         rounds = distinct(dense(combine(seen.uses.link[uses], seen.step[flow]))[0], seen.round[flow], 1)
         return (
-            _slowed_each_other(odd) if rounds.max() >= _RECURRING or self._are_many(odd, _MANY_SHARE) else ""
+            self._slowed_each_other(odd)
+            if rounds.max() >= _RECURRING or self._are_many(odd, _MANY_SHARE)
+            else ""
         )
 
     def _are_many(self, flows: Bools, share: float) -> bool:
@@ -154,9 +167,52 @@ class TablesCheck:
         alone = total(slot, seen.healthy[uses.flow[own]] / links.gbytes_per_s[uses.link[own]], size)
         return bool(np.count_nonzero(alone > _OVERBOOKED) >= FEWEST_UNCOLLIDED)
 
+    def _slowed_each_other(self, flows: Bools) -> str:
+        return (
+            f"{counted(int(flows.sum()), 'flow')} that they keep apart slowed each other, so "
+            f"{self._why_wrong} or other jobs use the fabric"
+        )
 
-def _slowed_each_other(flows: Bools) -> str:
-    return (
-        f"{counted(int(flows.sum()), 'flow')} that they keep apart slowed each other, so they are stale or "
-        "other jobs use the fabric"
-    )
+
+class TracesCheck(TablesCheck):
+    """The flows of some steps, held against the traces that they were steered by."""
+
+    fabric: TracedFabric
+    _why_wrong = "the switches hash data otherwise than probes,"
+
+    def _flaw(self) -> str:
+        fabric = self.fabric
+        if fabric.flaw:
+            return fabric.flaw
+        # A cable that died on the way back would get the blame put on those on the way out.
+        seen, traces = self._seen, fabric.traces
+        lost = fabric.rows_of(seen.src[seen.dead], seen.dst[seen.dead], seen.source_port[seen.dead])
+        lost = lost[lost >= 0]
+        back = fabric.rows_of(traces.dst[lost], traces.src[lost], traces.peer_port[lost])
+        return "a route died during the run" if fabric.fell_silent[np.r_[lost, back]].any() else ""
+
+    def _unsure(self, faults: Sequence[Fault]) -> Sequence[Fault]:
+        """Where addresses were matched by their order, only the way out of a cable's lower end is certain."""
+        if not self.fabric.read_again:
+            return faults
+        wiring = self.fabric.wiring
+        several = self._links.trunk_of_hop[np.tile(wiring.bundled, 2)]
+        return [
+            fault
+            for fault in faults
+            if fault.kind == "cable"
+            and ((wiring.guessed and fault.direction == "rx") or np.isin(fault.links, several).any())
+        ]
+
+    def _shared_as_predicted(self) -> bool:
+        """Tell whether flows that were put on one cable lost by it. Its speed need not be known."""
+        seen, uses = self._seen, self._seen.uses
+        own = np.flatnonzero((uses.link >= self._links.first_trunk) & ~seen.dead[uses.flow])
+        flow = uses.flow[own]
+        slot, size = dense(combine(seen.round[flow], uses.link[own]))
+        speed = self._links.gbytes_per_s[uses.link[own]]
+        speed = np.where(np.isnan(speed), seen.healthy[flow], speed)
+        overbooked = total(slot, seen.healthy[flow] / speed, size) > _OVERBOOKED
+        carried, alone = (total(slot, rate[flow], size)[overbooked] for rate in (seen.rate, seen.healthy))
+        shared = carried < _SHARED * alone
+        return bool(shared.sum() >= FEWEST_UNCOLLIDED and shared.mean() >= tuning.NOMINAL)

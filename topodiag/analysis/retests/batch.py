@@ -1,6 +1,6 @@
 """One batch of retests: flows that part the leading hypotheses, and repeats of what none explains."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,13 +14,15 @@ from topodiag.analysis.diagnosis.likelihood import Cause
 from topodiag.analysis.diagnosis.observations import FEWEST_ALONE
 from topodiag.analysis.diagnosis.parts import CABLE, NODE
 from topodiag.analysis.retests.endpoints import Ends, GoodPartners, pack
-from topodiag.analysis.retests.trunks import TrunkRetests, cable_retests
+from topodiag.analysis.retests.trunks import Pairing, TrunkRetests, cable_retests
 from topodiag.arrays import Bools, Ints, split, total
 from topodiag.journal.records import Launch, PairRound
 from topodiag.schedule.diagnose import Planner, both_ways
 from topodiag.schedule.matching import Pair
-from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, SITE, Round
+from topodiag.schedule.rounds import EXCHANGE, LOCAL, ONE_WAY, SITE, Round, SourcePorts
+from topodiag.schedule.steered import SteeredRound
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.traced import TracedFabric
 
 MAX_BATCHES = 3
 MAX_ROUNDS = 8
@@ -47,6 +49,8 @@ def plan_retests(fabric: Fabric, launch: Launch, rounds: Sequence[PairRound]) ->
     if batch > MAX_BATCHES:
         return []
     diagnosis = diagnose(fabric, launch, [gather(fabric.topology, rounds)])
+    if rounds[0].traces and not diagnosis.fabric.exact:  # they misled, and no more is steered by them
+        return []
     media = (diagnosis.seen.local == local for local in (False, True))
     return [
         round_ for rows in media if rows.any() for round_ in _Batch(diagnosis, rows, rounds, batch).plan()
@@ -113,7 +117,8 @@ class _Batch:
         above = [cause for cause in causes if self.parts.kind(cause.best.part).trunks]
         probes, one_at_a_time = self._with_good_partners(rows, causes)
         one_at_a_time |= set(self.fabric.node_of[self._collide_too_often].tolist())
-        crossing, loads = self._across_trunks([c for c in above if self.parts.kind(c.best.part) != CABLE])
+        wider = [c for c in above if self.parts.kind(c.best.part) != CABLE and not self.rounds[0].traces]
+        crossing, loads = self._across_trunks(wider)
         if self.localises and not self.local:
             loads += cable_retests(self.diagnosis, self.alive[0] & self.alive[1], self.number)
         loads += self._slowest_round_again(bool(above))
@@ -195,8 +200,29 @@ class _Batch:
         _, first, times = np.unique(seen.pair[again], return_index=True, return_counts=True)
         return np.asarray(np.flatnonzero(again)[first[times > 1]][:_ALONE])
 
-    def _as_rounds(self, pairings: Iterable[Sequence[tuple[int, ...]]]) -> list[Round]:
-        return [replace(self.blank, groups=tuple(pairs)) for pairs in pairings if pairs]
+    def _as_rounds(self, pairings: Iterable[Pairing]) -> list[Round]:
+        if not isinstance(self.fabric, TracedFabric) or self.local:
+            return [replace(self.blank, groups=tuple(pairs)) for pairs in pairings if pairs]
+        rounds, left = [], list[tuple[int, ...]]()
+        for pairs in pairings:
+            if not isinstance(pairs, Mapping):
+                pairs, unplaced = self._steered(self.fabric, pairs)
+                left += unplaced
+            rounds.append(pairs)
+        rounds += [self._steered(self.fabric, left)[0]]
+        return [replace(self.blank, groups=tuple(pairs), source_ports=pairs) for pairs in rounds if pairs]
+
+    def _steered(self, fabric: TracedFabric, pairs: Pairing) -> tuple[SourcePorts, list[tuple[int, ...]]]:
+        """Give each pair the route on which it was slowest, or else any. Return too those that collide."""
+        own = SteeredRound(fabric, np.arange(fabric.n_endpoints), np.random.default_rng(self.number))
+        left = own.add_pairs(pairs, self._slowest_ports)
+        return own.pairs, left
+
+    @cached_property
+    def _slowest_ports(self) -> dict[tuple[int, ...], int]:
+        rows = np.flatnonzero(self.medium & self.seen.under)
+        rows = rows[np.argsort(-self.seen.level[rows])]
+        return dict(zip(self._pairs(rows), self.seen.source_port[rows].tolist(), strict=True))
 
     def _pairs(self, rows: Ints) -> list[Pair]:
         return list(zip(self.seen.src[rows].tolist(), self.seen.dst[rows].tolist(), strict=True))
@@ -337,7 +363,7 @@ class _Batch:
         ]
         return pairs, one_at_a_time
 
-    def _across_trunks(self, causes: list[Cause]) -> tuple[list[Pair], list[Sequence[tuple[int, ...]]]]:
+    def _across_trunks(self, causes: list[Cause]) -> tuple[list[Pair], list[Pairing]]:
         """Return flows to run alone, and rounds under load. There are none of those while flows are lost."""
         seen = self.seen
         causes = [cause for cause in causes if not seen.dead[cause.best.explains].any() or self.number == 1]

@@ -1,6 +1,6 @@
 """Retests between switches: of uplinks and spines, and of single cables where the routes are known."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from random import Random
 
 import numpy as np
@@ -14,7 +14,9 @@ from topodiag.arrays import Bools, Ints, highest, total
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.matching import Pair, match, split_by
 from topodiag.schedule.routed import RoutedRound
+from topodiag.schedule.steered import SteeredRound
 from topodiag.topology.routes import links_of, route, survey_of
+from topodiag.topology.traced import TracedFabric, routed_hops
 
 PAIRINGS = (4, 8, 12)
 """By batch, for a leaf whose flows may collide. Each runs both ways."""
@@ -141,14 +143,16 @@ class TrunkRetests:
         return match(senders, receivers, lambda a, b: self._node[a] != self._node[b])
 
 
+Pairing = Collection[tuple[int, ...]]
+"""A round's pairs; where they are steered, as `SourcePorts`."""
 _ROUNDS = 4
 _ENOUGH_FLOWS = 12
 """What this many flows in one direction of a cable have not settled, more will not."""
 
 
-def cable_retests(diagnosis: Diagnosis, working: Bools, batch: int) -> list[list[Pair]]:
-    """Return one batch's rounds, among the `working` endpoints; none if no tables were given."""
-    if not diagnosis.fabric.forwarding:
+def cable_retests(diagnosis: Diagnosis, working: Bools, batch: int) -> Sequence[Pairing]:
+    """Return one batch's rounds, among the `working` endpoints; none without tables or traces."""
+    if not diagnosis.fabric.exact:
         return _full_loads(diagnosis, working) if diagnosis.tables else []
     retests = _CableRetests(diagnosis, working, batch)
     return [pairs for pairs in (*retests.of_suspect_cables(), *retests.of_the_tables()) if pairs]
@@ -174,7 +178,8 @@ class _CableRetests:
 
     def __init__(self, diagnosis: Diagnosis, working: Bools, batch: int) -> None:
         self._diagnosis, self._fabric, self._batch = diagnosis, diagnosis.fabric, batch
-        self._survey = survey_of(self._fabric, diagnosis.launch.endpoints)
+        self._routed = routed_hops(self._fabric, diagnosis.launch.endpoints)
+        self._traced = isinstance(self._fabric, TracedFabric)
         self._link = links_of(self._fabric).trunk_of_hop
         self._rng, healthy = np.random.default_rng(batch), working.copy()
         self._faulty = np.zeros(len(self._link), bool)
@@ -185,12 +190,15 @@ class _CableRetests:
                 healthy[fault.endpoints] = False
         self._members = np.flatnonzero(healthy)
 
-    def _round(self, overbooking: int = 1) -> RoutedRound:
-        return RoutedRound(self._fabric, self._survey, self._members, self._rng, overbooking)
+    def _round(self, overbooking: int = 1) -> RoutedRound | SteeredRound:
+        if isinstance(self._fabric, TracedFabric):
+            return SteeredRound(self._fabric, self._members, self._rng, overbooking)
+        survey = survey_of(self._fabric, self._diagnosis.launch.endpoints)
+        return RoutedRound(self._fabric, survey, self._members, self._rng, overbooking)
 
-    def of_suspect_cables(self) -> list[list[Pair]]:
+    def of_suspect_cables(self) -> list[Pairing]:
         """Fill each suspect cable by new routes, which keep off the other suspects where they can."""
-        suspect, rounds = self._suspect_hops(), []
+        suspect, rounds = self._suspect_hops(), list[Pairing]()
         may_be_collisions = self._may_be_collisions()
         filled = np.zeros(len(suspect), int)
         for _ in range(_ROUNDS if suspect.any() or may_be_collisions else 0):
@@ -220,13 +228,14 @@ class _CableRetests:
         ]
         for cause in (*diagnosis.suspects, *unsure):
             for hypothesis in (cause.best, *cause.alternatives):
-                if scorer.parts.kind(hypothesis.part) == CABLE:
+                kind = scorer.parts.kind(hypothesis.part)
+                if kind == CABLE or (kind.trunks and self._traced):  # `TrunkRetests` cannot steer
                     suspect[scorer.parts.links(hypothesis.part)] = True
         for fault in (fault for fault in diagnosis.faults if fault.partners_uncleared):
             suspect[uses.link[scorer.uses_of(fault.rows)]] = True
         # Every lost transfer costs a deadline.
         tries = total(uses.link, np.where(seen.dead[uses.flow], 2, 1) * seen.retest[uses.flow], size)
-        return np.asarray((suspect & (tries < _ENOUGH_FLOWS))[self._link] & self._survey.routed)
+        return np.asarray((suspect & (tries < _ENOUGH_FLOWS))[self._link] & self._routed)
 
     def _is_settled(self, cause: Cause) -> bool:
         rounds = np.unique(self._diagnosis.seen.round[cause.best.explains])
@@ -237,25 +246,25 @@ class _CableRetests:
         parts, fit = self._diagnosis.scorer.parts, self._diagnosis.tables
         causes = (fault.cause.best for fault in (fit.may_be_collisions if fit else ()) if fault.cause)
         slow = (np.isin(self._link, parts.links(best.part, best.ways)) for best in causes)
-        return [np.flatnonzero(hops & self._survey.routed) for hops in slow]
+        return [np.flatnonzero(hops & self._routed) for hops in slow]
 
-    def _alone(self, faults: list[Ints]) -> list[list[Pair]]:
+    def _alone(self, faults: list[Ints]) -> list[Pairing]:
         """Send a flow over each of a few faults with nothing else running, twice."""
-        rounds = []
+        rounds: list[Pairing] = []
         for hops in 2 * faults[:_ROUNDS]:
             own = self._round()
             own.fill(self._rng.permutation(hops)[:1])
             rounds.append(own.pairs)
         return rounds
 
-    def of_the_tables(self) -> list[list[Pair]]:
+    def of_the_tables(self) -> list[Pairing]:
         """Put twice its rate on as many cables as will go, in the first batch.
 
         Rounds without collisions look alike under many routings. Only collisions tell them apart.
         """
-        rounds = []
-        for _ in range((self._batch == 1) * (1 + self._faulty.any())):
+        rounds: list[Pairing] = []
+        for _ in range((self._batch == 1) * (1 + (self._traced or self._faulty.any()))):
             own = self._round(overbooking=2)
-            own.overbook(self._rng.permutation(np.flatnonzero(self._survey.routed)))
+            own.overbook(self._rng.permutation(np.flatnonzero(self._routed)))
             rounds.append(own.pairs if own.full.any() else [])
         return rounds
