@@ -38,7 +38,8 @@ def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under
     fabric.set_rate("leaf1", "spine1", 20)
     before, after, run = (fabric.folder / name for name in ("before.csv", "after.csv", "run"))
     before.write_text(fabric.switch_counters())
-    fabric.run(command("diagnose", "tcp", "--topology", fabric.topology, "--out", run, *LOAD), timeout=300)
+    flags = "--topology", fabric.topology, "--no-trace", "--out", run, *LOAD
+    fabric.run(command("diagnose", "tcp", *flags), timeout=300)
     after.write_text(fabric.switch_counters())
     status, out, _ = cli("analyze", run, "--counters", before, "--counters", after, "--json")
     result = json.loads(out)
