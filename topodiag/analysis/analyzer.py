@@ -325,4 +325,5 @@ def _with_rows(round_: PairRound, keep: Bools) -> PairRound:
         details={int(row[old]): text for old, text in round_.details.items() if keep[old]},
         latency=round_.latency and round_.latency.rows(keep),
         queue_pairs=None if round_.queue_pairs is None else round_.queue_pairs[keep],
+        source_ports=None if round_.source_ports is None else round_.source_ports[keep],
     )

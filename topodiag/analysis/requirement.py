@@ -286,6 +286,8 @@ def _trunks(result: Result, finding: Finding) -> Trunks | None:
         return Trunks(leaf=part.device, load=max(own * LEAST_GAIN, least), as_its_peers=least > own)
     ends = {i: (topology.cables[i].a, topology.cables[i].b) for i in finding.cables}
     trunks = [i for i in finding.cables if topology.index.keys().isdisjoint(ends[i])]
+    if not finding.cables and part.kind in ("cable", "switch") and not finding.endpoints:
+        return Trunks(one_cable=True)  # it goes by an address, and only traces can find it again
     if part.kind not in ("cable", "switch") or not trunks:
         return None
     tested = tuple(i for i in trunks if np.isfinite(result.links.measured[i]))

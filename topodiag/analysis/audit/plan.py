@@ -16,7 +16,7 @@ from topodiag.analysis.audit.cabling import (
 from topodiag.core.findings import Finding
 from topodiag.core.parts import is_endpoint
 from topodiag.hostrange import abridge, match_hosts, natural_key
-from topodiag.importers.wiring.survey import is_anonymous
+from topodiag.importers.wiring.survey import in_full, is_anonymous
 from topodiag.topology.model import ConnectUplinks, Endpoint, Port, RestoreSwitch, Switch
 
 _SLOW = 0.95
@@ -351,4 +351,4 @@ def port(name: str | None) -> str | None:
     if name is None:
         return None
     number = name.lower().removeprefix("port").removeprefix("p").strip()
-    return number.lstrip("0") if number.isdigit() else name.lower()
+    return number.lstrip("0") if number.isdigit() else in_full(name).lower()
