@@ -157,6 +157,13 @@ def test_a_sign_off_fails_until_a_run_follows_the_repair(failed):
     assert (signed.result.verdict, len(signed.cleared)) == ("pass", 1)
 
 
+def test_the_check_of_one_node_clears_what_it_found_if_it_does_as_much():
+    assert outcome(node_check(WRONG_MTU), node_check()) == ["fixed"]
+    assert outcome(node_check(WRONG_MTU, load=True), node_check(load=True)) == ["fixed"]
+    assert outcome(node_check(WRONG_MTU, load=True), node_check()) == ["not retested"]
+    assert outcome(found([], WRONG_MTU), node_check()) == ["not retested"]
+
+
 def test_a_setting_that_slowed_traffic_is_cleared_only_by_traffic():
     inspected = result_of([launch_of(command="preflight"), End(START)])
     slowed = result_of(with_notices(one_step(HALF, step=ONE_PAIRING), WRONG_MTU))

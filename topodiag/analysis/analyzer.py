@@ -16,6 +16,7 @@ from topodiag.analysis.result import NO_FLOWS, Coverage, PartSet, Result, untest
 from topodiag.analysis.run_history import RunHistory
 from topodiag.analysis.unjoined_rails import lost_between_rails
 from topodiag.arrays import Bools
+from topodiag.capabilities import capabilities
 from topodiag.core.causes import Clue
 from topodiag.core.findings import Finding, Kind
 from topodiag.importers.counters.files import READINGS_FOLDER
@@ -246,8 +247,8 @@ class RunState:
         return members
 
     def _drop_flows_between_rails(self, step: Step) -> None:
-        """Forget the flows that had no way to arrive."""
-        if not step.launch.rails_chosen:
+        """Forget another tool's flows that had no way to arrive. A job of ours tries the rails first."""
+        if not capabilities(step.launch.transport).imported:
             return
         for rounds in step.turns.values():
             if found := lost_between_rails(self.fabric, rounds):

@@ -1,7 +1,7 @@
 """Flows between rails that no switch joins.
 
-Many fabrics are built so. Another tool may still try such flows, and so do we if no topology says otherwise.
-They are lost through no fault of any NIC, node or rail, so they are kept from the diagnosis.
+Many fabrics are built so, and another tool may still try such flows. They are lost through no fault of any
+NIC, node or rail, so they are kept from the diagnosis.
 """
 
 from collections.abc import Sequence
