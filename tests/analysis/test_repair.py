@@ -25,6 +25,7 @@ from topodiag.analysis.repair import (
     exclude_list,
     resume_commands,
     retest_command,
+    retest_commands,
     still_drained,
 )
 from topodiag.analysis.result import Waiver
@@ -33,6 +34,7 @@ from topodiag.cli.job import given_flags
 from topodiag.cli.main import parse
 from topodiag.cli.measure import STEPS
 from topodiag.core.findings import Finding
+from topodiag.hostrange import expand
 from topodiag.journal.records import End, Notice, Notices, Run
 from topodiag.journal.writer import save_run
 from topodiag.topology.fabric import Fabric
@@ -256,3 +258,49 @@ def test_the_retest_sends_as_much_as_the_run_that_found_the_fault(settings):
     words = shlex.split(retest_command(result_of(one_step(HALF, settings=settings))))
     args = parse(words[words.index("topodiag") + 1 :])
     assert (args.command, args.size, args.iters) == ("diagnose", 524288, 2)
+
+
+@pytest.mark.parametrize(
+    "control, slurm, launcher",
+    [
+        ("torchrun 2.5", {}, "torchrun --nnodes 4 --nproc-per-node 2 "),
+        ("torchrun 2.5", {"id": "7"}, " torchrun --nnodes "),
+        ("Open MPI 4.1", {}, "mpirun -n 8 "),
+        ("Open MPI 4.1", {"id": "7"}, " mpirun topodiag "),
+        ("Open MPI 4.1", {"id": "7", "mpi": "pmix"}, " srun --mpi=pmix "),
+    ],
+)
+def test_the_retest_is_for_the_launcher_that_ran_the_job(control, slurm, launcher):
+    line = retest_command(result_of(one_step(HALF, versions={"control": control}, settings={"slurm": slurm})))
+    assert launcher in line and ("mpirun" in line) == ("mpirun" in launcher)
+    assert subprocess.run(["sh", "-n", "-c", line]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "states, nodes",
+    [
+        ({}, "gpu003,gpu001,gpu002,gpu004"),
+        ({"gpu001": "alloc", "gpu002": "drain", "gpu006": "idle*"}, "gpu003,gpu004,gpu005,gpu007"),
+        ({f"gpu{n:03}": "alloc" for n in range(1, 16)}, "gpu003,gpu016"),
+        ({f"gpu{n:03}": "alloc" for n in range(1, 17)}, ""),
+    ],
+)
+def test_slurms_retest_takes_whichever_verified_nodes_are_idle(states, nodes):
+    result = result_of(one_step(HALF, settings={"slurm": {"id": "7", "mpi": "pmix"}}))
+    retest = retest_commands(result)[0]
+    pools = shlex.split(retest.partition(" in ")[2].partition(";")[0])
+    answers = ({pool: "\\n".join(f"{n} {states.get(n, 'idle')}" for n in expand(pool))} for pool in pools)
+    cases = "".join(f"'{pool}') printf '{text}\\n';; " for each in answers for pool, text in each.items())
+    slurm = f'sinfo() {{ case $3 in {cases} esac; }}; scontrol() {{ :; }}; salloc() {{ echo "$@"; }}\n'
+    done = subprocess.run(["sh", "-c", slurm + retest], capture_output=True, text=True)
+    if nodes:
+        assert f"--nodelist={nodes} --nodes={nodes.count(',') + 1} " in done.stdout
+    else:
+        assert not done.stdout and "no verified node is idle" in done.stderr
+
+
+@pytest.mark.parametrize("kind", ["stall", "corruption"])
+def test_a_node_that_a_failure_names_is_excluded_though_it_is_not_drained(kind):
+    notices = Notices(START, (Notice("fail", kind, BAD, "seen once"),))
+    result = result_of([launch_of(command="diagnose"), notices, End(START)])
+    assert (drain_commands(result), exclude_list(result)) == ([], "gpu003")

@@ -181,7 +181,7 @@ class _Comparison:
         return iter(falls)
 
     def _slower_paths(self, short: Bools) -> Iterator[Finding]:
-        """Yield the pairs of nodes between which endpoints fell that had no other node for a partner."""
+        """Yield the falls of endpoints whose partners were all on one node, so that either may be slow."""
         node_of, labels, flows = self._fabric.node_of, self._topology.labels, self._network
         partners, between = defaultdict(set), defaultdict(set)
         for src, dst in zip(
@@ -189,7 +189,13 @@ class _Comparison:
         ):
             partners[src].add(dst)
         for end, others in partners.items():
-            if len(nodes := set(node_of[[end, *others]].tolist())) == 2:
+            if len(nodes := set(node_of[[end, *others]].tolist())) > 2:
+                continue
+            if len(others) > 1 and not short[list(others)].any():  # they do better with its node's other NICs
+                yield fall_finding(
+                    "endpoint", labels[end], "its bandwidth", self._was[end], self._now[end], [end]
+                )
+            else:
                 between[tuple(sorted(nodes))].update([end], [e for e in others if short[e]] or others)
         for pair, members in between.items():
             ends = sorted(members)
@@ -238,8 +244,12 @@ class _Comparison:
             status = status_of(fall) or LinkStatus.SUSPECT
             ends.status[members] = np.maximum(ends.status[members], status)
             ends.expected[members] = np.fmax(ends.expected[members], self._was[members])
-        replaced = {fall.id for fall in falls}
-        findings = [*(finding for finding in result.findings if finding.id not in replaced), *falls]
+        new, findings = {fall.id: fall for fall in falls}, []
+        for finding in result.findings:  # the run's own warning says more of the part, such as its direction
+            if (same := new.pop(finding.id, None)) and same.severity == "fail":
+                finding = replace(finding, severity="fail", evidence=(same.summary, *finding.evidence))
+            findings.append(finding)
+        findings += new.values()
         findings.sort(key=lambda finding: finding.severity != "fail")
         shown = result.coverage.verified or PartSet.empty(self._topology)
         shown = replace(shown, endpoints=shown.endpoints & ~unheld)

@@ -6,6 +6,7 @@ The gate's step plans to be done well before that: see `gate.py`. No heavy libra
 
 import argparse
 import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from topodiag.control.deadline import exit_now
 from topodiag.control.launcher import launcher_rank, launcher_size
+from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import Exit, InputError
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S
 from topodiag.units import format_duration, parse_duration
@@ -36,13 +38,16 @@ def parse_budget(text: str) -> float:
 
 
 class Budget:
-    """The time that a job has. `ends_at` is on the clock of `time.monotonic`."""
+    """The time that a job has. Its moments are on the clock of `time.monotonic`."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.ends_at = time.monotonic() - _process_age_s() + seconds - _EXIT_S
+        self.began_at = time.monotonic() - _process_age_s()
+        self.ends_at = self.began_at + seconds - _EXIT_S
         self.status: int | None = None
         """The job's, once it has been answered."""
+        self.control: Control | None = None
+        """Set once the ranks have connected."""
 
     @property
     def left_s(self) -> float:
@@ -64,7 +69,11 @@ class Budget:
         if self.status is not None:
             exit_now(self.status)
         message = f"incomplete: rank 0 had no answer within the budget of {format_duration(self.seconds)}"
-        exit_now(Exit.INCOMPLETE, message if _is_first_or_last() else "")
+        if _is_first_or_last():
+            print(f"topodiag: {message}", file=sys.stderr, flush=True)
+        if self.control:  # some launchers would wait for ever for a rank that has stopped
+            abort_after_output(self.control, Exit.INCOMPLETE)
+        exit_now(Exit.INCOMPLETE)
 
 
 def begin_gate(argv: Sequence[str]) -> Budget:

@@ -1,7 +1,7 @@
 """A gate's session: it measures while there is time, and goes on without a host that hangs.
 
-A round is begun only if it could wait out a deadline and still leave time for the analysis. One that runs
-over all the same is given up, and counts for nothing.
+A round is begun only if it should end in time for the analysis. One that runs over is given up, and counts
+for nothing. The job may then have to end by force, so all but the first rounds leave room for a deadline.
 """
 
 import time
@@ -25,7 +25,9 @@ from topodiag.schedule.rounds import Round
 from topodiag.topology.fabric import Fabric
 
 _ANSWER_S, _ANSWER_SHARE, _ANSWER_S_PER_ENDPOINT = 0.5, 0.05, 0.001
-"""Kept for the analysis and the output, which add up to several times what they take on one core."""
+"""Kept for the analysis and the output. Their sum is several times what those take on one core."""
+_FIRST_ROUNDS = 6
+"""Three pairings, both ways: enough for an endpoint that first has no partner, and then a faulty one."""
 _BEFORE_THE_OFFERS = ("bind", "prepare")
 
 
@@ -61,7 +63,7 @@ class GateSession(Session):
     def measure(self, round_: Round, key: Key, settings: Settings) -> PairRound:
         """Measure a round; or journal it as empty, if there is no time for it or a host hangs in it."""
         began, empty = time.monotonic(), replace(round_, groups=())
-        if not self._has_time(key.turn):
+        if not self._has_time(key):
             self._n_skipped += 1
             return super().measure(empty, key, settings)
         try:
@@ -73,16 +75,19 @@ class GateSession(Session):
             self._round_s = time.monotonic() - began
         return record
 
-    def _has_time(self, turn: int) -> bool:
-        now = time.monotonic()
-        left_s = self._ends_at - self._spare_s - now
+    def _has_time(self, key: Key) -> bool:
+        now, turn = time.monotonic(), key.turn
         if turn not in self._turn_ends_at:
-            self._turn_ends_at[turn] = now + left_s / (len(self.turns) - turn)
-        return now + self._round_s < self._turn_ends_at[turn]
+            self._turn_ends_at[turn] = now + (self._ends_at - now) / (len(self.turns) - turn)
+        spare_s = self._spare_s if key.attempt or key.round >= _FIRST_ROUNDS else 0.0
+        return now + self._round_s + spare_s < self._turn_ends_at[turn]
 
     def _retests(self, fabric: Fabric, launch: Launch, records: Sequence[PairRound]) -> Sequence[Round]:
         """Plan retests if there is time to: that takes an analysis, which nothing can cut short."""
-        if self._has_time(records[-1].key.turn) and time.monotonic() + self._answer_s < self._ends_at:
+        if (
+            self._has_time(records[-1].key._replace(attempt=1))
+            and time.monotonic() + self._answer_s < self._ends_at
+        ):
             return plan_retests(fabric, launch, records)
         return []
 

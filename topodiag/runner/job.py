@@ -51,6 +51,8 @@ def run_job(argv: Sequence[str], parse: Parse, explain: Explain) -> int:
         parsing.result()  # a mistake in the flags is the nearer one
         raise
     signals = Signals()
+    if budget:
+        budget.control = control
     if control.rank:
         try:
             RankLoop(control, signals, startup_s, spare, queries).serve()

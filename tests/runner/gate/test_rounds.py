@@ -1,0 +1,69 @@
+"""What a gate makes of modelled fabrics, wherever its time runs out."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.analysis.runs import CALM, FABRIC, START, endpoints_of, launch_of, result_of
+from topodiag.analysis.gate import gate_status
+from topodiag.analysis.verified import good_nodes
+from topodiag.journal.records import End, StepEnd
+from topodiag.runner.pair_step import SetAside
+from topodiag.runner.steps import run_plan
+from topodiag.schedule.gate import gate_rounds
+from topodiag.simulate.faults import parse_fault
+from topodiag.simulate.simulator import Simulator
+
+
+def gate_records(*faults, nodes=None, need=None, fabric=FABRIC, world=CALM, seed=0, **changes):
+    """Return a gate's launch, and all the rounds that it has with no limit of time."""
+    launch = launch_of(fabric, nodes and endpoints_of(*nodes), command="gate", **changes)
+    launch = replace(launch, settings={"need": need or len(set(fabric.node_of[list(launch.endpoints)]))})
+    simulator, aside = (
+        Simulator(fabric, list(map(parse_fault, faults)), world, seed),
+        SetAside(fabric, launch),
+    )
+
+    def measure(round_, key):
+        record = simulator.measure(aside.adapt(round_), key, START)
+        aside.learn(record)
+        return record
+
+    return launch, run_plan(gate_rounds(fabric, launch.endpoints, seed), fabric, launch, measure)
+
+
+def after(n_rounds, launch, rounds, fabric=FABRIC):
+    return result_of([launch, *rounds[:n_rounds], StepEnd(0, 0, START), End(START)], fabric)
+
+
+def names(nodes):
+    return [f"gpu{node:03}" for node in nodes]
+
+
+@pytest.mark.parametrize("n_rounds, n_good", [(0, 0), (1, 0), (2, 16)])
+def test_a_node_that_there_was_no_time_for_is_not_good(n_rounds, n_good):
+    result = after(n_rounds, *gate_records())
+    assert len(good_nodes(result)) == n_good
+    assert (result.verdict, gate_status(result)) == (("pass", 0) if n_good else ("incomplete", 3))
+
+
+@pytest.mark.parametrize("nodes", [(2, 3, 4), (3, 4, 11, 12), (1, 3, 5, 7, 9), tuple(range(1, 17))])
+@pytest.mark.parametrize("fault", ["endpoint:gpu003/mlx5_1=50%,rx", "endpoint:gpu003/mlx5_0=dead"])
+def test_a_faulty_node_is_never_good_and_its_partners_soon_are(nodes, fault):
+    gate = gate_records(fault, nodes=nodes, need=len(nodes) - 1)
+    for n_rounds in (1, 2, 4):
+        assert "gpu003" not in good_nodes(after(n_rounds, *gate))
+    for n_rounds in (8, None):
+        result = after(n_rounds, *gate)
+        assert (good_nodes(result), gate_status(result)) == (names(sorted(set(nodes) - {3})), 0)
+
+
+def test_too_few_good_nodes_close_the_gate():
+    assert gate_status(after(None, *gate_records("node:gpu003=50%"))) == 1
+    result = after(None, *gate_records(nodes=(1, 2, 3), need=4))
+    assert (result.verdict, gate_status(result)) == ("incomplete", 3)
+
+
+def test_a_transport_that_picks_its_own_nic_verifies_no_node_that_has_several():
+    result = after(None, *gate_records(transport="mpi", rails_chosen=False))
+    assert (good_nodes(result), gate_status(result)) == ([], 3) and "--transport" in result.incomplete[0]
