@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 BUDGET_S = 8.5
 MOST_ENDPOINTS = 64
 """Each starts workers, which may load their libraries from one shared file system."""
-_PACKETS_S, _LOOPBACK_S, _PAIR_STEP_S = 0.4, 3.0, 1.5
+_PACKETS_S, _LOOPBACK_S, _PAIR_STEP_S = 0.4, 4.0, 1.5
 _PAIR_S = 0.4
 _USUAL_SHARE_OF_LINE = 0.9
 
@@ -246,7 +246,7 @@ def _count_packets(
 
 def _move_host_buffers(orders: _Orders, cases: Sequence[Case], loopback: Mapping[int, Leg]) -> dict[int, Leg]:
     """Return, for both ranks of each pair, its rate in the slow direction. A pair that fails drops out."""
-    total_bytes = {}
+    total_bytes: dict[tuple[int, ...], int] = {}
     for case in cases:
         ends = (case.binding.rank, case.partner.rank) if case.partner else ()
         if ends and all(loopback.get(rank, Leg()).gbytes_per_s for rank in ends):
