@@ -183,7 +183,7 @@ class _Comparison:
     def _slower_paths(self, short: Bools) -> Iterator[Finding]:
         """Yield the falls of endpoints whose partners were all on one node, so that either may be slow."""
         node_of, labels, flows = self._fabric.node_of, self._topology.labels, self._network
-        partners, between = defaultdict(set), defaultdict(set)
+        partners, between = defaultdict[int, set[int]](set), defaultdict[tuple[int, ...], set[int]](set)
         for src, dst in zip(
             flows.src[short[flows.src]].tolist(), flows.dst[short[flows.src]].tolist(), strict=True
         ):
@@ -201,7 +201,7 @@ class _Comparison:
             ends = sorted(members)
             exact = len(ends) == 2 and self._result.launch.rails_chosen
             names = [labels[end] for end in ends] if exact else [self._topology.nodes[n].name for n in pair]
-            was, now = (np.median(column[ends][short[ends]]) for column in (self._was, self._now))
+            was, now = (float(np.median(column[ends][short[ends]])) for column in (self._was, self._now))
             fall = fall_finding("path", " ".join(names), "the bandwidth between them", was, now, ends)
             yield replace(fall, candidates=tuple(names), action="add a third node, to tell which end is slow")
 

@@ -28,8 +28,8 @@ def hold_to_need(result: Result) -> Result:
         reasons.append(
             f"not verified, and so not good: {abridge(open_nodes)}; {_remedy(result, len(launched))}"
         )
-    if len(good) < need:
-        reasons.append(f"the gate needs {need:,} good nodes and has {len(good):,}")
+    if len(launched) < need and result.verdict != "fail":
+        reasons.append(f"the gate needs {need:,} good nodes, and ran on only {len(launched):,}")
     return replace(result, incomplete=(*result.incomplete, *reasons))
 
 

@@ -52,10 +52,10 @@ def run_gate(args: argparse.Namespace, coordinator: Coordinator) -> int:
         work = partial(GateSession.run_gate, settings=settings, seed=args.seed)
         result = measure(started, journal, work, args.waivers, partial(GateSession, budget))
     good, status = [*map(slurm_job_of(result.launch).name_of, good_nodes(result))], gate_status(result)
-    busy(lambda: conclude(result, args.json, gate={"need": need, "good": len(good), "open": not status}))
     if args.good_nodes:
         write_whole(args.good_nodes, "".join(f"{node}\n" for node in good))
     budget.status = status
+    busy(lambda: conclude(result, args.json, gate={"need": need, "good": len(good), "open": not status}))
     count = f"{counted(len(good), 'good node')}, of {need:,} needed"
     line = f"Gate {'open' if status == Exit.PASS else 'closed'}: {count}{': ' if good else ''}{abridge(good)}"
     print(printable(line), file=sys.stderr if args.json else sys.stdout, flush=True)

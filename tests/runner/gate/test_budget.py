@@ -1,12 +1,21 @@
 """A gate answers within its budget, whatever hangs, and leaves no earlier list of good nodes."""
 
 import time
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 
+from tests.analysis.runs import FABRIC
 from tests.launching import TOPODIAG
 from tests.measuring import command, failures, needs_gpu, verdict, with_patch
 from topodiag.importers.topology import load_topology
+from topodiag.journal.records import Key
+from topodiag.runner.dispatch import OutOfTime
+from topodiag.runner.gate import GateSession
+from topodiag.runner.session import Session
+from topodiag.schedule.gate import gate_rounds
+from topodiag.simulate.simulator import Simulator
 
 LAUNCHER_S = 8
 """What a busy machine may take to start the ranks and to end them."""
@@ -73,3 +82,26 @@ def test_over_nccl_the_gate_lists_all_but_the_node_with_a_slow_nic(hca_lab):
     assert time.monotonic() - began < 90 + LAUNCHER_S
     assert (result["transport"], failures(result)) == ("nccl", [("endpoint", endpoint)])
     assert (fabric.folder / "good").read_text().split() == ["node0", "node2", "node3"]
+
+
+def test_each_plane_gets_its_share_of_the_time(monkeypatch):
+    clock, measured = SimpleNamespace(now=0.0), []
+
+    def begin(session, *_):
+        session.fabric, session.turns, session.coordinator = FABRIC, [{}, {}], SimpleNamespace()
+        session.workers = SimpleNamespace(timeout_s=7.5)
+
+    def take_two_seconds(session, round_, key, settings):
+        clock.now += 2 * bool(round_.groups)
+        measured.extend([key.turn] if round_.groups else [])
+        return Simulator(FABRIC).measure(round_, key, 0.0)
+
+    monkeypatch.setattr("topodiag.runner.gate.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(Session, "__init__", begin)
+    monkeypatch.setattr(Session, "measure", take_two_seconds)
+    session = GateSession(SimpleNamespace(seconds=60, ends_at=30, timeout_s=7.5), None, None)
+    rounds = gate_rounds(FABRIC, range(FABRIC.n_endpoints))
+    with pytest.raises(OutOfTime):
+        for turn, (number, round_) in product((0, 1), enumerate(rounds)):
+            session.measure(round_, Key(turn=turn, round=number), None)
+    assert measured == [0] * 6 + [1] * 6 and clock.now < 30
