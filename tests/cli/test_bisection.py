@@ -116,7 +116,7 @@ def test_links_faster_than_sockets_are_incomplete_and_none_is_blamed(lab):
     fabric.topology.write_text(fabric.topology.read_text().replace("100M", "400G"))
     result = verdict(fabric.run(bisection(fabric, "--pairing", "halves")), 3)
     assert "their like" in str(result["notes"])
-    assert (result["findings"], "--transport nccl" in str(result["incomplete"])) == ([], True)
+    assert (result["findings"], "--transport rdma" in str(result["incomplete"])) == ([], True)
     assert result["bisection"]["line_share"] == pytest.approx(LINE_GBYTES_PER_S / 50, rel=0.1)
 
 

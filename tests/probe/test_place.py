@@ -232,7 +232,7 @@ def test_a_gpu_that_fell_off_the_bus_is_an_error(build):
 
 def test_a_job_that_was_given_no_gpus_says_so(build):
     placement = place(launch(build(), 1, CUDA_VISIBLE_DEVICES=""), None, "auto", False)
-    assert placement.transport == "mpi"
+    assert placement.transport == "rdma"
     assert "the GPUs of gpu[1-2] were not given to this job" in placement.notices[0].message
 
 

@@ -12,6 +12,10 @@ from topodiag.probe.sysfs import read_text
 
 CPUS_PER_WORKER = 2
 """One waits for the GPU and one drives the NIC, and both spin."""
+RAISE_MEMLOCK = (
+    "Make it unlimited where the ranks start: memlock in /etc/security/limits.conf for ssh, "
+    "LimitMEMLOCK and PropagateResourceLimitsExcept=MEMLOCK for Slurm, IPC_LOCK in a container."
+)
 
 _CAP_IPC_LOCK = 14
 _ALL_USER_IDS = "4294967295"

@@ -6,6 +6,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from topodiag.hostrange import abridge
@@ -225,9 +226,8 @@ def _misrouted(binding: Binding) -> Notice:
         "Give each rail's address a routing table of its own (ip rule add from ADDRESS), and set "
         "arp_ignore=1 and arp_announce=2 where rails share a subnet."
     )
-    return _astray(
-        binding.label, "wrong-nic", f"did not pass through {binding.interface}, but another interface", action
-    )
+    what = f"did not pass through {binding.interface}, but another interface"
+    return replace(_astray(binding.label, "wrong-nic", what, action), cause="arp")
 
 
 def _left_the_node(binding: Binding, connection: Connection) -> Notice:

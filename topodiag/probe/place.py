@@ -156,7 +156,7 @@ def place(
             if by_gpu:
                 slots = slots_for_gpus(host, own, take_turns=plane == 0)
             else:
-                slots = slots_for_ranks(host, own, take_turns=not described)
+                slots = slots_for_ranks(host, own, take_turns=not described and not can.uses_verbs)
             filled = fill_slots(host, slots, uses_rails)
             active_ranks += [
                 ActiveRank(*slot, rank, plane) for slot, rank in (share_gpus(filled) if share_gpu else filled)

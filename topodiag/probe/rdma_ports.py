@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from topodiag.probe.nccl_environment import site_variables
 from topodiag.probe.nics import port_folders
-from topodiag.probe.sysfs import REAL_ROOT, find_root, list_names, read_text
+from topodiag.probe.sysfs import REAL_ROOT, find_root, read_text
 from topodiag.topology.model import RootCause
 
 GID_FIX = (
     "Give the port's interface an IP address, and unset NCCL_IB_GID_INDEX or set it to that address's "
     "RoCE v2 entry (show_gids lists them)."
 )
+_GID_ENTRIES = 256
+"""A queue pair names its GID in one byte."""
 _NUMBER = re.compile(r"(0x[0-9a-f]+)|(0[0-7]*)|(-?[1-9][0-9]{0,8})", re.IGNORECASE)
 
 
@@ -108,7 +110,7 @@ def read_rdma_port(name: str, root: Path = REAL_ROOT, environ: Mapping[str, str]
 
 
 def _choose_roce_gid(name: str, folder: Path, site: Mapping[str, str]) -> Gid:
-    if (entry := _number(site, "NCCL_IB_GID_INDEX", 255)) is not None:
+    if (entry := _number(site, "NCCL_IB_GID_INDEX", _GID_ENTRIES - 1)) is not None:
         if gid := _read_gid(folder, entry, roce=True):
             return gid
         raise UnusablePort(f"NCCL_IB_GID_INDEX is {entry}, and {name} has no such GID", GID_FIX, "gid")
@@ -127,14 +129,19 @@ def _choose_roce_gid(name: str, folder: Path, site: Mapping[str, str]) -> Gid:
             gid.ip.version != ip_version,
         )
 
-    gids = (_read_gid(folder, int(entry), roce=True) for entry in list_names(folder / "gids"))
-    if gid := min(filter(None, gids), key=drawbacks, default=None):
-        return gid
-    raise UnusablePort(f"{name} has no GID", GID_FIX, "gid")
+    gids = []
+    for entry in range(_GID_ENTRIES):
+        if gid := _read_gid(folder, entry, roce=True):
+            if not any(drawbacks(gid)):
+                return gid
+            gids.append(gid)
+    if not gids:
+        raise UnusablePort(f"{name} has no GID", GID_FIX, "gid")
+    return min(gids, key=drawbacks)
 
 
 def _choose_infiniband_gid(folder: Path, site: Mapping[str, str]) -> Gid:
-    entry = _number(site, "NCCL_IB_ROUTABLE_FLID_GID_INDEX", 255)
+    entry = _number(site, "NCCL_IB_ROUTABLE_FLID_GID_INDEX", _GID_ENTRIES - 1)
     routable = _read_gid(folder, 1 if entry is None else entry, roce=False)
     if routable and routable.floating_lid:
         return routable

@@ -29,6 +29,7 @@ from topodiag.probe.path_check import (
 from topodiag.probe.telemetry import find_port_down, read_traffic
 from topodiag.schedule.collectives import COLLECTIVE
 from topodiag.schedule.rounds import LOCAL, SITE
+from topodiag.topology.model import RootCause
 from topodiag.transport.protocol import Member, SoftwareError, TransferError, TransferTimeout
 from topodiag.transport.verbs.objects import SetupError
 
@@ -144,8 +145,8 @@ def find_cause(
     label = binding.label
     quoted = f' NCCL said: "{said.words}"' if said else ""
     if isinstance(error, SoftwareError):
-        notice = software_notice(label, f"{error}.{quoted}", error.fix or _READ_THE_LOG)
-        return Cause.SOFTWARE, replace(notice, cause=error.cause) if isinstance(error, SetupError) else notice
+        cause = error.cause if isinstance(error, SetupError) else None
+        return Cause.SOFTWARE, software_notice(label, f"{error}.{quoted}", error.fix or _READ_THE_LOG, cause)
     if log is None:  # sockets, verbs and MPI have no other way to fail than by their path
         return Cause.SILENCE, None
     if lost_rdma(binding, log):
@@ -153,7 +154,8 @@ def find_cause(
     if said and said.lost_packets:
         return Cause.LOST_PACKETS, None
     if said and said.fix:
-        return Cause.SOFTWARE, software_notice(label, f"NCCL failed.{quoted}", said.fix)
+        what = f"NCCL failed.{quoted} {said.meaning}".rstrip()
+        return Cause.SOFTWARE, software_notice(label, what, said.fix, said.cause)
     if error is None:
         return Cause.SILENCE, None
     if not isinstance(error, TransferTimeout):
@@ -165,7 +167,10 @@ def find_cause(
     return Cause.SILENCE, None
 
 
-def software_notice(label: str, what: str, fix: str) -> Notice:
+def software_notice(label: str, what: str, fix: str, cause: RootCause | None = None) -> Notice:
     """Return the notice that an endpoint's transfer failed for a reason that is not the network's."""
-    message = f"A transfer of {label} failed in software, which says nothing of the network: {what}"
-    return Notice("incomplete", SOFTWARE_KIND, label, message.removesuffix(".") + ".", fix)
+    how = "in software, which says nothing of the network"
+    if cause in ("mtu", "gid"):
+        how = "because of a setting, so no cable is blamed"
+    message = f"A transfer of {label} failed {how}: {what}"
+    return Notice("incomplete", SOFTWARE_KIND, label, message.removesuffix(".") + ".", fix, cause=cause)

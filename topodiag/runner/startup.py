@@ -272,7 +272,7 @@ def _fills_links(coordinator: Coordinator, placement: Placement, timeout_s: floa
     """Tell whether the transport can be expected to reach the line rate."""
     bindings = placement.bindings
     if placement.capabilities.uses_verbs:
-        return not _outrun_their_pcie(placement)
+        return not outrun_their_pcie(placement)
     fastest = max(binding.gbytes_per_s or 0.0 for binding in bindings)
     without_rdma = all(binding.nic_kind == "ethernet" for binding in bindings)
     over_sockets = without_rdma or capabilities(placement.transport).uses_sockets
@@ -286,7 +286,7 @@ def _fills_links(coordinator: Coordinator, placement: Placement, timeout_s: floa
     return bool(statistics.median_low(carried.values()) >= _LOOPBACK_MARGIN * fastest)
 
 
-def _outrun_their_pcie(placement: Placement) -> bool:
+def outrun_their_pcie(placement: Placement) -> bool:
     """Tell whether some NICs below one root port need more than a link like their own carries."""
     below: dict[tuple[str, ...], dict[str, Nic]] = defaultdict(dict)
     for active in placement.active_ranks:

@@ -27,7 +27,7 @@ _SAFE_PACKET_BYTES = 1024
 _PAGE_BYTES = 4096
 _PROBE, _RING, _SECONDS, _INBOX = (_PAGE_BYTES * page for page in range(4))
 """Places in the mailbox. The first three are written from, and the same three again written to."""
-_SPINS = 1000
+_SPINS = 100
 """Polls for a round trip's answer, before other processes get a turn."""
 _MTU_FIX = (
     "Give every switch port between them an MTU of at least 4200 on RoCE (4096 on InfiniBand), "
@@ -60,6 +60,7 @@ class RdmaTransport:
     _sender: Sender
     _mailbox: Memory
     _peer_inbox: Target
+    _peer_port: str
 
     def __init__(self, binding: Binding) -> None:
         self._binding = binding
@@ -126,7 +127,7 @@ class RdmaTransport:
     def connect(self, offers: Sequence[Any], deadline: Deadline) -> None:
         """Get the queue pairs ready. They send nothing yet: a peer that is not ready would drop it."""
         peer = Offer.unpack(offers[1 - self._member.position])
-        self._peer_inbox = peer.inbox
+        self._peer_inbox, self._peer_port = peer.inbox, peer.addresses[0].port_name
         for own, address in zip(self._sender.queue_pairs, peer.addresses, strict=True):
             own.connect(address, deadline.seconds, self._member.source_port)
 
@@ -144,7 +145,7 @@ class RdmaTransport:
             if pair.mtu_bytes <= _SAFE_PACKET_BYTES:
                 raise
             problem = (
-                f"the path to its peer carries packets of {_SAFE_PACKET_BYTES} bytes, "
+                f"the path to {self._peer_port} carries packets of {_SAFE_PACKET_BYTES} bytes, "
                 f"but loses those of the ports' MTU, {pair.mtu_bytes}"
             )
             raise SetupError(problem, _MTU_FIX, "mtu") from error

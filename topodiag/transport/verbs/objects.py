@@ -16,6 +16,9 @@ from typing import NamedTuple
 import numpy as np
 
 from topodiag.arrays import Bytes
+from topodiag.control.deadline import Deadline
+from topodiag.probe.limits import RAISE_MEMLOCK
+from topodiag.probe.rdma_errors import explain_status
 from topodiag.probe.rdma_ports import GID_FIX, Gid, RdmaPort, UnusablePort, read_rdma_port
 from topodiag.topology.model import RootCause
 from topodiag.transport.protocol import SoftwareError, TransferError
@@ -27,8 +30,8 @@ _FIRST_UDP_PORT = 0xC000
 _RETRIES = 6
 """Soft-RoCE takes 7 to mean for ever."""
 _ACK_UNIT_S, _ACK_EXPONENTS = 4.096e-6, (14, 20)
-_PATIENCE = 1 / 3
-"""Of a deadline, how long a NIC goes on retrying. It may take up to twice as long."""
+_PATIENCE = 1 / 6
+"""Of a deadline, how long a NIC goes on retrying: a dead endpoint is named after a few lost transfers."""
 _RECEIVES = 16
 _COMPLETIONS = 256
 _NO_WAY = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
@@ -38,17 +41,13 @@ _LIBRARY_FIX = (
     "Install rdma-core 28 or later with the card's provider (libibverbs1 and ibverbs-providers on Debian "
     "and Ubuntu, libibverbs on RHEL), and check that ibv_devinfo lists the port. Or use --transport tcp."
 )
-_MEMLOCK_FIX = (
-    "Make it unlimited where the ranks start: memlock in /etc/security/limits.conf for ssh, "
-    "LimitMEMLOCK and PropagateResourceLimitsExcept=MEMLOCK for Slurm, IPC_LOCK in a container."
-)
 _DRIVER_FIX = "Look at dmesg on that host, and at the port in ibv_devinfo."
 
 
 class SetupError(SoftwareError):
     """A host's software or settings stand in the way."""
 
-    def __init__(self, problem: str, fix: str = _DRIVER_FIX, cause: RootCause = "software") -> None:
+    def __init__(self, problem: str, fix: str = _DRIVER_FIX, cause: RootCause | None = "software") -> None:
         super().__init__(problem)
         self.fix, self.cause = fix, cause
 
@@ -120,7 +119,7 @@ class Port:
         limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         if code in (errno.ENOMEM, errno.EPERM) and limit != resource.RLIM_INFINITY:
             problem += f"; this rank may lock only {format_size(limit)} of memory (ulimit -l)"
-            return SetupError(problem, _MEMLOCK_FIX)
+            return SetupError(problem, RAISE_MEMLOCK)
         return SetupError(problem)
 
 
@@ -159,6 +158,11 @@ class Address(NamedTuple):
     def gid(self) -> Gid:
         """Return its port's GID."""
         return Gid(self.gid_entry, ipaddress.IPv6Address(self.gid_value), self.roce_version)
+
+    @property
+    def port_name(self) -> str:
+        """Return its port as the switches know it."""
+        return str(self.gid.ip) if self.roce_version else f"LID {self.lid}"
 
 
 class QueuePair:
@@ -214,13 +218,16 @@ class QueuePair:
         state.ah_attr, state.max_dest_rd_atomic, state.min_rnr_timer = self._path(peer, source_port), 1, 12
         mask = abi.IBV_QP_STATE | abi.IBV_QP_AV | abi.IBV_QP_PATH_MTU | abi.IBV_QP_DEST_QPN
         mask |= abi.IBV_QP_RQ_PSN | abi.IBV_QP_MAX_DEST_RD_ATOMIC | abi.IBV_QP_MIN_RNR_TIMER
-        if code := self.port.library.ibv_modify_qp(self._handle, byref(state), mask):
+        patience = Deadline(_PATIENCE * timeout_s)
+        while code := self.port.library.ibv_modify_qp(self._handle, byref(state), mask):
+            if code == errno.ETIMEDOUT and not patience.passed():
+                continue  # the kernel waits only a second for ARP, which a busy switch may miss
             if code in _NO_WAY:
-                raise self._silence(f"cannot reach {peer.gid.ip}: {os.strerror(code)}")
+                raise self._silence(f"cannot reach {peer.port_name}: {os.strerror(code)}")
             raise self.port.error("ibv_modify_qp", code)
 
         state = abi.ibv_qp_attr(abi.IBV_QPS_RTS, sq_psn=self.address.first_packet, max_rd_atomic=1)
-        fitting = int(math.log2(_PATIENCE * timeout_s / (_RETRIES + 1) / _ACK_UNIT_S))
+        fitting = int(math.log2(patience.seconds / (_RETRIES + 1) / _ACK_UNIT_S))
         state.timeout, state.retry_cnt, state.rnr_retry = int(np.clip(fitting, *_ACK_EXPONENTS)), _RETRIES, 7
         mask = abi.IBV_QP_STATE | abi.IBV_QP_TIMEOUT | abi.IBV_QP_RETRY_CNT | abi.IBV_QP_RNR_RETRY
         mask |= abi.IBV_QP_SQ_PSN | abi.IBV_QP_MAX_QP_RD_ATOMIC
@@ -293,7 +300,9 @@ class QueuePair:
             raise self._silence(problem)
         if status == abi.IBV_WC_WR_FLUSH_ERR:
             raise TransferError(problem)
-        raise SetupError(f"{problem} (vendor error {self._completion.vendor_err:#x})")
+        said = explain_status(status)
+        problem += f" (vendor error {self._completion.vendor_err:#x})"
+        raise SetupError(problem, said.fix or _DRIVER_FIX, said.cause)
 
 
 def _sort_of(gid: Gid) -> tuple[int, int, bool]:
