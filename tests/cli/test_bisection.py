@@ -44,7 +44,7 @@ def test_a_half_rate_nic_is_named_and_nothing_else(lab):
 @pytest.mark.parametrize("routing", ["static", "l3", "l4"])
 def test_the_default_pairing_loads_the_spines_and_a_healthy_fabric_passes(lab, routing):
     fabric = lab(routing=routing)
-    result = verdict(fabric.run(bisection(fabric)), 0)
+    result = verdict(fabric.run(bisection(fabric, "--no-trace")), 0)
     assert result["bisection"]["crosses"] == "spine"
     assert sum(sent for (source, _), sent in fabric.counters().items() if source.startswith("spine")) > 10**7
     # An unlucky hash has every pair repeated alone, at its full rate, and then nothing is hidden.
@@ -56,7 +56,7 @@ def test_the_default_pairing_loads_the_spines_and_a_healthy_fabric_passes(lab, r
 def test_the_default_pairing_names_the_half_rate_nic_among_collisions(lab, uplink_mbit):
     fabric = lab(uplink_mbit=uplink_mbit, routing="l4")
     fabric.set_rate(*NIC, 50)
-    result = verdict(fabric.run(bisection(fabric)), 1)
+    result = verdict(fabric.run(bisection(fabric, "--no-trace")), 1)
     assert [finding["id"] for finding in result["findings"]] == ["endpoint:node1/rail1"]
     if uplink_mbit == 400:  # thinner uplinks hold its pair to half rate anyway, and only a retest shows it
         assert weak_pairs(result) == {frozenset(("node1/rail1", "node3/rail0"))}

@@ -332,7 +332,7 @@ def _action_for_down(nic: Nic) -> str:
         return "The link is there, but no subnet manager has set it up: check that one is running."
     if "Disabled" in nic.state and nic.link_layer == "InfiniBand":
         return "The port is switched off: enable it with ibportstate or mlxlink."
-    return "Check that the port is enabled at both ends, then reseat or replace its cable."
+    return "Check that the port is enabled at both ends and its cable seated; `mlxlink` says why it is down."
 
 
 # Faults that many endpoints share

@@ -170,10 +170,10 @@ def test_infiniband_goes_by_lid_in_the_sites_partition(
     assert (state.ah_attr.dlid, state.ah_attr.is_global, state.pkey_index) == (*lid_and_is_global, 2)
 
 
-@pytest.mark.parametrize("timeout_s", [2, 5, 30, 600])
+@pytest.mark.parametrize("timeout_s", [5, 12, 30, 600])
 def test_a_nic_gives_up_within_the_deadline_even_at_twice_its_nominal_timeout(pair, timeout_s):
     state = pair().connected(timeout_s)
-    assert 0.4 < 4.096e-6 * 2**state.timeout * (state.retry_cnt + 1) < timeout_s / 2
+    assert 1 < 4.096e-6 * 2**state.timeout * (state.retry_cnt + 1) < timeout_s / 2
 
 
 def test_of_two_ends_with_unlike_gids_only_the_one_with_no_address_is_told_so(pair, tmp_path):

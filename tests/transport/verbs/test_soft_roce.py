@@ -16,7 +16,7 @@ pytestmark = pytest.mark.ranks
 FABRIC = Fabric(nodes=4, rails=1, spines=0, mbit=20)
 BAD = "node1/rail0"
 CABLE = (BAD, "leaf0")
-TIMEOUT_S = 4
+TIMEOUT_S = 12
 BRIEF = f"bisection --size 64K --iters 16 --warmup-iters 0 --timeout {TIMEOUT_S}"
 PERFTEST = "ib_write_bw --gid-index 1 --iters 40 --CPU-freq --report_gbits --output=bandwidth --ib-dev"
 HOSTS = ("node0", "node1")

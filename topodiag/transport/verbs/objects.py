@@ -29,7 +29,8 @@ _FIRST_UDP_PORT = 0xC000
 """RoCE v2 sends from this port plus the flow label, for labels of 14 bits. With 0, the kernel chooses."""
 _RETRIES = 6
 """Soft-RoCE takes 7 to mean for ever."""
-_ACK_UNIT_S, _ACK_EXPONENTS = 4.096e-6, (14, 20)
+_ACK_UNIT_S, _ACK_EXPONENTS = 4.096e-6, (16, 20)
+"""A NIC sends again after the unit times 2 to the exponent. Less would fire in a long queue."""
 _PATIENCE = 1 / 6
 """Of a deadline, how long a NIC goes on retrying: a dead endpoint is named after a few lost transfers."""
 _RECEIVES = 16
