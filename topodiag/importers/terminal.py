@@ -34,6 +34,13 @@ _TITLE = re.compile(
 )
 _FRAMED = re.compile(rf"^-{{15,16}}\n({_NAME})\n-{{15,16}}$", re.M)
 """The title of `clush -b` and of `dshbak`."""
+_TIDYING = (
+    (("More", "(more", "(END)"), _PAGER, ""),
+    (("\x1b", "\x08"), _ESCAPE, ""),
+    (("-" * 15,), _FRAMED, r"\n== \1 ==\n"),
+)
+_MAY_NAME = re.compile(r"[$#>%=*]|--|\] ?dis")
+"""Every title and prompt has this."""
 _PREFIXED = re.compile(rf"({_NAME}):(?: (?! *+\d++$)(.*))?")
 _NEARLY_ALL = 0.8
 
@@ -50,7 +57,10 @@ class Output(NamedTuple):
 
 def outputs(text: str) -> Iterator[Output]:
     """Yield each output that has a line, without what pagers and the terminal left in it."""
-    for output in _by_prompt(_FRAMED.sub(r"\n== \1 ==\n", _ESCAPE.sub("", _PAGER.sub("", text)))):
+    for marks, pattern, replacement in _TIDYING:
+        if any(mark in text for mark in marks):  # far quicker than the pattern
+            text = pattern.sub(replacement, text)
+    for output in _by_prompt(text):
         if output.lines:
             yield from _by_prefix(output)
 
@@ -59,13 +69,13 @@ def _by_prompt(text: str) -> Iterator[Output]:
     output, prompted = Output("", "", []), ""
     for number, whole in enumerate(text.split("\n"), 1):
         line = whole.rstrip()
-        start = line[:MAX_LINE_LENGTH].lstrip()
-        if title := _TITLE.fullmatch(start):
+        start = line[:MAX_LINE_LENGTH].lstrip() if _MAY_NAME.search(line) else ""
+        if start and (title := _TITLE.fullmatch(start)):
             yield output
             loops_here = "$" in output.command and not _FAN_OUT.search(output.command)
             machine = f"{prompted if loops_here else ''} {title[1] or title[2]}".strip()
             output = Output(machine, output.command, [])
-        elif prompt := _PROMPT.fullmatch(start):
+        elif start and (prompt := _PROMPT.fullmatch(start)):
             yield output
             *names, command = prompt.groups()
             prompted, remote = "".join(filter(None, names)), _SSH.search(command)

@@ -38,7 +38,7 @@ def rdma(timeouts, form="line"):
         for nic, count in (("mlx5_0", timeouts), ("mlx5_9", 0))
     ]
     if form.startswith("json"):
-        return json.dumps(links, indent=4 if form == "json -p" else None) + "\n"
+        return json.dumps(links, indent=4 if form == "json -p" else None, sort_keys=form == "json") + "\n"
     gap = " " if form == "line" else "\n    "
     return "".join(
         f"link {link.pop('ifname')}/{link.pop('port')} {gap.join(f'{k} {v}' for k, v in link.items())} \n"
@@ -170,6 +170,14 @@ def test_only_the_files_name_says_which_rail_an_interface_is(audited):
     assert found(audited(("n2_mlx5_0.txt", both))) == [("endpoint:n2/mlx5_0", "fail", "cable")]
     for name in "n2.txt", "n3_mlx5_0.txt":
         assert "name the file after a port" in audited((name, both))
+
+
+@pytest.mark.parametrize(
+    "before", ["", "Operational Info\nState : Active\nSpeed : 400G\n"], ids=["", "mlxlink"]
+)
+def test_no_tool_in_a_file_hides_another(audited, before):
+    texts = (before + rdma(0) + ethtool(rx_crc_errors_phy=count) for count in (0, 900))
+    assert found(audited(*around("n2_mlx5_0", *texts))) == [("endpoint:n2/mlx5_0", "fail", "cable")]
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def test_the_audit_finds_a_swap_and_what_is_missing(cli, write, cables, found):
 
 
 def test_a_plan_may_write_the_ports_short(cli, write):
-    rows = "".join(",".join(cable) + "\n" for cable in CABLES)
+    rows = "".join(",".join(cable).replace("Ethernet", "Eth") + "\n" for cable in CABLES)
     plan = write("plan.csv", "Local Device,Local Port,Remote Device,Remote Port\n" + rows)
     status, out, _ = cli("topology", "audit", write("pod.txt", session()), "--against", plan, "--json")
     assert (status, json.loads(out)["findings"]) == (0, []) and "numbers ports differently" not in out

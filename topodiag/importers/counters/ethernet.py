@@ -6,8 +6,7 @@ driver's names; the hundreds of others, such as those of single queues, are drop
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ _ETHTOOL_HEADING = re.compile(r"NIC statistics:|Standard stats for (\S+):", re.I
 _ETHTOOL_COUNTER = re.compile(r"\s*+([\w.-]++)\s*+:\s*+(\S*+)(?:\s++\D.*)?", re.A)
 _INTERFACE = re.compile(r"\bethtool\b[^|;]*? (?:-S|--statistics) ++(\w[\w.-]*+)")
 
-_RDMA_SIGN = re.compile(r'\blink[ \t]++\S+/\d++\s|"ifname"\s*+:\s*+"[^"]++",\s*+"port"', re.I)
+_RDMA_SIGN = re.compile(r'\blink[ \t]++\S+/\d++\s|"ifname"\s*+:', re.I)
 _RDMA_LINK = re.compile(r"(\S+)/(\d{1,3})", re.A)
 
 _SONIC_SIGN = re.compile(r'\bIFACE\s++STATE\b|\bPort\s++[RT]x\s++PFC0|"(?:RX_ERR|FEC_UNCORR)"\s*+:', re.I)
@@ -43,12 +42,13 @@ _JSON_START = re.compile(r'\s*+[\[{]\s*+(?:[{"]|$)')
 _COUNT = re.compile(r"\d{1,20}", re.A)
 
 
-def _read(tables_of: Callable[[Output, Path], Iterable[_Table]], text: str, file: Path) -> list[Reading]:
+def _read(text: str, file: Path) -> list[Reading]:
     """Return a reading for each table. A port that one command lists twice may be two machines'."""
     readings = []
     for output in outputs(text):
-        seen = set[tuple[str, str]]()
-        for tool, table in tables_of(output, file):
+        printed, seen = "\n".join(line for _, line in output.lines), set[tuple[str, str]]()
+        readers = (read for sign, read in _READERS if sign.search(printed))
+        for tool, table in (table for read in readers for table in read(output, file)):
             ports = {Port(output.machine, name): counters for name, counters in table.items() if counters}
             listed = {(tool, port.number) for port in ports}
             if listed & seen:
@@ -109,7 +109,7 @@ def _rdma(output: Output, file: Path) -> Iterator[_Table]:
     document = _json(output, tool, file)
     try:
         words = list(_rdma_words(output) if document is None else _rdma_json_words(document, output))
-    except (KeyError, TypeError, AttributeError):
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError):
         raise _damaged(tool, file, output.lines[0][0]) from None
     counters: _Counters | None = None
     for (number, name), (_, value) in zip(words, [*words[1:], (0, "")], strict=False):
@@ -121,7 +121,7 @@ def _rdma(output: Output, file: Path) -> Iterator[_Table]:
         elif name == "cntn" and counters is not None:
             remedy = "save the output of `rdma statistic show`, without `qp`"
             raise InputError("these are the counters of single queue pairs", remedy, file, number)
-        elif counters is not None and kind_of(name):
+        elif counters is not None and kind_of(name) and not name.endswith(":"):
             if not _COUNT.fullmatch(value):
                 raise _damaged(tool, file, number)
             counters[name] = int(value)
@@ -134,7 +134,8 @@ def _rdma_words(output: Output) -> Iterator[tuple[int, str]]:
 
 def _rdma_json_words(document: Any, output: Output) -> Iterator[tuple[int, str]]:
     for link in document:
-        pairs = ("link", f"{link['ifname']}/{link['port']}"), *link.items()
+        (device,) = link["ifname"].split()
+        pairs = ("link", f"{device}/{int(link['port'])}"), *link.items()
         yield from ((output.lines[0][0], str(word)) for pair in pairs for word in pair)
 
 
@@ -183,6 +184,9 @@ def _sonic_row(cells: Iterable[tuple[str, object]]) -> _Counters:
     return counters
 
 
-ETHTOOL = Format("`ethtool -S`", partial(_read, _ethtool), _ETHTOOL_SIGN)
-RDMA_STATISTIC = Format("`rdma statistic show`", partial(_read, _rdma), _RDMA_SIGN)
-SONIC = Format("SONiC's `show interfaces counters`", partial(_read, _sonic), _SONIC_SIGN)
+_READERS = (_ETHTOOL_SIGN, _ethtool), (_RDMA_SIGN, _rdma), (_SONIC_SIGN, _sonic)
+FORMAT = Format(
+    "ethtool -S, rdma statistic, SONiC's counters",
+    _read,
+    re.compile("|".join(sign.pattern for sign, _ in _READERS), re.I | re.M),
+)

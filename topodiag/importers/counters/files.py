@@ -23,9 +23,7 @@ FORMATS = [
     infiniband.IBQUERYERRORS,
     infiniband.PERFQUERY,
     mlxlink.FORMAT,
-    ethernet.SONIC,
-    ethernet.RDMA_STATISTIC,
-    ethernet.ETHTOOL,
+    ethernet.FORMAT,
     counter_csv.FORMAT,
 ]
 """Tried in this order. A new format is a module that defines a `Format`, and a line here."""
@@ -110,7 +108,8 @@ def parse_readings(text: str, file: Path) -> list[Reading]:
     start = text[:_SNIFFED]
     for known in FORMATS:
         if (not known.sign or known.sign.search(start)) and (readings := known.read(text, file)):
-            return readings
+            # One session on a host may have run both.
+            return readings + ethernet.FORMAT.read(text, file) if known is mlxlink.FORMAT else readings
     said = re.search(r"^(?:-E-|ibwarn|\w+: iberror).{0,200}", start, re.M)
     problem = (
         f"the tool failed: {said[0]!r}" if said else "this is not a reading of counters, or it is cut short"
@@ -165,17 +164,19 @@ def _load(file: Path, ports: Ports) -> list[Reading]:
 
 def _names(readings: Sequence[Reading], file: Path, ports: Ports) -> dict[Port, Port]:
     """Return each port by a name that the topology knows, which the file's name may have to complete."""
-    names = {port: port for reading in readings for port in reading.ports}
-    one_device = len({port.device for port in names}) == 1
-    for port in names:
-        if ports.find(port):
-            continue
-        if port.device.startswith("lid "):
-            names[port] = ports.in_file_name(file, port.number) or port
-        elif readings[0].named_by_file:
-            found = _from_title(port, ports, readings[0].by_interface)
-            if not found and (one_device or not port.device):
-                found = _from_file_name(port, file, ports, len(names) == 1, readings[0].by_interface)
+    names = {}
+    for tool in dict.fromkeys(reading.tool for reading in readings):
+        own = [reading for reading in readings if reading.tool == tool]
+        listed = list(dict.fromkeys(port for reading in own for port in reading.ports))
+        one_device = len({port.device for port in listed}) == 1
+        for port in listed:
+            found = port if ports.find(port) else None
+            if not found and port.device.startswith("lid "):
+                found = ports.in_file_name(file, port.number)
+            elif not found and own[0].named_by_file:
+                found = _from_title(port, ports, own[0].by_interface)
+                if not found and (one_device or not port.device):
+                    found = _from_file_name(port, file, ports, len(listed) == 1, own[0].by_interface)
             names[port] = found or port
     return names
 
