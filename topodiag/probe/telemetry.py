@@ -228,4 +228,4 @@ class LoadedGpuLink:
         if level is None or gpu_link_level(self._at_start, self._binding.gbytes_per_s) in (level, "fail"):
             return ()
         message = describe_link(link, f"GPU {link.bus_id}, under load,")
-        return (Notice(level, "degraded", self._binding.label, message, RESEAT_CARD),)
+        return (Notice(level, "degraded", self._binding.label, message, RESEAT_CARD, cause="pcie"),)
