@@ -50,6 +50,8 @@ class Kind(Enum):
 
 CONGESTION = (Kind.PAUSES, Kind.DISCARDS, Kind.ECN_MARKS, Kind.CNPS, Kind.WAITS, Kind.DROPS)
 """These rise on a healthy fabric too, wherever flows share a link."""
+LINK_STATES = ("link_enabled", "link_up")
+"""Gauges of 1 or 0, from tools that give no speed."""
 _PRIORITIES = range(8)
 _WITH_PFC, _WITHOUT_PFC = "tx_bytes_with_pfc", "tx_bytes_without_pfc"
 
@@ -104,7 +106,7 @@ _GAUGES = {
     "symbol_ber": "",
     **{f"{which}_ber_{what}": "" for which in ("raw", "effective", "symbol") for what in ("limit", "errors")},
     "link_gbits": "",
-    "link_up": "",
+    **dict.fromkeys(LINK_STATES, ""),
     **{
         f"{way}_power{level}_dbm": f"{way}_power{level}"
         for way in ("rx", "tx")

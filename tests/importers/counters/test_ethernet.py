@@ -207,13 +207,14 @@ def test_what_is_ambiguous_or_cut_is_refused(text, problem):
         (port_counters(), port_counters(drops=10**7), []),
         (port_counters(), port_counters(errors=5000), [(UPLINK, "fail", None)]),
         (port_counters(), port_counters(state="D"), [(UPLINK, "fail", "cable")]),
+        (port_counters(), port_counters(state="X"), [(UPLINK, "fail", None)]),
         (port_counters(state="D"), port_counters(), []),
         (fec(), fec(corrected=10**9), []),
         (fec(), fec(uncorrected=1500), [(UPLINK, "fail", "cable")]),
         (fec(), fec(ber="3.00e-04"), [(UPLINK, "fail", "cable")]),
         (pfc(0), pfc(10**8), []),
     ],
-    ids=["drops", "errors", "down", "up again", "corrected", "uncorrected", "BER", "pauses"],
+    ids=["drops", "errors", "down", "disabled", "up again", "corrected", "uncorrected", "BER", "pauses"],
 )
 def test_sonics_tables(audited, before, after, expected):
     assert found(audited(*around("leaf1", before, after))) == expected

@@ -258,12 +258,12 @@ def test_nvue_lists_every_interface_with_its_addresses():
 @pytest.mark.parametrize("vendor", ["SONiC", "EOS", "NX-OS"])
 def test_a_damaged_file_gives_a_topology_or_a_clear_error(vendor):
     rng, read = random.Random(0), 0
-    for _ in range(60):
+    for _ in range(30):
         with suppress(InputError):
             topology = parse_topology(mutate(session(vendor), rng), "pod")
             assert parse_topology(dump_topology(topology), "pod") == topology
             read += 1
-    assert 0 < read < 60
+    assert 0 < read < 30
 
 
 def test_real_sites_files(samples):

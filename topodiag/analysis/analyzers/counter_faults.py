@@ -57,6 +57,7 @@ _TELL_CRC = (
     "This counter also has frames that were too long. Compare the two ports' MTUs, and read their CRC or FEC "
     "errors: only those are evidence against the cable."
 )
+_ENABLE = "Ask why it was shut down, and enable it: `config interface startup PORT` on SONiC."
 LOOK = "Read both its ports again under load, with `mlxlink -m -c` or the like, and replace nothing yet."
 _TOGETHER = "Links that go down together share a cause: check the {}, and replace no cable yet."
 _SHARED = {"switch": "switch's uptime, log and power", "node": "host's kernel log, NIC driver and power"}
@@ -108,6 +109,8 @@ class Symptom:
     caveat: str = ""
     """Why it confirms nothing."""
     gauge: str = ""
+    action: str = ""
+    """What to do first, if it is no evidence against the cable."""
 
     @property
     def link_downs(self) -> float:
@@ -117,7 +120,7 @@ class Symptom:
     @property
     def accuses_cable(self) -> bool:
         """Tell whether it is reason enough to work on the cable."""
-        return self.fails and not self.caveat and not (self.count and self.count.kind is Kind.INPUT_ERRORS)
+        return self.fails and not self.caveat and not self.action
 
 
 class FaultyLinks:
@@ -255,7 +258,7 @@ class FaultyLinks:
             link.target,
             "fail" if first.fails else "warn",
             f"{first.text}.",
-            CAUSES["cable"].fix if is_cable else _TELL_CRC if sure else LOOK,
+            CAUSES["cable"].fix if is_cable else first.action if sure else LOOK,
             evidence=(
                 *(f"{symptom.text}." for symptom in others),
                 *([] if sure else dict.fromkeys(f"Unsure: {s.caveat}." for s in symptoms if s.caveat)),
@@ -330,7 +333,8 @@ def _symptom(count: Count, kind: Kind, limit: float) -> Symptom:
         text = f"counted {kind.value.replace('recovery', 'recoverie')}s ({count}{hour})"
         text += f", where the threshold is {limit:,g} an hour" if limit else ", where there should be none"
     caveat = count.caveat or (_RESET if count.was_reset else _OTHER_CAUSES.get(kind, ""))
-    return Symptom(over and not count.caveat, f"{_port_name(count.end)} {text}", count, caveat)
+    action = _TELL_CRC if kind is Kind.INPUT_ERRORS else ""
+    return Symptom(over and not count.caveat, f"{_port_name(count.end)} {text}", count, caveat, action=action)
 
 
 def link_down_by(gauges: Mapping[str, float]) -> str | None:
@@ -343,7 +347,9 @@ def _gauge_symptoms(
 ) -> Iterator[Symptom]:
     """Yield a port's speed under its cable's, high bit error rates, and optical power out of bounds."""
     speed, wanted = gauges.get("link_gbits", inf) / 8, cable and cable.gbytes_per_s
-    if cable and (gauge := link_down_by(gauges)):
+    if cable and gauges.get("link_enabled") == 0:
+        yield Symptom(True, f"{_port_name(end)} is disabled", gauge="link_enabled", action=_ENABLE)
+    elif cable and (gauge := link_down_by(gauges)):
         yield Symptom(True, f"{_port_name(end)} has no link", gauge=gauge)
     elif wanted and speed < _FULL_SPEED * wanted:
         text = f"runs at {format_line_rate(speed)}, where the topology has {format_line_rate(wanted)}"

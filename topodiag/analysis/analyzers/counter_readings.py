@@ -10,7 +10,7 @@ import numpy as np
 from topodiag.arrays import Bools
 from topodiag.core.parts import is_endpoint
 from topodiag.importers.counters.reading import WHOLE_FABRIC, LinkEnd, Port, Ports, Reading
-from topodiag.probe.counter_kinds import Kind, gauge_of, is_at_maximum, kind_of, rise, unit_of
+from topodiag.probe.counter_kinds import LINK_STATES, Kind, gauge_of, is_at_maximum, kind_of, rise, unit_of
 from topodiag.topology.fabric import Fabric
 
 HOUR_S = 3600.0
@@ -261,7 +261,7 @@ class _Series:
 def subject_of(counter: str) -> str:
     """Return what a counter or a gauge tells of a link; empty if no finding rests on it."""
     if gauge := gauge_of(counter):
-        if gauge == "link_up":
+        if gauge in LINK_STATES:
             return "link state"
         return "optical power" if "power" in gauge else "bit error rate" if "ber" in gauge else "speed"
     return _SUBJECTS.get(kind_of(counter), "")

@@ -46,7 +46,7 @@ from topodiag.importers.counters.files import load_readings, load_stored, stored
 from topodiag.importers.counters.reading import LinkEnd, Ports
 from topodiag.journal.records import Launch, StepEnd
 from topodiag.messages import counted
-from topodiag.probe.counter_kinds import AT_MAXIMUM, CONGESTION, Kind, kind_of
+from topodiag.probe.counter_kinds import AT_MAXIMUM, CONGESTION, LINK_STATES, Kind, kind_of
 from topodiag.topology.fabric import Crosses, Fabric, cable_name
 
 MOST_SHOWN = 3
@@ -388,7 +388,7 @@ class _CounterNotes:
         accused = set(_links_of(findings, self._risen))
         for text in self._rises([link for link in self._risen if link not in accused]):
             yield f"with no finding there, {text}"
-        levels = any(own.keys() - {"link_up"} for own in evidence.gauges.values())
+        levels = any(own.keys() - LINK_STATES for own in evidence.gauges.values())
         if evidence.read_once and not (evidence.counts or evidence.swept or levels or self._old):
             yield "one reading of the counters shows no rise; give one from before the load, and one after"
         if self._old:

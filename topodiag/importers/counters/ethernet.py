@@ -36,7 +36,7 @@ _SONIC_PORT = re.compile(r"[a-z][a-z-]*+\d[\w/.-]*+", re.I)
 _SECOND_WORD = re.compile(r" (?:[KMG]?B/S|\(\S*\))(?= |$)")
 """Of a rate such as `653.87 MB/s`, and of `FLR(P) (Accuracy)` and its cells."""
 _SONIC_NUMBER = re.compile(r"\d{1,20}|\d{1,3}(?:,\d{3}){1,6}|\d\.\d{1,9}E[-+]\d{1,3}", re.I | re.A)
-_LINK_UP = {"U": 1, "D": 0, "X": 0}
+_STATES = ("U", "D", "X")
 """Up, down and disabled."""
 _JSON_START = re.compile(r'\s*+[\[{]\s*+(?:[{"]|$)')
 _COUNT = re.compile(r"\d{1,20}", re.A)
@@ -175,8 +175,8 @@ def _sonic_tool(columns: list[str]) -> str:
 def _sonic_row(cells: Iterable[tuple[str, object]]) -> _Counters:
     counters = _Counters()
     for name, cell in cells:
-        if name == "STATE" and cell in _LINK_UP:
-            counters["link_up"] = _LINK_UP[str(cell)]
+        if name == "STATE" and cell in _STATES:
+            counters |= {"link_enabled": int(cell != "X"), "link_up": int(cell == "U")}
         elif kind_of(name) and cell != "N/A":
             if not _SONIC_NUMBER.fullmatch(text := str(cell)):
                 raise ValueError(cell)
