@@ -98,7 +98,8 @@ class PairMeasurement:
         comms, size_bytes = self._comms, self._settings.sizes[-1]
         latencies = _time_latencies(comms, self._settings)
         self._verify(list(latencies))
-        if not capabilities(self._workers.transport).uses_sockets:  # those are bound to their NIC
+        can = capabilities(self._workers.transport)
+        if not (can.uses_sockets or can.uses_verbs):  # those are bound to their NIC
             # Small messages are lost among a host's other traffic, so the byte counters need more to go on.
             self._try({pair: Load(FEWEST_BYTES) for pair in comms.live if pair.crosses_network})
         self.latencies = {pair: latencies[pair] for pair in comms.live}

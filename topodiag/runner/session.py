@@ -187,7 +187,7 @@ class Session:
 
     @contextmanager
     def over_companion(self, transport: str, turn: int) -> Iterator[None]:
-        """Have one turn's ranks measure over another transport. If that fails, leave the block with a note."""
+        """Have a turn's ranks measure over another transport. If that fails, end the block with a note."""
         own, paces = self.workers, self._paces
         bindings = {binding.rank: (binding, transport) for binding in self.turns[turn].values()}
         self.coordinator.call("begin_companion", bindings, own.timeout_s)
