@@ -16,7 +16,7 @@ from topodiag.runner.session import Session
 from topodiag.runner.steered_plan import not_steered, trace_round
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.traceroutes import Traceroutes
-from topodiag.transport.tracing import INTERVAL_S, TRIES
+from topodiag.transport.tracing import INTERVAL_S
 
 _ONE_QUEUE_PAIR_GBYTES_PER_S = 50
 """The fastest link that the one queue pair of a steered flow is known to fill."""
@@ -110,7 +110,7 @@ class RankProber:
             return routes.with_answers([paths.get(row) for row in range(len(routes))])
 
         self.while_busy(sort_by_rank)
-        timeout_s = TRIES * INTERVAL_S * max(map(len, targets.values()), default=0) + _SPARE_S
+        timeout_s = 2 * INTERVAL_S * max(map(len, targets.values()), default=0) + _SPARE_S
         replies = self._session.coordinator.call(
             "trace", {r: (own,) for r, own in targets.items()}, timeout_s
         )

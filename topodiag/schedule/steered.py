@@ -148,19 +148,25 @@ class SteeredRound:
         self.fill(hops[~(fabric.silent | np.tile(fabric.wiring.bundled, 2))[hops]])
 
     def fill_by_need(self, need: Floats, avoid: Bools) -> None:
-        """Add the routes whose hops are most needed. One may cross a hop to `avoid` only for its own sake."""
-        if not need.any():
-            return
+        """Add the routes whose hops are most needed. One may cross a hop to `avoid` only for its own sake.
+
+        Those with one such hop come first, and then those with two, as into a switch and out of it.
+        """
         rows = self._fabric.usable
         hops, wanted, avoid = self._hops[rows], np.append(need > 0, False), np.append(avoid, False)
-        keep = wanted[hops].any(axis=1) & (avoid[hops].sum(axis=1) <= (avoid & wanted)[hops].any(axis=1))
-        rows, order = rows[keep], np.argsort(-need, kind="stable")[: np.count_nonzero(need)]
+        n_avoided = avoid[hops].sum(axis=1)
+        keep = wanted[hops].any(axis=1) & (n_avoided == (avoid & wanted)[hops].sum(axis=1))
+        # A route through a dead switch is silent from there on.
+        keep &= (n_avoided <= 2) | np.append(self._fabric.silent, False)[hops].any(axis=1)
+        order = np.argsort(-need, kind="stable")[: np.count_nonzero(need)]
         # Where a cable takes several flows, endpoints would run out with all of them half full.
-        for some in np.array_split(order, _STAGES) if self._room[:-1].max() >= 2 * self._least else []:
-            now = np.zeros(len(wanted))
-            now[some] = need[some]
-            self._add_best(rows[now[self._hops[rows]].any(axis=1)], now)
-        self._add_best(rows, np.append(need, 0))
+        stages = np.array_split(order, _STAGES) if self._room[:-1].max() >= 2 * self._least else []
+        for own in (rows[keep & (n_avoided <= 1)], rows[keep & (n_avoided > 1)]):
+            for some in stages:
+                now = np.zeros(len(wanted))
+                now[some] = need[some]
+                self._add_best(own[now[self._hops[own]].any(axis=1)], now)
+            self._add_best(own, np.append(need, 0))
 
     def add_pairs(self, pairs: Iterable[Ends], ports: Mapping[Ends, int]) -> list[Ends]:
         """Add pairs from these ports or else by any route. Return those that have one, and did not fit."""

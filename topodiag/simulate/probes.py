@@ -77,7 +77,7 @@ def answers(
         hops[rows, n_hops - 1] = np.where(back[:, 0] >= 0, (back[:, 0] + n_cables) % (2 * n_cables), -1)
     addresses, place = _addresses(fabric, answering == "loopback")
     heard = np.where(lost | unheard | (answering == "never"), SILENT, place[hops])
-    reached = arrives & ~lost.any(axis=1) & ~unheard[rows, n_hops - 1] & ~cut_off[routes.dst]
+    reached = arrives & ~cut_off[routes.src] & ~cut_off[routes.dst]
     length = np.where(routes.length > 0, routes.length, (n_hops + 1) * reached).astype(np.int32)
     heard = np.pad(heard, ((0, 0), (0, length.max())), constant_values=SILENT)[:, : max(length.max() - 1, 1)]
     heard[np.arange(heard.shape[1]) >= length[:, None] - 1] = SILENT

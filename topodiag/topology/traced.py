@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from topodiag.arrays import Bools, Ints, distinct, total
+from topodiag.arrays import Bools, Ints, combine, dense, distinct, total
 from topodiag.messages import counted
 from topodiag.topology.discovery import UNKNOWN, owners, wiring_of
 from topodiag.topology.fabric import NO_HOP, Fabric, Traces
@@ -18,7 +18,7 @@ from topodiag.topology.traceroutes import SILENT, Traceroutes, route_keys
 
 _FEWEST_LOST, _OF_ITS_SHARE = 3, 1 / 3
 """A cable that never answers is taken to swallow probes if this many are lost, and this much of its share."""
-_MOSTLY = 0.9
+_MOSTLY, _BY_CHANCE = 0.9, 1e-3
 _PAIRS_SAMPLED = 2**16
 
 
@@ -36,6 +36,8 @@ class TracedFabric(Fabric):
         self._tail, self._head = np.r_[self.cable_a, self.cable_b], np.r_[self.cable_b, self.cable_a]
         self._switch_of, self._hop_of = owners(self, traces.addresses)
         self._order = np.argsort(traces.keys, kind="stable")
+        self._heard = total(traces.src, (traces.answers != SILENT).any(axis=1), self.n_endpoints) > 0
+        """By endpoint. A dead NIC loses all its probes, and says nothing of any uplink."""
         self.hops, arrived, inferred = self._follow()
         """By route, its hops between switches, padded with NO_HOP."""
         answered_beyond = np.maximum.accumulate((traces.answers != SILENT)[:, ::-1], axis=1)[:, ::-1]
@@ -87,10 +89,8 @@ class TracedFabric(Fabric):
         if not len(trunk):
             return hops, arrived, inferred
         paths = Paths(len(self.names), self._tail[trunk], self._head[trunk], np.unique(target[target >= 0]))
-        # A dead NIC loses all its probes, and says nothing of any uplink.
-        heard = total(traces.src, (traces.answers != SILENT).any(axis=1), self.n_endpoints) > 0
         rows = rows[
-            (at[rows] >= 0) & (target[rows] >= 0) & (at[rows] != target[rows]) & heard[traces.src[rows]]
+            (at[rows] >= 0) & (target[rows] >= 0) & (at[rows] != target[rows]) & self._heard[traces.src[rows]]
         ]
         for column in range(traces.answers.shape[1]):
             answer, is_last = traces.answers[rows, column], traces.length[rows] == column + 2
@@ -138,8 +138,10 @@ class TracedFabric(Fabric):
         back = self.rows_of(traces.dst, traces.src, traces.peer_port)
         known = self.followed & (back >= 0) & self.followed[back]
         known &= self.rows_of(traces.src, traces.dst, traces.port) == np.arange(len(traces))
-        clean = known & ~silent[self.hops[back]].any(axis=1)
-        rows = np.flatnonzero(known & ~clean)
+        # A probe that was lost on hops that work may have met a cable that no trace has shown.
+        known &= (traces.last != SILENT) | silent[self.hops].any(axis=1)
+        clean = known & (traces.last[back] != SILENT)
+        rows = np.flatnonzero(known & ~clean & silent[self.hops[back]].any(axis=1))
         out, home = self.hops[rows], self.hops[back[rows]]
         reverse = np.where(out == NO_HOP, NO_HOP, (out + self.n_hops // 2) % self.n_hops)
         shared = (~silent[home] | (home[:, :, None] == reverse[:, None, :]).any(axis=2)).all(axis=1)
@@ -170,17 +172,49 @@ class TracedFabric(Fabric):
         return cables[(given.between_switches & given.described & ~self.given_with_all(routed))[cables]]
 
     @cached_property
+    def _across(self) -> Bools:
+        """Tell which routes join working endpoints of different leaves."""
+        traces = self.traces
+        return np.asarray((traces.length != 1) & self._heard[traces.src] & self._heard[traces.dst])
+
+    @cached_property
     def complete(self) -> bool:
         """Tell whether flows can be steered over every cable both ways, and to and from every leaf."""
         traces, routed = self.traces, (self.n_routes > 0).reshape(2, -1)
         leaves = self.leaf_of[traces.src]
         reached = (np.isin(leaves, self.leaf_of[end[self.usable]]).all() for end in (traces.src, traces.dst))
+        # Probes that vanish on no known cable may have met a switch that drops everything.
+        vanished = 0 if self.silent.any() else np.count_nonzero(self._across & (traces.last == SILENT))
         return bool(
             all(reached)
+            and vanished < _FEWEST_LOST
             and self.followed[traces.length > 1].mean() >= _MOSTLY
             and np.array_equal(*routed)
             and not len(self.unreached)
         )
+
+    @cached_property
+    def n_unused(self) -> Ints:
+        """Return, by the given leaf, how many of its uplinks so many routes shun that it is no chance."""
+        given, traces, leaves = self.given, self.traces, self.given.tiers[0]
+        size, leaf = len(given.names), given.leaf_of[traces.src]
+        rows = np.flatnonzero(self.followed)
+        pairs, first = traces.keys[rows] >> 16, self.hops[rows, 0]
+        by_ports = dense(combine(dense(pairs)[0], first))[1] > dense(pairs)[1]
+        if (
+            self.wiring.bundled.any()
+            or given.assumed.any()
+            or not (by_ports or given.topology.routing == "ecmp")
+        ):
+            return np.zeros(size, int)
+        n_draws = distinct(leaf[rows], dense(traces.keys[rows] if by_ports else pairs)[0], size)
+        n_uplinks = total(leaves.near, None, size)
+        n_unreached = total(leaves.near, np.isin(leaves.cable, self.unreached), size)
+        n_unused = np.minimum(n_uplinks - distinct(leaf[rows], first, size), n_unreached)
+        share = 1 / n_uplinks.clip(1)
+        by_chance = len(leaves.cable) * (1 - share) ** n_draws
+        unheard = total(leaf, self._across & ~self.followed, size) > _OF_ITS_SHARE * share * n_draws
+        return np.asarray(n_unused * ((by_chance < _BY_CHANCE) & ~unheard), int)
 
     @cached_property
     def flaw(self) -> str:

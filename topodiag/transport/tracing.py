@@ -22,11 +22,11 @@ GAP_S = 0.2
 """Between two of a rank's traces. A switch hears from dozens of ranks, and has a limit for all together."""
 ANSWER_S = 0.15
 """A switch answers from its CPU, within tens of milliseconds."""
-TRIES = 2
 
 ROCE_PORT = 4791
 
 _USUAL_TTLS = 64, 128, 255
+_TRIES_FOR_LENGTH = 3
 _MOST_SWITCHES = 9
 """On one path: five tiers."""
 
@@ -81,6 +81,11 @@ class Pace:
         return start
 
 
+def retries_for(n_routes: int) -> int:
+    """Return how many of some routes may be traced again, where an answer is missing."""
+    return max(n_routes // 4, 1)
+
+
 class Tracer:
     """One rank's probes."""
 
@@ -88,18 +93,18 @@ class Tracer:
         """Probes leave from this address, and are made like RoCE's packets or else like TCP's."""
         self._address, self._interface, self._roce = address, interface, roce
         self._ip, self._pace = _IPV6 if ":" in address else _IPV4, Pace()
+        self._lengths: dict[str, int] = {}
 
     def trace(self, targets: Sequence[Target], deadline: Deadline) -> list[list[str | None] | None]:
         """Return for each target the answers of the switches after the first; None if it is out of reach."""
         time.sleep(random.random() * GAP_S)  # or all ranks would ask at the same instant
-        paths: list[list[str | None] | None] = [
-            [None] * (t.length - 1) if t.length else None for t in targets
-        ]
-        for _ in range(TRIES):
-            for i, target in enumerate(targets):
-                if paths[i] is None and not deadline.passed():
-                    paths[i] = self._blank_path(target)
-                if (path := paths[i]) and None in path and self._wait_for_turn(deadline):
+        paths = [self._blank_path(target, deadline) for target in targets]
+        for most in (len(targets), retries_for(len(targets))):
+            unfinished = [
+                (path, to) for path, to in zip(paths, targets, strict=True) if path and None in path
+            ]
+            for path, target in unfinished[:most]:
+                if self._wait_for_turn(deadline):
                     self._complete(path, target)
         return paths
 
@@ -107,11 +112,16 @@ class Tracer:
         start = self._pace.take(time.monotonic())
         return deadline.wait_for(lambda: time.monotonic() >= start)
 
-    def _blank_path(self, target: Target) -> list[str | None] | None:
-        """Count the switches by the TTL of the peer's own answer to a datagram that no one listens for."""
-        answer = self._probe(socket.SOCK_DGRAM, 0, (target.address, target.peer_port), _USUAL_TTLS[0])
-        length = next(ttl for ttl in _USUAL_TTLS if ttl >= answer.ttl) - answer.ttl
-        return [None] * max(length - 1, 0) if answer.arrived and length <= _MOST_SWITCHES else None
+    def _blank_path(self, target: Target, deadline: Deadline) -> list[str | None] | None:
+        """Count the switches, if need be, by the TTL of the peer's answer to a datagram for a closed port."""
+        for _ in range(0 if target.length or deadline.passed() else _TRIES_FOR_LENGTH):
+            if target.address not in self._lengths:
+                answer = self._probe(socket.SOCK_DGRAM, 0, (target.address, target.peer_port), _USUAL_TTLS[0])
+                length = next(ttl for ttl in _USUAL_TTLS if ttl >= answer.ttl) - answer.ttl
+                if answer.arrived and length <= _MOST_SWITCHES:
+                    self._lengths[target.address] = max(length, 1)
+        length = target.length or self._lengths.get(target.address, 0)
+        return [None] * (length - 1) if length else None
 
     def _complete(self, path: list[str | None], target: Target) -> None:
         kind, port = (socket.SOCK_DGRAM, ROCE_PORT) if self._roce else (socket.SOCK_STREAM, target.peer_port)

@@ -43,6 +43,7 @@ from topodiag.analysis.analyzers.traced import (
     given_parts,
     notes_on_traces,
     reach_of,
+    unused_uplinks,
 )
 from topodiag.analysis.diagnosis.diagnose import Diagnosis, diagnose
 from topodiag.analysis.diagnosis.faults import Fault
@@ -397,10 +398,14 @@ def analyze_steps(
     links = cable_readings(diagnosis, endpoints, findings, in_some_cables)
     reaches: tuple[Finding, ...] = ()
     of_traces: tuple[str, ...] = ()
+    support = _support(diagnosis)
     if traced:
         links = given_links(traced, links)
         coverage = replace(coverage, verified=coverage.verified and given_parts(traced, coverage.verified))
         reaches = tuple(reach_of(traced, finding) for finding in findings if lies_in_trunks(traced, finding))
+        unused = [finding for finding in unused_uplinks(traced) if finding.id not in support]
+        given, reaches = [*given, *unused], (*reaches, *unused)
+        support |= {finding.id: Support(np.inf, np.zeros(1, int), np.zeros(1, int)) for finding in unused}
     if diagnosis.tables and samples[0].traces:
         of_traces = tuple(notes_on_traces(diagnosis.fabric, diagnosis.tables, launch.transport))
     return WindowAnalysis(
@@ -409,7 +414,7 @@ def analyze_steps(
             for rounds, step, rows in zip(steps, samples, bounds, strict=True)
         ),
         findings=tuple(given),
-        support=_support(diagnosis),
+        support=support,
         links=links,
         endpoints=endpoints,
         coverage=coverage,

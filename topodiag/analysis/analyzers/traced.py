@@ -13,10 +13,12 @@ from topodiag.analysis.diagnosis.tables_fit import TablesFit
 from topodiag.analysis.result import BandwidthTable, Flows, LinkStatus, PartSet
 from topodiag.arrays import Bools, Ints, highest, lowest, row_of_highest, total
 from topodiag.core.findings import Finding, lies_in_trunks
+from topodiag.hostrange import abridge
 from topodiag.messages import counted
 from topodiag.topology.fabric import Crosses, Fabric, cable_name, cable_names
 from topodiag.topology.traced import TracedFabric
 
+_NAMED = 6
 _AS_DEEP = 0.15
 """A loss that hashed flows show may be this much deeper than that of the part behind it."""
 
@@ -81,6 +83,43 @@ def given_parts(fabric: TracedFabric, verified: PartSet) -> PartSet:
     uplinks = total(leaves.near, ~cables[leaves.cable], len(switches)) == 0
     described = ~given.assumed[n:]
     return PartSet(verified.endpoints, switches[n:] & described, uplinks[n:] & described, cables)
+
+
+def unused_uplinks(fabric: TracedFabric) -> list[Finding]:
+    """Return the findings on uplinks that the switches route around: one for each leaf, or one for all."""
+    given, n_unused, leaves = fabric.given, fabric.n_unused, fabric.given.tiers[0]
+    n_uplinks, short = np.bincount(leaves.near, minlength=len(n_unused)), np.flatnonzero(n_unused)
+    unreached = np.isin(leaves.cable, fabric.unreached)
+
+    def finding(kind: str, target: str, own: Ints) -> Finding:
+        cables = leaves.cable[unreached & np.isin(leaves.near, own)]
+        count, size = int(n_unused[own].sum()), int(n_uplinks[own].sum())
+        names = tuple(dict.fromkeys(cable_names(given, cables[:_NAMED])))
+        which = "among " * (len(cables) > count) + ", ".join(names) + " and more" * (len(cables) > _NAMED)
+        return Finding(
+            kind,
+            target,
+            "fail" if kind == "switch" or count > (1 - given.topology.marks.peer_fail) * size else "warn",
+            f"No traced route takes {count:,} of the {counted(size, 'uplink')} of "
+            f"{abridge(given.names[leaf] for leaf in own)}, so they carry nothing.",
+            "Read their link state and routing sessions, and the switches' limit on equal-cost paths.",
+            ratio=0 if kind == "switch" else 1 - count / size,
+            evidence=(f"They are {which}.",),
+            candidates=names if len(cables) > count else (),
+            endpoints=tuple(np.flatnonzero(np.isin(given.leaf_of, own)).tolist()),
+            cables=tuple(cables.tolist()),
+        )
+
+    tested, spines = np.unique(given.leaf_of[fabric.traces.src]), np.unique(leaves.far[unreached])
+    if (
+        len(short) > 1
+        and len(spines) == 1
+        and unreached[(leaves.far == spines[0]) & np.isin(leaves.near, tested)].all()
+    ):
+        return [finding("switch", given.names[spines[0]], short)]
+    if 2 * len(short) > max(len(tested), 2):
+        return [finding("cluster", given.topology.name, short)]
+    return [finding("uplinks", given.names[leaf], np.array([leaf])) for leaf in short.tolist()]
 
 
 def explains(fabric: Fabric, steered: Finding, hashed: Finding) -> bool:

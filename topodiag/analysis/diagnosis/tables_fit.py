@@ -141,7 +141,8 @@ class TablesCheck:
         seen, odd = self._seen, self._could_collide & ~self._seen.crowded
         # Routes that crowd onto a few switches look just like a fault of all of them.
         whole = [f for f in faults if f.kind == "cluster" and lies_between_switches(self.fabric, f)]
-        for fault in (f for f in faults if f.kind != "path" and f not in whole):
+        parts = (f for f in faults if f.kind != "path" or lies_between_switches(self.fabric, f))
+        for fault in (f for f in parts if f not in whole):
             steady = fault.cause is None or fault.cause.best.steady
             if steady or np.mean(self._could_collide[fault.rows]) < tuning.MOST:
                 odd[fault.rows] = False
@@ -192,17 +193,18 @@ class TracesCheck(TablesCheck):
         return "a route died during the run" if fabric.fell_silent[np.r_[lost, back]].any() else ""
 
     def _unsure(self, faults: Sequence[Fault]) -> Sequence[Fault]:
-        """Where addresses were matched by their order, only the way out of a cable's lower end is certain."""
-        if not self.fabric.read_again:
-            return faults
-        wiring = self.fabric.wiring
+        fabric, wiring = self.fabric, self.fabric.wiring
         several = self._links.trunk_of_hop[np.tile(wiring.bundled, 2)]
-        return [
-            fault
-            for fault in faults
-            if fault.kind == "cable"
-            and ((wiring.guessed and fault.direction == "rx") or np.isin(fault.links, several).any())
-        ]
+
+        def is_unsure(fault: Fault) -> bool:
+            # Flows may have been lost further on, in a part that never answered and that no file names.
+            if not fault.measured and fabric.unnamed and not fabric.complete:
+                return True
+            # Where addresses were matched by their order, only the way up a cable is certain.
+            guessed = wiring.guessed and fault.direction == "rx"
+            return fault.kind == "cable" and bool(guessed or np.isin(fault.links, several).any())
+
+        return list(filter(is_unsure, faults)) if fabric.read_again else faults
 
     def _shared_as_predicted(self) -> bool:
         """Tell whether flows that were put on one cable lost by it. Its speed need not be known."""
