@@ -30,6 +30,7 @@ CASES = {
         "gpu",
     ),
     "every leg is fast": ({"host_pair": Leg(45)}, "gpudirect"),
+    "every leg is fast, and GPUDirect was not in use": ({"host_pair": Leg(45), "gpudirect": False}, None),
     "only GPUDirect hangs": ({"slow_gbytes_per_s": 0, "host_pair": Leg(45)}, "gpudirect"),
     "full packets are lost": ({"packets": Packets(1280, 9000, 1, 0)}, "mtu"),
     "another rail gets its packets": ({"packets": Packets(1280, 9000, 1, 1, "rail0")}, "arp"),

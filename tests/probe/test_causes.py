@@ -249,6 +249,26 @@ def test_settings_that_slow_the_sites_jobs_are_noted(build):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "cause"), [("acs", "acs"), ("mtu", "mtu"), ("gpu errors", None), ("gpu pending", None)]
+)
+def test_a_slow_endpoint_takes_the_cause_of_a_setting_that_can_slow_it(build, name, cause):
+    machines = build(roce_node, "abcd")
+    FAULTS[name][0](machines[1])
+    (slow,) = (f for f in Job(machines).run("diagnose", {"b/mlx5_1": 0.5}).findings if f.severity == "fail")
+    assert (slow.target, slow.cause, "replace" in slow.action) == ("b/mlx5_1", cause, False)
+
+
+def test_a_suspect_setting_explains_only_the_endpoints_that_it_sets_apart(build):
+    machines, slow = build(shapes.grace_dual_port, "abcd"), {"b/mlx5_2": 0.5, "b/mlx5_3": 0.5}
+    found = []
+    for translating in (machines[1:2], machines):
+        for machine in translating:
+            machine.translate(machine.gpu_folder(1))
+        found.append({finding.cause for finding in Job(machines).run("diagnose", slow).findings})
+    assert found == [{"iommu"}, {None}]
+
+
 def in_racks(machines, cliques):
     for machine, (cluster, clique) in zip(machines, cliques, strict=True):
         machine.write("dev/nvidia-caps-imex-channels", channel0="")

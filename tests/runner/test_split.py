@@ -1,6 +1,7 @@
 """Which slow endpoints have their paths split, beside whom, and that no leg can hold a job up or spoil it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,18 +15,20 @@ from topodiag.runner.legs import Legs
 from topodiag.runner.messages import CODEC, Failure
 from topodiag.runner.split import Splitter, measure, notices_of
 from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Switch
 from topodiag.transport import meter
 
 
-def after_a_step(n_nodes, rate_of, transport="nccl"):
+def after_a_step(n_nodes, rate_of, described=True):
     """Return a splitter that has seen each of two rails send to the next three nodes."""
     topology = topology_of([f"n{i}" for i in range(n_nodes)], ["mlx5_0", "mlx5_1"])
+    topology = replace(topology, switches=(Switch("leaf", assumed=not described),))
     devices = {"nic_kind": "rdma", "gbytes_per_s": 50, "gpu_uuid": "GPU-0", "gpu_bus_id": "0000:01:00.0"}
     turn = {
         i: Binding(i, e.node, i, e.label, nics=(e.rail,), **devices) for i, e in enumerate(topology.endpoints)
     }
     splitter, src = (
-        Splitter(Fabric(topology), Launch(0, "diagnose", transport, tuple(turn)), [turn]),
+        Splitter(Fabric(topology), Launch(0, "diagnose", "nccl", tuple(turn)), [turn]),
         np.array([*turn]),
     )
     for shift in range(1, 4):
@@ -88,6 +91,11 @@ def test_a_cluster_that_is_slow_everywhere_takes_no_more_orders_than_one_endpoin
     notices = list(notices_of(splits, others))
     assert {notice.cause for notice in notices} == {"gpudirect"}
     assert sorted(end for notice in notices for end in notice.endpoints) == list(range(400))
+
+
+def test_a_fast_pair_does_not_blame_gpudirect_for_flows_that_may_have_shared_uplinks():
+    cases, _ = after_a_step(8, lambda src, dst: 23, described=False).take_cases()
+    assert set(map(cause_of, measure(cases, answering(nic=45, gpu=50, pair=45)))) == {None}
 
 
 def test_two_slow_partners_cannot_show_whose_cable_it_is():

@@ -92,8 +92,14 @@ def test_links_that_train_up_under_load_are_healthy(host, load):
 
 def test_a_gpu_whose_link_stays_slow_fails_only_under_load(host, load, cli):
     host.trains_to[host.machine.gpu_folder(2)] = "8.0 GT/s PCIe"
+    host.rates["GPU-2-gpu1"] = iter([13, 13])
     assert cli("preflight", "--node")[0] == 0
     assert load()[:2] == (1, [("gpu1/mlx5_2", "pcie")])
+
+
+def test_a_link_that_the_copies_outran_was_not_their_way(host, load):
+    host.trains_to[host.machine.gpu_folder(2)] = IDLE
+    assert load()[:2] == (0, [])
 
 
 def test_a_bridge_that_stays_slow_is_named(host, load):
@@ -103,7 +109,7 @@ def test_a_bridge_that_stays_slow_is_named(host, load):
 
 
 @pytest.mark.parametrize(
-    ("device", "named"), [("mlx5_1", ("gpu1/mlx5_1", "nic")), ("GPU-1-gpu1", ("gpu1", "pcie"))]
+    ("device", "named"), [("mlx5_1", ("gpu1/mlx5_1", "nic")), ("GPU-1-gpu1", ("gpu1/mlx5_1", "pcie"))]
 )
 def test_a_device_is_named_only_if_it_is_slow_twice(host, load, device, named):
     host.rates[device] = iter([20, 21, 20, 47])

@@ -85,6 +85,8 @@ class Split:
     pair_is_its_own: bool = False
     """Nothing but this endpoint's link can have slowed `host_pair`: neither the partner nor an uplink."""
     packets: Packets | None = None
+    gpudirect: bool = True
+    """False where the slow flows passed through host memory."""
 
     def clears(self, leg: Leg | None) -> bool:
         """Tell whether a leg carried too much to be what held the endpoint back."""
@@ -119,7 +121,7 @@ def cause_of(split: Split) -> RootCause | None:
     if split.clears(pair):
         if gpu and split.is_limited_by(gpu):
             return "gpu" if gpu.slowdown else "pcie"
-        return "gpudirect" if split.clears(gpu) else None
+        return "gpudirect" if split.gpudirect and split.clears(gpu) else None
     if split.is_limited_by(nic):
         # A reduced link that only host buffers cross would slow the loopback of a sound NIC.
         return None if nic and any(link.is_reduced for link in nic.links) else "nic"
@@ -151,7 +153,7 @@ def clue_of(split: Split) -> Clue | None:
     if cause == "pcie":
         owner = next((owner for owner, _ in _narrow_links(split)), "GPU")
         action = f"Reseat the {owner} or its riser, check the slot's BIOS settings, and see `lspci -vv`."
-    elif not cause and split.gpu_copy and split.clears(split.host_pair):
+    elif not cause and split.gpudirect and split.clears(split.host_pair):
         action = _TRY_WITHOUT
     return Clue(cause, seen, action, (split.endpoint,), proven=True) if seen else None
 

@@ -48,15 +48,17 @@ def check_gpu_copies(placement: Placement) -> Iterator[Notice]:
     """Find the GPUs that are slow to and from host memory."""
     (host,), inventory = placement.hosts, placement.hosts[0].ranks[0]
     slow = laggards(inventory)
-    line_rates = {rank.gpu.uuid: rank.port.gbytes_per_s for rank in placement.active_ranks if rank.gpu}
+    ports = {rank.gpu.uuid: rank.port for rank in placement.active_ranks if rank.gpu}
     for gpu in (gpu for gpu in inventory.gpus.visible if gpu.pci.bus_id in slow):
         rate, usual = inventory.loaded[gpu.pci.bus_id], slow[gpu.pci.bus_id]
         cause: RootCause = "gpu" if gpu.slowdown else "pcie"
         message = (
             f"GPU {gpu.pci.bus_id} copies {rate:.3g} GB/s against host memory, and its peers {usual:.3g}."
         )
-        level = _level(rate, line_rates.get(gpu.uuid))
-        yield Notice(level, "node", host.name, message, CAUSES[cause].fix, cause=cause)
+        port = ports.get(gpu.uuid)
+        kind, target = ("degraded", port.endpoint.label) if port else ("node", host.name)
+        level = _level(rate, port.gbytes_per_s if port else None)
+        yield Notice(level, kind, target, message, CAUSES[cause].fix, cause=cause)
     yield from _unmeasured(inventory, {gpu.pci.bus_id for gpu in inventory.gpus.visible})
 
 

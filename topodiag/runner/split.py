@@ -16,7 +16,7 @@ from topodiag import log
 from topodiag.capabilities import capabilities
 from topodiag.core.causes import CLUE
 from topodiag.core.split import Leg, Packets, Split, cause_of, clue_of
-from topodiag.journal.records import Launch, Notice, Notices, PairRound, Record
+from topodiag.journal.records import STEERED, Launch, Notice, Notices, PairRound, Record
 from topodiag.messages import counted
 from topodiag.probe.binding import Binding
 from topodiag.runner.communicators import Workers
@@ -51,6 +51,8 @@ class Case(NamedTuple):
     same_leaf: bool = False
     steady: bool = True
     """False if some of its flows were fine. A leg that is fast a moment later then clears nothing."""
+    slow_by_itself: bool = True
+    """It was slow where no uplink was shared. If not, a fast pair under its leaf shows nothing."""
 
 
 class _Tally:
@@ -60,6 +62,8 @@ class _Tally:
         self.best = np.full((2, n_endpoints), np.nan)
         self.more_lost = np.zeros((2, n_endpoints), int)
         """How many more were lost than finished."""
+        self.by_itself = np.zeros((2, n_endpoints), bool)
+        """Whether one stayed under its leaf or, where the switches are not described, was a retest."""
 
 
 class Splitter:
@@ -75,17 +79,20 @@ class Splitter:
         """Take in a round, if its flows loaded the endpoints' own paths."""
         if not isinstance(record, PairRound) or record.profile != PINNED or record.latency:
             return
-        is_steered = record.key.turn >= len(self._turns)
+        is_steered, turn = divmod(record.key.turn, STEERED)
         # Beside NCCL's rounds, steered ones use host buffers.
         if not record.saturating or (is_steered and capabilities(self._launch.transport).uses_nccl):
             return
-        fabric, turn = self._fabric, 0 if is_steered else record.key.turn
+        fabric = self._fabric
         tally = self._tallies.setdefault(turn, _Tally(fabric.n_endpoints))
         crosses = fabric.node_of[record.src] != fabric.node_of[record.dst]
         rates = record.gbytes_per_s[crosses]
+        in_leaf = (fabric.leaf_of[record.src] == fabric.leaf_of[record.dst])[crosses]
+        in_leaf &= record.role == "retest" or not any(switch.assumed for switch in fabric.topology.switches)
         for direction, ends in enumerate((record.src[crosses], record.dst[crosses])):
             np.fmax.at(tally.best[direction], ends, rates)
             np.add.at(tally.more_lost[direction], ends, np.where(rates > 0, -1, 1))
+            tally.by_itself[direction, ends[in_leaf]] = True
 
     def take_cases(self) -> tuple[list[Case], list[int]]:
         """End a step. Return its cases, in which no rank has two parts, and the other slow endpoints."""
@@ -133,7 +140,9 @@ def _sort_endpoints(
         if line and launch.held_to_line_rate and not through_host and usual < marks.line_warn * line:
             usual = _USUAL_SHARE_OF_LINE * line
         for end in ends:
-            case = Case(turn[end], float(rates[end]), usual, sends=bool(best[0, end] == rates[end]))
+            direction = int(best[0, end] != rates[end])
+            by_itself = bool(tally.by_itself[direction, end])
+            case = Case(turn[end], float(rates[end]), usual, not direction, slow_by_itself=by_itself)
             if rates[end] < marks.peer_warn * usual:
                 slow.append(case)
             elif tally.more_lost[:, end].max() > 0:
@@ -172,7 +181,7 @@ def _with_partners(
         if other := next(near, None):
             waiting.remove(other)
             yield other._replace(partner=own, same_leaf=True)
-            yield case._replace(partner=other.binding, sends=not other.sends, same_leaf=True)
+            yield case._replace(partner=other.binding, same_leaf=True, sends=not other.sends)
         else:
             waiting.append(case)
     yield from waiting
@@ -201,7 +210,9 @@ def measure(cases: Sequence[Case], call: Call) -> tuple[Split, ...]:
     packets = _count_packets(orders, partner_of, counters)
     steady = {b.rank for case in cases if case.steady for b in (case.binding, case.partner) if b}
     loopback = orders.give("measure", _LOOPBACK_S, dict.fromkeys(steady, ("nic",)))
-    pairs = _move_host_buffers(orders, [c for c in cases if c.binding.gpu_uuid], loopback)
+    pairs = _move_host_buffers(
+        orders, [c for c in cases if c.binding.gpu_uuid and c.slow_by_itself], loopback
+    )
     gpu_copy = orders.give("measure", BUDGET_S, dict.fromkeys(steady, ("gpu",)))
     orders.give("end", 0, dict.fromkeys(bindings, ()))
     splits = []
@@ -214,7 +225,10 @@ def measure(cases: Sequence[Case], call: Call) -> tuple[Split, ...]:
                 split,
                 loopback=_with_control(case, loopback),
                 gpu_copy=_with_control(case, gpu_copy),
-                host_pair=pairs.get(rank) if on_gpu else Leg(case.slow_gbytes_per_s),
+                host_pair=(pairs.get(rank) if on_gpu else Leg(case.slow_gbytes_per_s))
+                if case.slow_by_itself
+                else None,
+                gpudirect=on_gpu and case.binding.gpudirect is not False,
                 pair_is_its_own=case.partner_is_healthy and (case.same_leaf or not on_gpu),
             )
         splits.append(replace(split, packets=packets.get(rank)))

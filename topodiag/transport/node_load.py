@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
+from topodiag.probe.gpus import Gpu
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import expand_cpus
 from topodiag.probe.load_checks import laggards
 from topodiag.probe.place import Placement
-from topodiag.probe.sysfs import Pci
+from topodiag.probe.sysfs import Pci, link_gbytes_per_s
 from topodiag.transport.meter import GpuMeter, NicMeter, Reading
 
 _LONGEST_S = 25.0
@@ -55,11 +56,16 @@ def _with_readings(inventory: Inventory, readings: Mapping[str, Reading]) -> Inv
         nic._replace(pci=seen.pci) if (seen := readings.get(nic.name)) and seen.pci else nic
         for nic in inventory.nics
     )
-    gpus = tuple(
-        gpu._replace(pci=seen.pci, busy=True, asleep=False, slowdown=seen.slowdown)
-        if (seen := readings.get(gpu.pci.bus_id)) and seen.pci
-        else gpu
-        for gpu in inventory.gpus.visible
-    )
+    gpus = tuple(_under_load(gpu, readings.get(gpu.pci.bus_id)) for gpu in inventory.gpus.visible)
     rates = {name: reading.gbytes_per_s for name, reading in readings.items()}
     return inventory._replace(nics=nics, gpus=inventory.gpus._replace(visible=gpus), loaded=rates)
+
+
+def _under_load(gpu: Gpu, reading: Reading | None) -> Gpu:
+    if not reading:
+        return gpu
+    gpu, link = gpu._replace(slowdown=reading.slowdown), reading.pci.link if reading.pci else None
+    # A Grace GPU's copies take NVLink, and leave its PCIe link idle.
+    if not reading.pci or not link or reading.gbytes_per_s > link_gbytes_per_s(link.gt_per_s, link.lanes):
+        return gpu
+    return gpu._replace(pci=reading.pci, busy=True, asleep=False)
