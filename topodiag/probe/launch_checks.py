@@ -9,7 +9,7 @@ from topodiag.journal.records import Notice
 from topodiag.probe.endpoints import name_endpoints
 from topodiag.probe.hosts import Host, commonest
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.limits import CPUS_PER_WORKER
+from topodiag.probe.limits import CPUS_PER_WORKER, RAISE_MEMLOCK
 from topodiag.probe.nccl_environment import UNSET
 from topodiag.probe.nccl_view import OLDEST_WITH_PATHS
 from topodiag.probe.nics import Nic, card_of, is_host_local, rough_gbytes_per_s, slot_of
@@ -31,10 +31,6 @@ _RAISE_QUOTA = (
 _TOO_LITTLE_MEMLOCK_BYTES = 64 * 2**20
 """Distributions' defaults go up to this. Eight channels without GPUDirect lock more."""
 _AMPLE_MEMLOCK_BYTES = 2**30
-_RAISE_MEMLOCK = (
-    "Make it unlimited where the ranks start: memlock in /etc/security/limits.conf for ssh, "
-    "LimitMEMLOCK and PropagateResourceLimitsExcept=MEMLOCK for Slurm, IPC_LOCK in a container."
-)
 
 # Launch scripts rightly give each host or rank its own.
 _LOCAL_SETTINGS = frozenset(
@@ -264,7 +260,7 @@ def check_memlock(placement: Placement) -> Iterator[Notice]:
         least = min(limits.values())
         message = f"Ranks on {abridge_set(limits)} may lock only {format_size(least)} of memory (ulimit -l)."
         too_little = least <= _TOO_LITTLE_MEMLOCK_BYTES
-        yield Notice("incomplete" if too_little else "note", "memlock", "", message, _RAISE_MEMLOCK)
+        yield Notice("incomplete" if too_little else "note", "memlock", "", message, RAISE_MEMLOCK)
 
 
 def check_versions(placement: Placement) -> Iterator[Notice]:
