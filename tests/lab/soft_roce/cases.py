@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.lab.soft_roce.machine import SHARED, run_in_guest
+from tests.lab.soft_roce.wiring import device_of
 from tests.launching import CHECKOUT
 
 
@@ -37,6 +38,10 @@ def run_cases(fabric, cases, folder, timeout_s=1500):
         | {
             "args": case.command and f"{case.command} --json --topology topology.yaml --out run".split(),
             "hosts": [f"node{node}" for node in range(case.nodes) for _ in range(case.rails)],
+            "devices": {
+                f"node{node}": [device_of(f"node{node}/rail{rail}") for rail in range(fabric.rails)]
+                for node in range(case.nodes)
+            },
             "topology": fabric.topology(case.nodes, case.rails),
         }
         for name, case in {"build": Case(before=fabric.build()), **cases}.items()

@@ -19,6 +19,7 @@ import sys
 from pathlib import Path
 
 from topodiag.cli.main import main
+from topodiag.probe.sysfs import ROOT_VARIABLE
 from topodiag.runner import job
 
 _CLONE_NEWUTS, _CAPABILITIES_VERSION = 0x04000000, 0x20080522
@@ -56,11 +57,22 @@ def _call(function, *args):
         raise OSError(ctypes.get_errno(), function)
 
 
+def _view_of(host, devices):
+    """Return a root for topodiag in which a host has only its own NICs. All are in this one kernel."""
+    root = Path(os.environ["TMPDIR"], "roots", host)
+    links = ["proc", "dev", *(f"sys/class/infiniband/{device}" for device in devices), "sys/class/net"]
+    for link in links:
+        (root / link).parent.mkdir(parents=True, exist_ok=True)
+        if not (root / link).exists():
+            (root / link).symlink_to(f"/{link}")
+    return str(root)
+
+
 def _be_rank(case, rank, pipes):
     host, size = case["hosts"][rank], len(case["hosts"])
     _call("unshare", _CLONE_NEWUTS)
     socket.sethostname(host)
-    os.environ.update(PMI_RANK=str(rank), PMI_SIZE=str(size), **case["variables"].get(host, {}))
+    os.environ.update(PMI_RANK=str(rank), PMI_SIZE=str(size), **case["variables"][host])
     if limit := case["memlock"].get(host):
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, limit))
         # Root may pass the limit until it drops its capabilities.
@@ -74,6 +86,8 @@ def _be_rank(case, rank, pipes):
 
 
 def _run_job(case):
+    for host, devices in case["devices"].items():
+        case["variables"].setdefault(host, {})[ROOT_VARIABLE] = _view_of(host, devices)
     pipes = [multiprocessing.Pipe() for _ in case["hosts"]]
     fork = multiprocessing.get_context("fork").Process
     ranks = [fork(target=_be_rank, args=(case, rank, pipes), daemon=True) for rank in range(len(pipes))]

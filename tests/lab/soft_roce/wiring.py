@@ -151,10 +151,10 @@ class Fabric:
         )
 
     def _shaped(self, device):
-        """Packets under 128 bytes go ahead, or one direction's data would hold up the other's ACKs."""
+        """Packets under 64 bytes go ahead, or one direction's data would hold up the other's ACKs."""
         return [
             _shaper(device, self.mbit),
             f"qdisc add dev {device} parent 1:1 handle 2: prio bands 2 priomap{' 1' * 16}",
             f"qdisc add dev {device} parent 2:2 bfifo limit 8m",
-            f"filter add dev {device} parent 2: protocol ip u32 match u16 0 0xff80 at 2 flowid 2:1",
+            f"filter add dev {device} parent 2: protocol ip u32 match u16 0 0xffc0 at 2 flowid 2:1",
         ]

@@ -106,7 +106,10 @@ def test_a_setting_that_loses_packets_gets_its_fix_and_blames_no_cable(folders, 
 
 
 def test_hosts_with_little_locked_memory_or_no_such_gid_are_left_out_and_the_rest_measured(folders):
-    result = result_of(folders["two unfit hosts"], 3)
+    result = result_of(folders["two unfit hosts"], 1)
     assert causes(folders["two unfit hosts"]) == {("node1/rail0", "software"), ("node2/rail0", "gid")}
-    assert (result["findings"], result["endpoints"]["measured"]) == ([], 2)
+    assert [(f["kind"], f["target"], f["cause"]) for f in result["findings"]] == [
+        ("setting", "node2/rail0", "gid")
+    ]
+    assert result["endpoints"]["measured"] == 2
     assert "LimitMEMLOCK" in str(result["incomplete"])
