@@ -116,6 +116,7 @@ def main_bandwidth(result: Result) -> MainBandwidth | None:
     """Return the bisection bandwidth or, if no round was a bisection, that of the median pair."""
     if total := result.bisection:
         name = f"bisection bandwidth {_where(total.crosses, total.between_hosts)}"
+        name += ", with flows steered apart" if total.steered else ""
         return MainBandwidth(name, total.measured, total.expected, total.line_share, total.oversubscription)
     flows = result.flows
     rows, crosses = np.flatnonzero(~flows.retest & (flows.crosses != Crosses.NODE)), Crosses.NETWORK

@@ -116,7 +116,7 @@ def _rows(**columns: list[Any]) -> list[Document]:
 
 
 def _bisection(bisection: Bisection) -> Document:
-    keys = ("measured", "expected", "crosses", "line_share", "oversubscription")
+    keys = ("measured", "expected", "crosses", "line_share", "oversubscription", "steered")
     return {key: getattr(bisection, key) for key in keys}
 
 
