@@ -78,7 +78,8 @@ def names_of(real: Fabric, fault: Fault) -> set[str]:
         own[switch.name] |= {switch.name, *switch.addresses}
     if fault.kind != "cable":
         return {f"{fault.kind}:{name}" for name in own[fault.target] | {fault.target}}
-    lower, upper = (end.partition(":")[0] for end in fault.target.split())
+    lower, _, upper = fault.target.partition(" ")
+    lower, upper = lower.partition(":")[0], upper.partition(":")[0]
     ends = [(a, b) for a in own[lower] for b in own[upper]]
     return {f"cable:{fault.target}", *(f"cable:{a} {b}" for pair in ends for a, b in (pair, pair[::-1]))}
 

@@ -93,7 +93,7 @@ def _bisection_step(args: argparse.Namespace) -> PairStep:
             fabric, ends, args.pairing, args.seed + cycle, args.rounds
         ),
         load_settings(args),
-        steering="after",
+        steering="never" if args.no_trace else "after",
         seed=args.seed,
     )
 
@@ -115,7 +115,7 @@ def _diagnose_step(args: argparse.Namespace) -> PairStep:
     return PairStep(
         lambda fabric, ends, cycle: diagnosis_rounds(fabric, ends, args.seed + cycle),
         load_settings(args),
-        steering="instead",
+        steering="never" if args.no_trace else "instead",
         seed=args.seed,
     )
 

@@ -78,9 +78,7 @@ def run_steered(
     )
     steps = [gather(fabric.topology, [*records, *filter(None, [last])])]
     fit = prober.while_busy(lambda: diagnose(fabric, launch, steps).tables)
-    # Flows too slow to fill a cable can show no more of it when they are left to the hash.
-    believed = fit and not fit.misfit and (fit.borne_out or not launch.held_to_line_rate)
-    return bool(believed and prober.while_busy(lambda: traced.complete))
+    return bool(fit and not fit.misfit and prober.while_busy(lambda: traced.complete))
 
 
 def _find_routes(

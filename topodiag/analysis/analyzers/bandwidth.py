@@ -119,18 +119,20 @@ class Bandwidth(StepAnalyzer):
             return
         if self._window and not self._fits_the_window(item):
             self._analyze_window()
-        beside = [rounds for turn, rounds in item.turns.items() if turn - STEERED in item.turns]
-        for rounds in (rounds for turn, rounds in item.turns.items() if turn - STEERED not in item.turns):
+        places: dict[int, int] = {}
+        for turn, rounds in sorted(item.turns.items()):
             n_flows, time = sum(len(round_.src) for round_ in rounds), rounds[0].time
-            if n_flows and not rounds[0].latency:
-                place = self.state.add_to_timeline(item, time, tested_endpoints(self.fabric, rounds))
+            if turn - STEERED in places:
+                if (
+                    rounds[-1].traces and rounds[-1].traces.again
+                ):  # or it was cut off, or its transport failed
+                    self._beside.append(_Turn(item, rounds, places[turn - STEERED]))
+            elif n_flows and not rounds[0].latency:
+                places[turn] = self.state.add_to_timeline(item, time, tested_endpoints(self.fabric, rounds))
                 self.state.add_notices(Notices(time, collapse_notices(self.fabric, item.launch, rounds)))
-                self._window.append(_Turn(item, rounds, place))
+                self._window.append(_Turn(item, rounds, places[turn]))
                 self._window_flows += n_flows
                 self._window_rounds += len(rounds)
-        if self._window:  # one that lacks its second traces was cut off, or its transport failed
-            whole = (rounds for rounds in beside if rounds[-1].traces and rounds[-1].traces.again)
-            self._beside += (_Turn(item, rounds, self._window[-1].place) for rounds in whole)
 
     def with_measurements(self, result: Result) -> Result:
         """Analyze the last window, and add the flows, the bisection, the sweep and the coverage."""

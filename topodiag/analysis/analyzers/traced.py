@@ -130,12 +130,12 @@ def explains(fabric: Fabric, steered: Finding, hashed: Finding) -> bool:
         or (steered.severity, hashed.severity) == ("warn", "fail")
     ):
         return False
+    # Hashed flows may have shared the slow cable with another.
+    deep = steered.ratio <= (1 if hashed.confirmed else 2) * hashed.ratio * (1 + _AS_DEEP)
     if lies_in_trunks(fabric, hashed):
-        return steered.ratio <= hashed.ratio + _AS_DEEP and not set(steered.cables).isdisjoint(hashed.cables)
+        return deep and not set(steered.cables).isdisjoint(hashed.cables)
     leaves = fabric.leaf_of[list(hashed.endpoints)]
     across = hashed.kind == "path" and (np.ptp(leaves) > 0 or fabric.assumed[leaves].all())
-    # A slow pair may have shared the slow cable with another.
-    deep = steered.ratio <= 2 * hashed.ratio * (1 + _AS_DEEP)
     return bool(across and deep and not set(steered.endpoints).isdisjoint(hashed.endpoints))
 
 
