@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -107,6 +108,13 @@ def test_ranks_that_fail_every_order_leave_no_notice():
     cases, others = after_a_step(8, slow(5)).take_cases()
     splits = measure(cases, lambda args: dict.fromkeys(args, Failure("no")))
     assert list(notices_of(splits, others)) == []
+
+
+def test_a_reply_that_makes_no_sense_costs_only_the_split():
+    coordinator = SimpleNamespace(
+        while_busy=lambda work: work(), call=lambda _, args, __: dict.fromkeys(args, 7)
+    )
+    assert after_a_step(8, slow(5)).run(SimpleNamespace(coordinator=coordinator, timeout_s=30)) is None
 
 
 ENGINES = """

@@ -117,6 +117,11 @@ def test_a_device_is_named_only_if_it_is_slow_twice(host, load, device, named):
     assert load()[:2] == (0, [])
 
 
+def test_a_nic_that_can_fill_its_port_is_sound_though_its_peers_are_faster(host, load):
+    host.rates |= {f"mlx5_{i}": iter([90, 90]) for i in range(3)}
+    assert load()[:2] == (0, [])
+
+
 def test_a_device_that_cannot_be_measured_is_unknown_and_no_fault(host, load):
     host.rates["mlx5_1"] = iter([TransferError("libibverbs is not installed")])
     status, found, rows = load()

@@ -1,5 +1,6 @@
 """Host checks of the rates that `preflight --node --load` measured, each against like devices of its host."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -15,15 +16,21 @@ _MARKS = Marks()
 
 
 def laggards(inventory: Inventory) -> dict[str, float]:
-    """Return the devices that were clearly slower than those of their model, with the rate of those."""
+    """Return the devices that were clearly slower than those of their model, with the rate of those.
+
+    A NIC that can fill its port is none of them.
+    """
     sorts: dict[str, object] = {nic.name: (nic.model, nic.gbytes_per_s) for nic in inventory.nics}
     sorts |= {gpu.pci.bus_id: gpu.model for gpu in inventory.gpus.visible}
     alike = defaultdict(list)
     for name, rate in inventory.loaded.items():
         alike[sorts[name]].append(rate)
     usual = {name: statistics.median_high(alike[sorts[name]]) for name in inventory.loaded}
+    enough = {nic.name: _MARKS.peer_warn * nic.gbytes_per_s for nic in inventory.nics if nic.gbytes_per_s}
     return {
-        name: usual[name] for name, rate in inventory.loaded.items() if rate < _MARKS.peer_fail * usual[name]
+        name: usual[name]
+        for name, rate in inventory.loaded.items()
+        if rate < min(_MARKS.peer_fail * usual[name], enough.get(name, math.inf))
     }
 
 

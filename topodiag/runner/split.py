@@ -20,6 +20,7 @@ from topodiag.journal.records import STEERED, Launch, Notice, Notices, PairRound
 from topodiag.messages import counted
 from topodiag.probe.binding import Binding
 from topodiag.runner.communicators import Workers
+from topodiag.runner.dispatch import Stall
 from topodiag.runner.messages import Failure
 from topodiag.runner.startup import Turn
 from topodiag.schedule.rounds import PINNED
@@ -77,7 +78,12 @@ class Splitter:
 
     def see(self, record: Record) -> None:
         """Take in a round, if its flows loaded the endpoints' own paths."""
-        if not isinstance(record, PairRound) or record.profile != PINNED or record.latency:
+        if (
+            not isinstance(record, PairRound)
+            or record.profile != PINNED
+            or record.latency
+            or not len(record.src)
+        ):
             return
         is_steered, turn = divmod(record.key.turn, STEERED)
         # Beside NCCL's rounds, steered ones use host buffers.
@@ -115,6 +121,15 @@ class Splitter:
 
     def run(self, workers: Workers) -> Notices | None:
         """End a step: split the paths that it showed to be slow, and return the record, if there were any."""
+        try:
+            return self._split(workers)
+        except Stall:
+            raise
+        except Exception:  # the step's own records are complete, and its verdict must stand
+            _log.exception("the slow paths were not split")
+            return None
+
+    def _split(self, workers: Workers) -> Notices | None:
         coordinator = workers.coordinator
         cases, others = coordinator.while_busy(self.take_cases)
         if not cases:
