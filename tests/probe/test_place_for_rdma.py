@@ -7,7 +7,6 @@ import pytest
 from tests.probe.machines import DGX_RAILS, efa_node, four_nic_node, launch, namespace_node, topology_of
 from topodiag.errors import InputError
 from topodiag.probe.place import place
-from topodiag.runner.startup import outrun_their_pcie
 
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 HOSTS = ("gpu1", "gpu2")
@@ -42,7 +41,7 @@ def test_each_rank_drives_one_compute_port_from_its_numa_node(build, rails):
     own = placement.bindings[:8]
     assert [binding.nics for binding in own] == [(rail,) for rail in DGX_RAILS]
     assert [binding.cpus[0] for binding in own] == [0] * 4 + [4] * 4
-    assert {(binding.gpu_uuid, binding.queue_pairs) for binding in own} == {(None, 2)}
+    assert {(binding.gpu_uuid, binding.queue_pairs, binding.plane) for binding in own} == {(None, 2, 0)}
 
 
 def test_ranks_beyond_the_rails_sit_out(build):
@@ -83,12 +82,9 @@ def test_a_host_whose_rdma_driver_is_not_loaded_is_not_measured_and_not_blamed(b
     assert (placement.transport, len(placement.bindings)) == ("rdma", 2)
 
 
-@pytest.mark.parametrize(("rate", "too_fast"), [("200 Gb/sec", False), ("400 Gb/sec", True)])
-def test_two_nics_behind_one_switch_may_be_too_fast_for_its_link_to_memory(build, rate, too_fast):
-    machines = build(four_nic_node, nics_per_switch=2)
-    for name in ("mlx5_0", "mlx5_1"):
-        for machine in machines:
-            machine.set_port(name, rate=rate)
-    topology = topology_of(HOSTS, ["mlx5_0", "mlx5_1"])
-    assert outrun_their_pcie(place(launch(machines, 2), topology, "rdma", False)) == too_fast
-    assert not outrun_their_pcie(place(launch(build(), 8), None, "rdma", False))
+@pytest.mark.parametrize(("gbytes_per_s", "planes"), [(25, [0, 0, 0, 0]), (50, [0, 1, 0, 1])])
+def test_two_nics_that_one_link_to_memory_cannot_fill_take_turns(build, gbytes_per_s, planes):
+    topology = topology_of(HOSTS, [f"mlx5_{i}" for i in range(4)], gbytes_per_s)
+    placement = place(launch(build(four_nic_node, nics_per_switch=2), 4), topology, "rdma", False)
+    assert [binding.plane for binding in placement.bindings] == 2 * planes
+    assert [binding.rank for binding in placement.bindings] == list(range(8))

@@ -23,7 +23,7 @@ from topodiag.probe.nccl_environment import LOOPBACK, QUEUE_PAIRS_FOR_A_BOND, ch
 from topodiag.probe.nccl_view import favouring
 from topodiag.probe.nics import Nic, is_host_local, rough_gbytes_per_s
 from topodiag.probe.rails import assign_gpus, distribute_rails, nearer_port, rail_distance, uses_gpudirect
-from topodiag.probe.sysfs import normal_bus_id
+from topodiag.probe.sysfs import link_gbytes_per_s, normal_bus_id
 from topodiag.topology.model import Topology
 
 _QUEUE_PAIR_GBYTES_PER_S = 25.0
@@ -163,6 +163,29 @@ def split_into_planes(
     return split
 
 
+def planes_by_pcie(ports: Mapping[str, Sequence[HostPort]]) -> dict[str, int]:
+    """Return each rail's plane, so that those of one plane can all be filled from host memory."""
+    planes_of_rail = defaultdict(list)
+    for own in ports.values():
+        for port, plane in zip(own, _first_fit(own), strict=True):
+            planes_of_rail[port.endpoint.rail].append(plane)
+    return {rail: commonest(planes) for rail, planes in planes_of_rail.items()}
+
+
+def _first_fit(ports: Sequence[HostPort]) -> Iterator[int]:
+    """NICs below one root port share its link, which is taken to be as fast as their own."""
+    used: dict[tuple[tuple[str, ...], int], float] = defaultdict(float)
+    for port in ports:
+        plane, pci = 0, port.nics[0].pci if port.nics else None
+        if pci and pci.link and pci.link.slot_known:  # a virtual machine's bus is made up
+            capacity = link_gbytes_per_s(pci.link.max_gt_per_s, pci.link.max_lanes)
+            root, rate = pci.above[:2], port.gbytes_per_s or sum(map(rough_gbytes_per_s, port.nics))
+            while used[root, plane] and used[root, plane] + rate > capacity:
+                plane += 1
+            used[root, plane] += rate
+        yield plane
+
+
 def _is_working(port: HostPort) -> bool:
     return not port.absent and all(nic.up for nic in port.nics)
 
@@ -241,7 +264,7 @@ def link_planes(bindings: Sequence[Binding]) -> tuple[Binding, ...]:
     """Tell each binding of plane 0 of its GPU's others."""
     others = defaultdict(list)
     for binding in bindings:
-        if binding.plane:
+        if binding.plane and binding.gpu_uuid:
             others[binding.host, binding.gpu_uuid].append(binding)
     return tuple(
         replace(binding, other_planes=tuple(own))

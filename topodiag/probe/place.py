@@ -15,6 +15,7 @@ from topodiag.probe.assignment import (
     link_planes,
     lost_gpus,
     make_bindings,
+    planes_by_pcie,
     share_gpus,
     slots_for_gpus,
     slots_for_ranks,
@@ -161,6 +162,9 @@ def place(
             active_ranks += [
                 ActiveRank(*slot, rank, plane) for slot, rank in (share_gpus(filled) if share_gpu else filled)
             ]
+    if can.uses_verbs:
+        plane_of = planes_by_pcie(ports)
+        active_ranks = [active._replace(plane=plane_of[active.port.endpoint.rail]) for active in active_ranks]
     surplus = len(inventories) - len({active.inventory.rank for active in active_ranks})
 
     labels = {active.port.endpoint.label for active in active_ranks}
@@ -272,6 +276,8 @@ def _refuse_lost_gpus(hosts: Sequence[Host], ports: Mapping[str, Sequence[HostPo
 def _note_planes(active_ranks: Sequence[ActiveRank]) -> list[Notice]:
     count = len({active.plane for active in active_ranks})
     message = f"GPUs have up to {count} ports, and drive one at a time: each round loads just one plane."
+    if not any(active.gpu for active in active_ranks):
+        message = f"NICs that share a PCIe link to memory take turns: each round loads one of {count} sets."
     return [Notice("note", "planes", "", message)] if count > 1 else []
 
 

@@ -27,10 +27,8 @@ from topodiag.journal.records import Launch, Notice, Status
 from topodiag.probe.binding import Binding
 from topodiag.probe.hosts import TORCHRUN_CPU_TRANSPORT, Host
 from topodiag.probe.inventory import Inventory
-from topodiag.probe.nics import Nic, rough_gbytes_per_s
 from topodiag.probe.place import Placement, describe_placement, place
 from topodiag.probe.preflight import check_launch
-from topodiag.probe.sysfs import link_gbytes_per_s
 from topodiag.runner.communicators import Communicators, Group, Workers
 from topodiag.runner.dispatch import Coordinator, Stall
 from topodiag.runner.messages import Failure
@@ -52,14 +50,6 @@ _SLOW_SOCKETS = Notice(
     "",
     "The links are faster than these hosts' sockets can fill, so pairs are compared only with their peers",
     "--transport rdma or nccl tests the line rate, on NICs with RDMA",
-)
-_SHARED_PCIE = Notice(
-    "note",
-    "shared-pcie",
-    "",
-    "Several NICs share a PCIe link to host memory that cannot fill them all at once, "
-    "so pairs are compared only with their peers",
-    "--transport nccl tests the line rate, from GPU memory",
 )
 
 Turn: TypeAlias = Mapping[int, Binding]
@@ -189,12 +179,13 @@ def _get_ready(placed: Started) -> Started:
     options, workers, launch, topology = placed.options, placed.workers, placed.launch, placed.topology
     coordinator, timeout_s, notices = workers.coordinator, workers.timeout_s, list(placed.notices)
     planes = split_by_plane(placed.placement.bindings)
-    bindings = planes[0] if planes else []
+    verbs = placed.placement.capabilities.uses_verbs
+    # Under `rdma` a rank has just one binding, whatever its plane.
+    bindings = placed.placement.bindings if verbs or not planes else planes[0]
     coordinator.keep({binding.rank for binding in placed.placement.bindings})
     workers.bind(bindings)
     several_hosts = len({binding.host for binding in bindings}) > 1
     _start_workers(workers, bindings, options.profile if several_hosts else options.local_profile)
-    verbs = placed.placement.capabilities.uses_verbs
     if verbs:
         placed = _try_ports(placed)
         launch, notices = placed.launch, list(placed.notices)
@@ -213,7 +204,7 @@ def _get_ready(placed: Started) -> Started:
     held = not several_hosts or _fills_links(coordinator, placed.placement, timeout_s)
     _log.info("the transport can%s be expected to fill the links", "" if held else "not")
     if not held:
-        notices.append(_SHARED_PCIE if verbs else _SLOW_SOCKETS)
+        notices.append(_SLOW_SOCKETS)
     launch = replace(
         launch,
         held_to_line_rate=held,
@@ -271,9 +262,7 @@ def _odd_versions(workers: Workers, bindings: Sequence[Binding]) -> list[Notice]
 def _fills_links(coordinator: Coordinator, placement: Placement, timeout_s: float) -> bool:
     """Tell whether the transport can be expected to reach the line rate."""
     bindings = placement.bindings
-    if placement.capabilities.uses_verbs:
-        return not outrun_their_pcie(placement)
-    fastest = max(binding.gbytes_per_s or 0.0 for binding in bindings)
+    fastest = max((binding.gbytes_per_s or 0.0 for binding in bindings), default=0.0)
     without_rdma = all(binding.nic_kind == "ethernet" for binding in bindings)
     over_sockets = without_rdma or capabilities(placement.transport).uses_sockets
     if not over_sockets or fastest <= _ANY_HOST_FILLS_GBYTES_PER_S:
@@ -284,21 +273,6 @@ def _fills_links(coordinator: Coordinator, placement: Placement, timeout_s: floa
         "loopback", {binding.rank: () for binding in bindings}, timeout_s, together=True
     )
     return bool(statistics.median_low(carried.values()) >= _LOOPBACK_MARGIN * fastest)
-
-
-def outrun_their_pcie(placement: Placement) -> bool:
-    """Tell whether some NICs below one root port need more than a link like their own carries."""
-    below: dict[tuple[str, ...], dict[str, Nic]] = defaultdict(dict)
-    for active in placement.active_ranks:
-        for nic in active.port.nics:
-            if nic.pci and nic.pci.link and nic.pci.link.slot_known:
-                below[active.port.endpoint.node, *nic.pci.above[:2]][nic.name] = nic
-    for nics in (own.values() for own in below.values() if len(own) > 1):
-        links = [nic.pci.link for nic in nics if nic.pci and nic.pci.link]
-        carried = max(link_gbytes_per_s(link.max_gt_per_s, link.max_lanes) for link in links)
-        if sum(map(rough_gbytes_per_s, nics)) > carried:
-            return True
-    return False
 
 
 def split_by_plane(bindings: Iterable[Binding]) -> list[list[Binding]]:

@@ -47,3 +47,11 @@ def test_with_no_library_the_run_is_incomplete_and_says_what_to_install(fabric):
     result = verdict(fabric.run(with_patch(absent, "diagnose", *flags(fabric))), 3)
     assert result["findings"] == []
     assert sum("libibverbs1" in reason for reason in result["incomplete"]) == 1
+
+
+def test_nics_that_take_turns_are_all_measured_and_never_together(fabric):
+    apart = "from topodiag.probe import place; place.planes_by_pcie = lambda _: {'mlx5_1': 0, 'mlx5_10': 1}"
+    done = fabric.run(with_patch(apart, "bisection", *flags(fabric), "--size", "1M", "--iters", "4"))
+    assert verdict(done, 0)["endpoints"]["measured"] == 4
+    rounds = pair_rounds(fabric.folder / "run")
+    assert {(record.key.turn, *sorted(record.src)) for record in rounds} == {(0, 0, 2), (1, 1, 3)}

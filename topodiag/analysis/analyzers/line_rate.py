@@ -128,7 +128,6 @@ class Limit(NamedTuple):
 
 SOCKETS = Limit("sockets cannot fill such links", "measure with --transport rdma or nccl, on NICs with RDMA")
 MPI = Limit("MPI chooses its own NICs and protocol", "measure with --transport rdma or nccl")
-SHARED_PCIE = Limit("several NICs share one PCIe link to host memory", "measure with --transport nccl")
 OTHER_TOOL = Limit(
     "the measurements do not say which NICs they took, or how",
     "measure each NIC by itself, as `topodiag diagnose` does",
@@ -237,8 +236,6 @@ class HostLimits:
         noticed, transport = tuple(self._noticed.get(launch.time, {})), capabilities(launch.transport)
         if transport.uses_mpi and (by_node or not launch.held_to_line_rate):
             return (MPI, *noticed)
-        if transport.uses_verbs and not launch.held_to_line_rate:
-            return (SHARED_PCIE, *noticed)
         if not launch.held_to_line_rate:
             return (SOCKETS if transport.runnable else OTHER_TOOL, *noticed)
         return noticed
