@@ -24,7 +24,7 @@ class Site:
     """A cluster whose faults a test sets for each command, and the lines that were run on it."""
 
     def __init__(self, cli):
-        self._cli, self.faults, self.lines, self.dies = cli, {}, {}, None
+        self._cli, self.faults, self.lines, self.dies, self.cut_off = cli, {}, {}, None, None
         rows = (
             f"{c.a.replace('/', ',')}{'' if '/' in c.a else ','},{c.b},,400G" for c in FABRIC.topology.cables
         )
@@ -57,6 +57,8 @@ class Site:
         else:
             step, cycles = command if command == "bisection" else "diagnose", 1 + (command == "burnin")
             records = burn_in(lambda _: faults, cycles, (step,), launch)
+        if command == self.cut_off:
+            records.pop()
         now = time.time()
         records = [replace(each, time=now + (each.time - START) / 1e6) for each in records]
         save_run(Run(load_yaml_topology(args.topology), lambda: records), args.out)
@@ -127,6 +129,15 @@ def test_a_job_that_leaves_no_run_stops_it_there(site):
     assert site.accept() == (3, ALL[:5]) and "status 139" in site.err
     site.dies = None
     assert site.accept() == (0, ALL[4:])
+
+
+def test_an_incomplete_diagnosis_stops_it_and_incomplete_collectives_do_not(site):
+    site.cut_off = "diagnose"
+    assert site.accept() == (3, ALL[:3]) and "Stopped at diagnose" in site.out
+    site.cut_off = "collectives"
+    assert site.accept() == (3, ALL[2:])
+    site.cut_off = None
+    assert site.accept() == (0, ["collectives"])
 
 
 def test_the_contracts_collectives_are_measured(site):

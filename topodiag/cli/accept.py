@@ -61,6 +61,7 @@ _USUAL_LENGTH, _LEAST_LENGTH = 2, 1.25
 _MOST_RUNS = 3
 """Of one stage in a row, for a term of the contract that is too close to call."""
 _MOST_JOBS = 20
+_MPI_ON_THE_RAILS = "point it at the fabric, as with UCX_NET_DEVICES or OMPI_MCA_btl_tcp_if_include"
 
 
 def configure_accept(parser: argparse.ArgumentParser) -> None:
@@ -180,7 +181,8 @@ class _Acceptance:
 
     def __init__(self, args: argparse.Namespace) -> None:
         """Read every input, so that no mistake in one shows only after hours."""
-        self._args, self._lines, self._runs = args, _Lines(args), args.out / "runs"
+        self._args, self._lines = args, _Lines(args)
+        self._runs: Path = args.out / "runs"
         self._page, self._worklist = load_spec("acceptance"), load_spec("worklist")
         for output in *self._page.outputs, *self._worklist.outputs:
             check_replaceable(args.out / output.file)
@@ -229,14 +231,14 @@ class _Acceptance:
             yield f"the page will be incomplete over {lines.transport}: the contract names {wanted}"
 
     def _standing(self, command: str) -> Standing:
-        return standing(command, self._view and self._view.signoff)
+        return standing(command, self._view.signoff if self._view else None)
 
     def _why_to_repeat(self, command: str) -> str:
         """Say why a stage that has run must run again; empty if it need not."""
         stage = self._standing(command)
         assert self._view and self._view.signoff
         if not stage.done:
-            return "it failed" if stage.failures else (*stage.incomplete, *stage.lacking)[0].partition(";")[0]
+            return "it failed" if stage.failures else "the sign-off needs more of it"
         latest, transport = stage.runs[-1].result, self._lines.transport_of(command)
         if command == "audit":
             is_new = self._dumped > latest.launch.time
@@ -264,8 +266,10 @@ class _Acceptance:
             _say(f"{title}: {outcome}, after {format_duration(round(time.monotonic() - began))}")
             if stage.blocks or self._interrupted:
                 break
-            for why in stage.lacking:
+            for why in stage.incomplete or stage.lacking:
                 _say(why)
+            if not stage.done and self._lines.transport_of(command) != self._lines.transport:
+                _say(f"MPI ran them, as {self._lines.transport} has no collectives: {_MPI_ON_THE_RAILS}")
             if not stage.close_call:
                 break
         return None

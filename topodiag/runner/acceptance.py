@@ -17,6 +17,8 @@ from topodiag.topology.model import Topology
 
 COMMANDS = ("audit", "preflight", "diagnose", "bisection", "latency", "collectives", "burnin")
 """A stage is known by its command. The quick ones, and those that name a part, come first."""
+_FOUNDATIONS = ("preflight", "diagnose")
+"""If one of these is incomplete, so would every later job be."""
 _SIGNED_AS: Mapping[str, StageName] = {
     "audit": "audit",
     "diagnose": "diagnosis",
@@ -39,16 +41,13 @@ class Standing:
     """Why the sign-off needs more of it, though its runs may have passed."""
     close_call: bool = False
     """One more run would help to settle a term of the contract."""
-
-    @property
-    def blocks(self) -> bool:
-        """Tell whether something must be put right before later stages are worth their time."""
-        return bool(self.failures or self.incomplete)
+    blocks: bool = False
+    """Something must be put right before later stages are worth their time."""
 
     @property
     def done(self) -> bool:
         """Tell whether the sign-off needs no more of it."""
-        return bool(self.runs) and not (self.blocks or self.lacking)
+        return bool(self.runs) and not (self.failures or self.incomplete or self.lacking)
 
 
 def standing(command: str, signoff: SignOff | None) -> Standing:
@@ -63,12 +62,15 @@ def standing(command: str, signoff: SignOff | None) -> Standing:
     terms = [term for term in signoff.contract if term.met is None and _measures(command, term.name)]
     lacking = [each.shortfall for each in signoff.stages if each.name == _SIGNED_AS.get(command)]
     lacking += (f"the contract's {term.name} is not settled: {term.shortfall}" for term in terms)
+    failures = tuple(finding for finding in found if finding.severity == "fail" and not finding.waived)
+    incomplete = [f"{run.name}: {why}" for run in own if not run.replaced_by for why in run.result.incomplete]
     return Standing(
         tuple(run for run in own if run.name not in old),
-        tuple(finding for finding in found if finding.severity == "fail" and not finding.waived),
-        tuple(f"{run.name}: {why}" for run in own if not run.replaced_by for why in run.result.incomplete),
+        failures,
+        tuple(incomplete),
         tuple(filter(None, lacking)),
         any(term.close_call for term in terms),
+        bool(failures) or (bool(incomplete) and command in _FOUNDATIONS),
     )
 
 
@@ -83,9 +85,7 @@ def reasons_to_repeat(
     if not is_over(latest, transport):
         yield f"it used {latest.launch.transport}"
     # These two bring a new contract or new thresholds into the sign-off, which then asks for the rest.
-    if command in ("preflight", "diagnose") and (
-        change := next(topology_changes(latest.topology, topology), "")
-    ):
+    if command in _FOUNDATIONS and (change := next(topology_changes(latest.topology, topology), "")):
         yield f"the topology has changed: {change}"
     if command == "diagnose":  # it shows in minutes whether a repair has worked, and names the part if not
         for later in "bisection", "burnin":
