@@ -10,11 +10,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.target }} has failed, and no later run has cleared it"
-      # Under most routings no traffic verifies one cable between switches, so its leaf's uplinks stand for it.
+      # Traffic often cannot verify one spine or one cable between switches, so the leaves' uplinks stand for them.
       - alert: TopodiagPartsNotVerified
         expr: >
           count by (cluster, kind) (
-            time() - topodiag_part_last_verified_timestamp_seconds{kind!="cable", simulated=""} > 7 * 86400
+            time() - topodiag_part_last_verified_timestamp_seconds{kind=~"endpoint|uplinks", simulated=""} > 7 * 86400
             unless ignoring (status) topodiag_part_status{status=~"failed|waived"}
           )
         labels: {severity: warning}

@@ -52,7 +52,7 @@ def test_a_healthy_cluster_is_silent_until_its_runs_stop(assert_firing, tmp_path
     night(tmp_path, 0)
     assert_firing(1, {})
     assert_firing(3, {"NoRecentRun": 1})
-    assert_firing(8, {"NoRecentRun": 1, "PartsNotVerified": 3})
+    assert_firing(8, {"NoRecentRun": 1, "PartsNotVerified": 2})
 
 
 def test_a_slow_nic_fires_until_it_is_repaired(assert_firing, tmp_path):

@@ -185,7 +185,8 @@ class _Table:
         wanted[self.columns(explained)] = False
         falls = []
         for figures in self.measured, self.inside:
-            columns = np.flatnonzero(wanted & (figures[row] > 0))
+            best = figures[:row].max(axis=0, initial=0)
+            columns = np.flatnonzero(wanted & (figures[row] > 0) & (figures[row] < threshold * best))
             was, now = figures[np.ix_(earlier, columns)], figures[row, columns]
             falls.append(np.maximum(threshold * was / now - 1, 0))
         left = np.hstack(falls)
