@@ -12,7 +12,7 @@ from typing import get_args
 import numpy as np
 from tabulate import tabulate
 
-from benchmarks.traced.trial import FILES, accusations, draw_faults, fabrics_of, run_trial
+from benchmarks.traced.trial import FILES, accusations, draw_faults, fabrics_of, names_of, run_trial
 from topodiag.simulate.probes import Answering
 from topodiag.simulate.shapes import shape_for
 from topodiag.simulate.simulator import WORLDS
@@ -40,7 +40,10 @@ def main() -> None:
             how = {"routing": args.routing, "answering": args.answering}
             _, result, counts = run_trial(real, given, faults, seed, args.world, **how)
             if counts["named"] < counts["faults"] or counts["false"]:
-                print(f"{gpus} GPUs, seed {seed}:", *faults, "| found:", *(f.id for f in accusations(result)))
+                found = {finding.id for finding in accusations(result)}
+                missed = [fault for fault in faults if found.isdisjoint(names_of(real, fault))]
+                false = found.difference(*(names_of(real, fault) for fault in faults))
+                print(f"{gpus} GPUs, seed {seed}: missed", *missed, "| accused", *false, flush=True)
             sums.update(counts)
             most |= counts
         totals = {name: value for name, value in sums.items() if name not in _MOST}

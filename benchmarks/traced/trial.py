@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -68,14 +69,20 @@ class TimedSimulator(Simulator):
         return super().measure(round_, key, time)
 
 
-def names_of(real: Fabric, fault: Fault) -> set[str]:
-    """Return the ids by which a finding may name a faulty cable or switch: by names, or by addresses."""
+@lru_cache(maxsize=1)
+def _aliases(real: Fabric) -> dict[str, set[str]]:
     own = defaultdict(set)
     for cable in real.topology.cables:
         own[cable.a].add(cable.a_address)
         own[cable.b].add(cable.b_address)
     for switch in real.topology.switches:
         own[switch.name] |= {switch.name, *switch.addresses}
+    return own
+
+
+def names_of(real: Fabric, fault: Fault) -> set[str]:
+    """Return the ids by which a finding may name a faulty cable or switch: by names, or by addresses."""
+    own = _aliases(real)
     if fault.kind != "cable":
         return {f"{fault.kind}:{name}" for name in own[fault.target] | {fault.target}}
     lower, _, upper = fault.target.partition(" ")

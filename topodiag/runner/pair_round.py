@@ -27,6 +27,8 @@ _CUT_SHORT = Notice(
     "note", "timeout", "", "Slow pairs moved less than was asked for, to finish in time", "raise --timeout"
 )
 
+_LIKELY_LOST_S = 10.0
+"""TCP has sent four SYNs by then."""
 _BURSTS = 5
 _WARMUP_TRIPS = 8
 _LATENCY_ROUND_S = 0.1
@@ -59,7 +61,10 @@ class PairMeasurement:
     def run(self, paces: dict[str, sizing.Pace]) -> None:
         """Measure the pairs, and bring each profile's pace up to date."""
         comms, settings = self._comms, self._settings
+        timeout_s = comms.timeout_s
+        comms.timeout_s = min(timeout_s, _LIKELY_LOST_S) if self._round.likely_lost else timeout_s
         comms.connect()
+        comms.timeout_s = timeout_s
         if settings.ping_pong:
             self._time_small_messages()
             self.teardowns = comms.close()

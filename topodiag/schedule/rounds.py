@@ -37,3 +37,5 @@ class Round:
     profile: str = PINNED
     source_ports: SourcePorts | None = field(default=None, hash=False)
     """In a round that is steered over traced routes."""
+    likely_lost: bool = False
+    """Some of its routes have swallowed their probes already, so its pairs get less time to connect."""

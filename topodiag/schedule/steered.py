@@ -28,7 +28,7 @@ ROUNDS_ACROSS, ROUNDS_INSIDE = 12, 4
 
 Ends = tuple[int, ...]
 _LOSING_ROUNDS = 4
-"""Hops that swallowed their probes get these to themselves, and each then waits out a deadline."""
+"""Only this many cross the hops that swallowed their probes, since each then waits out a deadline."""
 _ROUNDING = 1.001
 _STAGES = 16
 
@@ -74,13 +74,12 @@ def steered_rounds(fabric: TracedFabric, endpoints: Sequence[int], seed: int) ->
         own = SteeredRound(fabric, members, rng)
         # Those with the fewest routes have the fewest chances.
         need = 8.0 ** -(filled - filled[fabric.n_routes > 0].min()) / np.sqrt(fabric.n_routes.clip(1))
+        # Flows that are lost in rounds of their own, or in several in a row, would pass for an outage.
+        if losing := number % (ROUNDS_ACROSS // _LOSING_ROUNDS) == 1 and bool(fabric.silent.any()):
+            own.fill(np.flatnonzero(fabric.silent))
         own.fill_by_need(need * ~fabric.silent, avoid=fabric.silent)
         filled += own.full
-        across.append(own.round)
-        if number % (ROUNDS_ACROSS // _LOSING_ROUNDS) == 1:  # in a row, they would pass for an outage
-            own = SteeredRound(fabric, members, rng)
-            own.fill(np.flatnonzero(fabric.silent))
-            across.append(own.round)
+        across.append(Round(ONE_WAY, tuple(own.pairs), "spine", source_ports=own.pairs, likely_lost=losing))
     inside, local = _off_the_uplinks(fabric, endpoints, seed)
     # The kinds alternate, so that a part which fails half-way is still seen in both.
     half, some = len(across) // 2, ROUNDS_INSIDE // 2
@@ -125,11 +124,6 @@ class SteeredRound:
         self.pairs: dict[Ends, tuple[int, int]] = {}
 
     @property
-    def round(self) -> Round:
-        """Return it as one of a diagnosis's rounds across the spines."""
-        return Round(ONE_WAY, tuple(self.pairs), "spine", source_ports=self.pairs)
-
-    @property
     def full(self) -> Bools:
         """Tell which hops have no room for another flow."""
         return np.asarray(self._asked[:-1] + np.minimum(self._least, self._speed) > self._room[:-1])
@@ -138,8 +132,6 @@ class SteeredRound:
         """Fill as many of some hops as will go, the first ones first, by routes that keep off `avoid`."""
         need = np.zeros(self._fabric.n_hops)
         need[wanted] = np.linspace(2, 1, len(wanted))
-        if not self._fabric.silent[wanted].all():  # where its flows go instead, none may be in their way
-            need[self._fabric.doubtful] = 0
         self.fill_by_need(need, self._fabric.silent if avoid is None else avoid | self._fabric.silent)
 
     def overbook(self, hops: Ints) -> None:

@@ -77,6 +77,13 @@ def test_in_three_tiers_too(fault):
     assert name.startswith(fault.partition("=")[0]) and confirmed
 
 
+def test_several_dead_cables_are_no_outage_of_the_whole():
+    result = trial(*(f"cable:{end}=dead" for end in ("leaf0:9", "leaf1:10", "leaf2:11", "leaf2:12")))[1]
+    assert sorted(name.split()[0] for name, *_ in found(result)) == [
+        f"cable:{end}" for end in ("leaf0:9", "leaf1:10", "leaf2:11", "leaf2:12")
+    ]
+
+
 def test_no_two_flows_share_a_link_in_as_many_rounds_at_any_size():
     for gpus in (64, 512):
         real, given = fabrics_of(shape_for(gpus).build(), "addresses")
