@@ -16,6 +16,7 @@ split.BUDGET_S, split._PACKETS_S, split._LOOPBACK_S, split._PAIR_STEP_S = 120, 3
 """
 AS_IF_ON_GPUS = """
 from dataclasses import replace
+split._PAIR_S = 3  # beside which a shaper's burst is nothing
 def on_a_gpu(binding):
     return replace(binding, gpu_uuid="GPU-absent", gpu_bus_id="7e57:99:00.0")
 measure = split.measure
