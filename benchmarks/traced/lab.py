@@ -7,8 +7,10 @@ It needs root and iproute2. The switches keep Linux's limits on ICMP, and answer
 
 import argparse
 import json
+import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.lab.fabric import Lab
@@ -45,6 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, nargs="+", default=range(1, 11))
     parser.add_argument("--case", choices=CASES, action="append")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs")
     args = parser.parse_args()
     for seed in args.seeds:
         for name in args.case or CASES:
@@ -52,6 +55,8 @@ def main() -> None:
             with Lab(**SHAPE, routing=case.routing, seed=seed) as lab:
                 case.spoil(lab)
                 done = lab.run(command("diagnose", "tcp", "--topology", lab.topology, "--timeout=8"), 900)
+                if args.keep:
+                    shutil.copytree(next(lab.folder.glob("topodiag-runs/*")), args.keep / f"{seed} {name}")
             result = json.loads(done.stdout)
             found = [(finding["id"], finding["direction"]) for finding in result["findings"]]
             unverified = result["coverage"]["not_verified"]

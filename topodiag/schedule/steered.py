@@ -135,9 +135,10 @@ class SteeredRound:
         self.fill_by_need(need, self._fabric.silent if avoid is None else avoid | self._fabric.silent)
 
     def overbook(self, hops: Ints) -> None:
-        """Fill some of the hops that are known to work."""
-        fabric = self._fabric
-        self.fill(hops[~(fabric.silent | np.tile(fabric.wiring.bundled, 2))[hops]])
+        """Fill some hops, by routes that keep off all the others."""
+        fabric, others = self._fabric, np.ones(self._fabric.n_hops, bool)
+        others[hops] = False
+        self.fill(hops[~(fabric.silent | np.tile(fabric.wiring.bundled, 2))[hops]], avoid=others)
 
     def fill_by_need(self, need: Floats, avoid: Bools) -> None:
         """Add the routes whose hops are most needed. One may cross a hop to `avoid` only for its own sake.

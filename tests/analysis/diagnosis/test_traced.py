@@ -141,6 +141,20 @@ def test_useless_traces_leave_the_hashed_diagnosis_and_verify_no_cable(how, note
     assert not result.coverage.verified.cables.any()
 
 
+@pytest.mark.parametrize(("scatter", "confirmed"), [(0.04, True), (0.2, False)])
+def test_a_slow_cable_whose_rate_varies_is_not_other_traffic(scatter, confirmed):
+    class Lossy(Simulator):
+        def measure(self, round_, key, time=0):
+            record = super().measure(round_, key, time)
+            rates = record.gbytes_per_s
+            factors = np.exp(np.random.default_rng(key).normal(0, scatter, len(rates)))
+            return replace(record, gbytes_per_s=np.where(rates < 20, rates * factors, rates))
+
+    real, given = fabrics_of(TWO_TIERS.build(), "addresses")
+    result = analyze(simulate_steered(Lossy(real, [parse_fault(f"{CABLE}=35%")]), given))
+    assert (result.verdict, found(result)) == ("fail", [("cable:leaf1:12 spine3:2", "both", confirmed)])
+
+
 class OtherHash(Simulator):
     """The switches also hash something that probes lack, such as the number of the queue pair."""
 

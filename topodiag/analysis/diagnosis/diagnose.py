@@ -29,7 +29,7 @@ from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import ANY_RAIL
 from topodiag.topology.routes import links_of
-from topodiag.topology.traced import traced_fabric
+from topodiag.topology.traced import TracedFabric, traced_fabric
 from topodiag.units import format_speed
 
 _LOADED_RETESTS = 24
@@ -163,6 +163,7 @@ def _assumptions(fabric: Fabric, launch: Launch, seen: Observations) -> Assumpti
         single_paths=routing != "adaptive" and not exact,
         fixed_routes=routing in ("static", "unknown") and not (exact or seen.at_random.any()),
         timed=not capabilities(launch.transport).from_logs,
+        steered=isinstance(fabric, TracedFabric),
     )
 
 

@@ -103,6 +103,8 @@ class Assumptions:
     """A destination may be reached over the same cables every time."""
     timed: bool
     """The rounds ran in the order given, and each was short enough to be an outlier."""
+    steered: bool = False
+    """Each flow is one connection on a traced route. A slow cable scatters those more than a sound one."""
 
 
 class Scorer:
@@ -488,7 +490,7 @@ class _Fit:
             at_level=rows[explained & near if (explained & near).any() else explained],
             duty=pattern.duty,
             pooled=tried.pooled,
-            erratic=tried.scatter > self.scatter,
+            erratic=tried.scatter > max(self.scatter, tuning.TAIL_SCATTER * self.scorer.assumptions.steered),
             in_intervals=not on.all(),
             recovered=bool((~on & crossed)[np.argmax(on) :].any()),
             covers=rows[self.uncollided & (hazard > self.hazard - self.scorer.accepted[rows])],

@@ -441,8 +441,12 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     rows = _on_changing_trunks(scorer, links, free) if seen.n_trunks[free].any() else np.zeros(0, int)
     erratic = {fault for fault, best in above.items() if best.erratic or _flows_alone_differ(scorer, best)}
     passing = [fault for fault, best in above.items() if fault in erratic or best.in_intervals]
+    # Nor, where the switches hash, just one cable or switch of those that our flows were steered over.
+    told_apart = whole and scorer.assumptions.steered
     shared = any(
-        parts.kind(part := above[fault].part).trunks and not (whole and parts.is_leaf_uplinks(part))
+        parts.kind(part := above[fault].part).trunks
+        and not (whole and parts.is_leaf_uplinks(part))
+        and not (told_apart and not parts.is_whole_network(part))
         for fault in erratic
     )
     # No one fault slows all the trunks at once, and then lets them all recover.

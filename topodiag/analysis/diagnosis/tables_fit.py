@@ -14,6 +14,7 @@ import numpy as np
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.faults import Fault, lies_between_switches
 from topodiag.analysis.diagnosis.flows import Samples
+from topodiag.analysis.diagnosis.likelihood import Hypothesis
 from topodiag.analysis.diagnosis.observations import Observations, joined, loads_of, observe
 from topodiag.arrays import Bools, combine, dense, distinct, total
 from topodiag.journal.records import Launch
@@ -143,7 +144,7 @@ class TablesCheck:
         whole = [f for f in faults if f.kind == "cluster" and lies_between_switches(self.fabric, f)]
         parts = (f for f in faults if f.kind != "path" or lies_between_switches(self.fabric, f))
         for fault in (f for f in parts if f not in whole):
-            steady = fault.cause is None or fault.cause.best.steady
+            steady = fault.cause is None or self._is_no_collision(fault.cause.best)
             if steady or np.mean(self._could_collide[fault.rows]) < tuning.MOST:
                 odd[fault.rows] = False
         uses = np.flatnonzero(odd[seen.uses.flow] & (seen.uses.link >= self._links.first_trunk))
@@ -155,6 +156,9 @@ class TablesCheck:
             if rounds.max() >= _RECURRING or self._are_many(odd, _MANY_SHARE)
             else ""
         )
+
+    def _is_no_collision(self, best: Hypothesis) -> bool:
+        return best.steady
 
     def _are_many(self, flows: Bools, share: float) -> bool:
         across = np.count_nonzero(self._seen.counts & (self._seen.n_trunks > 0))
@@ -191,6 +195,10 @@ class TracesCheck(TablesCheck):
         lost = lost[lost >= 0]
         back = fabric.rows_of(traces.dst[lost], traces.src[lost], traces.peer_port[lost])
         return "a route died during the run" if fabric.fell_silent[np.r_[lost, back]].any() else ""
+
+    def _is_no_collision(self, best: Hypothesis) -> bool:
+        """A hash that the probes do not match would spare some of a cable's flows."""
+        return best.persistent
 
     def _unsure(self, faults: Sequence[Fault]) -> Sequence[Fault]:
         fabric, wiring = self.fabric, self.fabric.wiring

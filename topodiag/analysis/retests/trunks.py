@@ -263,8 +263,10 @@ class _CableRetests:
         Rounds without collisions look alike under many routings. Only collisions tell them apart.
         """
         rounds: list[Pairing] = []
+        # Ethernet shares a cable unevenly, which would blur the level of one that is slow.
+        hops = self._routed & ~(self._faulty | self._suspect_hops()) if self._traced else self._routed
         for _ in range((self._batch == 1) * (1 + (self._traced or self._faulty.any()))):
             own = self._round(overbooking=2)
-            own.overbook(self._rng.permutation(np.flatnonzero(self._routed)))
+            own.overbook(self._rng.permutation(np.flatnonzero(hops)))
             rounds.append(own.pairs if own.full.any() else [])
         return rounds
