@@ -54,7 +54,10 @@ def test_the_job_starts_on_exactly_the_good_nodes_within_the_budget(slurm):
     lab.set_rate("node0/rail0", "leaf0", 40)  # the batch script's own node
     ran, result, output = gated_job(cluster, "slow", need=3, budget=60)
     assert (ran, failures(result)) == (["gpu1", "gpu2", "gpu3"], [("endpoint", "node0/rail0")]), output
-    assert (result["repair"]["exclude"], result["repair"]["good_nodes"]) == ("gpu0", ["node1", "node2", "node3"])
+    assert (result["repair"]["exclude"], result["repair"]["good_nodes"]) == (
+        "gpu0",
+        ["node1", "node2", "node3"],
+    )
 
     lab.set_rate("node0/rail0", "leaf0", 100)
     lab.cut("node2/rail0", "leaf0")
