@@ -44,6 +44,7 @@ def main() -> None:
                 missed = [fault for fault in faults if found.isdisjoint(names_of(real, fault))]
                 false = found.difference(*(names_of(real, fault) for fault in faults))
                 print(f"{gpus} GPUs, seed {seed}: missed", *missed, "| accused", *false, flush=True)
+                print(*(note for note in result.notes if "traces" in note))
             sums.update(counts)
             most |= counts
         totals = {name: value for name, value in sums.items() if name not in _MOST}

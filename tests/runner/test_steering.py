@@ -15,7 +15,9 @@ BESIDE = f"""
 from topodiag.capabilities import Layer, register
 register("unsteered", Layer.NIC, "topodiag.transport.tcp:TcpTransport", chooses_rail=True)
 register("broken", Layer.NIC, "{__name__}:BrokenTransport", chooses_rail=True)
+from topodiag.analysis.retests import batch
 from topodiag.runner import steering
+batch.MAX_BATCHES = 1
 steering.companion_of = lambda _: "%s" """
 
 

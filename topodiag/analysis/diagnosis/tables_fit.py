@@ -60,6 +60,8 @@ class TablesCheck:
     """The flows of some steps, held against a fabric's tables."""
 
     _why_wrong = "they are stale"
+    _odd_hops = 0.0
+    """The share of the hops on which seeming collisions may recur. Tables can be stale in just one place."""
 
     def __init__(self, fabric: Fabric, launch: Launch, steps: Sequence[Samples]) -> None:
         self.fabric, self._launch, self._steps, self._links = fabric, launch, steps, links_of(fabric)
@@ -151,11 +153,10 @@ class TablesCheck:
         flow = seen.uses.flow[uses]
         # A long run has more chances, so recurrence is counted within each step.
         rounds = distinct(dense(combine(seen.uses.link[uses], seen.step[flow]))[0], seen.round[flow], 1)
-        return (
-            self._slowed_each_other(odd)
-            if rounds.max() >= _RECURRING or self._are_many(odd, _MANY_SHARE)
-            else ""
+        recurring = (
+            np.count_nonzero(rounds >= _RECURRING) > self._odd_hops * 2 * self.fabric.between_switches.sum()
         )
+        return self._slowed_each_other(odd) if recurring or self._are_many(odd, _MANY_SHARE) else ""
 
     def _is_no_collision(self, best: Hypothesis) -> bool:
         return best.steady
@@ -184,6 +185,8 @@ class TracesCheck(TablesCheck):
 
     fabric: TracedFabric
     _why_wrong = "the switches hash data otherwise than probes,"
+    _odd_hops = 0.01
+    """Another hash would show everywhere, and traces are read twice."""
 
     def _flaw(self) -> str:
         fabric = self.fabric
