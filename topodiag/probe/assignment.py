@@ -262,7 +262,7 @@ def _verbs_queue_pairs(ports: Sequence[HostPort], fewest: int) -> int:
 
 def link_planes(bindings: Sequence[Binding]) -> tuple[Binding, ...]:
     """Tell each binding of plane 0 of its GPU's others."""
-    others = defaultdict(list)
+    others: dict[tuple[str, str | None], list[Binding]] = defaultdict(list)
     for binding in bindings:
         if binding.plane and binding.gpu_uuid:
             others[binding.host, binding.gpu_uuid].append(binding)
