@@ -47,7 +47,6 @@ def run_rank(size: int) -> None:
     else:
         time.sleep(START_UP_S)
         crowd = Crowd(control, size)
-        crowd.interface = None
         coordinator = Coordinator(crowd, Signals(), 300, budget=budget)
         coordinator._phases = ranks
         coordinator.gather_inventories()

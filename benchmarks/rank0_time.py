@@ -82,7 +82,7 @@ class Crowd:
 
     def __init__(self, control: MpiControl, size: int) -> None:
         self._control, self.rank, self.size, self.description = control, 0, size, control.description
-        self.flushed, self.sent = control.flushed, 0
+        self.flushed, self.interface, self.sent = control.flushed, control.interface, 0
 
     def send(self, rank, order):
         self.sent += 1
