@@ -17,6 +17,10 @@ set -euo pipefail
 need=${1:-} budget=${GATE_BUDGET:-60} flags=()
 shift || true
 while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    if [[ $1 =~ ^--(bu|ne|go) ]]; then
+        echo "$1 is this script's to give: see NEEDED and GATE_BUDGET in it" >&2
+        exit 2
+    fi
     flags+=("$1")
     shift
 done

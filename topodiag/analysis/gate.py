@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from topodiag.analysis.result import Result
-from topodiag.analysis.verified import good_nodes
+from topodiag.analysis.verified import good_nodes, verified_nodes
 from topodiag.errors import Exit
 from topodiag.hostrange import abridge
 
@@ -19,12 +19,13 @@ def gate_status(result: Result) -> Exit:
 
 def hold_to_need(result: Result) -> Result:
     """Return a gate's result, incomplete if it neither verified nor failed some node, or has too few."""
-    topology, good, need = result.topology, set(good_nodes(result)), result.launch.settings.get("need", 0)
+    topology, need = result.topology, result.launch.settings.get("need", 0)
+    verified = set(verified_nodes(result))
     launched = dict.fromkeys(topology.endpoints[end].node for end in np.flatnonzero(result.coverage.launched))
     failures = (f for f in result.findings if f.severity == "fail" and not f.traits.above_leaves)
     failed = {topology.endpoints[end].node for finding in failures for end in finding.endpoints}
     reasons = []
-    if open_nodes := [node for node in launched if node not in good and node not in failed]:
+    if open_nodes := [node for node in launched if node not in verified and node not in failed]:
         reasons.append(
             f"not verified, and so not good: {abridge(open_nodes)}; {_remedy(result, len(launched))}"
         )

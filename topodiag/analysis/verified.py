@@ -15,6 +15,7 @@ import numpy as np
 
 from topodiag.analysis.result import LinkStatus, PartSet, Result, Tally, TallyKind
 from topodiag.arrays import Bools, total
+from topodiag.core.findings import lies_in_trunks
 from topodiag.topology.fabric import Fabric, cable_names
 
 
@@ -57,6 +58,32 @@ def with_states(result: Result, fabric: Fabric, verified: PartSet, failed: PartS
 
 
 def good_nodes(result: Result) -> list[str]:
+    """Return the verified nodes. A gate's start a job, so no failure may lie on the paths among them."""
+    nodes, endpoints = verified_nodes(result), result.topology.endpoints
+    if result.launch.command != "gate":
+        return nodes
+    exposed = {endpoints[end].node for end in _exposed_to_failures(result)}
+    return [node for node in nodes if node not in exposed]
+
+
+def _exposed_to_failures(result: Result) -> Iterator[int]:
+    """Yield the endpoints whose traffic may meet a failure that is not waived.
+
+    One between switches is met under the leaves that it touches; if it touches none, anywhere.
+    """
+    failures = [f for f in result.findings if f.severity == "fail" and not f.waived]
+    if not failures:
+        return
+    fabric = Fabric(result.topology)
+    for finding in failures:
+        trunks = [cable for cable in finding.cables if fabric.between_switches[cable]]
+        under = np.isin(fabric.leaf_of, np.r_[fabric.cable_a[trunks], fabric.cable_b[trunks]])
+        own = () if lies_in_trunks(fabric, finding) else finding.endpoints
+        anywhere = range(fabric.n_endpoints) if trunks or finding.traits.needs_traffic else ()
+        yield from [*own, *np.flatnonzero(under).tolist()] or anywhere
+
+
+def verified_nodes(result: Result) -> list[str]:
     """Return the nodes all of whose endpoints traffic has verified."""
     if not (result.coverage.verified and len(result.flows.src)):
         return []

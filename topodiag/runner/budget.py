@@ -98,11 +98,11 @@ def begin_gate(argv: Sequence[str]) -> Budget:
 
 
 def holds_other_data(path: Path) -> bool:
-    """Tell a file that must not be replaced, such as a topology or a journal, from a list of names."""
+    """Tell a file that must not be replaced, such as a topology, a table or notes, from a list of names."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return bool(set(file.read(4096)).intersection(b':{#"\0'))
+        return bool(set(file.read(4096)).intersection(b':{#"\0 \t,;=<('))
 
 
 def _is_first_or_last() -> bool:

@@ -1,5 +1,6 @@
 """A gate answers within its budget, whatever hangs, and leaves no earlier list of good nodes."""
 
+import subprocess
 import time
 from itertools import product
 from types import SimpleNamespace
@@ -7,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.analysis.runs import FABRIC
-from tests.launching import TOPODIAG
+from tests.launching import CHECKOUT, TOPODIAG
 from tests.measuring import command, failures, needs_gpu, verdict, with_patch
 from topodiag.importers.topology import load_topology
 from topodiag.journal.records import Key
+from topodiag.runner.budget import holds_other_data
 from topodiag.runner.dispatch import OutOfTime
 from topodiag.runner.gate import GateSession
 from topodiag.runner.session import Session
@@ -69,6 +71,20 @@ def test_a_bad_flag_leaves_no_earlier_list_and_no_other_file_is_taken_for_one(mp
     done = mpirun(2, *TOPODIAG, "gate", "--good-nodes", "pod.yaml")
     assert done.returncode == 2 and "not a list of nodes" in done.stderr
     assert (tmp_path / "pod.yaml").read_text() == "version: 1\n"
+
+
+@pytest.mark.parametrize("text", ["src,dst,gbps\na,b,1\n", "node0 slots=8\n", "swap the cable on Monday\n"])
+def test_only_names_are_taken_for_an_earlier_list(tmp_path, text):
+    (tmp_path / "other").write_text(text)
+    (tmp_path / "list").write_text("gpu-01.pod_a\r\ngpu02\n")
+    assert holds_other_data(tmp_path / "other") and not holds_other_data(tmp_path / "list")
+
+
+@pytest.mark.parametrize("flag", ["--budget=2m", "--need", "--good-nodes"])
+def test_the_batch_script_refuses_the_flags_that_it_gives_itself(tmp_path, flag):
+    line = "bash", CHECKOUT / "configs/gate.sbatch", "2", flag, "--", "true"
+    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and flag in done.stderr
 
 
 @needs_gpu

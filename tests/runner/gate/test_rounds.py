@@ -58,6 +58,27 @@ def test_a_faulty_node_is_never_good_and_its_partners_soon_are(nodes, fault):
         assert (good_nodes(result), gate_status(result)) == (names(sorted(set(nodes) - {3})), 0)
 
 
+@pytest.mark.parametrize(
+    "fault, good",
+    [
+        ("uplinks:leaf0=40%", range(9, 17)),
+        ("uplinks:leaf0=dead", range(9, 17)),
+        ("switch:leaf0=40%", range(9, 17)),
+        ("switch:spine0=30%", ()),
+    ],
+)
+def test_no_failure_lies_on_the_paths_among_the_good_nodes(fault, good):
+    result = after(None, *gate_records(fault))
+    assert (good_nodes(result), gate_status(result)) == (names(good), 1)
+    assert gate_status(after(None, *gate_records(fault, need=8))) == (0 if good else 1)
+
+
+def test_a_waived_failure_between_switches_takes_no_node_off_the_list():
+    result = after(None, *gate_records("uplinks:leaf0=40%"))
+    result = replace(result, findings=tuple(replace(finding, waived=True) for finding in result.findings))
+    assert gate_status(result) == 0
+
+
 def test_too_few_good_nodes_close_the_gate():
     assert gate_status(after(None, *gate_records("node:gpu003=50%"))) == 1
     result = after(None, *gate_records(nodes=(1, 2, 3), need=4))
