@@ -37,8 +37,8 @@ def read_plan(switches: Seen, hosts: Seen, source: Path) -> Plan:
     plan = Plan(source)
     said = {n.name for own in (*switches.values(), *hosts.values()) for n in own}
     name_of = _names([*switches, *hosts], [name for name in said if _is_a_name(name)])
-    for own, is_host in (switches, False), (hosts, True):
-        plan.is_host |= {plan.device(name_of[device]): is_host for device in own}
+    for seen, is_host in (switches, False), (hosts, True):
+        plan.is_host |= {plan.device(name_of[device]): is_host for device in seen}
     listed: dict[tuple[str, str], list[Neighbour]] = defaultdict(list)
     for device, neighbours in switches.items():
         near = plan.device(name_of[device])
