@@ -38,18 +38,36 @@ def test_timeouts_at_several_endpoints_are_one_failure():
     assert causes(result) == [("cluster", "fail", "congestion")] and not result.findings[0].confirmed
 
 
-@pytest.mark.parametrize("step", ["diagnose", ONE_PAIRING])
-def test_a_lossy_fabric_takes_the_place_of_its_many_slow_parts(step):
+def test_timeouts_at_half_of_the_endpoints_fail():
+    result = counting({label: {"local_ack_timeout_err": 9000} for label in LABELS[::2]})
+    assert [finding.severity for finding in result.findings] == ["fail"]
+
+
+@pytest.mark.parametrize(
+    "step, rises",
+    [
+        ("diagnose", everywhere(FLOW_CONTROL) | dict.fromkeys(SCATTERED, LOSSY)),
+        (ONE_PAIRING, everywhere(LOSSY)),
+    ],
+)
+def test_a_lossy_fabric_takes_the_place_of_its_many_slow_parts(step, rises):
     assert len(counting({}, *SLOW, step=step).findings) > 1
-    result = counting(everywhere(LOSSY), *SLOW, step=step)
+    result = counting(rises, *SLOW, step=step)
     assert causes(result) == [("cluster", "fail", "congestion")]
     assert result.findings[0].ratio == pytest.approx(0.5, abs=0.05) and "PFC" in result.findings[0].action
 
 
 @pytest.mark.parametrize(
     "rises, faults",
-    [(FLOW_CONTROL, SLOW), (RESENT, SLOW), (LOSSY, [HALF]), (LOSSY, ["uplinks:leaf1=50%"])],
-    ids=["no loss", "no congestion", "one NIC", "one leaf"],
+    [
+        pytest.param(FLOW_CONTROL, SLOW, id="no loss"),
+        pytest.param(RESENT, SLOW, id="no congestion"),
+        pytest.param(LOSSY, [HALF], id="one NIC"),
+        pytest.param(LOSSY, ["uplinks:leaf1=50%"], id="one leaf"),
+        pytest.param(LOSSY, SLOW, id="fast NICs lose as much"),
+        pytest.param(LOSSY, ["rail:mlx5_1=50%"], id="a fast rail loses as much"),
+        pytest.param(RESENT | OUTSIDE_PFC, [HALF], id="fast NICs have the same class"),
+    ],
 )
 def test_parts_that_may_have_faults_of_their_own_keep_their_findings(rises, faults):
     result = counting(everywhere(rises), *faults, step="diagnose")
@@ -63,7 +81,7 @@ def test_a_cable_that_damages_packets_is_named_and_not_its_partners_loss():
 
 
 def test_a_bad_cable_in_a_lossy_fabric_is_a_finding_of_its_own():
-    rises = everywhere(LOSSY) | {"gpu001/mlx5_0": LOSSY | {"eth1 rx_crc_errors_phy": 9000}}
+    rises = dict.fromkeys(SCATTERED, LOSSY) | {"gpu001/mlx5_0": LOSSY | {"eth1 rx_crc_errors_phy": 9000}}
     assert sorted(causes(counting(rises, *SLOW, step="diagnose"))) == [
         ("cluster", "fail", "congestion"),
         ("endpoint", "fail", "cable"),

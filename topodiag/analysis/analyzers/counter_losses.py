@@ -64,7 +64,7 @@ class Losses:
         )
         self._misclassified = self._outside_pfc & self._resent
         timeouts = self._hourly(Kind.TIMEOUTS)
-        usual = np.median(timeouts[launched]) if launched.any() else 0
+        usual = np.quantile(timeouts[launched], 0.5, method="lower") if launched.any() else 0
         self._timed_out = timeouts > max(self._limit, STANDS_OUT * usual)
         for endpoint, count in self._largest.get(Kind.TIMEOUTS, {}).items():
             self._timed_out[endpoint] &= not count.caveat
@@ -121,11 +121,11 @@ class Losses:
         finding = self._on_settings(self._misclassified if self._misclassified.any() else lossy)
         return None if finding.id in {other.id for other in findings} - ids else (finding, ids)
 
-    def _explained(self, findings: Iterable[Finding], lossy: Bools) -> list[Finding]:
+    def _explained(self, findings: Sequence[Finding], lossy: Bools) -> list[Finding]:
         """Return the slow traffic that loss explains: what is wide, and what is scattered over many parts.
 
-        A part that was slow with every partner may well have a fault of its own. It takes more: flow control
-        must have been at work there.
+        A rail, or a part that was slow with every partner, may well have a fault of its own. It must also
+        differ from the endpoints that were not slow, in its traffic class or in how much it lost.
         """
         if self._is_infiniband:
             return []
@@ -139,9 +139,20 @@ class Losses:
             and not (finding.confirmed and finding.kind in ("cable", "switch"))
             and _mostly(lossy, finding)
         ]
-        sure = [f for f in slow if f.kind in ("cluster", "rail") or _mostly(self._misclassified, f)]
-        confirmed = [f for f in slow if f not in sure and f.confirmed and _mostly(throttled, f)]
-        scattered = [f for f in slow if f not in sure and not f.confirmed]
+        peers = self._launched.copy()
+        for finding in findings:
+            if finding.ratio is not None and finding.kind != "cluster":
+                peers[list(finding.endpoints)] = False
+        lost = self._hourly(*_RESENT, Kind.DISCARDS)
+        lost_more = lost > STANDS_OUT * (np.median(lost[peers]) if peers.any() else 0)
+        odd_class = self._misclassified & (2 * self._outside_pfc[peers].sum() <= peers.sum())
+        sure = [
+            f
+            for f in slow
+            if f.kind == "cluster" or _mostly(odd_class, f) or (f.kind == "rail" and _mostly(lost_more, f))
+        ]
+        confirmed = [f for f in slow if f not in sure and f.confirmed and _mostly(throttled & lost_more, f)]
+        scattered = [f for f in slow if f not in sure and not f.confirmed and f.kind != "rail"]
         scattered += confirmed if len(confirmed) >= _MANY else []
         n_parts = sum(len(f.endpoints) // 2 if f.kind == "path" else 1 for f in scattered)  # a path's pairs
         return [*sure, *scattered] if sure or n_parts >= _MANY else []
@@ -159,7 +170,7 @@ class Losses:
         elif self._is_infiniband:
             action = _CHECK_SWITCHES
         elif not discarded:
-            said.append(_OR_A_CABLE)
+            said, action = [*said, _OR_A_CABLE], f"{_CHECK_SWITCHES} {_CHECK_SETTINGS}"
         return Finding(
             kind,
             target,
