@@ -58,19 +58,33 @@ class _Setting(NamedTuple):
     effect: str = ""
     how: str = ""
     """How to change it."""
+    slows: bool = True
+    stops: bool = False
+    """It can make a transfer fail."""
 
 
 _SETTINGS = (
-    _Setting(MTU, "mtu", how="for 4096 on RoCE, `ip link set IF mtu 9000`, and as much on the switch's port"),
     _Setting(
-        f"{GID_INDEX}|NCCL_IB_(GID_INDEX|ROCE_VERSION_NUM|ADDR_.*)", "gid", how="`show_gids` lists them"
+        MTU,
+        "mtu",
+        how="for 4096 on RoCE, `ip link set IF mtu 9000`, and as much on the switch's port",
+        stops=True,
     ),
+    _Setting(
+        f"{GID_INDEX}|NCCL_IB_(GID_INDEX|ADDR_(FAMILY|RANGE))",
+        "gid",
+        how="`show_gids` lists them",
+        slows=False,  # healthy hosts often number their GIDs differently
+        stops=True,
+    ),
+    _Setting("NCCL_IB_ROCE_VERSION_NUM", "gid", stops=True),
     _Setting(
         f"{TRAFFIC_CLASS}|{SERVICE_LEVEL}|NCCL_IB_(FIFO_)?(TC|SL)",
         "congestion",
         "Traffic of another class may miss the lossless queue.",
+        stops=True,
     ),
-    _Setting(f"{GPUDIRECT}|NCCL_(NET_GDR_.*|DMABUF_ENABLE)", "gpudirect"),
+    _Setting(f"{GPUDIRECT}|NCCL_(NET_GDR_(LEVEL|READ|C2C)|DMABUF_ENABLE)", "gpudirect"),
     _Setting(
         f"{RELAXED_ORDERING}|NCCL_IB_PCI_RELAXED_ORDERING",
         "software",
@@ -78,9 +92,20 @@ _SETTINGS = (
         "leave out `--disable_pcie_relaxed`; for NCCL, set NCCL_IB_PCI_RELAXED_ORDERING=2",
     ),
     _Setting(QUEUE_PAIRS, "software", how="`-q`"),
-    _Setting(".*", "software"),
+    _Setting(f"{NCCL_VERSION}|NCCL_(NET|NET_PLUGIN|CROSS_NIC|IB_(DISABLE|PKEY))", "software", stops=True),
+    _Setting(
+        f"{MESSAGE_SIZE}|{RATE_LIMIT}|{TX_DEPTH}"
+        "|NCCL_(M(IN|AX)_(NCHANNELS|P2P_NCHANNELS|NRINGS|CTAS)|NCHANNELS_PER_NET_PEER|NTHREADS|ALGO|PROTO)"
+        "|NCCL_(BUFFSIZE|CHUNK_SIZE|P2P_NET_CHUNKSIZE|(TOPO|GRAPH)_FILE|IGNORE_CPU_AFFINITY)"
+        "|NCCL_((PXN|P2P)_DISABLE|P2P_(PXN_)?LEVEL|MNNVL_ENABLE)"
+        "|NCCL_IB_(QPS_PER_CONNECTION|SPLIT_DATA_ON_QPS|ADAPTIVE_ROUTING|AR_THRESHOLD|MERGE_NICS)",
+        "software",
+    ),
 )
-"""Where several settings divide the runs alike, the first of these gives the cause."""
+"""Where several settings divide the runs alike, the first of these gives the cause.
+
+Any other may differ by chance on a host with a bad cable. It is only named, as its value may be a secret.
+"""
 _NO_BEARING = re.compile(r"NCCL_(DEBUG.*|.*_DUMP_FILE.*|HOSTID|COMM_ID|RAS_.*|SOCKET_IFNAME|IB_HCA|TESTS_.*)")
 """These only label a run, or differ from host to host by nature. The choice of NIC has a check of its own."""
 
@@ -175,11 +200,6 @@ class _Division(NamedTuple):
     value: str
     usual: str
 
-    @property
-    def rank(self) -> int:
-        """Return its setting's place in `_SETTINGS`."""
-        return next(i for i, setting in enumerate(_SETTINGS) if re.fullmatch(setting.names, self.name))
-
     def phrase(self, value: str) -> str:
         """Write the setting with one of its values, as it reads after `ran`."""
         if value == UNSET:
@@ -203,7 +223,7 @@ def _dividing_settings(runs: Sequence[LoggedRun], topology: Topology) -> Iterato
             for division in _divisions(name, values, topology.marks.peer_warn):
                 together[frozenset(values[division.value])].append(division)
     for slow, divisions in together.items():
-        yield _division_notice(sorted(divisions, key=lambda d: (d.rank, d.name)), slow, runs, topology)
+        yield _division_notice(sorted(divisions), slow, runs, topology)
 
 
 def _divisions(name: str, values: Mapping[str, set[LoggedRun]], share: float) -> Iterator[_Division]:
@@ -231,7 +251,10 @@ def _divisions(name: str, values: Mapping[str, set[LoggedRun]], share: float) ->
 def _division_notice(
     divisions: Sequence[_Division], slow: Collection[LoggedRun], runs: Sequence[LoggedRun], topology: Topology
 ) -> Notice:
-    first, setting = divisions[0], _SETTINGS[divisions[0].rank]
+    failed = not median(run.gbytes_per_s for run in slow)
+    possible = [setting for setting in _SETTINGS if (setting.stops if failed else setting.slows)]
+    suspects = {d: setting for setting in possible for d in divisions if re.fullmatch(setting.names, d.name)}
+    first = next(iter(suspects), divisions[0])
     ends = [end for run in slow for end in run.ends]
     holders = {end.endpoint for end in ends if end.settings.get(first.name) == first.value}
     cleared = {end.endpoint for end in ends if end.settings.get(first.name) == first.usual}
@@ -240,11 +263,14 @@ def _division_notice(
     blamed = _to_blame(slow, others, cleared) or always or _endpoints(slow)
     if first.name == QUEUE_PAIRS:  # the diagnosis takes such runs by themselves, so all their hosts read slow
         blamed = _endpoints(slow)
-    had, usual = (
-        " and ".join(division.phrase(getattr(division, which)) for division in divisions[:_MOST_NAMED])
-        for which in ("value", "usual")
-    )
-    outcome = "was slow" if any(run.gbytes_per_s for run in slow) else "failed"
+    if not suspects:
+        names = " and ".join(division.name for division in divisions[:_MOST_NAMED])
+        message = f"The runs of {_hosts(topology, blamed)} differ from the others in {names}"
+        return Notice("note", CLUE, "", f"{message}, which may be chance.", "", tuple(sorted(blamed)))
+    setting, named = suspects[first], list(suspects)[:_MOST_NAMED]
+    had = " and ".join(division.phrase(division.value) for division in named)
+    usual = " and ".join(division.phrase(division.usual) for division in named)
+    outcome = "failed" if failed else "was slow"
     if blamed == always:
         message = f"{_hosts(topology, blamed)} alone ran {had}, and the others {usual}. Every such run"
         message += f" {outcome} ({len(slow):,} of {len(runs):,})"

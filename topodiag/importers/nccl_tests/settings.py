@@ -72,8 +72,9 @@ def _settings(trial: Trial, logs: Sequence[NcclLog], variables: Collection[str])
     settings = {name: _text(min(values)) for name, values in known.items() if values}
     if version := next((log.version for log in logs if log.version), None):
         settings[log_clues.NCCL_VERSION] = version
-    # NCCL names a variable when it first needs it, which a run that died early may never have.
-    if any(log.connections or (log.network and not trial.died) for log in logs):
+    # NCCL names a variable when it first needs it, which a run that died before it sent may never have.
+    sent = not trial.died or any("Got completion" in text for log in trial.nccl_logs for text in log.warnings)
+    if sent and any(log.connections or log.network for log in logs):
         settings |= dict.fromkeys(variables, UNSET)
     return settings | {name: value for log in logs for name, value in log.variables.items()}
 
