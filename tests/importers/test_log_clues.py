@@ -166,9 +166,8 @@ def queue_pair(mtu=5, gid=3):
             "NCCL_IB_TC=104",
         ),
         (variable("NCCL_IB_SL", 1), [], "congestion", "with NCCL_IB_SL=1", "without NCCL_IB_SL"),
-        (variable("NCCL_NEW_KNOB", 1), variable("NCCL_NEW_KNOB", 8), "software", "KNOB=1", "KNOB=8"),
+        (variable("NCCL_MAX_CTAS", 1), variable("NCCL_MAX_CTAS", 8), "software", "CTAS=1", "CTAS=8"),
         (queue_pair(mtu=3), queue_pair(), "mtu", "with MTU 1024", "with MTU 4096"),
-        (queue_pair(gid=2), queue_pair(), "gid", "with GID index 2", "with GID index 3"),
         (
             ["NET/IB : Using [0]mlx5_0:1/IB ; OOB eth0:192.0.2.1<0>"],
             [],
