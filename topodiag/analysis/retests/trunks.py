@@ -201,8 +201,12 @@ class _CableRetests:
         suspect, rounds = self._suspect_hops(), list[Pairing]()
         may_be_collisions = self._may_be_collisions()
         filled = np.zeros(len(suspect), int)
+        best = self._diagnosis.scorer.best_levels[0][self._link]
+        uncleared = self._routed & ~self._faulty & np.isfinite(best) & (best < np.log(tuning.NOMINAL))
         for _ in range(_ROUNDS if suspect.any() or may_be_collisions else 0):
             own = self._round()
+            if self._traced:  # the retests themselves must not leave a fault's neighbours never cleared
+                own.fill(np.flatnonzero(uncleared & (filled == 0)), avoid=self._faulty)
             wanted = self._rng.permutation(np.flatnonzero(suspect))
             wanted = wanted[np.argsort(filled[wanted], kind="stable")]
             own.fill(wanted, avoid=suspect | self._faulty)
