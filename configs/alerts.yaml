@@ -10,6 +10,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.kind }} {{ $labels.target }} has failed, and no later run has cleared it"
+      # Such as a fall of a rail or of the whole cluster, which each run by itself may pass.
+      - alert: TopodiagFailureOfNoOnePart
+        expr: >
+          topodiag_history_open_failures{simulated=""} > 0
+          unless on (cluster) topodiag_part_status{status="failed", simulated=""}
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.cluster }} has an open failure that lies in no one part: see topodiag history"
       # Traffic often cannot verify one spine or one cable between switches, so the leaves' uplinks stand for them.
       - alert: TopodiagPartsNotVerified
         expr: >

@@ -71,6 +71,12 @@ def test_a_sinking_nic_an_incomplete_run_and_a_high_latency_fire(assert_firing, 
     assert_firing(2, {"EndpointSinking": 1, "RunIncomplete": 1, "EndpointLatencyHigh": 1}, latencies)
 
 
+def test_a_fall_of_the_whole_cluster_fires_though_the_run_passed(assert_firing, tmp_path):
+    night(tmp_path, 0)
+    night(tmp_path, 1, "cluster=88%")
+    assert_firing(1, {"FailureOfNoOnePart": 1})
+
+
 def test_a_simulation_pages_nobody(assert_firing, tmp_path):
     night(tmp_path, 0, HALF, simulated=True)
     assert_firing(9, {})

@@ -30,6 +30,7 @@ GAUGES = {
     "part_line_share": "A part's bandwidth over its line rate, when it was last verified.",
     "part_trend_ratio": "A part's latest bandwidths over its earliest.",
     "history_timestamp_seconds": "When the latest run began.",
+    "history_open_failures": "Failures that are not waived, and that no later run has cleared.",
     "history_folders_passed_over": "Folders that are damaged, or are no evidence.",
 }
 _PLOT, _SPARKLINE = (900, 240), (160, 24)
@@ -202,6 +203,7 @@ def _section(title: str, lines: Sequence[str]) -> str:
 
 def _samples(history: History) -> Iterator[Sample]:
     yield "history_timestamp_seconds", {}, _span(history)[1] or None
+    yield "history_open_failures", {}, sum(not each.waived for each in history.failures)
     yield "history_folders_passed_over", {}, len(history.passed_over)
     for part in history.parts:
         kind, _, target = part.id.partition(":")

@@ -47,7 +47,7 @@ def test_a_failure_stays_until_a_run_that_could_have_seen_it_does_not(read, tmp_
     assert found["parts"][PART]["findings"] == [PART]
     assert found["parts"][PART]["gbytes_per_s"] == pytest.approx(48.5, rel=0.02)
     night(tmp_path, 3, transport="tcp")
-    assert state(read())[0] == "failed"
+    assert state(read()) == ("failed", 0)
     night(tmp_path, 4, nodes=range(1, 9))
     found = read()
     assert (state(found), found["failures"]) == (("verified", 4), [])
@@ -74,7 +74,7 @@ def test_a_slow_loss_that_no_single_run_sees_has_a_trend_and_then_fails(read, tm
     assert (own["status"], own["trend"]) == ("verified", pytest.approx(-0.04, abs=0.015))
     assert analyze(open_run(night(tmp_path, 4, "cluster=88%"))).verdict == "pass"
     found = read()
-    assert (state(found)[0], found["failures"][0]["id"].partition(":")[0]) == ("suspect", "cluster")
+    assert (state(found), found["failures"][0]["id"].partition(":")[0]) == (("suspect", 3), "cluster")
     night(tmp_path, 5)
     assert state(read()) == ("verified", 5)
 
@@ -152,6 +152,14 @@ def test_a_damaged_run_is_named_and_verifies_nothing(cli, read, tmp_path, harm):
         [str(folder)],
     )
     assert f"passed over {folder}: " in cli("history", tmp_path)[1]
+
+
+def test_a_damaged_run_clears_no_failure(read, tmp_path):
+    night(tmp_path, 0, HALF)
+    journal = night(tmp_path, 1) / "journal.jsonl"
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join([*lines[:3], "{broken\n", *lines[4:]]))
+    assert state(read()) == ("failed", None)
 
 
 def test_a_simulated_run_is_no_evidence_beside_real_ones(cli, read, tmp_path):

@@ -203,8 +203,8 @@ def _open_failures(runs: Sequence[StoredRun], table: _Table) -> list[OpenFailure
     in_use = set[StoredRun]()
     for row, run in enumerate(runs):
         for key, each in list(still_open.items()):
-            dated = each.run.summary.time > 0
-            if dated and each.failure.finding.id in run.settles(each.run, each.fell_from):
+            may_clear = each.run.summary.time > 0 and not run.summary.damaged
+            if may_clear and each.failure.finding.id in run.settles(each.run, each.fell_from):
                 del still_open[key]
         for failure in run.summary.failures:
             still_open[_sameness(run, failure)] = OpenFailure(failure, run)
@@ -248,6 +248,10 @@ def _part_histories(
                     ("waived" if each.waived else status, each.failure.finding.id)
                 )
     verified = (table.seen == Seen.VERIFIED) & _may_vouch([run.summary for run in runs])[:, None]
+    for each in failures:  # a run may pass by itself a part that has fallen, or whose fault it cannot see
+        verified[runs.index(each.run) :, table.columns([*each.failure.failed, *each.failure.suspects])] = (
+            False
+        )
     last_verified, last_marked = _last(verified), _last(table.seen == Seen.MARKED)
     last_tested = _last((table.measured > 0) | verified | (table.seen == Seen.TESTED))
     recent = recent_since(float(table.time[-1]))[0]
