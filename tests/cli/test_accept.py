@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.analysis.acceptance_runs import collective_run
-from tests.analysis.runs import BAD, FABRIC, HALF, START, burn_in, launch_of
+from tests.analysis.acceptance_runs import collective_run, run_of
+from tests.analysis.runs import BAD, FABRIC, HALF, START, burn_in, launch_of, one_step
 from topodiag.cli import accept as module
+from topodiag.cli.burnin import read_suite
 from topodiag.cli.main import main, parse
 from topodiag.journal.records import End, Run
 from topodiag.journal.writer import save_run
+from topodiag.runner.burnin.resume import TERMS
 from topodiag.topology.load import load_yaml_topology
 from topodiag.topology.write import dump_topology
 
@@ -48,7 +50,11 @@ class Site:
         if command == self.dies:
             return 139
         transport = "nccl" if args.transport == "auto" else args.transport
-        launch = launch_of(command=command, transport=transport)
+        settings = {name: getattr(args, name, None) for name in ("share_gpu", "nccl_env", "collect")}
+        if command == "burnin":  # the model runs one step
+            terms = read_suite(args).terms
+            settings[TERMS] = terms | {"steps": terms["steps"][:1]}
+        launch = launch_of(command=command, transport=transport, settings=settings)
         faults = self.faults.get(command, ())
         if command == "collectives":
             records = [launch, *list(collective_run().records())[1:]]
@@ -113,6 +119,38 @@ def test_a_stricter_contract_is_not_met_by_the_earlier_pass(site):
     assert site.accept() == (1, ["preflight", "diagnose"]) and "contract:line share" in site.out
 
 
+def test_another_dump_is_audited_though_its_file_is_older_than_the_last_audit(site):
+    Path("other.csv").write_text(Path("dump.csv").read_text().replace("400G", "200G", 1))
+    assert site.accept()[0] == 0
+    assert site.accept(dump=("--dump", "other.csv")) == (1, ["audit"])
+
+
+def test_a_stage_runs_again_if_more_is_asked_of_it(site):
+    assert site.accept("--share-gpu") == (0, ALL)
+    assert site.accept() == (0, ALL[1:])
+    assert site.accept("--collect", "--burn-in", "1h") == (0, ["diagnose", "burnin"])
+    assert site.accept("--collect", "--burn-in", "30m") == (0, [])
+    Path("suite.yaml").write_text("steps:\n  - diagnose: {iters: 3}\n")
+    assert site.accept("--suite", "suite.yaml") == (0, ["burnin"]), site.err
+    Path("pod.yaml").write_text(Path("pod.yaml").read_text() + "link_health: {symbol_errors: 1}\n")
+    assert site.accept("--suite", "suite.yaml") == (0, ["preflight", "diagnose"])
+
+
+def test_the_diagnosis_alone_is_held_to_a_baseline(site):
+    earlier = save_run(run_of(one_step()), Path("earlier")).folder
+    site.faults = {"diagnose": ["cluster=82%"]}
+    assert site.accept("--baseline", earlier) == (1, ALL[:3])
+    site.faults = {}
+    assert site.accept("--baseline", earlier) == (0, ALL[2:]), site.out
+
+
+def test_another_clusters_topology_is_refused_and_spoils_no_folder(site):
+    site.dies = "bisection"
+    site.accept()
+    Path("pod.yaml").write_text(dump_topology(replace(FABRIC.topology, name="pod-b")) + CONTRACT)
+    assert site.accept() == (2, []) and "another cluster" in site.err
+
+
 @pytest.mark.parametrize("transport", ["tcp", "rdma"])
 def test_mpi_runs_the_collectives_of_a_transport_that_has_none_and_nccl_repeats_all(site, transport):
     assert site.accept("--transport", transport) == (0, ALL), site.out
@@ -120,6 +158,7 @@ def test_mpi_runs_the_collectives_of_a_transport_that_has_none_and_nccl_repeats_
     assert used == [transport] * 4 + ["mpi", transport]
     site.dies = "preflight"
     assert site.accept("--transport", "nccl") == (3, ["preflight"]) and "PASS" not in site.out
+    assert not Path("pod/acceptance.html").exists()
     site.dies = None
     assert site.accept("--transport", "nccl") == (0, ALL[1:])
 

@@ -12,10 +12,14 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.clearing import cluster_differences
 from topodiag.analysis.result import Result
 from topodiag.analysis.stages import least_burn_in_s
 from topodiag.analysis.wording import listed
@@ -34,7 +38,7 @@ from topodiag.cli.main import parse
 from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import natural_key
-from topodiag.importers.topology import load_topology
+from topodiag.importers.topology import load_plan, load_topology
 from topodiag.journal.heartbeat import SUPERVISOR, beating, is_running
 from topodiag.journal.reader import open_run
 from topodiag.messages import printable
@@ -46,13 +50,13 @@ from topodiag.report.view import View
 from topodiag.report.worklist import WorkList
 from topodiag.runner.acceptance import COMMANDS, Standing, reasons_to_repeat, standing
 from topodiag.runner.burnin.launchers import start_launcher
-from topodiag.runner.burnin.resume import has_begun
+from topodiag.runner.burnin.resume import TERMS, first_launch, has_begun, topology_changes
 from topodiag.runner.burnin.slurm import Srun
 from topodiag.runner.burnin.suite import parse_run_length
 from topodiag.runner.sizing import parse_timeout
 from topodiag.schedule.collectives import OPS
 from topodiag.schedule.rounds import PINNED, SITE
-from topodiag.units import format_duration, parse_size
+from topodiag.units import format_duration, parse_duration, parse_size
 
 _EXAMPLE = "topodiag accept --topology pod-a.yaml --dump fabric.txt --out pod-a -- srun -N 64"
 _PROGRAM = (sys.executable, "-m", "topodiag")
@@ -61,6 +65,7 @@ _USUAL_LENGTH, _LEAST_LENGTH = 2, 1.25
 _MOST_RUNS = 3
 """Of one stage in a row, for a term of the contract that is too close to call."""
 _MOST_JOBS = 20
+_USUAL_SUITE = Path("acceptance")
 _MPI_ON_THE_RAILS = "point it at the fabric, as with UCX_NET_DEVICES or OMPI_MCA_btl_tcp_if_include"
 
 
@@ -76,8 +81,8 @@ def configure_accept(parser: argparse.ArgumentParser) -> None:
     flag("--against", type=Path, metavar="PLAN", help="a cut sheet to audit the dump against")
     about = "the burn-in's length, such as 8h (default: twice the contract's min_burn_in, or 2h)"
     flag("--burn-in", type=parsed_by(parse_run_length), metavar="DURATION", help=about)
-    flag("--suite", type=Path, default=Path("acceptance"), help="the burn-in's steps (default: acceptance)")
-    about = "default: the contract's, or else nccl with GPUs and mpi without"
+    flag("--suite", type=Path, default=_USUAL_SUITE, help="the burn-in's steps (default: acceptance)")
+    about = "default: the contract's, or else what suits the hosts"
     flag("--transport", choices=transport_choices(), default=AUTO, help=about)
     add_waivers(parser)
     add_baseline(parser)
@@ -188,7 +193,7 @@ class _Acceptance:
             check_replaceable(args.out / output.file)
         for command in COMMANDS[1:-1]:
             parse(self._lines.words(command, self._runs))
-        read_suite(parse(self._lines.words("burnin", self._runs)))
+        self._suite = read_suite(parse(self._lines.words("burnin", self._runs)))
         if args.against and not args.dump:
             raise InputError("--against needs the fabric as built", "give it as --dump FILE")
         dumps = [args.dump, *args.dump.glob("*"), *filter(None, [args.against])] if args.dump else []
@@ -202,6 +207,7 @@ class _Acceptance:
         """Run what is left to do, write the reports, and return the exit status."""
         folders = sorted(self._runs.iterdir(), key=lambda path: natural_key(path.name))
         self._read([folder for folder in folders if has_begun(folder)])
+        self._refuse_another_cluster()
         for caution in self._cautions():
             _say(caution)
         stopped_at, status = None, None
@@ -219,6 +225,16 @@ class _Acceptance:
                 stopped_at = command
                 break
         return self._conclude(stopped_at, status)
+
+    def _refuse_another_cluster(self) -> None:
+        """One run of it among the others would make every later sign-off impossible."""
+        for name, run in self._results.items():
+            if run.launch.command == "audit":
+                continue
+            asked = replace(run, topology=self._lines.topology)
+            if reason := next(cluster_differences(run, asked, compare_nodes=run.has_topology_file), None):
+                problem = f"is a run of another cluster than {self._args.topology}: {reason}"
+                raise InputError(problem, "use another --out", self._runs / name)
 
     def _cautions(self) -> Iterator[str]:
         lines, wanted = self._lines, self._lines.topology.contract.transport
@@ -241,12 +257,42 @@ class _Acceptance:
             return "it failed" if stage.failures else "the sign-off needs more of it"
         latest, transport = stage.runs[-1].result, self._lines.transport_of(command)
         if command == "audit":
-            is_new = self._dumped > latest.launch.time
-            lacks_plan = self._args.against and not latest.launch.settings.get("against")
-            return "there is a new dump or plan" if is_new or lacks_plan else ""
-        return next(
-            reasons_to_repeat(command, latest, self._view.signoff, self._lines.topology, transport), ""
+            return "" if self._has_audited(latest) else "there is a new dump or plan"
+        reasons = chain(
+            reasons_to_repeat(command, latest, self._view.signoff, self._lines.topology, transport),
+            self._new_flags(command, [run.result.launch.settings for run in stage.runs]),
         )
+        return next(reasons, "")
+
+    def _has_audited(self, audit: Result) -> bool:
+        """Tell whether an audit read the dump and the plan that are given now. Those may be older files."""
+        args = self._args
+        if self._dumped > audit.launch.time or any(
+            topology_changes(audit.topology, load_topology(args.dump))
+        ):
+            return False
+        return not args.against or audit.launch.settings.get("against") == load_plan(args.against).name
+
+    def _new_flags(self, command: str, runs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+        """Yield what this call asks of a stage that none of its runs, given by their settings, has done."""
+        args, terms = self._args, [run.get(TERMS, {}) for run in runs]
+        if not args.share_gpu and all(run.get("share_gpu") for run in runs):
+            yield "it ran with --share-gpu"
+        if (
+            args.nccl_env == SITE
+            and command != "collectives"
+            and all(r.get("nccl_env") != SITE for r in runs)
+        ):
+            yield "it ran without --nccl-env site"
+        if command == "diagnose" and args.collect and not any(run.get("collect") for run in runs):
+            yield "it ran without --collect"
+        if command == "burnin":
+            if args.suite != _USUAL_SUITE:
+                terms = [own for own in terms if own.get("steps") == self._suite.terms["steps"]]
+            if not terms:
+                yield "it ran other steps than those of --suite"
+            elif (args.burn_in or 0) > max(parse_duration(own.get("duration") or "0s") for own in terms):
+                yield "it was shorter than --burn-in"
 
     def _run_stage(self, command: str, title: str, why_again: str = "") -> Exit | None:
         """Run a stage. If that left no run, return the exit status for it."""
@@ -305,9 +351,11 @@ class _Acceptance:
 
     def _read(self, folders: Sequence[Path]) -> None:
         """Add some runs to the sign-off, and write its reports, so that none outlives its verdict."""
-        self._results |= {
-            folder.name: analyze(held_to(open_run(folder), self._baseline)) for folder in folders
-        }
+        for folder in folders:
+            run = open_run(folder)
+            # One baseline has no figures for the other stages, which could then never be complete.
+            baseline = self._baseline if first_launch(run).command == "diagnose" else None
+            self._results[folder.name] = analyze(held_to(run, baseline))
         if not self._results:
             return
         self._view = make_signoff_view(self._results, waivers=self._args.waivers)
@@ -318,7 +366,12 @@ class _Acceptance:
     def _conclude(self, stopped_at: str | None, status: Exit | None) -> int:
         """Print the verdict with the work list. A stage that did not run makes no pass of earlier ones."""
         view, out = self._view, self._args.out
-        if view is None or (status is not None and view.result.verdict == "pass"):
+        if view is None:
+            return status or Exit.INCOMPLETE
+        if stopped_at and view.result.verdict == "pass":
+            for output in self._page.outputs:
+                (out / output.file).unlink(missing_ok=True)
+            _say(f"stopped at {stopped_at}; there is no page, as the earlier runs do not show what is asked")
             return status or Exit.INCOMPLETE
         verdict = view.result.verdict
         lines = [verdict_line(view.result)]

@@ -190,7 +190,7 @@ def topology_changes(was: Topology, now: Topology) -> Iterator[str]:
 
 def _settings(topology: Topology) -> dict[str, Any]:
     whole = {name: getattr(topology, name) for name in ("name", "routing", "nvlink_gbytes_per_s", "contract")}
-    return whole | _values(topology.marks)
+    return whole | _values(topology.marks) | _values(topology.link_health)
 
 
 def _parts(topology: Topology) -> dict[str, Any]:
