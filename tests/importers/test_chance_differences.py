@@ -83,3 +83,17 @@ def test_a_run_that_lost_its_packets_did_lack_the_traffic_class(verdict):
         lambda pair: nccl_run(pair, 47, says),
     )
     only(result, "gpu4/mlx5_0", "congestion")
+
+
+def test_a_dead_host_does_not_hide_the_setting_of_a_slow_one(verdict):
+    def says(host):
+        return queue_pair(3 if host == "gpu4" else 5) + (
+            [] if host == "gpu1" else variable("NCCL_IB_TC", 104)
+        )
+
+    result = verdict(
+        lambda pair: nccl_run(pair, 0, says, ("gpu4", COMPLETION.format(12))),
+        lambda pair: nccl_run(pair, 22 if "gpu1" in pair else 47, says),
+    )
+    causes = {finding["target"]: finding["cause"] for finding in result["findings"]}
+    assert causes == {"gpu4/mlx5_0": "mtu", "gpu1/mlx5_0": "congestion"}

@@ -140,7 +140,9 @@ def clues_in(runs: Sequence[LoggedRun], topology: Topology) -> Iterator[Notice]:
     for run in runs:
         by_kind[run.like].append(run)
     for like in by_kind.values():
-        yield from _dividing_settings(like, topology)
+        # Ask apart which finished and how fast, so that a dead host does not hide a slow one's setting.
+        yield from _dividing_settings([replace(r, gbytes_per_s=bool(r.gbytes_per_s)) for r in like], topology)
+        yield from _dividing_settings([run for run in like if run.gbytes_per_s], topology)
     yield from _link_local_gids(runs, len(topology.endpoints))
     yield from _bonds(runs, topology)
 
@@ -251,7 +253,7 @@ def _divisions(name: str, values: Mapping[str, set[LoggedRun]], share: float) ->
 def _division_notice(
     divisions: Sequence[_Division], slow: Collection[LoggedRun], runs: Sequence[LoggedRun], topology: Topology
 ) -> Notice:
-    failed = not median(run.gbytes_per_s for run in slow)
+    failed = not any(run.gbytes_per_s for run in slow)
     possible = [setting for setting in _SETTINGS if (setting.stops if failed else setting.slows)]
     suspects = {d: setting for setting in possible for d in divisions if re.fullmatch(setting.names, d.name)}
     first = next(iter(suspects), divisions[0])
