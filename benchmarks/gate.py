@@ -14,10 +14,9 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks.rank0_time import GPUS_PER_NODE, RANKS_ROUND_S, Crowd, ModelledRanks, answer
+from benchmarks.rank0_time import RANKS_ROUND_S, Crowd, ModelledRanks, answer, write_pod
 from tests.lab.fabric import Lab
 from tests.measuring import pair_rounds
-from tests.probe.machines import DGX_RAILS
 from topodiag.cli.main import parse
 from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import Signals
@@ -62,9 +61,7 @@ def run_rank(size: int) -> None:
 def measure(size: int) -> list[float]:
     """Return a row of the table."""
     with Lab(nodes=2, rails=1, spines=0) as lab:
-        lines = ("version: 1", "name: pod", f"nodes: n[0-{size // GPUS_PER_NODE - 1}]", "speed: 400G")
-        fabric = "fabric: {nodes_per_leaf: 32, spines: 32, routing: adaptive}"
-        (lab.folder / "pod.yaml").write_text("\n".join((*lines, f"rails: {list(DGX_RAILS)}", fabric)))
+        write_pod(lab.folder, size)
         done = lab.run([sys.executable, "-m", "benchmarks.gate", "--be-rank", size])
         if done.returncode:
             raise SystemExit(done.stderr)

@@ -132,13 +132,18 @@ def run_rank(size: int) -> None:
     control.close(0, 60)
 
 
+def write_pod(folder: Path, size: int) -> None:
+    """Write the topology of the modelled ranks, as `pod.yaml`."""
+    lines = ("version: 1", "name: pod", f"nodes: n[0-{size // GPUS_PER_NODE - 1}]", "speed: 400G")
+    fabric = "fabric: {nodes_per_leaf: 32, spines: 32, routing: adaptive}"
+    (folder / "pod.yaml").write_text("\n".join((*lines, f"rails: {list(DGX_RAILS)}", fabric)))
+
+
 def measure(size: int) -> list[float]:
     """Return a row of the table."""
     with Lab(nodes=2, rails=1, spines=0) as lab:
         folder = lab.folder
-        lines = ("version: 1", "name: pod", f"nodes: n[0-{size // GPUS_PER_NODE - 1}]", "speed: 400G")
-        fabric = "fabric: {nodes_per_leaf: 32, spines: 32, routing: adaptive}"
-        Path(folder, "pod.yaml").write_text("\n".join((*lines, f"rails: {list(DGX_RAILS)}", fabric)))
+        write_pod(folder, size)
         line = [sys.executable, "-m", "benchmarks.rank0_time", "--be-rank", size]
         done = lab.run(line, timeout=3600)
         if done.returncode:
