@@ -136,12 +136,15 @@ def test_a_stage_runs_again_if_more_is_asked_of_it(site):
     assert site.accept("--suite", "suite.yaml") == (0, ["preflight", "diagnose"])
 
 
-def test_the_diagnosis_alone_is_held_to_a_baseline(site):
+def test_the_diagnosis_alone_is_held_to_a_baseline(site, cli):
     earlier = save_run(run_of(one_step()), Path("earlier")).folder
     site.faults = {"diagnose": ["cluster=82%"]}
     assert site.accept("--baseline", earlier) == (1, ALL[:3])
     site.faults = {}
     assert site.accept("--baseline", earlier) == (0, ALL[2:]), site.out
+    report = "report", "--spec", "acceptance", "--exit-status", "--baseline", earlier
+    runs = sorted(Path("pod/runs").iterdir())
+    assert (cli(*report, *runs[:3])[0], cli(*report, *runs)[0]) == (1, 0)
 
 
 def test_another_clusters_topology_is_refused_and_spoils_no_folder(site):

@@ -31,6 +31,7 @@ from topodiag.cli.flags import (
     add_waivers,
     given_baseline,
     held_to,
+    is_held_in_a_sign_off,
     parsed_by,
     whole_number,
 )
@@ -50,7 +51,7 @@ from topodiag.report.view import View
 from topodiag.report.worklist import WorkList
 from topodiag.runner.acceptance import COMMANDS, Standing, reasons_to_repeat, standing
 from topodiag.runner.burnin.launchers import start_launcher
-from topodiag.runner.burnin.resume import TERMS, first_launch, has_begun, topology_changes
+from topodiag.runner.burnin.resume import TERMS, has_begun, topology_changes
 from topodiag.runner.burnin.slurm import Srun
 from topodiag.runner.burnin.suite import parse_run_length
 from topodiag.runner.sizing import parse_timeout
@@ -353,8 +354,7 @@ class _Acceptance:
         """Add some runs to the sign-off, and write its reports, so that none outlives its verdict."""
         for folder in folders:
             run = open_run(folder)
-            # One baseline has no figures for the other stages, which could then never be complete.
-            baseline = self._baseline if first_launch(run).command == "diagnose" else None
+            baseline = self._baseline if is_held_in_a_sign_off(run) else None
             self._results[folder.name] = analyze(held_to(run, baseline))
         if not self._results:
             return

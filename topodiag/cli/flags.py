@@ -102,6 +102,11 @@ def held_to(run: Run, baseline: Baseline | None, out: Path | None = None) -> Run
     return HeldRun.of(run, baseline) if baseline and not out else run
 
 
+def is_held_in_a_sign_off(run: Run) -> bool:
+    """Tell a diagnosis. One baseline has no figures for the other stages, which would stay incomplete."""
+    return getattr(next(iter(run.records())), "command", None) == "diagnose"
+
+
 def add_out(parser: argparse.ArgumentParser, about: str = "the run folder to write") -> None:
     """Add --out."""
     parser.add_argument("--out", type=Path, metavar="DIR", help=about)

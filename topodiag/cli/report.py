@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from topodiag.cli.flags import add_baseline, add_waivers, given_baseline, held_to
+from topodiag.cli.flags import add_baseline, add_waivers, given_baseline, held_to, is_held_in_a_sign_off
 from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.messages import printable
@@ -70,7 +70,10 @@ def run_report(args: argparse.Namespace) -> int:
     if key and key.resolve() in {path.resolve() for path in files}:
         raise InputError("the key would replace the report, which leaves the site", "name another file", key)
     baseline = given_baseline(args)
-    runs = {name: held_to(open_run(folder), baseline) for name, folder in _named(args.folders).items()}
+    runs = {name: open_run(folder) for name, folder in _named(args.folders).items()}
+    if baseline:
+        held = [name for name, run in runs.items() if is_held_in_a_sign_off(run)] or list(runs)
+        runs |= {name: held_to(runs[name], baseline) for name in held}
     redacted = args.redact or key is not None
     if len(args.folders) > 1:
         view = make_signoff_view(runs, spec, redacted, args.waivers)
