@@ -1,6 +1,8 @@
 """Each cause that a host's files or NVML show is named, and none on a healthy machine."""
 
+import itertools
 import struct
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -12,7 +14,9 @@ from tests.probe.real_machines.job import Job
 from tests.probe.real_machines.test_machines import MACHINES
 from topodiag.core.causes import CLUE
 from topodiag.probe import peer_to_peer
+from topodiag.probe.binding import Binding
 from topodiag.probe.preflight import check_node
+from topodiag.probe.telemetry import LoadedGpuLink
 
 RAILS = [f"mlx5_{i}" for i in range(4)]
 ACS_AS_LINUX_SETS_IT, DIRECT_TRANSLATED = 0x1D, 0x40
@@ -115,6 +119,12 @@ HARMLESS = {
     "an IOMMU that passes through": lambda m: m.translate(m.gpu_folder(1), mode="identity"),
     "rows that were remapped long ago": answer(RemappedRows=(3, 1, 0, 0)),
     "a power cap": answer(CurrentClocksEventReasons=pynvml.nvmlClocksEventReasonSwPowerCap),
+    "a GPU that is changing its clocks": lambda m: answer(
+        CurrentClocksEventReasons=itertools.cycle((0x08, 0x01)).__next__
+    )(m),
+    "a container that hides the GIDs": lambda m: [
+        file.unlink() for file in m.root.glob("sys/class/infiniband/*/ports/1/gids/*")
+    ],
     "a driver that does not say": answer(NvLinkState=None, GpuFabricInfo=None, RemappedRows=None),
 }
 
@@ -296,6 +306,28 @@ def test_a_tray_without_an_imex_channel_is_named_and_the_service_is_unread(build
     assert in_a_job(machines).rows["IMEX"] == "unknown"
     (machines[1].root / "dev/nvidia-caps-imex-channels/channel0").unlink()
     assert causes(in_a_job(machines).notices) == [("warn", "gpu2", "nvlink")]
+
+
+def test_hosts_that_share_no_clique_need_no_imex_channel(build):
+    machines = in_racks(build(roce_node), [(1, 5), (2, 5)])
+    (machines[1].root / "dev/nvidia-caps-imex-channels/channel0").unlink()
+    assert causes(in_a_job(machines).notices) == []
+
+
+@pytest.mark.parametrize(("c2c_links", "found"), [(0, ["fail"]), (10, [])])
+def test_the_idle_pcie_link_of_a_working_grace_gpu_is_no_fault(build, monkeypatch, c2c_links, found):
+    (machine,) = build(roce_node, ["gpu1"])
+    count = SimpleNamespace(nvmlReturn=0, value=SimpleNamespace(uiVal=c2c_links))
+    answer(FieldValues=lambda fields: [count] * (fields[0][0] == pynvml.NVML_FI_DEV_C2C_LINK_COUNT))(machine)
+    machine.write(machine.gpu_folder(1), current_link_speed="2.5 GT/s PCIe")
+    monkeypatch.setenv("TOPODIAG_SYSFS_ROOT", str(machine.root))
+    binding = Binding(0, "gpu1", 0, "gpu1/mlx5_1", gbytes_per_s=50)
+    link = LoadedGpuLink(binding, machine.inventory().gpus.visible[1])
+    for _ in range(10):
+        link.read()
+    assert [notice.level for notice in link.notices()] == found
+    answer(UtilizationRates=SimpleNamespace(gpu=100))(machine)
+    assert [level for level, *_ in causes(on_a_node(machine).notices)] == found
 
 
 def test_a_host_with_three_wrong_settings_has_all_three_named(build, cli, monkeypatch, tmp_path):

@@ -117,6 +117,15 @@ def test_a_reply_that_makes_no_sense_costs_only_the_split():
     assert after_a_step(8, slow(5)).run(SimpleNamespace(coordinator=coordinator, timeout_s=30)) is None
 
 
+def test_a_short_deadline_does_not_make_a_stall_of_a_leg_that_hangs():
+    waits = []
+    coordinator = SimpleNamespace(
+        while_busy=lambda work: work(), call=lambda *args: waits.append(args[2]) or {}
+    )
+    after_a_step(8, slow(5)).run(SimpleNamespace(coordinator=coordinator, timeout_s=0.1))
+    assert min(waits) >= split.BUDGET_S
+
+
 ENGINES = """
 import time
 class Hangs:

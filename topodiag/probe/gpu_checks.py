@@ -1,6 +1,6 @@
 """Host checks of what in a GPU would look like a fault of the network: NVLink, memory errors, slow clocks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from topodiag.hostrange import abridge, abridge_set
@@ -78,10 +78,12 @@ def check_cliques(placement: Placement) -> Iterator[Notice]:
 def check_imex(placement: Placement) -> Iterator[Notice]:
     """Find the hosts of a multi-node NVLink fabric where this user has no IMEX channel."""
     gpus = gpus_in_use(placement)
+    cliques = {name: {gpu.clique for gpu in own if gpu.clique} for name, own in gpus.items()}
+    n_hosts = Counter(clique for own in cliques.values() for clique in own)
     joined = [
         host
         for host in placement.hosts
-        if any(gpu.clique for gpu in gpus.get(host.name, ()))
+        if any(n_hosts[clique] > 1 or not placement.in_job for clique in cliques.get(host.name, ()))
         and host.ranks[0].nccl_settings.get("NCCL_MNNVL_ENABLE") != "0"
     ]
     action = "Give the job access to /dev/nvidia-caps-imex-channels/channel0, and see `nvidia-imex-ctl -N`."

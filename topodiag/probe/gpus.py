@@ -3,6 +3,7 @@
 import ctypes
 import re
 import struct
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -37,6 +38,9 @@ _FABRIC_STATES = {1: FABRIC_NOT_STARTED, 2: "in progress", 3: FABRIC_JOINED}
 """By nvmlGpuFabricState_t. 0 is a GPU without NVLink switches."""
 _SLOWDOWNS = {0x40: "HW Thermal Slowdown", 0x80: "HW Power Brake Slowdown", 0x08: "HW Slowdown"}
 """By bit of NVML's clock event reasons, in nvidia-smi's words. Each of the first two sets the third too."""
+_CLOCK_CHANGE_S = 0.05
+_C2C_LINK_COUNT = 170
+"""A field id of NVML's."""
 
 
 class Gpu(NamedTuple):
@@ -62,11 +66,13 @@ class Gpu(NamedTuple):
     remap: Literal["none", "pending", "failed"] | None = None
     slowdown: str | None = None
     """Why its hardware has cut its clocks; empty if it has not."""
+    c2c: bool = False
+    """NVLink joins it to a Grace CPU, so its PCIe link may stay idle while it works."""
 
     @property
     def saves_power(self) -> bool:
         """Tell whether its link may be slow on purpose."""
-        return self.asleep or not self.busy
+        return self.asleep or self.c2c or not self.busy
 
 
 class Gpus(NamedTuple):
@@ -117,7 +123,9 @@ def count_device_files(root: Path) -> int:
 
 
 def read_gpu_link(gpu: Gpu) -> Link | None:
-    """Return the PCIe link of a visible GPU, as it is now."""
+    """Return the PCIe link of a visible GPU, as it is now; None if its work need not load that link."""
+    if gpu.c2c:
+        return None
     pci = read_pci(find_root() / PCI_DEVICES / gpu.pci.bus_id)
     if pci and pci.link:
         return pci.link
@@ -237,7 +245,13 @@ def _describe(nvml: Any, handle: Any, root: Path) -> Gpu:
         uncorrected=_ask(nvml.nvmlDeviceGetTotalEccErrors, handle, *since_load),
         remap=_ask_remap(nvml, handle),
         slowdown=_ask_slowdown(nvml, handle),
+        c2c=_has_c2c(nvml, handle),
     )
+
+
+def _has_c2c(nvml: Any, handle: Any) -> bool:
+    answers = _ask(nvml.nvmlDeviceGetFieldValues, handle, [(_C2C_LINK_COUNT, 0)]) or ()
+    return any(answer.nvmlReturn == 0 and answer.value.uiVal for answer in answers)
 
 
 def _ask_fabric(nvml: Any, handle: Any) -> tuple[str | None, tuple[str, int] | None]:
@@ -261,6 +275,9 @@ def _ask_remap(nvml: Any, handle: Any) -> Literal["none", "pending", "failed"] |
 def _ask_slowdown(nvml: Any, handle: Any) -> str | None:
     if (reasons := _ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle)) is None:
         return None
+    if reasons & sum(_SLOWDOWNS):  # NVML may also report one while a GPU only changes its clocks
+        time.sleep(_CLOCK_CHANGE_S)
+        reasons &= _ask(nvml.nvmlDeviceGetCurrentClocksEventReasons, handle) or 0
     return next((name for bit, name in _SLOWDOWNS.items() if reasons & bit), "")
 
 

@@ -109,7 +109,8 @@ def _with_gids(nics: Sequence[Nic], root: Path, environ: Mapping[str, str]) -> I
         n.name: n for n in nics if (n.kind, n.link_layer) == ("rdma", "Ethernet") and n.up and n.accessible
     }
     whole_ports = {nic.pci.bus_id for nic in live.values() if nic.pci}
-    readable = {name for name, port in port_folders(root).items() if name in live and exists(port / "gids")}
+    # Even an entry that is not set has a text, so without one it is the table that is hidden.
+    readable = {n for n, port in port_folders(root).items() if n in live and read_text(port / "gids/0")}
     for nic in nics:
         if nic.name in readable and nic.parent not in whole_ports:
             try:

@@ -134,8 +134,9 @@ class Splitter:
         cases, others = coordinator.while_busy(self.take_cases)
         if not cases:
             return None
+        timeout_s = max(workers.timeout_s, BUDGET_S)  # a rank that uses the budget has not stalled
         with log.timed(_log, f"splitting {counted(len(cases), 'slow path')}"):
-            splits = measure(cases, lambda args: coordinator.call("split", args, workers.timeout_s))
+            splits = measure(cases, lambda args: coordinator.call("split", args, timeout_s))
         return Notices(time.time(), tuple(notices_of(splits, others)), splits)
 
 

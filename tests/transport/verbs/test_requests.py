@@ -20,7 +20,7 @@ from topodiag.schedule.rounds import EXCHANGE, ONE_WAY, PINNED
 from topodiag.transport.protocol import Load, Member, SoftwareError, TransferError
 from topodiag.transport.rdma import Offer, RdmaTransport, nic_loopback_gbytes_per_s
 from topodiag.transport.verbs import abi
-from topodiag.transport.verbs.objects import SetupError
+from topodiag.transport.verbs.objects import Port, QueuePair, SetupError
 
 MIB = 2**20
 
@@ -198,3 +198,10 @@ def test_a_device_that_the_library_has_no_provider_for_names_the_packages(librar
     with pytest.raises(SetupError, match="does not list bnxt_re0") as caught:
         nic_loopback_gbytes_per_s("bnxt_re0")
     assert "ibverbs-providers" in caught.value.fix
+
+
+def test_a_completion_queue_holds_every_write_that_a_dead_path_would_flush(library, monkeypatch):
+    sizes, create = [], abi.load().ibv_create_cq
+    monkeypatch.setattr(abi.load(), "ibv_create_cq", lambda *args: sizes.append(args[1]) or create(*args))
+    with closing(Port(DEVICES[0])) as port, closing(QueuePair(port, 4096)) as pair:
+        assert sizes[0] >= pair.depth == 4096

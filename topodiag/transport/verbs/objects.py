@@ -180,7 +180,8 @@ class QueuePair:
         self._poll: Callable[[int, int, int], int] = port.operations.poll_cq
         self._post: Callable[[int, int, int], int] = port.operations.post_send
         with ExitStack() as undo:
-            self._sends = port.made("ibv_create_cq", port.context, _COMPLETIONS, None, None, 0)
+            # On a dead path every queued write completes, signalled or not, and must not overrun this.
+            self._sends = port.made("ibv_create_cq", port.context, self.depth, None, None, 0)
             undo.callback(library.ibv_destroy_cq, self._sends)
             self._receives = port.made("ibv_create_cq", port.context, _COMPLETIONS, None, None, 0)
             undo.callback(library.ibv_destroy_cq, self._receives)
