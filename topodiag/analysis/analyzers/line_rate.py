@@ -29,6 +29,7 @@ from topodiag.analysis.diagnosis.observations import FEWEST_ALONE
 from topodiag.analysis.diagnosis.tuning import HEALTHY_SPREAD, MOST, OVER_LINE_RATE
 from topodiag.analysis.result import Bisection
 from topodiag.analysis.run_history import COMMON
+from topodiag.analysis.thresholds import marks_for
 from topodiag.analysis.wording import name_endpoints
 from topodiag.arrays import Bools, Floats, Ints, combine, dense, split
 from topodiag.capabilities import capabilities
@@ -136,6 +137,12 @@ HOST_MEMORY = Limit(
     "the flows passed through host memory, without GPUDirect RDMA",
     "load nvidia-peermem or use NVIDIA's open kernel driver, and check NCCL_NET_GDR_LEVEL",
 )
+ALL_NICS_AT_ONCE = Limit(
+    "all NICs of a host ran at once, and its memory or a shared PCIe link may not feed them",
+    "measure with --transport nccl, or one rail at a time",
+)
+_ANY_HOST_FEEDS_GBYTES_PER_S = 10
+"""Under what one PCIe 3 x16 link carries."""
 _BY_NOTICE = {"few-cpus": "the job has too few CPUs"}
 """The kinds of notice that tell of a limit. Each brings its own remedy."""
 
@@ -207,12 +214,20 @@ class HostLimits:
         """Take in a window of steps. Tell whether it fails the cluster for what may be the hosts."""
         cluster_fails = any(f.kind == "cluster" and f.severity == "fail" and f.ratio for f in findings)
         # That failure goes by the typical flow, which lies under the best.
-        floor = self._fabric.topology.marks.line_fail / (HEALTHY_SPREAD if cluster_fails else 1)
+        marks = self._fabric.topology.marks
+        floor = (
+            marks_for(marks, steps[-1].launch).line_fail / HEALTHY_SPREAD
+            if cluster_fails
+            else marks.line_fail
+        )
         excused = False
         for cycle, own in groupby(zip(steps, rates, strict=True), lambda each: each[0].cycle):
             its_steps, its_rates = zip(*own, strict=True)
             self._cycles.add(cycle)
             limits = self._limits_of(its_steps[-1].launch, any(r.by_node.any() for r in its_rates))
+            uses_verbs = capabilities(its_steps[-1].launch.transport).uses_verbs
+            if cluster_fails and uses_verbs and any(_may_outrun_hosts(self._fabric, r) for r in its_rates):
+                limits = (ALL_NICS_AT_ONCE, *limits)
             for best in _at_their_best(self._fabric, its_rates, limits):
                 if best.share < floor:
                     key = best.limits, best.line_gbytes_per_s
@@ -241,6 +256,16 @@ class HostLimits:
         return noticed
 
 
+def _may_outrun_hosts(fabric: Fabric, turn: LineRates) -> bool:
+    """Tell whether several NICs of some host together moved more than any host is sure to feed."""
+    samples, rows = turn.samples, np.flatnonzero(~turn.local & (turn.samples.rate > 0))
+    if not len(rows):
+        return False
+    sender = dense(combine(samples.round[rows], fabric.node_of[samples.src[rows]]))[0]
+    n_flows, moved = np.bincount(sender), np.bincount(sender, samples.rate[rows])
+    return bool(((n_flows > 1) & (moved > _ANY_HOST_FEEDS_GBYTES_PER_S)).any())
+
+
 def _at_their_best(
     fabric: Fabric, turns: Iterable[LineRates], limits: tuple[Limit, ...]
 ) -> Iterator[Shortfall]:
@@ -249,7 +274,7 @@ def _at_their_best(
     fastest, allowed = np.zeros((2, size))
     direct, unhindered = np.zeros((2, size), bool)
     for turn in turns:
-        samples, rows = turn.samples, _shows_host_speed(fabric, turn)
+        samples, rows = turn.samples, _shows_host_speed(fabric, turn, ALL_NICS_AT_ONCE in limits)
         for end in (samples.src, samples.dst):
             np.maximum.at(fastest, end[rows], samples.rate[rows])
             np.maximum.at(allowed, end[rows], turn.allowed[rows])
@@ -271,12 +296,12 @@ def _at_their_best(
         )
 
 
-def _shows_host_speed(fabric: Fabric, turn: LineRates) -> Bools:
-    """Tell which flows show what their hosts can put on the network."""
+def _shows_host_speed(fabric: Fabric, turn: LineRates, share_a_limit: bool) -> Bools:
+    """Tell which flows show what their hosts can put on the network. A host's NICs may `share_a_limit`."""
     samples = turn.samples
     rows = ~turn.local & samples.saturating & (samples.rate > 0) & np.isfinite(turn.allowed)
     # A transport that sends all of a node's flows through one NIC looks fine until they run together.
-    if len(chosen := np.flatnonzero(rows & turn.by_node)):
+    if len(chosen := np.flatnonzero(rows & (turn.by_node | share_a_limit))):
         node = fabric.node_of[samples.src[chosen]]
         sender = dense(combine(samples.round[chosen], node))[0]
         together, most = np.bincount(sender)[sender], np.zeros(len(fabric.topology.nodes), int)
