@@ -12,6 +12,8 @@ from topodiag.analysis.diagnosis.flows import gather
 from topodiag.capabilities import capabilities, transports
 from topodiag.journal.records import Key, Launch, Notices, PairRound, Record
 from topodiag.messages import counted
+from topodiag.probe.assignment import planes_by_pcie
+from topodiag.probe.endpoints import HostPort
 from topodiag.runner.session import Session
 from topodiag.runner.steered_plan import not_steered, trace_round
 from topodiag.topology.fabric import Fabric
@@ -47,6 +49,7 @@ def steered_transport(session: Session, turn: int) -> str | None:
     ):
         return None
     transport = companion_of(launch.transport) or launch.transport
+    ports: dict[str, list[HostPort]] = defaultdict(list)
     for binding in bindings:
         own = {nic.name: nic for nic in session.coordinator.inventories[binding.rank].nics}
         # A bond has a hash of its own, and InfiniBand's switches none.
@@ -55,6 +58,11 @@ def steered_transport(session: Session, turn: int) -> str | None:
             return None
         if capabilities(transport).uses_verbs and binding.nic_kind != "rdma":
             return None
+        rail = tuple(own[name] for name in binding.nics if name in own)
+        ports[binding.host].append(HostPort(topology.endpoints[binding.endpoint], rail))
+    # A companion loads all NICs from host memory at once. A shared PCIe link would pass for slow cables.
+    if transport != launch.transport and any(planes_by_pcie(ports).values()):
+        return None
     return transport
 
 
