@@ -59,7 +59,7 @@ from topodiag.schedule.collectives import OPS
 from topodiag.schedule.rounds import PINNED, SITE
 from topodiag.units import format_duration, parse_duration, parse_size
 
-_EXAMPLE = "topodiag accept --topology pod-a.yaml --dump fabric.txt --out pod-a -- srun -N 64"
+_EXAMPLE = "topodiag accept --topology FILE --out DIR -- srun -N 64"
 _PROGRAM = (sys.executable, "-m", "topodiag")
 _USUAL_LENGTH, _LEAST_LENGTH = 2, 1.25
 """A burn-in's length over the contract's `min_burn_in`, which counts only the steps that load the network."""
