@@ -113,6 +113,12 @@ def test_a_hop_with_no_name_goes_by_its_address_and_marks_no_cable_as_weak(file,
     assert suspect == ({"leaf1"} if file == "cables" else set())
 
 
+def test_a_dead_spine_that_no_trace_names_confirms_no_leaf():
+    result = trial("switch:spine1=dead", file="cables")[1]
+    assert result.verdict == "fail" and not any(finding.confirmed for finding in result.findings)
+    assert all(result.topology.name in (f.target, *f.candidates) for f in accusations(result))
+
+
 def test_a_way_down_that_was_only_guessed_is_not_confirmed():
     result = trial(f"{CABLE}=50%,rx", file="cables", answering="exit")[1]
     assert found(result) == [("cable:leaf1 10.0.0.87", "rx", False)]

@@ -409,14 +409,21 @@ def node_with_one_nic_in_view(scorer: Scorer, faults: list[Fault]) -> list[Fault
 
 
 def uplinks_under_slow_spines(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """One slow spine looks like a fault in some of the uplinks of each leaf under it."""
-    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(scorer.fabric, f)]
+    """One slow or dead spine looks like a fault in some of the uplinks of each leaf under it."""
+    fabric, seen = scorer.fabric, scorer.seen
+    upper = [f for f in faults if f.kind in ("switch", "cluster") and lies_between_switches(fabric, f)]
+    # The spine itself may not have been found: few flows are lost on it, and retests crowd on one leaf.
+    lost = seen.dead & (seen.n_trunks > 0)
+    for at_hosts in (f for f in faults if f.confirmed and not lies_between_switches(fabric, f)):
+        lost[at_hosts.rows] = False
 
     def checked(fault: Fault) -> Fault:
         if fault.kind != "uplinks" or not fault.partial:
             return fault
-        spines = next((f for f in upper if fault.endpoints[0] in f.endpoints), None)
-        return fault.or_else(*spines.candidates or [spines.target]) if spines else fault
+        if spines := next((f for f in upper if fault.endpoints[0] in f.endpoints), None):
+            return fault.or_else(*spines.candidates or [spines.target])
+        lost_elsewhere = not fault.measured and lost.sum() > lost[scorer.flows(_best(fault).part)].sum()
+        return fault.or_else(fabric.topology.name) if lost_elsewhere else fault
 
     return list(map(checked, faults))
 
