@@ -121,7 +121,7 @@ class Marks:
 
 @dataclass(frozen=True, slots=True)
 class LinkLimits:
-    """What a port may show before its link fails. docs/link-health.md gives each default's source."""
+    """What a port may show before its link fails. docs/cables.md gives each default's source."""
 
     link_downs: float = 0
     """In a whole run. The counts below are for any one hour."""

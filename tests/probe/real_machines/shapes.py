@@ -1,4 +1,4 @@
-"""Machines that people have, as sysfs trees. Each follows the source that docs/machines.md gives for it."""
+"""Machines that people have, as sysfs trees. Each follows the source that docs/transports.md gives for it."""
 
 import shutil
 

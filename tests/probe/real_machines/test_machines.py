@@ -1,4 +1,4 @@
-"""Each machine of docs/machines.md, healthy and faulty, with no topology file unless a test says so."""
+"""Each machine of docs/transports.md, healthy and faulty, with no topology file unless a test says so."""
 
 import shutil
 
