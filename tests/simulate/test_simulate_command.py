@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from topodiag.simulate.faults import Fault, parse_fault
+from topodiag.simulate.faults import Fault, choose_targets, parse_fault
+from topodiag.simulate.shapes import Shape
+from topodiag.topology.fabric import Fabric
 
 POD = """\
 version: 1
@@ -46,6 +48,33 @@ def test_a_fault_with_no_target_is_placed_by_the_seed_and_announced(cli):
     assert f"{first}=50%" in runs[0][2]
 
 
+@pytest.mark.parametrize(
+    ("typed", "same_as"),
+    [
+        ("nic", "endpoint"),
+        ("NIC:gpu007/mlx5_3=30%,tx", "endpoint:gpu007/mlx5_3=30%,tx"),
+        ("host", "node"),
+        ("host:gpu003", "node:gpu003"),
+        ("leaf", "switch"),
+        ("leaf:leaf2", "switch:leaf2"),
+        ("spine:spine1=dead", "switch:spine1=dead"),
+    ],
+)
+def test_a_fault_takes_the_names_that_people_type(cli, typed, same_as):
+    one, other = (named(cli("simulate", "--gpus", 128, "--fault", f, "--json")[1]) for f in (typed, same_as))
+    assert one
+    assert one == other
+
+
+@pytest.mark.parametrize("kind", ["leaf", "spine"])
+def test_a_leaf_or_a_spine_is_chosen_in_its_own_tier(kind):
+    fabric = Fabric(Shape(nodes=64, leaves_per_pod=4).build())
+    assert "core0" in fabric.names
+    chosen = {choose_targets(fabric, [parse_fault(kind)], seed)[0].target for seed in range(30)}
+    assert len(chosen) > 1
+    assert all(name.startswith(kind) for name in chosen)
+
+
 def test_the_run_folder_gives_the_same_findings_and_holds_nothing_of_the_faults(cli, tmp_path):
     (tmp_path / "pod.yaml").write_text(POD)
     flags = ["--topology", tmp_path / "pod.yaml", "--fault", "node:gpu003", "--out", tmp_path / "run"]
@@ -83,6 +112,9 @@ def test_a_printed_fault_reads_back(fault):
         ("--fault node:gpu07", "such as gpu"),
         ("--fault cluster:other", "such as simulated"),
         ("--fault uplinks:spine0", "such as leaf"),
+        ("--fault spine:leaf0", "such as spine"),
+        ("--fault leaf:spine0", "such as leaf"),
+        ("--gpus 16 --layout top-of-rack --fault spine", "has no spine"),
         ("--gpus 16 --layout top-of-rack --fault uplink", "has no uplink"),
         ("--gpus 100", "do not fill nodes of 8"),
         ("--gpus 9999999", "to 262,144"),

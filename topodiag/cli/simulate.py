@@ -47,7 +47,7 @@ SHAPE_FLAGS = ("gpus", "rails", "layout", "oversubscription")
 
 def configure_simulate(parser: argparse.ArgumentParser) -> None:
     """Add the flags."""
-    parser.epilog = "example: topodiag simulate --fault endpoint:gpu007/mlx5_3=50%,tx --fault uplinks=0.7"
+    parser.epilog = "example: topodiag simulate --fault nic:gpu007/mlx5_3=50%,tx --fault uplinks=0.7"
     parser.add_argument(
         "--fault",
         type=parsed_by(parse_fault),

@@ -14,7 +14,12 @@ from topodiag.arrays import Bools, Floats, Ints
 from topodiag.errors import InputError
 from topodiag.topology.fabric import Fabric, cable_ends, cable_name
 
-KINDS = ("endpoint", "node", "switch", "rail", "cluster", "uplinks", "uplink", "cable", "trunk", "nvlink")
+_AT_HOSTS = ("endpoint", "node", "nvlink", "rail", "cluster")
+_AT_SWITCHES = ("switch", "leaf", "spine", "uplinks", "uplink", "cable", "trunk")
+_OTHER_NAMES = {"nic": "endpoint", "host": "node"}
+KINDS = (*_AT_HOSTS, *_AT_SWITCHES, *_OTHER_NAMES)
+_CHOSEN_TIER = {"switch": 1, "spine": 2}
+"""Where a fault that names no switch goes. At most loads, one in a higher tier has no effect."""
 _FORM = re.compile(
     r"(?P<kind>\w+)(?::(?P<target>.+?))?(?:=(?P<share>[^=,@]*)(?:@(?P<duty>[^=,]*))?)?(?:,(?P<way>tx|rx|both))?"
 )
@@ -25,6 +30,7 @@ _EXAMPLE = "write KIND[:TARGET][=SHARE][,tx|rx], such as endpoint:gpu007/mlx5_3=
 class Fault:
     """A part that has `share` of its bandwidth left.
 
+    `leaf` is a switch of the first tier, and `spine` any above it.
     `uplinks` is all of a leaf's, and `uplink` one of them: the next one each time it is repeated.
     `nvlink` is that of a node, or of one endpoint's GPU. `trunk` is all the cables between two switches,
     named as `leaf0+spine1`. `cable` is one between switches, named as in a finding or by one end: `leaf0:33`.
@@ -65,13 +71,15 @@ def parse_fault(text: str) -> Fault:
     found = _FORM.fullmatch(text) if len(text) < 1000 else None
     if not found:
         raise InputError(f"{text[:80]!r} is not a fault", _EXAMPLE)
-    if found["kind"] not in KINDS:
+    kind = found["kind"].lower()
+    if kind not in KINDS:
         raise InputError(f"unknown kind of fault {found['kind']!r}", f"choose from {', '.join(KINDS)}")
     word = "0.5" if found["share"] is None else found["share"]
     if word == "down" and found["way"] in ("tx", "rx"):
         raise InputError("a link is down in both directions or in none", f"use =dead,{found['way']}")
     duty = _share(found["duty"]) if found["duty"] is not None else 1
-    return Fault(found["kind"], found["target"], _share(word), found["way"] or "both", word == "down", duty)
+    kind = _OTHER_NAMES.get(kind, kind)
+    return Fault(kind, found["target"], _share(word), found["way"] or "both", word == "down", duty)
 
 
 def _share(word: str) -> float:
@@ -93,6 +101,9 @@ def targets_of(fabric: Fabric, kind: str) -> Sequence[str]:
         return {"endpoint": topology.labels, "rail": topology.rails, "cluster": [topology.name]}[kind]
     if kind == "switch":
         return [switch.name for switch in topology.switches]
+    if kind in ("leaf", "spine"):
+        own = fabric.tier == 1 if kind == "leaf" else fabric.tier > 1
+        return [fabric.names[vertex] for vertex in np.flatnonzero(own)]
     if kind == "cable":
         return [cable_name(fabric, cable) for cable in np.flatnonzero(fabric.between_switches).tolist()]
     if kind == "trunk":
@@ -108,8 +119,8 @@ def choose_targets(fabric: Fabric, faults: Sequence[Fault], seed: int) -> list[F
     for i, fault in enumerate(faults):
         if fault.target is None:
             names = targets_of(fabric, fault.kind)
-            if fault.kind == "switch":  # a spine is chosen only by name: at most loads it has no effect
-                names = [fabric.names[vertex] for vertex in np.flatnonzero(fabric.tier == 1)]
+            if tier := _CHOSEN_TIER.get(fault.kind):
+                names = [fabric.names[vertex] for vertex in np.flatnonzero(fabric.tier == tier)]
             if not names:
                 raise InputError(f"this fabric has no {fault.kind}", "choose another fault or fabric")
             taken = {other.target for other in chosen}
