@@ -1,6 +1,8 @@
 """Tracing and steering with real packets, under Linux's own hashes and limits on ICMP."""
 
 import json
+import random
+from dataclasses import replace
 
 import pytest
 
@@ -13,12 +15,20 @@ MBIT = 40
 LOAD = ("--size=2M", "--iters=1", "--warmup-iters=0", "--timeout=5", "--out=run")
 BESIDE = f"""
 from topodiag.capabilities import Layer, register
-register("unsteered", Layer.NIC, "topodiag.transport.tcp:TcpTransport", chooses_rail=True)
+register("unsteered", Layer.NIC, "{__name__}:UnsteeredTransport", chooses_rail=True)
 register("broken", Layer.NIC, "{__name__}:BrokenTransport", chooses_rail=True)
 from topodiag.analysis.retests import batch
 from topodiag.runner import steering
 batch.MAX_BATCHES = 1
 steering.companion_of = lambda _: "%s" """
+
+
+class UnsteeredTransport(TcpTransport):
+    """Its ports are random like the kernel's, but seeded, so that flows collide alike in every run."""
+
+    def offer(self, member, deadline):
+        port = random.Random(f"{member.serial} {member.rank}").randrange(20000, 32000)
+        return super().offer(replace(member, source_port=port), deadline)
 
 
 class BrokenTransport(TcpTransport):
