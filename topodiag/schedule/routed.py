@@ -58,10 +58,13 @@ class RoutedRound:
         assert fabric.forwarding
         self._forwarding, self._survey, self._rng = fabric.forwarding, survey, rng
         self._node, self._leaf = fabric.node_of.tolist(), fabric.forwarding.leaf_of.tolist()
-        self._speed, self._line = np.append(fabric.forwarding.speed, 1), fabric.forwarding.line
-        self._least = float(self._line[members].min(initial=np.inf))
-        self._room = self._speed * overbooking * _ROUNDING
-        self._asked = np.zeros(len(self._speed))
+        speed, line = fabric.forwarding.speed, fabric.forwarding.line
+        room, least = speed * overbooking * _ROUNDING, np.minimum(speed, line[members].min(initial=np.inf))
+        self.full: Bools = least > room
+        """By hop: it has no room for another flow."""
+        # Pairs are added one at a time, for which lists are much faster than arrays.
+        self._speed, self._line, self._room, self._least = (a.tolist() for a in (speed, line, room, least))
+        self._asked = [0.0] * len(speed)
         self._free = np.zeros(fabric.n_endpoints, bool)
         self._free[members] = True
         self._n_free = np.bincount(fabric.forwarding.leaf_of[members] + 1, minlength=len(fabric.names))[1:]
@@ -69,11 +72,6 @@ class RoutedRound:
         for member in rng.permutation(members).tolist():
             self._under.setdefault(self._leaf[member], []).append(member)
         self.pairs: list[Pair] = []
-
-    @property
-    def full(self) -> Bools:
-        """Tell which hops have no room for another flow."""
-        return np.asarray(self._asked + np.minimum(self._least, self._speed) > self._room)[:-1]
 
     def add_pairs(self, pairs: Iterable[Sequence[int]]) -> None:
         """Add those of some pairs that fit."""
@@ -116,10 +114,12 @@ class RoutedRound:
 
     def _add(self, src: int, dst: int, padded: list[int]) -> None:
         hops = [hop for hop in padded if hop != NO_HOP]
+        asked, room = self._asked, self._room
         demand = min(self._line[src], self._line[dst], *(self._speed[hop] for hop in hops))
-        if all(self._asked[hop] + demand <= self._room[hop] for hop in hops):
+        if all(asked[hop] + demand <= room[hop] for hop in hops):
             for hop in hops:
-                self._asked[hop] += demand
+                asked[hop] += demand
+                self.full[hop] = asked[hop] + self._least[hop] > room[hop]
             for end in (src, dst):
                 self._free[end] = False
                 self._n_free[self._leaf[end]] -= 1

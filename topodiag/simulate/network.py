@@ -8,7 +8,7 @@ import numpy as np
 from topodiag.arrays import Bools, Floats, Ints, lowest, mix
 from topodiag.simulate.faults import Health
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes import UNREACHABLE, Paths, alike_switches, expand_ranges
+from topodiag.topology.routes import UNREACHABLE, Choices, Paths, alike_switches, expand_ranges
 
 
 class Loads(NamedTuple):
@@ -92,7 +92,11 @@ class SinglePath:
 
     def next_link(self, at: Ints, target: Ints, steer: Ints) -> Ints:
         """Return the link that each switch chooses."""
-        start, count, links = self.paths.next_links(at, target)
+        return self.choose(self.paths.next_links(at, target), at, steer)
+
+    def choose(self, choices: Choices, at: Ints, steer: Ints) -> Ints:
+        """Return the link that each switch takes, of those that lead nearer."""
+        start, count, links = choices
         pick = mix(steer, at) if self._stride is None else steer // self._stride[at]
         return np.asarray(links[start + pick % count])
 

@@ -12,7 +12,7 @@ from topodiag.simulate.faults import Health
 from topodiag.simulate.network import Loads, SinglePath, Trunks, cable_speeds, fair_rates
 from topodiag.topology.fabric import NO_HOP, Fabric, Forwarding, hops_by_port, port_number
 from topodiag.topology.model import Topology
-from topodiag.topology.routes import UNREACHABLE
+from topodiag.topology.routes import Choices
 from topodiag.topology.tables import NO_ROUTE, Tables
 
 MAX_LIDS = 0xBFFF
@@ -51,11 +51,15 @@ def make_tables(fabric: Fabric, linked: Bools) -> Tables:
     ports[tail[down], head[down] + n] = port_of[down]
     if len(trunk):
         router = SinglePath(fabric.tier[n:], Trunks(tail[trunk], head[trunk], 0.0 * trunk), tail[down], False)
+        leaves, leaf_of = np.unique(tail[down], return_inverse=True)
+        endpoints, trunk_ports = head[down] + n, port_of[trunk]
         for switch in range(len(ports)):
-            at = np.full(len(down), switch)
-            far = np.flatnonzero((at != tail[down]) & (router.paths.hops(at, tail[down]) < UNREACHABLE))
-            links = router.next_link(at[far], tail[down[far]], far)
-            ports[switch, head[down[far]] + n] = port_of[trunk[links]]
+            # The endpoints of one leaf all have the same choice of links.
+            start, count, links = router.paths.next_links(np.full(len(leaves), switch), leaves)
+            far = np.flatnonzero(((count > 0) & (leaves != switch))[leaf_of])
+            choices = Choices(start[leaf_of[far]], count[leaf_of[far]], links)
+            chosen = router.choose(choices, np.full(len(far), switch), far)
+            ports[switch, endpoints[far]] = trunk_ports[chosen]
     return Tables(tuple(switch.name for switch in topology.switches), topology.labels, ports, read_again=True)
 
 
