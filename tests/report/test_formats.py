@@ -12,6 +12,7 @@ from tests.report.test_junit import junit_cases
 from tests.report.test_prometheus import samples_of
 from topodiag.messages import printable
 from topodiag.report.formats import RENDERERS, render
+from topodiag.report.graphml import annotated_graph
 from topodiag.report.view import View
 from topodiag.topology.layout import assume_wiring
 
@@ -68,6 +69,16 @@ def test_a_simulated_run_says_so_in_every_format(faulty, format, mark):
     simulated = replace(faulty, launch=replace(faulty.launch, simulated=True))
     assert mark in render(View(simulated), format)
     assert mark not in render(View(faulty), format)
+
+
+def test_graphml_reads_back_as_the_graph_that_was_written(faulty):
+    graph = annotated_graph(faulty)
+    ours = nx.parse_graphml(render(View(faulty), "graphml"))
+    theirs = nx.parse_graphml("".join(nx.generate_graphml(graph)))
+    assert ours.number_of_edges() == graph.number_of_edges()
+    assert repr(ours.graph) == repr(theirs.graph)
+    assert repr(ours.nodes(data=True)) == repr(theirs.nodes(data=True))
+    assert repr(ours.edges(data=True)) == repr(theirs.edges(data=True))
 
 
 def test_a_simulated_run_says_so_in_graphml(faulty):

@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
+from html import escape
+from numbers import Integral, Real
 from typing import Any
 
 import networkx as nx
@@ -11,6 +14,14 @@ from topodiag.messages import printable
 from topodiag.report.layout import known
 from topodiag.report.view import STATUS_WORDS, View, share, switch_of
 from topodiag.topology.graph import to_graph
+
+_NAMESPACE = "http://graphml.graphdrawing.org/xmlns"
+_HEAD = (
+    '<?xml version="1.0" encoding="UTF-8"?>\n'
+    f'<graphml xmlns="{_NAMESPACE}" xmlns:xsi="http://www.w3.org/2001/XMLSchema-instance" '
+    f'xsi:schemaLocation="{_NAMESPACE} {_NAMESPACE}/1.0/graphml.xsd">\n'
+)
+_TYPES = {bool: "boolean", Integral: "long", Real: "double", object: "string"}
 
 
 def annotated_graph(result: Result) -> nx.MultiGraph:
@@ -71,11 +82,40 @@ def render_graphml(view: View) -> str:
         graph.graph["original_verdict"] = view.original.verdict
     if view.signoff:
         graph.graph["missing"] = "; ".join(view.signoff.missing)
-    if renamed := {vertex: printable(vertex) for vertex in graph if not vertex.isprintable()}:
-        graph = nx.relabel_nodes(graph, renamed)
-    for attributes in (graph.graph, *graph.nodes.values(), *graph.edges.values()):
-        attributes.update(
-            {key: printable(value) for key, value in attributes.items() if isinstance(value, str)}
+    return _graphml(graph)
+
+
+def _graphml(graph: nx.MultiGraph) -> str:
+    """Write what `nx.generate_graphml` does. It makes an XML element of every value, which takes seconds."""
+    escaped = cache(lambda text: escape(printable(text)))
+    keys: dict[tuple[str, str, str], int] = {}
+
+    def data(scope: str, attributes: dict[str, Any], indent: str = "      ") -> str:
+        return "".join(
+            f'{indent}<data key="d{keys.setdefault((scope, name, _xml_type(type(value))), len(keys))}">'
+            f"{escaped(value) if isinstance(value, str) else value}</data>\n"
+            for name, value in attributes.items()
         )
-    lines = nx.generate_graphml(graph)
-    return "\n".join(['<?xml version="1.0" encoding="UTF-8"?>', *lines]) + "\n"
+
+    own = data("graph", graph.graph, "    ")
+    nodes = [
+        f'    <node id="{escaped(vertex)}">\n{data("node", attributes)}    </node>\n'
+        for vertex, attributes in graph.nodes.items()
+    ]
+    edges = [
+        f'    <edge source="{escaped(a)}" target="{escaped(b)}" id="{key}">\n'
+        f"{data('edge', attributes)}    </edge>\n"
+        for a, b, key, attributes in graph.edges(keys=True, data=True)
+    ]
+    declared = [
+        f'  <key id="d{number}" for="{scope}" attr.name="{name}" attr.type="{kind}" />\n'
+        for (scope, name, kind), number in reversed(keys.items())
+    ]
+    start, end = '  <graph edgedefault="undirected">\n', "  </graph>\n</graphml>\n"
+    text = "".join([_HEAD, *declared, start, *nodes, *edges, own, end])
+    return text.encode("ascii", "xmlcharrefreplace").decode()
+
+
+@cache
+def _xml_type(kind: type) -> str:
+    return next(name for general, name in _TYPES.items() if issubclass(kind, general))
