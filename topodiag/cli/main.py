@@ -4,6 +4,8 @@ Every rank imports this module, so a command's own module is imported only when 
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import logging
 import os
@@ -81,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run_job(argv, _begin, explain)
         if launcher_rank() and not alone:
             return Exit.PASS  # help and misspelt commands are rank 0's to answer
+        atexit.register(gc.freeze)  # or Python would take every object apart before it exits
         args = _begin(argv)
         with log.timed(_log, args.command):
             status: int = args.run(args)
