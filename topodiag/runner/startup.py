@@ -14,8 +14,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from networkx.utils import UnionFind
-
 from topodiag import log
 from topodiag.analysis.repair import FOUND_IN, RETEST_OF
 from topodiag.analysis.thresholds import MTU_SETTING
@@ -367,7 +365,7 @@ def _probe_plane(
 def _find_islands(
     workers: Workers, nodes: Sequence[dict[str, Binding]], rails: Sequence[str], timeout_s: float
 ) -> list[list[str]]:
-    joined = UnionFind(rails)
+    joined = {rail: rail for rail in rails}  # each rail's island, named after one of its rails
     for shift in range(1, len(rails) // 2 + 1):
         hops = [(rail, rails[(i + shift) % len(rails)]) for i, rail in enumerate(rails)]
         tried = {
@@ -379,9 +377,9 @@ def _find_islands(
         comms = Communicators(workers, EXCHANGE, list(tried), timeout_s)
         comms.connect()
         comms.close()
-        for pair, hop in tried.items():
+        for pair, (a, b) in tried.items():
             if pair.status == Status.OK or pair.left_out:  # a failure of software shows no gap
-                joined.union(*hop)
+                joined = {rail: joined[a] if own == joined[b] else own for rail, own in joined.items()}
     islands = defaultdict(list)
     for rail in rails:
         islands[joined[rail]].append(rail)
