@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from topodiag.errors import InputError
-from topodiag.schedule.pairings import PAIRINGS, bisection_rounds
+from topodiag.schedule.pairings import bisection_rounds
+from topodiag.schedule.rounds import PAIRINGS
 from topodiag.topology.fabric import Crosses, Fabric
 from topodiag.topology.layout import assume_wiring
 from topodiag.topology.model import Endpoint

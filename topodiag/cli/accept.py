@@ -25,16 +25,8 @@ from topodiag.analysis.stages import least_burn_in_s
 from topodiag.analysis.wording import listed
 from topodiag.capabilities import AUTO, capabilities, transport_choices
 from topodiag.cli.burnin import can_resume, read_suite
-from topodiag.cli.flags import (
-    add_baseline,
-    add_json,
-    add_waivers,
-    given_baseline,
-    held_to,
-    is_held_in_a_sign_off,
-    parsed_by,
-    whole_number,
-)
+from topodiag.cli.flags import add_baseline, add_json, add_waivers, parsed_by, whole_number
+from topodiag.cli.inputs import given_baseline, held_to, is_held_in_a_sign_off
 from topodiag.cli.main import parse
 from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.errors import Exit, InputError

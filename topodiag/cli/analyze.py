@@ -18,12 +18,8 @@ from topodiag.cli.flags import (
     add_routes,
     add_topology,
     add_waivers,
-    given_baseline,
-    given_topology,
-    held_to,
-    routed,
-    with_counters,
 )
+from topodiag.cli.inputs import given_baseline, given_topology, held_to, routed, with_counters
 from topodiag.cli.verdict import conclude
 from topodiag.core.findings import Finding
 from topodiag.errors import Exit

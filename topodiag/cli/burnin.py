@@ -22,8 +22,8 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import utc_time
 from topodiag.capabilities import AUTO
-from topodiag.cli.flags import add_json, add_waivers, parsed_by, whole_number
-from topodiag.cli.job import add_launch, given_flags, launch_options, measure, new_journal, run_work
+from topodiag.cli.flags import add_json, add_launch, add_waivers, parsed_by, whole_number
+from topodiag.cli.job import given_flags, launch_options, measure, new_journal, run_work
 from topodiag.cli.main import Parser, explain, parse
 from topodiag.cli.measure import STEPS
 from topodiag.cli.verdict import conclude, leave_files, result_files

@@ -1,36 +1,15 @@
-"""The flags that several commands share, and how --routes, --counters and --baseline are applied."""
+"""The flags that several commands share. It imports no large library, so that `--help` is quick."""
 
 import argparse
-import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from topodiag.analysis.analyze import analyze
-from topodiag.analysis.analyzers.bandwidth_findings import set_aside
-from topodiag.analysis.figures import (
-    BASELINE_FILE,
-    Baseline,
-    HeldRun,
-    dump_baseline,
-    figures_of,
-    load_baseline,
-)
-from topodiag.analysis.waivers import load_waivers
+from topodiag.capabilities import AUTO, transport_choices
 from topodiag.errors import InputError
-from topodiag.importers.counters.files import READINGS_FOLDER, copy_readings, load_readings, stored_readings
-from topodiag.importers.counters.reading import Ports
-from topodiag.importers.forwarding_tables import with_routes
-from topodiag.importers.measurements import load_run
-from topodiag.importers.topology import load_topology
-from topodiag.journal.records import Run
-from topodiag.journal.writer import check_unused, save_run
-from topodiag.messages import printable
-from topodiag.report.formats import write_whole
-from topodiag.schedule.pairings import PAIRINGS
-from topodiag.topology.fabric import why_unusable
-from topodiag.topology.model import Topology
+from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, parse_timeout
+from topodiag.schedule.rounds import PAIRINGS, PINNED, SITE
+from topodiag.units import parse_size
 
 T = TypeVar("T")
 
@@ -64,11 +43,6 @@ def add_topology(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--topology", type=Path, metavar="FILE", help=about)
 
 
-def given_topology(args: argparse.Namespace) -> Topology | None:
-    """Load the topology that --topology names, if any."""
-    return load_topology(args.topology) if args.topology else None
-
-
 def add_json(parser: argparse.ArgumentParser) -> None:
     """Add --json."""
     parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
@@ -77,34 +51,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_waivers(parser: argparse.ArgumentParser) -> None:
     """Add --waivers. The file is read at once, so that a mistake in it shows before a long run."""
     about = "findings that are accepted: they are listed, and do not decide the verdict"
-    parser.add_argument("--waivers", type=load_waivers, default=(), metavar="FILE", help=about)
+    parser.add_argument("--waivers", type=_waivers, default=(), metavar="FILE", help=about)
+
+
+def _waivers(path: str) -> object:
+    from topodiag.analysis.waivers import load_waivers  # with it come NumPy and pydantic
+
+    return load_waivers(path)
 
 
 def add_baseline(parser: argparse.ArgumentParser) -> None:
     """Add --baseline."""
     about = "an accepted run: hold each part to its figure there, or to its peers' if it is new"
     parser.add_argument("--baseline", type=Path, metavar="RUN", help=about)
-
-
-def given_baseline(args: argparse.Namespace) -> Baseline | None:
-    """Return the figures of the run that --baseline names, if any. Its verdict is that under --waivers."""
-    if (path := args.baseline) is None:
-        return None
-    if path.name == BASELINE_FILE:
-        return replace(load_baseline(path), source=str(path.absolute()))
-    return figures_of(analyze(load_run([path], None), args.waivers), path)
-
-
-def held_to(run: Run, baseline: Baseline | None, out: Path | None = None) -> Run:
-    """Return a run with a baseline, if there is one. A run that was just stored in `out` keeps it there."""
-    if baseline and out:
-        write_whole(out / BASELINE_FILE, dump_baseline(baseline))
-    return HeldRun.of(run, baseline) if baseline and not out else run
-
-
-def is_held_in_a_sign_off(run: Run) -> bool:
-    """Tell a diagnosis. One baseline has no figures for the other stages, which would stay incomplete."""
-    return getattr(next(iter(run.records())), "command", None) == "diagnose"
 
 
 def add_out(parser: argparse.ArgumentParser, about: str = "the run folder to write") -> None:
@@ -139,21 +98,6 @@ def add_routes(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def routed(topology: Topology, paths: list[Path]) -> Topology:
-    """Return a topology with the tables that --routes names, if it names any."""
-    if paths and all(switch.assumed for switch in topology.switches):
-        raise InputError(
-            "--routes needs the switches and their ports", "give `ibnetdiscover`'s output as --topology"
-        )
-    return with_routes(topology, paths)
-
-
-def warn_of_unusable_routes(topology: Topology) -> None:
-    """Tell the user at once if a plan has to do without its tables."""
-    if topology.tables and (why := why_unusable(topology)):
-        print(f"topodiag: {printable(set_aside(why))}", file=sys.stderr)
-
-
 def add_counters(parser: argparse.ArgumentParser) -> None:
     """Add --counters."""
     parser.add_argument(
@@ -167,15 +111,78 @@ def add_counters(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def with_counters(run: Run, args: argparse.Namespace) -> Run:
-    """Return the run with --counters and --baseline, as stored with them if there is an --out."""
-    baseline = given_baseline(args)
-    if not args.out:
-        return held_to(replace(run, counters=tuple(args.counters)), baseline)
-    if not baseline and run.folder and (run.folder / BASELINE_FILE).exists():
-        baseline = load_baseline(run.folder / BASELINE_FILE)
-    load_readings(args.counters, Ports(run.topology))  # a bad file is refused before anything is written
-    check_unused(args.out, READINGS_FOLDER, BASELINE_FILE)
-    stored = save_run(run, args.out)
-    copy_readings([*stored_readings(run.folder), *args.counters], run.topology, args.out)
-    return held_to(stored, baseline, args.out)
+def add_launch(parser: argparse.ArgumentParser, within_a_budget: bool = False) -> None:
+    """Add the flags that hold for a whole job. Nothing bounds the time that --collect takes."""
+    add_topology(parser)
+    add_json(parser)
+    add_waivers(parser)
+    add_baseline(parser)
+    add_out(parser, "the run folder (default: a new one under topodiag-runs/)")
+    flag = parser.add_argument
+    flag(
+        "--transport",
+        choices=transport_choices(),
+        default=AUTO,
+        help="auto: nccl with GPUs, else rdma with RDMA NICs, else mpi (tcp under torchrun)",
+    )
+    flag(
+        "--nccl-env",
+        choices=(PINNED, SITE),
+        default=PINNED,
+        help="site: leave the path to the site's own NCCL settings (default: pinned to each rank's NIC)",
+    )
+    flag("--share-gpu", action="store_true", help="let ranks share one GPU, for trying things out")
+    flag("--require-all", action="store_true", help="an endpoint not launched makes the run incomplete")
+    if not within_a_budget:
+        about = "read the switches' counters and forwarding tables around the load, with infiniband-diags"
+        flag("--collect", action="store_true", help=about)
+    flag("--no-trace", action="store_true", help="under ECMP, send no probes and leave the paths to the hash")
+    usual = "an eighth of the budget" if within_a_budget else f"{DEFAULT_TIMEOUT_S:g}, more for long work"
+    flag(
+        "--timeout",
+        type=parsed_by(parse_timeout),
+        metavar="SECONDS",
+        help=f"the deadline for each phase of a round (default: {usual})",
+    )
+
+
+def add_load(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for sizes and counts. The short ones mean what they do in nccl-tests."""
+    flag = parser.add_argument_group("sizes and counts (by default, 0.2 to 1 s worth)").add_argument
+    size = parsed_by(parse_size)
+    flag("--size", type=size, help="of one message, such as 32M")
+    flag("-b", "--min-size", "--minbytes", type=size, metavar="SIZE", help="where a sweep of sizes begins")
+    flag(
+        "-e",
+        "--max-size",
+        "--maxbytes",
+        type=size,
+        metavar="SIZE",
+        help="where it ends; the last decides the verdict",
+    )
+    flag(
+        "-f", "--step-factor", type=whole_number(2), default=2, metavar="N", help="between sizes (default: 2)"
+    )
+    flag("-n", "--iters", type=whole_number(1), metavar="N", help="timed groups")
+    flag(
+        "-m", "--agg-iters", type=whole_number(1, 1024), default=1, metavar="N", help="operations in a group"
+    )
+    flag("-w", "--warmup-iters", type=whole_number(0), metavar="N", help="untimed groups before each size")
+    flag("-c", "--check", type=whole_number(0), default=1, metavar="0|1", help="check the data (default: 1)")
+    flag(
+        "-G",
+        "--graph-launches",
+        "--cudagraph",
+        type=whole_number(0),
+        nargs="?",
+        const=1,
+        default=0,
+        metavar="N",
+        help="capture the timed groups in a CUDA graph, and launch it N times",
+    )
+    flag(
+        "--plant-wrong-byte",
+        type=whole_number(0),
+        metavar="RANK",
+        help="spoil one byte that this rank sends (in a collective: receives), to see the check catch it",
+    )

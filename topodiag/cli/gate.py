@@ -9,8 +9,8 @@ from pathlib import Path
 from topodiag.analysis.gate import gate_status
 from topodiag.analysis.slurm_job import slurm_job_of
 from topodiag.analysis.verified import good_nodes
-from topodiag.cli.flags import add_seed, parsed_by, whole_number
-from topodiag.cli.job import add_launch, add_load, load_settings, measure, new_journal, start_job
+from topodiag.cli.flags import add_launch, add_load, add_seed, parsed_by, whole_number
+from topodiag.cli.job import load_settings, measure, new_journal, start_job
 from topodiag.cli.verdict import conclude
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge

@@ -8,7 +8,8 @@ from pathlib import Path
 from topodiag.analysis.history.parts import evidence, history, longest_untested
 from topodiag.analysis.history.stored import StoredRun, run_folders
 from topodiag.analysis.history.summary import Parts
-from topodiag.cli.flags import add_waivers, given_topology, parsed_by
+from topodiag.cli.flags import add_waivers, parsed_by
+from topodiag.cli.inputs import given_topology
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import expand
 from topodiag.messages import printable

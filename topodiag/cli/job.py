@@ -1,4 +1,4 @@
-"""What the commands under a launcher share: their flags, and rank 0's way from the start to the verdict."""
+"""What the commands under a launcher share: rank 0's way from their flags to the verdict."""
 
 import argparse
 import logging
@@ -12,20 +12,7 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.baseline import why_not_comparable
 from topodiag.analysis.figures import BASELINE_FILE, dump_baseline
 from topodiag.analysis.result import Result, Waiver
-from topodiag.capabilities import AUTO, transport_choices
-from topodiag.cli.flags import (
-    add_baseline,
-    add_json,
-    add_out,
-    add_topology,
-    add_waivers,
-    given_baseline,
-    given_topology,
-    parsed_by,
-    routed,
-    warn_of_unusable_routes,
-    whole_number,
-)
+from topodiag.cli.inputs import given_baseline, given_topology, routed, warn_of_unusable_routes
 from topodiag.cli.verdict import JOB_FILES, conclude, leave_files, result_files
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import READINGS_FOLDER
@@ -35,11 +22,10 @@ from topodiag.journal.writer import Journal, check_unused, new_folder
 from topodiag.report.formats import write_whole
 from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.session import Position, Session, Step, run_to_end
-from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, Settings, parse_timeout
+from topodiag.runner.sizing import Settings
 from topodiag.runner.startup import LaunchOptions, Started, start
 from topodiag.runner.switch_readings import TABLES_FOLDER, keep_reading
-from topodiag.schedule.rounds import PINNED, SITE
-from topodiag.units import format_size, parse_size
+from topodiag.units import format_size
 
 _log = logging.getLogger(__name__)
 _SWEEP_END_BYTES = 32 * 2**20
@@ -47,87 +33,10 @@ MakeSession = Callable[[Started, Journal], Session]
 """A job's work is given the session that this makes."""
 
 
-def add_launch(parser: argparse.ArgumentParser, within_a_budget: bool = False) -> None:
-    """Add the flags that hold for a whole job. Nothing bounds the time that --collect takes."""
-    add_topology(parser)
-    add_json(parser)
-    add_waivers(parser)
-    add_baseline(parser)
-    add_out(parser, "the run folder (default: a new one under topodiag-runs/)")
-    flag = parser.add_argument
-    flag(
-        "--transport",
-        choices=transport_choices(),
-        default=AUTO,
-        help="auto: nccl with GPUs, else rdma with RDMA NICs, else mpi (tcp under torchrun)",
-    )
-    flag(
-        "--nccl-env",
-        choices=(PINNED, SITE),
-        default=PINNED,
-        help="site: leave the path to the site's own NCCL settings (default: pinned to each rank's NIC)",
-    )
-    flag("--share-gpu", action="store_true", help="let ranks share one GPU, for trying things out")
-    flag("--require-all", action="store_true", help="an endpoint not launched makes the run incomplete")
-    if not within_a_budget:
-        about = "read the switches' counters and forwarding tables around the load, with infiniband-diags"
-        flag("--collect", action="store_true", help=about)
-    flag("--no-trace", action="store_true", help="under ECMP, send no probes and leave the paths to the hash")
-    usual = "an eighth of the budget" if within_a_budget else f"{DEFAULT_TIMEOUT_S:g}, more for long work"
-    flag(
-        "--timeout",
-        type=parsed_by(parse_timeout),
-        metavar="SECONDS",
-        help=f"the deadline for each phase of a round (default: {usual})",
-    )
-
-
 def launch_options(args: argparse.Namespace) -> LaunchOptions:
     """Read the flags of `add_launch`."""
     return LaunchOptions(
         args.command, args.transport, args.nccl_env, args.share_gpu, args.require_all, args.timeout
-    )
-
-
-def add_load(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for sizes and counts. The short ones mean what they do in nccl-tests."""
-    flag = parser.add_argument_group("sizes and counts (by default, 0.2 to 1 s worth)").add_argument
-    size = parsed_by(parse_size)
-    flag("--size", type=size, help="of one message, such as 32M")
-    flag("-b", "--min-size", "--minbytes", type=size, metavar="SIZE", help="where a sweep of sizes begins")
-    flag(
-        "-e",
-        "--max-size",
-        "--maxbytes",
-        type=size,
-        metavar="SIZE",
-        help="where it ends; the last decides the verdict",
-    )
-    flag(
-        "-f", "--step-factor", type=whole_number(2), default=2, metavar="N", help="between sizes (default: 2)"
-    )
-    flag("-n", "--iters", type=whole_number(1), metavar="N", help="timed groups")
-    flag(
-        "-m", "--agg-iters", type=whole_number(1, 1024), default=1, metavar="N", help="operations in a group"
-    )
-    flag("-w", "--warmup-iters", type=whole_number(0), metavar="N", help="untimed groups before each size")
-    flag("-c", "--check", type=whole_number(0), default=1, metavar="0|1", help="check the data (default: 1)")
-    flag(
-        "-G",
-        "--graph-launches",
-        "--cudagraph",
-        type=whole_number(0),
-        nargs="?",
-        const=1,
-        default=0,
-        metavar="N",
-        help="capture the timed groups in a CUDA graph, and launch it N times",
-    )
-    flag(
-        "--plant-wrong-byte",
-        type=whole_number(0),
-        metavar="RANK",
-        help="spoil one byte that this rank sends (in a collective: receives), to see the check catch it",
     )
 
 

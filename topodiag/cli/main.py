@@ -34,6 +34,10 @@ class Command(NamedTuple):
     summary: str
 
 
+_FLAGS_APART = {"measure": "measure_flags"}
+"""The modules whose `configure_NAME` is in another, which is quick to import."""
+
+
 # These run under a launcher. Their `run_NAME` is called on rank 0 alone, and also takes the coordinator.
 MEASURING = {
     "bisection": Command("measure", "measure all pairs of one pairing at once"),
@@ -126,9 +130,13 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if _is_node_check(argv):
         parser = _CommandParser(prog="topodiag preflight", description=_NODE_CHECK.summary)
         parser.set_defaults(command="preflight")
-        _load("preflight", _NODE_CHECK, parser)
-        return parser.parse_args(argv[1:])
-    return _make_parser(argv[:1]).parse_args(argv)
+        _add_flags("preflight", _NODE_CHECK, parser)
+        args, command = parser.parse_args(argv[1:]), _NODE_CHECK
+    else:
+        args = _make_parser(argv[:1]).parse_args(argv)
+        command = (MEASURING | OFFLINE)[args.command]
+    args.run = _function(command.module, f"run_{args.command}")
+    return args
 
 
 def _is_node_check(argv: Sequence[str]) -> bool:
@@ -174,14 +182,16 @@ def _make_parser(loaded: Container[str]) -> Parser:
         summary = command.summary + (" (under mpirun, srun or torchrun)" if name in MEASURING else "")
         its_parser = commands.add_parser(name, help=summary, description=summary)
         if name in loaded:
-            _load(name, command, its_parser)
+            _add_flags(name, command, its_parser)
     return parser
 
 
-def _load(name: str, command: Command, parser: argparse.ArgumentParser) -> None:
-    module = importlib.import_module(f"topodiag.cli.{command.module}")
-    getattr(module, f"configure_{name}")(parser)
-    parser.set_defaults(run=getattr(module, f"run_{name}"))
+def _add_flags(name: str, command: Command, parser: argparse.ArgumentParser) -> None:
+    _function(_FLAGS_APART.get(command.module, command.module), f"configure_{name}")(parser)
+
+
+def _function(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"topodiag.cli.{module}"), name)
 
 
 def configure_completion(parser: argparse.ArgumentParser) -> None:

@@ -11,16 +11,13 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from topodiag.analysis.analyzers.latency import plan_latency_retests
-from topodiag.cli.flags import add_pairing, add_routes, add_seed, parsed_by, whole_number
-from topodiag.cli.job import (
-    add_launch,
-    add_load,
-    launch_options,
-    load_settings,
-    measure,
-    new_journal,
-    run_one_step,
-    start_job,
+from topodiag.cli.job import launch_options, load_settings, measure, new_journal, run_one_step, start_job
+from topodiag.cli.measure_flags import (
+    IN_PLACE,
+    configure_bisection,
+    configure_collectives,
+    configure_diagnose,
+    configure_latency,
 )
 from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
@@ -32,29 +29,13 @@ from topodiag.runner.dispatch import Coordinator
 from topodiag.runner.pair_step import PairStep
 from topodiag.runner.session import Step
 from topodiag.runner.sizing import Settings
-from topodiag.schedule.collectives import ALL_TO_ALL, DTYPES, OPS, REDOPS, parse_grouping, parse_variants
+from topodiag.schedule.collectives import ALL_TO_ALL, OPS, parse_grouping, parse_variants
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.pairings import bisection_rounds
 from topodiag.schedule.rounds import EXCHANGE, SITE, Round
 from topodiag.topology.fabric import Fabric
-from topodiag.units import format_size, parse_size
 
-_LATENCY_BYTES, _MOST_LATENCY_BYTES = 8, 2**14
 _USUAL_OPS = OPS[:3]
-_IN_PLACE = {"no": (False,), "yes": (True,), "both": (False, True)}
-_SPELLINGS = {name.replace("_", ""): name for name in OPS} | {
-    "float": "float32",
-    "double": "float64",
-    "half": "float16",
-}
-"""What nccl-tests calls them."""
-
-
-def configure_preflight(parser: argparse.ArgumentParser) -> None:
-    """Add the command's flags."""
-    add_launch(parser)
-    about = "check this host alone, with no launcher and no MPI: see `topodiag preflight --node --help`"
-    parser.add_argument("--node", action="store_true", help=about)
 
 
 def run_preflight(args: argparse.Namespace, coordinator: Coordinator) -> int:
@@ -75,13 +56,6 @@ def run_preflight(args: argparse.Namespace, coordinator: Coordinator) -> int:
     return conclude(result, args.json, checks=checks, placement=[choice._asdict() for choice in choices])
 
 
-def configure_bisection(parser: argparse.ArgumentParser) -> None:
-    """Add the command's flags."""
-    add_launch(parser)
-    add_pairing(parser)
-    add_load(parser)
-
-
 def run_bisection(args: argparse.Namespace, coordinator: Coordinator) -> int:
     """Measure all pairs of one pairing at once."""
     return run_one_step(args, coordinator, _bisection_step(args))
@@ -96,14 +70,6 @@ def _bisection_step(args: argparse.Namespace) -> PairStep:
         steering="never" if args.no_trace else "after",
         seed=args.seed,
     )
-
-
-def configure_diagnose(parser: argparse.ArgumentParser) -> None:
-    """Add the command's flags."""
-    add_launch(parser)
-    add_routes(parser)
-    add_seed(parser)
-    add_load(parser)
 
 
 def run_diagnose(args: argparse.Namespace, coordinator: Coordinator) -> int:
@@ -128,17 +94,6 @@ def _diagnose_step_of_suite(args: argparse.Namespace) -> PairStep:
     return _diagnose_step(args)
 
 
-def configure_latency(parser: argparse.ArgumentParser) -> None:
-    """Add the command's flags."""
-    add_launch(parser)
-    add_seed(parser)
-    flag = parser.add_argument
-    about = f"of a message, up to {format_size(_MOST_LATENCY_BYTES)} (default: {_LATENCY_BYTES} bytes)"
-    flag("--size", type=parsed_by(_small_size), default=_LATENCY_BYTES, help=about)
-    about = "timed round trips for each pair in each round (default: 0.1 s worth, from 20 to 1,000)"
-    flag("-n", "--iters", type=whole_number(10, 100_000), metavar="N", help=about)
-
-
 def run_latency(args: argparse.Namespace, coordinator: Coordinator) -> int:
     """Time each pair's small messages, and compare pairs with as many hops."""
     return run_one_step(args, coordinator, _latency_step(args))
@@ -160,47 +115,6 @@ def latency_rounds(fabric: Fabric, endpoints: Sequence[int], seed: int = 0) -> l
     ]
 
 
-def _small_size(text: str) -> int:
-    if (size_bytes := parse_size(text)) > _MOST_LATENCY_BYTES:
-        problem = f"a message over {format_size(_MOST_LATENCY_BYTES)} measures bandwidth as much as latency"
-        raise InputError(problem, "sweep larger sizes with `topodiag bisection -b SIZE -e SIZE`")
-    return size_bytes
-
-
-def configure_collectives(parser: argparse.ArgumentParser) -> None:
-    """Add the command's flags."""
-    add_launch(parser)
-    flag = parser.add_argument_group("collectives (a LIST has commas)").add_argument
-    for name, choices, usual in (("--ops", OPS, 3), ("--dtypes", DTYPES, 1), ("--redops", REDOPS, 1)):
-        about = f"of {', '.join(choices)}, or all (default: {','.join(choices[:usual])})"
-        flag(name, type=parsed_by(_names(choices)), default=(), metavar="LIST", help=about)
-    flag(
-        "--groups",
-        type=parsed_by(_groupings),
-        default=(),
-        metavar="LIST",
-        help="of world, node, rail, leaf, rows:K, columns:K, ranks:0+2+5 (default: node,rail,world)",
-    )
-    flag("--root", type=whole_number(0), metavar="N", help="of a broadcast, within each group (default: 0)")
-    flag("--in-place", choices=_IN_PLACE, nargs="?", const="yes", help="write over the input (default: no)")
-    flag(
-        "--sweep",
-        action="store_true",
-        help="check every operation, type, reduction, placement and group size, at several sizes",
-    )
-    flag("--compare-graphs", action="store_true", help="time CUDA graphs against plain launches")
-    flag(
-        "--nccl-variants",
-        type=parsed_by(_variants),
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="SETS",
-        help="also run under each set of variables: NCCL_ALGO=Ring,tree:NCCL_ALGO=Tree+NCCL_PROTO=Simple",
-    )
-    add_load(parser)
-
-
 def run_collectives(args: argparse.Namespace, coordinator: Coordinator) -> int:
     """Measure under the site's own NCCL settings, as training would, and print the verdict."""
     args.nccl_env = SITE  # the launch record must say so too
@@ -210,7 +124,7 @@ def run_collectives(args: argparse.Namespace, coordinator: Coordinator) -> int:
 
 def _collectives_step(args: argparse.Namespace) -> CollectiveStep:
     ops = args.ops or (OPS if args.sweep else _USUAL_OPS)
-    in_place = _IN_PLACE[args.in_place or ("both" if args.sweep else "no")]
+    in_place = IN_PLACE[args.in_place or ("both" if args.sweep else "no")]
     if ops == (ALL_TO_ALL,) and in_place == (True,):
         raise InputError("all_to_all cannot run in place", "leave out --in-place")
     if args.sweep and not args.check:
@@ -232,30 +146,6 @@ def _collectives_step(args: argparse.Namespace) -> CollectiveStep:
         args.compare_graphs,
         variants,
     )
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip().lower() for item in text.split(",")]
-
-
-def _names(choices: Sequence[str]) -> Callable[[str], tuple[str, ...]]:
-    def parse(text: str) -> tuple[str, ...]:
-        names = [_SPELLINGS.get(item.replace("-", "").replace("_", ""), item) for item in _items(text)]
-        if unknown := [name for name in names if name not in (*choices, "all")]:
-            raise InputError(f"{unknown[0][:40]!r} is not known", f"choose from {', '.join(choices)}")
-        return tuple(choices if "all" in names else dict.fromkeys(names))
-
-    return parse
-
-
-def _groupings(text: str) -> tuple[str, ...]:
-    """Check the groupings, but keep them as text for the launch record."""
-    return tuple(dict.fromkeys(str(parse_grouping(item)) for item in _items(text)))
-
-
-def _variants(text: str) -> str:
-    parse_variants(text)
-    return text
 
 
 class StepMaker(NamedTuple):

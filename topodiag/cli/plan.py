@@ -10,16 +10,8 @@ import numpy as np
 
 from topodiag.analysis.analyzer import Step, in_steps
 from topodiag.analysis.retests.batch import plan_retests
-from topodiag.cli.flags import (
-    add_json,
-    add_pairing,
-    add_routes,
-    add_topology,
-    given_topology,
-    routed,
-    warn_of_unusable_routes,
-    whole_number,
-)
+from topodiag.cli.flags import add_json, add_pairing, add_routes, add_topology, whole_number
+from topodiag.cli.inputs import given_topology, routed, warn_of_unusable_routes
 from topodiag.errors import Exit, InputError
 from topodiag.importers.measurements import load_run
 from topodiag.importers.topology import load_topology

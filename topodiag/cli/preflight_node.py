@@ -69,7 +69,7 @@ def run_preflight(args: argparse.Namespace) -> int:
 def _as_result(args: argparse.Namespace, found: NodeCheck, versions: Mapping[str, str]) -> "Result":
     from topodiag.analysis.analyze import analyze
     from topodiag.analysis.waivers import load_waivers
-    from topodiag.cli.flags import given_baseline, held_to
+    from topodiag.cli.inputs import given_baseline, held_to
     from topodiag.journal.records import End, Launch, Notices, Record, Run
     from topodiag.journal.writer import save_run
 

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from topodiag.cli.flags import add_baseline, add_waivers, given_baseline, held_to, is_held_in_a_sign_off
+from topodiag.cli.flags import add_baseline, add_waivers
+from topodiag.cli.inputs import given_baseline, held_to, is_held_in_a_sign_off
 from topodiag.errors import Exit, InputError
 from topodiag.journal.reader import open_run
 from topodiag.messages import printable

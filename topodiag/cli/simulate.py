@@ -14,12 +14,10 @@ from topodiag.cli.flags import (
     add_routes,
     add_topology,
     add_waivers,
-    given_baseline,
-    held_to,
     parsed_by,
-    routed,
     whole_number,
 )
+from topodiag.cli.inputs import given_baseline, held_to, routed
 from topodiag.cli.verdict import conclude
 from topodiag.errors import InputError
 from topodiag.importers.topology import load_topology

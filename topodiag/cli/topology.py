@@ -18,9 +18,8 @@ from topodiag.cli.flags import (
     add_routes,
     add_waivers,
     parsed_by,
-    routed,
-    with_counters,
 )
+from topodiag.cli.inputs import routed, with_counters
 from topodiag.cli.verdict import conclude
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, expand, natural_key

@@ -92,7 +92,7 @@ def _graphml(graph: nx.MultiGraph) -> str:
 
     def data(scope: str, attributes: dict[str, Any], indent: str = "      ") -> str:
         return "".join(
-            f'{indent}<data key="d{keys.setdefault((scope, name, _xml_type(type(value))), len(keys))}">'
+            f'{indent}<data key="d{keys.setdefault((scope, name, _xml_type(value.__class__)), len(keys))}">'
             f"{escaped(value) if isinstance(value, str) else value}</data>\n"
             for name, value in attributes.items()
         )

@@ -9,10 +9,9 @@ from topodiag.arrays import Bools, Ints
 from topodiag.errors import InputError
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.matching import match_halves, unpaired
-from topodiag.schedule.rounds import EXCHANGE, LOCAL, PINNED, Role, Round
+from topodiag.schedule.rounds import EXCHANGE, LOCAL, PAIRINGS, PINNED, Role, Round
 from topodiag.topology.fabric import Crosses, Fabric
 
-PAIRINGS = ("auto", "halves", "cross-rail", "all-pairs", "random")
 RANDOM_ROUNDS = 4
 CONTRACT_PAIRINGS = 15
 MAX_RANDOM_ROUNDS = 10_000

@@ -15,6 +15,9 @@ retest: chosen from earlier samples. imported: measured by another tool. trace: 
 EXCHANGE = "exchange"
 ONE_WAY = "one-way"
 
+PAIRINGS = ("auto", "halves", "cross-rail", "all-pairs", "random")
+"""The ways to choose the pairs of a bisection's rounds."""
+
 PINNED = "pinned"
 """The profile that holds traffic to the endpoint's own NIC."""
 LOCAL = "local"
