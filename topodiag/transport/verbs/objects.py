@@ -39,8 +39,8 @@ _NO_WAY = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 """On RoCE the kernel looks up the route and the next hop's MAC address while it connects."""
 
 _LIBRARY_FIX = (
-    "Install rdma-core 28 or later with the card's provider (libibverbs1 and ibverbs-providers on Debian "
-    "and Ubuntu, libibverbs on RHEL), and check that ibv_devinfo lists the port. Or use --transport tcp."
+    "Install rdma-core 28 or later with the card's provider (libibverbs1 and ibverbs-providers with apt, "
+    "libibverbs with dnf), and check that ibv_devinfo lists the port. Or use --transport tcp."
 )
 _DRIVER_FIX = "Look at dmesg on that host, and at the port in ibv_devinfo."
 
