@@ -54,6 +54,11 @@ def wait_for_state(cluster, job, *states):
     wait_until(reached, explain=lambda: f"{output(cluster)[-3000:]}{cluster.ask(f'scontrol show job {job}')}")
 
 
+def start_soon(cluster, job):
+    """Spare a requeued job its two minutes' wait. In the second of its requeue, slurmd would refuse it."""
+    cluster.ask(f"scontrol update JobId={job} StartTime=now+2")
+
+
 def printed(text, heading):
     """Return the commands under a heading of a result's Repair section."""
     return re.search(rf"^  {heading}.*:\n((?:    .*\n?)+)", text, re.MULTILINE)[1]
@@ -129,12 +134,12 @@ def test_a_burn_in_requeues_at_its_time_limit_and_when_rank_0_s_node_dies(slurm,
     wait_for_state(cluster, job, "PENDING")
     assert "time limit" in cli("status", run)[1] and list(run.glob("*.csv"))
 
-    cluster.ask(f"scontrol update JobId={job} StartTime=now")  # Slurm would wait two minutes
+    start_soon(cluster, job)
     wait_for_rounds(cluster, 2)
     kill_node(cluster.lab, "node0")
     cluster.ask("scontrol update NodeName=gpu0 State=DOWN Reason=silent")  # as after SlurmdTimeout
     wait_until(lambda: cluster.ask(f"squeue -h -j {job} -o '%T %n'") == "PENDING gpu[1-2]")
-    cluster.ask(f"scontrol update JobId={job} StartTime=now")
+    start_soon(cluster, job)
     wait_for_state(cluster, job, "FAILED", "COMPLETED")
 
     result = json.loads((run / "result.json").read_text())
