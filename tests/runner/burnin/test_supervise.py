@@ -66,7 +66,7 @@ def test_rank_0_is_lost_twice_and_another_node_once_and_the_burn_in_ends_by_itse
     result = verdict(done, 1)
     assert lost(result) == {"node0": ("fail", True), "node3": ("fail", False)}, done.stderr
     assert [len(launch.endpoints) for launch in launches(run)] == [5, 5, 5, 4]
-    assert (result["incomplete"], result["repair"]["exclude"]) == ([], "node0")
+    assert (result["incomplete"], result["repair"]["exclude"]) == ([], "node[0,3]")
     assert_every_round_once(run, cycles=14)
     assert json.loads((run / "result.json").read_text()) == result
 
