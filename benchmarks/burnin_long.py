@@ -1,21 +1,26 @@
 """Size a 72-hour burn-in of 1,024 GPUs, from synthetic records: python -m benchmarks.burnin_long.
 
-The records come from the flow model, at a round a second, with its outliers. Each is encoded and
-decoded as the journal would, and streamed into the analyser; none touches a disk.
+The records come from the flow model, at a round a second, with its outliers. They are written to a run
+folder, and followed step by step as a job's are. 72 hours need 1 GB of temporary disk.
 """
 
 import argparse
+import math
 import resource
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from topodiag.analysis.analyze import analyze
-from topodiag.journal.codec import decode, encode
-from topodiag.journal.records import End, Key, PairRound, Record, Run, StepEnd
+from topodiag.journal.codec import JOURNAL_FILE
+from topodiag.journal.records import End, Key, PairRound, Record, StepEnd
+from topodiag.journal.writer import Journal
+from topodiag.runner.burnin.follow import Follower
 from topodiag.runner.steps import run_plan
 from topodiag.schedule.diagnose import diagnosis_rounds
 from topodiag.schedule.rounds import Round
@@ -27,6 +32,7 @@ from topodiag.topology.fabric import Fabric
 
 WHOLE_HOURS = 72
 MOST_GIB = 4
+MOST_AFTER_S = 60
 PATH = "NET/IB/GDRDMA, 8 channels"
 
 
@@ -45,30 +51,19 @@ class Source:
             for faults in ([], [Fault("endpoint")])
         )
         self.seconds = args.hours * 3600
-        self.rounds = self.samples = self.steps = self.journal_bytes = 0
-        self.own_cpu_s = self.mib_half_way = 0.0
+        self.rounds = self.samples = self.steps = 0
 
-    def records(self) -> Iterator[Record]:
-        """Yield the run as a journal's reader would."""
-        for line in self._lines():
-            self.journal_bytes += len(line)
-            yield decode(line, self.fabric.n_endpoints)
-
-    def _lines(self) -> Iterator[bytes]:
+    def parts(self) -> Iterator[list[Record]]:
+        """Yield the launch, each step's records, and the end."""
         launch, rng = self.healthy.launch(command="burnin"), np.random.default_rng(0)
-        yield encode(launch)
+        yield [launch]
         while self.rounds < self.seconds:
-            began = time.process_time()
             plan = diagnosis_rounds(self.fabric, launch.endpoints, self.steps)
             rounds = run_plan(plan, self.fabric, launch, self._measure, Key(self.steps))
             celsius = dict(enumerate(rng.integers(55, 75, self.fabric.n_endpoints).astype(float).tolist()))
-            lines = list(map(encode, (*rounds, StepEnd(self.steps, 0, self.rounds, gpu_celsius=celsius))))
+            yield [*rounds, StepEnd(self.steps, 0, self.rounds, gpu_celsius=celsius)]
             self.steps += 1
-            self.own_cpu_s += time.process_time() - began
-            if 2 * self.rounds <= self.seconds:
-                self.mib_half_way = peak_mib()
-            yield from lines
-        yield encode(End(self.rounds))
+        yield [End(self.rounds)]
 
     def _measure(self, round_: Round, key: Key) -> PairRound:
         record = (self.flapping if key.cycle % 5 == 2 else self.healthy).measure(round_, key, self.rounds)
@@ -77,28 +72,45 @@ class Source:
         return replace(record, size_bytes=2**28, paths={PATH: np.arange(len(record.src), dtype=np.int32)})
 
 
+def status_s(folder: Path) -> float:
+    """Return the wall time of `topodiag status`, imports included."""
+    began = time.monotonic()
+    subprocess.run([sys.executable, "-m", "topodiag", "status", folder], check=True, capture_output=True)
+    return time.monotonic() - began
+
+
 def main() -> int:
-    """Print what was run and what it comes to over 72 hours; return 1 if a target is missed."""
+    """Print what was run and what it took; return 1 if a target is missed."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hours", type=float, default=WHOLE_HOURS, help="fewer are extrapolated")
+    parser.add_argument("--hours", type=float, default=WHOLE_HOURS)
     parser.add_argument("--gpus", type=int, default=1024)
     parser.add_argument("--routing", choices=ROUTINGS, default="adaptive")
     parser.add_argument("--world", choices=WORLDS, default="tight")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    source, began = Source(args), time.process_time()
-    result = analyze(Run(source.fabric.topology, source.records))
-    cpu_s, mib, scale = time.process_time() - began - source.own_cpu_s, peak_mib(), WHOLE_HOURS / args.hours
-    whole_mib = mib + (mib - source.mib_half_way) * 2 * (scale - 1)
+    source, following_s = Source(args), 0.0
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        follower = Follower(folder)
+        with Journal.create(folder, source.fabric.topology) as journal:
+            for records in source.parts():
+                if isinstance(records[0], End):
+                    follower.so_far()
+                    running_s = status_s(folder)
+                for record in records:
+                    journal.append(record, sync=False)
+                began = time.process_time()
+                follower.advance(math.inf)
+                following_s += time.process_time() - began
+        began = time.monotonic()
+        result = follower.result()
+        after_s, ended_s = time.monotonic() - began, status_s(folder)
+        journal_bytes = (folder / JOURNAL_FILE).stat().st_size
     print(f"Synthetic: {args.hours:g} h of {args.gpus:,} GPUs, {args.routing} routing, {args.world} world")
     print(f"{source.steps:,} steps, {source.rounds:,} rounds, {source.samples:,} samples")
-    print(f"journal {source.journal_bytes / 1e6:,.0f} MB; decoding and analysis {cpu_s:.0f} CPU s")
-    print(f"peak memory {mib:.0f} MiB, model included ({source.mib_half_way:.0f} half way)")
-    if scale != 1:
-        size = f"journal {source.journal_bytes * scale / 1e9:.2f} GB"
-        print(
-            f"Extrapolated to {WHOLE_HOURS} h: {size}, {cpu_s * scale / 60:.0f} CPU min, {whole_mib:.0f} MiB"
-        )
+    print(f"journal {journal_bytes / 1e6:,.0f} MB; peak memory {peak_mib():.0f} MiB, model included")
+    print(f"analysis during the run: {following_s:.0f} CPU s, {following_s / source.seconds:.2%} of its time")
+    print(f"verdict {after_s:.1f} s after the end; status {running_s:.1f} s before it, {ended_s:.1f} s after")
     for finding in result.findings:
         print(f"{finding.severity} {finding.id}: {finding.evidence[0]}")
     print(*result.notes, sep="\n")
@@ -106,7 +118,7 @@ def main() -> int:
     right = [(f.target, f.intermittent) for f in result.findings if f.severity == "fail"] == [
         (put_in.target, True)
     ]
-    return int(whole_mib > MOST_GIB * 1024 or not right)
+    return int(peak_mib() > MOST_GIB * 1024 or after_s > MOST_AFTER_S or not right)
 
 
 if __name__ == "__main__":

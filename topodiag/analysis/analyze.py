@@ -1,6 +1,6 @@
 """From a run's records to its result. Start here to follow a fault from the journal to the report.
 
-1. `in_steps` groups the records into steps, and `analyze` feeds them to each analyzer that has evidence.
+1. `Steps` groups the records into steps, and `Analysis` feeds them to each analyzer that has evidence.
 2. In `with_measurements` each analyzer finishes its work. What traffic showed goes into the run's history,
    `state.history`; any other findings come from the analyzer's `findings`.
 3. `merge` takes both, leaves one finding for each cause, and marks the parts that they name.
@@ -11,10 +11,12 @@
 Memory stays bounded however long the run: no analyzer keeps more than a window of samples.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from typing import Self
 
-from topodiag.analysis.analyzer import Analyzer, RunState, in_steps
+from topodiag.analysis.analyzer import Analyzer, Item, RunState, Steps
 from topodiag.analysis.analyzers.bandwidth import Bandwidth
 from topodiag.analysis.analyzers.collectives import Collectives
 from topodiag.analysis.analyzers.counters import Counters
@@ -30,7 +32,7 @@ from topodiag.analysis.verified import all_parts, with_verified
 from topodiag.analysis.waivers import waive
 from topodiag.analysis.wording import worded
 from topodiag.core.findings import KINDS
-from topodiag.journal.records import Launch, Run
+from topodiag.journal.records import Launch, Record, Run
 from topodiag.topology.model import Contract
 
 ANALYZERS: list[type[Analyzer]] = []
@@ -55,18 +57,59 @@ register(Counters)
 
 def analyze(run: Run, waivers: Sequence[Waiver] = ()) -> Result:
     """Return the verdict on a run, however long it is and however it ended."""
-    items = in_steps(run.topology, run.records())
-    first = next(items)
+    records = iter(run.records())
+    first = next(records)
     assert isinstance(first, Launch), "a run begins with a launch"
-    state = RunState(run, first)
-    started: dict[type[Analyzer], Analyzer] = {}
-    _start_analyzers(state, started)
-    for item in items:
-        state.add(item)
-        for analyzer in _start_analyzers(state, started):
-            analyzer.add(item)
+    analysis = Analysis(run, first)
+    for record in records:
+        analysis.add(record)
+    analysis.cut_off()
+    return waive(analysis.finish(), waivers)
 
-    analyzers = _start_analyzers(state, started)  # an analyzer may have added notices to the last item
+
+class Analysis:
+    """A run's analysis, as far as the records that it has been given."""
+
+    def __init__(self, run: Run, first: Launch) -> None:
+        self.state = RunState(run, first)
+        self._steps = Steps(run.topology)
+        self._started: dict[type[Analyzer], Analyzer] = {}
+        list(self._steps.add(first))  # the state has it already
+        self._analyzers()
+
+    def add(self, record: Record) -> None:
+        """Take in the next record."""
+        self._feed(self._steps.add(record))
+
+    def cut_off(self) -> None:
+        """Take in the rounds of a step that has not ended. No more records may follow."""
+        self._feed(self._steps.cut_off())
+
+    def copy(self) -> Self:
+        """Return one that can be finished while this one goes on."""
+        shared = self.state.run, self.state.run.topology, self.state.fabric
+        return deepcopy(self, {id(constant): constant for constant in shared})
+
+    def finish(self) -> Result:
+        """Return the result, before any waivers. The analysis is then used up."""
+        return _result(self.state, self._analyzers())
+
+    def _feed(self, items: Iterable[Item]) -> None:
+        for item in items:
+            self.state.add(item)
+            for analyzer in self._analyzers():
+                analyzer.add(item)
+
+    def _analyzers(self) -> list[Analyzer]:
+        """Start those that the run now has evidence for, and return all that are running."""
+        state, started = self.state, self._started
+        for source in ANALYZERS:
+            if source not in started and (source.reads is None or source.reads in state.evidence):
+                started[source] = source(state)
+        return [started[source] for source in ANALYZERS if source in started]
+
+
+def _result(state: RunState, analyzers: Sequence[Analyzer]) -> Result:
     result = state.empty_result()
     for analyzer in analyzers:
         result = analyzer.with_measurements(result)
@@ -88,12 +131,10 @@ def analyze(run: Run, waivers: Sequence[Waiver] = ()) -> Result:
         notes=tuple(dict.fromkeys(notes)),
     )
     result = with_verified(result, state.fabric, _shown(state))
-    result = hold_to_baseline(result, state.fabric, run)
+    result = hold_to_baseline(result, state.fabric, state.run)
     if state.launch.command == "gate":
         result = hold_to_need(result)
-    if run.topology.contract != Contract():
-        result = hold_to_contract(result)
-    return waive(result, waivers) if waivers else result
+    return hold_to_contract(result) if result.topology.contract != Contract() else result
 
 
 def _shown(state: RunState) -> PartSet:
@@ -101,11 +142,3 @@ def _shown(state: RunState) -> PartSet:
     if state.launch.command == "audit" and not state.launch.settings.get("of_design"):
         return all_parts(state.fabric)
     return replace(state.verified, endpoints=state.verified.endpoints & ~state.dropped)
-
-
-def _start_analyzers(state: RunState, started: dict[type[Analyzer], Analyzer]) -> list[Analyzer]:
-    """Start those that the run now has evidence for, and return all that are running."""
-    for source in ANALYZERS:
-        if source not in started and (source.reads is None or source.reads in state.evidence):
-            started[source] = source(state)
-    return [started[source] for source in ANALYZERS if source in started]

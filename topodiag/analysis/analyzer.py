@@ -103,7 +103,10 @@ class Analyzer:
         self.state, self.fabric = state, state.fabric
 
     def add(self, item: Item) -> None:
-        """Take in the next step or record. What is kept must not grow with the length of the run."""
+        """Take in the next step or record.
+
+        What is kept must not grow with the length of the run, and `copy.deepcopy` must be able to copy it.
+        """
 
     def with_measurements(self, result: Result) -> Result:
         """Return the result with this source's tables and coverage in it. The run has ended."""
@@ -263,35 +266,51 @@ class RunState:
         return mask
 
 
-def in_steps(topology: Topology, records: Iterable[Record]) -> Iterator[Item]:
-    """Yield rounds as whole steps, their notices apart, and other records as they are."""
-    launch: Launch | None = None
-    step: Step | None = None
-    for record in records:
+class Steps:
+    """Groups rounds into whole steps, with their notices apart. Other records pass as they are."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._launch: Launch | None = None
+        self._step: Step | None = None
+
+    def add(self, record: Record) -> Iterator[Item]:
+        """Yield the items that a record completes."""
         if isinstance(record, PairRound | CollectiveRound):
-            if step and (step.cycle, step.number) != record.key[:2]:
-                yield step
-                step = None
-            assert launch, "a run begins with a launch"
-            step = step or Step(launch, record.key.cycle, record.key.step)
+            if self._step and (self._step.cycle, self._step.number) != record.key[:2]:
+                yield from self._end_step()
+            assert self._launch, "a run begins with a launch"
+            step = self._step = self._step or Step(self._launch, record.key.cycle, record.key.step)
             if isinstance(record, PairRound):
                 step.turns.setdefault(record.key.turn, []).append(record)
             else:
                 step.collectives.append(record)
             if not record.notices:
-                continue
+                return
             record = Notices(record.time, record.notices)
         if isinstance(record, Launch):
-            launch = record
-        elif step and isinstance(record, Notices):
-            _drop_stalled_flows(topology, step, record.notices)
-        elif step:
-            yield step
-            step = None
+            self._launch = record
+        elif not isinstance(record, Notices):
+            yield from self._end_step()
+        elif self._step:
+            _drop_stalled_flows(self._topology, self._step, record.notices)
         yield record
-    if step:
-        step.finished = False
-        yield step
+
+    def cut_off(self) -> Iterator[Step]:
+        """Yield the step that is under way, if any, as the run's last."""
+        return (replace(step, finished=False) for step in self._end_step())
+
+    def _end_step(self) -> list[Step]:
+        step, self._step = self._step, None
+        return [step] if step else []
+
+
+def in_steps(topology: Topology, records: Iterable[Record]) -> Iterator[Item]:
+    """Yield the items of a whole run."""
+    steps = Steps(topology)
+    for record in records:
+        yield from steps.add(record)
+    yield from steps.cut_off()
 
 
 def _drop_stalled_flows(topology: Topology, step: Step, notices: Iterable[Notice]) -> None:

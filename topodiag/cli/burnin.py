@@ -1,28 +1,27 @@
 """The commands of a long run.
 
 `burnin` repeats a suite of steps under a launcher. `supervise` runs that launch line, and starts it again
-when it loses a rank or a node. `status` says how far the run has come, and what it has found so far.
+when it loses a rank or a node.
 """
 
 import argparse
-import json
+import logging
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from topodiag import log
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.result import Result
-from topodiag.analysis.wording import utc_time
+from topodiag.analysis.waivers import waive
 from topodiag.capabilities import AUTO
-from topodiag.cli.flags import add_json, add_launch, add_waivers, parsed_by, whole_number
+from topodiag.cli.flags import add_launch, parsed_by, whole_number
 from topodiag.cli.job import given_flags, launch_options, measure, new_journal, run_work
 from topodiag.cli.main import Parser, explain, parse
 from topodiag.cli.measure import STEPS
@@ -30,16 +29,15 @@ from topodiag.cli.verdict import conclude, leave_files, result_files
 from topodiag.control.launcher import launcher_size, was_requeued
 from topodiag.errors import Exit, InputError
 from topodiag.importers.topology import load_topology
-from topodiag.journal.heartbeat import JOB, SUPERVISOR, beating, is_running, read_heartbeat
+from topodiag.journal.heartbeat import JOB, SUPERVISOR, beating, is_running
 from topodiag.journal.reader import open_run
 from topodiag.journal.records import Run
 from topodiag.journal.writer import Journal, JournalError, new_folder
 from topodiag.messages import printable
-from topodiag.report.headline import verdict_line
-from topodiag.report.json_format import to_document
 from topodiag.report.spec import Spec, check_spec, load_spec, write_reports
 from topodiag.runner.burnin import losses
-from topodiag.runner.burnin.cycles import BurnIn, ProgressReport, seconds_left
+from topodiag.runner.burnin.cycles import BurnIn
+from topodiag.runner.burnin.follow import Follower, ProgressReport
 from topodiag.runner.burnin.launchers import Launcher, MpiRun
 from topodiag.runner.burnin.resume import (
     TERMS,
@@ -65,12 +63,9 @@ from topodiag.runner.session import Session
 from topodiag.runner.sizing import DEFAULT_TIMEOUT_S, startup_timeout_s
 from topodiag.runner.startup import Started, start
 from topodiag.topology.model import Topology
-from topodiag.units import format_duration, parse_duration
 
+_log = logging.getLogger(__name__)
 _EXAMPLE = "topodiag supervise mpirun --hostfile hosts topodiag burnin SUITE.yaml --out RUN"
-_STATUS_FORMAT = 1
-_MOST_FINDINGS = 20
-_State = Literal["running", "stalled", "ended"]
 
 
 def configure_burnin(parser: argparse.ArgumentParser) -> None:
@@ -120,10 +115,15 @@ def _run_burnin(args: argparse.Namespace, coordinator: Coordinator) -> int:
             for spec in specs:
                 busy(partial(check_spec, spec, started.topology))
         journal = journal or stack.enter_context(new_journal(args, started))
-        work = partial(_burn_in, suite, progress, ProgressReport(args.waivers))
         if args.supervised:
-            return _measure_only(started, journal, work)
-        result = measure(started, journal, work, args.waivers)
+            return _measure_only(started, journal, partial(_burn_in, suite, progress, None))
+        follower = Follower(journal.folder)
+
+        def work(session: Session) -> None:
+            report = ProgressReport(follower, args.waivers, partial(_say_and_log, session))
+            _burn_in(suite, progress, report.update, session)
+
+        result = measure(started, journal, work, args.waivers, result_with=follower.result)
     return busy(lambda: _finish(result, specs, args.json))
 
 
@@ -229,12 +229,19 @@ def _start(
     return started
 
 
-def _burn_in(suite: Suite, progress: Progress, report: ProgressReport, session: Session) -> None:
+def _say_and_log(session: Session, line: str) -> None:
+    session.say(line)
+    _log.info("%s", line)
+
+
+def _burn_in(
+    suite: Suite, progress: Progress, after_step: Callable[[], None] | None, session: Session
+) -> None:
     losses.start_exit_monitors(session)
     if progress.damaged:
         repair_journal(session, suite, progress)
     if not progress.ended:
-        BurnIn(suite, progress, after_step=report).run(session)
+        BurnIn(suite, progress, after_step=after_step).run(session)
     session.coordinator.while_busy(lambda: losses.clear_notes(session.journal.folder))
 
 
@@ -296,7 +303,7 @@ def run_supervise(args: argparse.Namespace) -> int:
             check_same_run(open_run(folder), _terms(job, suite), topology)
 
         def report() -> Result:
-            result = analyze(open_run(folder).followed_by(supervisor.unwritten), job.waivers)
+            result = waive(supervisor.result(), job.waivers)
             leave_files(folder, result_files(result))
             _write_reports(result, specs)
             return result
@@ -308,7 +315,7 @@ def run_supervise(args: argparse.Namespace) -> int:
         timeouts_s = startup_timeout_s(flags), job.timeout or DEFAULT_TIMEOUT_S
         command = [*program, *flags, *more]
         plan = Plan(launcher, command, folder, len(suite.steps), topology, timeouts_s, args.max_restarts)
-        supervisor, status = Supervisor(plan, report), None
+        supervisor, status = Supervisor(plan, report, job.waivers), None
         log.keep_in(folder)
         try:
             with beating(folder, SUPERVISOR):
@@ -348,124 +355,3 @@ def _claim_folder(job: argparse.Namespace) -> Path:
         with Journal.reopen(folder):
             pass
     return folder
-
-
-@dataclass(frozen=True)
-class _Status:
-    """How far a run has come. Cycles and steps count from 1, and None is unknown or does not apply."""
-
-    state: _State
-    detail: str
-    finished: bool = False
-    cycle: int | None = None
-    cycles: int | None = None
-    step: int | None = None
-    steps: int | None = None
-    spent_s: float | None = None
-    left_s: float | None = None
-    last_record: float | None = None
-
-
-def configure_status(parser: argparse.ArgumentParser) -> None:
-    """Add the command's arguments."""
-    parser.add_argument("folder", type=Path, metavar="RUN", help="a run folder")
-    add_json(parser)
-    add_waivers(parser)
-
-
-def run_status(args: argparse.Namespace) -> int:
-    """Print the run's status. The exit status is no verdict."""
-    if is_running(args.folder) and not has_begun(args.folder):
-        status, result = _Status("running", "the job is starting"), None
-    else:
-        stored = open_run(args.folder)
-        status, result = _status_of(stored, args.folder), analyze(stored, args.waivers)
-    if args.json:
-        print(json.dumps(_status_document(status, result), allow_nan=False))
-    else:
-        print("\n".join(map(printable, _status_lines(status, result))))
-    return Exit.PASS
-
-
-def _status_of(run: Run, folder: Path) -> _Status:
-    suite = first_launch(run).settings.get(TERMS) or {}
-    n_steps = len(suite.get("steps", ()))
-    progress = read_progress(run, n_steps or 1)
-    state, detail = _state(run, folder, progress)
-    last_record = progress.last_job and progress.last_job.last_time
-    if progress.ended or not n_steps:
-        return _Status(
-            state, detail, progress.ended, spent_s=progress.spent_s, last_record=last_record or None
-        )
-    position, cycles = progress.position, suite.get("cycles")
-    done = position.cycle * n_steps + position.step
-    duration_s = parse_duration(str(suite["duration"])) if suite.get("duration") else None
-    left_s = seconds_left(duration_s, cycles and cycles * n_steps, done, progress.spent_s)
-    cycle, step = divmod(min(done, cycles * n_steps - 1) if cycles else done, n_steps)
-    return _Status(
-        state,
-        detail,
-        cycle=cycle + 1,
-        cycles=cycles,
-        step=step + 1,
-        steps=n_steps,
-        spent_s=progress.spent_s,
-        left_s=left_s,
-        last_record=last_record or None,
-    )
-
-
-def _state(run: Run, folder: Path, progress: Progress) -> tuple[_State, str]:
-    if progress.ended:
-        return "ended", "it did all that it set out to do"
-    job, supervisor = read_heartbeat(folder, JOB), read_heartbeat(folder, SUPERVISOR)
-    if job and job.late:
-        return "stalled", f"rank 0 has given no sign for {format_duration(round(job.age_s))}"
-    if job:
-        return ("stalled", job.trouble) if job.trouble else ("running", "")
-    if supervisor and supervisor.late:
-        return "stalled", f"the supervisor has given no sign for {format_duration(round(supervisor.age_s))}"
-    if supervisor:
-        return "running", "the supervisor is between two jobs"
-    last = progress.last_job
-    if last and (loss := losses.find_loss(folder, run.topology, last)):
-        return "ended", " ".join(notice.message for notice in losses.as_notices(loss, None, False).notices)
-    said = last.notices[-1].message if last and last.notices else "the job ended without a word"
-    return "ended", f"unfinished: {said}"
-
-
-def _status_lines(status: _Status, result: Result | None) -> list[str]:
-    lines = [f"{status.state.upper()}{': ' if status.detail else ''}{status.detail}"]
-    progress = []
-    if status.cycle:
-        of = f" of {status.cycles:,}" if status.cycles else ""
-        progress.append(f"cycle {status.cycle:,}{of}, step {status.step} of {status.steps}")
-    if status.spent_s is not None:
-        progress.append(f"{format_duration(round(status.spent_s))} spent")
-    if status.left_s is not None:
-        progress.append(f"about {format_duration(round(status.left_s))} left")
-    if status.last_record:
-        ago = format_duration(round(max(time.time() - status.last_record, 0)))
-        progress.append(f"last record {utc_time(status.last_record)}, {ago} ago")
-    if progress:
-        lines.append("; ".join(progress))
-    if result is None:
-        return lines
-    lines.append("")
-    if status.state == "ended":
-        lines.append(verdict_line(result))
-    else:
-        lines.append("Found so far:" if result.findings else "Found so far: nothing")
-    for finding in result.findings[:_MOST_FINDINGS]:
-        lines.append(
-            f"  {'waived' if finding.waived else finding.severity.upper()}  {finding.id}: {finding.summary}"
-        )
-    if len(result.findings) > _MOST_FINDINGS:
-        lines.append(f"  and {len(result.findings) - _MOST_FINDINGS:,} more, which `topodiag analyze` gives")
-    return lines
-
-
-def _status_document(status: _Status, result: Result | None) -> dict[str, Any]:
-    verdict = result.verdict if result and status.state == "ended" else None
-    findings = to_document(result)["findings"] if result else []
-    return {"format": _STATUS_FORMAT, **asdict(status), "verdict": verdict, "findings": findings}

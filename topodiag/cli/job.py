@@ -12,12 +12,14 @@ from topodiag.analysis.analyze import analyze
 from topodiag.analysis.baseline import why_not_comparable
 from topodiag.analysis.figures import BASELINE_FILE, dump_baseline
 from topodiag.analysis.result import Result, Waiver
+from topodiag.analysis.waivers import waive
 from topodiag.cli.inputs import given_baseline, given_topology, routed, warn_of_unusable_routes
 from topodiag.cli.verdict import JOB_FILES, conclude, leave_files, result_files
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import READINGS_FOLDER
 from topodiag.importers.forwarding_tables import check_readings
 from topodiag.journal.reader import open_run
+from topodiag.journal.records import Record
 from topodiag.journal.writer import Journal, check_unused, new_folder
 from topodiag.report.formats import write_whole
 from topodiag.runner.dispatch import Coordinator
@@ -137,13 +139,20 @@ def measure(
     work: Callable[[Any], None],
     waivers: Sequence[Waiver] = (),
     make_session: MakeSession = Session,
+    result_with: Callable[[Sequence[Record]], Result] | None = None,
 ) -> Result:
-    """Do the work, however it ends; analyze the journal, and leave the result beside it."""
+    """Do the work, however it ends; analyze the journal, and leave the result beside it.
+
+    Work that analyzes as it goes gives `result_with`, which takes the records that could not be written.
+    """
     unwritten = run_work(started, journal, work, make_session).unwritten
 
     def finish() -> Result:
         with log.timed(_log, "the analysis"):
-            result = analyze(open_run(journal.folder).followed_by(unwritten), waivers)
+            if result_with:
+                result = waive(result_with(unwritten), waivers)
+            else:
+                result = analyze(open_run(journal.folder).followed_by(unwritten), waivers)
         _log.info("the verdict is %s", result.verdict)
         leave_files(journal.folder, result_files(result) | {"nccl.log": started.workers.first_log})
         log.save()

@@ -57,7 +57,7 @@ OFFLINE = {
     "history": Command("history", "say when each part was last verified, and its trend"),
     "accept": Command("accept", "run a whole acceptance, from the audit to the page to sign"),
     "supervise": Command("burnin", "run a burn-in, and restart it when it loses a rank or a node"),
-    "status": Command("burnin", "say how far a run has come, and what it has found"),
+    "status": Command("status", "say how far a run has come, and what it has found"),
     "topology": Command("topology", "show, import or audit a topology"),
     "completion": Command("main", "print a script for your shell's tab completion"),
 }

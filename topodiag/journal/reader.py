@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from topodiag.errors import InputError
 from topodiag.journal.codec import FORMAT, JOURNAL_FILE, TOPOLOGY_FILE, decode
@@ -22,6 +23,14 @@ MAX_LINE_BYTES = 2**28
 _OLD_PARTNER = re.compile(r"swapped with (.+?)(?: \([^()]*\))?\.?$")
 _OLD_COUNT = re.compile(r"missing (\d{1,6}) cables")
 _OLD_PLACE = re.compile(r"[:,] (\d{1,4}) to ([^,]+?)(?: port ([^,]+?))?(?: from port ([^,]+))?(?=,|$)")
+
+
+class Line(NamedTuple):
+    """A line's place in the journal: its number, and its bytes from `start` up to `end`."""
+
+    number: int
+    start: int
+    end: int
 
 
 def is_run_folder(path: Path) -> bool:
@@ -56,37 +65,43 @@ def _check_format(journal: Path) -> None:
         raise InputError(problem, "upgrade topodiag", journal, 1)
 
 
-def read_lines(folder: Path, n_endpoints: int) -> Iterator[tuple[int, bytes, Record | None]]:
-    """Yield each whole line after the header: its number, its bytes, and its record unless it is damaged."""
+def read_lines(
+    folder: Path, n_endpoints: int, after: Line | None = None
+) -> Iterator[tuple[Line, bytes, Record | None]]:
+    """Yield each whole line after the header, or a given line, with its record unless it is damaged."""
     journal = folder / JOURNAL_FILE
     with journal.open("rb") as file:
-        file.readline()
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), 2):
-            if len(line) == MAX_LINE_BYTES:
+        line = after or Line(1, 0, len(file.readline()))
+        file.seek(line.end)
+        for text in iter(lambda: file.readline(MAX_LINE_BYTES), b""):
+            line = Line(line.number + 1, line.end, line.end + len(text))
+            if len(text) == MAX_LINE_BYTES:
                 problem = f"a line is longer than {MAX_LINE_BYTES >> 20} MiB"
-                raise InputError(problem, "give an unchanged run folder", journal, number)
-            if not line.endswith(b"\n"):
+                raise InputError(problem, "give an unchanged run folder", journal, line.number)
+            if not text.endswith(b"\n"):
                 return  # torn by a kill or a full disk: no End follows, so the run counts as cut off
             try:
-                record = decode(line, n_endpoints)
+                record = decode(text, n_endpoints)
             except ValueError:
                 record = None
-            yield number, line, record
+            yield line, text, record
+
+
+def damage_notice(line: Line, of_burn_in: bool) -> Notices:
+    """Return the record that stands for a damaged line."""
+    message = f"line {line.number} of {JOURNAL_FILE} is damaged, and what it held is lost"
+    remedy = "--resume measures it again, if it was a round" if of_burn_in else "measure again"
+    return Notices(0.0, (Notice("incomplete", "journal", "", message, remedy),))
 
 
 def _records(folder: Path, topology: Topology) -> Iterator[Record]:
-    remedy, is_audit = "measure again", False
-    for number, line, record in read_lines(folder, len(topology.endpoints)):
+    command = ""
+    for line, text, record in read_lines(folder, len(topology.endpoints)):
         if isinstance(record, Launch):
-            is_audit = record.command == "audit"
-        if is_audit and isinstance(record, Notices) and _predates_repairs(line):
+            command = record.command
+        if command == "audit" and isinstance(record, Notices) and _predates_repairs(text):
             record = _with_repairs(record, topology)
-        if isinstance(record, Launch) and record.command == "burnin":
-            remedy = "--resume measures it again, if it was a round"
-        if record is None:
-            message = f"line {number} of {JOURNAL_FILE} is damaged, and what it held is lost"
-            record = Notices(0.0, (Notice("incomplete", "journal", "", message, remedy),))
-        yield record
+        yield record or damage_notice(line, command == "burnin")
 
 
 def _predates_repairs(line: bytes) -> bool:

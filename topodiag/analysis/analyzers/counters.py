@@ -85,11 +85,7 @@ class Counters(Analyzer):
         self._ports = Ports(self.fabric.topology)
         self._unread: list[str] = []
         self._readings = load_readings(state.run.counters, self._ports)
-        for path in reversed(stored_readings(state.run.folder)):
-            try:
-                self._readings[:0] = load_stored(path, self._ports)
-            except InputError as error:  # the run still has its verdict
-                self._unread.insert(0, f"reading {path.name} of the counters was left out: {error.problem}")
+        self._reads_switches = bool(self._readings or stored_readings(state.run.folder))
         self._host_counts: dict[tuple[int, str], Count] = {}
         self._celsius = np.full(self.fabric.n_endpoints, np.nan)
         self._flows = np.zeros((2, len(self.fabric.names)))
@@ -104,7 +100,7 @@ class Counters(Analyzer):
     def add(self, item: Item) -> None:
         """Take in what the hosts counted, and how long and where the traffic ran."""
         if isinstance(item, Step):
-            if self._readings:
+            if self._reads_switches:
                 self._count_flows(item)
             time = max((round_.time for rounds in item.turns.values() for round_ in rounds), default=0)
         else:
@@ -117,6 +113,11 @@ class Counters(Analyzer):
 
     def with_measurements(self, result: Result) -> Result:
         """Work out what rose between the readings, and add the cables on which each subject was read."""
+        for path in reversed(stored_readings(self.state.run.folder)):  # a job adds to them until it ends
+            try:
+                self._readings[:0] = load_stored(path, self._ports)
+            except InputError as error:  # the run still has its verdict
+                self._unread.insert(0, f"reading {path.name} of the counters was left out: {error.problem}")
         if not self._readings:
             return result
         n_ports = 2 * int(self.fabric.described.sum())

@@ -1,18 +1,11 @@
 """Repeat a suite's steps until its cycles or its time have run out, and report the progress on the way."""
 
 import gc
-import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from topodiag import log
-from topodiag.analysis.analyze import analyze
-from topodiag.analysis.result import Waiver
-from topodiag.analysis.waivers import waive
-from topodiag.analysis.wording import listed
-from topodiag.core.findings import Finding
-from topodiag.journal.reader import open_run
 from topodiag.runner.burnin.resume import Progress
 from topodiag.runner.burnin.suite import Suite
 from topodiag.runner.session import Position, Session
@@ -20,11 +13,6 @@ from topodiag.units import format_duration
 
 LONGEST_SILENCE_S = 60.0
 """Progress is printed for every step at first, and less often as the run grows long."""
-
-_log = logging.getLogger(__name__)
-SHARE_OF_TIME = 0.02
-"""The analysis reads the whole journal while nothing is measured, so it comes less often as that grows."""
-REMINDER_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +22,7 @@ class BurnIn:
     suite: Suite
     progress: Progress
     clock: Callable[[], float] = time.monotonic
-    after_step: Callable[[Session], None] | None = None
+    after_step: Callable[[], None] | None = None
 
     def run(self, session: Session) -> None:
         """Run the steps that are left. One that has begun is finished, and so is the first cycle."""
@@ -51,7 +39,7 @@ class BurnIn:
                 log.stop_keeping_rounds()
             session.run_step(self.suite.steps[position.step].work, position)
             if self.after_step:
-                self.after_step(session)
+                session.coordinator.while_busy(self.after_step)
             gc.collect()  # among all that rank 0 has imported, Python would put a full one off for hours
             position = Position(*divmod(self._steps_done(position) + 1, len(self.suite.steps)))
 
@@ -81,30 +69,3 @@ def seconds_left(duration_s: float | None, steps: int | None, done: int, spent_s
     if steps is not None and done:
         left_s.append((steps - done) * spent_s / done)
     return min(left_s, default=None)
-
-
-class ProgressReport:
-    """Is called after each step. It prints the findings so far when they have changed, or once an hour."""
-
-    def __init__(self, waivers: Sequence[Waiver]) -> None:
-        self._waivers = waivers
-        self._next_look = self._next_reminder = 0.0
-        self._said = ""
-
-    def __call__(self, session: Session) -> None:
-        began = time.monotonic()
-        if began < self._next_look:
-            return
-        result = session.coordinator.while_busy(lambda: analyze(open_run(session.journal.folder)))
-        now = time.monotonic()
-        self._next_look = began + (now - began) / SHARE_OF_TIME
-        found = [_brief(finding) for finding in waive(result, self._waivers).findings]
-        line = f"found so far: {listed(found) or 'nothing'}"
-        if line != self._said or now > self._next_reminder:
-            self._said, self._next_reminder = line, now + REMINDER_S
-            session.say(line)
-            _log.info("%s", line)
-
-
-def _brief(finding: Finding) -> str:
-    return f"{'waived' if finding.waived else finding.severity.upper()} {finding.id}"

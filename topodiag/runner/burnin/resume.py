@@ -274,7 +274,7 @@ class _Damage:
 
     def read(self) -> None:
         due, open_lines, last = 0, [], -1
-        for number, line, record in read_lines(self._folder, self._n_endpoints):
+        for (number, *_), line, record in read_lines(self._folder, self._n_endpoints):
             if record is None:
                 self.damaged[number] = range(due, due + 1)
                 open_lines.append(number)
@@ -310,7 +310,7 @@ class _Damage:
     def lines_with(self, placed: Sequence[tuple[Key, Record]], without: set[int]) -> Iterator[bytes]:
         """Yield the journal's lines, less some damaged ones, and with new records where they belong."""
         waiting = list(reversed(placed))
-        for number, line, record in read_lines(self._folder, self._n_endpoints):
+        for (number, *_), line, record in read_lines(self._folder, self._n_endpoints):
             place = Key(_AFTER_ANY_ROUND) if isinstance(record, End) else _place(record)
             while waiting and place and waiting[-1][0] < place:
                 yield encode(waiting.pop()[1])

@@ -15,17 +15,18 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from topodiag import log
+from topodiag.analysis.result import Result, Waiver
 from topodiag.analysis.wording import utc_time
 from topodiag.control import exit_monitor
 from topodiag.control.deadline import Deadline
 from topodiag.control.launcher import Signals, slurm_job_id
 from topodiag.errors import Exit, InputError
 from topodiag.hostrange import abridge, match_hosts
-from topodiag.journal.reader import open_run
 from topodiag.journal.records import Notice, Notices
 from topodiag.journal.writer import Journal, JournalError
 from topodiag.messages import counted, printable
 from topodiag.runner.burnin import losses, slurm
+from topodiag.runner.burnin.follow import Follower, ProgressReport
 from topodiag.runner.burnin.launchers import Ending, Launcher, PingResult, ping_hosts, run_attempt
 from topodiag.runner.burnin.losses import Loss
 from topodiag.runner.burnin.resume import Progress, has_begun, read_progress
@@ -70,9 +71,10 @@ class Plan:
 class Supervisor:
     """Runs jobs one after another. It writes to the journal only while none does."""
 
-    def __init__(self, plan: Plan, report: Callable[[], object]) -> None:
+    def __init__(self, plan: Plan, report: Callable[[], object], waivers: Sequence[Waiver]) -> None:
         """`report` writes the reports for the run so far."""
         self._plan, self._folder, self._report, self._signals = plan, plan.folder, report, Signals()
+        self._follower, self._waivers = Follower(plan.folder), waivers
         self._srun = plan.launcher if isinstance(plan.launcher, Srun) else None
         self._requeue_task = self._srun and RequeueTask(self._srun, plan.folder)
         self._state = load_state(plan.folder, slurm_job_id())
@@ -95,10 +97,9 @@ class Supervisor:
                     self._record(Notices(time.time(), (Notice("incomplete", "interrupted", "", reason),)))
         self._record()
 
-    @property
-    def unwritten(self) -> Sequence[Notices]:
-        """Return what was found that the journal could not take."""
-        return self._state.unwritten
+    def result(self) -> Result:
+        """Return the result so far, before waivers, with what was found that the journal could not take."""
+        return self._follower.result(self._state.unwritten)
 
     def leave(self) -> None:
         """Under Slurm, see that the job comes back on the right nodes, if it is to come back."""
@@ -199,7 +200,8 @@ class Supervisor:
         if self._requeue_task:
             self._requeue_task.start(state.hosts)
         environment = {**os.environ, LEFT_OUT: left_out}
-        return run_attempt(words, environment, self._folder, plan.timeouts_s, self._must_stop)
+        with ProgressReport(self._follower, self._waivers, self._say).in_background():
+            return run_attempt(words, environment, self._folder, plan.timeouts_s, self._must_stop)
 
     def _must_stop(self) -> bool:
         now = time.monotonic()
@@ -301,7 +303,7 @@ class Supervisor:
 
     def _read(self) -> None:
         if has_begun(self._folder):
-            run = open_run(self._folder)
+            run = self._follower.in_outline()
             self._topology, self._progress = run.topology, read_progress(run, self._plan.n_steps)
 
     def _record(self, *records: Notices) -> None:
