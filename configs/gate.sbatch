@@ -6,6 +6,7 @@
 # The program is started by srun, on the first 64 nodes that the gate verified. The working directory must be
 # on a shared file system. Set the GPUs of a node below, one task for each, and add your partition and account.
 # GATE_BUDGET is the gate's time in seconds.
+# Where the site's default MPI plugin does not suit your MPI, export SLURM_MPI_TYPE (see srun --mpi=list).
 #
 #SBATCH --exclusive
 #SBATCH --gpus-per-node=8
@@ -38,6 +39,7 @@ mapfile -t -n "$need" good < "$list"
 rm -- "$list"
 if [ "${#good[@]}" -lt "$need" ]; then
     echo "not starting the job: it needs $need good nodes, and has ${#good[@]}" >&2
+    [ "${#good[@]}" -gt 0 ] || echo "if MPI did not start, export SLURM_MPI_TYPE (pmix for Open MPI, pmi2 for MPICH)" >&2
     exit 1
 fi
 

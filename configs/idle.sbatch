@@ -46,6 +46,7 @@ waiting() {
 
 # Jobs that were waiting already had no use for these nodes, or Slurm would have preferred them.
 before=$(waiting)
+# Where the site's default MPI plugin does not suit your MPI, export SLURM_MPI_TYPE (see srun --mpi=list).
 srun --cpu-bind=none --wait=5 topodiag gate --seed "$SLURM_JOB_ID" --out "$runs/$(date -u +%Y%m%d-%H%M%S)-$SLURM_JOB_ID" "$@" &
 while sleep 2 && [ -n "$(jobs -r)" ]; do
     if [ -n "$(comm -13 <(echo "$before") <(waiting))" ]; then

@@ -52,7 +52,7 @@ class _Status:
     left_s: float | None = None
     last_record: float | None = None
     findings_as_of: float | None = None
-    """When the findings were worked out, if they leave out the latest records. There is then no verdict."""
+    """When the findings were worked out, if the run may have more. There is then no verdict."""
 
     @property
     def has_verdict(self) -> bool:
@@ -85,7 +85,7 @@ def _look_at(folder: Path, waivers: Sequence[Waiver]) -> tuple[_Status, Result]:
     if snapshot is None:
         return _status_of(run, folder), analyze(run, waivers)
     status = _status_of(snapshot.outline.of(run), folder)
-    if not snapshot.is_final(run):
+    if not snapshot.is_final(folder):
         status = replace(status, findings_as_of=snapshot.time)
     return status, waive(snapshot.as_result(run, first_launch(run)), waivers)
 
@@ -167,7 +167,7 @@ def _status_lines(status: _Status, result: Result | None) -> list[str]:
     if len(result.findings) > _MOST_FINDINGS:
         lines.append(f"  and {len(result.findings) - _MOST_FINDINGS:,} more, which `topodiag analyze` gives")
     if status.state == "ended" and not status.has_verdict:
-        lines.append("The job measured on after that, and left no verdict; `topodiag analyze` gives it.")
+        lines.append("That may not be all: `topodiag analyze` reads the whole run, and gives its verdict.")
     return lines
 
 

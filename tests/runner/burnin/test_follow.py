@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -190,7 +191,38 @@ def test_status_gives_no_verdict_from_a_snapshot_that_the_journal_has_outgrown(
     assert quick["findings_as_of"] and [f["id"] for f in quick["findings"]] == [f"endpoint:{BAD}"]
     progress = ("state", "detail", "cycle", "step", "spent_s", "left_s", "last_record")
     assert [quick[key] for key in progress] == [whole[key] for key in progress]
-    assert "`topodiag analyze` gives it" in status()
+    assert "`topodiag analyze` reads" in status()
+
+
+@pytest.mark.parametrize("change", ["journal", "topology", "counters", "program"])
+def test_status_gives_no_stored_pass_once_an_input_has_changed(journal, status, monkeypatch, change):
+    folder, follower = journal.folder, Follower(journal.folder)
+    write(journal, burn_in(cycles=2))
+    os.utime(folder / "journal.jsonl", (0, 0))  # so that the next write is later on any clock
+    follower.result()
+    assert status("--json")["verdict"] == "pass"
+    if change == "journal":
+        damage(folder)
+    elif change == "topology":
+        (folder / "topology.yaml").write_text((folder / "topology.yaml").read_text().replace("400G", "1600G"))
+    elif change == "counters":
+        (folder / "counters").mkdir()
+        (folder / "counters/001").write_text("anything")
+    else:
+        monkeypatch.setattr(snapshot, "program_hash", lambda: "another")
+    assert status("--json")["verdict"] is None
+    assert to_document(follower.result()) == afresh(folder)
+
+
+def test_a_journal_that_cannot_be_read_for_a_moment_ends_nothing(journal):
+    write(journal, burn_in(lambda _: [HALF]))
+    said, path = [], journal.folder / "topology.yaml"
+    report = ProgressReport(Follower(journal.folder), (), said.append)
+    away = path.rename(path.with_name("away"))
+    report.update()
+    away.rename(path)
+    report.update()
+    assert said == [f"found so far: FAIL endpoint:{BAD}"]
 
 
 def test_a_snapshot_that_is_damaged_or_another_journal_s_is_passed_over(journal, cli, status, tmp_path):

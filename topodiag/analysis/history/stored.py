@@ -138,14 +138,19 @@ class StoredRun:
                 file.write(data)
 
 
-def _key(folder: Path) -> str:
-    """Hash all that a run's result depends on."""
+def inputs_of(folder: Path) -> Iterator[Path]:
+    """Yield the files that a run's result depends on."""
     own = (folder / name for name in (JOURNAL_FILE, TOPOLOGY_FILE, TABLES_FILE, BASELINE_FILE))
-    return _hash(folder, (*own, *stored_readings(folder)), f"{_program()} {is_running(folder)}")
+    for path in (*own, *stored_readings(folder)):
+        yield from filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path])
+
+
+def _key(folder: Path) -> str:
+    return _hash(folder, inputs_of(folder), f"{program_hash()} {is_running(folder)}")
 
 
 @cache
-def _program() -> str:
+def program_hash() -> str:
     """Hash topodiag's source, as two installs from git may have one version and different analyses."""
     package = Path(__file__).parents[2]
     return _hash(package, sorted(package.rglob("*.py")))
@@ -153,8 +158,7 @@ def _program() -> str:
 
 def _hash(root: Path, paths: Iterable[Path], more: str = "") -> str:
     whole = hashlib.sha256(more.encode())
-    for path in paths:
-        for file in filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path]):
-            with file.open("rb") as stream:
-                whole.update(bytes(file.relative_to(root)) + hashlib.file_digest(stream, "sha256").digest())
+    for file in filter(Path.is_file, paths):
+        with file.open("rb") as stream:
+            whole.update(bytes(file.relative_to(root)) + hashlib.file_digest(stream, "sha256").digest())
     return whole.hexdigest()[:32]

@@ -21,12 +21,12 @@ from topodiag.analysis.wording import listed
 from topodiag.core.findings import Finding
 from topodiag.errors import InputError
 from topodiag.importers.counters.files import stored_readings
-from topodiag.journal.codec import JOURNAL_FILE
+from topodiag.journal.codec import JOURNAL_FILE, TOPOLOGY_FILE
 from topodiag.journal.heartbeat import is_running
 from topodiag.journal.reader import Line, damage_notice, open_run, read_lines
 from topodiag.journal.records import Launch, Record, Run, StepEnd
 from topodiag.runner.burnin.resume import has_begun
-from topodiag.runner.burnin.snapshot import Outline, save_snapshot
+from topodiag.runner.burnin.snapshot import Outline, save_snapshot, stamp_of
 from topodiag.topology.tables import TABLES_FILE
 
 SHARE_OF_TIME = 0.02
@@ -79,10 +79,10 @@ class _Reading:
         return read_lines(self._folder, len(self.run.topology.endpoints), after)
 
 
-def _other_inputs(folder: Path) -> tuple[bytes | None, bool]:
-    """Return what else decides how a step is analyzed, and may change during a run."""
-    tables = folder / TABLES_FILE
-    return tables.read_bytes() if tables.exists() else None, bool(stored_readings(folder))
+def _other_inputs(folder: Path) -> tuple[object, ...]:
+    """Return what else decides how a step is analyzed. `--collect` adds tables and readings during a run."""
+    files = (folder / name for name in (TOPOLOGY_FILE, TABLES_FILE))
+    return *(file.exists() and file.read_bytes() for file in files), bool(stored_readings(folder))
 
 
 class Follower:
@@ -104,17 +104,18 @@ class Follower:
             if not (self._reading and self._reading.is_current()):
                 self._reading = None
                 return None
-            return self._finish(self._reading, self._reading.analysis.copy(), whole=False)
+            return self._finish(self._reading, self._reading.analysis.copy(), stamp=None)
 
     def result(self, unwritten: Sequence[Record] = ()) -> Result:
         """Return the result of the whole journal, followed by any records that it could not take."""
+        stamp = stamp_of(self.folder)
         with self._held(check=True) as reading:
             reading.advance(math.inf)
             analysis = reading.analysis.copy()
             for record in unwritten:
                 analysis.add(record)
             analysis.cut_off()
-            return self._finish(reading, analysis, whole=True)
+            return self._finish(reading, analysis, stamp)
 
     def in_outline(self) -> Run:
         """Return the run with enough of its records to tell its progress."""
@@ -130,10 +131,10 @@ class Follower:
             yield reading
             self._reading = reading
 
-    def _finish(self, reading: _Reading, analysis: Analysis, whole: bool) -> Result:
+    def _finish(self, reading: _Reading, analysis: Analysis, stamp: str | None) -> Result:
         analysis.state.run = replace(reading.run, running=is_running(self.folder))
         result = analysis.finish()
-        save_snapshot(result, reading.outline, whole)
+        save_snapshot(result, reading.outline, stamp)
         return result
 
 
@@ -147,6 +148,13 @@ class ProgressReport:
 
     def update(self) -> None:
         """Read what is new, and look at the findings if a step has ended and a look is due."""
+        try:
+            if has_begun(self._follower.folder):
+                self._update()
+        except (InputError, OSError) as error:  # a file server's hiccup must not end the run
+            _log.debug("cannot follow the run: %s", error)
+
+    def _update(self) -> None:
         n_steps, began = self._follower.advance(), time.monotonic()
         if n_steps in (None, self._n_steps) or began < self._next_look:
             return
@@ -167,12 +175,7 @@ class ProgressReport:
 
         def keep_up() -> None:
             while not done.wait(_POLL_S):
-                try:
-                    if has_begun(self._follower.folder):
-                        self.update()
-                except (InputError, OSError) as error:  # if it lasts, the end of the job meets it too
-                    _log.debug("cannot follow the run: %s", error)
-                    done.wait(_TURN_S)
+                self.update()
 
         thread = threading.Thread(target=keep_up, daemon=True)
         thread.start()

@@ -15,6 +15,7 @@ from typing import Literal
 import numpy as np
 from pydantic import TypeAdapter
 
+from topodiag.analysis.history.stored import inputs_of, program_hash
 from topodiag.analysis.result import NO_FLOWS, Coverage, Result, Tally, untested
 from topodiag.core.findings import Finding
 from topodiag.journal.codec import JOURNAL_FILE
@@ -74,8 +75,8 @@ class Snapshot:
     outline: Outline
     checksum: int
     """Of the outline's lines, which tells whether the journal is still the same one."""
-    whole: bool
-    """It was made while no job was measuring, and leaves out no unfinished step."""
+    stamp: str | None
+    """The state of the run folder, if all that it held is in the result."""
     findings: tuple[Finding, ...]
     incomplete: tuple[str, ...]
     launched: tuple[bool, ...]
@@ -83,11 +84,9 @@ class Snapshot:
     tallies: tuple[Tally, ...]
     format: Literal[1] = 1
 
-    def is_final(self, run: Run) -> bool:
-        """Tell whether it has all of the journal in it, and so gives the run's verdict."""
-        assert run.folder
-        later = read_lines(run.folder, len(run.topology.endpoints), self.outline.last)
-        return self.whole and next(later, None) is None
+    def is_final(self, folder: Path) -> bool:
+        """Tell whether it is what `analyze` would find now, and so gives the run's verdict."""
+        return self.stamp == stamp_of(folder)
 
     def as_result(self, run: Run, launch: Launch) -> Result:
         """Return a result that has the findings and the verdict, and no measurements."""
@@ -98,7 +97,13 @@ class Snapshot:
         )
 
 
-def save_snapshot(result: Result, outline: Outline, whole: bool) -> None:
+def stamp_of(folder: Path) -> str:
+    """Return what changes with any input of a run's result, or with topodiag, without reading the run."""
+    files = ((path.relative_to(folder), path.stat()) for path in inputs_of(folder))
+    return "\n".join([program_hash(), *(f"{name} {own.st_size} {own.st_mtime_ns}" for name, own in files)])
+
+
+def save_snapshot(result: Result, outline: Outline, stamp: str | None) -> None:
     """Store the result of a journal as far as the outline goes, if that is long."""
     assert result.folder
     if outline.last.end < LEAST_BYTES:
@@ -109,7 +114,7 @@ def save_snapshot(result: Result, outline: Outline, whole: bool) -> None:
             time=time.time(),
             outline=outline,
             checksum=_checksum(result.folder / JOURNAL_FILE, outline),
-            whole=whole,
+            stamp=stamp,
             findings=result.findings,
             incomplete=result.incomplete,
             launched=tuple(coverage.launched.tolist()),
