@@ -15,7 +15,7 @@ from topodiag.analysis.analyzers.bisection import NEARLY_ALL
 from topodiag.analysis.analyzers.collectives import family, has_failed, off_the_rails
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import name_endpoints
-from topodiag.arrays import combine, dense, quantiles
+from topodiag.arrays import Floats, combine, dense, quantiles
 from topodiag.capabilities import capabilities
 from topodiag.core.findings import Finding
 from topodiag.journal.records import CollectiveRow
@@ -261,11 +261,16 @@ def _bounds(result: Result, sums: Sequence[float]) -> tuple[float, float]:
     return sums[outer], sums[-1 - outer]
 
 
-def _line_share(result: Result, least: float) -> Reading:
-    """Take the slowest endpoint, in percent. A lone faster NIC is held to what a partner can give it."""
-    line, launch = Fabric(result.topology).line_gbytes_per_s, result.launch
+def line_shares(result: Result, fabric: Fabric) -> Floats:
+    """Return each endpoint's share of its line rate. A lone faster NIC is held to what a partner can give."""
+    line = fabric.line_gbytes_per_s
     line = np.minimum(line, np.sort(np.nan_to_num(line))[-2:][0])
-    shares = result.endpoints.measured / np.where(line > 0, line, np.nan)
+    return result.endpoints.measured / np.where(line > 0, line, np.nan)
+
+
+def _line_share(result: Result, least: float) -> Reading:
+    """Take the slowest endpoint, in percent."""
+    shares, launch = line_shares(result, Fabric(result.topology)), result.launch
     if not np.isfinite(shares).any():
         return Reading(LINE_SHARE, 100 * least, shortfall="it measured no endpoint whose line rate is known")
     slow, unknown = np.flatnonzero(shares < least), np.flatnonzero(np.isnan(shares))

@@ -13,6 +13,8 @@ from topodiag.runner.steps import run_plan
 from topodiag.schedule.gate import gate_rounds
 from topodiag.simulate.faults import parse_fault
 from topodiag.simulate.simulator import Simulator
+from topodiag.topology.fabric import Fabric
+from topodiag.topology.model import Contract
 
 
 def gate_records(*faults, nodes=None, need=None, fabric=FABRIC, world=CALM, seed=0, **changes):
@@ -88,3 +90,24 @@ def test_too_few_good_nodes_close_the_gate():
 def test_a_transport_that_picks_its_own_nic_verifies_no_node_that_has_several():
     result = after(None, *gate_records(transport="mpi", rails_chosen=False))
     assert (good_nodes(result), gate_status(result)) == ([], 3) and "--transport" in result.incomplete[0]
+
+
+def held_to_a_share(least):
+    return Fabric(replace(FABRIC.topology, contract=Contract(min_line_share=least)))
+
+
+@pytest.mark.parametrize("n_rounds, most_lost", [(2, 2), (None, 1)])
+def test_a_node_under_the_contracts_share_of_the_line_rate_is_not_good(n_rounds, most_lost):
+    gate = gate_records("endpoint:gpu003/mlx5_1=94%")
+    assert len(good_nodes(after(n_rounds, *gate))) == 16
+    result = after(n_rounds, *gate, held_to_a_share(0.92))
+    assert "gpu003" not in good_nodes(result) and len(good_nodes(result)) == 16 - most_lost
+    assert "endpoint:gpu003/mlx5_1" in result.coverage.not_verified
+    (reason,) = result.incomplete
+    assert (result.findings, gate_status(result)) == ((), 3) and "min_line_share of 92%" in reason
+
+
+@pytest.mark.parametrize("least, n_good, status", [(0.92, 3, 0), (0.99, 0, 3)])
+def test_a_share_that_all_its_nodes_miss_closes_the_gate(least, n_good, status):
+    result = after(None, *gate_records(nodes=(1, 2, 3)), held_to_a_share(least))
+    assert (len(good_nodes(result)), gate_status(result)) == (n_good, status)
