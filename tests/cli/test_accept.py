@@ -11,6 +11,7 @@ from tests.analysis.acceptance_runs import collective_run, run_of
 from tests.analysis.runs import BAD, FABRIC, HALF, START, burn_in, launch_of, one_step
 from topodiag.cli import accept as module
 from topodiag.cli.burnin import read_suite
+from topodiag.cli.inputs import given_baseline, held_to
 from topodiag.cli.main import main, parse
 from topodiag.journal.records import End, Run
 from topodiag.journal.writer import save_run
@@ -67,7 +68,8 @@ class Site:
             records.pop()
         now = time.time()
         records = [replace(each, time=now + (each.time - START) / 1e6) for each in records]
-        save_run(Run(load_yaml_topology(args.topology), lambda: records), args.out)
+        stored = save_run(Run(load_yaml_topology(args.topology), lambda: records), args.out)
+        held_to(stored, given_baseline(args), args.out)
         return 0
 
 
@@ -145,6 +147,28 @@ def test_the_diagnosis_alone_is_held_to_a_baseline(site, cli):
     report = "report", "--spec", "acceptance", "--exit-status", "--baseline", earlier
     runs = sorted(Path("pod/runs").iterdir())
     assert (cli(*report, *runs[:3])[0], cli(*report, *runs)[0]) == (1, 0)
+
+
+@pytest.mark.parametrize("measured_before", [False, True])
+def test_a_baseline_holds_in_later_calls_that_do_not_name_it(site, cli, measured_before):
+    earlier = save_run(run_of(one_step()), Path("earlier")).folder
+    site.faults = {"diagnose": ["cluster=88%"]}
+    if measured_before:
+        assert site.accept() == (0, ALL)
+    assert site.accept("--baseline", earlier)[0] == 1
+    earlier.rename("moved")
+    assert site.accept() == (1, ["diagnose"]) and "baseline.json" in site.err.splitlines()[0]
+    assert cli("report", "--spec", "acceptance", "--exit-status", *Path("pod/runs").iterdir())[0] == 1
+    site.faults = {}
+    assert site.accept()[0] == 0, site.out
+
+
+def test_a_file_in_the_place_of_the_kept_baseline_is_not_replaced(site):
+    earlier = save_run(run_of(one_step()), Path("earlier")).folder
+    Path("pod").mkdir()
+    Path("pod/baseline.json").write_text("mine")
+    assert site.accept("--baseline", earlier) == (2, [])
+    assert Path("pod/baseline.json").read_text() == "mine"
 
 
 def test_another_clusters_topology_is_refused_and_spoils_no_folder(site):

@@ -1,7 +1,8 @@
 """`topodiag accept`: run each stage of an acceptance that is still to do, and write the page to sign.
 
-It runs outside the launcher, and starts one command for each stage. Their run folders, under `runs/`, are
-all that it keeps: `topodiag report DIR/runs/* --spec acceptance` gives the same verdict.
+It runs outside the launcher, and starts one command for each stage. Their run folders, under `runs/`, and any
+baseline are all that it keeps: `topodiag report DIR/runs/* --spec acceptance`, with that baseline, gives the
+same verdict.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from typing import Any
 
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.clearing import cluster_differences
+from topodiag.analysis.figures import BASELINE_FILE, dump_baseline, load_baseline
 from topodiag.analysis.result import Result
 from topodiag.analysis.stages import least_burn_in_s
 from topodiag.analysis.wording import listed
@@ -109,6 +111,7 @@ class _Lines:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args, self.topology = args, load_topology(args.topology)
+        self.baseline_file: Path = args.out / BASELINE_FILE
         contract = self.topology.contract
         self.transport: str | None = contract.transport if args.transport == AUTO else args.transport
         self.least_s = least_burn_in_s(contract)
@@ -134,6 +137,8 @@ class _Lines:
         flags["collect"] = args.collect and command in ("diagnose", "burnin")
         if command in ("diagnose", "bisection", "collectives"):
             flags |= {"size": args.size, "iters": args.iters}
+        if command == "diagnose" and self.baseline_file.exists():
+            flags["baseline"] = self.baseline_file.absolute()
         if command == "bisection":
             flags["agg-iters"] = not args.iters and 8
         if command == "collectives" and (terms := self.topology.contract.min_busbw):
@@ -191,7 +196,9 @@ class _Acceptance:
             raise InputError("--against needs the fabric as built", "give it as --dump FILE")
         dumps = [args.dump, *args.dump.glob("*"), *filter(None, [args.against])] if args.dump else []
         self._dumped = max((path.stat().st_ctime for path in dumps), default=0.0)
-        self._baseline = given_baseline(args)
+        file = self._lines.baseline_file
+        kept = replace(load_baseline(file), source=str(file.absolute())) if file.exists() else None
+        self._baseline = given_baseline(args) or kept
         self._results: dict[str, Result] = {}
         self._view: View | None = None
         self._interrupted = False
@@ -201,6 +208,8 @@ class _Acceptance:
         folders = sorted(self._runs.iterdir(), key=lambda path: natural_key(path.name))
         self._read([folder for folder in folders if has_begun(folder)])
         self._refuse_another_cluster()
+        if self._baseline and self._args.baseline:
+            write_whole(self._lines.baseline_file, dump_baseline(self._baseline))
         for caution in self._cautions():
             _say(caution)
         stopped_at, status = None, None
@@ -231,6 +240,8 @@ class _Acceptance:
 
     def _cautions(self) -> Iterator[str]:
         lines, wanted = self._lines, self._lines.topology.contract.transport
+        if self._baseline and not self._args.baseline:
+            yield f"the diagnosis is held to the baseline of an earlier call, {lines.baseline_file}"
         if not (self._args.dump or self._standing("audit").done):
             yield "the page will be incomplete with no audit: add --dump FILE, now or in a later call"
         if lines.burn_in_s < lines.least_s and not self._standing("burnin").done:
