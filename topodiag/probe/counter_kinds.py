@@ -138,6 +138,11 @@ def kind_of(counter: str) -> Kind | None:
     return Kind.GAUGE if gauge_of(counter) else _KIND_OF.get(heading_key(counter))
 
 
+def stalls_a_transfer(counter: str) -> bool:
+    """Tell the timeouts that no sound fabric has many of. EFA's are brief, and its usual way to resend."""
+    return kind_of(counter) is Kind.TIMEOUTS and heading_key(counter) != heading_key("retrans_timeout_events")
+
+
 def gauge_of(counter: str) -> str | None:
     """Return our name for a gauge, such as `raw_ber`."""
     return _GAUGE_OF.get(heading_key(counter))

@@ -142,11 +142,15 @@ def test_a_counter_that_is_stuck_is_a_note_and_one_that_filled_up_fails():
 
 
 @pytest.mark.parametrize(
-    "counter, severity",
-    [("local_ack_timeout_err", "fail"), ("retrans_timeout_events", "fail"), ("packet_seq_err", "warn")],
+    "counter, severity, of_all",
+    [
+        ("local_ack_timeout_err", "fail", "fail"),
+        ("retrans_timeout_events", "fail", "warn"),
+        ("packet_seq_err", "warn", "warn"),
+    ],
 )
-def test_retransmissions_name_an_endpoint_that_stands_out_but_confirm_nothing(counter, severity):
+def test_retransmissions_name_an_endpoint_that_stands_out_but_confirm_nothing(counter, severity, of_all):
     assert graded(counting({BAD: {counter: 5000}})) == [(f"endpoint:{BAD}", severity, False)]
     everywhere = counting({label: {counter: 5000} for label in INDEX})
-    assert [(finding.kind, finding.severity) for finding in everywhere.findings] == [("cluster", "warn")]
+    assert [(finding.kind, finding.severity) for finding in everywhere.findings] == [("cluster", of_all)]
     assert ids(counting({BAD: {"link_downed": 2}, "gpu009/mlx5_0": {counter: 5000}})) == [f"endpoint:{BAD}"]

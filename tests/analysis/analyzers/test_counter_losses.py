@@ -3,7 +3,8 @@
 import pytest
 
 from tests.analysis.analyzers.test_counter_faults import counting
-from tests.analysis.runs import BAD, HALF, LABELS, ONE_PAIRING, ids
+from tests.analysis.runs import BAD, FABRIC, HALF, LABELS, ONE_PAIRING, START, ids
+from topodiag.journal.records import Notice, Notices
 
 FLOW_CONTROL = {"eth1 rx_prio3_pause": 10**7, "np_cnp_sent": 10**6, "np_ecn_marked_roce_packets": 10**6}
 RESENT = {"packet_seq_err": 80_000, "out_of_sequence": 200_000}
@@ -38,9 +39,22 @@ def test_timeouts_at_several_endpoints_are_one_failure():
     assert causes(result) == [("cluster", "fail", "congestion")] and not result.findings[0].confirmed
 
 
-def test_timeouts_at_half_of_the_endpoints_fail():
-    result = counting({label: {"local_ack_timeout_err": 9000} for label in LABELS[::2]})
-    assert [finding.severity for finding in result.findings] == ["fail"]
+@pytest.mark.parametrize("n_endpoints", [1, 2, 3, 16, 17, 32])
+def test_timeouts_fail_however_many_endpoints_have_them(n_endpoints):
+    result = counting({label: {"local_ack_timeout_err": 9000} for label in LABELS[:n_endpoints]})
+    assert [(finding.severity, finding.confirmed) for finding in result.findings] == [("fail", False)]
+
+
+def test_timeouts_fail_beside_a_host_that_stands_out_in_other_retransmissions():
+    rises = everywhere({"local_ack_timeout_err": 4000}) | {BAD: {"out_of_sequence": 10**6}}
+    del rises["gpu003/mlx5_0"]
+    assert counting(rises).verdict == "fail"
+
+
+def test_timeouts_fail_beside_a_warning_on_the_same_part():
+    warning = Notices(START, (Notice("warn", "cluster", FABRIC.topology.name, "No GPUDirect."),))
+    (finding,) = counting(everywhere({"local_ack_timeout_err": 4000}), also=[warning]).findings
+    assert finding.severity == "fail" and "No GPUDirect." in " ".join(finding.evidence)
 
 
 @pytest.mark.parametrize(

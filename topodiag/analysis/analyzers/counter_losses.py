@@ -17,7 +17,7 @@ from topodiag.arrays import Bools, Floats
 from topodiag.core.findings import Finding, lies_in_trunks, placed
 from topodiag.core.parts import levels, widest_parts
 from topodiag.messages import counted
-from topodiag.probe.counter_kinds import Kind
+from topodiag.probe.counter_kinds import Kind, stalls_a_transfer
 from topodiag.topology.fabric import Fabric
 
 STANDS_OUT = 10
@@ -50,10 +50,13 @@ class Losses:
         self._limit = fabric.topology.link_health.retransmissions
         self._largest: dict[Kind | None, dict[int, Count]] = {}
         """By kind and endpoint, the counter that rose the most."""
+        stalled = np.zeros(fabric.n_endpoints, bool)
         for count in sorted((count for count in counts if count.total), key=lambda count: count.worst_hour):
             link = link_at(fabric, count.end)
             if link.endpoint is not None:
                 self._largest.setdefault(count.kind, {})[link.endpoint] = count
+                if count.worst_hour > self._limit and not count.caveat:
+                    stalled[link.endpoint] |= stalls_a_transfer(count.counter)
             elif link.cable is not None and count.kind is Kind.DISCARDS:
                 below = endpoints_under(fabric, link.cable)
                 self._largest.setdefault(count.kind, {}).update(dict.fromkeys(below, count))
@@ -68,6 +71,8 @@ class Losses:
         self._timed_out = timeouts > max(self._limit, STANDS_OUT * usual)
         for endpoint, count in self._largest.get(Kind.TIMEOUTS, {}).items():
             self._timed_out[endpoint] &= not count.caveat
+        self._failing = self._timed_out | stalled
+        """Timeouts fail however many endpoints have them. To stand out only says where the fault lies."""
         self._suspects = self._find_suspects()
 
     def _hourly(self, *kinds: Kind) -> Floats:
@@ -92,11 +97,11 @@ class Losses:
         return np.asarray(self._resent & (node_of == by_node.argmax()) & alone)
 
     def hints(self) -> Iterator[Finding]:
-        """Yield the few parts that retransmit. Only timeouts that stand out fail, unconfirmed."""
+        """Yield the few parts that retransmit. Only timeouts fail, unconfirmed."""
         fabric = self._fabric
         for kind, target, members in widest_parts(fabric, self._suspects, self._launched | self._suspects):
             finding = Finding(kind, target, "warn", self._summary(members, _RESENT), _CHECK_THE_PORT)
-            if kind == "endpoint" and self._timed_out[members[0]]:
+            if self._failing[members].any():
                 finding = replace(finding, severity="fail")
             if self._discarded[members].all() and not self._is_infiniband:
                 finding = replace(finding, cause="congestion", action=_CHECK_SETTINGS)
@@ -105,7 +110,8 @@ class Losses:
     def common_cause(self, findings: Sequence[Finding]) -> tuple[Finding, Collection[str]] | None:
         """Return the one finding on the settings, with the ids of the slow traffic that it explains."""
         lossy = self._resent | self._discarded
-        if lossy.sum() < _MANY and not self._misclassified.any():
+        unreported = self._failing.any() and not any(f.severity == "fail" for f in findings)
+        if lossy.sum() < _MANY and not (self._misclassified.any() or unreported):
             return None
         effects = self._explained(findings, lossy)
         # A link that is dead or damages packets makes all who cross it retransmit.
@@ -114,11 +120,13 @@ class Losses:
         ):
             effects = self._explained(findings, self._discarded | self._misclassified)
         ids = {effect.id for effect in effects}
-        if not ids and (
+        if not (ids or unreported) and (
             not self._resent.any() or self._suspects.any() or any(f.severity == "fail" for f in findings)
         ):
             return None
         finding = self._on_settings(self._misclassified if self._misclassified.any() else lossy)
+        if unreported:  # it takes in any warning on the same part
+            return finding, {*ids, finding.id}
         return None if finding.id in {other.id for other in findings} - ids else (finding, ids)
 
     def _explained(self, findings: Sequence[Finding], lossy: Bools) -> list[Finding]:
@@ -174,7 +182,7 @@ class Losses:
         return Finding(
             kind,
             target,
-            "fail" if self._timed_out.any() else "warn",
+            "fail" if self._failing.any() else "warn",
             said[0],
             action,
             evidence=tuple(said[1:]),
