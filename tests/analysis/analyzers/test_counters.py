@@ -6,17 +6,18 @@ from functools import cache
 import numpy as np
 import pytest
 
-from tests.analysis.runs import BAD, FABRIC, HALF, START, ids, one_step
+from tests.analysis.runs import BAD, FABRIC, HALF, START, burn_in, ids, one_step
 from topodiag.analysis.analyze import analyze
 from topodiag.analysis.analyzers.counter_readings import Count
-from topodiag.analysis.analyzers.counters import Siblings
+from topodiag.analysis.analyzers.counters import HashedPairs, Siblings
 from topodiag.analysis.clearing import Lack, LaterRun
 from topodiag.analysis.repair import retest_command
 from topodiag.analysis.requirement import requirement_of
 from topodiag.analysis.result import LinkStatus
+from topodiag.arrays import mix
 from topodiag.importers.counters.reading import LinkEnd
-from topodiag.journal.records import Run
-from topodiag.topology.fabric import Fabric
+from topodiag.journal.records import PairRound, Run
+from topodiag.topology.fabric import Crosses, Fabric
 
 CABLES = tuple(
     replace(cable, a_port=None if "/" in cable.a else str(i), b_port=str(i))
@@ -174,5 +175,35 @@ def test_hashing_alone_seldom_names_a_cable():
         counts = [Count(LinkEnd("leaf1", str(port), port), "CSV", "tx_bytes") for port in UPLINKS]
         for count, flows in zip(counts, rng.multinomial(160, [1 / 8] * 8), strict=True):
             count.add(flows * 1e10, 60)
-        named += Siblings(fabric, counts, np.full((2, len(fabric.names)), 160)).among(UPLINKS, True)
+        named += Siblings(fabric, counts, np.full((3, len(fabric.names)), 160)).among(UPLINKS, True)
     assert len(named) <= 10 and sum(finding.confirmed for finding in named) <= 1
+
+
+def named_under_a_hash_of_addresses(cycles, symmetric, share=1.0):
+    """Return what each of 300 hashes makes of leaf1's uplinks, one of which passes a share of its bytes."""
+    fabric = Fabric(replace(TOPOLOGY, routing="ecmp"))
+    records = burn_in(lambda _: ["uplinks:leaf1=60%"], cycles)
+    src, dst = np.hstack([(each.src, each.dst) for each in records if isinstance(each, PairRound)])
+    pairs, far = HashedPairs(fabric), fabric.crosses(src, dst) == Crosses.SPINE
+    pairs.add(src, dst)
+    hashed = np.sort([src, dst], axis=0) if symmetric else (src, dst)
+    for seed in range(300):
+        uplink, counts = mix(mix(hashed[0], seed), hashed[1]) % len(UPLINKS), []
+        for name, ends in ("tx_bytes", src), ("rx_bytes", dst):
+            own = far & (fabric.leaf_of[ends] == fabric.names.index("leaf1"))
+            for port, flows in zip(UPLINKS, np.bincount(uplink[own], minlength=len(UPLINKS)), strict=True):
+                counts.append(Count(LinkEnd("leaf1", str(port), port), "CSV", name))
+                counts[-1].add(flows * 1e10 * (share if port == PORT else 1), 60)
+        yield Siblings(fabric, counts, pairs.by_switch()).among(UPLINKS, True)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("cycles", [1, 20])
+def test_pairs_that_meet_again_under_a_hash_of_addresses_seldom_name_a_cable(cycles, symmetric):
+    named = [finding for own in named_under_a_hash_of_addresses(cycles, symmetric) for finding in own]
+    assert len(named) <= 15 and not any(finding.confirmed for finding in named)
+
+
+def test_a_cable_that_passes_next_to_nothing_is_still_named_under_a_hash():
+    named = [[finding.id for finding in own] for own in named_under_a_hash_of_addresses(20, False, 0.02)]
+    assert named.count([CABLE]) >= 250

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtr
+from scipy.special import betainc, stdtr
 
 from topodiag.analysis.analyzer import Analyzer, Evidence, Findings, Item, RunState, Step
 from topodiag.analysis.analyzers.counter_faults import (
@@ -37,7 +37,7 @@ from topodiag.analysis.analyzers.counter_readings import (
 )
 from topodiag.analysis.result import Result
 from topodiag.analysis.wording import listed
-from topodiag.arrays import Floats
+from topodiag.arrays import Floats, Ints, mix, split
 from topodiag.capabilities import Layer, capabilities
 from topodiag.core.findings import Finding, lies_in_trunks
 from topodiag.core.parts import is_endpoint, lower_switch
@@ -73,6 +73,8 @@ _SAME_SPAN = 0.05
 _UNROUTED = 1e-3
 """Under fixed routes, a cable with less than this share of the traffic is on no route."""
 _WAYS = ("sent", "received", "carried")
+_PAIR_SLOTS = 4096
+"""For each leaf, which bounds the memory of a long run. Pairs that share one only make the test warier."""
 
 
 class Counters(Analyzer):
@@ -92,8 +94,7 @@ class Counters(Analyzer):
                 self._unread.insert(0, f"reading {path.name} of the counters was left out: {error.problem}")
         self._host_counts: dict[tuple[int, str], Count] = {}
         self._celsius = np.full(self.fabric.n_endpoints, np.nan)
-        self._flows = np.zeros((2, len(self.fabric.names)))
-        """By leaf, the flows that left it and that entered it by its uplinks."""
+        self._pairs = HashedPairs(self.fabric)
         self._during: tuple[float, float] | None = None
         """The run's first and last time, if its records say when the traffic really ran."""
         self._evidence = PortEvidence()
@@ -105,7 +106,8 @@ class Counters(Analyzer):
         """Take in what the hosts counted, and how long and where the traffic ran."""
         if isinstance(item, Step):
             if self._readings:
-                self._count_flows(item)
+                for round_ in (round_ for rounds in item.turns.values() for round_ in rounds):
+                    self._pairs.add(round_.src, round_.dst)
             time = max((round_.time for rounds in item.turns.values() for round_ in rounds), default=0)
         else:
             time = item.time
@@ -131,7 +133,7 @@ class Counters(Analyzer):
         counts = [*self._host_counts.values(), *evidence.counts]
         self._notes = _CounterNotes(fabric, counts, evidence)
         links = FaultyLinks(fabric, counts, evidence.gauges, launched)
-        siblings = Siblings(fabric, evidence.counts, self._flows_by_switch())
+        siblings = Siblings(fabric, evidence.counts, self._pairs.by_switch())
         losses = Losses(fabric, counts, launched)
         source = capabilities(self.state.launch.transport)
         self._loss_notes = list(losses.notes()) if Layer.RDMA in source.tests or source.imported else []
@@ -166,18 +168,38 @@ class Counters(Analyzer):
         warm = list(end.gpu_celsius)
         self._celsius[warm] = np.fmax(self._celsius[warm], list(end.gpu_celsius.values()))
 
-    def _count_flows(self, step: Step) -> None:
-        fabric = self.fabric
-        for round_ in (round_ for rounds in step.turns.values() for round_ in rounds):
-            far = fabric.crosses(round_.src, round_.dst) == Crosses.SPINE
-            for way, ends in enumerate((round_.src[far], round_.dst[far])):
-                self._flows[way] += np.bincount(fabric.leaf_of[ends], minlength=len(fabric.names))
 
-    def _flows_by_switch(self) -> Floats:
-        """Add to the leaves' own flows an even share of them for each switch above: half leave their pod."""
-        tier = self.fabric.tier
+class HashedPairs:
+    """How many independent choices of an uplink each switch made.
+
+    A switch may hash by address alone, so a pair that meets again takes the same cable, and only weighs more.
+    Flows that are split into pairs of the weights w vary as (Σw)² / Σw² equal ones would.
+    """
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric = fabric
+        self._weights: dict[int, Ints] = defaultdict(lambda: np.zeros((2, _PAIR_SLOTS), np.int32))
+        """By leaf, the flows of each pair that left it and that entered it by its uplinks."""
+
+    def add(self, src: Ints, dst: Ints) -> None:
+        """Take in the flows of a round."""
+        far = self._fabric.crosses(src, dst) == Crosses.SPINE
+        src, dst = src[far], dst[far]
+        slots = mix(mix(np.minimum(src, dst), 0), np.maximum(src, dst)) % _PAIR_SLOTS
+        for way, ends in enumerate((src, dst)):
+            for leaf, rows in split(self._fabric.leaf_of[ends]):
+                np.add.at(self._weights[int(leaf)][way], slots[rows], 1)
+
+    def by_switch(self) -> Floats:
+        """Return a row for each of `_WAYS`. A hash may be symmetric, so both directions make one pair."""
+        tier = self._fabric.tier
+        choices = np.zeros((len(_WAYS), len(tier)))
+        for leaf, own in self._weights.items():
+            weights = np.vstack([own, own.sum(axis=0)]).astype(float)
+            choices[:, leaf] = weights.sum(axis=1) ** 2 / np.maximum(np.square(weights).sum(axis=1), 1)
+        # Each switch above has an even share of the leaves' pairs, of which half leave their pod.
         peers = np.bincount(np.maximum(tier, 0))[np.maximum(tier, 0)]
-        return np.where(tier > 1, self._flows.sum(axis=1, keepdims=True) / 2 / peers, self._flows)
+        return np.where(tier > 1, choices.sum(axis=1, keepdims=True) / 2 / peers, choices)
 
 
 @dataclass(frozen=True)
@@ -198,11 +220,12 @@ class Siblings:
     """The bytes over each uplink, beside those over the other uplinks of its switch.
 
     The test is Student's t on the square root of an uplink's bytes against its siblings'. Their variance is
-    pooled with that of flows hashed at random, or with a few percent under adaptive routing.
+    pooled with that of pairs hashed at random, or with a few percent under adaptive routing. Few pairs
+    often miss a cable altogether, so under a hash the chance is never less than the binomial one.
     """
 
     def __init__(self, fabric: Fabric, counts: Iterable[Count], flows: Floats) -> None:
-        """Take the number of flows that left and that entered each switch by its uplinks, in two rows."""
+        """`flows` is what `HashedPairs.by_switch` returns."""
         self._fabric, self._flows = fabric, flows
         self._bytes: dict[int, dict[int, list[Count | None]]] = defaultdict(dict)
         """By switch and uplink, the counts of what went up and what came down."""
@@ -263,7 +286,7 @@ class Siblings:
         up, down = ({c: n for c, ways in self._bytes[switch].items() if (n := ways[way])} for way in (0, 1))
         sums = [{c: [n] for c, n in up.items()}, {c: [n] for c, n in down.items()}]
         sums.append({cable: [up[cable], down[cable]] for cable in up.keys() & down.keys()})
-        flows = (*self._flows[:, switch], self._flows[:, switch].sum())
+        flows = self._flows[:, switch]
         found = (s for way, own, n in zip(_WAYS, sums, flows, strict=True) for s in self._test(way, own, n))
         yield from sorted(found, key=lambda short: -short.chance)
 
@@ -282,14 +305,19 @@ class Siblings:
         if len(cables) < 2 or np.median(values) < max(_LEAST_BYTES, _LEAST_S * line):
             return
         roots = 2 * np.sqrt(values / values.mean())  # these vary alike, whatever a count's size
-        prior = _ADAPTIVE_SPREAD**2 if fabric.topology.routing == "adaptive" else len(roots) / max(n_flows, 1)
+        adaptive, n_flows = fabric.topology.routing == "adaptive", max(n_flows, 1)
+        prior = _ADAPTIVE_SPREAD**2 if adaptive else len(roots) / n_flows
         # Several may be slow: take the most that all stand apart from the rest.
         for n_slow in range(len(roots) // 2, 0, -1):
             rest = roots[n_slow:]
             variance = (_PRIOR_WEIGHT * prior + len(rest) * rest.var()) / (_PRIOR_WEIGHT + len(rest) - 1)
             shares = values[:n_slow] / values[n_slow:].mean()
             t = (roots[:n_slow] - rest.mean()) / np.sqrt(variance * (1 + 1 / len(rest)))
-            chances = stdtr(_PRIOR_FREEDOM + len(rest) - 1, t) * len(roots) * len(_WAYS)
+            chances = stdtr(_PRIOR_FREEDOM + len(rest) - 1, t)
+            if not adaptive:
+                drawn = n_flows * values[:n_slow] / values.sum()
+                chances = np.maximum(chances, betainc(n_flows - drawn, drawn + 1, 1 - 1 / len(roots)))
+            chances *= len(roots) * len(_WAYS)
             if chances[-1] < NAMED and shares[-1] < fabric.topology.marks.peer_warn:
                 capacity = line * sum(count.seconds for count in counts[cables[-1]])
                 load = float(values[n_slow:].mean() / capacity) if capacity else 0
