@@ -22,10 +22,17 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def runs_do_not_age():
-    """Keep the tests' runs, which have fixed dates, recent enough for a sign-off."""
+    """Keep the tests' runs, which have fixed dates, recent enough for a sign-off, and none in the future."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("topodiag.analysis.stages.today", lambda: 0.0)
+        patch.setattr("topodiag.analysis.clearing.latest_credible_time", lambda: float("inf"))
         yield
+
+
+@pytest.fixture
+def set_clock(monkeypatch):
+    """Return a function that sets the time after which a run's date is in the future."""
+    return lambda time: monkeypatch.setattr("topodiag.analysis.clearing.latest_credible_time", lambda: time)
 
 
 @pytest.fixture

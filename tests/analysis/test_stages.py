@@ -20,6 +20,7 @@ from tests.analysis.acceptance_runs import (
 from tests.analysis.runs import BAD, CYCLE_S, HALF, START, burn_in, ids, one_step, with_notices
 from tests.importers.wiring import exports
 from topodiag.analysis.analyze import analyze
+from topodiag.analysis.compare import compare
 from topodiag.analysis.sign_off import sign_off
 from topodiag.journal.records import LatencyColumns, Notice, PairRound
 from topodiag.journal.writer import save_run
@@ -88,6 +89,34 @@ def test_runs_that_are_all_old_are_no_pass_and_an_old_failure_stays_open(monkeyp
     assert sign_off(failing).result.verdict == "fail"
     monkeypatch.setattr("topodiag.analysis.stages.today", lambda: START + 365 * DAY_S)
     assert len(sign_off(runs).missing) == 4
+
+
+def test_a_run_dated_in_the_future_counts_for_no_stage_and_ages_no_other(set_clock):
+    set_clock(START + DAY_S)
+    runs = in_order(**sound_runs())
+    ahead = dated(runs["burn"], START + 365 * DAY_S)
+    assert "in the future" in only_reason(sign_off(runs | {"burn": ahead}))
+    signoff = sign_off(runs | {"ahead": ahead})
+    assert signoff.result.verdict == "pass" and signoff.result.launch.time < START + DAY_S
+
+
+def test_a_run_dated_in_the_future_clears_nothing_and_its_failures_stay_open(set_clock):
+    set_clock(START + DAY_S)
+    runs, ahead = in_order(**sound_runs(), bad=diagnosis(HALF)), dated(diagnosis(), START + 2 * DAY_S)
+    assert sign_off(runs | {"ahead": ahead}).result.verdict == "fail"
+    (change,) = compare(runs["bad"], ahead).changes
+    assert change.outcome == "not retested" and "in the future" in change.reason
+    assert sign_off(runs | {"bad": dated(runs["bad"], START + 2 * DAY_S)}).result.verdict == "fail"
+    set_clock(START + 3 * DAY_S)
+    assert sign_off(runs | {"ahead": ahead}).result.verdict == "pass"
+
+
+def test_nothing_has_drifted_in_a_run_that_is_not_known_to_be_later(set_clock):
+    set_clock(START + DAY_S)
+    runs = in_order(**sound_runs()) | {"ahead": dated(diagnosis("cluster=86%"), START + 2 * DAY_S)}
+    assert sign_off(runs).result.verdict == "pass"
+    set_clock(START + 3 * DAY_S)
+    assert sign_off(runs).result.verdict == "fail"
 
 
 def test_a_simulation_beside_measured_runs_is_left_out():

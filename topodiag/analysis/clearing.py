@@ -10,6 +10,7 @@ A new condition is a field of `Requirement`, which `requirement_of` fills in, a 
 member of `Lack`.
 """
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -63,6 +64,7 @@ class Lack(Enum):
     REAL_RUN = "the later run is simulated"
     SAME_CLUSTER = "the later run is of another cluster: {detail}"
     DATE = "the later run carries no date, so it may be older than the fault"
+    CLOCK = "the later run is dated {detail}, which is in the future, so it may be older than the fault"
     LATER = "the later run is older than the fault: it began at {detail}, and the fault was seen at {since}"
     THRESHOLDS = "the later run has looser thresholds: {detail}"
     COUNTERS = "the later run did not read its ports' {detail}; give it --collect, or --counters with them"
@@ -226,6 +228,8 @@ class LaterRun:
             yield Gap(Lack.SAME_CLUSTER, need, self._other_cluster)
         if need.since and began <= 0:
             yield Gap(Lack.DATE, need)
+        elif is_in_the_future(began):
+            yield Gap(Lack.CLOCK, need, utc_time(began))
         elif began < need.since - (CLOCK_SKEW_S if _is_retest_of(self._run, earlier, need) else 0):
             yield Gap(Lack.LATER, need, utc_time(began))
         if "baseline" in earlier.launch.settings and "baseline" not in self._run.launch.settings:
@@ -476,6 +480,21 @@ class LaterRun:
         local = flows.crosses == Crosses.NODE
         inside = np.isin(ends, np.r_[flows.src[local], flows.dst[local]])
         return inside, np.isin(ends, flows.src[~local]), np.isin(ends, flows.dst[~local])
+
+
+def latest_credible_time() -> float:
+    """Return the latest time that a run made until now can bear."""
+    return time.time() + CLOCK_SKEW_S
+
+
+def is_in_the_future(moment: float) -> bool:
+    """Tell a time that a wrong clock gave. It says no more than none does of when a run was made."""
+    return moment > latest_credible_time()
+
+
+def known_start(result: Result) -> float:
+    """Return when a run began; 0 if it has no date, or one in the future."""
+    return 0.0 if is_in_the_future(result.launch.time) else result.launch.time
 
 
 def cluster_differences(one: Result, other: Result, compare_nodes: bool = False) -> Iterator[str]:

@@ -14,7 +14,7 @@ from itertools import combinations
 import numpy as np
 
 from topodiag.analysis.audit.cabling import Cabling
-from topodiag.analysis.clearing import Lack, LaterRun, cluster_differences, host_key
+from topodiag.analysis.clearing import Lack, LaterRun, cluster_differences, host_key, known_start
 from topodiag.analysis.compare import compare, follow_up
 from topodiag.analysis.contract import (
     Reading,
@@ -37,7 +37,15 @@ from topodiag.analysis.result import (
     Waiver,
     untested,
 )
-from topodiag.analysis.stages import STAGES, Evidence, Stage, StageName, is_of_the_design, stages_of, too_old
+from topodiag.analysis.stages import (
+    STAGES,
+    Evidence,
+    Stage,
+    StageName,
+    is_of_the_design,
+    not_recent,
+    stages_of,
+)
 from topodiag.analysis.verified_by import Verified, who_verified
 from topodiag.analysis.waivers import as_first_seen, waive
 from topodiag.analysis.wording import listed
@@ -101,7 +109,9 @@ def sign_off(
     results: Mapping[str, Result], waivers: Sequence[Waiver] = (), required: Collection[StageName] = STAGES
 ) -> SignOff:
     """Return one verdict on the runs of one cluster, which are given by name, in any order."""
-    given = {name: _own(results[name]) for name in sorted(results, key=lambda n: (results[n].launch.time, n))}
+    given = {
+        name: _own(results[name]) for name in sorted(results, key=lambda n: (known_start(results[n]), n))
+    }
     no_evidence = _no_evidence(given)
     # The faults that an audit finds in a design are real ones.
     kept = {n: r for n, r in given.items() if n not in no_evidence or (r.findings and not r.launch.simulated)}
@@ -109,7 +119,7 @@ def sign_off(
     found = _with_drift(kept or given)
     waivers = as_first_seen(waivers, (finding for result in found.values() for finding in result.findings))
     cluster = replace(whole.topology, contract=strictest([run.topology.contract for run in found.values()]))
-    unfit = too_old(found) | no_evidence
+    unfit = not_recent(found) | no_evidence
     replaced = {name: _replacement(name, found) for name in found}
     fit = {name: run for name, run in found.items() if name not in unfit and not replaced[name]}
     contract, met = _contract(cluster, fit)
@@ -190,7 +200,7 @@ def _may_vouch(run: Result, cluster: Topology) -> bool:
 
 def _with_drift(runs: Mapping[str, Result]) -> dict[str, Result]:
     """Give each run a finding for each part that has fallen from its bandwidth in any earlier one."""
-    measuring = [name for name, run in runs.items() if run.launch.time > 0 and run.coverage.measured.any()]
+    measuring = [name for name, run in runs.items() if known_start(run) > 0 and run.coverage.measured.any()]
     with_falls = dict(runs)
     for earlier, later in combinations(measuring, 2):
         findings = {finding.id: finding for finding in with_falls[later].findings}
@@ -369,7 +379,7 @@ def _follow_findings(
 def _after(name: str, runs: Mapping[str, Result]) -> list[str]:
     """Return the runs that are known to be later than one."""
     names = list(runs)
-    return names[names.index(name) + 1 :] if runs[name].launch.time > 0 else []
+    return names[names.index(name) + 1 :] if known_start(runs[name]) > 0 else []
 
 
 def _replacement(name: str, runs: Mapping[str, Result]) -> str | None:
@@ -401,7 +411,7 @@ def _joined_result(cluster: Topology, runs: Sequence[SignedRun]) -> Result:
     launch = replace(
         main.result.launch,
         command="sign-off" if sending else main.result.launch.command,
-        time=max(run.result.launch.time for run in runs),
+        time=max(known_start(run.result) for run in runs),
         simulated=any(run.result.launch.simulated for run in runs),
     )
     coverage = _coverage(sending or placed, main)

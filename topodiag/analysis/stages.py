@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from topodiag.analysis.analyzers.collectives import loads_the_network, off_the_rails
-from topodiag.analysis.clearing import LaterRun
+from topodiag.analysis.clearing import LaterRun, is_in_the_future
 from topodiag.analysis.contract import is_over
 from topodiag.analysis.requirement import Duration, Reach, Requirement, length_of
 from topodiag.analysis.result import Result
@@ -77,16 +77,22 @@ def recent_since(latest_start: float) -> tuple[float, str]:
     )
 
 
-def too_old(runs: Mapping[str, Result]) -> dict[str, str]:
+def not_recent(runs: Mapping[str, Result]) -> dict[str, str]:
     """Say of each run that is not recent why it is not. Another tool's measurements have no date to go by."""
     spans = {
         name: [run.launch.time, *(point.time + point.seconds for point in run.timeline)]
         for name, run in runs.items()
         if run.launch.time > 0
     }
-    limit, words = recent_since(max(map(min, spans.values()), default=0))
     ends = {name: max(span) for name, span in spans.items()}
-    return {name: f"it ended {utc_time(end)}, over {words}" for name, end in ends.items() if end < limit}
+    ahead = {
+        name: f"it is dated {utc_time(end)}, which is in the future; check the clocks, and measure again"
+        for name, end in ends.items()
+        if is_in_the_future(end)
+    }
+    limit, words = recent_since(max((min(spans[name]) for name in spans.keys() - ahead), default=0))
+    old = {name: f"it ended {utc_time(end)}, over {words}" for name, end in ends.items() if end < limit}
+    return old | ahead
 
 
 def is_of_the_design(audit: Result, designs: Iterable[Topology]) -> bool:

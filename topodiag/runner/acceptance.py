@@ -7,10 +7,11 @@ what is not covered. This module says which stage's command would put that right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from topodiag.analysis.clearing import known_start
 from topodiag.analysis.contract import BISECTION, LATENCY, LINE_SHARE, is_over
 from topodiag.analysis.result import Result
 from topodiag.analysis.sign_off import SignedRun, SignOff
-from topodiag.analysis.stages import StageName, too_old
+from topodiag.analysis.stages import StageName, not_recent
 from topodiag.core.findings import Finding
 from topodiag.runner.burnin.resume import topology_changes
 from topodiag.topology.model import Topology
@@ -54,7 +55,7 @@ def standing(command: str, signoff: SignOff | None) -> Standing:
     """Return where a stage stands in the sign-off of the runs so far, if there are any."""
     if signoff is None:
         return Standing()
-    old = too_old({run.name: run.result for run in signoff.runs})
+    old = not_recent({run.name: run.result for run in signoff.runs})
     own = [run for run in signoff.runs if run.result.launch.command == command]
     # A term of the contract is settled by its own command, whichever run fell short of it.
     found = [f for run in own for f in run.result.findings if f.kind != "contract"]
@@ -95,4 +96,4 @@ def reasons_to_repeat(
 
 
 def _failed_since(run: SignedRun, earlier: Result) -> bool:
-    return run.result.verdict == "fail" and run.result.launch.time > earlier.launch.time
+    return run.result.verdict == "fail" and known_start(run.result) > earlier.launch.time

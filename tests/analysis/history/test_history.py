@@ -53,6 +53,17 @@ def test_a_failure_stays_until_a_run_that_could_have_seen_it_does_not(read, tmp_
     assert (state(found), found["failures"]) == (("verified", 4), [])
 
 
+def test_a_run_dated_in_the_future_verifies_clears_and_ages_nothing(read, tmp_path, set_clock):
+    night(tmp_path, 0)
+    night(tmp_path, 1, HALF)
+    night(tmp_path, 365)
+    for today, states in (2, (("failed", 0), ("verified", 1))), (366, (("verified", 365),) * 2):
+        set_clock(START + today * DAY_S)
+        found = read()
+        assert (state(found), state(found, OTHER)) == states
+        assert ("in the future" in json.dumps(found)) == (today < 365)
+
+
 def test_a_part_is_stale_after_thirty_days_and_not_verified_if_no_run_reached_it(read, tmp_path):
     night(tmp_path, 0, nodes=range(1, 5))
     night(tmp_path, 31, nodes=range(9, 17))

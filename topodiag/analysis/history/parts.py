@@ -108,7 +108,8 @@ def evidence(runs: Sequence[StoredRun]) -> tuple[list[StoredRun], list[tuple[str
             continue
         kept.append(run)
         if run.summary.damaged or run.summary.time <= 0:
-            why = "its journal is damaged" if run.summary.damaged else "it carries no date"
+            why = "it is dated in the future" if run.is_postdated else "it carries no date"
+            why = "its journal is damaged" if run.summary.damaged else why
             passed_over.append((str(run.folder), f"{why}, so only its failures count"))
     return kept, passed_over
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from topodiag.analysis.analyze import analyze
-from topodiag.analysis.clearing import cluster_differences
+from topodiag.analysis.clearing import cluster_differences, is_in_the_future
 from topodiag.analysis.compare import compare, follow_up
 from topodiag.analysis.figures import BASELINE_FILE
 from topodiag.analysis.history.summary import Failure, Parts, Summary, failures_of, summarise
@@ -77,7 +77,8 @@ class StoredRun:
             kept = _Cache(FORMAT, self.key, summarise(self.result, any(r is None for *_, r in lines)))
             self._write_cache(kept)
             self.release()
-        self._cache, self.summary = kept, kept.summary
+        self._cache, self.is_postdated = kept, is_in_the_future(kept.summary.time)
+        self.summary = kept.summary.undated() if self.is_postdated else kept.summary
 
     @property
     def result(self) -> Result:

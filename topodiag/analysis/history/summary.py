@@ -75,6 +75,10 @@ class Summary:
     inside_gbytes_per_s: list[float]
     """Of an endpoint's GPU, to the others of its node."""
 
+    def undated(self) -> "Summary":
+        """Return it as that of a run with no date, which verifies nothing."""
+        return replace(self, time=0, seen=[Seen.TESTED if s == Seen.VERIFIED else s for s in self.seen])
+
 
 class Parts:
     """A topology's parts in one row, by the ids that findings give them."""
