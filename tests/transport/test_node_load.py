@@ -102,6 +102,19 @@ def test_a_link_that_the_copies_outran_was_not_their_way(host, load):
     assert load()[:2] == (0, [])
 
 
+def test_gpus_whose_copies_outrun_their_one_lane_are_healthy(host, load):
+    for number in range(len(host.machine.gpus)):
+        host.machine.write(host.machine.gpu_folder(number), current_link_width=1)
+    assert load()[:2] == (0, [])
+
+
+def test_slow_copies_that_outran_the_pcie_link_are_not_put_down_to_it(host, load):
+    for number in range(len(host.machine.gpus)):
+        host.machine.write(host.machine.gpu_folder(number), current_link_width=1)
+    host.rates["GPU-1-gpu1"] = iter([20, 21])
+    assert load()[:2] == (1, [("gpu1/mlx5_1", "gpu")])
+
+
 def test_a_bridge_that_stays_slow_is_named(host, load):
     bridge = host.machine.write(host.machine.gpu_folder(2).parents[1], current_link_speed="8.0 GT/s PCIe")
     _, found, rows = load()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Level, Notice
@@ -35,9 +36,17 @@ _WHY_NOT_DIRECT = (
 _LOOK_AT_GPUS = "Check nvidia-smi, lspci and dmesg for an Xid."
 _LOOK_AT_NICS = "Look for the cards in lspci and dmesg, and check their names in the topology."
 
+
+class _Slot(NamedTuple):
+    """The speed and width that most links of one model of GPU can reach, and the width that most have."""
+
+    max_gt_per_s: float
+    max_lanes: int
+    lanes: int
+
+
 _Fault = tuple[Link, Level, str]
-_Slots = Mapping[str | None, tuple[float, int]]
-"""By model of GPU, the speed and width that most of their links can reach."""
+_Slots = Mapping[str | None, _Slot]
 
 
 def check_rates(placement: Placement) -> Iterator[Notice]:
@@ -126,12 +135,20 @@ def _find_pcie_faults(port: HostPort, gpu: Gpu | None, usual_slots: _Slots) -> I
         # A bridge on an idle GPU's own board slows down with it.
         above = (link for link in gpu.pci.reduced_above if link.lanes < link.max_lanes or not gpu.saves_power)
         places[f"GPU {gpu.pci.bus_id}"] = gpu.pci._replace(reduced_above=tuple(above))
-        if gpu.pci.link:
-            yield from _gpu_link_faults(gpu, gpu.pci.link, port.gbytes_per_s, usual_slots)
+        if (link := gpu.pci.link) and _crosses_its_link(gpu, port):
+            yield from _gpu_link_faults(gpu, link, port.gbytes_per_s, usual_slots)
+        elif link and link.lanes < (lanes := usual_slots[gpu.model].lanes):
+            message = f"The PCIe link of GPU {link.bus_id} is x{link.lanes}, where its peers' are x{lanes}."
+            yield link, "warn", message
     for name, pci in places.items():
         # Only a warning: traffic between a GPU and a NIC behind one switch does not cross these.
         for link in pci.reduced_above:
             yield link, "warn", describe_link(link, f"the switch {link.bus_id}, above {name},")
+
+
+def _crosses_its_link(gpu: Gpu, port: HostPort) -> bool:
+    """A Grace GPU's traffic takes NVLink, but for Data Direct. Its PCIe link may have one lane by design."""
+    return not gpu.c2c or any(device.data_direct for nic in port.nics for device in nic.seen.values())
 
 
 def _nic_link_faults(nic: Nic, link: Link) -> Iterator[_Fault]:
@@ -146,24 +163,30 @@ def _nic_link_faults(nic: Nic, link: Link) -> Iterator[_Fault]:
 def _gpu_link_faults(
     gpu: Gpu, link: Link, gbytes_per_s: float | None, usual_slots: _Slots
 ) -> Iterator[_Fault]:
-    slot = link.max_gt_per_s, link.max_lanes
+    slot, usual = (link.max_gt_per_s, link.max_lanes), usual_slots[gpu.model]
     if level := gpu_link_level(gpu, gbytes_per_s):
         yield link, level, describe_link(link, f"GPU {link.bus_id}")
-    # Only beside its peers: a Grace GPU has one lane, and its bytes take another way.
+    # Only beside its peers: a slot that all of them have is the design.
     elif (
         gbytes_per_s
         and is_too_slow(*slot, gbytes_per_s)
-        and not is_too_slow(*usual_slots[gpu.model], gbytes_per_s)
+        and not is_too_slow(usual.max_gt_per_s, usual.max_lanes, gbytes_per_s)
     ):
         yield link, "warn", _describe_slot(f"GPU {link.bus_id}", *slot, gbytes_per_s)
 
 
 def _usual_gpu_slots(placement: Placement) -> _Slots:
-    slots = defaultdict(list)
+    links = defaultdict(list)
     for _, gpu, *_ in placement.active_ranks:
         if gpu and (link := gpu.pci.link):
-            slots[gpu.model].append((link.max_gt_per_s, link.max_lanes))
-    return {model: commonest(own) for model, own in slots.items()}
+            links[gpu.model].append(link)
+    return {
+        model: _Slot(
+            *commonest((link.max_gt_per_s, link.max_lanes) for link in own),
+            commonest(link.lanes for link in own),
+        )
+        for model, own in links.items()
+    }
 
 
 def _describe_slot(owner: str, gt_per_s: float, lanes: int, gbytes_per_s: float) -> str:

@@ -58,7 +58,7 @@ def check_gpu_copies(placement: Placement) -> Iterator[Notice]:
     ports = {rank.gpu.uuid: rank.port for rank in placement.active_ranks if rank.gpu}
     for gpu in (gpu for gpu in inventory.gpus.visible if gpu.pci.bus_id in slow):
         rate, usual = inventory.loaded[gpu.pci.bus_id], slow[gpu.pci.bus_id]
-        cause: RootCause = "gpu" if gpu.slowdown else "pcie"
+        cause: RootCause = "gpu" if gpu.slowdown or gpu.c2c else "pcie"
         message = (
             f"GPU {gpu.pci.bus_id} copies {rate:.3g} GB/s against host memory, and its peers {usual:.3g}."
         )

@@ -65,7 +65,9 @@ def _under_load(gpu: Gpu, reading: Reading | None) -> Gpu:
     if not reading:
         return gpu
     gpu, link = gpu._replace(slowdown=reading.slowdown), reading.pci.link if reading.pci else None
-    # A Grace GPU's copies take NVLink, and leave its PCIe link idle.
-    if not reading.pci or not link or reading.gbytes_per_s > link_gbytes_per_s(link.gt_per_s, link.lanes):
+    if not reading.pci or not link:
         return gpu
+    # Only a Grace GPU's copies can outrun its PCIe link, whatever NVML says of it: they take NVLink.
+    if reading.gbytes_per_s > link_gbytes_per_s(link.gt_per_s, link.lanes):
+        return gpu._replace(c2c=True)
     return gpu._replace(pci=reading.pci, busy=True, asleep=False)
