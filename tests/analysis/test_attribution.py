@@ -123,6 +123,23 @@ def test_a_warning_explains_a_dead_nic_only_if_it_can_stop_a_transfer(cause, tak
     assert (ids(result)[0], result.findings[0].cause) == (f"endpoint:{BAD}", taken)
 
 
+@pytest.mark.parametrize(("way", "cause"), [("", "mtu"), (",tx", None), (",rx", None)])
+def test_an_mtu_does_not_slow_one_direction_alone(way, cause):
+    small = Notice("warn", "setting", BAD, "Its MTU is 1500.", ratio=0.4, cause="mtu")
+    slow = found([HALF + way], small).findings[0]
+    assert (slow.id, slow.cause) == (f"endpoint:{BAD}", cause) and small.message in slow.evidence
+
+
+def test_an_mtu_that_costs_too_little_does_not_say_which_end_of_a_path_is_slow():
+    small = Notice("warn", "setting", BAD, "Its MTU is 1500.", ratio=0.75, cause="mtu")
+    findings = result_of(with_notices(one_step(HALF, step=ONE_PAIRING), small)).findings
+    assert [(f.kind, f.severity, f.cause) for f in findings] == [
+        ("path", "fail", None),
+        ("setting", "warn", "mtu"),
+    ]
+    assert findings[1].ratio is None
+
+
 # The repair of a setting
 
 

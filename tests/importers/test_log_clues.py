@@ -167,7 +167,6 @@ def queue_pair(mtu=5, gid=3):
         ),
         (variable("NCCL_IB_SL", 1), [], "congestion", "with NCCL_IB_SL=1", "without NCCL_IB_SL"),
         (variable("NCCL_MAX_CTAS", 1), variable("NCCL_MAX_CTAS", 8), "software", "CTAS=1", "CTAS=8"),
-        (queue_pair(mtu=3), queue_pair(), "mtu", "with MTU 1024", "with MTU 4096"),
         (
             ["NET/IB : Using [0]mlx5_0:1/IB ; OOB eth0:192.0.2.1<0>"],
             [],
@@ -185,6 +184,29 @@ def test_a_setting_of_nccl_that_only_the_slow_host_has(verdict, odd, usual, caus
     finding = only(result, "gpu4/mlx5_0", cause)
     assert evidence in finding["cause_evidence"] and fix in finding["action"]
     assert not any(evidence in note for note in result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("odd", "usual", "rate", "cause"), [(3, 5, 37, "mtu"), (3, 5, 22, None), (5, 3, 37, None)]
+)
+@pytest.mark.parametrize("tool", ["nccl", "perftest"])
+def test_an_mtu_is_the_cause_only_of_a_loss_that_smaller_packets_bring(
+    verdict, tool, odd, usual, rate, cause
+):
+    def run(pair, odd=odd):
+        slow = "gpu4" in pair
+        if tool == "perftest":
+            mtu = f"Mtu             : {128 << (odd if slow else usual)}[B]"
+            return perftest_run(pair, rate if slow else 48, [mtu])
+        return nccl_run(pair, rate if slow else 48, lambda host: queue_pair(odd if host == "gpu4" else usual))
+
+    result = verdict(run)
+    finding = only(result, "gpu4/mlx5_0", cause)
+    assert f"MTU {128 << odd}" in finding["evidence"][0]
+    assert (f"with MTU {128 << usual}" in finding["action"]) == bool(cause)
+    alone = only(verdict(lambda pair: run(pair, usual)), "gpu4/mlx5_0", None)
+    assert finding["confirmed"] == (alone["confirmed"] and not cause)
+    assert not (cause and result["repair"]["drain"])
 
 
 def test_a_small_mtu_and_a_length_error_are_one_cause(verdict):
@@ -208,7 +230,6 @@ def test_the_environment_in_the_json_is_compared(analyze, tmp_path):
     ("odd", "usual", "cause", "evidence"),
     [
         ((["PCIe relax order: OFF"],), (["PCIe relax order: ON"],), "software", "PCIe relax order: OFF"),
-        ((["Mtu             : 1024[B]"],), (["Mtu             : 4096[B]"],), "mtu", "MTU 1024"),
         (([], ""), ([], "--tclass=106"), "congestion", "no traffic class"),
         (([], "--rate_limit 200"), ([], ""), "software", "rate limit 200"),
     ],

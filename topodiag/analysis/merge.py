@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from topodiag.analysis.analyzer import Findings, RunState
-from topodiag.analysis.attribution import with_causes
+from topodiag.analysis.attribution import accounts_for, with_causes
 from topodiag.analysis.result import BandwidthTable, Flows, LinkStatus, status_of
 from topodiag.analysis.run_history import Occurrences
 from topodiag.analysis.wording import Draft, Relation
+from topodiag.arrays import Bools
 from topodiag.core.causes import CAUSES
 from topodiag.core.findings import (
     Finding,
@@ -59,12 +60,14 @@ def merge(state: RunState, sources: Sequence[Findings], flows: Flows) -> Merged:
     findings, explained = _narrowed_to_links(fabric, slow, _link_faults(sources, reported), searches, weak)
 
     # 3. What hosts reported joins the slow traffic that it explains. Hints follow, unless something failed.
-    findings = _with_reports(findings, reported)
+    two_way = _sent_and_received(fabric, flows)
+    findings = _with_reports(findings, reported, two_way)
     if not any(finding.severity == "fail" for finding in findings):
-        findings = _with_reports(findings, [Draft.of(hint) for source in sources for hint in source.hints])
+        hints = [Draft.of(hint) for source in sources for hint in source.hints]
+        findings = _with_reports(findings, hints, two_way)
 
     # 4. What is still slow for no known reason takes its cause from the clues.
-    findings = with_causes(state, findings, [clue for source in sources for clue in source.clues])
+    findings = with_causes(state, findings, [clue for source in sources for clue in source.clues], two_way)
     for source in sources:
         if source.common_cause and (found := source.common_cause(findings)):
             findings = _with_common_cause(findings, *found)
@@ -296,7 +299,12 @@ def _is_one_of(cable: Finding, uplinks: Finding) -> bool:
 # 3. Hosts
 
 
-def _with_reports(known: Sequence[Draft], reports: Iterable[Draft]) -> list[Draft]:
+def _sent_and_received(fabric: Fabric, flows: Flows) -> Bools:
+    ends, far = np.arange(fabric.n_endpoints), flows.crosses != Crosses.NODE
+    return np.isin(ends, flows.src[far]) & np.isin(ends, flows.dst[far])
+
+
+def _with_reports(known: Sequence[Draft], reports: Iterable[Draft], two_way: Bools) -> list[Draft]:
     """Join slow traffic with what was seen directly, such as a NIC that trained at half width."""
     findings = {finding.id: finding for finding in known}
     at: dict[int, list[str]] = {}
@@ -306,7 +314,8 @@ def _with_reports(known: Sequence[Draft], reports: Iterable[Draft]) -> list[Draf
                 at.setdefault(end, []).append(finding.id)
     for report in reports:
         near = dict.fromkeys(name for end in report.endpoints for name in at.get(end, ()))
-        slowed = _slowed_by(report, [findings[name] for name in near if name in findings])
+        losses = (findings[name] for name in near if name in findings)
+        slowed = _slowed_by(report, [f for f in losses if accounts_for(report.least_ratio, f, two_way)])
         as_wide = (f for f in slowed if f.traits.part != "path" and len(f.endpoints) >= len(report.endpoints))
         if part := findings.get(report.id) or next(as_wide, None):
             joined = part.folding(Relation.ALSO_SEEN, report)

@@ -6,6 +6,7 @@ The defaults leave room for NCCL, which gives 80 to 90% of the line rate. RDMA w
 from dataclasses import replace
 
 from topodiag.capabilities import capabilities
+from topodiag.core.causes import payload_share
 from topodiag.journal.records import Launch
 from topodiag.topology.model import Marks
 
@@ -13,8 +14,6 @@ MTU_SETTING = "rdma_mtu"
 """In `Launch.settings`: the smallest MTU of the ports, in bytes."""
 _VERBS_WARN, _VERBS_FAIL = 0.90, 0.85
 """Of what headers leave of the line rate. At 400G that is 353 and 333 Gbit/s."""
-_HEADER_BYTES = 82
-"""For each packet of RoCE v2 over IPv4, with Ethernet's preamble and gap. InfiniBand's are smaller."""
 _SMALLEST_USUAL_MTU_BYTES = 1024
 
 
@@ -23,7 +22,7 @@ def marks_for(marks: Marks, launch: Launch) -> Marks:
     if not capabilities(launch.transport).uses_verbs:
         return marks
     mtu_bytes = launch.settings.get(MTU_SETTING, _SMALLEST_USUAL_MTU_BYTES)
-    payload, default = mtu_bytes / (mtu_bytes + _HEADER_BYTES), Marks()
+    payload, default = payload_share(mtu_bytes), Marks()
 
     def raised(given: float, its_default: float, share: float) -> float:
         return given if given < its_default else max(given, round(share * payload, 2))

@@ -17,6 +17,10 @@ CLUE = "clue"
 """The kind of a note that is shown only with a finding at its target."""
 TEST_SETTING = "test-setting"
 """The kind of a note that the slow measurements were made otherwise than the fast ones, or made wrongly."""
+_HEADER_BYTES = 82
+"""For each packet of RoCE v2 over IPv4, with Ethernet's preamble and gap. InfiniBand's are smaller."""
+_AT_A_HIGHER_PACKET_RATE = 0.8
+"""An allowance for what a NIC loses beyond the headers."""
 
 
 class Cause(NamedTuple):
@@ -32,6 +36,8 @@ class Cause(NamedTuple):
     """It stops no transfer."""
     is_also_a_symptom: bool = False
     """Any slow part brings it about nearby."""
+    is_bounded: bool = False
+    """Its cost can be worked out, so the `ratio` of a notice with this cause is a clue's `least_ratio`."""
 
 
 CAUSES: dict[RootCause, Cause] = {
@@ -61,6 +67,7 @@ CAUSES: dict[RootCause, Cause] = {
         "the MTU",
         "Give the NIC the MTU of its peers and switches: `ip link set IF mtu 9000`.",
         reach="fabric",
+        is_bounded=True,
     ),
     "gid": Cause(
         "the GID index",
@@ -106,3 +113,23 @@ class Clue:
     """It tells why transfers never finished, and nothing of slow ones. A notice says so by a `ratio` of 0."""
     of_the_test: bool = False
     """The way of measuring may be all that is wrong, so no part is confirmed to be faulty."""
+    least_ratio: float | None = None
+    """The least share of the bandwidth that it leaves, in both directions alike; None if it may cost any.
+
+    1 is for what slows nothing, but may stop a transfer. Of a loss that it cannot account for, it is only
+    evidence.
+    """
+
+
+def payload_share(mtu_bytes: int) -> float:
+    """Return what RDMA's headers leave of the line rate."""
+    return mtu_bytes / (mtu_bytes + _HEADER_BYTES)
+
+
+def least_ratio_of_mtu(packet_bytes: int, usual_bytes: int, rdma: bool = True) -> float:
+    """Return the `least_ratio` of packets of an unusual size. Sockets may spend a CPU's time on each."""
+    if packet_bytes >= usual_bytes:
+        return 1.0
+    if not rdma:
+        return packet_bytes / usual_bytes
+    return _AT_A_HIGHER_PACKET_RATE * payload_share(packet_bytes) / payload_share(usual_bytes)

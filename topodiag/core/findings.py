@@ -119,6 +119,8 @@ class Finding:
     """Why the part is faulty; None where the evidence does not tell."""
     cause_evidence: str = ""
     """The first line of `evidence`, if that is what points to the cause. Otherwise the summary does."""
+    least_ratio: float | None = None
+    """Of a host's setting: the least share of the bandwidth that it leaves, as in a `Clue`."""
 
     @property
     def id(self) -> str:

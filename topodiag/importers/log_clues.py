@@ -21,7 +21,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from topodiag.arrays import Ints
-from topodiag.core.causes import CLUE, TEST_SETTING
+from topodiag.core.causes import CLUE, TEST_SETTING, least_ratio_of_mtu
 from topodiag.hostrange import abridge_set
 from topodiag.journal.records import Notice
 from topodiag.messages import counted
@@ -202,6 +202,13 @@ class _Division(NamedTuple):
     value: str
     usual: str
 
+    @property
+    def least_ratio(self) -> float | None:
+        """Return the least share of the bandwidth that the value leaves, if that is known."""
+        if self.name == MTU and self.value.isdecimal() and self.usual.isdecimal():
+            return least_ratio_of_mtu(int(self.value), int(self.usual))
+        return None
+
     def phrase(self, value: str) -> str:
         """Write the setting with one of its values, as it reads after `ran`."""
         if value == UNSET:
@@ -225,7 +232,12 @@ def _dividing_settings(runs: Sequence[LoggedRun], topology: Topology) -> Iterato
             for division in _divisions(name, values, topology.marks.peer_warn):
                 together[frozenset(values[division.value])].append(division)
     for slow, divisions in together.items():
-        yield _division_notice(sorted(divisions), slow, runs, topology)
+        # What an MTU costs is known, and the other settings may be behind a greater loss.
+        bounded = [d for d in divisions if d.least_ratio and any(run.gbytes_per_s for run in slow)]
+        for division in bounded:
+            yield replace(_division_notice([division], slow, runs, topology), ratio=division.least_ratio)
+        if others := [division for division in divisions if division not in bounded]:
+            yield _division_notice(sorted(others), slow, runs, topology)
 
 
 def _divisions(name: str, values: Mapping[str, set[LoggedRun]], share: float) -> Iterator[_Division]:

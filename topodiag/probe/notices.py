@@ -12,10 +12,17 @@ from topodiag.probe.place import Placement
 from topodiag.topology.model import Endpoint, RootCause
 
 
-def clue(placement: Placement, at: Iterable[Endpoint], cause: RootCause, message: str, action: str) -> Notice:
+def clue(
+    placement: Placement,
+    at: Iterable[Endpoint],
+    cause: RootCause,
+    message: str,
+    action: str,
+    least_ratio: float | None = None,
+) -> Notice:
     """Return a note of a setting that may be harmless. It is shown only if these endpoints are slow."""
     indices = sorted({placement.topology.index[endpoint.label] for endpoint in at})
-    return Notice("note", CLUE, "", message, action, endpoints=tuple(indices), cause=cause)
+    return Notice("note", CLUE, "", message, action, endpoints=tuple(indices), ratio=least_ratio, cause=cause)
 
 
 def fold_endpoints(faults: Iterable[Notice], placement: Placement) -> list[Notice]:
@@ -34,7 +41,7 @@ def fold_hosts(faults: Mapping[str, Notice], placement: Placement) -> list[Notic
 
 
 def merge_findings(notices: Iterable[Notice]) -> list[Notice]:
-    """Join the findings that would have the same id, the gravest first, and drop repeated notices."""
+    """Join the findings that would have the same id, the gravest and costliest first, and drop repeats."""
     groups: dict[object, list[Notice]] = defaultdict(list)
     for notice in dict.fromkeys(notices):
         groups[(notice.kind, notice.target) if notice.level in ("warn", "fail") else notice].append(notice)
@@ -44,5 +51,7 @@ def merge_findings(notices: Iterable[Notice]) -> list[Notice]:
             message=" ".join(notice.message for notice in group),
             action=" ".join(dict.fromkeys(notice.action for notice in group if notice.action)),
         )
-        for group in (sorted(group, key=lambda notice: notice.level != "fail") for group in groups.values())
+        for group in (
+            sorted(group, key=lambda n: (n.level != "fail", n.ratio or 0)) for group in groups.values()
+        )
     ]

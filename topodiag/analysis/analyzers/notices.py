@@ -148,7 +148,7 @@ class HostNotices(Analyzer):
             evidence=tuple(notice.message for notice in fault.notices[1:]),
             confirmed=fault.confirmed or by_kind,
             candidates=tuple(fault.candidates),
-            ratio=gravest.ratio,
+            ratio=None if _least_ratio(gravest) else gravest.ratio,
             measured=gravest.measured,
             expected=gravest.expected,
             endpoints=_within(gravest.endpoints or self.state.endpoints_of(gravest), len(topology.endpoints)),
@@ -156,6 +156,7 @@ class HostNotices(Analyzer):
             times=tuple(fault.times) if self.state.is_dated else (),
             repair=gravest.repair,
             cause=gravest.cause,
+            least_ratio=_least_ratio(gravest),
         )
 
     def _clue(self, notice: Notice) -> Clue:
@@ -170,6 +171,7 @@ class HostNotices(Analyzer):
             proven=bool(notice.confirmed),
             of_lost_transfers=notice.ratio == 0,
             of_the_test=notice.kind == TEST_SETTING,
+            least_ratio=_least_ratio(notice),
         )
 
     def _for_cluster(self, group: list[Finding], endpoints: list[int]) -> Finding:
@@ -186,6 +188,7 @@ class HostNotices(Analyzer):
             endpoints=tuple(endpoints),
             times=first.times,
             cause=first.cause,
+            least_ratio=first.least_ratio,
         )
 
     def _lines(self, level: Level, quoted: Sequence[str] = ()) -> list[str]:
@@ -213,6 +216,10 @@ class HostNotices(Analyzer):
         if all(target in members for target in targets):
             return name_endpoints(self._topology, (i for target in targets for i in members[target]))
         return listed(targets)
+
+
+def _least_ratio(notice: Notice) -> float | None:
+    return notice.ratio or None if notice.cause and CAUSES[notice.cause].is_bounded else None
 
 
 def _within(indices: Iterable[int], size: int) -> tuple[int, ...]:
