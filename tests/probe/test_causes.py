@@ -236,6 +236,32 @@ def test_the_sites_gid_index_is_the_one_judged(build, index, found, suspect):
     assert (causes(notices), clues(notices)) == (found, [("gid", tuple(range(8)))] * suspect)
 
 
+def add_ipv6(machine, rail="mlx5_1"):
+    port = machine.root / f"sys/class/infiniband/{rail}/ports/1"
+    machine.write(port / "gids", **dict.fromkeys("45", "2001:0db8:0000:0000:0000:0000:0000:0009"))
+    machine.write(port / "gid_attrs/types", **{"4": "IB/RoCE v1", "5": "RoCE v2"})
+
+
+@pytest.mark.parametrize("n_hosts", [2, 3])
+@pytest.mark.parametrize("transport", ["nccl", "rdma"])
+def test_an_ipv6_address_on_one_host_of_a_link_local_fabric_is_no_fault(build, transport, n_hosts):
+    machines = build(roce_node, HOSTS[:n_hosts], address=lambda rail: None)
+    add_ipv6(machines[1])
+    assert causes(in_a_job(machines, transport).notices) == causes(on_a_node(machines[1]).notices) == []
+
+
+@pytest.mark.parametrize(
+    ("transport", "family", "fails"), [("nccl", "", False), ("nccl", "AF_INET6", True), ("rdma", "", True)]
+)
+def test_a_rail_that_lost_its_ipv6_address_fails_where_the_job_would_use_it(build, transport, family, fails):
+    machines = build(roce_node, HOSTS, address=lambda rail: None)
+    for machine, rail in itertools.product(machines, RAILS):
+        machine.site["NCCL_IB_ADDR_FAMILY"] = family
+        if (machine.host, rail) != ("gpu2", "mlx5_1"):
+            add_ipv6(machine, rail)
+    assert causes(in_a_job(machines, transport).notices) == [("fail", "gpu2/mlx5_1", "gid")] * fails
+
+
 def test_a_fabric_of_link_local_gids_is_only_a_suspect(build):
     notices = in_a_job(build(roce_node, address=lambda rail: None)).notices
     assert (causes(notices), [cause for cause, _ in clues(notices)]) == ([], ["gid"])
@@ -260,13 +286,44 @@ def test_settings_that_slow_the_sites_jobs_are_noted(build):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("acs", "acs"), ("mtu", "mtu"), ("gpu errors", None), ("gpu pending", None)]
+    ("name", "share", "cause"),
+    [("acs", 0.5, "acs"), ("mtu", 0.78, "mtu"), ("gpu errors", 0.5, None), ("gpu pending", 0.5, None)],
 )
-def test_a_slow_endpoint_takes_the_cause_of_a_setting_that_can_slow_it(build, name, cause):
+def test_a_slow_endpoint_takes_the_cause_of_a_setting_that_can_slow_it(build, name, share, cause):
     machines = build(roce_node, "abcd")
     FAULTS[name][0](machines[1])
-    (slow,) = (f for f in Job(machines).run("diagnose", {"b/mlx5_1": 0.5}).findings if f.severity == "fail")
+    (slow,) = (f for f in Job(machines).run("diagnose", {"b/mlx5_1": share}).findings if f.severity == "fail")
     assert (slow.target, slow.cause, "replace" in slow.action) == ("b/mlx5_1", cause, False)
+
+
+@pytest.mark.parametrize(
+    ("odd", "usual", "rails", "share"),
+    [(1500, 9000, 1, 0.5), (1500, 9000, 1, 0), (1500, 9000, 4, 0.5), (9000, 1500, 1, 0.78)],
+    ids=["too slow", "dead", "a whole host", "larger"],
+)
+def test_an_mtu_that_cannot_account_for_the_loss_is_only_evidence(build, odd, usual, rails, share):
+    machines = build(roce_node, "abcd")
+    for machine, rail in itertools.product(machines, range(4)):
+        mtu = odd if machine.host == "b" and rail < rails else usual
+        machine.write(f"sys/class/net/rail{rail}", mtu=mtu)
+    findings = Job(machines).run("diagnose", {f"b/{rail}": share for rail in RAILS[:rails]}).findings
+    (slow,) = (finding for finding in findings if finding.severity == "fail")
+    assert (slow.cause, "mtu" in slow.action) == (None, False) and "MTU" in " ".join(slow.evidence)
+
+
+def test_a_small_mtu_on_all_of_roce_does_not_explain_a_cluster_at_half_its_rate(build):
+    machines = build(roce_node, "abcd")
+    for machine, rail in itertools.product(machines, range(4)):
+        machine.write(f"sys/class/net/rail{rail}", mtu=1500)
+    slow = {f"{host}/{rail}": 0.5 for host in "abcd" for rail in RAILS}
+    assert [(f.kind, f.cause) for f in Job(machines).run("diagnose", slow).findings] == [("cluster", None)]
+
+
+def test_small_packets_can_cost_sockets_far_more_than_they_cost_rdma(build):
+    machines = build(roce_node)
+    FAULTS["mtu"][0](machines[1])
+    least = [n.ratio for way in ("nccl", "tcp") for n in in_a_job(machines, way).notices if n.cause == "mtu"]
+    assert least == pytest.approx([0.755, 1 / 6], abs=0.001)
 
 
 def test_a_suspect_setting_explains_only_the_endpoints_that_it_sets_apart(build):
@@ -328,6 +385,33 @@ def test_the_idle_pcie_link_of_a_working_grace_gpu_is_no_fault(build, monkeypatc
     assert [notice.level for notice in link.notices()] == found
     answer(UtilizationRates=SimpleNamespace(gpu=100))(machine)
     assert [level for level, *_ in causes(on_a_node(machine).notices)] == found
+
+
+def on_grace(machine, lanes):
+    """Join the GPUs to the CPU by NVLink, and put them to work with so many of their 16 lanes."""
+    count = SimpleNamespace(nvmlReturn=0, value=SimpleNamespace(uiVal=10))
+    for number, gpu in enumerate(machine.gpus):
+        gpu.answers["FieldValues"] = lambda ids: [count] * (ids[0][0] == pynvml.NVML_FI_DEV_C2C_LINK_COUNT)
+        gpu.answers |= {"UtilizationRates": SimpleNamespace(gpu=100), "PerformanceState": 0}
+        machine.write(machine.gpu_folder(number), current_link_width=lanes[number])
+
+
+@pytest.mark.parametrize(
+    ("shape", "lanes", "found"),
+    [
+        (shapes.grace_dual_port, [1] * 4, []),
+        (shapes.grace_dual_port, [16, 4, 16, 16], ["warn"]),
+        (shapes.gb200, [16, 4, 16, 16], ["fail"]),
+    ],
+    ids=["one lane by design", "unlike its peers", "crossed by Data Direct"],
+)
+def test_a_grace_gpus_lanes_fail_only_where_its_nics_bytes_cross_them(build, shape, lanes, found):
+    machines = build(shape)
+    for machine in machines:
+        on_grace(machine, lanes if machine is machines[1] else [max(lanes)] * 4)
+    assert [level for level, *_ in Job(machines).faults] == found
+    alone = check_node(machines[1].inventory(), None, None).notices
+    assert [n.level for n in alone if n.cause == "pcie"] == ["warn"] * len(found)
 
 
 def test_a_host_with_three_wrong_settings_has_all_three_named(build, cli, monkeypatch, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.lab.instant_verbs import usual_gids, write_port
-from topodiag.probe.rdma_ports import UnusablePort, read_rdma_port
+from topodiag.probe.rdma_ports import UnusablePort, read_nccl_gid, read_rdma_port
 
 USUAL = usual_gids("10.1.0.2")
 WITH_MORE = [*USUAL, ("10.2.0.2", 1), ("10.2.0.2", 2), ("fd00::2", 1), ("fd00::2", 2)]
@@ -33,6 +33,27 @@ def read(root, gids, **site):
 def test_the_gid_is_the_sites_or_else_a_routable_one(tmp_path, gids, site, entry, address):
     port = read(tmp_path, gids, **site)
     assert (port.gid.entry, port.source_address, port.interface) == (entry, address, f"eth{entry}")
+
+
+@pytest.mark.parametrize(
+    ("gids", "site", "entry"),
+    [
+        (WITH_MORE, {}, 3),
+        (WITH_MORE, {"NCCL_IB_GID_INDEX": "6"}, 6),
+        (WITH_MORE, {"NCCL_IB_ROCE_VERSION_NUM": "1"}, 2),
+        (WITH_MORE, {"NCCL_IB_ADDR_RANGE": "10.2.0.0/16"}, 5),
+        (WITH_MORE, {"NCCL_IB_ADDR_RANGE": "10.9.0.0/16"}, 0),
+        (WITH_MORE, {"NCCL_IB_ADDR_RANGE": "fd00::/8"}, 3),
+        (WITH_MORE, {"NCCL_IB_ADDR_FAMILY": "AF_INET6"}, 7),
+        (USUAL, {"NCCL_IB_ADDR_FAMILY": "AF_INET6"}, 0),
+        (USUAL[:3], {}, 2),
+        (USUAL[:2], {}, 0),
+        ([*USUAL[:2], *WITH_MORE[6:]], {}, 0),
+    ],
+)
+def test_nccl_leaves_the_first_gid_only_for_an_address_of_its_family(tmp_path, gids, site, entry):
+    write_port(tmp_path, "mlx5_0", gids)
+    assert read_nccl_gid("mlx5_0", tmp_path, site).entry == entry
 
 
 @pytest.mark.parametrize("text", ["106", "0x6a", "0152", " 106 "])

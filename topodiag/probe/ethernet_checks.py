@@ -8,11 +8,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from topodiag.core.causes import least_ratio_of_mtu
 from topodiag.hostrange import abridge, abridge_set
 from topodiag.journal.records import Notice
 from topodiag.probe.hosts import commonest
 from topodiag.probe.inventory import LINK_LOCAL
-from topodiag.probe.nics import ROCE_PAYLOADS, Nic, roce_payload_bytes
+from topodiag.probe.nics import ROCE_PAYLOADS, GidChoice, Nic, roce_payload_bytes
 from topodiag.probe.notices import clue, fold_endpoints, fold_hosts
 from topodiag.probe.place import Placement
 from topodiag.probe.rdma_ports import GID_FIX
@@ -35,6 +36,7 @@ class IpPort(NamedTuple):
     is_roce: bool
     settings: Mapping[str, str]
     """NCCL's, on its host."""
+    gid: GidChoice
 
     @property
     def packet_bytes(self) -> int:
@@ -49,7 +51,13 @@ def ip_ports(placement: Placement) -> list[IpPort]:
         for nic in port.nics if placement.uses_rails else ():
             is_roce = binding.nic_kind == "rdma" and nic.link_layer == "Ethernet"
             if nic.name in binding.nics and (is_roce or binding.nic_kind == "ethernet"):
-                ports[binding.label, nic.name] = IpPort(port.endpoint, nic, is_roce, inventory.nccl_settings)
+                by_verbs = placement.capabilities.uses_verbs or not (
+                    placement.in_job or inventory.gpus.visible
+                )
+                gid = (nic.verbs_gid if by_verbs else nic.nccl_gid) or GidChoice()
+                ports[binding.label, nic.name] = IpPort(
+                    port.endpoint, nic, is_roce, inventory.nccl_settings, gid
+                )
     return list(ports.values())
 
 
@@ -64,17 +72,18 @@ def check_mtu(placement: Placement) -> Iterator[Notice]:
         usual = [port for port in ports if port.packet_bytes == usual_bytes]
         mtu = commonest(port.nic.mtu for port in usual)
         small = [port for port in ports if port.packet_bytes < _ALIKE * usual_bytes]
-        yield from fold_endpoints(_small_mtus(small, mtu or 0), placement)
+        yield from fold_endpoints(_small_mtus(small, mtu or 0, usual_bytes), placement)
         if large := [port.endpoint for port in ports if _ALIKE * port.packet_bytes > usual_bytes]:
             message = f"Its MTU is above the {mtu} of most rails, and the switches may drop such packets."
-            yield clue(placement, large, "mtu", message, f"Try `ip link set INTERFACE mtu {mtu}`.")
+            yield clue(placement, large, "mtu", message, f"Try `ip link set INTERFACE mtu {mtu}`.", 1.0)
         if usual[0].is_roce and usual_bytes < ROCE_PAYLOADS[-1]:
             message = f"The rails' MTU of {mtu} holds RoCE to packets of {usual_bytes} bytes, not 4096."
             action = "Raise the MTU to 4200 or more, on the switches first and then on every rail."
-            yield clue(placement, (port.endpoint for port in usual), "mtu", message, action)
+            least = least_ratio_of_mtu(usual_bytes, ROCE_PAYLOADS[-1])
+            yield clue(placement, (port.endpoint for port in usual), "mtu", message, action, least)
 
 
-def _small_mtus(ports: list[IpPort], usual: int) -> Iterator[Notice]:
+def _small_mtus(ports: list[IpPort], usual: int, usual_bytes: int) -> Iterator[Notice]:
     commands = defaultdict(list)
     for endpoint, nic, *_ in ports:
         commands[endpoint.node].append(f"ip link set {shlex.quote(nic.interface or nic.name)} mtu {usual}")
@@ -82,7 +91,8 @@ def _small_mtus(ports: list[IpPort], usual: int) -> Iterator[Notice]:
         message = f"{port.nic.name} has MTU {port.nic.mtu}, where its peers have {usual}"
         message += f", so RoCE's packets hold {port.packet_bytes} bytes." if port.is_roce else "."
         action = f"Run `{'; '.join(commands[port.endpoint.node])}`, and check the MTU at the switch."
-        yield Notice("warn", "setting", port.endpoint.label, message, action, cause="mtu")
+        least = least_ratio_of_mtu(port.packet_bytes, usual_bytes, port.is_roce)
+        yield Notice("warn", "setting", port.endpoint.label, message, action, ratio=least, cause="mtu")
 
 
 def check_gids(placement: Placement) -> Iterator[Notice]:
@@ -91,19 +101,22 @@ def check_gids(placement: Placement) -> Iterator[Notice]:
     known_rails = placement.in_job or placement.rails_named
     faults, local = [], []
     for port in (port for port in ip_ports(placement) if port.is_roce):
-        if port.nic.gid:
-            peers[port.endpoint.rail if placement.in_job else ""].append((port, port.nic.gid))
-        elif port.nic.gid_problem:
-            faults.append(_gid_fault(port, f"{port.nic.gid_problem}.", known_rails))
+        if port.gid.sorts:
+            peers[port.endpoint.rail if placement.in_job else ""].append((port, port.gid.sorts[0]))
+        elif port.gid.problem:
+            faults.append(_gid_fault(port, f"{port.gid.problem}.", known_rails))
     for chosen in peers.values():
         counts = Counter(gid for _, gid in chosen)
         # One host's rails never talk to each other, so there one good rail shows what the rest lack.
         usual = max(counts, key=lambda gid: (counts[gid] * placement.in_job, _is_routable(gid), counts[gid]))
+        for gid, count in counts.items():
+            if 2 * count >= len(chosen) and all(gid in port.gid.sorts for port, _ in chosen):
+                usual = gid  # the others fall back on it
         sure = known_rails and 2 * counts[usual] >= len(chosen)
         for port, gid in chosen:
-            if gid != usual:
+            if usual not in port.gid.sorts:
                 faults.append(_gid_fault(port, _describe_gid(port, gid, usual), sure))
-            elif not _is_routable(gid):
+            elif not _is_routable(usual):
                 local.append(port.endpoint)
     yield from fold_endpoints(faults, placement)
     if local:

@@ -13,9 +13,9 @@ from topodiag.probe.gpus import Gpus, read_gpus
 from topodiag.probe.limits import CpuQuota, allowed_cpus, read_cpu_quota, read_memlock_bytes
 from topodiag.probe.nccl_environment import nccl_settings
 from topodiag.probe.nccl_view import NcclView
-from topodiag.probe.nics import Nic, port_folders, read_nics
+from topodiag.probe.nics import GidChoice, Nic, port_folders, read_nics
 from topodiag.probe.peer_to_peer import is_virtual_machine, read_acs, read_translated
-from topodiag.probe.rdma_ports import UnusablePort, read_rdma_port
+from topodiag.probe.rdma_ports import UnusablePort, read_nccl_gid, read_rdma_port
 from topodiag.probe.sysfs import REAL_ROOT, exists, find_root, list_names, read_text
 from topodiag.version import __version__
 
@@ -113,13 +113,23 @@ def _with_gids(nics: Sequence[Nic], root: Path, environ: Mapping[str, str]) -> I
     readable = {n for n, port in port_folders(root).items() if n in live and read_text(port / "gids/0")}
     for nic in nics:
         if nic.name in readable and nic.parent not in whole_ports:
-            try:
-                gid = read_rdma_port(nic.name, root, environ).gid
-                sort = LINK_LOCAL if gid.value.is_link_local else f"IPv{gid.ip.version}"
-                nic = nic._replace(gid=(sort, gid.roce_version))
-            except UnusablePort as error:
-                nic = nic._replace(gid_problem=str(error) if error.cause == "gid" else None)
+            by_nccl, by_verbs = (_gid_choice(nic.name, root, environ, nccl) for nccl in (True, False))
+            nic = nic._replace(nccl_gid=by_nccl, verbs_gid=by_verbs)
         yield nic
+
+
+def _gid_choice(name: str, root: Path, environ: Mapping[str, str], nccl: bool) -> GidChoice:
+    try:
+        if nccl:
+            gids = [read_nccl_gid(name, root, environ)]
+        else:
+            port = read_rdma_port(name, root, environ)
+            gids = [port.gid, *filter(None, [port.link_local])]
+    except UnusablePort as error:
+        return GidChoice(problem=str(error) if error.cause == "gid" else None)
+    return GidChoice(
+        tuple((LINK_LOCAL if g.value.is_link_local else f"IPv{g.ip.version}", g.roce_version) for g in gids)
+    )
 
 
 def _read_host(root: Path) -> str:

@@ -40,6 +40,15 @@ class Bond(NamedTuple):
     """What the members that are up can carry between them."""
 
 
+class GidChoice(NamedTuple):
+    """The GID that a transport would use."""
+
+    sorts: tuple[tuple[str, int], ...] = ()
+    """The sort of its address and its version of RoCE; then the same of any that it can fall back on."""
+    problem: str | None = None
+    """Why there is none."""
+
+
 class Nic(NamedTuple):
     """An RDMA port or a network interface. A RoCE or IPoIB port is one of each."""
 
@@ -77,10 +86,9 @@ class Nic(NamedTuple):
     """NCCL does not list it, though it is up and nothing that the site has set explains that."""
     mtu: int | None = None
     """Of its interface."""
-    gid: tuple[str, int] | None = None
-    """Of the GID that a live RoCE port would use: the sort of its address, and its version of RoCE."""
-    gid_problem: str | None = None
-    """Why it has none to use."""
+    nccl_gid: GidChoice | None = None
+    """Of a live RoCE port, like the next."""
+    verbs_gid: GidChoice | None = None
     arp_rivals: tuple[str, ...] = ()
     """The other interfaces on its subnet that would answer ARP for its address."""
     filters_arp: bool = False

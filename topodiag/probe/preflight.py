@@ -172,7 +172,7 @@ def _has_mtus(placement: Placement) -> bool:
 
 
 def _has_gids(placement: Placement) -> bool:
-    return any(port.is_roce and port.nic.gid for port in ethernet.ip_ports(placement))
+    return any(port.is_roce and port.gid.sorts for port in ethernet.ip_ports(placement))
 
 
 def _has_peer_paths(placement: Placement) -> bool:

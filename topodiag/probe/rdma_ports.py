@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -74,6 +74,8 @@ class RdmaPort(NamedTuple):
     """On RoCE v2, the IP header's whole TOS byte."""
     service_level: int = 0
     pkey_index: int = 0
+    link_local: Gid | None = None
+    """For a peer that has no IPv6 address, where `gid` is of one that the site did not ask for."""
 
     @property
     def is_roce(self) -> bool:
@@ -106,19 +108,54 @@ def read_rdma_port(name: str, root: Path = REAL_ROOT, environ: Mapping[str, str]
         traffic_class=_number(site, "NCCL_IB_TC", 255) or 0,
         service_level=_number(site, "NCCL_IB_SL", 15) or 0,
         pkey_index=_number(site, "NCCL_IB_PKEY", 255) or 0,
+        link_local=_link_local_beside(gid, folder, site),
     )
 
 
-def _choose_roce_gid(name: str, folder: Path, site: Mapping[str, str]) -> Gid:
-    if (entry := _number(site, "NCCL_IB_GID_INDEX", _GID_ENTRIES - 1)) is not None:
-        if gid := _read_gid(folder, entry, roce=True):
-            return gid
-        raise UnusablePort(f"NCCL_IB_GID_INDEX is {entry}, and {name} has no such GID", GID_FIX, "gid")
+def read_nccl_gid(name: str, root: Path = REAL_ROOT, environ: Mapping[str, str] = os.environ) -> Gid:
+    """Return the GID that NCCL takes on a RoCE port. Raise UnusablePort.
+
+    It leaves entry 0 only for an address of its family, which is IPv4 unless the site says otherwise.
+    """
+    site, folder = site_variables(environ, root), port_folders(find_root(root, environ))[name]
+    if gid := _given_gid(name, folder, site):
+        return gid
+    roce_version, ip_version, network = _wanted(site)
+    other_version = None
+    for gid in _roce_gids(folder):
+        outside = network is not None and network.version == ip_version and gid.ip not in network
+        if gid.ip.version == ip_version and not (gid.value.is_link_local or outside):
+            if gid.roce_version == roce_version:
+                return gid
+            if ip_version == 4:
+                other_version = other_version or gid
+    if gid := other_version or _read_gid(folder, 0, roce=True):
+        return gid
+    raise UnusablePort(f"{name} has no IPv{ip_version} GID for NCCL to choose", GID_FIX, "gid")
+
+
+def _given_gid(name: str, folder: Path, site: Mapping[str, str]) -> Gid | None:
+    if (entry := _number(site, "NCCL_IB_GID_INDEX", _GID_ENTRIES - 1)) is None:
+        return None
+    if gid := _read_gid(folder, entry, roce=True):
+        return gid
+    raise UnusablePort(f"NCCL_IB_GID_INDEX is {entry}, and {name} has no such GID", GID_FIX, "gid")
+
+
+def _wanted(site: Mapping[str, str]) -> tuple[int, int, ipaddress.IPv4Network | ipaddress.IPv6Network | None]:
+    """Return the site's versions of RoCE and of IP, and its range of addresses."""
     roce_version = _number(site, "NCCL_IB_ROCE_VERSION_NUM", 2) or 2
     ip_version = 6 if site.get("NCCL_IB_ADDR_FAMILY") == "AF_INET6" else 4
     network = None
     with suppress(ValueError):  # NCCL passes over a range that it cannot read
         network = ipaddress.ip_network(site.get("NCCL_IB_ADDR_RANGE", ""), strict=False)
+    return roce_version, ip_version, network
+
+
+def _choose_roce_gid(name: str, folder: Path, site: Mapping[str, str]) -> Gid:
+    if given := _given_gid(name, folder, site):
+        return given
+    roce_version, ip_version, network = _wanted(site)
 
     def drawbacks(gid: Gid) -> tuple[bool, ...]:
         outside = network is not None and gid.ip not in network
@@ -130,14 +167,26 @@ def _choose_roce_gid(name: str, folder: Path, site: Mapping[str, str]) -> Gid:
         )
 
     gids = []
-    for entry in range(_GID_ENTRIES):
-        if gid := _read_gid(folder, entry, roce=True):
-            if not any(drawbacks(gid)):
-                return gid
-            gids.append(gid)
+    for gid in _roce_gids(folder):
+        if not any(drawbacks(gid)):
+            return gid
+        gids.append(gid)
     if not gids:
         raise UnusablePort(f"{name} has no GID", GID_FIX, "gid")
     return min(gids, key=drawbacks)
+
+
+def _link_local_beside(chosen: Gid, folder: Path, site: Mapping[str, str]) -> Gid | None:
+    if not chosen.roce_version or chosen.ip.version == 4 or chosen.value.is_link_local:
+        return None
+    if _number(site, "NCCL_IB_GID_INDEX", _GID_ENTRIES - 1) is not None or _wanted(site)[1] == 6:
+        return None
+    alike = (gid for gid in _roce_gids(folder) if gid.roce_version == chosen.roce_version)
+    return next((gid for gid in alike if gid.value.is_link_local), None)
+
+
+def _roce_gids(folder: Path) -> Iterator[Gid]:
+    return filter(None, (_read_gid(folder, entry, roce=True) for entry in range(_GID_ENTRIES)))
 
 
 def _choose_infiniband_gid(folder: Path, site: Mapping[str, str]) -> Gid:

@@ -20,7 +20,7 @@ from topodiag.probe.gpus import Gpu, Gpus
 from topodiag.probe.inventory import Inventory
 from topodiag.probe.limits import CpuQuota
 from topodiag.probe.nccl_view import Device, NcclView
-from topodiag.probe.nics import Bond, Nic
+from topodiag.probe.nics import Bond, GidChoice, Nic
 from topodiag.probe.sysfs import Link, Pci
 from topodiag.runner.path_evidence import Teardown
 from topodiag.schedule.collectives import Case
@@ -80,7 +80,7 @@ class RoundTrips(NamedTuple):
 
 _ORDERS = (Order, Binding, Member, Load, Work, Case)
 _REPLIES = (Reply, Failure, Readiness, Outcome, RoundTrips, Teardown, Notice, Leg, LoadedLink)
-_INVENTORY = (Inventory, CpuQuota, Gpus, Gpu, Nic, Bond, Pci, Link, NcclView, Device)
+_INVENTORY = (Inventory, CpuQuota, Gpus, Gpu, Nic, Bond, GidChoice, Pci, Link, NcclView, Device)
 CODEC = Codec((*_ORDERS, *_REPLIES, *_INVENTORY))
 """Every class that an order or a reply may hold. Under torchrun, no other can be sent or built."""
 

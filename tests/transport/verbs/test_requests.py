@@ -176,6 +176,17 @@ def test_a_nic_gives_up_within_the_deadline_even_at_twice_its_nominal_timeout(pa
     assert 1 < 4.096e-6 * 2**state.timeout * (state.retry_cnt + 1) < timeout_s / 2
 
 
+@pytest.mark.parametrize(
+    ("with_ipv6", "entry", "peer"), [((0,), 1, "fe80::2"), ((1,), 1, "fe80::2"), ((0, 1), 2, "fd00::2")]
+)
+def test_an_ipv6_address_is_used_only_if_both_ends_have_one(pair, tmp_path, with_ipv6, entry, peer):
+    for end, device in enumerate(DEVICES[:2]):
+        local, routable = f"fe80::{end + 1}", (f"fd00::{end + 1}", 2) if end in with_ipv6 else None
+        write_port(tmp_path, device, [(local, 1), (local, 2), routable, None])
+    route = pair().connected().ah_attr.grh
+    assert (route.sgid_index, str(ipaddress.IPv6Address(bytes(route.dgid)))) == (entry, peer)
+
+
 def test_of_two_ends_with_unlike_gids_only_the_one_with_no_address_is_told_so(pair, tmp_path):
     write_port(tmp_path, DEVICES[1], [("fe80::1", 1), ("fe80::1", 2), None, None])
     ranks, errors = pair(), []

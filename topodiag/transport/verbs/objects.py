@@ -154,6 +154,8 @@ class Address(NamedTuple):
     gid_entry: int
     gid_value: bytes
     roce_version: int
+    link_local_value: bytes
+    """Of the GID for a peer that has no IPv6 address; empty if there is none."""
 
     @property
     def gid(self) -> Gid:
@@ -199,7 +201,9 @@ class QueuePair:
             settings.gid.entry,
             settings.gid.value.packed,
             settings.gid.roce_version,
+            settings.link_local.value.packed if settings.link_local else b"",
         )
+        self._gid = settings.gid
         self.mtu_bytes = self.address.mtu_bytes
 
     def _initialize(self) -> None:
@@ -213,6 +217,11 @@ class QueuePair:
 
     def connect(self, peer: Address, timeout_s: float, source_port: int | None = None) -> None:
         """Get ready to receive and to send. On a dead path, a write then fails well within `timeout_s`."""
+        own = self.port.settings
+        if own.link_local and peer.gid.value.is_link_local:
+            self._gid = own.link_local
+        elif peer.link_local_value and own.gid.value.is_link_local:
+            peer = peer._replace(gid_value=peer.link_local_value)
         self._require_like_gids(peer.gid)
         self.mtu_bytes = min(self.address.mtu_bytes, peer.mtu_bytes)
         state = abi.ibv_qp_attr(abi.IBV_QPS_RTR, dest_qp_num=peer.number, rq_psn=peer.first_packet)
@@ -237,7 +246,7 @@ class QueuePair:
 
     def _require_like_gids(self, theirs: Gid) -> None:
         """Refuse ends that can never talk. Only an end that may be in the wrong says so."""
-        name, ours = self.port.name, self.port.settings.gid
+        name, ours = self.port.name, self._gid
         if bool(ours.roce_version) != bool(theirs.roce_version):
             raise TransferError("one port is InfiniBand, and the other Ethernet")
         if ours.roce_version and _sort_of(ours) != _sort_of(theirs):
@@ -256,15 +265,15 @@ class QueuePair:
             label = source_port - _FIRST_UDP_PORT if source_port else 0
             gid = (ctypes.c_uint64 * 2).from_buffer_copy(peer.gid_value)
             path.is_global = 1
-            path.grh = abi.ibv_global_route(gid, label, own.gid.entry, 255, own.traffic_class)
+            path.grh = abi.ibv_global_route(gid, label, self._gid.entry, 255, own.traffic_class)
         return path
 
     def _silence(self, problem: str) -> TransferError:
         """Blame the path, unless the first router would have ended it anyway."""
         own = self.port.settings
-        if own.is_roce and not own.gid.is_routable:
+        if own.is_roce and not self._gid.is_routable:
             return SetupError(
-                f"{problem}; {own.name} has {own.gid}, which no router passes on", GID_FIX, "gid"
+                f"{problem}; {own.name} has {self._gid}, which no router passes on", GID_FIX, "gid"
             )
         return NoAnswer(problem)
 
