@@ -69,6 +69,7 @@ class Notice:
     """Where it lies, as indices into the topology, if the target does not say."""
     cables: tuple[int, ...] = ()
     ratio: float | None = None
+    """Measured over expected. With the cause `mtu`, the least share that the setting leaves."""
     measured: float | None = None
     """In GB/s, like `expected`."""
     expected: float | None = None
