@@ -1,6 +1,7 @@
 """`preflight --node --load`: on a modelled host for its judgement, and on a GPU for its figures."""
 
 import ctypes
+import itertools
 import json
 import os
 import subprocess
@@ -140,6 +141,14 @@ def test_a_device_that_cannot_be_measured_is_unknown_and_no_fault(host, load):
     status, found, rows = load()
     assert (status, found, rows["NICs in loopback"]["state"]) == (0, [], "unknown")
     assert "mlx5_1 could not be measured: libibverbs is not installed" in rows["NICs in loopback"]["detail"]
+
+
+def test_a_load_that_measured_nothing_is_no_pass(host, cli):
+    devices = (name for i in range(4) for name in (f"mlx5_{i}", f"GPU-{i}-gpu1"))
+    host.rates = {name: itertools.repeat(TransferError("no library")) for name in devices}
+    status, out, _ = cli("preflight", "--node", "--load")
+    assert status == 3 and out.startswith("INCOMPLETE: --load measured nothing")
+    assert cli("preflight", "--node", "--load", "--json")[0] == 3
 
 
 PLAIN_COPY = """

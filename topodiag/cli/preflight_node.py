@@ -8,11 +8,13 @@ import argparse
 import os
 import time
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from topodiag.core.causes import CLUE
 from topodiag.errors import Exit, InputError
+from topodiag.journal.records import Notice
 from topodiag.messages import printable
 from topodiag.probe.inventory import take_inventory
 from topodiag.probe.place import place_node
@@ -20,6 +22,14 @@ from topodiag.probe.preflight import NodeCheck, as_table, check_node
 
 if TYPE_CHECKING:
     from topodiag.analysis.result import Result
+
+_NOTHING_LOADED = Notice(
+    "incomplete",
+    "load",
+    "",
+    "--load measured nothing: it found no RDMA rail and no GPU that it could use.",
+    "Mend what the table gives as unknown. A NIC without RDMA can only be tested against another host.",
+)
 
 
 def configure_preflight(parser: argparse.ArgumentParser) -> None:
@@ -55,6 +65,8 @@ def run_preflight(args: argparse.Namespace) -> int:
 
         inventory = measure_node(place_node(inventory, topology, args.gpus))
     found = check_node(inventory, topology, args.gpus)
+    if args.load and not inventory.loaded:
+        found = replace(found, notices=(*found.notices, _NOTHING_LOADED))
     if not (args.json or args.out or args.waivers or args.baseline):
         return _print(found, waived=())
     result = _as_result(args, found, inventory.versions)
