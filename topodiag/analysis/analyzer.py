@@ -165,7 +165,7 @@ class RunState:
         self._ever_launched = self.launched
         self.measured = np.zeros(self.fabric.n_endpoints, bool)
         self.verified = PartSet.empty(run.topology)
-        """The parts that some step showed to be sound, whatever the others found in them."""
+        """The parts that some step showed to be healthy, whatever the others found in them."""
         self.crossed_a_cable = False
         """Analyzers of traffic set this, `measured` and `verified`."""
         self.new_notices: list[Notices] = []

@@ -96,7 +96,7 @@ class Trunks(NamedTuple):
     load: float = 0.0
     """The share of their line rate that the uplinks of `leaf` must exceed."""
     as_its_peers: bool = False
-    """`load` is what other leaves carried, and so shows by itself that the uplinks are sound."""
+    """`load` is what other leaves carried, and so shows by itself that the uplinks are healthy."""
     one_cable: bool = False
     """The run must be able to tell one slow cable from the others."""
     routed_endpoints: int | None = None
@@ -364,10 +364,10 @@ def _peers(result: Result, finding: Finding) -> Peers | None:
         least = 0.0
     if finding.ratio and traits.width is not None:
         ends = tuple(end for end in ends if measured[end] * LEAST_GAIN**2 < expected[end])
-    elif traits.drains_node and (sound := result.endpoints.status == LinkStatus.OK).any():
+    elif traits.drains_node and (healthy := result.endpoints.status == LinkStatus.OK).any():
         line, gain = np.nan_to_num(Fabric(result.topology).line_gbytes_per_s), 0.0
         for end in ends:  # it may have carried nothing, and then nothing was expected of it
-            alike = measured[sound & (line == line[end])]
+            alike = measured[healthy & (line == line[end])]
             expected[end] = np.median(alike) if len(alike) else np.nan
         ends = tuple(end for end in ends if expected[end] > 0)
     else:

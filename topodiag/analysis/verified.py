@@ -30,7 +30,7 @@ def all_parts(fabric: Fabric) -> PartSet:
 
 
 def with_verified(result: Result, fabric: Fabric, shown: PartSet) -> Result:
-    """Return the result with each part's state, given the parts that its evidence has `shown` to be sound.
+    """Return the result with each part's state, given the parts that its evidence has `shown` to be healthy.
 
     No part that a finding marks is verified.
     """
@@ -45,8 +45,8 @@ def with_states(result: Result, fabric: Fabric, verified: PartSet, failed: PartS
     verified &= every & ~failed
     # No cable stays `ok` unless it is verified.
     host = np.minimum(fabric.cable_a, fabric.cable_b)
-    sound = np.where(host < n, verified.endpoints[np.minimum(host, n - 1)], verified.cables)
-    links = replace(result.links, status=np.where((status == LinkStatus.OK) & ~sound, np.uint8(0), status))
+    healthy = np.where(host < n, verified.endpoints[np.minimum(host, n - 1)], verified.cables)
+    links = replace(result.links, status=np.where((status == LinkStatus.OK) & ~healthy, np.uint8(0), status))
     rest = every & ~(verified | failed)
     coverage = replace(
         result.coverage,

@@ -84,7 +84,7 @@ def _best_evidence(fabric: Fabric, runs: Sequence[Result]) -> tuple[Ints, Ints]:
         ends = np.array([cluster.index.get(label, -1) for label in run.topology.labels], int)
         place = np.r_[ends, np.where(cables < 0, -1, n + cables)]
         verified = run.coverage.verified or PartSet.empty(run.topology)
-        sound = np.r_[verified.endpoints, run.links.status == LinkStatus.OK]
+        healthy = np.r_[verified.endpoints, run.links.status == LinkStatus.OK]
         for finding in run.findings:
             named = finding.endpoints if finding.traits.part in ("endpoint", "node", "port") else ()
             parts = np.array([*named, *(own + cable for cable in finding.cables)], int)
@@ -92,13 +92,13 @@ def _best_evidence(fabric: Fabric, runs: Sequence[Result]) -> tuple[Ints, Ints]:
                 shown[_FAILED, place[parts]] = True
             elif finding.ratio and not finding.candidates:  # it was measured, and is not slow enough to fail
                 # Of several cables, though, it does not say which carried the traffic.
-                sound[parts if len(finding.cables) == 1 else parts[parts < own]] = True
+                healthy[parts if len(finding.cables) == 1 else parts[parts < own]] = True
         if run.launch.command == "audit":
             need = Requirement(cluster, tuple(range(n)), Reach.AUDIT, may_be_incomplete=True)
             shown[_AUDIT, list(LaterRun(run, cluster).verifies(need))] = True
             shown[_AUDIT, n:-1] = _as_built(cluster, run, shown[_AUDIT, n:-1])
         elif run.load_seconds.any() or len(run.flows.src):  # an idle link counts few errors
-            shown[_TRAFFIC, place[sound]] = True
+            shown[_TRAFFIC, place[healthy]] = True
             for read in (read for subject, read in run.watched_cables.items() if subject in _ERRORS):
                 shown[_COUNTERS, place[own:][read]] = True
     best = np.where(shown[_FAILED], _FAILED, shown.argmax(axis=0))

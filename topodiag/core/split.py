@@ -123,7 +123,7 @@ def cause_of(split: Split) -> RootCause | None:
             return "gpu" if gpu.slowdown else "pcie"
         return "gpudirect" if split.gpudirect and split.clears(gpu) else None
     if split.is_limited_by(nic):
-        # A reduced link that only host buffers cross would slow the loopback of a sound NIC.
+        # A reduced link that only host buffers cross would slow the loopback of a healthy NIC.
         return None if nic and any(link.is_reduced for link in nic.links) else "nic"
     return "cable" if split.clears(nic) and split.pair_is_its_own and split.is_as_slow(pair) else None
 

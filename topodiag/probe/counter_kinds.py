@@ -139,7 +139,7 @@ def kind_of(counter: str) -> Kind | None:
 
 
 def stalls_a_transfer(counter: str) -> bool:
-    """Tell the timeouts that no sound fabric has many of. EFA's are brief, and its usual way to resend."""
+    """Tell the timeouts that no healthy fabric has many of. EFA's are brief, and its usual way to resend."""
     return kind_of(counter) is Kind.TIMEOUTS and heading_key(counter) != heading_key("retrans_timeout_events")
 
 

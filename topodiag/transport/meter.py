@@ -57,7 +57,7 @@ class Meter:
         self._worker = None
 
     def _under_load(self, timeout_s: float, look: Callable[[], Pci | None], *args: Any) -> Reading | None:
-        """Measure, and keep the best state of the links: one that ever ran at full speed is sound."""
+        """Measure, and keep the best state of the links: one that ever ran at full speed is healthy."""
         seen: list[Pci | None] = []
         done = threading.Event()
 

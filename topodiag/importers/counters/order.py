@@ -57,7 +57,7 @@ def _fell(earlier: Reading, later: Reading) -> bool:
 
 
 def refuse_repeated_files(files: Iterable[Path]) -> None:
-    """Refuse one file under two names. Its text cannot tell, since a sound fabric reads the same twice."""
+    """Refuse one file under two names. Its text cannot tell, since a healthy fabric reads the same twice."""
     seen = set()
     for file in files:
         status = file.stat()

@@ -80,7 +80,7 @@ function toneOf(parts, i) {
   return status === SUSPECT ? "suspect" : "untested";
 }
 
-// Parts that are drawn as one look sound only if each of them is verified.
+// Parts that are drawn as one look healthy only if each of them is verified.
 function worstTone(parts, indices) {
   const tones = new Set(indices.map((i) => toneOf(parts, i)));
   const worst = TONES.findLast((tone) => tones.has(tone)) ?? "untested";
