@@ -1,8 +1,13 @@
 """Time rank 0 through a whole diagnosis of a large cluster: python -m benchmarks.rank0_time.
 
-Rank 0 is the real one, and every order and reply really crosses MPI, over TCP between two network
-namespaces, which need root. The replies are modelled: a second process answers for all the other ranks, as
-DGX nodes with one slow NIC in 1,000.
+Rank 0 is the real one, from the ranks' inventories to the result's files, with its retests and analysis.
+Every order and reply really crosses MPI, over TCP between two network namespaces, which need root. As in a
+job, they go to each rank until the ranks are placed, and then to one relay for each host.
+
+The replies are modelled: a second process answers for all the other ranks, as DGX nodes under adaptive
+routing, with one slow NIC in 1,000 and an outlier in one flow of 500. That leaves out the relays' own time,
+a connection to each host, replies that a relay sends in several batches, rank 0's own transfers, and the
+further retests that collisions bring.
 """
 
 import argparse
@@ -31,6 +36,7 @@ from topodiag.transport.protocol import Readiness
 
 GPUS_PER_NODE = 8
 GBYTES_PER_S = 48.0
+OUTLIERS = 1 / 500
 RANKS_ROUND_S = 0.4
 """What the ranks themselves take for a round: about what benchmarks.time_to_result measures."""
 
@@ -38,7 +44,9 @@ RANKS_ROUND_S = 0.4
 class ModelledRanks:
     """Gives each rank's reply to an order, at once."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, outliers: float = 0) -> None:
+        """`outliers` is the share of timed flows that read half their rate by chance."""
+        self._outliers = outliers
         machine = Machine(folder, "n0")
         eight_nic_node(machine)
         self._inventory, self._random = machine.inventory(), Random(0)
@@ -62,6 +70,7 @@ class ModelledRanks:
                 (load,) = order.args or (self._loads[rank],)
                 part = self._parts[rank]
                 slow = not part.same_host and any(member % 1000 == 999 for member in part.group)
+                slow |= order.method == "transfer" and self._random.random() < self._outliers
                 return load.total_bytes / 1e9 / GBYTES_PER_S * (1 + slow) * self._random.uniform(1, 1.01)
             case "disconnect":
                 return Teardown(False, "NET/IB/GDRDMA, 8 channels")
@@ -114,7 +123,7 @@ def answer(control: MpiControl, ranks: ModelledRanks) -> None:
 def run_rank(size: int) -> None:
     """Be rank 0, which prints its results, or the process that answers it."""
     control = MpiControl(60)
-    ranks = ModelledRanks(Path(f"sysfs{control.rank}").absolute())
+    ranks = ModelledRanks(Path(f"sysfs{control.rank}").absolute(), OUTLIERS)
     if control.rank:
         answer(control, ranks)
     else:
@@ -149,9 +158,10 @@ def measure(size: int) -> list[float]:
         if done.returncode:
             raise SystemExit(done.stderr)
         results, rounds = json.loads(done.stdout), len(pair_rounds(Path(folder, "run")))
-        findings = len(json.loads(Path(folder, "run/result.json").read_text())["findings"])
+        findings = json.loads(Path(folder, "run/result.json").read_text())["findings"]
+    failures = sum(finding["severity"] == "fail" for finding in findings)
     cpu_s = results["cpu_s"]
-    return [size, findings, rounds, results["sent"], cpu_s, cpu_s + rounds * RANKS_ROUND_S]
+    return [size, size // 1000, failures, rounds, results["sent"], cpu_s, cpu_s + rounds * RANKS_ROUND_S]
 
 
 def main() -> None:
@@ -164,7 +174,8 @@ def main() -> None:
     print("Real messages, modelled replies. The launcher's and NCCL's own start-up are not included.\n")
     headers = (
         "ranks",
-        "findings",
+        "slow NICs",
+        "failures",
         "rounds",
         "messages sent",
         "rank 0's CPU, s",
