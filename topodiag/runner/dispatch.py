@@ -3,6 +3,7 @@
 The first orders have the ranks describe their hosts. Like `phases`, this loads no heavy library.
 """
 
+import gc
 import math
 import threading
 import time
@@ -36,6 +37,8 @@ _LONGEST_NEGLECT_S = 3.0
 """For this long, idle ranks get no word of a phase: less than the reporter's head start in `RankLoop`."""
 _MOST_REPLIES_AT_A_LOOK = 64
 """Rank 0 may be timing a transfer of its own when it looks for failures."""
+_OBJECTS_PER_RANK = 64
+"""More than a round holds at once. Passes of the cycle collector within a round would free nothing."""
 
 
 class Stall(Exception):
@@ -68,6 +71,7 @@ class Coordinator:
     ) -> None:
         self.control, self.signals, self.startup_s = control, signals, startup_s
         self.size, self.budget = control.size, budget
+        gc.set_threshold(max(gc.get_threshold()[0], _OBJECTS_PER_RANK * self.size))
         self.stop_at = budget.ends_at - _LAST_WORDS_S if budget else math.inf
         """From then on, a call raises OutOfTime."""
         self._left_out: set[int] = set()
