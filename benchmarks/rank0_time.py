@@ -110,7 +110,9 @@ def answer(control: MpiControl, ranks: ModelledRanks) -> None:
         rank, order = arrival[1]
         if isinstance(order, Batch):
             replies = [
-                (to, Reply(ranks.reply(to, own))) for to, own in order.items if own.method not in NO_REPLY
+                (to, *Reply(ranks.reply(to, own)))
+                for to, own in order.orders().items()
+                if own.method not in NO_REPLY
             ]
             if replies:
                 control.send(0, (rank, Batch(replies)))

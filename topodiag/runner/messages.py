@@ -39,8 +39,7 @@ _LONGEST_HOLD_S = 0.1
 """A relay keeps replies back no longer than this: rank 0 must hear of a failure while others still wait."""
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(NamedTuple):
     """A method of the rank's `Phases` to call, or one of the words above."""
 
     method: str
@@ -60,8 +59,7 @@ class Failure:
     called_off: bool = False
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     """The method's result, a `Failure`, or an `InputError` for rank 0 to raise."""
 
     value: Any
@@ -86,9 +84,18 @@ CODEC = Codec((*_ORDERS, *_REPLIES, *_INVENTORY))
 
 
 class Batch(NamedTuple):
-    """Orders for a host's ranks, or their replies, each after its rank."""
+    """Orders for a host's ranks, or their replies."""
 
-    items: list[tuple[int, Any]]
+    rows: list[tuple[Any, ...]]
+    """A rank, then the fields of its message. Plain tuples pickle several times as fast as any class."""
+
+    def orders(self) -> dict[int, Order]:
+        """Read it as orders, by rank."""
+        return {row[0]: Order._make(row[1:]) for row in self.rows}
+
+    def replies(self) -> list[tuple[int, Reply]]:
+        """Read it as replies, each after its rank."""
+        return [(row[0], Reply._make(row[1:])) for row in self.rows]
 
 
 class Hub:
@@ -109,12 +116,12 @@ class Hub:
             else:
                 by_relay.setdefault(relay, []).append(rank)
         for relay, own in by_relay.items():
-            self._control.send(relay, Batch([(rank, order_for(rank)) for rank in own]))
+            self._control.send(relay, Batch([(rank, *order_for(rank)) for rank in own]))
 
     def poll(self) -> tuple[int, Reply] | None:
         """Return the next reply that has arrived, after its rank."""
         if not self._replies and (arrival := self._control.poll()) is not None:
-            self._replies.extend(arrival[1].items if isinstance(arrival[1], Batch) else [arrival])
+            self._replies.extend(arrival[1].replies() if isinstance(arrival[1], Batch) else [arrival])
         return self._replies.popleft() if self._replies else None
 
 
@@ -125,7 +132,7 @@ class Spoke:
         self._control = control
         self._reply_to = 0
         self._awaited: set[int] = set()
-        self._held: list[tuple[int, Reply]] = []
+        self._held: list[tuple[Any, ...]] = []
         self._held_since = 0.0
 
     def poll(self) -> Order | None:
@@ -153,7 +160,7 @@ class Spoke:
             self._control.send(self._reply_to, reply)
 
     def _pass_on(self, batch: Batch) -> Order | None:
-        orders: dict[int, Order] = dict(batch.items)
+        orders = batch.orders()
         self._awaited.update(rank for rank, order in orders.items() if order.method not in NO_REPLY)
         own = orders.pop(self._control.rank, None)
         for rank, order in orders.items():
@@ -164,7 +171,7 @@ class Spoke:
     def _hold(self, rank: int, reply: Reply) -> None:
         if not self._held:
             self._held_since = time.monotonic()
-        self._held.append((rank, reply))
+        self._held.append((rank, *reply))
         self._awaited.discard(rank)
 
     def _release(self) -> None:
