@@ -120,7 +120,7 @@ class Communicators:
     @property
     def live(self) -> list[Group]:
         """Return the groups that have not failed."""
-        return [group for group in self.groups if group.status == Status.OK]
+        return [group for group in self.groups if not group.status]
 
     def connect(self) -> None:
         """Start the workers that are needed, pass the offers round, and connect."""

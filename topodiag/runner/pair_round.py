@@ -118,9 +118,7 @@ class PairMeasurement:
     def _ring_limit_bytes(self) -> int:
         ready = self._workers.ready
         live = self._comms.live or self._comms.groups
-        return min(
-            ready[binding.rank, pair.profile].ring_limit_bytes for pair in live for binding in pair.bindings
-        )
+        return min(ready[rank, pair.profile].ring_limit_bytes for pair in live for rank in pair.ranks)
 
     def _run(self, loads: Mapping[Group, Load]) -> dict[Group, list[float]]:
         """Run each pair's load, all at once; return the seconds that each member took to receive it."""
@@ -181,9 +179,7 @@ class PairMeasurement:
         live = comms.live
         padded = largest and len(live) > 1
         loads = {
-            pair: replace(
-                sizing.timed_load(settings, loads[pair], group_s[pair], target_s, budget_s), padded=padded
-            )
+            pair: sizing.timed_load(settings, loads[pair], group_s[pair], target_s, budget_s, padded)
             for pair in live
         }
         if any(load.size_bytes < size_bytes or load.iters < (settings.iters or 0) for load in loads.values()):

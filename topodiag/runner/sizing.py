@@ -192,13 +192,22 @@ def warmup_iters(settings: Settings, load: Load, budget_s: float) -> int:
     return min(wanted, max(1, int(budget_s / group_s(load))))
 
 
-def timed_load(settings: Settings, load: Load, each_group_s: float, target_s: float, budget_s: float) -> Load:
+def timed_load(
+    settings: Settings,
+    load: Load,
+    each_group_s: float,
+    target_s: float,
+    budget_s: float,
+    padded: bool = False,
+) -> Load:
     """Return the load with the user's count or one that takes `target_s`, in either case within budget."""
     iteration_s = each_group_s * max(1, settings.graph_launches)
     most = _MOST_CAPTURED_ITERS if settings.graph_launches else _MOST_ITERS
     iters = settings.iters or min(most, round(target_s / iteration_s))
     iters = max(1, min(iters, int(budget_s / iteration_s)))
-    return replace(load, iters=iters, graph_launches=settings.graph_launches, check=settings.check)
+    return replace(
+        load, iters=iters, graph_launches=settings.graph_launches, check=settings.check, padded=padded
+    )
 
 
 def is_saturating(size_bytes: int, agg_iters: int, gbytes_per_s: float) -> bool:
