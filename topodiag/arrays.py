@@ -4,6 +4,7 @@ The keys of groups are whole numbers from 0.
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,17 +23,42 @@ def combine(first: Ints, second: Ints) -> Ints:
 
 def dense(keys: Ints) -> tuple[Ints, int]:
     """Number the distinct keys from 0, in order, and return how many there are."""
-    if keys.max(initial=0) > 8 * len(keys) + 4096:
+    size = int(keys.max(initial=0)) + 1
+    if size > 32 * len(keys) + 16384:  # too few for a table of all keys
         distinct, numbers = np.unique(keys, return_inverse=True)
         return numbers, len(distinct)
-    running = np.cumsum(np.bincount(keys, minlength=1) > 0)
-    return running[keys] - 1, int(running[-1])
+    occurs, number = np.zeros(size, bool), np.empty(size, np.int32)
+    occurs[keys] = True
+    distinct = np.flatnonzero(occurs)
+    number[distinct] = np.arange(len(distinct))
+    return number[keys].astype(np.int64), len(distinct)
+
+
+def changes(keys: Ints) -> Bools:
+    """Tell which rows begin a run of equal keys."""
+    begins = np.ones(len(keys), bool)
+    begins[1:] = keys[1:] != keys[:-1]
+    return begins
+
+
+def stable_order(keys: Ints) -> Ints:
+    """Return the rows sorted by key, as a stable `np.argsort` does, but several times as fast."""
+    bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    key_and_row = keys.astype(np.int64) << bits | np.arange(len(keys))
+    return np.sort(key_and_row) & (2**bits - 1)
+
+
+def or_else(values: Floats, fallback: float) -> Floats:
+    """Return the values with a fallback in place of NaN."""
+    return np.where(np.isnan(values), fallback, values)
 
 
 def in_order(keys: Ints) -> Ints:
     """Return the distinct keys. On millions of them, this sort is much faster than `np.unique`'s hashing."""
     keys = np.sort(keys)
-    return keys[np.diff(keys, prepend=-1) > 0]
+    return keys[changes(keys)]
 
 
 def total(keys: Ints, values: Floats | Ints | Bools | None, size: int) -> Floats:
@@ -71,8 +97,8 @@ def distinct(keys: Ints, values: Ints, size: int) -> Floats:
 
 def split(keys: Ints) -> Iterator[tuple[int, Ints]]:
     """Yield each key that occurs, with its rows."""
-    order = np.argsort(keys, kind="stable")
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    order = stable_order(keys)
+    starts = np.flatnonzero(changes(keys[order]))
     yield from zip(keys[order[starts]].tolist(), np.split(order, starts[1:]), strict=False)
 
 
@@ -103,10 +129,18 @@ class Ranked:
         placed = keys + (values - self._least) / self._span
         self.order: Ints = np.argsort(placed)
         self.keys, self.values, self._placed = keys[self.order], values[self.order], placed[self.order]
+
+    @cached_property
+    def start(self) -> Ints:
+        """Return, for each sorted row, the place where its group starts."""
         count = np.bincount(self.keys)
-        self.end: Ints = np.cumsum(count)[self.keys]
-        self.start: Ints = self.end - count[self.keys]
-        """For each sorted row, where its group starts and ends."""
+        return np.repeat(np.cumsum(count) - count, count)
+
+    @cached_property
+    def end(self) -> Ints:
+        """Return, for each sorted row, the place after its group."""
+        count = np.bincount(self.keys)
+        return np.repeat(np.cumsum(count), count)
 
     def after(self, limits: Floats) -> Ints:
         """Return, for each sorted row, the place after the values of its group that are at most a limit."""

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
-from topodiag.arrays import Bools, Floats, Ints, combine, highest, lowest, mix, total
+from topodiag.arrays import Bools, Floats, Ints, combine, highest, in_order, lowest, mix, total
 from topodiag.topology.fabric import NO_HOP, Fabric
 
 # Shortest paths in any graph, without a table for every pair
@@ -48,7 +48,7 @@ def expand_ranges(start: Ints, count: Ints) -> tuple[Ints, Ints]:
 def _number_by_neighbours(own: Ints, tail: Ints, colour_of_head: Ints) -> Ints:
     """Number vertices so that those alike in `own` and in their set of neighbours' colours are equal."""
     span = int(colour_of_head.max(initial=0)) + 1
-    vertex, colour = np.divmod(np.unique(tail.astype(np.int64) * span + colour_of_head), span)
+    vertex, colour = np.divmod(in_order(tail.astype(np.int64) * span + colour_of_head), span)
     signature = mix(own, 1)
     np.bitwise_xor.at(signature, vertex, mix(colour, 2))
     return np.unique(signature, return_inverse=True)[1]
