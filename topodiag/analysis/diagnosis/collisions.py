@@ -28,6 +28,7 @@ from topodiag.arrays import (
     highest,
     lowest,
     mix,
+    or_else,
     quantile_of,
     quantiles,
     row_of_highest,
@@ -57,7 +58,8 @@ class Collisions:
         self.anew = bool(anew)
         """A pair is seen to take other cables when it is repeated."""
         self.queue_pairs = spreading.queue_pairs
-        self.spread: Bools = sharing.pinned_to_cables & (sharing.width(self.queue_pairs) > 1)
+        self.width = sharing.width(self.queue_pairs)
+        self.spread: Bools = sharing.pinned_to_cables & (self.width > 1)
         """By use, the flow could take several cables of the trunk at once."""
         self.random = routing == "ecmp" or bool(
             self.spread.any() or (spreading.hashed and self._changes_by_chance(samples.dst))
@@ -93,49 +95,18 @@ class Collisions:
 
     def explain(self, rate: Floats, healthy: Floats, routes_known: bool) -> tuple[Bools, Bools]:
         """Tell which flows' rates fit a collision: if cables are shared evenly, and if they are not."""
-        uneven = self._fill_a_cable(rate, healthy, tuning.UNEVEN_SHARING, _HALF_FULL, _FAR_OVER, True)
+        sharing, slow = self._sharing, rate < tuning.NOMINAL * healthy
+        uses = np.flatnonzero(self.hashed | sharing.blind & slow[sharing.flow])
+        rivals = _Rivals(sharing, uses, self.spread, rate, healthy)
+        uneven = rivals.fill_a_cable(tuning.UNEVEN_SHARING, _HALF_FULL, _FAR_OVER, held_up=True)
         if routes_known:  # they do share the cable, however they divide it
-            even = self._fill_a_cable(rate, healthy, tuning.UNEVEN_SHARING, tuning.FILLED, np.inf)
+            even = rivals.fill_a_cable(tuning.UNEVEN_SHARING, tuning.FILLED, np.inf)
         else:
-            even = self._fill_a_cable(
-                rate, healthy, tuning.EVEN_SHARING, tuning.FILLED, tuning.OVER_LINE_RATE
-            )
+            even = rivals.fill_a_cable(tuning.EVEN_SHARING, tuning.FILLED, tuning.OVER_LINE_RATE)
         if self.spread.any():  # so many queue pairs can always fill a cable, but are seldom all on it
             chance = self.hashing.chance_of(np.nan_to_num(rate / healthy, nan=1) / tuning.NOMINAL)
-            even &= (chance > tuning.STRAY) | self._sharing.any_use(self._sharing.blind)
+            even &= (chance > tuning.STRAY) | sharing.any_use(sharing.blind)
         return even, even | uneven
-
-    def _fill_a_cable(
-        self,
-        rate: Floats,
-        healthy: Floats,
-        unevenness: float,
-        least: float,
-        most: float,
-        held_up: bool = False,
-    ) -> Bools:
-        """Tell which flows could have filled a cable, with others at most `unevenness` times as fast.
-
-        Together they carry from `least` to `most` of it. If `held_up`, a slower flow may have had as much on
-        this cable, and lost it further on.
-        """
-        sharing, found = self._sharing, np.zeros(len(rate), bool)
-        slow = (rate < tuning.NOMINAL * healthy)[sharing.flow]
-        uses = np.flatnonzero(self.hashed | sharing.blind & slow)
-        ranked = Ranked(sharing.slot[uses], rate[sharing.flow[uses]] * sharing.leg[uses])
-        uses, own, place = uses[ranked.order], ranked.values, np.arange(len(uses))
-        flow, sums, end = sharing.flow[uses], running(own), ranked.after(unevenness * own)
-        slower = own * (place - ranked.start) if held_up else sums[place] - sums[ranked.start]
-        full = healthy[flow] * np.nan_to_num(sharing.room[uses] * sharing.leg[uses], nan=1)
-        fills = slower + sums[end] - sums[place] >= least * full
-        # A flow that keeps to one cable needs another flow there, and both must fit on it.
-        slowest_other = own[np.minimum(ranked.start + (place == ranked.start), len(own) - 1)]
-        too_fast = (own + slowest_other) * sharing.n_cables[uses] > most * sharing.capacity[uses]
-        fits = np.where(
-            self.spread[uses], (rate < _UNHINDERED * healthy)[flow], ~too_fast & (end - ranked.start > 1)
-        )
-        found[flow[fills & fits]] = True
-        return found
 
     def evened_out(self, slow: Bools) -> Bools:
         """Tell which flows shared a trunk on which nearly all were slow, and at one rate.
@@ -153,6 +124,37 @@ class Collisions:
             for rows in (rate > tuning.EVEN_SHARING * middle, alike, None)
         )
         return np.bincount(flow[(n_spared == 0) & (n_alike > tuning.MOST * n_flows)], minlength=len(slow)) > 0
+
+
+class _Rivals:
+    """Some uses, sorted by slot and by rate within it, with what their flows would put on one cable."""
+
+    def __init__(self, sharing: Sharing, uses: Ints, spread: Bools, rate: Floats, healthy: Floats) -> None:
+        self._ranked = ranked = Ranked(sharing.slot[uses], rate[sharing.flow[uses]] * sharing.leg[uses])
+        uses, own, place = uses[ranked.order], ranked.values, np.arange(len(uses))
+        self._flow, self._size, self._spread = sharing.flow[uses], len(rate), spread[uses]
+        self._n_slower, self._sums = place - ranked.start, running(own)
+        self._full = healthy[self._flow] * or_else(sharing.room[uses] * sharing.leg[uses], 1)
+        self._hindered = (rate < _UNHINDERED * healthy)[self._flow]
+        slowest_other = own[np.minimum(ranked.start + (self._n_slower == 0), len(own) - 1)]
+        self._least_of_two = own + slowest_other
+        self._n_cables, self._capacity = sharing.n_cables[uses], sharing.capacity[uses]
+
+    def fill_a_cable(self, unevenness: float, least: float, most: float, held_up: bool = False) -> Bools:
+        """Tell which flows could have filled a cable, with others at most `unevenness` times as fast.
+
+        Together they carry from `least` to `most` of it. If `held_up`, a slower flow may have had as much on
+        this cable, and lost it further on.
+        """
+        ranked, sums, found = self._ranked, self._sums, np.zeros(self._size, bool)
+        end, before = ranked.after(unevenness * ranked.values), sums[:-1]
+        slower = ranked.values * self._n_slower if held_up else before - sums[ranked.start]
+        fills = slower + sums[end] - before >= least * self._full
+        # A flow that keeps to one cable needs another flow there, and both must fit on it.
+        too_fast = self._least_of_two * self._n_cables > most * self._capacity
+        fits = np.where(self._spread, self._hindered, ~too_fast & (end - ranked.start > 1))
+        found[self._flow[fills & fits]] = True
+        return found
 
 
 _STEP = 0.01
@@ -228,10 +230,10 @@ class Hashing:
         flow, size = sharing.flow[uses], len(queue_pairs)
         cases = np.array(
             [
-                _rounded(sharing.n_alike[uses]),
+                _rounded(sharing.n_alike(uses)),
                 sharing.n_cables[uses],
                 np.rint(100 * sharing.room[uses]).clip(1),
-                sharing.on_each_leg(queue_pairs)[uses],
+                sharing.on_each_leg(queue_pairs, uses),
             ],
             np.int64,
         )
@@ -296,7 +298,7 @@ def _hashings(sharing: Sharing, uses: Ints, size: int) -> Floats:
     couple = dense(combine(first, last))[0]
     together = total(couple, hashings, 0)[couple] >= 2 * sharing.n_sharing[uses]
     together &= total(flow, hashings, size)[flow] == 2
-    return np.asarray(hashings * (1 - together / sharing.parallel[uses] / 2))
+    return np.asarray(hashings * (1 - together / sharing.parallel(uses) / 2))
 
 
 class Spreading(NamedTuple):

@@ -23,6 +23,7 @@ from topodiag.arrays import (
     distinct,
     highest,
     lowest,
+    or_else,
     quantile_of,
     row_of_highest,
     running,
@@ -348,22 +349,18 @@ class Sharing:
         """By flow, the share of its line rate that it read."""
         self.slot, self.n_slots = dense(slot)
         self.trunk: Bools = link >= links.first_trunk
-        held = np.isfinite(line[flow])
+        own_line = line[flow]
+        held = np.isfinite(own_line)
         self.capacity: Floats = np.where(held, links.gbytes_per_s[link], np.nan)
         self.cable: Floats = np.where(self.trunk & held, links.slowest_cable[link], self.capacity)
-        self.room: Floats = self.cable / (line[flow] * self.leg)
+        self.room: Floats = self.cable / (own_line * self.leg)
         """How many such flows one cable can carry at their line rate."""
         self.n_cables: Floats = links.n_cables[link]
-        self.parallel: Floats = links.parallel[link]
-        self._adaptive, self._alive = adaptive, rate[flow] > 0
+        self._links, self._alive = links, (rate > 0)[flow]
         self.pinned_to_cables: Bools = self._alive & self.trunk & np.isfinite(self.room) & (not adaptive)
         """It crossed a trunk of known speed, on which each queue pair keeps to one cable."""
-        self.n_sharing: Floats = self._by_slot(self._alive * self.share / self.leg)
-        """The number of flows in its slot."""
         self.shared: Bools = self._alive & (self._by_slot(self._alive) > 1)
-        self._asked = self._by_slot(np.where(self._alive, np.nan_to_num(line[flow]) * self.share, 0))
-        self.n_alike: Floats = np.fmin(self.n_sharing, self._asked / (line[flow] * self.leg))
-        """The same, with a flow between slower NICs counted as a part of one."""
+        self._asked = self._by_slot(np.where(self._alive & held, own_line * self.share, 0))
         self.oversubscribed: Bools = self._asked > OVER_LINE_RATE * self.capacity
         self.blind: Bools = self.shared & np.isnan(self.capacity)
         """It shares a link whose capacity is not known."""
@@ -373,9 +370,25 @@ class Sharing:
     def _by_slot(self, values: Floats | Bools) -> Floats:
         return total(self.slot, values, self.n_slots)[self.slot]
 
+    @cached_property
+    def n_sharing(self) -> Floats:
+        """Return, by use, the number of flows in its slot."""
+        return self._by_slot(self._alive * self.share / self.leg)
+
+    def n_alike(self, uses: Ints) -> Floats:
+        """Return `n_sharing` for some uses, with a flow between slower NICs counted as a part of one."""
+        by_load = self._asked[uses] / (self._line[self.flow[uses]] * self.leg[uses])
+        return np.asarray(np.fmin(self.n_sharing[uses], by_load))
+
+    def parallel(self, uses: Ints) -> Floats:
+        """Return `Links.parallel` for some uses."""
+        return self._links.parallel[self.link[uses]]
+
     def any_use(self, uses: Bools) -> Bools:
         """Tell which flows have one of these uses."""
-        return np.bincount(self.flow[uses], minlength=self._size) > 0
+        found = np.zeros(self._size, bool)
+        found[self.flow[uses]] = True
+        return found
 
     @property
     def loaded(self) -> Bools:
@@ -383,13 +396,18 @@ class Sharing:
         busy = self.contended | (self._asked > LIGHT_LOAD * self.capacity)
         return self.any_use(self.blind | self.shared & busy)
 
-    def on_each_leg(self, queue_pairs: Ints) -> Floats:
-        """Return, by use, how many of the flow's queue pairs leave by one of its endpoint's ports."""
-        return np.asarray(np.maximum(np.rint(queue_pairs[self.flow] * self.leg), 1))
+    def on_each_leg(self, queue_pairs: Ints, uses: Ints) -> Floats:
+        """Return, for some uses, how many of the flow's queue pairs leave by one of its endpoint's ports."""
+        return np.asarray(np.maximum(np.rint(queue_pairs[self.flow[uses]] * self.leg[uses]), 1))
 
     def width(self, queue_pairs: Ints) -> Floats:
         """Return, by use, how many cables of a trunk the flow could take at once."""
-        return np.asarray(np.clip(self.n_cables, 1, self.on_each_leg(queue_pairs)))
+        width, uses = (
+            np.ones(len(self.flow)),
+            np.flatnonzero((queue_pairs > 1)[self.flow] & (self.n_cables > 1)),
+        )
+        width[uses] = np.minimum(self.n_cables[uses], self.on_each_leg(queue_pairs, uses))
+        return width
 
     @cached_property
     def implied_capacity(self) -> Floats:
@@ -404,12 +422,10 @@ class Sharing:
 
     def fair_share(self, queue_pairs: Ints) -> Floats:
         """Return the share of its line rate that max-min fairness leaves each flow on healthy links."""
-        known = np.isfinite(self.capacity)
-        widest = self.capacity * np.where(
-            self.pinned_to_cables, self.width(queue_pairs) / self.n_cables.clip(1), 1
-        )
-        demand = np.fmin(self._line, lowest(self.flow[known], (widest / self.leg)[known], self._size))
-        uses = np.flatnonzero(known & self._alive & (self._asked > self.capacity))
+        widest, pinned = or_else(self.capacity, np.inf), np.flatnonzero(self.pinned_to_cables)
+        widest[pinned] *= self.width(queue_pairs)[pinned] / self.n_cables[pinned].clip(1)
+        demand = np.fmin(self._line, lowest(self.flow, widest / self.leg, self._size))
+        uses = np.flatnonzero(self._alive & (self._asked > self.capacity))
         flow, slot, share = self.flow[uses], self.slot[uses], self.share[uses]
         rate, left = demand.copy(), lowest(slot, self.capacity[uses], self.n_slots)
         for _ in range(_FILLING_PASSES):
@@ -423,9 +439,8 @@ class Sharing:
             done = settled[flow]
             left -= total(slot[done], (share * rate[flow])[done], self.n_slots)
             flow, slot, share = flow[~done], slot[~done], share[~done]
-        return np.nan_to_num(rate / self._line, nan=1)
+        return or_else(rate / self._line, 1)
 
     def tightest(self, values: Floats) -> Floats:
         """Return each flow's highest value over its uses, leaving out NaN."""
-        known = ~np.isnan(values)
-        return highest(self.flow[known], values[known], self._size)
+        return highest(self.flow, or_else(values, -np.inf), self._size)

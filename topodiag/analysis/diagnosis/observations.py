@@ -35,7 +35,19 @@ from topodiag.analysis.diagnosis.tuning import (
     PERSISTENT_DIFFERENCE,
 )
 from topodiag.analysis.thresholds import marks_for
-from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, quantile_of, quantiles, split, total
+from topodiag.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    combine,
+    dense,
+    highest,
+    or_else,
+    quantile_of,
+    quantiles,
+    split,
+    total,
+)
 from topodiag.journal.records import Launch
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.model import Marks
@@ -217,7 +229,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         if even[held].mean() > NOMINAL and spared.sum() < (1 - MOST) * held.sum():  # the routing is adaptive
             collided &= ~even
     hashed = standard * np.minimum(collisions.hashing.mean, fair_share)
-    keep = evidence[flow]
+    keep = slice(None) if evidence.all() else evidence[flow]
+    use_standard, use_rate, spread = standard[flow], rate[flow], sharing.any_use(collisions.spread)
     pair = combine(2 * media.src + media.local, media.dst)
     planned = np.bincount(samples.round, ~samples.retest) > 0
     return Observations(
@@ -252,19 +265,19 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         loaded=loaded,
         crowded=crowded,
         at_random=np.full(size, collisions.random),
-        rehashed=sharing.any_use(collisions.spread) | collisions.anew,
+        rehashed=spread | collisions.anew,
         queue_pairs=collisions.queue_pairs,
-        spread=sharing.any_use(collisions.spread),
+        spread=spread,
         blind=sharing.any_use(sharing.blind),
         collided=collided & (rate > 0),
         may_have_collided=may_have_collided & (rate > 0),
         slow_everywhere=baseline.slow_everywhere,
         from_load=baseline.from_load,
         uses=Uses(
-            media.same_as[flow[keep]].astype(np.int32),
-            link[keep].astype(np.int32),
-            _level(pooled, standard[flow], rate[flow])[keep].astype(np.float32),
-            _level(single, standard[flow], rate[flow])[keep].astype(np.float32),
+            media.same_as[flow[keep]],
+            link[keep],
+            _level(pooled, use_standard, use_rate)[keep].astype(np.float32),
+            _level(single, use_standard, use_rate)[keep].astype(np.float32),
             collisions.scatter[keep].astype(np.float32),
             routes.share[keep].astype(np.float32),
             collisions.hashed[keep],
@@ -293,7 +306,7 @@ def _unshared_rates(
     rate, unknown = media.rate[sharing.flow], np.isnan(sharing.capacity)
     # Without a line rate, only the flow's own rate says how full its links were.
     pooled = np.where(unknown, rate, sharing.implied_capacity / sharing.capacity * media.line[sharing.flow])
-    room = np.nan_to_num(sharing.room * sharing.width(collisions.queue_pairs), nan=1)
+    room = or_else(sharing.room * collisions.width, 1)
     single = np.where(sharing.trunk, rate / room, pooled)
     single = np.where(collisions.hashed & sharing.oversubscribed, np.maximum(single, pooled), single)
     fullest = np.maximum(sharing.tightest(pooled if adaptive else np.maximum(pooled, single)), 0)
@@ -304,7 +317,7 @@ def _unshared_rates(
 
 def _level(reading: Floats, standard: Floats, rate: Floats) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(rate > 0, np.maximum(np.nan_to_num(np.log(reading / standard)), DEAD / 2), DEAD)
+        return np.where(rate > 0, np.maximum(or_else(np.log(reading / standard), 0), DEAD / 2), DEAD)
 
 
 def _among_unlike_pairs(media: Media, healthy: Floats, warn: Floats, fail: Floats) -> tuple[Floats, ...]:
