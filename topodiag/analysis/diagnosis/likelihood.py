@@ -25,12 +25,15 @@ from topodiag.arrays import (
     Floats,
     Ints,
     Ranked,
+    changes,
     combine,
+    dense,
     distinct,
     highest,
     in_order,
     quantile_of,
     running,
+    stable_order,
 )
 from topodiag.topology.fabric import Fabric
 from topodiag.topology.routes import expand_ranges
@@ -115,6 +118,8 @@ class Scorer:
         self.used: Bools = np.bincount(np.r_[seen.src, seen.dst], minlength=fabric.n_endpoints) > 0
         """The endpoints that took part."""
         self.parts = parts = parts_of(fabric, self.used, bool(seen.by_node.any()))
+        self.any_spread = bool(seen.uses.scatter.any())
+        """Hashing scatters the levels of some flows."""
         self.noise = Noise(seen, outliers=assumptions.timed)
         self.accepted = np.zeros(len(seen))
         """The hazard of the accepted causes, by flow."""
@@ -122,9 +127,10 @@ class Scorer:
         """How many of them explain it for certain."""
         self.faulty = np.zeros(len(seen), np.int16)
         """How many of their parts it crossed."""
-        self._by_link = np.argsort(seen.uses.link, kind="stable")
+        self._by_link = stable_order(seen.uses.link)
         self._count = np.bincount(seen.uses.link, minlength=parts.ways[0].shape[1])
         self._start = np.cumsum(self._count) - self._count
+        self._place = np.zeros(len(seen), np.int64)
 
     @property
     def open(self) -> Bools:
@@ -138,7 +144,7 @@ class Scorer:
     @cached_property
     def _by_flow(self) -> tuple[Ints, Ints, Ints]:
         count = np.bincount(self.seen.uses.flow, minlength=len(self.seen))
-        return np.argsort(self.seen.uses.flow, kind="stable"), np.cumsum(count) - count, count
+        return stable_order(self.seen.uses.flow), np.cumsum(count) - count, count
 
     def uses_of(self, flows: Ints) -> Ints:
         """Return the uses of some flows."""
@@ -156,6 +162,11 @@ class Scorer:
     def flows(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Ints:
         """Return the flows that crossed a part."""
         return in_order(self.seen.uses.flow[self.uses(self.parts.links(part, ways))])
+
+    def places(self, flows: Ints, among: Ints) -> Ints:
+        """Return the place of each of some flows `among` others, which include them."""
+        self._place[among] = np.arange(len(among))
+        return self._place[flows]
 
     def flows_alone(self, hypothesis: Hypothesis) -> Ints:
         """Return the flows that had a part to themselves, in the steps in which it was slow."""
@@ -232,12 +243,13 @@ class _Fit:
         # Lost transfers are never the run's noise to a switch, a rail, or a part that has most of them.
         wide = self.kind.trunks or self.kind in (LEAF, RAIL, CLUSTER)
         lost = self.seen.dead[rows] & (wide or noise.holds_most_losses(rows))
-        own = np.where(lost, 1, noise.own_share(rows, flows))
+        self.uncollided, own = noise.uncollided[rows], np.zeros(len(rows))
+        own[self.uncollided] = noise.own_share(rows[self.uncollided], flows)  # the others are no outliers
+        own[lost] = 1
         whole_rounds = noise.in_slow_rounds(rows, flows) if self.kind in (UPLINKS, LEAF) else True
         self.hazard = noise.steady[rows] + noise.outliers(rows, own, whole_rounds) + scorer.accepted[rows]
         self.hazard += tuning.UNSTEADY * (scorer.faulty[rows] > 0)
         self.open = (scorer.settled[rows] == 0) & np.isfinite(self.hazard)
-        self.uncollided = noise.uncollided[rows]
         self.scatter = float(noise.scatter[rows[0]])
         # The flows of one round share whatever disturbed it, so n slow ones weigh as √n.
         rounds = self.seen.round[flows] - self.seen.round[flows[0]]
@@ -250,26 +262,27 @@ class _Fit:
         if not limits:
             return None
         # How far over each limit each flow read, and from that its likelihood ratio, S + g/h.
-        excess = np.array([tried.levels - np.float32(tried.level) for tried in limits])
+        levels = np.array([tried.levels for tried in limits])
+        excess = levels - np.array([[tried.level] for tried in limits], np.float32)
         scatter: Floats = np.array([[tried.scatter] for tried in limits])
         hashing = np.array([tried.hashing for tried in limits])
         survival, density = self.scorer.noise.limit(
             excess, np.hypot(scatter, hashing) if hashing.any() else scatter
         )
-        density = density[:, self.slow] + self._when_shared(limits, excess[:, self.slow])
-        ratio, steady = survival.copy(), np.array([[tried.scatter == self.scatter] for tried in limits])
+        ratio, steady = survival, np.array([[tried.scatter == self.scatter] for tried in limits])
+        # Only the slow flows can be at a limit.
+        excess, survival, density = (matrix.take(self.slow, axis=1) for matrix in (excess, survival, density))
+        density += self._when_shared(limits, excess)
         # A flow at the limit that may have collided is as likely either way.
-        at_the_limit = excess[:, self.slow] < self.scorer.noise.reach + tuning.SURE * self.scatter
+        at_the_limit = excess < self.scorer.noise.reach + tuning.SURE * self.scatter
         either_way = at_the_limit & ~self.uncollided & steady
-        ratio[:, self.slow] = np.maximum(survival[:, self.slow] + density / self.hazard, either_way)
+        of_slow = np.maximum(survival + density / self.hazard, either_way)
         # Collisions can make any few flows slow, so they count only towards one level that all flows keep.
-        clipped, excused = ratio.copy(), self.slow[~self.uncollided]
-        clipped[:, excused] = np.minimum(ratio[:, excused], 1)
+        clipped = ratio.copy()
+        _set_columns(ratio, self.slow, of_slow)
+        _set_columns(clipped, self.slow, np.minimum(of_slow, np.where(self.uncollided, np.inf, 1)))
         thinned, cost = self._thinned(clipped, excess), np.array([self._cost(tried) for tried in limits])
-        fullest = (
-            np.array([tried.levels for tried in limits])
-            > self.seen.level[self.flows] - tuning.LEVEL_WINDOW / 2
-        )
+        fullest = levels > self.seen.level[self.flows] - tuning.LEVEL_WINDOW / 2
         # The first pattern is the plain case: the part is always slow. Its score is the sum of the logs.
         patterns = [
             _best_of(np.log(np.where(steady & fullest, ratio, clipped)) @ self.weight - cost, 1.0),
@@ -279,7 +292,7 @@ class _Fit:
         ]
         chosen = max(patterns, key=lambda pattern: pattern.score)
         row = chosen.limit
-        return self._hypothesis(limits[row], chosen, survival[row, self.slow], density[row])
+        return self._hypothesis(limits[row], chosen, survival[row], density[row])
 
     def _when_shared(self, limits: list[_Limit], excess: Floats) -> Floats:
         """Return the density that each limit adds at the levels of flows which collide on a slow cable."""
@@ -308,7 +321,7 @@ class _Fit:
         if self.uncollided.all():
             return ratio
         crowded = self.seen.crowded[self.flows]
-        near = (np.abs(excess[:, self.slow]) < self.scorer.noise.reach) & crowded[self.slow]
+        near = (np.abs(excess) < self.scorer.noise.reach) & crowded[self.slow]
         visible = ((near & self.uncollided).sum(axis=1) + 0.5) / (near.sum(axis=1) + 0.5)
         return np.where(crowded, 1 + visible.astype(np.float32)[:, None] * (ratio - 1), ratio)
 
@@ -321,8 +334,9 @@ class _Fit:
         seen, flows = self.seen, self.flows
         if self.kind in (ENDPOINT, GPU) and not self.scorer.assumptions.single_paths:
             return np.asarray(self.weight)
-        _, pair = np.unique(seen.pair[flows], return_inverse=True)
-        slow, fine = (np.bincount(pair, ~seen.collided[flows] & (seen.under[flows] == was)) for was in (1, 0))
+        pair, _ = dense(seen.pair[flows])
+        uncollided, under = ~seen.collided[flows], seen.under[flows]
+        slow, fine = np.bincount(pair, uncollided & under), np.bincount(pair, uncollided & ~under)
         repeats = np.where(np.minimum(slow, fine) > 1, 1, np.maximum(slow + fine, 1))[pair]
         own_link = (seen.n_trunks[flows] == 0) & (self.kind in (ENDPOINT, GPU))
         return np.asarray(self.weight / np.where(own_link, 1, repeats), np.float32)
@@ -340,17 +354,18 @@ class _Fit:
         may_pool = self.scorer.assumptions.pooled and self.kind.has_trunks
         unsettled = self.flows[self.slow[self.open]]
         may_pool &= self.kind == LEAF or bool(self.seen.loaded[unsettled].any())
+        columns = [self.scorer.places(uses.flow[own], self.flows) for own in self.uses]
+        directed = self.kind.directed and not self.seen.two_way[self.flows].all()
         for pooled in (False, True) if may_pool else (False,):
             levels = np.full((2, len(self.flows)), -np.inf, np.float32)
             hashing = np.zeros(levels.shape, np.float32)
-            for way, own in enumerate(self.uses):
-                column = np.searchsorted(self.flows, uses.flow[own])
+            for way, (own, column) in enumerate(zip(self.uses, columns, strict=True)):
                 by_use = (uses.pooled if pooled else uses.single)[own]
                 np.maximum.at(levels[way], column, by_use)
-                fullest = (by_use == levels[way, column]) & (not pooled)
-                hashing[way, column[fullest]] = uses.scatter[own[fullest]]
+                if not pooled and self.scorer.any_spread:
+                    fullest = by_use == levels[way][column]
+                    hashing[way][column[fullest]] = uses.scatter[own[fullest]]
             shown = self.open & (levels[:, self.slow] > -np.inf)
-            directed = self.kind.directed and not self.seen.two_way[self.flows].all()
             views = [(way,) for way in BOTH_WAYS if directed and shown[way].any()]
             for ways in views if len(views) == 1 else [BOTH_WAYS, *views]:
                 view, rows = levels[list(ways)].max(axis=0), shown[list(ways)].any(axis=0)
@@ -392,7 +407,7 @@ class _Fit:
     def _in_time(self, ratio: Floats, thinned: Floats, cost: Floats) -> Iterator[_Pattern]:
         """Yield the best patterns in which the fault touches some of the flows, or lasts for intervals."""
         flows, seen = self.flows, self.seen
-        period = np.cumsum(np.diff(seen.period[flows], prepend=seen.period[flows[0]]) > 0)
+        period = np.cumsum(changes(seen.period[flows])) - 1
         # Periods with no slow flow are summed together.
         marked = np.zeros(period[-1] + 2, bool)
         marked[0] = marked[period[self.slow]] = marked[period[self.slow] + 1] = True
@@ -429,7 +444,7 @@ class _Fit:
 
     def _by_round(self, ratio: Floats, cost: Floats) -> Iterator[_Pattern]:
         """Yield the best pattern in which the fault is on in a random share of the rounds, for all flows."""
-        starts = np.flatnonzero(np.diff(self.seen.round[self.flows], prepend=-1))
+        starts = np.flatnonzero(changes(self.seen.round[self.flows]))
         if self.kind == CLUSTER or 2 * len(starts) > len(self.flows):
             return
         sums = np.add.reduceat(np.log(ratio) * self._once_a_pair, starts, 1)
@@ -450,8 +465,8 @@ class _Fit:
             sends = np.isin(src, self.scorer.parts.endpoints(self.part))
             ends = [np.where(two_way & turned, src, dst) for turned in (sends, ~sends)]
         for end in ends:
-            order = np.argsort(end, kind="stable")
-            starts = np.flatnonzero(np.diff(end[order], prepend=-1))
+            order = stable_order(end)
+            starts = np.flatnonzero(changes(end[order]))
             # With several senders it is the destination that repeats its rate, and no longer one pair.
             weight = np.where(distinct(end, src + dst, 0)[end] > 1, self.weight, self._once_a_pair)
             sums = np.add.reduceat((logs * weight)[:, order], starts, 1)
@@ -497,6 +512,12 @@ class _Fit:
             flows=rows[hazard > 0],
             hazard=hazard[hazard > 0],
         )
+
+
+def _set_columns(matrix: Floats, columns: Ints, values: Floats) -> None:
+    """Do `matrix[:, columns] = values`, which NumPy is slow at when the rows are long."""
+    for row, own in zip(matrix, values, strict=True):
+        row[columns] = own
 
 
 def _best_of(scores: Floats, duty: float) -> _Pattern:

@@ -327,8 +327,9 @@ class Screen:
         """Tell whether a part was slow for nearly every flow, in at least one direction."""
         return bool((self._fast[:, part] <= tuning.PRIOR_OUTLIERS * self.exposure[:, part]).any())
 
-    def _by_part(self, values: Floats | Bools) -> Floats:
-        by_link = total(self._seen.uses.link, values[self._seen.uses.flow], self._n_links)
+    def _by_part(self, values: Floats | Bools, uses: Ints | slice = slice(None)) -> Floats:
+        """Add up the flows' values by way and part, over all uses or over some."""
+        by_link = total(self._seen.uses.link[uses], values[self._seen.uses.flow[uses]], self._n_links)
         return np.array([way @ by_link for way in self._parts.ways])
 
     def candidates(self) -> dict[int, float]:
@@ -344,26 +345,30 @@ class Screen:
             + self._scorer.accepted[rows]
         )
         gain[rows] = np.log1p(noise.peak[rows] / hazard)
+        open_uses = np.flatnonzero(unsettled[seen.uses.flow])
+        open_flows = seen.uses.flow[open_uses]
+
+        def uses_of(flows: Bools) -> Ints:
+            return open_uses[flows[open_flows]]
+
         # Where every flow may have collided, a part stands out by never once being fast.
-        rough = (self._by_part(gain) * (self._fast == 0)).sum(axis=0)
+        rough = (self._by_part(gain, open_uses) * (self._fast == 0)).sum(axis=0)
         uncollided = unsettled & noise.uncollided
+        under, within = uses_of(uncollided & seen.under), uses_of(uncollided & ~seen.under)
         # Within the thresholds only switches matter: they may have lost capacity, or differ by design.
         switches = self._parts.of_kind(CABLE, LEAF, UPLINKS, UPPER_SWITCH)
-        for flows, kinds in ((uncollided & seen.under, True), (uncollided & ~seen.under, switches)):
-            uses = np.flatnonzero(flows[seen.uses.flow])
+        for uses, kinds in ((under, True), (within, switches)):
             for when in (0 * seen.step, seen.step) if seen.step[-1] else (seen.step,):
                 rough = np.maximum(rough, self._at_best_level(uses, gain, when) * kinds)
         # A trunk may be slow for only a few rounds, each with many flows.
-        uses = np.flatnonzero(
-            (uncollided & seen.under)[seen.uses.flow] & (seen.uses.link >= self._parts.first_trunk)
-        )
+        uses = under[seen.uses.link[under] >= self._parts.first_trunk]
         rough = np.maximum(
             rough, self._at_best_level(uses, gain, seen.round) / tuning.FEWEST_ROUNDS * switches
         )
         if self._scorer.assumptions.single_paths:
             far_down = uncollided & seen.crowded & (seen.level < tuning.FAR_DOWN)
             rough = np.maximum(
-                rough, self._by_part(gain * far_down).max(axis=0) * self._parts.of_kind(UPLINKS)
+                rough, self._by_part(gain, uses_of(far_down)).max(axis=0) * self._parts.of_kind(UPLINKS)
             )
             rough += (
                 _AMONG_COLLISIONS
@@ -372,11 +377,12 @@ class Screen:
             )
         # What slows whole rounds must be tried on the cluster, before it is tried on each leaf.
         network = seen.counts & ~seen.local & ~seen.retest & ~seen.collided
-        n_slow, n_flows = (
-            total(seen.round, rows, 0) for rows in (network & uncollided & seen.under, network)
+        n_rounds = int(seen.round[-1]) + 1
+        n_slow, n_flows, n_inside = (
+            np.bincount(seen.round[rows], minlength=n_rounds)
+            for rows in (network & uncollided & seen.under, network, network & (seen.n_trunks == 0))
         )
-        inside = total(seen.round, network & (seen.n_trunks == 0), 0) > 0
-        whole_rounds = inside & (n_slow > tuning.MOST * n_flows)
+        whole_rounds = (n_inside > 0) & (n_slow > tuning.MOST * n_flows)
         rough[self._parts.of_kind(CLUSTER)] = np.inf if whole_rounds.any() else 0
         # One cable or switch of many slows a few flows of every leaf: outliers, until tried together.
         # Where leaves share what the spines have left, each reads another rate, and so fills no one bin.
@@ -384,9 +390,7 @@ class Screen:
         across = np.count_nonzero(uncollided & seen.under & (seen.n_trunks > 0))
         if (self._scorer.assumptions.single_paths or leaves > 2) and across > 2:
             wide = self._parts.of_kind(UPPER_SWITCH, ALL_TRUNKS)
-            rough[wide] = np.maximum(rough, self._by_part(gain * (uncollided & seen.under)).sum(axis=0) / 2)[
-                wide
-            ]
+            rough[wide] = np.maximum(rough, self._by_part(gain, under).sum(axis=0) / 2)[wide]
         rough -= self._parts.cost + tuning.LEVEL_COST
         chosen = np.flatnonzero(rough > tuning.SUSPICION)
         return dict(zip(chosen.tolist(), rough[chosen].tolist(), strict=True))
