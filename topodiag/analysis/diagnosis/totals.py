@@ -10,13 +10,15 @@ direction, and the totals get one of two one-sided tests:
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import chdtrc, log_ndtr, ndtri_exp
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer
-from topodiag.arrays import Floats, Ints, combine, dense, distinct, highest, mix, quantile_of, total
+from topodiag.analysis.diagnosis.observations import Observations
+from topodiag.arrays import Floats, Ints, combine, dense, distinct, highest, in_order, mix, quantile_of, total
 
 _FEWEST_FLOWS = 3
 """In one round and direction, for a total worth testing under fixed routes."""
@@ -52,10 +54,24 @@ class Total:
 class _Cells:
     """A part's flows, and a row for each round and direction."""
 
+    seen: Observations
     flows: Ints
     cell: Ints
     size: Ints
     way: Ints
+
+    @cached_property
+    def repetition(self) -> float:
+        """Return by how much repeated pairs raise the variance of a total, if each keeps to the same cables.
+
+        Collisions repeat only where both flows do: with the square of the share of pairs that two cells have
+        in common.
+        """
+        pair = dense(combine(self.seen.src[self.flows], self.seen.dst[self.flows]))[0]
+        same_pairs = dense(total(self.cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]
+        repeats = float(total(pair, None, 0)[pair].mean())
+        copies = float(total(same_pairs, None, 0)[same_pairs[self.cell]].mean())
+        return copies + (repeats - copies) ** 2 / max(len(same_pairs) - copies, 1)
 
 
 class Totals:
@@ -100,13 +116,15 @@ class Totals:
         seen, pieces = self._seen, []
         for ways in [(way,) for way in only] if self._parts.kind(part).directed else [BOTH_WAYS]:
             uses = self._scorer.uses(self._parts.links(part, ways))
-            flows = np.unique(seen.uses.flow[uses[seen.uses.hashed[uses]]])
+            flows = in_order(seen.uses.flow[uses[seen.uses.hashed[uses]]])
             flows = flows[self._usable[flows] & (~seen.two_way[flows] | (ways[-1] == 1))]
             pieces.append((flows, 2 * seen.round[flows] + ways[-1]))
         flows, cell = map(np.concatenate, zip(*pieces, strict=True))
-        keys, cell, size = np.unique(cell, return_inverse=True, return_counts=True)
+        size = np.bincount(cell)
+        keys = np.flatnonzero(size)
+        cell, size = dense(cell)[0], size[keys]
         fewest = 1 if self._at_random else _FEWEST_FLOWS
-        return _Cells(flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
+        return _Cells(seen, flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
 
     def _by_round(self, own: _Cells) -> tuple[list[tuple[int, int]], Floats]:
         """Return each cell's class of peers, and the share of fair that it read."""
@@ -179,7 +197,7 @@ class Totals:
             erratic = chdtrc(len(shares) - 1, (len(shares) - 1) * own_scatter / steady) < _SELDOM
             variance = max(variance, float(own_scatter))
         if not seen.rehashed[flows].any():  # the switches may hash a pair the same way each time
-            variance *= _repetition(own.cell, dense(combine(seen.src[flows], seen.dst[flows]))[0])
+            variance *= own.repetition
         if not self._at_random:
             # A missing cable bounds even the best round.
             fullest = own.size >= tuning.NOMINAL * own.size.max()
@@ -188,7 +206,7 @@ class Totals:
                 variance = max(
                     variance, float(self._variance[flows].mean() / healthy.mean() ** 2 / own.size.max())
                 )
-            elif len(np.unique(seen.dst[flows])) >= _MANY_DESTINATIONS:
+            elif dense(seen.dst[flows])[1] >= _MANY_DESTINATIONS:
                 # However they were dealt, some of so many routes would have had their fair share.
                 share = min(share, quantile_of(self._read[flows], 0.99))
         error = np.sqrt(variance + (error_of_peers or 0) + tuning.TOTAL_DIFFERENCE**2)
@@ -238,7 +256,7 @@ class Totals:
         found, ways = self._with_direction(part, both)
         if not self._is_suspect(part, found):
             return None
-        flows, level = np.unique(found.flows), float(np.log(found.share))
+        flows, level = in_order(found.flows), float(np.log(found.share))
         erratic = found.erratic and self._at_random and self._parts.is_whole_network(part)
         return Hypothesis(
             part, ways, level, found.score, flows, flows, pooled=True, erratic=erratic, from_totals=True
@@ -325,15 +343,3 @@ class Totals:
         self._usable, self._peers = before
         proven = [cause for cause in causes if cause.best.score >= tuning.PROOF]
         return proven, [cause for cause in causes if cause not in proven]
-
-
-def _repetition(cell: Ints, pair: Ints) -> float:
-    """Return by how much repeated pairs raise the variance of a total, if each always takes the same cables.
-
-    Collisions repeat only where both flows do: with the square of the share of pairs that two cells have
-    in common.
-    """
-    same_pairs = dense(total(cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]
-    repeats = float(total(pair, None, 0)[pair].mean())
-    copies = float(total(same_pairs, None, 0)[same_pairs[cell]].mean())
-    return copies + (repeats - copies) ** 2 / max(len(same_pairs) - copies, 1)
