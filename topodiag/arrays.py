@@ -25,8 +25,9 @@ def dense(keys: Ints) -> tuple[Ints, int]:
     """Number the distinct keys from 0, in order, and return how many there are."""
     size = int(keys.max(initial=0)) + 1
     if size > 32 * len(keys) + 16384:  # too few for a table of all keys
-        distinct, numbers = np.unique(keys, return_inverse=True)
-        return numbers, len(distinct)
+        order, numbers = stable_order(keys), np.empty(len(keys), np.int64)
+        numbers[order] = np.cumsum(changes(keys[order])) - 1
+        return numbers, int(numbers[order[-1]]) + 1
     occurs, number = np.zeros(size, bool), np.empty(size, np.int32)
     occurs[keys] = True
     distinct = np.flatnonzero(occurs)
@@ -104,7 +105,9 @@ def split(keys: Ints) -> Iterator[tuple[int, Ints]]:
 
 def running(values: Floats | Ints | Bools) -> Floats:
     """Return the sum of the values before each place, with one more place for the sum of all."""
-    return np.concatenate([np.zeros(1), np.cumsum(values, dtype=float)])
+    sums = np.zeros(len(values) + 1)
+    np.cumsum(values, dtype=float, out=sums[1:])
+    return sums
 
 
 def quantile_of(values: Floats, share: float) -> float:

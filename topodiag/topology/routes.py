@@ -17,7 +17,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import shortest_path
 
-from topodiag.arrays import Bools, Floats, Ints, combine, highest, in_order, lowest, mix, total
+from topodiag.arrays import Bools, Floats, Ints, combine, dense, highest, in_order, lowest, mix, total
 from topodiag.topology.fabric import NO_HOP, Fabric
 
 # Shortest paths in any graph, without a table for every pair
@@ -39,10 +39,15 @@ class Choices(NamedTuple):
         return question, self.links[position]
 
 
+def range_members(start: Ints, count: Ints) -> Ints:
+    """Return the members of some ranges, one range after another."""
+    members = np.repeat(start - np.cumsum(count) + count, count)
+    return members + np.arange(len(members))
+
+
 def expand_ranges(start: Ints, count: Ints) -> tuple[Ints, Ints]:
     """Return a row for every member of the ranges: its range's number, and the member."""
-    owner = np.repeat(np.arange(len(start)), count)
-    return owner, np.arange(len(owner)) + (start - np.cumsum(count) + count)[owner]
+    return np.repeat(np.arange(len(start)), count), range_members(start, count)
 
 
 def _number_by_neighbours(own: Ints, tail: Ints, colour_of_head: Ints) -> Ints:
@@ -230,7 +235,8 @@ def route(fabric: Fabric, src: Ints, dst: Ints, ports: Ints | None = None) -> Ro
     flow, first, last, part = _legs(links, fabric.n_endpoints, src, dst)
     undescribed = total(flow, links.assumed[first] | links.assumed[last], len(src)) > 0
     if len(far := np.flatnonzero(first != last)):
-        couples, couple = np.unique(first[far] * links.n_groups + last[far], return_inverse=True)
+        ends = first[far] * links.n_groups + last[far]
+        couples, couple = in_order(ends), dense(ends)[0]
         owner, trunk, share = _trunks_between(links, *np.divmod(couples, links.n_groups))
         count = np.bincount(owner, minlength=len(couples))
         leg, row = expand_ranges((np.cumsum(count) - count)[couple], count[couple])

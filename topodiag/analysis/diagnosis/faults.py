@@ -226,10 +226,8 @@ def _never_cleared(scorer: Scorer, hypothesis: Hypothesis) -> tuple[str, ...]:
     """
     uses, parts = scorer.seen.uses, scorer.parts
     own = scorer.uses_of(hypothesis.at_level)
-    own = own[
-        ~np.isin(uses.link[own], parts.links(hypothesis.part))
-        & (np.diff(parts.by_link.indptr)[uses.link[own]] > 0)
-    ]
+    links, starts = uses.link[own], parts.by_link.indptr
+    own = own[~np.isin(links, parts.links(hypothesis.part)) & (starts[links + 1] > starts[links])]
     levels = (uses.pooled if hypothesis.pooled else uses.single)[own]
     highest = scorer.best_levels[int(hypothesis.pooled), uses.link[own]]
     own = own[

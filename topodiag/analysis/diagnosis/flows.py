@@ -351,7 +351,8 @@ class Sharing:
         self.trunk: Bools = link >= links.first_trunk
         own_line = line[flow]
         held = np.isfinite(own_line)
-        self.capacity: Floats = np.where(held, links.gbytes_per_s[link], np.nan)
+        self.capacity: Floats = links.gbytes_per_s[link]
+        self.capacity[~held] = np.nan
         self.cable: Floats = np.where(self.trunk & held, links.slowest_cable[link], self.capacity)
         self.room: Floats = self.cable / (own_line * self.leg)
         """How many such flows one cable can carry at their line rate."""
@@ -359,7 +360,7 @@ class Sharing:
         self._links, self._alive = links, (rate > 0)[flow]
         self.pinned_to_cables: Bools = self._alive & self.trunk & np.isfinite(self.room) & (not adaptive)
         """It crossed a trunk of known speed, on which each queue pair keeps to one cable."""
-        self.shared: Bools = self._alive & (self._by_slot(self._alive) > 1)
+        self.shared: Bools = self._alive & (total(self.slot, self._alive, self.n_slots) > 1)[self.slot]
         self._asked = self._by_slot(np.where(self._alive & held, own_line * self.share, 0))
         self.oversubscribed: Bools = self._asked > OVER_LINE_RATE * self.capacity
         self.blind: Bools = self.shared & np.isnan(self.capacity)
@@ -409,14 +410,13 @@ class Sharing:
         width[uses] = np.minimum(self.n_cables[uses], self.on_each_leg(queue_pairs, uses))
         return width
 
-    @cached_property
     def implied_capacity(self) -> Floats:
         """Return the capacity at which a fairly shared link would hold the flow to just the rate it read."""
         implied, uses = self.share * self._rate[self.flow], np.flatnonzero(self.shared)
         ranked = Ranked(self.slot[uses], self._rate[self.flow[uses]])
-        uses, place = uses[ranked.order], np.arange(len(uses))
+        uses = uses[ranked.order]
         carried, shares = running(implied[uses]), running(self.share[uses])
-        slower, as_fast = carried[place] - carried[ranked.start], shares[ranked.end] - shares[place]
+        slower, as_fast = carried[:-1] - carried[ranked.start], shares[ranked.end] - shares[:-1]
         implied[uses] = slower + ranked.values * as_fast
         return implied
 

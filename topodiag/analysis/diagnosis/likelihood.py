@@ -36,7 +36,7 @@ from topodiag.arrays import (
     stable_order,
 )
 from topodiag.topology.fabric import Fabric
-from topodiag.topology.routes import expand_ranges
+from topodiag.topology.routes import range_members
 
 OUT, IN = BOTH_WAYS = (0, 1)
 """The directions of a part's traffic: what it sends, and what it receives."""
@@ -139,7 +139,7 @@ class Scorer:
 
     def uses(self, links: Ints) -> Ints:
         """Return the uses of some links."""
-        return self._by_link[expand_ranges(self._start[links], self._count[links])[1]]
+        return self._by_link[range_members(self._start[links], self._count[links])]
 
     @cached_property
     def _by_flow(self) -> tuple[Ints, Ints, Ints]:
@@ -149,7 +149,7 @@ class Scorer:
     def uses_of(self, flows: Ints) -> Ints:
         """Return the uses of some flows."""
         order, start, count = self._by_flow
-        return order[expand_ranges(start[flows], count[flows])[1]]
+        return order[range_members(start[flows], count[flows])]
 
     @cached_property
     def best_levels(self) -> Floats:
@@ -365,19 +365,19 @@ class _Fit:
                 if not pooled and self.scorer.any_spread:
                     fullest = by_use == levels[way][column]
                     hashing[way][column[fullest]] = uses.scatter[own[fullest]]
-            shown = self.open & (levels[:, self.slow] > -np.inf)
+            shown = self.open & (levels.take(self.slow, axis=1) > -np.inf)
             views = [(way,) for way in BOTH_WAYS if directed and shown[way].any()]
             for ways in views if len(views) == 1 else [BOTH_WAYS, *views]:
-                view, rows = levels[list(ways)].max(axis=0), shown[list(ways)].any(axis=0)
+                view, rows = levels[list(ways)].max(axis=0), np.flatnonzero(shown[list(ways)].any(axis=0))
                 own_hashing = np.where(levels[ways[0]] == view, hashing[ways[0]], hashing[ways[-1]])
                 for level, scatter in self._levels(view[self.slow[rows]], own_hashing[self.slow[rows]], rows):
                     yield _Limit(ways, pooled, level, scatter, view, own_hashing)
 
-    def _levels(self, levels: Floats, hashing: Floats, rows: Bools) -> Iterator[tuple[float, float]]:
+    def _levels(self, levels: Floats, hashing: Floats, rows: Ints) -> Iterator[tuple[float, float]]:
         """Yield the levels at which the least likely flows gather, then one wide enough for them all."""
         order = np.argsort(levels)
-        levels, uncollided = levels[order], self.uncollided[rows][order]
-        weights = np.log1p(1 / (self.scatter * self.hazard[rows][order]))
+        levels, rows = levels[order], rows[order]
+        uncollided, weights = self.uncollided[rows], np.log1p(1 / (self.scatter * self.hazard[rows]))
         usual_scatter = float(np.hypot(self.scatter, quantile_of(hashing, 0.5) if hashing.any() else 0))
         reach = 2.5 * usual_scatter
         start, end = np.searchsorted(levels, levels - reach), np.searchsorted(levels, levels + reach, "right")
@@ -385,7 +385,7 @@ class _Fit:
             len(levels) and not uncollided.all()
         ):  # under a persistent fault, the flows that collide are slower still
             yield float(levels[start[-1] :].mean()), self.scatter
-            weights[~uncollided] *= self.seen.blind[self.flows[self.slow[rows]]][order][~uncollided]
+            weights[~uncollided] *= self.seen.blind[self.flows[self.slow[rows[~uncollided]]]]
         for tried in range(min(_LEVELS_TRIED, len(levels))):
             sums = running(weights)
             top = int(np.argmax(sums[end] - sums[start]))
@@ -396,8 +396,8 @@ class _Fit:
             first, last = (top, top) if hashing.any() else (start[top], end[top] - 1)
             weights[start[first] : end[last]] = 0
         if self.kind.has_trunks:  # flows that share a slow cable add up to its level
-            count = self._at_one_rate[rows][order]
-            shared = np.isin(count, list(_SHARING_A_CABLE)) & (levels > DEAD)
+            count = self._at_one_rate[rows]
+            shared = np.isin(count, list(_SHARING_A_CABLE), kind="sort") & (levels > DEAD)
             if len(sums := levels[shared] + np.log(count[shared])) and sums.min() < _SHARED_UNDER:
                 yield quantile_of(sums, 0.5), self.scatter
         alive = levels[(levels > DEAD) & uncollided]
@@ -412,8 +412,8 @@ class _Fit:
         marked = np.zeros(period[-1] + 2, bool)
         marked[0] = marked[period[self.slow]] = marked[period[self.slow] + 1] = True
         starts = np.searchsorted(period, np.flatnonzero(marked[:-1]))
-        some = self._once_a_pair
-        by_duty = (np.log1p(q * (thinned - 1)) * some if q < 1 else np.log(ratio) * some for q in _DUTIES)
+        some, surplus = self._once_a_pair, thinned - 1
+        by_duty = (np.log1p(q * surplus) * some if q < 1 else np.log(ratio) * some for q in _DUTIES)
         gains = np.concatenate([np.add.reduceat(logs, starts, 1) for logs in by_duty])
         # A part with a few more outliers than the rest is healthy, and a flaky one must beat that.
         n_outliers = float(some[self.slow[self.open & self.uncollided]].sum())
@@ -480,8 +480,8 @@ class _Fit:
         if group is None and self.kind.trunks and self.scorer.assumptions.single_paths:
             group = self.seen.pair[self.flows]
         if group is not None:  # the odds against a group are paid once for its flows
-            _, same, count = np.unique(group[self.slow], return_inverse=True, return_counts=True)
-            duty **= 1 / count[same]
+            same, _ = dense(group[self.slow])
+            duty **= 1 / np.bincount(same)[same]
         hazard = duty * density / (1 - duty + duty * survival)
         excess = tried.levels[self.slow] - tried.level
         if self.kind.has_trunks and tried.level < _DEEP:

@@ -230,7 +230,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
             collided &= ~even
     hashed = standard * np.minimum(collisions.hashing.mean, fair_share)
     keep = slice(None) if evidence.all() else evidence[flow]
-    use_standard, use_rate, spread = standard[flow], rate[flow], sharing.any_use(collisions.spread)
+    use_standard, use_dead, spread = standard[flow], (rate == 0)[flow], sharing.any_use(collisions.spread)
     pair = combine(2 * media.src + media.local, media.dst)
     planned = np.bincount(samples.round, ~samples.retest) > 0
     return Observations(
@@ -260,7 +260,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         hash_variance=healthy**2 * collisions.hashing.variance,
         warn=warn,
         fail=fail,
-        level=_level(np.where(warn > 0, unshared, standard), standard, rate),
+        level=_level(np.where(warn > 0, unshared, standard), standard, rate == 0),
         n_trunks=n_trunks,
         loaded=loaded,
         crowded=crowded,
@@ -276,8 +276,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         uses=Uses(
             media.same_as[flow[keep]],
             link[keep],
-            _level(pooled, use_standard, use_rate)[keep].astype(np.float32),
-            _level(single, use_standard, use_rate)[keep].astype(np.float32),
+            _level(pooled, use_standard, use_dead)[keep].astype(np.float32),
+            _level(single, use_standard, use_dead)[keep].astype(np.float32),
             collisions.scatter[keep].astype(np.float32),
             routes.share[keep].astype(np.float32),
             collisions.hashed[keep],
@@ -291,9 +291,10 @@ def _slots(links: Links, routes: Routes, media: Media, samples: Samples) -> Ints
     # Undescribed wiring is one link, in which the two directions of an exchange do not meet.
     back = (link >= links.first_undescribed) & (samples.exchange & (media.src > media.dst))[flow]
     # What a node's own flows share is in their class of peers.
-    apart = media.by_node[flow] & (link < links.first_local)
-    slot = np.where(apart, -1 - np.arange(len(flow)), combine(samples.round[flow], 2 * link + back))
-    return slot + len(flow)
+    apart = np.flatnonzero(media.by_node[flow] & (link < links.first_local))
+    slot = combine(samples.round[flow], 2 * link + back) + len(apart)
+    slot[apart] = np.arange(len(apart))[::-1]
+    return slot
 
 
 def _unshared_rates(
@@ -303,21 +304,27 @@ def _unshared_rates(
 
     The first two are by use, as `Uses.pooled` and `Uses.single`. The third is by flow, for its fullest link.
     """
-    rate, unknown = media.rate[sharing.flow], np.isnan(sharing.capacity)
+    rate = media.rate[sharing.flow]
+    pooled = sharing.implied_capacity() / sharing.capacity * media.line[sharing.flow]
     # Without a line rate, only the flow's own rate says how full its links were.
-    pooled = np.where(unknown, rate, sharing.implied_capacity / sharing.capacity * media.line[sharing.flow])
+    np.copyto(pooled, rate, where=np.isnan(sharing.capacity))
     room = or_else(sharing.room * collisions.width, 1)
     single = np.where(sharing.trunk, rate / room, pooled)
-    single = np.where(collisions.hashed & sharing.oversubscribed, np.maximum(single, pooled), single)
+    np.maximum(single, pooled, out=single, where=collisions.hashed & sharing.oversubscribed)
     fullest = np.maximum(sharing.tightest(pooled if adaptive else np.maximum(pooled, single)), 0)
     np.maximum.at(fullest, media.same_as, fullest.copy())
     np.divide(rate, collisions.usual_limit, out=single, where=collisions.spread)
     return pooled, single, fullest[media.same_as] * media.on_a_link
 
 
-def _level(reading: Floats, standard: Floats, rate: Floats) -> Floats:
+def _level(reading: Floats, standard: Floats, dead: Bools) -> Floats:
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(rate > 0, np.maximum(or_else(np.log(reading / standard), 0), DEAD / 2), DEAD)
+        level = reading / standard
+        np.log(level, out=level)
+    level[np.isnan(level)] = 0
+    level[level < DEAD / 2] = DEAD / 2
+    level[dead] = DEAD
+    return level
 
 
 def _among_unlike_pairs(media: Media, healthy: Floats, warn: Floats, fail: Floats) -> tuple[Floats, ...]:
@@ -509,7 +516,9 @@ def loads_of(seen: Observations, links: Links) -> Loads:
     uses = np.flatnonzero((seen.uses.link >= links.first_trunk) & (seen.uses.link < links.first_undescribed))
     flow, link, share = seen.uses.flow[uses], seen.uses.link[uses], seen.uses.share[uses]
     slot, size = dense(combine(seen.round[flow], link))
-    link, round_ = (highest(slot, column, size).astype(int) for column in (link, seen.round[flow]))
+    member = np.zeros(size, int)
+    member[slot] = np.arange(len(slot))
+    link, round_ = link[member], seen.round[flow[member]]
     carried, likely, offered = (
         total(slot, share * rate[flow], size)
         for rate in (seen.rate, seen.likely, seen.line * seen.fair / seen.healthy)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csc_array, csr_array, vstack
 
-from topodiag.arrays import Bools, Floats, Ints, distinct, split, total
+from topodiag.arrays import Bools, Floats, Ints, distinct, in_order, split, total
 from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.fabric import Fabric, cable_name, reversed_names
 from topodiag.topology.model import ANY_RAIL
@@ -79,7 +79,7 @@ class Parts:
 
     def _add(self, kind: Kind, leaving: tuple[Ints, Ints], entering: tuple[Ints, Ints]) -> None:
         """Add the parts of one kind, given a key and a link for each link out of them and into them."""
-        keys = np.union1d(leaving[0], entering[0])
+        keys = in_order(np.concatenate([leaving[0], entering[0]]))
         shape = len(keys), self._links.size
         self._kinds.append(kind)
         self._keys.append(keys)
@@ -129,6 +129,14 @@ class Parts:
     def by_link(self) -> csr_array:
         """Return a matrix of links by the parts that hold them."""
         return csr_array((self.ways[0] + self.ways[1]).T)
+
+    @cached_property
+    def _by_columns(self) -> list[csc_array]:
+        return [way.tocsc() for way in self.ways]
+
+    def ways_over(self, links: Ints) -> list[csr_array]:
+        """Return `ways` with a column for only some links."""
+        return [way[:, links].tocsr() for way in self._by_columns]
 
     def smallest_on(self, link: int) -> int:
         """Return the smallest part that holds a link."""

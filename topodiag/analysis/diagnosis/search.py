@@ -25,7 +25,7 @@ from topodiag.analysis.diagnosis.parts import (
     UPLINKS,
     UPPER_SWITCH,
 )
-from topodiag.arrays import Bools, Floats, Ints, highest, quantile_of, total
+from topodiag.arrays import Bools, Floats, Ints, dense, highest, in_order, quantile_of, total
 from topodiag.topology.routes import expand_ranges
 
 _PASSES = 4
@@ -216,7 +216,7 @@ class Search:
         uses = self._scorer.uses_of(flows)
         link = self._seen.uses.link[uses]
         use, place = expand_ranges(index.indptr[link], index.indptr[link + 1] - index.indptr[link])
-        crossings = np.unique(
+        crossings = in_order(
             index.indices[place].astype(np.int64) * len(self._seen) + self._seen.uses.flow[uses[use]]
         )
         parts, count = np.unique(crossings // len(self._seen), return_counts=True)
@@ -408,10 +408,9 @@ class Screen:
         wide = np.log(np.expm1(gain[flow]) * _WIDE_PEAK / self._noise.peak[flow])
         # One product adds up both the flows and their gains, as real and imaginary parts.
         values = 1 + 1j * (np.r_[gain[flow], gain[flow], wide] - _OFF_THE_PEAK)
-        by_link = csr_array(
-            (values, (np.tile(seen.uses.link[uses], 3), column)), (self._n_links, n_columns * n_times)
-        )
-        sent, received = (way @ by_link for way in self._parts.ways)
+        row, n_links = dense(link := seen.uses.link[uses])
+        by_link = csr_array((values, (np.tile(row, 3), column)), (n_links, n_columns * n_times))
+        sent, received = (way @ by_link for way in self._parts.ways_over(in_order(link)))
         for sums, exposure in zip(
             (sent, received, sent + received), (*self.exposure, self.exposure.sum(axis=0)), strict=True
         ):

@@ -109,8 +109,8 @@ class Totals:
 
     def _sums(self, rows: Ints) -> Floats:
         """Return, for each class of like flows, what some flows read, and the mean and variance of that."""
-        columns = self._read, self._random, self._variance
-        return np.array([total(self._like[rows], column[rows], self._n_likes) for column in columns])
+        like, columns = self._like[rows], (self._read, self._random, self._variance)
+        return np.array([total(like, column[rows], self._n_likes) for column in columns])
 
     def _cells(self, part: int, only: tuple[int, ...] = BOTH_WAYS) -> _Cells | None:
         seen, pieces = self._seen, []
@@ -192,7 +192,7 @@ class Totals:
         variance = float(self._variance[flows].sum() / self._random[flows].sum() ** 2) * by_chance
         erratic = False
         if len(shares) > 1:
-            own_scatter = np.average((shares - share) ** 2, weights=expected) / (len(shares) - 1)
+            own_scatter = ((shares - share) ** 2 * expected).sum() / expected.sum() / (len(shares) - 1)
             steady = variance * share**2 + tuning.TOTAL_DIFFERENCE**2 / len(shares)
             erratic = chdtrc(len(shares) - 1, (len(shares) - 1) * own_scatter / steady) < _SELDOM
             variance = max(variance, float(own_scatter))
