@@ -48,7 +48,7 @@ def stable_order(keys: Ints) -> Ints:
     if int(keys.max(initial=0)).bit_length() + bits > 63:
         return np.argsort(keys, kind="stable")
     key_and_row = keys.astype(np.int64) << bits | np.arange(len(keys))
-    return np.sort(key_and_row) & (2**bits - 1)
+    return np.asarray(np.sort(key_and_row) & (2**bits - 1))
 
 
 def or_else(values: Floats, fallback: float) -> Floats:

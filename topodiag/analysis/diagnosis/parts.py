@@ -56,7 +56,7 @@ class Parts:
         self._kinds: list[Kind] = []
         self._keys: list[Ints] = []
         self._matrices: list[list[csr_array]] = []
-        self._switches = dict(split(links.group_of))
+        self._switches, self._ports = dict(split(links.group_of)), dict(split(links.port_leaf))
         ends = np.flatnonzero(used)
         node, rail = fabric.node_of[ends], fabric.rail_of[ends]
         several = np.bincount(node)[node] > 1
@@ -174,10 +174,11 @@ class Parts:
         if not self.kind(part).trunks:
             return np.unique(own[own < links.first_trunk] % links.first_local // 2)
         groups = self._groups(part)
-        downwards = links.tier[links.head] < links.tier[links.tail]
         while (links.tier[groups] > 1).any():
+            downwards = links.tier[links.head] < links.tier[links.tail]
             groups = links.head[np.isin(links.tail, groups) & downwards]
-        return np.unique(links.port_endpoint[np.isin(links.port_leaf, groups)])
+        ports = [self._ports[leaf] for leaf in set(groups.tolist()) if leaf in self._ports]
+        return in_order(links.port_endpoint[np.concatenate([np.zeros(0, int), *ports])])
 
     def _groups(self, part: int) -> Ints:
         """Return the groups of switches that a part above the hosts is named after."""
