@@ -449,7 +449,7 @@ class _Fit:
             return
         sums = np.add.reduceat(np.log(ratio) * self._once_a_pair, starts, 1)
         for duty in tuning.DUTIES[1:3]:
-            best = _best_of(np.logaddexp(np.log1p(-duty), np.log(duty) + sums).sum(axis=1) - cost, 1.0)
+            best = _best_of(_some_touched(sums, duty) - cost, 1.0)
             if (on := sums[best.limit] > np.log(1 / duty - 1)).sum() >= tuning.FEWEST_ROUNDS:
                 on = np.repeat(on, np.diff(starts, append=len(self.flows)))
                 yield best._replace(score=best.score - float(_DUTY_COST[-1]), on=on)
@@ -469,10 +469,9 @@ class _Fit:
             starts = np.flatnonzero(changes(end[order]))
             # With several senders it is the destination that repeats its rate, and no longer one pair.
             weight = np.where(distinct(end, src + dst, 0)[end] > 1, self.weight, self._once_a_pair)
-            sums = np.add.reduceat((logs * weight)[:, order], starts, 1)
+            sums = np.add.reduceat((logs * weight).take(order, axis=1), starts, 1)
             for duty in tuning.DUTIES[1:]:
-                scores = np.logaddexp(np.log1p(-duty), np.log(duty) + sums).sum(axis=1)
-                yield _best_of(scores - cost - _DUTY_COST[-1], duty)._replace(group=end)
+                yield _best_of(_some_touched(sums, duty) - cost - _DUTY_COST[-1], duty)._replace(group=end)
 
     def _hypothesis(self, tried: _Limit, pattern: _Pattern, survival: Floats, density: Floats) -> Hypothesis:
         rows, duty = self.flows[self.slow], np.full(len(self.slow), pattern.duty)
@@ -518,6 +517,14 @@ def _set_columns(matrix: Floats, columns: Ints, values: Floats) -> None:
     """Do `matrix[:, columns] = values`, which NumPy is slow at when the rows are long."""
     for row, own in zip(matrix, values, strict=True):
         row[columns] = own
+
+
+def _some_touched(sums: Floats, duty: float) -> Floats:
+    """Return each row's score if the fault touches a share of the groups, given their scores if touched."""
+    spared, touched = np.log1p(-duty), np.log(duty) + sums
+    # This is `np.logaddexp`, which has no vector code and takes several times as long.
+    either = np.maximum(spared, touched) + np.log1p(np.exp(-np.abs(touched - spared)))
+    return np.asarray(either.sum(axis=1))
 
 
 def _best_of(scores: Floats, duty: float) -> _Pattern:

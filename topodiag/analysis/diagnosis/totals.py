@@ -17,8 +17,7 @@ from scipy.special import chdtrc, log_ndtr, ndtri_exp
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer
-from topodiag.analysis.diagnosis.observations import Observations
-from topodiag.arrays import Floats, Ints, combine, dense, distinct, highest, in_order, mix, quantile_of, total
+from topodiag.arrays import Floats, Ints, combine, dense, highest, in_order, lowest, mix, quantile_of, total
 
 _FEWEST_FLOWS = 3
 """In one round and direction, for a total worth testing under fixed routes."""
@@ -54,11 +53,22 @@ class Total:
 class _Cells:
     """A part's flows, and a row for each round and direction."""
 
-    seen: Observations
+    scorer: Scorer
     flows: Ints
     cell: Ints
     size: Ints
     way: Ints
+
+    @cached_property
+    def by_round(self) -> tuple[list[tuple[int, int]], Floats]:
+        """Return each cell's class of peers, and the share of fair that it read."""
+        seen, leaf, flows, n_cells = self.scorer.seen, self.scorer.fabric.leaf_of, self.flows, len(self.size)
+        # Fixed routes are even between two whole leaves, and less so between parts of several.
+        couple = combine(leaf[seen.src[flows]], leaf[seen.dst[flows]])
+        several = lowest(self.cell, couple, n_cells) < highest(self.cell, couple, n_cells)
+        hops = 2 * highest(self.cell, seen.n_trunks[flows], n_cells).astype(int) + several
+        likes = list(zip(hops.tolist(), np.rint(2 * np.log2(self.size)).astype(int).tolist(), strict=True))
+        return likes, np.bincount(self.cell, seen.rate[flows] / seen.fair[flows]) / self.size
 
     @cached_property
     def repetition(self) -> float:
@@ -67,7 +77,8 @@ class _Cells:
         Collisions repeat only where both flows do: with the square of the share of pairs that two cells have
         in common.
         """
-        pair = dense(combine(self.seen.src[self.flows], self.seen.dst[self.flows]))[0]
+        seen = self.scorer.seen
+        pair = dense(combine(seen.src[self.flows], seen.dst[self.flows]))[0]
         same_pairs = dense(total(self.cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]
         repeats = float(total(pair, None, 0)[pair].mean())
         copies = float(total(same_pairs, None, 0)[same_pairs[self.cell]].mean())
@@ -102,7 +113,7 @@ class Totals:
         rounds = defaultdict(list)
         for part, own in self._all.items():
             if not self._at_random and self._parts.is_leaf_uplinks(part):
-                for like, share in zip(*self._by_round(own), strict=True):
+                for like, share in zip(*own.by_round, strict=True):
                     rounds[like].append(share)
         self._rounds = {like: np.sort(shares) for like, shares in rounds.items()}
         """By shape and size, the sorted totals of all leaves' rounds."""
@@ -124,16 +135,7 @@ class Totals:
         keys = np.flatnonzero(size)
         cell, size = dense(cell)[0], size[keys]
         fewest = 1 if self._at_random else _FEWEST_FLOWS
-        return _Cells(seen, flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
-
-    def _by_round(self, own: _Cells) -> tuple[list[tuple[int, int]], Floats]:
-        """Return each cell's class of peers, and the share of fair that it read."""
-        seen, size, leaf = self._seen, len(own.size), self._fabric.leaf_of
-        # Fixed routes are even between two whole leaves, and less so between parts of several.
-        several = distinct(own.cell, combine(leaf[seen.src[own.flows]], leaf[seen.dst[own.flows]]), size) > 1
-        hops = 2 * highest(own.cell, seen.n_trunks[own.flows], size).astype(int) + several
-        likes = list(zip(hops.tolist(), np.rint(2 * np.log2(own.size)).astype(int).tolist(), strict=True))
-        return likes, np.bincount(own.cell, self._read[own.flows]) / own.size
+        return _Cells(self._scorer, flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
 
     def total(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Total | None:
         """Return what a part carried, or None if it had no round with enough flows."""
@@ -229,7 +231,7 @@ class Totals:
 
     def _by_rank(self, part: int, own: _Cells) -> Total:
         """Return the chance that as many independent routings as the leaf had stay under its best round."""
-        likes, shares = self._by_round(own)
+        likes, shares = own.by_round
         full = np.flatnonzero(own.size >= tuning.NOMINAL * own.size.max())
         best, seen = float(shares[full].max()), self._seen
         # What a leaf receives takes the same cables each time, and what it sends those of its partner.
