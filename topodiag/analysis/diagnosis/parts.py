@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csc_array, csr_array, vstack
 
-from topodiag.arrays import Bools, Floats, Ints, distinct, split, total
+from topodiag.arrays import Bools, Floats, Ints, distinct, in_order, split, total
 from topodiag.hostrange import abridge, natural_key
 from topodiag.topology.fabric import Fabric, cable_name, reversed_names
 from topodiag.topology.model import ANY_RAIL
@@ -56,7 +56,7 @@ class Parts:
         self._kinds: list[Kind] = []
         self._keys: list[Ints] = []
         self._matrices: list[list[csr_array]] = []
-        self._switches = dict(split(links.group_of))
+        self._switches, self._ports = dict(split(links.group_of)), dict(split(links.port_leaf))
         ends = np.flatnonzero(used)
         node, rail = fabric.node_of[ends], fabric.rail_of[ends]
         several = np.bincount(node)[node] > 1
@@ -79,7 +79,7 @@ class Parts:
 
     def _add(self, kind: Kind, leaving: tuple[Ints, Ints], entering: tuple[Ints, Ints]) -> None:
         """Add the parts of one kind, given a key and a link for each link out of them and into them."""
-        keys = np.union1d(leaving[0], entering[0])
+        keys = in_order(np.concatenate([leaving[0], entering[0]]))
         shape = len(keys), self._links.size
         self._kinds.append(kind)
         self._keys.append(keys)
@@ -130,6 +130,14 @@ class Parts:
         """Return a matrix of links by the parts that hold them."""
         return csr_array((self.ways[0] + self.ways[1]).T)
 
+    @cached_property
+    def _by_columns(self) -> list[csc_array]:
+        return [way.tocsc() for way in self.ways]
+
+    def ways_over(self, links: Ints) -> list[csr_array]:
+        """Return `ways` with a column for only some links."""
+        return [way[:, links].tocsr() for way in self._by_columns]
+
     def smallest_on(self, link: int) -> int:
         """Return the smallest part that holds a link."""
         return int(self.by_link.indices[self.by_link.indptr[link] : self.by_link.indptr[link + 1]].min())
@@ -166,10 +174,11 @@ class Parts:
         if not self.kind(part).trunks:
             return np.unique(own[own < links.first_trunk] % links.first_local // 2)
         groups = self._groups(part)
-        downwards = links.tier[links.head] < links.tier[links.tail]
         while (links.tier[groups] > 1).any():
+            downwards = links.tier[links.head] < links.tier[links.tail]
             groups = links.head[np.isin(links.tail, groups) & downwards]
-        return np.unique(links.port_endpoint[np.isin(links.port_leaf, groups)])
+        ports = [self._ports[leaf] for leaf in set(groups.tolist()) if leaf in self._ports]
+        return in_order(links.port_endpoint[np.concatenate([np.zeros(0, int), *ports])])
 
     def _groups(self, part: int) -> Ints:
         """Return the groups of switches that a part above the hosts is named after."""

@@ -10,13 +10,14 @@ direction, and the totals get one of two one-sided tests:
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import chdtrc, log_ndtr, ndtri_exp
 
 from topodiag.analysis.diagnosis import tuning
 from topodiag.analysis.diagnosis.likelihood import BOTH_WAYS, Cause, Hypothesis, Scorer
-from topodiag.arrays import Floats, Ints, combine, dense, distinct, highest, mix, quantile_of, total
+from topodiag.arrays import Floats, Ints, combine, dense, highest, in_order, lowest, mix, quantile_of, total
 
 _FEWEST_FLOWS = 3
 """In one round and direction, for a total worth testing under fixed routes."""
@@ -52,10 +53,36 @@ class Total:
 class _Cells:
     """A part's flows, and a row for each round and direction."""
 
+    scorer: Scorer
     flows: Ints
     cell: Ints
     size: Ints
     way: Ints
+
+    @cached_property
+    def by_round(self) -> tuple[list[tuple[int, int]], Floats]:
+        """Return each cell's class of peers, and the share of fair that it read."""
+        seen, leaf, flows, n_cells = self.scorer.seen, self.scorer.fabric.leaf_of, self.flows, len(self.size)
+        # Fixed routes are even between two whole leaves, and less so between parts of several.
+        couple = combine(leaf[seen.src[flows]], leaf[seen.dst[flows]])
+        several = lowest(self.cell, couple, n_cells) < highest(self.cell, couple, n_cells)
+        hops = 2 * highest(self.cell, seen.n_trunks[flows], n_cells).astype(int) + several
+        likes = list(zip(hops.tolist(), np.rint(2 * np.log2(self.size)).astype(int).tolist(), strict=True))
+        return likes, np.bincount(self.cell, seen.rate[flows] / seen.fair[flows]) / self.size
+
+    @cached_property
+    def repetition(self) -> float:
+        """Return by how much repeated pairs raise the variance of a total, if each keeps to the same cables.
+
+        Collisions repeat only where both flows do: with the square of the share of pairs that two cells have
+        in common.
+        """
+        seen = self.scorer.seen
+        pair = dense(combine(seen.src[self.flows], seen.dst[self.flows]))[0]
+        same_pairs = dense(total(self.cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]
+        repeats = float(total(pair, None, 0)[pair].mean())
+        copies = float(total(same_pairs, None, 0)[same_pairs[self.cell]].mean())
+        return copies + (repeats - copies) ** 2 / max(len(same_pairs) - copies, 1)
 
 
 class Totals:
@@ -86,36 +113,29 @@ class Totals:
         rounds = defaultdict(list)
         for part, own in self._all.items():
             if not self._at_random and self._parts.is_leaf_uplinks(part):
-                for like, share in zip(*self._by_round(own), strict=True):
+                for like, share in zip(*own.by_round, strict=True):
                     rounds[like].append(share)
         self._rounds = {like: np.sort(shares) for like, shares in rounds.items()}
         """By shape and size, the sorted totals of all leaves' rounds."""
 
     def _sums(self, rows: Ints) -> Floats:
         """Return, for each class of like flows, what some flows read, and the mean and variance of that."""
-        columns = self._read, self._random, self._variance
-        return np.array([total(self._like[rows], column[rows], self._n_likes) for column in columns])
+        like, columns = self._like[rows], (self._read, self._random, self._variance)
+        return np.array([total(like, column[rows], self._n_likes) for column in columns])
 
     def _cells(self, part: int, only: tuple[int, ...] = BOTH_WAYS) -> _Cells | None:
         seen, pieces = self._seen, []
         for ways in [(way,) for way in only] if self._parts.kind(part).directed else [BOTH_WAYS]:
             uses = self._scorer.uses(self._parts.links(part, ways))
-            flows = np.unique(seen.uses.flow[uses[seen.uses.hashed[uses]]])
+            flows = in_order(seen.uses.flow[uses[seen.uses.hashed[uses]]])
             flows = flows[self._usable[flows] & (~seen.two_way[flows] | (ways[-1] == 1))]
             pieces.append((flows, 2 * seen.round[flows] + ways[-1]))
         flows, cell = map(np.concatenate, zip(*pieces, strict=True))
-        keys, cell, size = np.unique(cell, return_inverse=True, return_counts=True)
+        size = np.bincount(cell)
+        keys = np.flatnonzero(size)
+        cell, size = dense(cell)[0], size[keys]
         fewest = 1 if self._at_random else _FEWEST_FLOWS
-        return _Cells(flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
-
-    def _by_round(self, own: _Cells) -> tuple[list[tuple[int, int]], Floats]:
-        """Return each cell's class of peers, and the share of fair that it read."""
-        seen, size, leaf = self._seen, len(own.size), self._fabric.leaf_of
-        # Fixed routes are even between two whole leaves, and less so between parts of several.
-        several = distinct(own.cell, combine(leaf[seen.src[own.flows]], leaf[seen.dst[own.flows]]), size) > 1
-        hops = 2 * highest(own.cell, seen.n_trunks[own.flows], size).astype(int) + several
-        likes = list(zip(hops.tolist(), np.rint(2 * np.log2(own.size)).astype(int).tolist(), strict=True))
-        return likes, np.bincount(own.cell, self._read[own.flows]) / own.size
+        return _Cells(self._scorer, flows, cell, size, keys % 2) if size.max(initial=0) >= fewest else None
 
     def total(self, part: int, ways: tuple[int, ...] = BOTH_WAYS) -> Total | None:
         """Return what a part carried, or None if it had no round with enough flows."""
@@ -174,12 +194,12 @@ class Totals:
         variance = float(self._variance[flows].sum() / self._random[flows].sum() ** 2) * by_chance
         erratic = False
         if len(shares) > 1:
-            own_scatter = np.average((shares - share) ** 2, weights=expected) / (len(shares) - 1)
+            own_scatter = ((shares - share) ** 2 * expected).sum() / expected.sum() / (len(shares) - 1)
             steady = variance * share**2 + tuning.TOTAL_DIFFERENCE**2 / len(shares)
             erratic = chdtrc(len(shares) - 1, (len(shares) - 1) * own_scatter / steady) < _SELDOM
             variance = max(variance, float(own_scatter))
         if not seen.rehashed[flows].any():  # the switches may hash a pair the same way each time
-            variance *= _repetition(own.cell, dense(combine(seen.src[flows], seen.dst[flows]))[0])
+            variance *= own.repetition
         if not self._at_random:
             # A missing cable bounds even the best round.
             fullest = own.size >= tuning.NOMINAL * own.size.max()
@@ -188,7 +208,7 @@ class Totals:
                 variance = max(
                     variance, float(self._variance[flows].mean() / healthy.mean() ** 2 / own.size.max())
                 )
-            elif len(np.unique(seen.dst[flows])) >= _MANY_DESTINATIONS:
+            elif dense(seen.dst[flows])[1] >= _MANY_DESTINATIONS:
                 # However they were dealt, some of so many routes would have had their fair share.
                 share = min(share, quantile_of(self._read[flows], 0.99))
         error = np.sqrt(variance + (error_of_peers or 0) + tuning.TOTAL_DIFFERENCE**2)
@@ -211,7 +231,7 @@ class Totals:
 
     def _by_rank(self, part: int, own: _Cells) -> Total:
         """Return the chance that as many independent routings as the leaf had stay under its best round."""
-        likes, shares = self._by_round(own)
+        likes, shares = own.by_round
         full = np.flatnonzero(own.size >= tuning.NOMINAL * own.size.max())
         best, seen = float(shares[full].max()), self._seen
         # What a leaf receives takes the same cables each time, and what it sends those of its partner.
@@ -238,7 +258,7 @@ class Totals:
         found, ways = self._with_direction(part, both)
         if not self._is_suspect(part, found):
             return None
-        flows, level = np.unique(found.flows), float(np.log(found.share))
+        flows, level = in_order(found.flows), float(np.log(found.share))
         erratic = found.erratic and self._at_random and self._parts.is_whole_network(part)
         return Hypothesis(
             part, ways, level, found.score, flows, flows, pooled=True, erratic=erratic, from_totals=True
@@ -325,15 +345,3 @@ class Totals:
         self._usable, self._peers = before
         proven = [cause for cause in causes if cause.best.score >= tuning.PROOF]
         return proven, [cause for cause in causes if cause not in proven]
-
-
-def _repetition(cell: Ints, pair: Ints) -> float:
-    """Return by how much repeated pairs raise the variance of a total, if each always takes the same cables.
-
-    Collisions repeat only where both flows do: with the square of the share of pairs that two cells have
-    in common.
-    """
-    same_pairs = dense(total(cell, mix(pair, 0) >> 32, 0).astype(np.int64))[0]
-    repeats = float(total(pair, None, 0)[pair].mean())
-    copies = float(total(same_pairs, None, 0)[same_pairs[cell]].mean())
-    return copies + (repeats - copies) ** 2 / max(len(same_pairs) - copies, 1)
