@@ -364,25 +364,27 @@ def verified_by_traffic(diagnosis: Diagnosis, ends: BandwidthTable, left: Mappin
         couple = dense(combine(leaf, above))[0]
         vertices[n + above[1 - (1 - HALF) * total(couple, share, 0)[couple] <= all_leaves[leaf]]] = True
     host = np.minimum(fabric.cable_a, fabric.cable_b)
-    sound = (cables | (vertices[host] & (host < n))) & fabric.described
-    vertices[fabric.cable_a[sound]] = vertices[fabric.cable_b[sound]] = True
-    uplinks = (one_leaf >= HALF) | (total(leaf, ~sound[leaves.cable], len(one_leaf)) == 0)
+    healthy = (cables | (vertices[host] & (host < n))) & fabric.described
+    vertices[fabric.cable_a[healthy]] = vertices[fabric.cable_b[healthy]] = True
+    uplinks = (one_leaf >= HALF) | (total(leaf, ~healthy[leaves.cable], len(one_leaf)) == 0)
     described = ~fabric.assumed[n:]  # none is, if the measurements contradict the wiring
-    return PartSet(endpoints, vertices[n:] & described, uplinks & described, sound & fabric.between_switches)
+    return PartSet(
+        endpoints, vertices[n:] & described, uplinks & described, healthy & fabric.between_switches
+    )
 
 
 def _verified_endpoints(diagnosis: Diagnosis, ends: BandwidthTable) -> Bools:
     """Tell which endpoints read well both ways, by a standard that they did not set themselves."""
     fabric, seen, marks = diagnosis.fabric, diagnosis.seen, diagnosis.fabric.topology.marks
-    sound, line = ends.status == LinkStatus.OK, fabric.line_gbytes_per_s
+    healthy, line = ends.status == LinkStatus.OK, fabric.line_gbytes_per_s
     # What the endpoint showed, without the share of a round that others took from it.
     rows = np.flatnonzero(~seen.local & ~seen.under & np.isfinite(seen.healthy))
-    best = highest(np.r_[seen.src[rows], seen.dst[rows]], np.tile(seen.rate[rows], 2), len(sound))
+    best = highest(np.r_[seen.src[rows], seen.dst[rows]], np.tile(seen.rate[rows], 2), len(healthy))
     nodes = fabric.node_of[np.r_[seen.src[~seen.local], seen.dst[~seen.local]]]
     if dense(nodes)[1] <= 2:  # either could hold the other back, so only the line rate can vouch for them
-        return np.asarray(sound & (ends.measured >= marks.peer_warn * line))
+        return np.asarray(healthy & (ends.measured >= marks.peer_warn * line))
     # Where the hosts were the limit, a link at half its rate would have read the same.
-    return np.asarray(sound & ~(marks.peer_warn * best < HALF * line))
+    return np.asarray(healthy & ~(marks.peer_warn * best < HALF * line))
 
 
 def _known_to_carry(diagnosis: Diagnosis) -> Bools:
@@ -400,7 +402,7 @@ def _known_to_carry(diagnosis: Diagnosis) -> Bools:
     flow, link = uses.flow[sure], uses.link[sure]
     slot, size = dense(combine(seen.round[flow], link))
     carried = highest(link, total(slot, uses.share[sure] * seen.rate[flow], size)[slot], links.size)
-    # With no line rate, a cable can only be held to what one sound flow gives.
+    # With no line rate, a cable can only be held to what one healthy flow gives.
     rate = np.where(
         np.isnan(links.gbytes_per_s), highest(link, seen.healthy[flow], links.size), links.gbytes_per_s
     )

@@ -187,7 +187,7 @@ class HostLimits:
     def short_of_cpus(self, launch: Launch) -> Mapping[int, Limit]:
         """Return the endpoints with too few CPUs. If all have, none is worse off than its peers."""
         short = self._short_of_cpus.get(launch.time, {})
-        return {} if short.keys() >= set(launch.endpoints) else short
+        return {} if not short or short.keys() >= set(launch.endpoints) else short
 
     def excuse(self, launch: Launch, finding: Finding) -> Finding:
         """Return a failure as a warning, if it is slow traffic at the NICs of hosts with too few CPUs."""

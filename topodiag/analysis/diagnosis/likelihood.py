@@ -107,7 +107,7 @@ class Assumptions:
     timed: bool
     """The rounds ran in the order given, and each was short enough to be an outlier."""
     steered: bool = False
-    """Each flow is one connection on a traced route. A slow cable scatters those more than a sound one."""
+    """Each flow is one connection on a traced route. A slow cable scatters those more than a healthy one."""
 
 
 class Scorer:
