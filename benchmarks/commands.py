@@ -4,6 +4,7 @@
 
 Each runs in a process of its own, on simulated runs, so its imports count. Times are CPU seconds, the best of
 the repeats. The exit status is 1 if any grows faster than the cluster between the last two sizes.
+`--fault cable` makes forwarding tables, with a row for each switch and endpoint, which do grow faster.
 """
 
 import argparse
