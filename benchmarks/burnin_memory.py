@@ -84,7 +84,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         rows = watch(Path(folder), args.rounds, args.ranks, args.transport, args.mpi)
     print(tabulate(rows, "keys", floatfmt=".1f"))
-    growth = max(rows[-1][name] - rows[0][name] for name in rows[0] if name.endswith("MiB"))
+    # Rank 0's window of samples fills and empties, so the second half's peak is held to the first's.
+    columns = ([row[name] for row in rows] for name in rows[0] if name.endswith("MiB"))
+    growth = max(max(mib[len(rows) // 2 :]) - max(mib[: len(rows) // 2]) for mib in columns)
     print(f"\nThe most that any grew: {growth:.2f} MiB (target: under {MOST_GROWTH_MIB})")
     return int(growth >= MOST_GROWTH_MIB)
 
