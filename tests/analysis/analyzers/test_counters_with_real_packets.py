@@ -4,6 +4,7 @@ import json
 import time
 
 import numpy as np
+import pytest
 
 from tests.measuring import command, failures, verdict
 from topodiag.analysis.analyzers.counters import HashedPairs
@@ -31,7 +32,17 @@ def test_a_carrier_that_drops_now_and_then_fails_the_burn_in_as_that_endpoint_al
     assert (finding["confirmed"], finding["intermittent"], finding["candidates"]) == (True, True, [])
 
 
-def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under_ecmp(lab, cli, monkeypatch):
+TOO_FEW_PAIRS = pytest.mark.xfail(
+    reason="the lab has too few pairs to rule out a hash of their addresses, so only `uplinks` is named",
+    raises=AssertionError,
+    strict=False,  # retests may bring more pairs
+)
+
+
+@pytest.mark.parametrize("each_pair_counts_as", [pytest.param(1, marks=TOO_FEW_PAIRS), 3])
+def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under_ecmp(
+    lab, cli, monkeypatch, each_pair_counts_as
+):
     # Fixed routes stand for a hash that spreads flows evenly. A random one, over so few flows, leaves the two
     # uplinks' counts within chance of each other in some runs, and only `uplinks` can then be said.
     fabric = lab(nodes=4, rails=3, spines=2, uplink_mbit=300)
@@ -44,9 +55,8 @@ def test_the_one_slow_uplink_of_a_leaf_is_named_from_the_switches_counters_under
     after.write_text(fabric.switch_counters())
     line = "analyze", run, "--counters", before, "--counters", after, "--json"
     assert failures(json.loads(cli(*line)[1])) in ([("uplinks", "leaf1")], [("cable", "leaf1 spine1")])
-    # It takes more pairs than the lab has to rule out a hash of their addresses, so each stands for three.
     by_switch = HashedPairs.by_switch
-    monkeypatch.setattr(HashedPairs, "by_switch", lambda pairs: 3 * by_switch(pairs))
+    monkeypatch.setattr(HashedPairs, "by_switch", lambda pairs: each_pair_counts_as * by_switch(pairs))
     status, out, _ = cli(*line)
     result = json.loads(out)
     assert (status, failures(result)) == (1, [("cable", "leaf1 spine1")])
