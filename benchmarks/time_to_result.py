@@ -20,7 +20,7 @@ from tests.measuring import pair_rounds
 SIZE, ITERS = "32M", 20
 ROUNDS = 12
 SHAPED_MBIT = (400, 1600)
-MOST_RATIO, LONGEST_ROUND_S, TOLERANCE = 1.2, 0.6, 0.02
+MOST_RATIO, LONGEST_ROUND_S, TOLERANCE = 1.0, 0.6, 0.02
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts, as --share-gpu has it do.
 AS_TWO_HOSTS = ("sh", "-c", 'NCCL_HOSTID=rank${OMPI_COMM_WORLD_RANK:-$PMI_RANK} exec "$@"', "sh")
 OVER_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}

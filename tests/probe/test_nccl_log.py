@@ -181,6 +181,20 @@ def test_each_channel_has_its_own_queue_pairs_on_each_port_or_its_own_sockets(me
 
 
 @pytest.mark.parametrize(
+    "connected",
+    [
+        "NET/IB: NCCL Dev 0 IbDev 0 Port 1 qpn 507 mtu 5 GID 3 (0/201010AFFFF0000) fifoRkey=0x2",
+        "NET/IB: ncclIbConnectImpl: NCCL Dev 0 IbDev 0 Port 1 qp_num 507 mtu 5 GID 3 (0/201010AFFFF0000)",
+    ],
+    ids=["2.28", "2.32"],
+)
+def test_the_queue_pairs_that_were_connected_count_though_no_variable_is_logged(connected):
+    round_log = pair_log(*[connected] * 6, per_peer=2)
+    assert count(round_log) == count(lasting_lines(round_log, "") + round_log) == 6
+    assert count_queue_pairs(parse_nccl_log(round_log, parse_nccl_log(round_log)), MIB) == 6
+
+
+@pytest.mark.parametrize(
     "text",
     [
         pair_log(via="NET/Libfabric/0/GDRDMA"),

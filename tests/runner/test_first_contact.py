@@ -25,6 +25,36 @@ def pair(ends, profile):
     return Group(tuple(Binding(end, f"gpu{end}", end, str(end), gbytes_per_s=LINE) for end in ends), profile)
 
 
+def measured(rates):
+    return SimpleNamespace(
+        pairs=list(rates),
+        gbytes_per_s=lambda: rates,
+        run=lambda paces: None,
+        saturating=True,
+        notices=[],
+        teardowns=defaultdict(lambda: Teardown(False)),
+    )
+
+
+def first_contact_of(settings):
+    fabric = Fabric(topology_of(["gpu1", "gpu2"]))
+    launch = Launch(0, "bisection", "nccl", tuple(range(16)), nccl_settings=settings)
+    workers = SimpleNamespace(coordinator=SimpleNamespace(while_busy=lambda work: work()))
+    return FirstContact(workers, fabric, launch, pair)
+
+
+@pytest.mark.parametrize(
+    ("shares", "suspected"),
+    [([0.5], True), ([0.5, 0.95], False), ([0.5, 0.5], True), ([0.5, 0.5, 0.95, 0.95], True)],
+)
+def test_no_setting_is_suspected_for_one_slow_pair_beside_a_fast_one(monkeypatch, shares, suspected):
+    probes = []
+    monkeypatch.setattr(first_contact, "PairMeasurement", lambda *args: probes.append(args) or measured({}))
+    rates = {pair((end, 8 + end), PINNED): LINE * share for end, share in enumerate(shares)}
+    first_contact_of({}).review_pairs(measured(rates), Settings())
+    assert bool(probes) == suspected
+
+
 @pytest.mark.parametrize(
     ("ours", "large", "site", "settings", "notices", "large_rounds", "variables"),
     [
@@ -45,21 +75,10 @@ def test_larger_chunks_are_tried_once_and_kept_if_clearly_faster(
     def measurement(_workers, _round, pairs, _settings):
         base, added = split_profile(pairs[0].profile)
         tried.append(added)
-        rates = dict.fromkeys(pairs, LINE * (site if base == SITE else large if added else ours))
-        return SimpleNamespace(
-            pairs=pairs,
-            gbytes_per_s=lambda: rates,
-            run=lambda paces: None,
-            saturating=True,
-            notices=[],
-            teardowns=defaultdict(lambda: Teardown(False)),
-        )
+        return measured(dict.fromkeys(pairs, LINE * (site if base == SITE else large if added else ours)))
 
     monkeypatch.setattr(first_contact, "PairMeasurement", measurement)
-    fabric = Fabric(topology_of(["gpu1", "gpu2"]))
-    launch = Launch(0, "bisection", "nccl", tuple(range(16)), nccl_settings=settings)
-    workers = SimpleNamespace(coordinator=SimpleNamespace(while_busy=lambda work: work()))
-    contact, kinds = FirstContact(workers, fabric, launch, pair), []
+    contact, kinds = first_contact_of(settings), []
     while PINNING not in kinds:
         first_round = measurement(None, None, [pair((0, 8), contact.pinned_profile)], None)
         if not (notice := contact.review_pairs(first_round, Settings())):

@@ -25,7 +25,7 @@ class Engine:
     """A worker that only tells which CPUs it may run on."""
 
     @staticmethod
-    def is_untouched():
+    def can_adopt(environment):
         return True
 
     def describe(self):

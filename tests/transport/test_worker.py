@@ -7,12 +7,17 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from tests.launching import CHECKOUT
+from tests.probe.machines import Machine
 from topodiag.control.deadline import Deadline
+from topodiag.probe import gpus
 from topodiag.probe.binding import Binding
+from topodiag.runner.phases import Phases
 from topodiag.transport.nccl import NcclTransport, ib_timeout_within
 from topodiag.transport.protocol import SoftwareError, TransferError, TransferTimeout
 from topodiag.transport.worker import LIBRARY_FAILED, Worker, WorkerDied, WorkerStopped
@@ -23,7 +28,11 @@ ENVIRONMENT = os.environ | {"PYTHONPATH": str(CHECKOUT), "GREETING": "hello"}
 
 class Engine:
     @staticmethod
-    def is_untouched():
+    def open_early(gpu_uuid):
+        print("opened", gpu_uuid.lower())
+
+    @staticmethod
+    def can_adopt(environment):
         return "TOUCHED" not in os.environ
 
     def give_up(self):
@@ -95,6 +104,15 @@ def test_a_worker_started_early_takes_its_environment_later_unless_cuda_has_read
 
 
 @pytest.mark.parametrize(
+    ("uuid", "printed"), [("GPU-1", "opened gpu-1\n"), (None, "")], ids=["opens", "fails"]
+)
+def test_opening_a_gpu_early_leaves_no_reply_for_the_next_call_to_take(worker, uuid, printed):
+    worker.open_early(uuid)
+    assert worker.call("introduce", Deadline(60))[2] is False
+    assert worker.take_output() == printed + "hello\n"
+
+
+@pytest.mark.parametrize(
     ("timeout_s", "site", "ours"),
     [
         (30, {}, "18"),
@@ -142,3 +160,28 @@ def test_a_device_that_takes_one_process_gets_one_worker_at_a_time(monkeypatch, 
         assert [transport.prepare(name, Deadline(60)).alone for name in ("pinned", "local")] == [False, True]
     finally:
         transport.close()
+
+
+@pytest.mark.parametrize(
+    ("count", "mode", "opened"),
+    [
+        (1, pynvml.NVML_COMPUTEMODE_DEFAULT, ["GPU-0-gpu1"]),
+        (1, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS, []),
+        (2, pynvml.NVML_COMPUTEMODE_DEFAULT, []),
+    ],
+    ids=["the only one", "exclusive", "placement must choose"],
+)
+def test_a_gpu_is_opened_early_only_if_it_is_certain_and_can_be_shared(
+    tmp_path, monkeypatch, count, mode, opened
+):
+    machine, calls = Machine(tmp_path, "gpu1"), []
+    for i in range(count):
+        machine.gpu(machine.root_port(0x10 * (i + 1)), 0x10 * (i + 1) + 10)
+        machine.gpus[i].answers["ComputeMode"] = mode
+    monkeypatch.setattr(gpus, "library", machine.library)
+    monkeypatch.setenv("TOPODIAG_SYSFS_ROOT", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    phases = Phases(0, SimpleNamespace(open_early=calls.append, kill=lambda wait: calls.append("killed")))
+    phases.inventory(Deadline(60))
+    phases.close()
+    assert calls == [*opened, "killed"]

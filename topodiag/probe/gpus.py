@@ -158,6 +158,14 @@ def read_slowdown(uuid: str | None) -> str | None:
     return None if (handle := _find_gpu(uuid)) is None else _ask_slowdown(library(), handle)
 
 
+def is_shareable(uuid: str) -> bool:
+    """Tell whether several processes may have a GPU open at once."""
+    if (handle := _find_gpu(uuid)) is None:
+        return False
+    nvml = library()
+    return bool(_ask(nvml.nvmlDeviceGetComputeMode, handle) == nvml.NVML_COMPUTEMODE_DEFAULT)
+
+
 def _find_gpu(uuid: str | None) -> Any:
     try:
         return _ask(library().nvmlDeviceGetHandleByUUID, uuid) if uuid else None

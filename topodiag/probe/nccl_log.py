@@ -150,6 +150,8 @@ class NcclLog:
     p2p_channels_per_peer: int | None = None
     p2p_chunk_bytes: int | None = None
     sockets_per_channel: int | None = None
+    sending_queue_pairs: int = 0
+    """How many it connected to send on, over all of `connections`."""
     mtu_bytes: int | None = None
     """The smallest of its queue pairs'."""
     gid_index: int | None = None
@@ -171,7 +173,7 @@ def parse_nccl_log(text: str, earlier: NcclLog | None = None) -> NcclLog:
     """Read a log, or a piece of one that follows `earlier`.
 
     A process states its version, devices and variables only once, so these carry over from `earlier`;
-    connections, warnings and attentions do not. Where processes disagree, the last to start counts.
+    connections, queue pairs and complaints do not. Where processes disagree, the last to start counts.
     """
     earlier = earlier or NcclLog()
     whole = _Process(earlier, earlier.host, earlier.pid)
@@ -194,7 +196,7 @@ def lasting_lines(text: str, kept: str) -> str:
     lines = []
     for line in text.splitlines(keepends=True):
         level = _LEVEL.search(line)
-        if (level and level[1] != "INFO") or " via " in line:
+        if (level and level[1] != "INFO") or " via " in line or _QUEUE_PAIR.search(line):
             continue
         message = line[level.end() :] if level else line
         if not kept or (" set by environment to " in message and message not in kept):
@@ -244,6 +246,7 @@ class _Process:
         self.warnings: list[str] = []
         self.attentions: list[str] = []
         self.log = replace(earlier, host=host, pid=pid, devices=self.devices, variables=self.variables)
+        self.log.sending_queue_pairs = 0
 
     def finish(self) -> NcclLog:
         self.log.connections, self.log.warnings = tuple(self.connections), tuple(self.warnings)
@@ -269,6 +272,7 @@ class _Process:
         for family, devices in other.devices.items():
             self.devices.setdefault(family, {}).update(devices)
         self.variables.update(other.variables)
+        self.log.sending_queue_pairs += other.sending_queue_pairs
         self.connections += other.connections
         self.warnings += other.warnings
         self.attentions += other.attentions
@@ -301,6 +305,7 @@ class _Process:
             self.log.version = found[1]
 
     def _add_queue_pair(self, found: re.Match[str]) -> None:
+        self.log.sending_queue_pairs += 1  # the end that accepts a connection logs no such line
         mtu_bytes = 128 << int(found["mtu"])  # enum ibv_mtu
         self.log.mtu_bytes = min(self.log.mtu_bytes or mtu_bytes, mtu_bytes)
         if found["gid"]:
@@ -379,6 +384,10 @@ def _per_channel(log: NcclLog, connection: Connection) -> int:
         return log.sockets_per_channel or 1  # without helper threads, the control socket carries the data
     if not _VERBS.fullmatch(connection.network or ""):
         return 0
+    # What was connected counts first: some releases, such as 2.32.7, obey the variable without logging it.
+    channels = sum(own.transport == "NET" and own.direction == "send" for own in log.connections)
+    if channels and log.sending_queue_pairs >= channels:
+        return log.sending_queue_pairs // channels
     per_port = log.variables.get("NCCL_IB_QPS_PER_CONNECTION", "1")
     return int(per_port) * max(1, len(connection.nics)) if per_port.isdecimal() else 0
 

@@ -66,7 +66,7 @@ class FirstContact:
         if not any(pair in rates for pair in pairs):
             return self.review_failure(pairs, settings)
         shares = self._shares_of_line_rate(measurement)
-        slow = bool(shares) and statistics.median(shares) < self._fabric.topology.marks.line_warn
+        slow = bool(shares) and _usual(shares) < self._fabric.topology.marks.line_warn
         can_fill = self._launch.held_to_line_rate and measurement.saturating
         notice = self._explain_slowness(settings) if slow and can_fill and self._is_pinned(pairs) else None
         self._has_crossed = notice is None
@@ -111,15 +111,13 @@ class FirstContact:
         threshold = self._fabric.topology.marks.line_warn
         few = self._few(next(iter(self._near_pairings(())), ()))
         # Under full load, uplinks can hold every pair back. These few are alone, and under one leaf each.
-        ours = statistics.median(
-            self._shares_of_line_rate(self._probe(few, self.pinned_profile, settings)) or [1.0]
-        )
+        ours = _usual(self._shares_of_line_rate(self._probe(few, self.pinned_profile, settings)) or [1.0])
         if ours >= threshold:
             return None
         if notice := self._try_larger_chunks(few, ours, settings):
             return notice
         site = self._probe(few, SITE, settings)
-        theirs = statistics.median(self._shares_of_line_rate(site) or [0.0])
+        theirs = _usual(self._shares_of_line_rate(site) or [0.0])
         if theirs < max(threshold, _CLEARLY_FASTER * ours):
             return None
         return _pinning(f"Pairs reached {ours:.0%} of the line rate, but {theirs:.0%}", site)
@@ -131,7 +129,7 @@ class FirstContact:
             return None
         setting = f"{_CHUNK_VARIABLE}={_LARGE_CHUNK_BYTES}"
         profile = f"{PINNED}\n{setting}"  # as `split_profile` reads it
-        larger = statistics.median(self._shares_of_line_rate(self._probe(few, profile, settings)) or [0.0])
+        larger = _usual(self._shares_of_line_rate(self._probe(few, profile, settings)) or [0.0])
         if larger < _CLEARLY_FASTER * share:
             return None
         self.pinned_profile = profile
@@ -186,6 +184,11 @@ class FirstContact:
         rates = ", ".join(f"{rate:.3g}" for rate in list(measurement.gbytes_per_s().values())[:_FEW_PAIRS])
         _log.info("tried %d near pairs under the profile %r: GB/s %s", len(pairs), profile, rates or "none")
         return measurement
+
+
+def _usual(shares: Sequence[float]) -> float:
+    """Return the pairs' median share. Of two it takes the faster: a setting would have slowed both."""
+    return max(shares) if len(shares) == 2 else statistics.median(shares)
 
 
 def _pinning(contrast: str, site: PairMeasurement) -> Notice:

@@ -22,7 +22,7 @@ from topodiag.control.protocol import Control, abort_after_output
 from topodiag.errors import Exit, InputError
 from topodiag.probe import telemetry
 from topodiag.probe.binding import Binding
-from topodiag.probe.gpus import Gpu, count_device_files
+from topodiag.probe.gpus import Gpu, count_device_files, is_shareable
 from topodiag.probe.inventory import Inventory, host_only, take_inventory
 from topodiag.probe.nccl_view import NcclView
 from topodiag.probe.path_check import FELL_BACK
@@ -190,8 +190,11 @@ class Phases:
                 self._late_error = error
 
     def close(self) -> None:
-        """Release the transport, and end any query of NCCL."""
+        """Release the transport, and end any query of NCCL and any worker that was never needed."""
         self._queries.close()
+        if self._spare:
+            self._spare.kill(wait=False)
+            self._spare = None
         if self._transport is not None:
             self._transport.close()
 
@@ -204,6 +207,10 @@ class Phases:
             return host_only(self._rank)
         inventory = take_inventory(self._rank)
         self._gpus = {gpu.uuid: gpu for gpu in inventory.gpus.visible}
+        if self._spare and len(self._gpus) == 1:  # placement can give it no other
+            (uuid,) = self._gpus
+            if uuid and is_shareable(uuid):  # NCCL's query opens it too
+                self._spare.open_early(uuid)
         return inventory
 
     def slurm_name(self, deadline: Deadline) -> str | None:
@@ -228,7 +235,8 @@ class Phases:
         if isinstance(self._transport, NcclTransport):
             self._transport.rebind(binding)
         else:
-            self._transport = make_transport(transport, binding, deadline.seconds, self._spare)
+            spare, self._spare = self._spare, None
+            self._transport = make_transport(transport, binding, deadline.seconds, spare)
         self._binding = binding
         self._gpu_link = LoadedGpuLink(binding, self._gpus.get(binding.gpu_uuid))
         if binding.plane not in self._errors:

@@ -97,8 +97,13 @@ class Worker:
         self._output.truncate(0)
         return text.decode(errors="replace")
 
+    def open_early(self, gpu_uuid: str) -> None:
+        """Have a worker that is waiting to be adopted open its GPU meanwhile. It does not reply."""
+        with suppress(OSError):
+            self._channel.send(("open_early", (gpu_uuid,)))
+
     def adopt(self, environment: Mapping[str, str], cpus: Sequence[int], deadline: Deadline) -> bool:
-        """Give a worker that has only loaded its libraries another environment; tell whether it could."""
+        """Give a worker that was started early another environment; tell whether it could."""
         with suppress(TransferError):
             return bool(self.call("adopt", deadline, dict(environment), tuple(cpus)))
         return False
@@ -148,9 +153,15 @@ def _serve(engine_name: str, channel: Connection) -> None:
     with suppress(EOFError):
         while True:
             method, args = channel.recv()
+            if method == "open_early":
+                with suppress(Exception):  # as above
+                    pkgutil.resolve_name(engine_name).open_early(*args)
+                continue
             try:
                 if method == "adopt":
-                    channel.send((pkgutil.resolve_name(engine_name).is_untouched() and _adopt(*args), None))
+                    channel.send(
+                        (pkgutil.resolve_name(engine_name).can_adopt(args[0]) and _adopt(*args), None)
+                    )
                     continue
                 engine = engine or pkgutil.resolve_name(engine_name)()
                 channel.send((getattr(engine, method)(*args), None))

@@ -38,7 +38,7 @@ if not nccl.available:
     raise TransferError(f"CuPy cannot load NCCL: {_REMEDY}")
 
 
-__all__ = ["Device", "cupy", "has_started", "nccl", "nccl_library", "nccl_versions"]
+__all__ = ["Device", "cupy", "has_started", "nccl", "nccl_library", "nccl_versions", "runtime"]
 
 
 def has_started() -> bool:

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -26,7 +26,7 @@ from topodiag.schedule.collectives import (
     REDUCE_SCATTER,
 )
 from topodiag.transport import pattern
-from topodiag.transport.gpu.cuda import Device, cupy, has_started, nccl, nccl_library, nccl_versions
+from topodiag.transport.gpu.cuda import Device, cupy, has_started, nccl, nccl_library, nccl_versions, runtime
 from topodiag.transport.host import with_cpu_wait
 from topodiag.transport.operands import Operands
 from topodiag.transport.protocol import Burst, Load, Member, Outcome, Work
@@ -40,6 +40,7 @@ _BRIEF_S = 0.002
 _HELD_OPERATIONS = 256
 """How many are queued before the stream is let go: well within CUDA's launch queue."""
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _LOOK_EVERY_S = 0.05
 _IN_PROGRESS = 7
 _MOST_FINALIZED = 2
@@ -62,9 +63,17 @@ class Engine:
         self._watch, self._disposal = _ErrorWatch(), _Disposal()
 
     @staticmethod
-    def is_untouched() -> bool:
-        """Tell whether the process can still be given another environment."""
-        return not has_started()
+    def open_early(gpu_uuid: str) -> None:
+        """Start CUDA on a GPU. NCCL has still read none of its variables."""
+        if not has_started():
+            os.environ[_VISIBLE] = gpu_uuid
+            runtime.setDevice(0)
+            runtime.free(0)  # the usual way to have the context made
+
+    @staticmethod
+    def can_adopt(environment: Mapping[str, str]) -> bool:
+        """Tell whether the process can still be given an environment. CUDA reads its choice of GPU once."""
+        return not has_started() or environment.get(_VISIBLE) == os.environ.get(_VISIBLE)
 
     def describe(self) -> tuple[int, tuple[tuple[str, str], ...]]:
         """Return the memory that a ring may take, and the libraries' versions."""
@@ -103,7 +112,7 @@ class Engine:
         return with_cpu_wait(self._pair.ping_pong)
 
     def pad(self, willing: bool) -> bool:
-        """Queue padding if both ends are willing."""
+        """Move some padding if both ends are willing."""
         return self._pair.pad(willing)
 
     def verify(self) -> str | None:
@@ -219,13 +228,14 @@ class _SendRecv:
             comm.recv(device.incoming.pointer + at, *message)
 
     def pad(self, willing: bool) -> bool:
-        """Queue about one more group if both ends are willing; tell whether they were."""
+        """Move about one more group if both ends are willing; tell whether they were."""
         if not self.agree(willing):
             return False
         load = self._load
         # Enough to outlast the gap before the next call, and no more than was timed.
         groups = int(10 * _BRIEF_S * load.gbytes_per_s * 1e9 / (load.size_bytes * load.agg_iters))
         self._launch(range(min(max(1, groups), load.iters)), padding=True)
+        self._device.stream.synchronize()  # or the rank would decide on the next while this one is in flight
         return True
 
     def agree(self, willing: bool) -> bool:

@@ -1,0 +1,80 @@
+"""Time from the launch to a named NIC, beside a script that runs `sendrecv_perf` over every pair.
+
+    python -m benchmarks.time_to_culprit PATH/sendrecv_perf   # needs root, a GPU, and a binary built with MPI
+
+All ranks share the GPU. The script runs each round's pairs at once, and moves as little as will measure them.
+"""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import median
+
+from benchmarks import nccl_tests, rank0_time
+from tests.lab.fabric import Lab
+from tests.measuring import command
+
+NODES, MBIT, SLOW_NODE = 16, 200, 11
+SCRIPT_BYTES = 4 * 2**20
+MODELLED_ENDPOINTS = 1024
+MOST_RATIO, MOST_MODELLED_RATIO = 1 / 2, 1 / 20
+
+
+def round_robin(n: int) -> list[list[tuple[int, int]]]:
+    """Return n - 1 rounds in which each of an even number of nodes meets every other."""
+    last = n - 1
+    return [
+        [(turn, last), *(((turn + k) % last, (turn - k) % last) for k in range(1, n // 2))]
+        for turn in range(last)
+    ]
+
+
+def script(lab: Lab, binary: Path) -> tuple[float, list[str]]:
+    """Return the script's seconds, and the endpoint whose pairs were slowest."""
+    began, times_us = time.monotonic(), defaultdict(list)
+    line = [binary, "-b", SCRIPT_BYTES, "-e", SCRIPT_BYTES, "-n", 1, "-w", 1, "-c", 0]
+    for pairs in round_robin(NODES):
+        jobs = {pair: lab.start(line, nodes=pair, env=nccl_tests.ENVIRONMENT) for pair in pairs}
+        for pair, job in jobs.items():
+            for node in pair:
+                times_us[node] += nccl_tests.times_us(job.finish())[SCRIPT_BYTES]
+    slowest = max(times_us, key=lambda node: median(times_us[node]))
+    return time.monotonic() - began, [f"node{slowest}/rail0"]
+
+
+def bisection(lab: Lab) -> tuple[float, list[str]]:
+    """Return our seconds, and the target of every finding."""
+    began = time.monotonic()
+    done = lab.run(command("bisection", "nccl", "--topology", lab.topology, "--agg-iters", 8))
+    seconds = time.monotonic() - began
+    return seconds, [finding["target"] for finding in json.loads(done.stdout)["findings"]]
+
+
+def main() -> int:
+    """Print the results; return 1 if one misses its target, or a tool names the wrong NIC."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("binary", type=Path, help="nccl-tests' sendrecv_perf")
+    binary, slow = parser.parse_args().binary.resolve(), f"node{SLOW_NODE}/rail0"
+    with Lab(nodes=NODES, rails=1, spines=0, mbit=MBIT, namespace_per_nic=True) as lab:
+        lab.set_rate(slow, "leaf0", MBIT / 2)
+        ours_s, ours = bisection(lab)
+        print(f"bisection named {ours} in {ours_s:.1f} s", flush=True)
+        theirs_s, theirs = script(lab, binary)
+    print(f"The script named {theirs} in {theirs_s:.1f} s")
+    ratio = ours_s / theirs_s
+    print(f"At {NODES} endpoints: {ratio:.2f} of its time (target: {MOST_RATIO})", flush=True)
+    # The job above stands for our start-up, and a whole diagnosis is added to it.
+    large_s = ours_s + rank0_time.measure(MODELLED_ENDPOINTS)[-1]
+    large_script_s = theirs_s / (NODES - 1) * (MODELLED_ENDPOINTS - 1)
+    modelled = large_s / large_script_s
+    print(
+        f"At {MODELLED_ENDPOINTS}, modelled: {large_s:.0f} s / {large_script_s:.0f} s = {modelled:.3f} "
+        f"(target: {MOST_MODELLED_RATIO})"
+    )
+    return int(not (ours == theirs == [slow] and ratio <= MOST_RATIO and modelled <= MOST_MODELLED_RATIO))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
