@@ -89,7 +89,7 @@ def _section(section: Section) -> list[str]:
         blocks.append(f"And {counted(table.omitted, 'more row')}." if table.omitted else "")
     for purpose, commands in section.commands:
         fence = _backticks(commands, 3)
-        blocks += [f"{purpose}:", "\n".join([f"{fence}sh", *map(printable, commands.split("\n")), fence])]
+        blocks += [f"{purpose}:", "\n".join([fence, *map(printable, commands.split("\n")), fence])]
     return [block for block in blocks if block]
 
 
