@@ -31,17 +31,17 @@ def round_robin(n: int) -> list[list[tuple[int, int]]]:
     ]
 
 
-def script(lab: Lab, binary: Path) -> tuple[float, list[str]]:
-    """Return the script's seconds, and the endpoint whose pairs were slowest."""
+def script(lab: Lab, binary: Path, n_rounds: int) -> tuple[float, list[str]]:
+    """Return the script's mean seconds for a round, and the endpoint whose pairs were slowest."""
     began, times_us = time.monotonic(), defaultdict(list)
     line = [binary, "-b", SCRIPT_BYTES, "-e", SCRIPT_BYTES, "-n", 1, "-w", 1, "-c", 0]
-    for pairs in round_robin(NODES):
+    for pairs in round_robin(NODES)[:n_rounds]:
         jobs = {pair: lab.start(line, nodes=pair, env=nccl_tests.ENVIRONMENT) for pair in pairs}
         for pair, job in jobs.items():
             for node in pair:
                 times_us[node] += nccl_tests.times_us(job.finish())[SCRIPT_BYTES]
     slowest = max(times_us, key=lambda node: median(times_us[node]))
-    return time.monotonic() - began, [f"node{slowest}/rail0"]
+    return (time.monotonic() - began) / n_rounds, [f"node{slowest}/rail0"]
 
 
 def bisection(lab: Lab) -> tuple[float, list[str]]:
@@ -56,18 +56,23 @@ def main() -> int:
     """Print the results; return 1 if one misses its target, or a tool names the wrong NIC."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("binary", type=Path, help="nccl-tests' sendrecv_perf")
-    binary, slow = parser.parse_args().binary.resolve(), f"node{SLOW_NODE}/rail0"
+    about = "run only this many of the script's rounds, and take the rest to last as long"
+    parser.add_argument("--rounds", type=int, choices=range(3, NODES), default=NODES - 1, help=about)
+    args, slow = parser.parse_args(), f"node{SLOW_NODE}/rail0"
     with Lab(nodes=NODES, rails=1, spines=0, mbit=MBIT, namespace_per_nic=True) as lab:
         lab.set_rate(slow, "leaf0", MBIT / 2)
         ours_s, ours = bisection(lab)
         print(f"bisection named {ours} in {ours_s:.1f} s", flush=True)
-        theirs_s, theirs = script(lab, binary)
-    print(f"The script named {theirs} in {theirs_s:.1f} s")
+        round_s, theirs = script(lab, args.binary.resolve(), args.rounds)
+    theirs_s = round_s * (NODES - 1)
+    print(
+        f"The script named {theirs} in {theirs_s:.1f} s, at {round_s:.1f} s for each of {args.rounds} rounds"
+    )
     ratio = ours_s / theirs_s
     print(f"At {NODES} endpoints: {ratio:.2f} of its time (target: {MOST_RATIO})", flush=True)
     # The job above stands for our start-up, and a whole diagnosis is added to it.
     large_s = ours_s + rank0_time.measure(MODELLED_ENDPOINTS)[-1]
-    large_script_s = theirs_s / (NODES - 1) * (MODELLED_ENDPOINTS - 1)
+    large_script_s = round_s * (MODELLED_ENDPOINTS - 1)
     modelled = large_s / large_script_s
     print(
         f"At {MODELLED_ENDPOINTS}, modelled: {large_s:.0f} s / {large_script_s:.0f} s = {modelled:.3f} "
