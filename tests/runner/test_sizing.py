@@ -23,6 +23,11 @@ def test_an_unsettled_round_takes_about_a_second_on_any_link_and_fits_in_memory(
     assert load.size_bytes * agg_iters <= RING_BYTES
 
 
+@pytest.mark.parametrize(("share", "seconds"), [(2, 0.2), (1, 0.2), (1 / 3, 0.2), (1 / 6, 0.4), (0.001, 0.8)])
+def test_a_pair_with_a_very_slow_trial_is_timed_for_longer_within_a_limit(share, seconds):
+    assert sizing.Pace(50, settled=True).round_s_for(50 * share) == pytest.approx(seconds)
+
+
 @pytest.mark.parametrize(
     ("gbytes_per_s", "settled", "seconds"),
     [(50, True, 0.2), (50, False, 1), (0.1, True, 0.34), (0.0125, True, 1)],

@@ -83,8 +83,8 @@ class PairMeasurement:
                 settings, pace.gbytes_per_s, self._ring_limit_bytes(), shared_gpu, pace.least_s
             )
             comms.timeout_s = round_timeout_s(settings, sizes[-1], pace.gbytes_per_s)
-            self._measured = [(size, self._time(size, rates, sizing.SWEEP_POINT_S)) for size in sizes[:-1]]
-            self._measured.append((sizes[-1], self._time(sizes[-1], rates, pace.round_s, largest=True)))
+            self._measured = [(size, self._time(size, rates)) for size in sizes[:-1]]
+            self._measured.append((sizes[-1], self._time(sizes[-1], rates, pace)))
             self.saturating = not settings.sizes or sizing.is_saturating(
                 sizes[-1], settings.agg_iters, pace.gbytes_per_s
             )
@@ -163,9 +163,8 @@ class PairMeasurement:
                     totals[pair] = total
         return earlier, {pair: rates[pair] for pair in self._comms.live}
 
-    def _time(
-        self, size_bytes: int, rates: Mapping[Group, float], target_s: float, largest: bool = False
-    ) -> Rates:
+    def _time(self, size_bytes: int, rates: Mapping[Group, float], pace: sizing.Pace | None = None) -> Rates:
+        """Time a size: briefly as a point of a sweep, or under full load for as long as `pace` says."""
         comms, settings = self._comms, self._settings
         budget_s = comms.timeout_s / 2
         loads = {p: sizing.fitted_load(settings, size_bytes, rates[p], budget_s) for p in comms.live}
@@ -177,9 +176,10 @@ class PairMeasurement:
         for pair, seconds in self._try(warm_ups).items():
             group_s[pair] = max(group_s[pair], seconds / counts[pair])
         live = comms.live
-        padded = largest and len(live) > 1
+        padded = pace is not None and len(live) > 1
+        target_s = {pair: pace.round_s_for(rates[pair]) if pace else sizing.SWEEP_POINT_S for pair in live}
         loads = {
-            pair: sizing.timed_load(settings, loads[pair], group_s[pair], target_s, budget_s, padded)
+            pair: sizing.timed_load(settings, loads[pair], group_s[pair], target_s[pair], budget_s, padded)
             for pair in live
         }
         if any(load.size_bytes < size_bytes or load.iters < (settings.iters or 0) for load in loads.values()):

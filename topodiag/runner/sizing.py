@@ -104,6 +104,9 @@ LONGEST_ROUND_S = 1.0
 SHORTEST_ROUND_S = 0.2
 _ENOUGH_BYTES = 2**25
 """Beside this many, what buffers and a shaper's burst let through early is under 1%."""
+_LEAST_SHARE_OF_BYTES = 1 / 3
+"""Of the usual pair's, unless a slow pair would then hold up the round more than `_MOST_STRETCH` times."""
+_MOST_STRETCH = 4
 SETTLED_WITHIN = 0.05
 SWEEP_POINT_S = 0.1
 TRIAL_S = 0.04
@@ -142,6 +145,15 @@ class Pace:
     def round_s(self) -> float:
         """Return how long to time a round."""
         return self.least_s if self.settled else LONGEST_ROUND_S
+
+    def round_s_for(self, trial_gbytes_per_s: float) -> float:
+        """Return how long to time one pair: longer, if its trial was far slower than the usual pair.
+
+        One lost packet can stall a trial. The pair would then be given so few bytes that those which buffers
+        let through early could put it over its line rate.
+        """
+        stretch = _LEAST_SHARE_OF_BYTES * self.gbytes_per_s / trial_gbytes_per_s
+        return self.round_s * min(max(1.0, stretch), _MOST_STRETCH)
 
 
 def message_sizes(
