@@ -142,7 +142,7 @@ class Observations:
     spread: Bools
     """Its queue pairs were hashed apart, over several cables of a trunk."""
     blind: Bools
-    """It shared links of unknown capacity."""
+    """It shared links of unknown capacity, or with an unknown load."""
     collided: Bools
     may_have_collided: Bools
     """Its rate fits a collision, if cables are shared evenly; and if they are not."""
@@ -193,7 +193,8 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     # 1. What the flows of each round shared, and where they could collide.
     sharing = Sharing(links, routes, _slots(links, routes, media, samples), rate, line, adaptive)
     collisions = Collisions(sharing, "static" if fixed or links.exact else topology.routing, samples)
-    crowded = sharing.any_use(collisions.hashed | sharing.blind)
+    beside_lost = _beside_lost_flows(sharing, collisions, media)
+    crowded = sharing.any_use(collisions.hashed | sharing.blind) | beside_lost
     loaded = sharing.loaded | crowded
 
     # 2. What each flow would have read with its links to itself.
@@ -220,7 +221,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
     fair_share = sharing.fair_share(collisions.queue_pairs)
     fair_share = np.minimum(fair_share, fair_share[reverse])
     collided, may_have_collided = (
-        found | found[reverse] for found in collisions.explain(rate, standard, links.exact)
+        found | found[reverse] | beside_lost for found in collisions.explain(rate, standard, links.exact)
     )
     held = collided & (rate < warn * healthy * fair_share)
     if topology.routing == "unknown" and not (fixed or collisions.random) and held.any():
@@ -268,7 +269,7 @@ def observe(fabric: Fabric, launch: Launch, samples: Samples, fixed: bool = Fals
         rehashed=spread | collisions.anew,
         queue_pairs=collisions.queue_pairs,
         spread=spread,
-        blind=sharing.any_use(sharing.blind),
+        blind=sharing.any_use(sharing.blind) | beside_lost,
         collided=collided & (rate > 0),
         may_have_collided=may_have_collided & (rate > 0),
         slow_everywhere=baseline.slow_everywhere,
@@ -295,6 +296,19 @@ def _slots(links: Links, routes: Routes, media: Media, samples: Samples) -> Ints
     slot = combine(samples.round[flow], 2 * link + back) + len(apart)
     slot[apart] = np.arange(len(apart))[::-1]
     return slot
+
+
+def _beside_lost_flows(sharing: Sharing, collisions: Collisions, media: Media) -> Bools:
+    """Tell which spread flows shared a trunk with one that was lost between working ends.
+
+    One dead path loses a whole flow, while its other queue pairs put an unknown load on the cables.
+    """
+    alive = media.rate > 0
+    if alive.all() or not collisions.spread.any():
+        return np.zeros(len(alive), bool)
+    lost = ~alive & np.isin(media.src, media.src[alive]) & np.isin(media.dst, media.dst[alive])
+    n_lost = total(sharing.slot, lost[sharing.flow], sharing.n_slots)[sharing.slot]
+    return sharing.any_use(collisions.spread & (n_lost > 0))
 
 
 def _unshared_rates(

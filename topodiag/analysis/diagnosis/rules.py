@@ -475,7 +475,15 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
         middle_flow(seen, rows, pooled=True),
         tuning.MOST * np.quantile((seen.rate / seen.fair)[rows], 0.1),
     )
-    kept = [f for f in faults if f not in above or (f.ratio < floor and f not in passing)]
+    # A host that is alone under its leaves has no flow that the load cannot reach.
+    hosts = [f for f in faults if f.measured and f not in above and seen.n_trunks[f.rows].all()]
+    hosts = [f for f in hosts if not parts.kind(_best(f).part).trunks and f.ratio >= floor]
+    above |= {fault: _best(fault) for fault in hosts if _best(fault).erratic}
+    kept = [
+        replace(f, confirmed=False) if f in hosts else f
+        for f in faults
+        if f not in above or (f.ratio < floor and f not in passing)
+    ]
     trunks = np.unique(seen.uses.link[np.isin(seen.uses.flow, rows) & (seen.uses.link >= links.first_trunk)])
     ends = np.unique(np.r_[seen.src[rows], seen.dst[rows]])
     load = Fault("cluster", fabric.topology.name, rows, seen.rate[row], seen.fair[row], False, ends, trunks)

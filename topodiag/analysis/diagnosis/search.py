@@ -191,22 +191,26 @@ class Search:
                 self._apply(hypothesis, 1)
 
     def _without_overlaps(self) -> list[Hypothesis]:
-        """Leave out a part that is only where two faulty ones overlap, and as slow as both together."""
+        """Leave out a part that is slow only where two faulty ones overlap, and as slow as both together.
+
+        The overlap may lie at either end of a flow: under a slow leaf, a slow rail's NICs meet each other.
+        """
+        uses = self._seen.uses
         holders: dict[int, list[Hypothesis]] = {}
-        for hypothesis in (h for h in self._accepted if h.persistent):
+        for hypothesis in (h for h in self._accepted if h.duty == 1 and not h.recovered):
             for link in self._parts.links(hypothesis.part, hypothesis.ways).tolist():
                 holders.setdefault(link, []).append(hypothesis)
 
         def is_overlap(small: Hypothesis) -> bool:
             margin = tuning.SLOW_SCATTERS * self._noise.scatter[small.explains[0]]
-            links = self._parts.links(small.part, small.ways)
-            for link in links[
-                np.isin(links, self._seen.uses.link[self._scorer.uses_of(small.explains)])
-            ].tolist():
-                levels = [h.level for h in holders.get(link, ()) if h.part != small.part]
-                if len(levels) < 2 or small.level < sum(levels) - margin:
-                    return False
-            return True
+            uncollided = self._noise.uncollided[small.explains]
+            rows = small.explains[uncollided] if uncollided.any() else small.explains
+            own, overlaps = self._scorer.uses_of(rows), []
+            for link in holders.keys() & uses.link[own].tolist():
+                levels = [h.level for h in holders[link] if h.part != small.part]
+                if len(levels) > 1 and small.level >= sum(levels) - margin:
+                    overlaps.append(link)
+            return bool(np.isin(rows, uses.flow[own[np.isin(uses.link[own], overlaps)]]).all())
 
         return [hypothesis for hypothesis in self._accepted if not is_overlap(hypothesis)]
 

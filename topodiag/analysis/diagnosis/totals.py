@@ -179,9 +179,17 @@ class Totals:
         if enough.mean() < tuning.MOST:
             return model, None
         expected = np.where(enough, expected, 1)
+        if not self._seen.rehashed[own.flows].any():
+            variance = variance * self._repetition_of_peers
         error = np.sqrt(variance.clip(0)) / expected + tuning.PERSISTENT_DIFFERENCE / 3 * ~alike[like]
         by_class = total(like, model * np.where(enough, error, tuning.PERSISTENT_DIFFERENCE), 0) / model.sum()
         return model * np.where(enough, read / expected, 1), float(by_class @ by_class)
+
+    @cached_property
+    def _repetition_of_peers(self) -> float:
+        """Return by how much a leaf's repeated pairs commonly raise the variance of its total."""
+        leaves = [own for part, own in self._all.items() if self._parts.is_leaf_uplinks(part)]
+        return float(np.median([own.repetition for own in leaves]))
 
     def _against_hashing(
         self, part: int, own: _Cells, healthy: Floats, error_of_peers: float | None
@@ -342,6 +350,26 @@ class Totals:
             self._set_aside(flows, False)
             causes.append(replace(cause, best=self.fit(cause.best.part) or cause.best))
             self._set_aside(flows)
+        self._usable, self._peers = before[0].copy(), before[1]
+        causes = self._without_circles(causes)
         self._usable, self._peers = before
         proven = [cause for cause in causes if cause.best.score >= tuning.PROOF]
         return proven, [cause for cause in causes if cause not in proven]
+
+    def _without_circles(self, causes: list[Cause]) -> list[Cause]:
+        """Take back the proof of leaves that stand out only while each is left out of the others' peers.
+
+        Any leaf looks short beside only the luckiest, so each must be proven with just proven ones set aside.
+        """
+        waiting = {cause: cause.best for cause in causes if cause.best.score >= tuning.PROOF}
+        n_waiting = 0
+        while len(waiting) != n_waiting:
+            n_waiting = len(waiting)
+            for cause in list(waiting):
+                part, best = cause.best.part, cause.best
+                if self._at_random and self._parts.is_leaf_uplinks(part):
+                    best = self.fit(part) or replace(best, score=_SUSPICION)
+                waiting[cause] = best
+                if best.score >= tuning.PROOF:
+                    self._set_aside(self._held_back_by(waiting.pop(cause)))
+        return [replace(cause, best=waiting.get(cause, cause.best)) for cause in causes]
