@@ -466,10 +466,11 @@ def other_traffic(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     rows = np.unique(rows[seen.under[rows]])
     if not len(rows):
         # Several trunks at once, of which some keep no level, may still be a load.
-        unsteady = len({fault.target for fault in above}) >= _SEVERAL and not all(
-            h.steady for h in above.values()
-        )
-        return [replace(fault, confirmed=False) if unsteady and fault in above else fault for fault in faults]
+        # Where nearly all keep their levels, as no load would, the few others are no evidence against them.
+        unsteady = [fault for fault, best in above.items() if not best.steady]
+        doubted = unsteady if len(unsteady) < (1 - NOMINAL) * len(above) else list(above)
+        several = unsteady and len({fault.target for fault in above}) >= _SEVERAL
+        return [replace(f, confirmed=False) if several and f in doubted else f for f in faults]
     # Beside a changing load, only what is clearly slower than it and never lets up still counts.
     row, floor = (
         middle_flow(seen, rows, pooled=True),

@@ -381,7 +381,7 @@ class _Batch:
             return [], [self._pairs_of_round(number) for number in fixed[:_REPEATS]]
         retests = TrunkRetests(self.diagnosis, causes, self.alive[0] & self.alive[1], self.number)
         lost = seen.dead & (seen.n_trunks > 0) & self.alive[0, seen.src] & self.alive[1, seen.dst]
-        same_each_time = self.fabric.topology.routing != "ecmp" and all(c.best.from_totals for c in causes)
+        same_each_time = not seen.at_random.any() and all(c.best.from_totals for c in causes)
         loads = [] if lost.any() or (same_each_time and self.number > 1) else retests.loads()
         ways = 1 if self.exchange else 2
         return retests.flows_alone(), [

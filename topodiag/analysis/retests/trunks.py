@@ -10,6 +10,8 @@ from topodiag.analysis.diagnosis.diagnose import Diagnosis
 from topodiag.analysis.diagnosis.faults import lies_between_switches
 from topodiag.analysis.diagnosis.likelihood import Cause
 from topodiag.analysis.diagnosis.parts import CABLE
+from topodiag.analysis.diagnosis.tables_fit import FEWEST_UNCOLLIDED
+from topodiag.analysis.retests.endpoints import pack
 from topodiag.arrays import Bools, Ints, highest, total
 from topodiag.schedule.diagnose import Planner
 from topodiag.schedule.matching import Pair, match, split_by
@@ -253,12 +255,15 @@ class _CableRetests:
         return [np.flatnonzero(hops & self._routed) for hops in slow]
 
     def _alone(self, faults: list[Ints]) -> list[Pairing]:
-        """Send a flow over each of a few faults with nothing else running, twice."""
+        """Send a flow over each fault twice, beside only flows that no routing could put on its cables."""
         rounds: list[Pairing] = []
-        for hops in 2 * faults[:_ROUNDS]:
-            own = self._round()
-            own.fill(self._rng.permutation(hops)[:1])
-            rounds.append(own.pairs)
+        for _ in range(FEWEST_UNCOLLIDED if faults else 0):
+            own, wanted = self._round(), np.concatenate([self._rng.permutation(hops)[:1] for hops in faults])
+            own.fill(wanted, avoid=self._faulty)
+            own.fill(wanted)
+            pairs, ports = [(src, dst) for src, dst in own.pairs], own.pairs
+            for apart in pack(self._fabric.without_tables, pairs, _ROUNDS, False, 1, (), ())[0]:
+                rounds.append({pair: ports[pair] for pair in apart} if isinstance(ports, dict) else apart)
         return rounds
 
     def of_the_tables(self) -> list[Pairing]:
