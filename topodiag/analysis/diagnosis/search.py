@@ -150,10 +150,21 @@ class Search:
                 and np.mean(self._scorer.accepted[hypothesis.explains] < 1) >= tuning.MOST
                 and hypothesis.score > 2 * tuning.PROOF
             )
-            again = hypothesis if certain else fit_part(self._scorer, hypothesis.part)
-            if again and len(again.explains) and again.score >= tuning.PROOF:
+            again = hypothesis if certain else self._proven(hypothesis.part)
+            # Without a fault in a few of many cables, its flows are the run's outliers, and set their rate.
+            recount = not again and hypothesis.duty < 1 and self._parts.is_whole_network(hypothesis.part)
+            if recount:
+                self._count_outliers()
+                again = self._proven(hypothesis.part)
+            if again:
                 self._accepted.append(again)
                 self._apply(again, 1)
+            if recount:
+                self._count_outliers()
+
+    def _proven(self, part: int) -> Hypothesis | None:
+        fit = fit_part(self._scorer, part)
+        return fit if fit and len(fit.explains) and fit.score >= tuning.PROOF else None
 
     def _widen(self) -> None:
         """Put a node, a leaf or a rail in place of the causes within it, if one fault of it all will do."""
