@@ -188,6 +188,22 @@ def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed, queue
     assert (score.condemned, score.passed) == ([], False)
 
 
+NOTHING_ELSE = {
+    "a slow rail's NICs that meet under a slow leaf": 35000138,
+    "a slow rail under a leaf that seems slow only from some round on": 35001450,
+    "flows that share cables with those lost on a dead spine": 35000524,
+    "other traffic, around a node that is alone under its leaves": 35001163,
+    "a healthy burn-in, with two lucky leaves of four": 35000108,
+    "slow uplinks, where hashing is seen but not stated": 35000234,
+    "a slow spine of sixteen, whose flows could pass for outliers": 35001860,
+}
+
+
+@pytest.mark.parametrize("seed", NOTHING_ELSE.values(), ids=NOTHING_ELSE)
+def test_a_hashed_fabric_gets_its_own_faults_and_no_others(seed):
+    assert run_trial(draw_case(seed), quick=True).flaws("diagnose") == []
+
+
 def test_fixed_routes_that_halve_whole_leaves_in_one_round_are_not_repeated_into_a_fault():
     assert run_trial(draw_case(32001656), quick=True).scores["diagnose"].passed
 

@@ -84,6 +84,22 @@ def test_several_dead_cables_are_no_outage_of_the_whole():
     ]
 
 
+SIXTEEN_LEAVES = replace(TWO_TIERS, nodes=32)
+
+
+def test_many_half_rate_cables_that_could_pass_for_collisions_are_all_confirmed():
+    faults = [f"cable:leaf{leaf}:{9 + (leaf + n) % 8}=50%,rx" for leaf in range(12) for n in range(3)]
+    result = trial(*faults, shape=SIXTEEN_LEAVES)[1]
+    assert [confirmed for *_, confirmed in found(result)] == [True] * 36
+
+
+def test_one_flaky_cable_takes_the_confirmation_from_none_of_many_steady_ones():
+    steady = [f"cable:leaf{leaf}:{9 + leaf % 8}=50%,tx" for leaf in range(16)]
+    result = trial(*steady, "cable:leaf0:13=20%@50%", shape=SIXTEEN_LEAVES)[1]
+    assert len(found(result)) == 17
+    assert [name.split()[0] for name, _, confirmed in found(result) if not confirmed] == ["cable:leaf0:13"]
+
+
 def test_no_two_flows_share_a_link_in_as_many_rounds_at_any_size():
     for gpus in (64, 512):
         real, given = fabrics_of(shape_for(gpus).build(), "addresses")

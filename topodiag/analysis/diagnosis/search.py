@@ -151,8 +151,7 @@ class Search:
                 and hypothesis.score > 2 * tuning.PROOF
             )
             again = hypothesis if certain else self._proven(hypothesis.part)
-            # Without a fault in a few of many cables, its flows are the run's outliers, and set their rate.
-            recount = not again and hypothesis.duty < 1 and self._parts.is_whole_network(hypothesis.part)
+            recount = not again and self._stands_for_outliers(hypothesis)
             if recount:
                 self._count_outliers()
                 again = self._proven(hypothesis.part)
@@ -161,6 +160,14 @@ class Search:
                 self._apply(again, 1)
             if recount:
                 self._count_outliers()
+
+    def _stands_for_outliers(self, hypothesis: Hypothesis) -> bool:
+        """Tell whether a fault's flows would be the run's outliers without it, and so set their rate.
+
+        That holds for a few of all the cables, where each flow keeps to one.
+        """
+        few = hypothesis.duty < 1 and self._parts.is_whole_network(hypothesis.part)
+        return few and not self._seen.spread[hypothesis.explains].any()
 
     def _proven(self, part: int) -> Hypothesis | None:
         fit = fit_part(self._scorer, part)
