@@ -178,6 +178,10 @@ LOOKALIKES = {
     "a wrong file, for a flaky rail": 11002205,
     "a slow spine, for some of one leaf's uplinks": 11002665,
     "a wrong file, for a slow cluster": 11002937,
+    "an endpoint, for a node under a slow leaf whose other NIC is on a slow rail": 36002915,
+    "a slow spine of two, for all of one leaf's uplinks": 36001940,
+    "a slow leaf, for its faster NICs": 36001907,
+    "a slow rail under a slow leaf, for the NICs on both": 36002923,
 }
 
 

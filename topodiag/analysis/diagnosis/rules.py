@@ -43,6 +43,8 @@ Rule = Callable[[Scorer, list[Fault]], list[Fault]]
 
 _UNLIKE = 0.45
 """Members of one faulty part differ by less than this in the share of their flows that are fast."""
+_FAR_OVER = -np.log(MOST)
+"""No scatter takes a flow this far over the level of a link that it crossed."""
 _SEVERAL = 3
 """It takes this many slow rounds to call a trunk's level changing, and this many such trunks for a load."""
 
@@ -166,6 +168,17 @@ def only_one_endpoint(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
 def flaky_trunk_on_single_paths(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
     """Where a flow keeps to one cable, a slow switch further up makes healthy trunks seem flaky."""
     return scorer.parts.kind(best.part).trunks and fault.intermittent and scorer.assumptions.single_paths
+
+
+@_unconfirms
+def often_beaten(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
+    """A slow spine of few slows most of a leaf's flows, as its uplinks would. But those would spare none."""
+    seen, flows = scorer.seen, scorer.flows(best.part, best.ways)
+    if fault.part_kind != UPLINKS or not scorer.assumptions.single_paths or not best.persistent:
+        return False
+    whole = flows[~seen.spread[flows] & (not best.pooled)]
+    n_spared = np.count_nonzero(~scorer.noise.slow[whole] & (seen.level[whole] > best.level + _FAR_OVER))
+    return bool(n_spared >= _SEVERAL)
 
 
 def beside_another_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
@@ -381,6 +394,34 @@ def member_of_a_slow_part(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     return list(map(checked, faults))
 
 
+def much_of_a_slow_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A slow leaf with NICs of two speeds fits no one level, so that its faster NICs are found as well."""
+    ends, changed = [f for f in faults if f.kind == "endpoint" and f.measured], dict[Fault, Fault]()
+    places = np.array([end.endpoints[0] for end in ends], int)
+    for leaf in (fault for fault in faults if fault.part_kind == LEAF):
+        own = [ends[n] for n in np.flatnonzero(np.isin(places, leaf.endpoints))]
+        if len(own) >= max(_SEVERAL, (1 - MOST) * len(leaf.endpoints)):
+            changed |= {end: end.or_else(leaf.target) for end in own}
+    return [changed.get(fault, fault) for fault in faults]
+
+
+def where_two_faults_meet(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
+    """A slow rail's NICs are slower still under a slow leaf, even one that was not seen in every round."""
+    wide = (f for f in faults if f.kind in ("node", "switch", "rail") and f.measured)
+    holders: dict[int, list[Fault]] = {}
+    for fault in (f for f in wide if not lies_between_switches(scorer.fabric, f)):
+        for end in fault.endpoints.tolist():
+            holders.setdefault(end, []).append(fault)
+
+    def checked(fault: Fault) -> Fault:
+        own = holders.get(fault.endpoints[0], []) if fault.kind == "endpoint" else []
+        if len(own) < 2 or fault.ratio < HEALTHY_SPREAD * np.prod([f.ratio for f in own]):
+            return fault
+        return fault.or_else(*(f.target for f in own))
+
+    return list(map(checked, faults))
+
+
 def host_behind_a_slow_trunk(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
     """Fixed routes can bring all that an endpoint receives from other leaves over one slow uplink."""
     trunks = [fault for fault in faults if lies_between_switches(scorer.fabric, fault)]
@@ -395,12 +436,14 @@ def host_behind_a_slow_trunk(scorer: Scorer, faults: list[Fault]) -> list[Fault]
 
 
 def node_with_one_nic_in_view(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
-    """With its other NICs on slow rails or leaves, a slow endpoint passes for its whole node."""
+    """With its other NICs on more slow rails or leaves than it, a slow endpoint passes for its whole node."""
     wide = (f for f in faults if f.kind in ("switch", "rail") and not lies_between_switches(scorer.fabric, f))
-    hidden = np.concatenate([[], *(fault.endpoints for fault in wide)])
+    n_hiding = _wider_faults(scorer, list(wide))
 
     def checked(fault: Fault) -> Fault:
-        in_view = np.setdiff1d(fault.endpoints, hidden) if fault.kind == "node" else fault.endpoints
+        if fault.kind != "node":
+            return fault
+        in_view = fault.endpoints[n_hiding[fault.endpoints] == n_hiding[fault.endpoints].min()]
         if len(in_view) == 1 < len(fault.endpoints):
             return fault.or_else(scorer.fabric.names[in_view[0]])
         return fault
@@ -607,6 +650,7 @@ ONE_FAULT: list[Rule] = [
     no_healthy_rate_seen,
     only_one_endpoint,
     flaky_trunk_on_single_paths,
+    often_beaten,
     beside_another_leaf,
     fine_alone,
     brief,
@@ -619,6 +663,8 @@ AMONG_FAULTS: list[Rule] = [
     every_member_is_slow,
     node_under_a_wider_fault,
     member_of_a_slow_part,
+    much_of_a_slow_leaf,
+    where_two_faults_meet,
     host_behind_a_slow_trunk,
     node_with_one_nic_in_view,
     uplinks_under_slow_spines,

@@ -356,10 +356,16 @@ class Totals:
         proven = [cause for cause in causes if cause.best.score >= tuning.PROOF]
         return proven, [cause for cause in causes if cause not in proven]
 
+    def _rests_on_peers(self, hypothesis: Hypothesis) -> bool:
+        """Tell whether a leaf is short only beside others, and carried all that hashing should leave it."""
+        flows = hypothesis.explains
+        as_modelled = self._read[flows].sum() >= self._random[flows].sum()
+        return bool(as_modelled and self._at_random and self._parts.is_leaf_uplinks(hypothesis.part))
+
     def _without_circles(self, causes: list[Cause]) -> list[Cause]:
         """Take back the proof of leaves that stand out only while each is left out of the others' peers.
 
-        Any leaf looks short beside only the luckiest, so each must be proven with just proven ones set aside.
+        Any leaf looks short beside only the luckiest, so it must be proven with just proven ones set aside.
         """
         waiting = {cause: cause.best for cause in causes if cause.best.score >= tuning.PROOF}
         n_waiting = 0
@@ -367,7 +373,7 @@ class Totals:
             n_waiting = len(waiting)
             for cause in list(waiting):
                 part, best = cause.best.part, cause.best
-                if self._at_random and self._parts.is_leaf_uplinks(part):
+                if self._rests_on_peers(best):
                     best = self.fit(part) or replace(best, score=_SUSPICION)
                 waiting[cause] = best
                 if best.score >= tuning.PROOF:
