@@ -9,6 +9,7 @@ from benchmarks.accuracy.hashed import run_hashed
 from benchmarks.accuracy.rules import RULES, errors, without
 from benchmarks.accuracy.trial import run_trial
 from tests.analysis.diagnosis.fabrics import RAILS, build, judge, scaled, simulate
+from topodiag.simulate.shapes import Shape
 
 
 def drawn(seed, **changes):
@@ -21,6 +22,20 @@ def a_host_that_is_busy_for_three_rounds():
         return scaled(round_, early & ((round_.src < 4) | (round_.dst < 4)), 0.3)
 
     return sum(finding.severity == "fail" for finding in judge(simulate(build(RAILS)), tamper=busy).findings)
+
+
+def n_confirmed(kind, simulator):
+    return sum(finding.confirmed for finding in judge(simulator).findings if finding.kind == kind)
+
+
+def a_flaky_leaf_on_a_slow_rail():
+    topology = build(Shape(24, 8, "top-of-rack", nodes_per_leaf=4, spines=4, links_per_spine=8))
+    return n_confirmed("endpoint", simulate(topology, "switch:leaf1=50%@60%", "rail:mlx5_1=70%"))
+
+
+def a_slow_spine_of_two():
+    topology = build(Shape(63, 1, "top-of-rack", nodes_per_leaf=16, spines=2, links_per_spine=8), "ecmp")
+    return n_confirmed("uplinks", simulate(topology, "switch:spine0=30%", seed=268))
 
 
 ERRORS_ON = {
@@ -43,10 +58,10 @@ ERRORS_ON = {
     "node_under_a_wider_fault": drawn(21000126),
     "member_of_a_slow_part": drawn(10002546),
     "much_of_a_slow_leaf": drawn(36001907),
-    "where_two_faults_meet": drawn(36002923),
+    "where_two_faults_meet": a_flaky_leaf_on_a_slow_rail,
     "host_behind_a_slow_trunk": drawn(9802689),
     "node_with_one_nic_in_view": drawn(21002163),
-    "uplinks_under_slow_spines": drawn(10000765, queue_pairs=1),
+    "uplinks_under_slow_spines": a_slow_spine_of_two,
     "other_traffic": drawn(21000035),
     "whole_node": drawn(9802202),
     "beats_the_wiring": drawn(21002646),
