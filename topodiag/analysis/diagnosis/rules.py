@@ -173,12 +173,11 @@ def flaky_trunk_on_single_paths(scorer: Scorer, fault: Fault, best: Hypothesis) 
 @_unconfirms
 def often_beaten(scorer: Scorer, fault: Fault, best: Hypothesis) -> bool:
     """A slow spine of few slows most of a leaf's flows, as its uplinks would. But those would spare none."""
-    seen, flows = scorer.seen, scorer.flows(best.part, best.ways)
-    if fault.part_kind != UPLINKS or not scorer.assumptions.single_paths or not best.persistent:
+    if fault.part_kind != UPLINKS or best.pooled or not (best.persistent and scorer.assumptions.single_paths):
         return False
-    whole = flows[~seen.spread[flows] & (not best.pooled)]
-    n_spared = np.count_nonzero(~scorer.noise.slow[whole] & (seen.level[whole] > best.level + _FAR_OVER))
-    return bool(n_spared >= _SEVERAL)
+    uses, own = scorer.seen.uses, scorer.uses(scorer.parts.links(best.part, best.ways))
+    spared = ~scorer.seen.spread[uses.flow[own]] & (uses.single[own] > best.level + _FAR_OVER)
+    return bool(np.count_nonzero(spared) >= _SEVERAL)
 
 
 def beside_another_leaf(scorer: Scorer, faults: list[Fault]) -> list[Fault]:
