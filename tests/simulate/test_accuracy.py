@@ -178,6 +178,10 @@ LOOKALIKES = {
     "a wrong file, for a flaky rail": 11002205,
     "a slow spine, for some of one leaf's uplinks": 11002665,
     "a wrong file, for a slow cluster": 11002937,
+    "an endpoint, for a node under a slow leaf whose other NIC is on a slow rail": 36002915,
+    "a slow spine of two, for all of one leaf's uplinks": 36001940,
+    "a slow leaf, for its faster NICs": 36001907,
+    "a slow rail under a slow leaf, for the NICs on both": 36002923,
 }
 
 
@@ -186,6 +190,22 @@ LOOKALIKES = {
 def test_what_passes_for_a_fault_of_a_sound_part_does_not_confirm_it(seed, queue_pairs):
     score = run_trial(with_queue_pairs(draw_case(seed), queue_pairs), quick=True).scores["diagnose"]
     assert (score.condemned, score.passed) == ([], False)
+
+
+NOTHING_ELSE = {
+    "a slow rail's NICs that meet under a slow leaf": 35000138,
+    "a slow rail under a leaf that seems slow only from some round on": 35001450,
+    "flows that share cables with those lost on a dead spine": 35000524,
+    "other traffic, around a node that is alone under its leaves": 35001163,
+    "a healthy burn-in, with two lucky leaves of four": 35000108,
+    "slow uplinks, where hashing is seen but not stated": 35000234,
+    "a slow spine of sixteen, whose flows could pass for outliers": 35001860,
+}
+
+
+@pytest.mark.parametrize("seed", NOTHING_ELSE.values(), ids=NOTHING_ELSE)
+def test_a_hashed_fabric_gets_its_own_faults_and_no_others(seed):
+    assert run_trial(draw_case(seed), quick=True).flaws("diagnose") == []
 
 
 def test_fixed_routes_that_halve_whole_leaves_in_one_round_are_not_repeated_into_a_fault():
