@@ -99,7 +99,10 @@ class TracedFabric(Fabric):
             unheard = np.flatnonzero((hop == NO_HOP) & ((switch == UNKNOWN) | (answer == SILENT)))
             which, link = paths.next_links(at[rows[unheard]], target[rows[unheard]]).all()
             hop[unheard] = self._only_choice(len(unheard), which, trunk[link], hop[answer != SILENT])
-            inferred = np.r_[inferred, hop[unheard[np.bincount(which, minlength=len(unheard)) > 1]]]
+            several = np.bincount(which, minlength=len(unheard)) > 1
+            if column:  # where answers were being lost already, more silence points to no hop
+                hop[unheard[several & (traces.answers[rows[unheard], column - 1] == SILENT)]] = NO_HOP
+            inferred = np.r_[inferred, hop[unheard[several]]]
             hops[rows, column], at[rows] = hop, self._head[hop]
             arrived[rows] = is_last & (hop != NO_HOP) & (at[rows] == target[rows])
             rows = rows[~is_last & (hop != NO_HOP)]

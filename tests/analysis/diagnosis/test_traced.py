@@ -77,6 +77,14 @@ def test_in_three_tiers_too(fault):
     assert name.startswith(fault.partition("=")[0]) and confirmed
 
 
+def test_probes_lost_below_a_spine_are_not_put_down_to_a_dead_cable_above_it():
+    result = trial("cable:leaf5:7=dead", "cable:spine6:6=dead", shape=THREE_TIERS)[1]
+    assert sorted(found(result)) == [
+        ("cable:leaf5:7 spine6:2", "both", True),
+        ("cable:spine6:6 core9:2", "both", True),
+    ]
+
+
 def test_several_dead_cables_are_no_outage_of_the_whole():
     result = trial(*(f"cable:{end}=dead" for end in ("leaf0:9", "leaf1:10", "leaf2:11", "leaf2:12")))[1]
     assert sorted(name.split()[0] for name, *_ in found(result)) == [
