@@ -232,7 +232,7 @@ class _SendRecv:
         if not self.agree(willing):
             return False
         load = self._load
-        # Enough to outlast the gap before the next call, and no more than was timed.
+        # Enough to dwarf the gap before the next call, and no more than was timed.
         groups = int(10 * _BRIEF_S * load.gbytes_per_s * 1e9 / (load.size_bytes * load.agg_iters))
         self._launch(range(min(max(1, groups), load.iters)), padding=True)
         self._device.stream.synchronize()  # or the rank would decide on the next while this one is in flight
