@@ -15,6 +15,7 @@ from statistics import median
 from benchmarks import nccl_tests, rank0_time
 from tests.lab.fabric import Lab
 from tests.measuring import command
+from topodiag.schedule.matching import round_robin
 
 NODES, MBIT, SLOW_NODE = 16, 200, 11
 SCRIPT_BYTES = 4 * 2**20
@@ -22,20 +23,12 @@ MODELLED_ENDPOINTS = 1024
 MOST_RATIO, MOST_MODELLED_RATIO = 1 / 2, 1 / 20
 
 
-def round_robin(n: int) -> list[list[tuple[int, int]]]:
-    """Return n - 1 rounds in which each of an even number of nodes meets every other."""
-    last = n - 1
-    return [
-        [(turn, last), *(((turn + k) % last, (turn - k) % last) for k in range(1, n // 2))]
-        for turn in range(last)
-    ]
-
-
 def script(lab: Lab, binary: Path, n_rounds: int) -> tuple[float, list[str]]:
     """Return the script's mean seconds for a round, and the endpoint whose pairs were slowest."""
     began, times_us = time.monotonic(), defaultdict(list)
     line = [binary, "-b", SCRIPT_BYTES, "-e", SCRIPT_BYTES, "-n", 1, "-w", 1, "-c", 0]
-    for pairs in round_robin(NODES)[:n_rounds]:
+    for turn in range(n_rounds):
+        pairs = round_robin(range(NODES), turn)
         jobs = {pair: lab.start(line, nodes=pair, env=nccl_tests.ENVIRONMENT) for pair in pairs}
         for pair, job in jobs.items():
             for node in pair:
